@@ -1,0 +1,1 @@
+"""What runs beside the metadata database: in the API server, scheduler and Dag processor."""

@@ -1,0 +1,1 @@
+"""From a Dag's ``cancel_on`` to a stopped run."""

@@ -1,0 +1,43 @@
+"""A verified delivery, as the endpoint hands it on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from airflow_webhooks.core.settings import StorePayload
+from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.shared.naming import offered_topics
+
+
+@dataclass(frozen=True)
+class AssetRoute:
+    """Also record an event on the data asset ``asset`` when a delivery offers ``topic``."""
+
+    topic: str
+    asset: str
+    partition_key_field: str | None = None
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """All text and numbers in here are safe to store, and the sender's secrets are masked."""
+
+    webhook: str
+    source_type: str
+    description: Description
+    received_at: datetime
+    repeat_key: str | None
+    """A digest that copies of this delivery share. With None, every copy acts."""
+    payload: Any
+    payload_bytes: int
+    summary: Any
+    store_payload: StorePayload = "full"
+    asset_routes: tuple[AssetRoute, ...] = ()
+
+    @cached_property
+    def topics(self) -> list[str]:
+        about = self.description
+        return offered_topics(self.webhook, about.path, about.kinds, caseless_path=about.caseless_path)

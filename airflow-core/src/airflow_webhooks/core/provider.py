@@ -1,0 +1,35 @@
+"""What Airflow's provider discovery reads. Every ``airflow`` command imports this, so it stays light."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from airflow_webhooks.core.settings import SECTION, Settings
+
+_OPTION_TYPES: dict[object, str] = {int: "integer", float: "float"}
+
+
+def _describe_option(field: FieldInfo) -> dict[str, Any]:
+    return {
+        "description": field.description,
+        "version_added": None,
+        "type": _OPTION_TYPES.get(field.annotation, "string"),
+        "example": None,
+        "default": "" if field.default in (None, ()) else str(field.default),
+    }
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-webhooks",
+        "name": "Webhooks",
+        "description": "Signed webhooks that start, resume and cancel runs.",
+        "config": {
+            SECTION: {
+                "description": "Signed webhooks that start, resume and cancel runs.",
+                "options": {name: _describe_option(field) for name, field in Settings.model_fields.items()},
+            }
+        },
+    }

@@ -1,0 +1,70 @@
+"""The ``[webhooks]`` section of Airflow's configuration."""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from airflow_webhooks.shared.naming import check_webhook_name
+
+SECTION = "webhooks"
+
+StorePayload = Literal["full", "summary", "none"]
+
+_MIB = 1024 * 1024
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    names: tuple[str, ...] = Field(
+        (), description="The webhooks to serve, separated by commas. Each has a connection webhook_<name>."
+    )
+    connection_cache_ttl: float = Field(
+        60, ge=0, description="Seconds for which the endpoint keeps a webhook's connection."
+    )
+    max_body_bytes: int = Field(25 * _MIB, ge=1, description="The largest request body that is taken.")
+    store_payload: StorePayload = Field(
+        "full", description="What records, asset events and resumed tasks get: full, summary or none."
+    )
+    max_event_payload_bytes: int = Field(
+        _MIB, ge=0, description="A larger payload reaches asset events as its summary."
+    )
+    delivery_retention: float = Field(
+        7 * 24 * 3600, gt=0, description="Seconds after which `airflow db clean` may remove a delivery."
+    )
+    rate_limit_per_minute: int = Field(
+        0, ge=0, description="Verified deliveries per webhook and process. 0 sets no limit."
+    )
+    early_delivery_ttl: float = Field(
+        600, ge=0, description="Seconds after its first receipt in which a delivery can go to a later wait."
+    )
+    early_delivery_max_per_webhook: int = Field(
+        10_000, ge=1, description="How many unused deliveries are kept for later waits. The oldest expire."
+    )
+    default_wait_timeout: float | None = Field(
+        None, gt=0, description="Seconds that a wait without a timeout lasts. If empty, each must give one."
+    )
+    cancel_requests_per_loop: int = Field(
+        20, ge=1, description="How many cancel requests a scheduler applies before it schedules again."
+    )
+
+    @field_validator("names", mode="before")
+    @classmethod
+    def _split_names(cls, names: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(check_webhook_name, names.replace(",", " ").split())))
+
+
+@functools.cache
+def get_settings() -> Settings:
+    from airflow.configuration import conf
+    from airflow.exceptions import AirflowConfigException
+
+    given = {name: (conf.get(SECTION, name, fallback="") or "").strip() for name in Settings.model_fields}
+    try:
+        return Settings.model_validate({name: value for name, value in given.items() if value})
+    except ValidationError as error:
+        causes = (f"[{SECTION}] {e['loc'][0]} = {e['input']}: {e['msg']}" for e in error.errors())
+        raise AirflowConfigException("; ".join(causes)) from None

@@ -1,0 +1,1 @@
+"""What the SDK and core must agree on. Imports no Airflow."""

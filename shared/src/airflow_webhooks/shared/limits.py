@@ -1,0 +1,7 @@
+"""Lengths that both a Dag author's input and a database column are held to."""
+
+WEBHOOK_NAME_LENGTH = 64
+CONF_KEY_LENGTH = 250
+DELIVERY_ID_LENGTH = 255
+EVENT_LENGTH = 255
+TOPIC_LENGTH = 1500  # Airflow's limit on an asset's name.

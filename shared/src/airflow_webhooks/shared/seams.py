@@ -1,0 +1,169 @@
+"""Declaring changes to Airflow's own functions, and telling when one no longer fits."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+from wrapt import register_post_import_hook
+
+SUPPORTED_LINES = ("3.3", "3.4")
+
+log = logging.getLogger(__name__)
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class SeamError(RuntimeError):
+    """A feature cannot work, because this Airflow is not shaped as its seams expect."""
+
+
+def airflow_line() -> str:
+    """Return the major and minor version of the Airflow that this process has imported."""
+    return ".".join(sys.modules["airflow"].__version__.split(".")[:2])
+
+
+class Seam:
+    """One change to one ``module:qualified.name`` in Airflow."""
+
+    def __init__(
+        self,
+        target: str,
+        feature: str,
+        reason: str,
+        lines: tuple[str, ...],
+        install: Callable[[Any, str], None],
+    ) -> None:
+        self.target = target
+        self.feature = feature
+        self.reason = reason
+        self.lines = lines
+        self.attached = False
+        self.problem: str | None = None
+        self._install = install
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+    def attach(self, module: ModuleType) -> None:
+        if self.attached:
+            return
+        try:
+            *owners, name = self.target.partition(":")[2].split(".")
+            self._install(functools.reduce(getattr, owners, module), name)
+        except Exception as error:  # Whatever went wrong, importing Airflow must go on.
+            self.fail(f"{type(error).__name__}: {error}")
+        else:
+            self.attached = True
+
+    def fail(self, cause: str) -> None:
+        self.problem = (
+            f"{self.feature} cannot work: airflow-webhooks could not attach to {self.target} on Airflow "
+            f"{sys.modules['airflow'].__version__} ({cause}). Install versions of the two that go together."
+        )
+        log.error(self.problem)
+
+
+_seams: list[Seam] = []
+
+
+def _declare(seam: Seam) -> None:
+    line = airflow_line()
+    if line not in SUPPORTED_LINES:
+        _seams.append(seam)
+        seam.fail(f"only {' and '.join(SUPPORTED_LINES)} are supported")
+    elif line in seam.lines:
+        _seams.append(seam)
+        register_post_import_hook(seam.attach, seam.module)
+
+
+def wrap(
+    target: str, *, feature: str, reason: str, lines: tuple[str, ...] = SUPPORTED_LINES
+) -> Callable[[_F], _F]:
+    """
+    Declare that calls to ``target`` go to the decorated function, with the original as a first argument.
+
+    Its other parameters state the signature that it expects, ``self`` or ``cls`` included.
+    """
+
+    def declare(wrapper: _F) -> _F:
+        def install(owner: Any, name: str) -> None:
+            member = inspect.getattr_static(owner, name)
+            if isinstance(member, classmethod | staticmethod):
+                setattr(owner, name, type(member)(wrapped(member.__func__, wrapper)))
+            else:
+                setattr(owner, name, wrapped(member, wrapper))
+
+        _declare(Seam(target, feature, reason, lines, install))
+        return wrapper
+
+    return declare
+
+
+def extend(
+    target: str, *, feature: str, reason: str, lines: tuple[str, ...] = SUPPORTED_LINES
+) -> Callable[[_F], _F]:
+    """Declare that the decorated function is called once with ``target``, to add something to it."""
+
+    def declare(change: _F) -> _F:
+        _declare(Seam(target, feature, reason, lines, lambda owner, name: change(getattr(owner, name))))
+        return change
+
+    return declare
+
+
+def wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a stand-in for ``original`` that calls ``wrapper``, or raise if their signatures disagree."""
+    _check_signature(original, wrapper)
+
+    @functools.wraps(original)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    @functools.wraps(original)
+    async def async_stand_in(*args: Any, **kwargs: Any) -> Any:
+        return await wrapper(original, *args, **kwargs)
+
+    return async_stand_in if inspect.iscoroutinefunction(original) else stand_in
+
+
+def _check_signature(original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+    actual = list(inspect.signature(original).parameters)
+    expected = list(inspect.signature(wrapper).parameters.values())[1:]
+    positional = [p.name for p in expected if p.kind is p.POSITIONAL_OR_KEYWORD]
+    named = positional + [p.name for p in expected if p.kind is p.KEYWORD_ONLY]
+    passes_on_the_rest = len(named) < len(expected)
+    fits = set(named) <= set(actual) if passes_on_the_rest else set(named) == set(actual)
+    if not fits or actual[: len(positional)] != positional:
+        raise TypeError(f"it takes ({', '.join(actual)}), not ({', '.join(named)})")
+
+
+def declared() -> list[Seam]:
+    """Return the seams of this Airflow line."""
+    return list(_seams)
+
+
+def problems(feature: str | None = None) -> list[str]:
+    """Import the targets of a feature, or of all features, and return what did not attach."""
+    seams = [seam for seam in _seams if feature in (None, seam.feature)]
+    for seam in seams:
+        if not seam.attached and not seam.problem:
+            try:
+                importlib.import_module(seam.module)
+            except ImportError as error:
+                seam.fail(str(error))
+    return [seam.problem for seam in seams if seam.problem]
+
+
+def require(feature: str) -> None:
+    """Raise if a seam of this feature has failed to attach in this process. Imports nothing."""
+    for seam in _seams:
+        if seam.problem and seam.feature == feature:
+            raise SeamError(seam.problem)

@@ -1,0 +1,32 @@
+"""What Dag authors import. Each name is also given to ``airflow.sdk``."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow_webhooks.sdk.conditions import WebhookMatch
+    from airflow_webhooks.sdk.delivery import WebhookDelivery, get_webhook_delivery
+    from airflow_webhooks.sdk.topics import WebhookTopic
+
+__all__ = [
+    "WebhookDelivery",
+    "WebhookMatch",
+    "WebhookTopic",
+    "get_webhook_delivery",
+]
+
+# Loaded on first use: ``import airflow`` imports this package, and these modules import Airflow.
+_MODULES = {
+    "WebhookDelivery": "delivery",
+    "WebhookMatch": "conditions",
+    "WebhookTopic": "topics",
+    "get_webhook_delivery": "delivery",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
