@@ -1,0 +1,51 @@
+AIRFLOW ?= 3.4
+DB ?=
+ARGS ?=
+PYTHON ?= python3
+
+PINS := devel-common/requirements
+VENV := .venvs/$(AIRFLOW)
+UV := .venvs/uv/bin/uv
+INSTALL := $(UV) pip install --quiet --no-deps --compile-bytecode
+COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+.PHONY: venv test check pins
+.PRECIOUS: .venvs/%/.ready
+
+venv: $(VENV)/.ready $(if $(filter mariadb,$(DB)),$(VENV)/.mariadb)
+
+# Without DB: everything on the best database installed, then the database tests again on SQLite.
+test: venv
+ifeq ($(DB),)
+	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --db sqlite --again $(ARGS)
+else
+	$(VENV)/bin/pytest --db $(DB) $(ARGS)
+endif
+
+check: venv
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# ARGS=--upgrade moves every pin forward.
+pins: $(UV)
+	$(COMPILE) $(ARGS) $(PINS)/3.3.in -o $(PINS)/3.3.txt
+	$(COMPILE) $(ARGS) $(PINS)/3.4.in -o $(PINS)/3.4.txt --override $(PINS)/3.4.overrides
+	$(COMPILE) $(ARGS) $(PINS)/mariadb.in -o $(PINS)/mariadb.txt
+
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet uv==0.14.0
+
+.venvs/%/.ready: $(PINS)/%.txt pyproject.toml | $(UV)
+	test -x $(@D)/bin/python || $(UV) venv --quiet --python .venvs/uv/bin/python $(@D)
+	$(INSTALL) --python $(@D) -r $<
+	$(UV) pip install --quiet --no-deps --no-build-isolation --python $(@D) --editable .
+	echo "$(CURDIR)/devel-common/src" > "$$(echo $(@D)/lib/python*/site-packages)/webhooks_devel.pth"
+	touch $@
+
+.venvs/%/.mariadb: $(PINS)/mariadb.txt .venvs/%/.ready
+	$(INSTALL) --python $(@D) -r $<
+	touch $@

@@ -1,0 +1,1 @@
+"""Fixtures for tests, benchmarks and the demo. Not part of the wheel."""
