@@ -1,0 +1,70 @@
+"""Which tests run. One that does not apply is deselected; one that lacks something is skipped, and listed."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from webhooks_devel.databases import Postgres
+from webhooks_devel.environment import LINE, SHARED_PAYLOADS
+from webhooks_devel.pytest_plugin import DEFAULT_SERVER
+
+_MARKERS = [
+    "airflow(line): applies to one Airflow line, such as '3.4'",
+    "live: starts Airflow's processes; not repeated under --again",
+    "postgres: applies to PostgreSQL alone",
+    "shared_payloads: needs the senders' published samples in ../shared/payloads",
+]
+_MARKER_OF_FIXTURE = {"live": "live", "race": "postgres", "shared_payloads": "shared_payloads"}
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def _applies(item: pytest.Item) -> bool:
+    option = item.config.option
+    if any(LINE not in marker.args for marker in item.iter_markers("airflow")):
+        return False
+    if item.get_closest_marker("postgres") and option.db != "postgres":
+        # Without PostgreSQL no other run would take this test, so it stays, to be listed as skipped.
+        return not (option.again or Postgres.is_installed())
+    if option.again:
+        uses_database = "database_server" in getattr(item, "fixturenames", ())
+        return option.db != DEFAULT_SERVER and uses_database and not item.get_closest_marker("live")
+    return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+    for item in items:
+        for fixture in _MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
+            item.add_marker(_MARKER_OF_FIXTURE[fixture])
+        if item.get_closest_marker("postgres") and not Postgres.is_installed():
+            item.add_marker(pytest.mark.skip(reason="PostgreSQL is not installed"))
+        if item.get_closest_marker("shared_payloads") and not SHARED_PAYLOADS.is_dir():
+            item.add_marker(pytest.mark.skip(reason="../shared/payloads is not there"), append=False)
+    yield
+    config.hook.pytest_deselected(items=[item for item in items if not _applies(item)])
+    # Live tests come last, so that an idle Airflow takes no time from the others.
+    items[:] = sorted(filter(_applies, items), key=lambda item: bool(item.get_closest_marker("live")))
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    option = session.config.option
+    if option.again and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if option.no_skips and reporter:
+        for report in reporter.stats.get("skipped", []):
+            if SHARED_PAYLOADS.is_dir() or "shared_payloads" not in getattr(report, "keywords", ()):
+                reporter.write_line(f"\n--no-skips: {report.nodeid} was skipped", red=True)
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session")
+def shared_payloads() -> Path:
+    return SHARED_PAYLOADS
