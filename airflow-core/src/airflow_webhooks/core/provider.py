@@ -7,6 +7,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from airflow_webhooks.core.settings import SECTION, Settings
+from airflow_webhooks.core.webhooks.connection_type import describe_connection_type
 
 _OPTION_TYPES: dict[object, str] = {int: "integer", float: "float"}
 
@@ -26,6 +27,8 @@ def get_provider_info() -> dict[str, Any]:
         "package-name": "airflow-webhooks",
         "name": "Webhooks",
         "description": "Signed webhooks that start, resume and cancel runs.",
+        "cli": ["airflow_webhooks.core.cli.definition.get_commands"],
+        "connection-types": [describe_connection_type()],
         "config": {
             SECTION: {
                 "description": "Signed webhooks that start, resume and cancel runs.",

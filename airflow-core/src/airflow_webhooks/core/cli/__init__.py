@@ -1,0 +1,1 @@
+"""``airflow webhooks``: one module per command, listed in ``definition``."""

@@ -1,0 +1,74 @@
+"""From what was typed to a webhook and a signed request. A mistake ends the command with its cause."""
+
+from __future__ import annotations
+
+import re
+import sys
+from argparse import Namespace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from airflow.configuration import conf
+from airflow.exceptions import AirflowConfigException
+
+from airflow_webhooks.core.sources.base import Header
+from airflow_webhooks.core.sources.request import MalformedError, Request
+from airflow_webhooks.core.webhooks.errors import WebhookError
+from airflow_webhooks.core.webhooks.loading import load_webhook
+from airflow_webhooks.core.webhooks.webhook import Webhook
+
+_HEADER = re.compile(r"\s*([\w-]+)\s*:(.*)", re.ASCII)
+
+
+def webhook_named(name: str) -> Webhook:
+    try:
+        return load_webhook(name)
+    except (WebhookError, AirflowConfigException) as error:
+        raise SystemExit(str(error)) from None
+
+
+def signed_request(webhook: Webhook, args: Namespace) -> Request:
+    """Use ``--data`` and ``--event``, and ``--delivery-id`` and ``--header`` if the command has them."""
+    try:
+        request = webhook.signed_request(
+            _body(args.data),
+            event=args.event,
+            delivery_id=getattr(args, "delivery_id", None),
+            headers=dict(map(_header, getattr(args, "header", None) or ())),
+        )
+    except MalformedError as error:
+        raise SystemExit(str(error)) from None
+    place = webhook.source.event_at
+    if isinstance(place, Header) and not request.header(*place.names):
+        raise SystemExit(f"This sender names the event in the {place}. Give it with --event.")
+    return request
+
+
+def _body(data: str) -> bytes:
+    if not data.startswith("@"):
+        return data.encode(errors="surrogateescape")
+    try:
+        return sys.stdin.buffer.read() if data == "@-" else Path(data[1:]).expanduser().read_bytes()
+    except OSError as error:
+        raise SystemExit(f"Cannot read {data[1:]}: {error.strerror}.") from None
+
+
+def _header(typed: str) -> tuple[str, str]:
+    if not (match := _HEADER.fullmatch(typed)):
+        raise SystemExit(f"--header {typed!r} is not of the form 'Name: value'.")
+    return match[1], match[2]
+
+
+def webhook_url(name: str, address: str | None = None) -> str:
+    """Return where a webhook is served, at this address or else at this Airflow's."""
+    address = address or conf.get("api", "base_url", fallback="") or "/"
+    if address.startswith("/"):
+        scheme = "https" if conf.get("api", "ssl_cert", fallback="") else "http"
+        host = conf.get("api", "host", fallback="")
+        host = "localhost" if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        address = f"{scheme}://{host}:{conf.get('api', 'port')}{address}"
+    elif "://" not in address:
+        address = f"http://{address}"
+    if urlsplit(address).path.rstrip("/").endswith(f"/webhooks/{name}"):
+        return address
+    return f"{address.rstrip('/').removesuffix('/webhooks')}/webhooks/{name}"

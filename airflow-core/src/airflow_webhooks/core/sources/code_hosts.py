@@ -1,0 +1,70 @@
+"""What GitHub, GitLab, Gitea and Bitbucket have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
+
+from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.fields import text_at
+from airflow_webhooks.core.sources.payloads import Payload
+from airflow_webhooks.core.sources.request import MalformedError
+from airflow_webhooks.shared.keys import CorrelationKey
+from airflow_webhooks.shared.matching import Attributes
+
+COMMON_ATTRIBUTES = frozenset(
+    {"action", "repository", "repository_id", "organization", "number", "sender"}
+    | {"branch", "base_branch", "head_sha", "merged", "deleted", "conclusion"}
+)
+_CASELESS = frozenset({"repository", "organization"})
+
+
+def describe_repository_event(
+    event: str,
+    held: Attributes,
+    kinds: Iterable[tuple[str, ...]],
+    subject: str | None,
+    occurred_at: datetime | None,
+) -> Description:
+    """Describe an event whose ``subject``, such as ``#42``, follows the repository in its key."""
+    repository, organization = held.get("repository"), held.get("organization")
+    return Description(
+        event=event,
+        attributes=held,
+        caseless_attributes=_CASELESS,
+        path=str(repository) if repository else f"{organization}/*" if organization else None,
+        caseless_path=True,
+        kinds=tuple(kinds),
+        correlation_key=CorrelationKey(f"{repository}{subject}", len(repository))
+        if repository and subject
+        else None,
+        occurred_at=occurred_at,
+    )
+
+
+def marked(mark: str, name: str | None) -> str | None:
+    return f"{mark}{name}" if name else None
+
+
+def ref_name(payload: Payload, folder: str) -> str | None:
+    """Return the name of the pushed ref if it is in this folder, ``heads`` or ``tags``."""
+    before, _, name = (text_at(payload, "ref") or "").partition(f"refs/{folder}/")
+    return name if name and not before else None
+
+
+def pushed_commit(payload: Payload) -> tuple[str | None, bool]:
+    """Return the commit that a push moved its ref to, and whether it deleted the ref instead."""
+    after = text_at(payload, "after")
+    deleted = payload.get("deleted") is True or (after is not None and not after.strip("0"))
+    return None if deleted else after, deleted
+
+
+def body_shape(payload: Payload, shapes: Mapping[str, Collection[str]]) -> str | None:
+    """Return the first shape all of whose fields the payload has."""
+    present = {name for name, value in payload.items() if value is not None}
+    return next((shape for shape, fields in shapes.items() if present.issuperset(fields)), None)
+
+
+def contradiction(event: str, found: str) -> MalformedError:
+    """No signature covers these senders' event header, so whoever captured a delivery could change it."""
+    return MalformedError(f"The event header says {event!r}, but the signed body is that of {found}.")

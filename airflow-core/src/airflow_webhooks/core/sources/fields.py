@@ -1,0 +1,133 @@
+"""
+Reading a payload by dotted paths, such as ``pull_request.head.sha``.
+
+Senders leave fields out, set them to null and change their types, so what does not fit reads as absent.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+from airflow_webhooks.core.sources.payloads import Payload
+from airflow_webhooks.shared.matching import as_text
+
+MASK = "***"
+SUMMARY_TEXT_LENGTH = 1024
+SUMMARY_ITEMS = 100
+
+_INDEX = re.compile(r"[0-9]{1,9}")
+_EPOCH = re.compile(r"[0-9]{9,}(\.[0-9]+)?")
+_LEAST_MILLISECONDS = 1e11  # As seconds, this is the year 5138.
+
+
+def value_at(payload: Any, path: str) -> Any:
+    """Return the value at a path, or None. A number picks an item of a list."""
+    for key in path.split("."):
+        if isinstance(payload, dict):
+            payload = payload.get(key)
+        elif isinstance(payload, list) and _INDEX.fullmatch(key) and int(key) < len(payload):
+            payload = payload[int(key)]
+        else:
+            return None
+    return payload
+
+
+def list_at(payload: Any, path: str) -> list[Any]:
+    return items if isinstance(items := value_at(payload, path), list) else []
+
+
+def _spell(value: Any) -> str | None:
+    if isinstance(value, float):
+        return str(int(value) if value.is_integer() else value)
+    return as_text(value) or None if isinstance(value, str | int) else None
+
+
+def text_at(payload: Any, *paths: str) -> str | None:
+    """Return the first of these fields that holds text, a number or a boolean, as ``match`` spells it."""
+    for path in paths:
+        if text := _spell(value_at(payload, path)):
+            return text
+    return None
+
+
+def _values_at(payload: Any, path: str) -> list[Any]:
+    before, star, after = f".{path}.".partition(".*.")
+    if not star:
+        return [value_at(payload, path)]
+    items = list_at(payload, before[1:])
+    return [value for item in items for value in _values_at(item, after[:-1])] if after else items
+
+
+def texts_at(payload: Any, path: str) -> list[str]:
+    """Return every value at a path, which may end at a list. ``*`` stands for each item of a list."""
+    found = (value if isinstance(value, list) else [value] for value in _values_at(payload, path))
+    return [text for values in found for text in map(_spell, values) if text]
+
+
+def time_at(payload: Any, *paths: str) -> datetime | None:
+    """Read ISO 8601, GitLab's ``2016-08-12 15:26:29 UTC``, or seconds or milliseconds since 1970."""
+    text = text_at(payload, *paths) or ""
+    try:
+        if _EPOCH.fullmatch(text):
+            number = float(text)
+            return datetime.fromtimestamp(number / 1000 if number >= _LEAST_MILLISECONDS else number, UTC)
+        moment = datetime.fromisoformat(text.removesuffix(" UTC").replace(" +", "+").replace(" -", "-"))
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, OverflowError, OSError):
+        return None
+
+
+def mask(payload: Payload, paths: Iterable[str]) -> None:
+    """Overwrite the fields at these paths, in which ``*`` stands for each item of a list."""
+    for path in paths:
+        parents, _, name = path.rpartition(".")
+        for parent in _values_at(payload, parents) if parents else [payload]:
+            if isinstance(parent, dict) and parent.get(name) not in (None, ""):
+                parent[name] = MASK
+
+
+def pick(payload: Payload, paths: Iterable[str]) -> Payload:
+    """Copy these fields, shortened, to the same places in a new payload."""
+    picked: Payload = {}
+    for path in paths:
+        *parents, name = path.split(".")
+        source: Any = payload
+        for key in parents:
+            source = source.get(key) if isinstance(source, dict) else None
+        if isinstance(source, dict) and name in source:
+            target = picked
+            for key in parents:
+                target = target.setdefault(key, {})
+            target[name] = shorten(source[name])
+    return picked
+
+
+def shorten(value: Any) -> Any:
+    if isinstance(value, str):
+        return value[:SUMMARY_TEXT_LENGTH]
+    if isinstance(value, list):
+        return [shorten(item) for item in value[:SUMMARY_ITEMS]]
+    if isinstance(value, dict):
+        return {key: shorten(item) for key, item in islice(value.items(), SUMMARY_ITEMS)}
+    return value
+
+
+def attributes(**values: str | bool | list[str] | None) -> dict[str, str | list[str]]:
+    """Leave out what is absent, and give one value as text and several as a list."""
+    held: dict[str, str | list[str]] = {}
+    for name, value in values.items():
+        if isinstance(value, list):
+            if distinct := list(dict.fromkeys(value)):
+                held[name] = distinct if distinct[1:] else distinct[0]
+        elif value is not None:
+            held[name] = as_text(value)
+    return held
+
+
+def kind(*segments: str | None) -> tuple[str, ...]:
+    """Join the segments of a kind that the payload has."""
+    return tuple(filter(None, segments))

@@ -1,0 +1,149 @@
+"""GitHub.com and GitHub Enterprise Server."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+from airflow_webhooks.core.sources import code_hosts
+from airflow_webhooks.core.sources.base import Header, Source
+from airflow_webhooks.core.sources.code_hosts import marked
+from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.fields import attributes, kind, list_at, text_at, time_at, value_at
+from airflow_webhooks.core.sources.payloads import Payload
+from airflow_webhooks.core.sources.signatures import BodySignature
+
+Facts = dict[str, str | bool | list[str] | None]
+
+# The fields that give each event's body away. The first that fits counts.
+_SHAPES = {
+    "pull_request_review_comment": ("pull_request", "comment"),
+    "pull_request_review_thread": ("pull_request", "thread"),
+    "pull_request_review": ("pull_request", "review"),
+    "pull_request": ("pull_request",),
+    "issue_comment": ("issue", "comment"),
+    "issues": ("issue",),
+    "check_run": ("check_run",),
+    "check_suite": ("check_suite",),
+    "workflow_run": ("workflow_run",),
+    "workflow_job": ("workflow_job",),
+    "status": ("sha", "state"),
+    "release": ("release",),
+    "push": ("ref", "after"),
+    "create": ("ref_type", "master_branch"),
+    "delete": ("ref_type", "pusher_type"),
+    "repository_dispatch": ("client_payload",),
+    "ping": ("zen",),
+}
+_RUNS = ("check_run", "check_suite", "workflow_run", "workflow_job")
+
+_ISSUE_CHANGES = {"opened", "edited", "closed", "reopened", "labeled", "unlabeled", "assigned", "unassigned"}
+_ISSUE_CHANGES |= {"milestoned", "demilestoned", "locked", "unlocked"}
+_PULL_CHANGES = _ISSUE_CHANGES | {"synchronize", "ready_for_review", "converted_to_draft"}
+_PULL_CHANGES |= {"review_requested", "review_request_removed"}
+
+# Where each event has its time, and the actions that update that field.
+_TIMES: dict[str, tuple[str, set[str] | set[None]]] = {
+    "pull_request": ("pull_request.updated_at", _PULL_CHANGES),
+    "pull_request_review": ("review.submitted_at", {"submitted"}),
+    "pull_request_review_comment": ("comment.updated_at", {"created", "edited"}),
+    "issues": ("issue.updated_at", _ISSUE_CHANGES),
+    "issue_comment": ("comment.updated_at", {"created", "edited"}),
+    "check_run": ("check_run.completed_at", {"completed"}),
+    "check_suite": ("check_suite.updated_at", {"completed"}),
+    "workflow_run": ("workflow_run.updated_at", {"requested", "in_progress", "completed"}),
+    "workflow_job": ("workflow_job.completed_at", {"completed"}),
+    "status": ("updated_at", {None}),
+    "push": ("repository.pushed_at", {None}),
+}
+
+
+class GitHub(Source):
+    signature = BodySignature("X-Hub-Signature-256", "sha256=")
+    event_at = Header("X-GitHub-Event")
+    delivery_id_at = Header("X-GitHub-Delivery")
+    attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "workflow"}
+    secret_fields: tuple[str, ...] = ("hook.config.secret", "hook.config.url")
+    summary_fields = (
+        *("action", "number", "ref", "ref_type", "before", "after", "deleted", "sha", "state", "label.name"),
+        *("repository.id", "repository.full_name", "organization.login", "sender.login", "review.state"),
+        *(f"pull_request.{name}" for name in ("number", "title", "state", "draft", "merged", "html_url")),
+        *(f"pull_request.{side}.{name}" for side in ("head", "base") for name in ("ref", "sha")),
+        *(f"issue.{name}" for name in ("number", "title", "state", "html_url")),
+        *(f"{run}.{name}" for run in _RUNS for name in ("id", "name", "head_sha", "conclusion", "html_url")),
+        *("comment.id", "comment.html_url", "release.tag_name", "release.html_url"),
+    )
+
+    def describe(self, event: str, payload: Payload) -> Description:
+        shape = code_hosts.body_shape(payload, _SHAPES)
+        if event in _SHAPES and shape not in (event, None):
+            raise code_hosts.contradiction(event, f"{shape!r}")
+        action = text_at(payload, "action")
+        # An unknown event gets no key: its header could have been put on any captured body.
+        subject, facts = subject_and_facts(event, payload) if event in _SHAPES else (None, {})
+        label = text_at(payload, "label.name")
+        held = attributes(**repository_facts(payload), **facts, action=action, label=label)
+        if action in ("labeled", "unlabeled"):
+            detail = label
+        else:
+            detail = text_at(facts, {"push": "branch", "workflow_run": "workflow"}.get(event, ""))
+        kinds = [kind(event, action, detail)]
+        return code_hosts.describe_repository_event(event, held, kinds, subject, event_time(event, payload))
+
+
+def repository_facts(payload: Payload) -> Facts:
+    return {
+        "repository": text_at(payload, "repository.full_name"),
+        "repository_id": text_at(payload, "repository.id"),
+        "organization": text_at(payload, "organization.login", "repository.owner.login"),
+        "sender": text_at(payload, "sender.login"),
+    }
+
+
+def event_time(event: str, payload: Payload) -> datetime | None:
+    path, actions = _TIMES.get(event, ("", set()))
+    return time_at(payload, path) if text_at(payload, "action") in actions else None
+
+
+def subject_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
+    """Return what follows the repository in the key, and the attributes that depend on the event."""
+    if event.startswith(("pull_request", "issue")):
+        number = text_at(payload, "pull_request.number", "issue.number", "number")
+        return marked("#", number), {
+            "number": number,
+            "branch": text_at(payload, "pull_request.head.ref"),
+            "base_branch": text_at(payload, "pull_request.base.ref"),
+            "head_sha": text_at(payload, "pull_request.head.sha"),
+            "merged": text_at(payload, "pull_request.merged"),
+        }
+    if event in _RUNS:
+        return _run(payload, payload.get(event))
+    if event == "status":
+        sha = text_at(payload, "sha")
+        return marked("@", sha), {"head_sha": sha, "conclusion": text_at(payload, "state")}
+    if event == "push":
+        branch = code_hosts.ref_name(payload, "heads")
+        sha, deleted = code_hosts.pushed_commit(payload)
+        return marked(":", branch), {"branch": branch, "head_sha": sha, "deleted": deleted}
+    if event in ("create", "delete"):
+        branch = text_at(payload, "ref") if payload.get("ref_type") == "branch" else None
+        branch = branch and branch.removeprefix("refs/heads/")
+        deleted = event == "delete"
+        return marked(":", branch) if deleted else None, {"branch": branch, "deleted": deleted}
+    return None, {}
+
+
+def _run(payload: Payload, run: object) -> tuple[str | None, Facts]:
+    # The list is empty for a fork's pull request, and in a fork it names pull requests of other repositories.
+    repository_id = value_at(payload, "repository.id")
+    listed = list_at(run, "pull_requests") if repository_id is not None else []
+    pulls = [pull for pull in listed if value_at(pull, "base.repo.id") == repository_id]
+    pull = pulls[0] if len(pulls) == 1 else None
+    number, sha = text_at(pull, "number"), text_at(run, "head_sha")
+    return marked("#", number) or marked("@", sha), {
+        "number": number,
+        "branch": text_at(run, "head_branch", "check_suite.head_branch"),
+        "base_branch": text_at(pull, "base.ref"),
+        "head_sha": sha,
+        "conclusion": text_at(run, "conclusion"),
+        "workflow": text_at(payload, "workflow.name", "workflow_job.workflow_name") or text_at(run, "name"),
+    }

@@ -1,0 +1,132 @@
+"""
+From a body's bytes to a payload that every database and each of Airflow's serializers can carry.
+
+This is the one place where payloads are made safe. Everything after it may assume that they are.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from array import array
+from itertools import accumulate
+from typing import Any
+from urllib.parse import parse_qsl
+
+import msgspec
+
+from airflow_webhooks.core.sources.request import MalformedError
+
+Payload = dict[str, Any]
+
+MAX_DEPTH = 40
+"""MySQL stores 100 levels, and Airflow's serializer spends two on each level of a resumed task's event."""
+MAX_FORM_FIELDS = 1000
+
+# Airflow's serializer refuses the first two, and reads a dict with "__var" and "__type" as an object.
+_RESERVED_KEYS = frozenset({"__classname__", "__id__", "__var"})
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_INTEGERS = range(-(2**63), 2**64)  # What MessagePack carries to a task, and MySQL keeps exactly.
+
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def safe_text(text: str) -> str:
+    """Replace NUL and halves of surrogate pairs with U+FFFD."""
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def parse_json(document: bytes) -> Payload:
+    if not document or document.isspace():
+        raise MalformedError("The body is empty. Send a JSON object.")
+    payload = _parse_clean(document)
+    if payload is None:
+        payload = _parse_and_mend(document)
+    if not isinstance(payload, dict):
+        raise MalformedError("The body is JSON, but not an object. Send one event as a JSON object.")
+    return payload
+
+
+def parse_form(body: bytes) -> Payload:
+    """Read a flat form, such as a Slack command."""
+    try:
+        fields = parse_qsl(body.decode(), True, True, errors="strict", max_num_fields=MAX_FORM_FIELDS)
+    except ValueError:
+        raise MalformedError(
+            f"The body is neither JSON nor a UTF-8 form of at most {MAX_FORM_FIELDS} fields."
+        ) from None
+    values: dict[str, list[str]] = {}
+    for name, value in fields:
+        values.setdefault(name, []).append(value)
+    return _mend({name: held if held[1:] else held[0] for name, held in values.items()}, MAX_DEPTH)
+
+
+def _integer(text: str) -> int | str:
+    return int(text) if len(text) <= 20 and int(text) in _INTEGERS else text
+
+
+def _float(text: str) -> float | str:
+    # PostgreSQL hands 1e30 back as an integer of 31 digits.
+    return number if abs(number := float(text)) < 2**63 else text
+
+
+_decode = msgspec.json.Decoder(float_hook=_float).decode
+
+
+def _parse_clean(document: bytes) -> Any:
+    """Parse without visiting any value in Python, or return None if something may need mending."""
+    if (
+        b'"__' in document
+        or (b"\\" in document and (b"\\u0000" in document or b"\\u005" in document))
+        or b"0" * 19 in document.translate(_DIGITS_AS_ZERO)
+        or _nests_too_deep(document)
+    ):
+        return None
+    try:
+        return _decode(document)
+    except ValueError:  # Also a BOM, NaN and lone surrogates, which the standard library reads.
+        return None
+
+
+def _nests_too_deep(document: bytes) -> bool:
+    if b"\\" in document:
+        document = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+    structure = document.translate(_BRACKETS_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    outside_strings = b"".join(structure.split(b'"')[::2])
+    return MAX_DEPTH + 1 in accumulate(array("b", outside_strings))
+
+
+def _parse_and_mend(document: bytes) -> Any:
+    try:
+        parsed = json.loads(document, parse_int=_integer, parse_float=_float, parse_constant=str)
+    except RecursionError:
+        raise _too_deep() from None
+    except json.JSONDecodeError as error:
+        raise MalformedError(f"The body is not valid JSON. {error}.") from None
+    except UnicodeDecodeError as error:
+        raise MalformedError(f"The body is not valid UTF-8, at byte {error.start}.") from None
+    return _mend(parsed, MAX_DEPTH)
+
+
+def _mend(value: Any, levels_left: int) -> Any:
+    if isinstance(value, str):
+        return safe_text(value)
+    if not isinstance(value, dict | list):
+        return value
+    if not levels_left:
+        raise _too_deep()
+    if isinstance(value, list):
+        return [_mend(item, levels_left - 1) for item in value]
+    mended: Payload = {}
+    for key, item in value.items():
+        name = f"{key}_" if key in _RESERVED_KEYS else safe_text(key)
+        while name != key and (name in value or name in mended):
+            name += f"_{len(mended)}"
+        mended[name] = _mend(item, levels_left - 1)
+    return mended
+
+
+def _too_deep() -> MalformedError:
+    return MalformedError(f"The JSON nests more than {MAX_DEPTH} levels deep.")

@@ -1,0 +1,133 @@
+"""The pieces that senders build their signatures from."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import hmac
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from airflow_webhooks.core.sources.request import NotVerifiedError, Request
+
+TOLERANCE_SECONDS = 300
+
+_TIMESTAMP = re.compile(r"[0-9]{1,12}")
+
+
+def hmac_sha256(key: str | bytes, *parts: str | bytes) -> bytes:
+    mac = hmac.new(_as_bytes(key), digestmod=hashlib.sha256)
+    for part in parts:
+        mac.update(_as_bytes(part))
+    return mac.digest()
+
+
+def _as_bytes(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode(errors="surrogatepass")
+
+
+def required_header(request: Request, *names: str) -> str:
+    if value := request.header(*names):
+        return value
+    raise NotVerifiedError(f"The {names[0]} header is missing. Is the secret set at the sender?")
+
+
+def require_match(expected: str, offered: Iterable[str]) -> None:
+    """Compare in constant time."""
+    if not any(hmac.compare_digest(_as_bytes(expected), _as_bytes(one)) for one in offered):
+        raise NotVerifiedError("The signature or token does not fit the connection's secret.")
+
+
+def require_fresh(timestamp: str, *, may_be_ahead: bool = False) -> None:
+    if not _TIMESTAMP.fullmatch(timestamp):
+        raise NotVerifiedError("The signed timestamp is not a number of seconds.")
+    age = time.time() - int(timestamp)
+    if (age if may_be_ahead else abs(age)) > TOLERANCE_SECONDS:
+        raise NotVerifiedError(
+            f"The signed timestamp is over {TOLERANCE_SECONDS} s off: a replay, or a wrong clock."
+        )
+
+
+def timestamp_now() -> str:
+    return str(int(time.time()))
+
+
+def _after_prefix(value: str, header: str, prefix: str) -> str:
+    if not value.lower().startswith(prefix.lower()):
+        raise NotVerifiedError(f"The {header} header does not start with {prefix!r}.")
+    return value[len(prefix) :].strip()
+
+
+@dataclass(frozen=True)
+class BodySignature:
+    """A header that holds the HMAC-SHA256 of the body."""
+
+    header: str
+    prefix: str = ""
+    encoding: Literal["hex", "base64"] = "hex"
+
+    def _digest(self, body: bytes, secret: str) -> str:
+        digest = hmac_sha256(secret, body)
+        return digest.hex() if self.encoding == "hex" else base64.b64encode(digest).decode()
+
+    def verify(self, request: Request, secret: str) -> None:
+        offered = _after_prefix(required_header(request, self.header), self.header, self.prefix)
+        require_match(
+            self._digest(request.body, secret), [offered.lower() if self.encoding == "hex" else offered]
+        )
+
+    def sign(self, request: Request, secret: str) -> dict[str, str]:
+        return {self.header: self.prefix + self._digest(request.body, secret)}
+
+
+@dataclass(frozen=True)
+class Token:
+    """A header that holds the secret itself."""
+
+    header: str
+    prefix: str = ""
+
+    def verify(self, request: Request, secret: str) -> None:
+        require_match(
+            secret, [_after_prefix(required_header(request, self.header), self.header, self.prefix)]
+        )
+
+    def sign(self, request: Request, secret: str) -> dict[str, str]:
+        return {self.header: self.prefix + secret}
+
+
+class StandardSignature:
+    """The Standard Webhooks scheme, under its own header names or Svix's."""
+
+    SECRET_PREFIX = "whsec_"
+    ID_HEADERS = ("webhook-id", "svix-id")
+
+    def key(self, secret: str) -> bytes:
+        encoded = secret.removeprefix(self.SECRET_PREFIX).rstrip("=")
+        try:
+            key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+        except ValueError:
+            key = b""
+        if not key:
+            raise ValueError("it must be base64 after 'whsec_', as the sender shows it")
+        return key
+
+    def _signature(self, request: Request, secret: str, timestamp: str) -> str:
+        signed = f"{required_header(request, *self.ID_HEADERS)}.{timestamp}."
+        return "v1," + base64.b64encode(hmac_sha256(self.key(secret), signed, request.body)).decode()
+
+    def verify(self, request: Request, secret: str) -> None:
+        offered = required_header(request, "webhook-signature", "svix-signature").split()
+        timestamp = required_header(request, "webhook-timestamp", "svix-timestamp")
+        require_match(self._signature(request, secret, timestamp), offered)
+        require_fresh(timestamp)
+
+    def sign(self, request: Request, secret: str) -> dict[str, str]:
+        timestamp = timestamp_now()
+        return {
+            "webhook-timestamp": timestamp,
+            "webhook-signature": self._signature(request, secret, timestamp),
+        }

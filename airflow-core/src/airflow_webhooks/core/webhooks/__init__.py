@@ -1,0 +1,1 @@
+"""A served webhook: its connection and options, and reading its requests."""
