@@ -12,6 +12,9 @@ from airflow_webhooks.core.sources.request import MalformedError
 from airflow_webhooks.shared.keys import CorrelationKey
 from airflow_webhooks.shared.matching import Attributes
 
+Facts = dict[str, str | bool | list[str] | None]
+"""Attributes, with None for what the payload lacks."""
+
 COMMON_ATTRIBUTES = frozenset(
     {"action", "repository", "repository_id", "organization", "number", "sender"}
     | {"branch", "base_branch", "head_sha", "merged", "deleted", "conclusion"}
@@ -68,3 +71,8 @@ def body_shape(payload: Payload, shapes: Mapping[str, Collection[str]]) -> str |
 def contradiction(event: str, found: str) -> MalformedError:
     """No signature covers these senders' event header, so whoever captured a delivery could change it."""
     return MalformedError(f"The event header says {event!r}, but the signed body is that of {found}.")
+
+
+def with_github_name(action: str | None, github_names: Mapping[str, str]) -> list[str]:
+    """Return an action as sent and as GitHub calls it, so that ``{"action": "closed"}`` works everywhere."""
+    return list(dict.fromkeys([action, github_names.get(action, action)])) if action else []

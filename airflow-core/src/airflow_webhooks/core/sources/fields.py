@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any
 
 from airflow_webhooks.core.sources.payloads import Payload
+from airflow_webhooks.shared.keys import CorrelationKey
 from airflow_webhooks.shared.matching import as_text
 
 MASK = "***"
@@ -126,6 +127,10 @@ def attributes(**values: str | bool | list[str] | None) -> dict[str, str | list[
         elif value is not None:
             held[name] = as_text(value)
     return held
+
+
+def key_from(text: str | None) -> CorrelationKey | None:
+    return CorrelationKey(text) if text else None
 
 
 def kind(*segments: str | None) -> tuple[str, ...]:

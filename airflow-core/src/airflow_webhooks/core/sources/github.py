@@ -6,13 +6,11 @@ from datetime import datetime
 
 from airflow_webhooks.core.sources import code_hosts
 from airflow_webhooks.core.sources.base import Header, Source
-from airflow_webhooks.core.sources.code_hosts import marked
+from airflow_webhooks.core.sources.code_hosts import Facts, marked
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, kind, list_at, text_at, time_at, value_at
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
-
-Facts = dict[str, str | bool | list[str] | None]
 
 # The fields that give each event's body away. The first that fits counts.
 _SHAPES = {
@@ -35,6 +33,7 @@ _SHAPES = {
     "ping": ("zen",),
 }
 _RUNS = ("check_run", "check_suite", "workflow_run", "workflow_job")
+_DETAILS = {"push": "branch", "workflow_run": "workflow"}
 
 _ISSUE_CHANGES = {"opened", "edited", "closed", "reopened", "labeled", "unlabeled", "assigned", "unassigned"}
 _ISSUE_CHANGES |= {"milestoned", "demilestoned", "locked", "unlocked"}
@@ -62,7 +61,7 @@ class GitHub(Source):
     event_at = Header("X-GitHub-Event")
     delivery_id_at = Header("X-GitHub-Delivery")
     attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "workflow"}
-    secret_fields: tuple[str, ...] = ("hook.config.secret", "hook.config.url")
+    secret_fields = ("hook.config.secret", "hook.config.url")
     summary_fields = (
         *("action", "number", "ref", "ref_type", "before", "after", "deleted", "sha", "state", "label.name"),
         *("repository.id", "repository.full_name", "organization.login", "sender.login", "review.state"),
@@ -82,12 +81,8 @@ class GitHub(Source):
         subject, facts = subject_and_facts(event, payload) if event in _SHAPES else (None, {})
         label = text_at(payload, "label.name")
         held = attributes(**repository_facts(payload), **facts, action=action, label=label)
-        if action in ("labeled", "unlabeled"):
-            detail = label
-        else:
-            detail = text_at(facts, {"push": "branch", "workflow_run": "workflow"}.get(event, ""))
-        kinds = [kind(event, action, detail)]
-        return code_hosts.describe_repository_event(event, held, kinds, subject, event_time(event, payload))
+        kinds = [kind(event, action, label if action in ("labeled", "unlabeled") else detail(event, facts))]
+        return code_hosts.describe_repository_event(event, held, kinds, subject, _event_time(event, payload))
 
 
 def repository_facts(payload: Payload) -> Facts:
@@ -99,7 +94,12 @@ def repository_facts(payload: Payload) -> Facts:
     }
 
 
-def event_time(event: str, payload: Payload) -> datetime | None:
+def detail(event: str, facts: Facts) -> str | None:
+    """Return what ends the kind of an event that is not about a label."""
+    return text_at(facts, _DETAILS[event]) if event in _DETAILS else None
+
+
+def _event_time(event: str, payload: Payload) -> datetime | None:
     path, actions = _TIMES.get(event, ("", set()))
     return time_at(payload, path) if text_at(payload, "action") in actions else None
 

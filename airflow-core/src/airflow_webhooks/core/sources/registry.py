@@ -13,6 +13,16 @@ ENTRY_POINT_GROUP = "airflow_webhooks.sources"
 
 BUILT_IN = {
     "github": "GitHub",
+    "gitlab": "GitLab",
+    "bitbucket": "Bitbucket",
+    "gitea": "Gitea",
+    "jira": "Jira",
+    "slack": "Slack",
+    "stripe": "Stripe",
+    "dbt_cloud": "DbtCloud",
+    "standard_webhooks": "StandardWebhooks",
+    "hmac_json": "HmacJson",
+    "token_header": "TokenHeader",
 }
 """Each name is also that of the module which holds the class."""
 

@@ -7,6 +7,7 @@ import hashlib
 import hmac
 import re
 import time
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -115,19 +116,24 @@ class StandardSignature:
             raise ValueError("it must be base64 after 'whsec_', as the sender shows it")
         return key
 
-    def _signature(self, request: Request, secret: str, timestamp: str) -> str:
-        signed = f"{required_header(request, *self.ID_HEADERS)}.{timestamp}."
-        return "v1," + base64.b64encode(hmac_sha256(self.key(secret), signed, request.body)).decode()
+    def is_signing_secret(self, secret: str) -> bool:
+        try:
+            return secret.startswith(self.SECRET_PREFIX) and bool(self.key(secret))
+        except ValueError:
+            return False
+
+    def _signature(self, message_id: str, timestamp: str, body: bytes, secret: str) -> str:
+        digest = hmac_sha256(self.key(secret), f"{message_id}.{timestamp}.", body)
+        return "v1," + base64.b64encode(digest).decode()
 
     def verify(self, request: Request, secret: str) -> None:
         offered = required_header(request, "webhook-signature", "svix-signature").split()
         timestamp = required_header(request, "webhook-timestamp", "svix-timestamp")
-        require_match(self._signature(request, secret, timestamp), offered)
+        message_id = required_header(request, *self.ID_HEADERS)
+        require_match(self._signature(message_id, timestamp, request.body, secret), offered)
         require_fresh(timestamp)
 
     def sign(self, request: Request, secret: str) -> dict[str, str]:
-        timestamp = timestamp_now()
-        return {
-            "webhook-timestamp": timestamp,
-            "webhook-signature": self._signature(request, secret, timestamp),
-        }
+        message_id, timestamp = request.header(*self.ID_HEADERS) or str(uuid.uuid4()), timestamp_now()
+        signature = self._signature(message_id, timestamp, request.body, secret)
+        return {"webhook-id": message_id, "webhook-timestamp": timestamp, "webhook-signature": signature}

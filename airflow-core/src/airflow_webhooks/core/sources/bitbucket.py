@@ -1,0 +1,117 @@
+"""Bitbucket Cloud."""
+
+from __future__ import annotations
+
+from airflow_webhooks.core.sources import code_hosts
+from airflow_webhooks.core.sources.base import Header, Source
+from airflow_webhooks.core.sources.code_hosts import Facts, marked
+from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.fields import attributes, kind, list_at, text_at, texts_at, time_at
+from airflow_webhooks.core.sources.payloads import Payload
+from airflow_webhooks.core.sources.signatures import BodySignature
+
+_SHAPES = {
+    "pullrequest:comment": ("pullrequest", "comment"),
+    "pullrequest": ("pullrequest",),
+    "issue": ("issue",),
+    "repo:push": ("push",),
+    "repo:commit_status": ("commit_status",),
+}
+# These events have bodies of one shape, so only the pull request's state can give a false header away.
+_STATES = {
+    "pullrequest:created": "OPEN",
+    "pullrequest:fulfilled": "MERGED",
+    "pullrequest:rejected": "DECLINED",
+}
+_ALL_STATES = ("OPEN", "MERGED", "DECLINED", "SUPERSEDED")
+_GITHUB_ACTIONS = {"created": "opened", "fulfilled": "closed", "rejected": "closed"}
+_TIMES = {
+    **dict.fromkeys([*_STATES, "pullrequest:updated"], "pullrequest.updated_on"),
+    **dict.fromkeys(["pullrequest:comment_created", "pullrequest:comment_updated"], "comment.updated_on"),
+    **dict.fromkeys(["repo:commit_status_created", "repo:commit_status_updated"], "commit_status.updated_on"),
+    "pullrequest:approved": "approval.date",
+}
+
+
+class Bitbucket(Source):
+    signature = BodySignature("X-Hub-Signature", "sha256=")
+    event_at = Header("X-Event-Key")
+    delivery_id_at = Header("X-Request-UUID")
+    attribute_names = code_hosts.COMMON_ATTRIBUTES
+    summary_fields = (
+        *(
+            "repository.uuid",
+            "repository.full_name",
+            "actor.nickname",
+            "issue.id",
+            "issue.title",
+            "comment.id",
+        ),
+        *(f"pullrequest.{name}" for name in ("id", "title", "state", "links.html.href")),
+        *(f"pullrequest.{side}.branch.name" for side in ("source", "destination")),
+        *("pullrequest.source.commit.hash", "commit_status.name", "commit_status.state"),
+    )
+
+    def describe(self, event: str, payload: Payload) -> Description:
+        _refuse_contradiction(event, payload)
+        thing, _, action = event.partition(":")
+        actions = code_hosts.with_github_name(action, _GITHUB_ACTIONS if thing == "pullrequest" else {})
+        subject, facts = _subject_and_facts(event, payload)
+        repository = text_at(payload, "repository.full_name")
+        held = attributes(
+            **facts,
+            action=actions,
+            repository=repository,
+            repository_id=text_at(payload, "repository.uuid"),
+            organization=(repository or "").rpartition("/")[0] or None,
+            sender=text_at(payload, "actor.nickname"),
+        )
+        branches = texts_at(facts, "branch") if event == "repo:push" else []
+        # A topic can spell the event as ``events`` does, or as a thing and an action.
+        names = [*(kind(thing, name) for name in actions), (event,)]
+        kinds = [kind(*name, branch) for branch in branches or [""] for name in names]
+        occurred_at = time_at(payload, _TIMES[event]) if event in _TIMES else None
+        return code_hosts.describe_repository_event(event, held, kinds, subject, occurred_at)
+
+
+def _refuse_contradiction(event: str, payload: Payload) -> None:
+    shape = code_hosts.body_shape(payload, _SHAPES)
+    named = next((name for name in _SHAPES if event.startswith(name)), None)
+    if shape and named not in (shape, None):
+        raise code_hosts.contradiction(event, f"{shape!r}")
+    state = text_at(payload, "pullrequest.state")
+    if state in _ALL_STATES and _STATES.get(event, state) != state:
+        raise code_hosts.contradiction(event, f"a pull request that is {state}")
+
+
+def _subject_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
+    if event.startswith("pullrequest:"):
+        number = text_at(payload, "pullrequest.id")
+        return marked("#", number), {
+            "number": number,
+            "branch": text_at(payload, "pullrequest.source.branch.name"),
+            "base_branch": text_at(payload, "pullrequest.destination.branch.name"),
+            "head_sha": text_at(payload, "pullrequest.source.commit.hash"),
+            "merged": event == "pullrequest:fulfilled" or text_at(payload, "pullrequest.state") == "MERGED",
+        }
+    if event.startswith("issue:"):
+        # Issues are numbered apart from pull requests, so "#" would confuse the two.
+        number = text_at(payload, "issue.id")
+        return marked("/issues/", number), {"number": number}
+    if event.startswith("repo:commit_status"):
+        sha = text_at(payload, "commit_status.commit.hash")
+        state, branch = text_at(payload, "commit_status.state"), text_at(payload, "commit_status.refname")
+        return marked("@", sha), {"head_sha": sha, "conclusion": state, "branch": branch}
+    return _push(list_at(payload, "push.changes")) if event == "repo:push" else (None, {})
+
+
+def _push(changes: list[object]) -> tuple[str | None, Facts]:
+    changes = [change for change in changes if "branch" in (text_at(change, "new.type", "old.type") or "")]
+    branches = [name for change in changes if (name := text_at(change, "new.name", "old.name"))]
+    deleted = {text_at(change, "new.name") is None for change in changes}
+    return marked(":", branches[0]) if len(branches) == 1 else None, {
+        "branch": branches,
+        "head_sha": texts_at(changes, "*.new.target.hash"),
+        # Left out of a mixed push, or a match would take one branch's deletion for another's.
+        "deleted": deleted.pop() if len(deleted) == 1 else None,
+    }

@@ -1,0 +1,80 @@
+"""Gitea and Forgejo, whose payloads are modelled on GitHub's."""
+
+from __future__ import annotations
+
+from airflow_webhooks.core.sources import code_hosts, github
+from airflow_webhooks.core.sources.base import Header, Source
+from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.fields import attributes, kind, text_at, texts_at, time_at
+from airflow_webhooks.core.sources.payloads import Payload
+from airflow_webhooks.core.sources.request import Request
+from airflow_webhooks.core.sources.signatures import hmac_sha256, require_match, required_header
+
+_SHAPES = {
+    "issue_comment": ("issue", "comment"),
+    "review": ("pull_request", "review"),
+    "pull_request": ("pull_request",),
+    "issues": ("issue",),
+    "workflow_run": ("workflow_run",),
+    "workflow_job": ("workflow_job",),
+    "release": ("release",),
+    "push": ("ref", "after"),
+    "create": ("ref_type", "sha"),
+    "delete": ("ref_type", "pusher_type"),
+}
+_PULL_REQUEST_TYPES = ("label", "sync", "assign", "milestone", "review_request")
+# Senders put the finer names of X-Gitea-Event-Type in the event header too.
+_SHAPES_OF_EVENT = {
+    **{shape: {shape} for shape in _SHAPES},
+    **{f"pull_request_{name}": {"pull_request"} for name in _PULL_REQUEST_TYPES},
+    **{f"issue_{name}": {"issues"} for name in ("label", "assign", "milestone")},
+    "pull_request_approved": {"review"},
+    "pull_request_rejected": {"review"},
+    "pull_request_comment": {"review", "issue_comment"},
+}
+_GITHUB_ACTIONS = {"synchronized": "synchronize"}
+_TIMED_ACTIONS = ("opened", "created", "edited", "closed", "reopened", "label_updated", "label_cleared")
+
+
+class _Signature:
+    """Covers the JSON, also when that comes in a form."""
+
+    def verify(self, request: Request, secret: str) -> None:
+        offered = required_header(request, "X-Gitea-Signature", "X-Forgejo-Signature")
+        require_match(hmac_sha256(secret, request.document).hex(), [offered.lower()])
+
+    def sign(self, request: Request, secret: str) -> dict[str, str]:
+        return {"X-Gitea-Signature": hmac_sha256(secret, request.document).hex()}
+
+
+class Gitea(Source):
+    signature = _Signature()
+    event_at = Header("X-Gitea-Event", "X-Forgejo-Event")
+    delivery_id_at = Header("X-Gitea-Delivery", "X-Forgejo-Delivery")
+    attribute_names = github.GitHub.attribute_names
+    secret_fields = ("secret",)
+    summary_fields = (*github.GitHub.summary_fields, "is_pull", "review.type")
+
+    def describe(self, event: str, payload: Payload) -> Description:
+        shape = code_hosts.body_shape(payload, _SHAPES)
+        known = event in _SHAPES_OF_EVENT
+        if known and shape and shape not in _SHAPES_OF_EVENT[event]:
+            raise code_hosts.contradiction(event, f"{shape!r}")
+        subject, facts = github.subject_and_facts(event, payload) if known else (None, {})
+        action = text_at(payload, "action")
+        actions = code_hosts.with_github_name(action, _GITHUB_ACTIONS)
+        details = [github.detail(event, facts)]
+        labels = []
+        if action == "label_updated":  # Gitea does not say which label changed, only which there are now.
+            labels = texts_at(payload, "pull_request.labels.*.name") + texts_at(
+                payload, "issue.labels.*.name"
+            )
+            details += labels
+        held = attributes(**github.repository_facts(payload), **facts, action=actions, label=labels)
+        kinds = [kind(event, name, detail) for name in actions or [""] for detail in details]
+        occurred_at = None
+        if known and action in _TIMED_ACTIONS:
+            occurred_at = time_at(
+                payload, "comment.updated_at", "pull_request.updated_at", "issue.updated_at"
+            )
+        return code_hosts.describe_repository_event(event, held, kinds, subject, occurred_at)

@@ -1,0 +1,63 @@
+"""Jira Cloud and Data Center, for webhooks that an administrator made with a secret."""
+
+from __future__ import annotations
+
+from airflow_webhooks.core.sources.base import Field, Header, Source
+from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.fields import attributes, key_from, kind, list_at, text_at, time_at
+from airflow_webhooks.core.sources.payloads import Payload
+from airflow_webhooks.core.sources.signatures import BodySignature
+
+
+class Jira(Source):
+    signature = BodySignature("X-Hub-Signature", "sha256=")
+    event_at = Field("webhookEvent")
+    delivery_id_at = Header("X-Atlassian-Webhook-Identifier")
+    attribute_names = frozenset(
+        {"project", "issue", "issue_id", "issue_type", "status", "status_category", "resolution"}
+        | {"changed", "new_status", "label", "user"}
+    )
+    summary_fields = (
+        *("webhookEvent", "issue_event_type_name", "timestamp", "user", "changelog", "comment"),
+        *("project", "version", "sprint", "worklog", "issue.id", "issue.key", "issue.self"),
+        *(f"issue.fields.{name}" for name in ("summary", "project", "issuetype", "status", "resolution")),
+        *(f"issue.fields.{name}" for name in ("priority", "labels", "assignee", "parent", "fixVersions")),
+    )
+
+    def describe(self, event: str, payload: Payload) -> Description:
+        event = event.removeprefix("jira:")
+        changes = {
+            field: item for item in list_at(payload, "changelog.items") if (field := text_at(item, "field"))
+        }
+        new_status = text_at(changes, "status.toString")
+        # Labels hold no spaces, and the changelog lists them with spaces between.
+        before = set((text_at(changes, "labels.fromString") or "").split())
+        added = [
+            label for label in (text_at(changes, "labels.toString") or "").split() if label not in before
+        ]
+        project = text_at(payload, "issue.fields.project.key", "project.key")
+        issue, issue_type = text_at(payload, "issue.key"), text_at(payload, "issue.fields.issuetype.name")
+        return Description(
+            event=event,
+            attributes=attributes(
+                project=project,
+                issue=issue,
+                issue_id=text_at(payload, "issue.id"),
+                issue_type=issue_type,
+                status=text_at(payload, "issue.fields.status.name"),
+                status_category=text_at(payload, "issue.fields.status.statusCategory.key"),
+                resolution=text_at(payload, "issue.fields.resolution.name"),
+                changed=list(changes),
+                new_status=new_status,
+                label=added,
+                user=text_at(payload, "user.accountId", "user.name", "comment.author.accountId"),
+            ),
+            path=project,
+            kinds=(
+                kind(event, issue_type if event == "issue_created" else None),
+                *(kind(event, field, new_status if field == "status" else None) for field in changes),
+                *((event, "labeled", label) for label in added),
+            ),
+            correlation_key=key_from(issue),
+            occurred_at=time_at(payload, "timestamp"),
+        )
