@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sched
 import threading
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,10 @@ from airflow.sdk import DAG
 from airflow.serialization.serialized_objects import DagSerialization, LazyDeserializedDAG
 from airflow.utils.event_scheduler import EventScheduler
 from airflow.utils.session import create_session
+from sqlalchemy import Connection, Engine, event
 from sqlalchemy.orm import Session
+
+from webhooks_devel.environment import can_clean_up_assets
 
 
 @contextlib.contextmanager
@@ -90,6 +94,21 @@ class RecordingExecutor(BaseExecutor):
         return [workload.ti.task_id for workload in self.workloads]
 
 
+_PRECISE_CLOCKS = {"mysql": "now(6)", "sqlite": "strftime('%Y-%m-%d %H:%M:%f999', 'now')"}
+
+
+def _start_runs_on_time(
+    connection: Connection, _cursor: object, statement: str, parameters: Any, *_: object
+) -> tuple[str, Any]:
+    """With their clocks in whole seconds, a new run would start after a varying number of steps."""
+    if clock := _PRECISE_CLOCKS.get(connection.dialect.name):
+        statement = re.sub(r"(?<=dag_run\.run_after <= )(CURRENT_TIMESTAMP|now\(\))", clock, statement)
+    return statement, parameters
+
+
+event.listen(Engine, "before_cursor_execute", _start_runs_on_time, retval=True)
+
+
 def _run_every_timer(timers: sched.scheduler, blocking: bool = True) -> float:
     for timer in timers.queue:
         timer.action(*timer.argument, **timer.kwargs)
@@ -106,6 +125,8 @@ class Scheduler:
         self.runner = SchedulerJobRunner(
             job, num_runs=1, scheduler_idle_sleep_time=0, executors=[self.executor]
         )
+        if not can_clean_up_assets(test_session.get_bind().dialect.name):
+            self.runner._update_asset_orphanage = lambda **_: None  # type: ignore[method-assign]
         with beside(test_session):
             job.prepare_for_execution()
         self.executor.job_id = job.id

@@ -23,6 +23,11 @@ def config_variables(config: Config) -> dict[str, str]:
     return {f"AIRFLOW__{section}__{key}".upper(): str(value) for (section, key), value in config.items()}
 
 
+def can_clean_up_assets(dialect_or_url: str) -> bool:
+    """Airflow 3.3 does it with ``WITH ... DELETE``, which MariaDB lacks, and its scheduler then exits."""
+    return not (LINE == "3.3" and dialect_or_url.startswith("mysql"))
+
+
 def isolated_environment(home: Path, database_url: str, config: Config) -> dict[str, str]:
     """Return this process's environment, with every Airflow variable replaced."""
     inherited = {k: v for k, v in os.environ.items() if not k.lstrip("_").startswith("AIRFLOW")}

@@ -108,7 +108,7 @@ def pull_request(
             "number": number,
             "state": "closed" if closed else "open",
             "title": title,
-            "body": "Readers can now search the manual from any page.\r\n" * (50 if padded else 1),
+            "body": "Readers can now search the manual from any page.\r\n" * (88 if padded else 1),
             "user": user,
             "draft": False,
             "labels": [_label(label)] if label and action != "unlabeled" else [],

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from webhooks_devel import waiting
-from webhooks_devel.environment import Config, isolated_environment
+from webhooks_devel.environment import Config, can_clean_up_assets, isolated_environment
 from webhooks_devel.github import SECRET, GitHubSender
 from webhooks_devel.marks import FOLDER_VARIABLE, Marks
 from webhooks_devel.processes import HOST, Process, reserve_port
@@ -117,11 +117,13 @@ class LiveAirflow:
     def _build_env(
         self, webhooks: Mapping[str, Json | None], connections: Mapping[str, Json], config: Config
     ) -> dict[str, str]:
-        own: Config = {
+        own: dict[tuple[str, str], object] = {
             ("api", "base_url"): self.url,
             ("core", "execution_api_server_url"): f"{self.url}/execution/",
             ("webhooks", "names"): ",".join(webhooks),
         }
+        if not can_clean_up_assets(self.database_url):
+            own["scheduler", "parsing_cleanup_interval"] = 24 * 3600
         env = isolated_environment(self.home, self.database_url, {**_CONFIG, **own, **config})
         env["PATH"] = os.pathsep.join([str(self._airflow.parent), *os.get_exec_path()])
         env["PYTHONUNBUFFERED"] = "1"
@@ -149,7 +151,9 @@ class LiveAirflow:
             self.cli("db", "migrate")
             self.start()
             self.wait_for_dags()
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, httpx.HTTPError):
+                error.add_note(self.processes["api-server"].tail())
             self.close()
             raise
         return self
@@ -173,7 +177,7 @@ class LiveAirflow:
 
     def stop(self, *names: str) -> None:
         """End the named processes, or all, with their children."""
-        for name in names or reversed(self.processes):
+        for name in names or tuple(reversed(self.processes)):
             self._expected.discard(name)
             self.processes[name].stop()
 

@@ -36,7 +36,7 @@ class Snapshot:
                 for name in connection.scalars(self._find_filled).all():
                     connection.execute(sa.table(name).delete())
                 for table, rows in self._rows.items():
-                    connection.execute(table.insert(), rows)
+                    connection.execute(table.insert(), list(map(dict, rows)))
                 connection.commit()
             finally:
                 connection.rollback()
