@@ -29,6 +29,7 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Signed webhooks that start, resume and cancel runs.",
         "cli": ["airflow_webhooks.core.cli.definition.get_commands"],
         "connection-types": [describe_connection_type()],
+        "db-managers": ["airflow_webhooks.core.models.manager.WebhooksDBManager"],
         "config": {
             SECTION: {
                 "description": "Signed webhooks that start, resume and cancel runs.",

@@ -1,0 +1,19 @@
+"""Runs our migrations on Airflow's database, under a version table of their own."""
+
+from __future__ import annotations
+
+from airflow import settings
+from alembic import context
+
+from airflow_webhooks.core.models import metadata
+from airflow_webhooks.core.models.base import VERSION_TABLE
+
+with settings.get_engine().connect() as connection:
+    context.configure(
+        connection=connection,
+        target_metadata=metadata,
+        version_table=VERSION_TABLE,
+        transaction_per_migration=True,
+    )
+    with context.begin_transaction():
+        context.run_migrations()
