@@ -17,3 +17,15 @@ def count_rejection(webhook: str, status: int) -> None:
 
 def time_delivery(webhook: str, duration: timedelta) -> None:
     stats.timing("webhooks.delivery_duration", duration, tags={"webhook": webhook})
+
+
+def count_cancel(webhook: str, scope: str) -> None:
+    stats.incr("webhooks.cancels", tags={"webhook": webhook, "scope": scope})
+
+
+def time_cancel_lag(webhook: str, lag: timedelta) -> None:
+    stats.timing("webhooks.cancel_lag", lag, tags={"webhook": webhook})
+
+
+def gauge_pending_cancels(count: int) -> None:
+    stats.gauge("webhooks.pending_cancels", count)

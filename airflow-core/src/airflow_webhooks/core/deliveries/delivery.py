@@ -41,3 +41,8 @@ class Delivery:
     def topics(self) -> list[str]:
         about = self.description
         return offered_topics(self.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
+
+    @property
+    def stored_payload(self) -> Any:
+        """As much of the payload as ``store_payload`` lets anything keep."""
+        return {"full": self.payload, "summary": self.summary, "none": None}[self.store_payload]

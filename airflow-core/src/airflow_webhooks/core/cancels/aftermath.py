@@ -1,0 +1,157 @@
+"""
+A run that goes on after a cancel: its teardowns, and the later passes of its loops.
+
+While Airflow schedules such a run, ``decide`` only keeps tasks from starting. What has to be written is left
+to ``follow_up``, in a transaction of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from airflow._shared.timezones import timezone
+from airflow.models.dagrun import DagRun
+from airflow.utils.sqlalchemy import with_row_locks
+from airflow.utils.state import DagRunState
+from sqlalchemy import select, update
+
+from airflow_webhooks.core.cancels.applying import cancel_own_tasks
+from airflow_webhooks.core.cancels.effects import effects_in_force
+from airflow_webhooks.core.cancels.failing import fail_run
+from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.cancels.states import state_when_run_is_cancelled, state_when_task_is_cancelled
+from airflow_webhooks.core.cancels.tasks import cancel_tasks, lock_unfinished
+from airflow_webhooks.core.compat import is_in_loop
+from airflow_webhooks.core.models.cancels import (
+    RunEffect,
+    webhook_cancel_request,
+    webhook_cancelled_run,
+    webhook_cancelled_task,
+)
+
+if TYPE_CHECKING:
+    from airflow.models.dagbag import DBDagBag
+    from airflow.models.taskinstance import TaskInstance
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.events import AfterCommit
+
+_task, _effect = webhook_cancelled_task.c, webhook_cancelled_run.c
+
+
+@dataclass(frozen=True)
+class Decision:
+    schedulable: list[TaskInstance]
+    callback: Any = None
+    needs_follow_up: bool = False
+
+
+def decide(
+    run: DagRun, airflow_decides: Callable[[], tuple[list[TaskInstance], Any]], *, session: Session
+) -> Decision:
+    """Stand in for ``DagRun.update_state``, which ``airflow_decides`` calls."""
+    tasks = run.get_dag().task_dict
+    goes_on = any(task.is_teardown or is_in_loop(task) for task in tasks.values())
+    effects = effects_in_force(run, session=session) if goes_on else {}
+    callback = None
+    if RunEffect.ENDING in effects.values():
+        # Airflow would call the run a success if its last tasks were only skipped.
+        run.last_scheduling_decision = timezone.utcnow()
+        found = run.task_instance_scheduling_decisions(session=session)
+        schedulable = found.schedulable_tis
+        unfinished = [*found.unfinished_tis, *schedulable]
+        strays = {
+            ti
+            for ti in unfinished
+            if state_when_run_is_cancelled(ti, tasks[ti.task_id], run_has_started=True)
+        }
+        needs_follow_up = bool(strays) or not unfinished
+    else:
+        schedulable, callback = airflow_decides()
+        ended = _ended_loop_tasks(run, effects, session) if schedulable else {}
+        strays = {ti for ti in schedulable if ti.task_id in ended}
+        needs_follow_up = bool(strays)
+    teardowns = {ti for ti in schedulable if tasks[ti.task_id].is_teardown}
+    if effects and teardowns and _is_still_stopping(run, effects, session):
+        strays |= teardowns
+    return Decision([ti for ti in schedulable if ti not in strays], callback, needs_follow_up)
+
+
+def _is_still_stopping(run: DagRun, request_ids: Collection[int], session: Session) -> bool:
+    query = select(_task.task_id).where(
+        _task.request_id.in_(request_ids),
+        _task.run_id == run.run_id,
+        _task.stopping_until > timezone.utcnow(),
+    )
+    return session.scalar(query.limit(1)) is not None
+
+
+def _ended_loop_tasks(
+    run: DagRun, effects: dict[int, RunEffect], session: Session
+) -> dict[str, tuple[int, str]]:
+    """Return the tasks in loops that their own ``cancel_on`` has ended, with the request and the state."""
+    request_ids = [request_id for request_id, effect in effects.items() if effect is RunEffect.TASKS]
+    if not request_ids:
+        return {}
+    tasks = run.get_dag().task_dict
+    query = select(_task.task_id, _task.request_id, _task.state).where(
+        _task.request_id.in_(request_ids), _task.run_id == run.run_id
+    )
+    return {
+        row.task_id: (row.request_id, row.state)
+        for row in session.execute(query.distinct())
+        if row.task_id in tasks and is_in_loop(tasks[row.task_id])
+    }
+
+
+def follow_up(dag_run_id: int, dag_bag: DBDagBag, after_commit: AfterCommit, *, session: Session) -> None:
+    query = select(DagRun).where(DagRun.id == dag_run_id, DagRun.state == DagRunState.RUNNING)
+    run = session.scalar(with_row_locks(query, session, of=DagRun).execution_options(populate_existing=True))
+    if run is None:
+        return
+    run.dag = dag_bag.get_dag_for_run(run, session=session)
+    effects = effects_in_force(run, session=session)
+    ending = [request_id for request_id, effect in effects.items() if effect is RunEffect.ENDING]
+    if ending:
+        _end(ending[0], run, after_commit, session)
+    else:
+        _cancel_later_passes(run, effects, after_commit, session)
+
+
+def _end(request_id: int, run: DagRun, after_commit: AfterCommit, session: Session) -> None:
+    tasks = run.get_dag().task_dict
+    unfinished = lock_unfinished(run, session=session)
+    # A new version of the Dag can have added tasks since the cancel.
+    changes = {
+        ti: state
+        for ti in unfinished
+        if (state := state_when_run_is_cancelled(ti, tasks.get(ti.task_id), run_has_started=True))
+    }
+    cancel_tasks(request_id, run, changes, after_commit, session=session)
+    if len(changes) < len(unfinished):
+        return
+    still_ending = (
+        _effect.request_id == request_id,
+        _effect.run_id == run.run_id,
+        _effect.effect == RunEffect.ENDING,
+    )
+    claim = update(webhook_cancelled_run).where(*still_ending).values(effect=RunEffect.FAILED)
+    if session.connection().execute(claim).rowcount:
+        fail_run(run, after_commit, session=session)
+
+
+def _cancel_later_passes(
+    run: DagRun, effects: dict[int, RunEffect], after_commit: AfterCommit, session: Session
+) -> None:
+    tasks = run.get_dag().task_dict
+    ended = _ended_loop_tasks(run, effects, session)
+    for ti in lock_unfinished(run, ended, session=session):
+        request_id, cancel_state = ended[ti.task_id]
+        if state := state_when_task_is_cancelled(ti, tasks[ti.task_id], cancel_state):
+            query = select(webhook_cancel_request).where(webhook_cancel_request.c.id == request_id)
+            if row := session.execute(query).first():
+                cancel_own_tasks(Request.from_row(row), run, {ti: state}, after_commit, session=session)
+            else:  # The loop has outlived the request, so there is no delivery to name in the audit log.
+                cancel_tasks(request_id, run, {ti: state}, after_commit, session=session)

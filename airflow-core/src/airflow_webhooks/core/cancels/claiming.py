@@ -1,0 +1,66 @@
+"""Taking one request at a time, so that two schedulers apply it once and a bad one holds up no other."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import structlog
+from airflow._shared.timezones import timezone
+from airflow.utils.sqlalchemy import with_row_locks
+from sqlalchemy import select, update
+from sqlalchemy.exc import OperationalError
+
+from airflow_webhooks.core import metrics
+from airflow_webhooks.core.cancels.applying import apply_request
+from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.models.cancels import RequestState, webhook_cancel_request
+from airflow_webhooks.core.scheduler.steps import step
+
+if TYPE_CHECKING:
+    from airflow.models.dagbag import DBDagBag
+    from sqlalchemy.orm import Session
+
+log = structlog.get_logger(__name__)
+
+_request = webhook_cancel_request.c
+
+
+def claim_and_apply(request_id: int, state: RequestState, dag_bag: DBDagBag, *, session: Session) -> bool:
+    """
+    Apply a request that is still in ``state``, and commit. Return whether that settled it.
+
+    An ``applied`` one is taken again for the runs that have come since.
+    """
+    still = (_request.id == request_id) & (_request.state == state)
+    try:
+        with step(session) as after_commit:
+            row = session.execute(
+                with_row_locks(select(webhook_cancel_request).where(still), session, skip_locked=True)
+            ).first()
+            if row is None:
+                return False
+            now = timezone.utcnow()
+            # Where Airflow takes no row locks, this write is the claim.
+            claim = update(webhook_cancel_request).where(still)
+            claim = claim.values(state=RequestState.APPLIED, finished_at=row.finished_at or now)
+            if not session.connection().execute(claim).rowcount:
+                return False
+            apply_request(Request.from_row(row), dag_bag, after_commit, session=session)
+            if state is RequestState.PENDING:
+                after_commit.append(
+                    functools.partial(metrics.time_cancel_lag, row.webhook, now - row.created_at)
+                )
+    except OperationalError as error:
+        log.warning("A cancel request will be tried again", request_id=request_id, cause=repr(error.orig))
+        return False
+    except Exception as error:
+        log.exception("A cancel request failed", request_id=request_id)
+        failure = {
+            "state": RequestState.FAILED,
+            "error": type(error).__name__,
+            "finished_at": timezone.utcnow(),
+        }
+        with step(session):
+            session.execute(update(webhook_cancel_request).where(still).values(failure))
+    return True

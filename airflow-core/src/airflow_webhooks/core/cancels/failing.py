@@ -1,0 +1,80 @@
+"""Failing a cancelled run, which is not a failure that should pause its Dag."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from airflow.callbacks.database_callback_sink import DatabaseCallbackSink
+from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.state import DagRunState, TaskInstanceState
+from sqlalchemy import case, exists, func, select, tuple_
+
+from airflow_webhooks.core.compat import produce_dag_callback
+from airflow_webhooks.core.models.cancels import RunEffect, webhook_cancelled_run
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.events import AfterCommit
+
+REASON = "cancelled"
+
+
+def fail_run(run: DagRun, after_commit: AfterCommit, *, session: Session) -> None:
+    run.set_state(DagRunState.FAILED)
+    session.flush()
+    _free_slot(run.dag_id, session)
+    dag = run.get_dag()
+    if dag.has_on_failure_callback:
+        callback = produce_dag_callback(
+            run, dag=dag, success=False, relevant_ti=_last_task(run, session), reason=REASON, session=session
+        )
+        if callback:
+            DatabaseCallbackSink().send(callback, session=session)
+    after_commit.append(functools.partial(run.notify_dagrun_state_changed, msg=REASON))
+
+
+def _free_slot(dag_id: str, session: Session) -> None:
+    dag = session.get(DagModel, dag_id)
+    if dag and dag.exceeds_max_non_backfill:
+        active = DagRun.active_runs_of_dags(dag_ids=[dag_id], exclude_backfill=True, session=session)
+        dag.exceeds_max_non_backfill = active.get(dag_id, 0) >= (dag.max_active_runs or 0)
+
+
+def _last_task(run: DagRun, session: Session) -> TaskInstance | None:
+    """Pick the task instance whose context the callback gets: one that was stopped, if there is one."""
+    query = (
+        select(TaskInstance)
+        .where(TaskInstance.dag_id == run.dag_id, TaskInstance.run_id == run.run_id)
+        .where(TaskInstance.state != TaskInstanceState.REMOVED, TaskInstance.end_date.is_not(None))
+        .order_by(
+            case((TaskInstance.state == TaskInstanceState.FAILED, 0), else_=1), TaskInstance.end_date.desc()
+        )
+    )
+    return session.scalar(query.limit(1))
+
+
+def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> int | None:
+    """Return how many of a Dag's latest runs hold ``limit`` that were not cancelled, or None if none do."""
+    effect = webhook_cancelled_run.c
+    cancelled = exists().where(
+        effect.dag_id == DagRun.dag_id,
+        effect.run_id == DagRun.run_id,
+        effect.effect == RunEffect.FAILED,
+        effect.run_queued_at.is_not_distinct_from(DagRun.queued_at),
+        DagRun.state == DagRunState.FAILED,
+    )
+    oldest = session.execute(
+        select(DagRun.run_after, DagRun.id)
+        .where(DagRun.dag_id == dag_id, ~cancelled)
+        .order_by(DagRun.run_after.desc(), DagRun.id.desc())
+        .offset(limit - 1)
+        .limit(1)
+    ).first()
+    if oldest is None:
+        return None
+    since = tuple_(DagRun.run_after, DagRun.id) >= tuple(oldest)
+    return session.scalar(select(func.count()).where(DagRun.dag_id == dag_id, since))

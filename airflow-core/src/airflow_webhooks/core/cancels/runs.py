@@ -1,0 +1,89 @@
+"""Reading what a cancel needs to know about runs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.asset import association_table
+from airflow.models.dagrun import DagRun
+from airflow.utils.sqlalchemy import with_row_locks
+from airflow.utils.state import DagRunState
+from sqlalchemy import Text, cast, exists, func, select
+
+from airflow_webhooks.core.cancels.reach import Origin, RunFacts, reached_targets
+from airflow_webhooks.core.deliveries.order import Place
+from airflow_webhooks.core.models.cancels import RequestState, webhook_cancelled_run
+from airflow_webhooks.core.models.deliveries import inbound_event
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.cancels.requests import Request
+    from airflow_webhooks.core.cancels.targets import Targets
+
+_consumed, _event, _effect = association_table.c, inbound_event.c, webhook_cancelled_run.c
+_consumed_events = association_table.join(inbound_event, _event.asset_event_id == _consumed.event_id)
+_is_active = DagRun.state.in_((DagRunState.QUEUED, DagRunState.RUNNING))
+
+
+def is_fresh(run: DagRun) -> bool:
+    """
+    Tell whether a request that was applied before can still reach this run.
+
+    It can if the run has come since, which shows in its never having left ``queued``. One that somebody
+    cleared is out of reach: rerunning by hand always works.
+    """
+    return run.state == DagRunState.QUEUED and not run.clear_number
+
+
+def origins_of(run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
+    query = (
+        select(_consumed.dag_run_id, inbound_event)
+        .select_from(_consumed_events)
+        .where(_consumed.dag_run_id.in_(run_ids), _event.correlation_key.is_not(None))
+    )
+    origins = defaultdict(list)
+    for row in session.execute(query):
+        place = Place(row.happened_at, row.received_at, row.inbound_delivery_id)
+        origins[row.dag_run_id].append(Origin(row.webhook, row.correlation_key, place))
+    return origins
+
+
+def facts_of(run: Any, origins: list[Origin]) -> RunFacts:
+    """``run`` is a ``DagRun``, or a row of its ``conf``, ``queued_at`` and ``created_at``."""
+    return RunFacts(origins, run.conf if isinstance(run.conf, dict) else {}, run.queued_at or run.created_at)
+
+
+def lock_reached_runs(request: Request, *, session: Session) -> list[tuple[DagRun, Targets]]:
+    """Lock the runs that a request reaches and has not dealt with, and return each with its targets."""
+    candidates = _started_for_key(request, session) | _triggered_with_key(request, session)
+    if not candidates:
+        return []
+    dealt_with = exists().where(_effect.request_id == request.id, _effect.run_id == DagRun.run_id)
+    query = select(DagRun).where(DagRun.id.in_(candidates), _is_active, ~dealt_with).order_by(DagRun.id)
+    # Wait for a run that another scheduler holds, and judge it as that one left it.
+    locked = with_row_locks(query, session, of=DagRun).execution_options(populate_existing=True)
+    runs = [run for run in session.scalars(locked) if request.state is RequestState.PENDING or is_fresh(run)]
+    origins = origins_of([run.id for run in runs], session=session)
+    reached = ((run, reached_targets(request, facts_of(run, origins[run.id]))) for run in runs)
+    return [(run, targets) for run, targets in reached if targets]
+
+
+def _started_for_key(request: Request, session: Session) -> set[int]:
+    query = (
+        select(DagRun.id)
+        .select_from(_consumed_events.join(DagRun, DagRun.id == _consumed.dag_run_id))
+        .where(_event.key_digest == request.key.digest, DagRun.dag_id == request.dag_id, _is_active)
+    )
+    return set(session.scalars(query))
+
+
+def _triggered_with_key(request: Request, session: Session) -> set[int]:
+    if not any(target.conf_keys for target in request.targets.values()):
+        return set()
+    query = select(DagRun.id, DagRun.conf, DagRun.queued_at, DagRun.created_at).where(
+        DagRun.dag_id == request.dag_id, _is_active, func.length(cast(DagRun.conf, Text)) > len("{}")
+    )
+    return {row.id for row in session.execute(query) if reached_targets(request, facts_of(row, []))}

@@ -1,0 +1,108 @@
+"""Giving task instances the state that a cancel has decided on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import structlog
+from airflow._shared.timezones import timezone
+from airflow.configuration import conf
+from airflow.listeners.listener import get_listener_manager
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.sqlalchemy import with_row_locks
+from airflow.utils.state import State, TaskInstanceState
+from sqlalchemy import or_, select
+from sqlalchemy.orm import lazyload
+
+from airflow_webhooks.core.compat import public_map_index
+from airflow_webhooks.core.models.cancels import webhook_cancelled_task
+from airflow_webhooks.core.models.inserts import insert_missing
+
+if TYPE_CHECKING:
+    from airflow.models.dagrun import DagRun
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.events import AfterCommit
+
+log = structlog.get_logger(__name__)
+
+Changes = Mapping[TaskInstance, TaskInstanceState]
+
+_NOTICE_SECONDS = 5  # For a triggerer's loop to come round, or a killed process to go.
+
+
+def lock_unfinished(
+    run: DagRun, task_ids: Collection[str] | None = None, *, session: Session
+) -> list[TaskInstance]:
+    """Lock and read afresh, so that a task that has just finished keeps its state."""
+    query = (
+        select(TaskInstance)
+        .where(TaskInstance.dag_id == run.dag_id, TaskInstance.run_id == run.run_id)
+        .where(or_(TaskInstance.state.is_(None), TaskInstance.state.not_in(State.finished)))
+        .options(lazyload(TaskInstance.dag_run))
+        .order_by(TaskInstance.id)
+        .execution_options(populate_existing=True)
+    )
+    if task_ids is not None:
+        query = query.where(TaskInstance.task_id.in_(task_ids))
+    return list(session.scalars(with_row_locks(query, session, of=TaskInstance)))
+
+
+def cancel_tasks(
+    request_id: int, run: DagRun, changes: Changes, after_commit: AfterCommit, *, session: Session
+) -> None:
+    if not changes:
+        return
+    now = timezone.utcnow()
+    rows = []
+    for ti, state in changes.items():
+        previous = ti.state and TaskInstanceState(ti.state)
+        time_to_stop = _time_to_stop(previous)
+        rows.append(
+            {
+                "task_instance_id": ti.id,
+                "request_id": request_id,
+                "dag_id": ti.dag_id,
+                "run_id": ti.run_id,
+                "task_id": ti.task_id,
+                "map_index": public_map_index(ti, session=session),
+                "previous_state": previous and previous.value,
+                "state": state.value,
+                "stopping_until": time_to_stop and now + time_to_stop,
+                "cancelled_at": now,
+            }
+        )
+        ti.end_date = now
+        ti.clear_next_method_args()  # Or clearing the task would resume it, not start it.
+        ti.set_state(state, session=session)
+        ti.task = run.get_dag().task_dict.get(ti.task_id)
+        # A running task's own process tells the listeners as it stops.
+        if previous is not TaskInstanceState.RUNNING:
+            after_commit.append(functools.partial(_tell_listeners, ti, previous))
+    insert_missing(webhook_cancelled_task, rows, session=session)
+
+
+def _time_to_stop(state: object) -> timedelta | None:
+    if state in (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING):
+        seconds = conf.getint("workers", "min_heartbeat_interval") + conf.getint(
+            "core", "killed_task_cleanup_time"
+        )
+    elif state is TaskInstanceState.DEFERRED:
+        seconds = conf.getint("triggerer", "on_kill_timeout")
+    else:
+        return None
+    return timedelta(seconds=seconds + _NOTICE_SECONDS)
+
+
+def _tell_listeners(ti: TaskInstance, previous: object) -> None:
+    hook = get_listener_manager().hook
+    try:
+        if ti.state == TaskInstanceState.FAILED:
+            hook.on_task_instance_failed(previous_state=previous, task_instance=ti, error="cancelled")
+        else:
+            hook.on_task_instance_skipped(previous_state=previous, task_instance=ti)
+    except Exception:
+        log.exception("A listener failed on a cancelled task", dag_id=ti.dag_id, task_id=ti.task_id)

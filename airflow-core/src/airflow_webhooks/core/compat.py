@@ -1,0 +1,57 @@
+"""Where Airflow 3.3 and 3.4 differ, for core. Seams name their own lines."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.dag import DagModel
+from airflow.serialization.definitions.assets import SerializedAssetAll
+from sqlalchemy import false
+
+from airflow_webhooks.shared.seams import airflow_line
+
+if TYPE_CHECKING:
+    from airflow.callbacks.callback_requests import DagCallbackRequest
+    from airflow.models.dagrun import DagRun
+    from airflow.models.taskinstance import TaskInstance
+    from sqlalchemy.orm import Session
+
+AIRFLOW_3_3 = airflow_line() == "3.3"
+
+dag_is_draining: Any = false() if AIRFLOW_3_3 else DagModel.__table__.c.is_draining
+
+# The REST API of 3.3 fails on a warning type of ours, so there we add to one of Airflow's.
+WARNING_TYPE = "runtime varying value" if AIRFLOW_3_3 else "webhooks:cancel_on"
+
+
+def batches_events(timetable: Any) -> bool:
+    """Tell whether a schedule puts several asset events in one run: with ``&``, or because it asks to."""
+    if AIRFLOW_3_3:
+        return _has_and(timetable.asset_condition)
+    return bool(timetable.asset_gated or (timetable.asset_triggered and timetable.batch_asset_events))
+
+
+def _has_and(condition: Any) -> bool:
+    parts = getattr(condition, "objects", ())
+    return (isinstance(condition, SerializedAssetAll) and len(parts) > 1) or any(map(_has_and, parts))
+
+
+def produce_dag_callback(run: DagRun, *, session: Session, **arguments: Any) -> DagCallbackRequest | None:
+    return run.produce_dag_callback(**arguments, **({} if AIRFLOW_3_3 else {"session": session}))
+
+
+def public_map_index(ti: TaskInstance, *, session: Session) -> int:
+    """Return the map index that users see. On 3.4 the stored index can number a loop's pass instead."""
+    if AIRFLOW_3_3:
+        return ti.map_index
+    from airflow.models.task_coordinates import get_public_map_index
+
+    return get_public_map_index(ti, session=session)
+
+
+def is_in_loop(task: Any) -> bool:
+    if AIRFLOW_3_3:
+        return False
+    from airflow.models.task_coordinates import enclosing_loop
+
+    return enclosing_loop(task) is not None

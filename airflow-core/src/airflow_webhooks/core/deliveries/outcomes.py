@@ -1,0 +1,65 @@
+"""What a delivery did, and the outcome that follows from it."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Outcome(enum.StrEnum):
+    RESUMED_WAIT = "resumed_wait"
+    ACCEPTED = "accepted"
+    CANCEL_REQUESTED = "cancel_requested"
+    EARLY = "early"
+    DAG_PAUSED = "dag_paused"
+    NO_SUBSCRIBERS = "no_subscribers"
+    EXPIRED = "expired"
+    DUPLICATE = "duplicate"  # Only ever an answer: the record keeps the first copy's outcome.
+
+    @property
+    def is_final(self) -> bool:
+        """Whether a repeat is a duplicate. Otherwise it is processed again."""
+        return self in (Outcome.RESUMED_WAIT, Outcome.ACCEPTED)
+
+    @property
+    def stores_payload(self) -> bool:
+        return self.is_final or self in (Outcome.CANCEL_REQUESTED, Outcome.EARLY)
+
+
+Entries = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Actions:
+    """A record's ``actions``. This form is stored, so changing it takes a migration."""
+
+    asset_events: Entries = field(default_factory=list)
+    """``topic``, ``asset_id`` and ``dag_ids``."""
+    skipped_subscribers: Entries = field(default_factory=list)
+    """``topic``, ``dag_id`` and ``reason``."""
+    asset_routes: Entries = field(default_factory=list)
+    """``topic``, ``asset``, ``asset_id``, ``partition_key`` and ``dag_ids``."""
+    skipped_asset_routes: Entries = field(default_factory=list)
+    """``topic``, ``asset`` and ``reason``."""
+    waits: Entries = field(default_factory=list)
+    cancel_requests: Entries = field(default_factory=list)
+    """``dag_id``."""
+
+    def to_json(self) -> dict[str, Entries]:
+        return dict(vars(self))
+
+    def outcome(self, *, has_key: bool) -> Outcome:
+        if self.waits:
+            return Outcome.RESUMED_WAIT
+        if self.asset_events or self.asset_routes:
+            return Outcome.ACCEPTED
+        if self.cancel_requests:
+            return Outcome.CANCEL_REQUESTED
+        if has_key:
+            return Outcome.EARLY
+        if any(
+            e["reason"] == Outcome.DAG_PAUSED for e in self.skipped_subscribers + self.skipped_asset_routes
+        ):
+            return Outcome.DAG_PAUSED
+        return Outcome.NO_SUBSCRIBERS

@@ -1,0 +1,61 @@
+"""Deciding what a delivery does. Nothing here writes, so a dry run and the real thing cannot disagree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from airflow_webhooks.core.cancels.requests import find_targets
+from airflow_webhooks.core.deliveries.outcomes import Actions, Entries, Outcome
+from airflow_webhooks.core.deliveries.routes import plan_routes
+from airflow_webhooks.core.deliveries.subscribers import subscribers_of_topics
+from airflow_webhooks.core.shapes import keys_of_delivery
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.cancels.targets import Targets
+    from airflow_webhooks.core.deliveries.delivery import Delivery
+
+
+@dataclass(frozen=True)
+class Plan:
+    actions: Actions
+    """All that the record will list, with what earlier copies did."""
+    outcome: Outcome
+    new_cancels: dict[str, Targets]
+    """By Dag id."""
+
+
+def plan_delivery(delivery: Delivery, earlier: Actions, *, session: Session) -> Plan:
+    """Decide what to do, given what earlier copies did. Those recorded no events, or this is a duplicate."""
+    about = delivery.description
+    lookup_keys = keys_of_delivery(delivery.webhook, about, session=session)
+    asset_events, skipped_subscribers = _plan_topics(delivery, session)
+    asset_routes, skipped_routes = plan_routes(delivery, session=session)
+    cancels = find_targets(about, lookup_keys, session=session) if about.correlation_key else {}
+    for request in earlier.cancel_requests:
+        cancels.pop(request["dag_id"], None)
+    actions = Actions(
+        asset_events=asset_events,
+        skipped_subscribers=skipped_subscribers,
+        asset_routes=asset_routes,
+        skipped_asset_routes=skipped_routes,
+        waits=earlier.waits,
+        cancel_requests=earlier.cancel_requests + [{"dag_id": dag_id} for dag_id in cancels],
+    )
+    return Plan(actions, actions.outcome(has_key=about.correlation_key is not None), cancels)
+
+
+def _plan_topics(delivery: Delivery, session: Session) -> tuple[Entries, Entries]:
+    events: dict[int, dict[str, Any]] = {}
+    skipped = []
+    for subscriber in subscribers_of_topics(delivery.topics, session=session):
+        topic, asset_id = subscriber.asset_name, subscriber.asset_id
+        # A topic's events have no partition key. A partitioned Dag takes an asset route.
+        if reason := subscriber.obstacle or (subscriber.partitioned and "partition_key_missing"):
+            skipped.append({"topic": topic, "dag_id": subscriber.dag_id, "reason": reason})
+        else:
+            event = events.setdefault(asset_id, {"topic": topic, "asset_id": asset_id, "dag_ids": []})
+            event["dag_ids"].append(subscriber.dag_id)
+    return list(events.values()), skipped

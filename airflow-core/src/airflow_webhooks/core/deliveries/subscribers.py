@@ -1,0 +1,87 @@
+"""Finding the Dags that schedule on an asset."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.asset import (
+    AssetActive,
+    AssetModel,
+    DagScheduleAssetNameReference,
+    DagScheduleAssetReference,
+    DagScheduleAssetUriReference,
+)
+from airflow.models.dag import DagModel
+from sqlalchemy import CompoundSelect, bindparam, false, or_, select, union_all
+
+from airflow_webhooks.core.compat import dag_is_draining
+from airflow_webhooks.core.teams import dags_with_team
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+_asset: Any = AssetModel.__table__
+_dag: Any = DagModel.__table__
+
+
+@dataclass(frozen=True)
+class Subscriber:
+    asset_id: int
+    asset_name: str
+    dag_id: str
+    partitioned: bool
+    obstacle: str | None
+    """Why the Dag gets no events now: ``dag_has_team`` or ``dag_paused``."""
+
+
+def _subscribers_where(chosen: Any) -> CompoundSelect[Any]:
+    direct: Any = DagScheduleAssetReference.__table__
+    by_name: Any = DagScheduleAssetNameReference.__table__
+    by_uri: Any = DagScheduleAssetUriReference.__table__
+    active: Any = AssetActive.__table__
+    # Asset.ref() means the active asset of that name or URI.
+    active_asset = _asset.join(active, (active.c.name == _asset.c.name) & (active.c.uri == _asset.c.uri))
+    references = (
+        (direct, _asset.join(direct, direct.c.asset_id == _asset.c.id)),
+        (by_name, active_asset.join(by_name, by_name.c.name == _asset.c.name)),
+        (by_uri, active_asset.join(by_uri, by_uri.c.uri == _asset.c.uri)),
+    )
+    paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
+    return union_all(
+        *(
+            select(_asset.c.id, _asset.c.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused)
+            .select_from(joined.join(_dag, _dag.c.dag_id == reference.c.dag_id))
+            .where(chosen, _dag.c.is_stale == false())
+            for reference, joined in references
+        )
+    )
+
+
+_wanted = bindparam("wanted", expanding=True)
+_BY_NAME = _subscribers_where(_asset.c.name.in_(_wanted))
+_BY_ID = _subscribers_where(_asset.c.id.in_(_wanted))
+
+
+def subscribers_of_topics(topics: Collection[str], *, session: Session) -> list[Subscriber]:
+    return _read(_BY_NAME, topics, session)
+
+
+def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]:
+    return _read(_BY_ID, [asset_id], session)
+
+
+def _read(query: CompoundSelect[Any], wanted: Collection[object], session: Session) -> list[Subscriber]:
+    rows = sorted(set(session.execute(query, {"wanted": list(wanted)})))
+    of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
+    return [
+        Subscriber(
+            asset_id,
+            name,
+            dag_id,
+            bool(partitioned),
+            "dag_has_team" if dag_id in of_teams else "dag_paused" if paused else None,
+        )
+        for asset_id, name, dag_id, partitioned, paused in rows
+    ]

@@ -1,0 +1,1 @@
+"""Our part of the scheduler's loop."""

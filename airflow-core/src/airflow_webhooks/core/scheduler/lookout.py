@@ -1,0 +1,193 @@
+"""Looking for work once a second: cancel requests to apply, and deliveries that need a run."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import structlog
+from airflow.models.dag import DagModel
+from sqlalchemy import Integer, bindparam, cast, func, literal_column, null, select, union_all
+from sqlalchemy.exc import DBAPIError
+
+from airflow_webhooks.core import metrics
+from airflow_webhooks.core.cancels import aftermath
+from airflow_webhooks.core.cancels.claiming import claim_and_apply
+from airflow_webhooks.core.cancels.latecomers import runs_to_hold
+from airflow_webhooks.core.deliveries.runs import can_get_runs, start_runs
+from airflow_webhooks.core.models.cancels import (
+    RequestState,
+    RunEffect,
+    webhook_cancel_request,
+    webhook_cancelled_run,
+)
+from airflow_webhooks.core.models.deliveries import inbound_event_queue
+from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.scheduler.steps import step
+from airflow_webhooks.core.scheduler.wake import Alarm
+from airflow_webhooks.core.settings import get_settings
+
+if TYPE_CHECKING:
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+    from airflow.models.dagrun import DagRun
+    from airflow.models.taskinstance import TaskInstance
+    from sqlalchemy.orm import Session
+
+log = structlog.get_logger(__name__)
+
+LOOK_SECONDS = 1.0
+_REMINDER_SECONDS = 60
+
+_request, _effect, _queue = webhook_cancel_request.c, webhook_cancelled_run.c, inbound_event_queue.c
+_is_pending = _request.state == RequestState.PENDING
+_oldest = (
+    select(_request.id, _request.dag_id).where(_is_pending).order_by(_request.id).limit(bindparam("limit"))
+)
+_no_id = cast(null(), Integer)
+_WORK = union_all(
+    select(literal_column("'cancel'"), _oldest.subquery()),
+    select(literal_column("'start'"), _no_id, _queue.dag_id)
+    .join(DagModel.__table__, DagModel.dag_id == _queue.dag_id)
+    .where(can_get_runs)
+    .distinct(),
+    select(literal_column("'ending'"), _no_id, _effect.dag_id)
+    .where(_effect.effect == RunEffect.ENDING)
+    .distinct(),
+)
+
+_current: ContextVar[Lookout | None] = ContextVar("lookout", default=None)
+
+
+def current_lookout() -> Lookout | None:
+    """Return the lookout of the scheduler loop that is calling, if one is."""
+    return _current.get()
+
+
+class Lookout:
+    def __init__(self, runner: SchedulerJobRunner) -> None:
+        self._runner = runner
+        self._alarm = Alarm()
+        self._limit = get_settings().cancel_requests_per_loop
+        self._due_at = 0.0
+        self._remind_at = 0.0
+        self._ready = False
+        # A run's own version may lack cancel_on, or the serialized Dag may lag behind its conditions.
+        self._dags_seen: set[str] = set()
+        self._requests_to_reapply: set[int] = set()
+        self._runs_to_follow_up: set[int] = set()
+
+    @contextlib.contextmanager
+    def on_duty(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            self._alarm.close()
+
+    def sleep(self, seconds: float) -> None:
+        """Stand in for the idle scheduler's sleep, and cut it short when a look is due."""
+        if self._alarm.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
+            self._due_at = 0.0
+
+    def before_scheduling(self, *, session: Session) -> None:
+        self.sleep(0)  # A busy scheduler never sleeps, and would miss the alarm.
+        if time.monotonic() < self._due_at:
+            return
+        self._due_at = time.monotonic() + LOOK_SECONDS
+        with _surviving("Looking for webhook work failed", session):
+            self._look(session)
+
+    def after_scheduling(self, *, session: Session) -> None:
+        """Write what runs and tasks were held back for. If that is lost, the next round finds it again."""
+        if not self._requests_to_reapply and not self._runs_to_follow_up:
+            return
+        session.commit()
+        session.expunge_all()
+        dag_bag = self._runner.scheduler_dag_bag
+        request_ids, self._requests_to_reapply = sorted(self._requests_to_reapply), set()
+        run_ids, self._runs_to_follow_up = sorted(self._runs_to_follow_up), set()
+        for request_id in request_ids:
+            with _surviving("Cancelling a run that came late failed", session):
+                if claim_and_apply(request_id, RequestState.APPLIED, dag_bag, session=session):
+                    self._due_at = 0.0  # Its slot is free for the next delivery's run.
+        for run_id in run_ids:
+            with _surviving("Following up on a cancelled run failed", session), step(session) as after_commit:
+                aftermath.follow_up(run_id, dag_bag, after_commit, session=session)
+
+    def _look(self, session: Session) -> None:
+        self._ready = is_migrated(session=session)
+        if not self._ready:
+            if time.monotonic() > self._remind_at:
+                self._remind_at = time.monotonic() + _REMINDER_SECONDS
+                log.error(NOT_MIGRATED)
+            return
+        work = defaultdict(list)
+        for kind, request_id, dag_id in session.execute(_WORK, {"limit": self._limit + 1}):
+            work[kind].append(request_id or dag_id)
+            self._dags_seen.add(dag_id)
+        # Cancels come first: they free the slots that new runs may be waiting for.
+        more = self._apply_pending(sorted(work["cancel"]), session)
+        for dag_id in work["start"]:
+            with _surviving(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
+                more |= start_runs(dag_id, self._runner, session=session)
+        if more:
+            self._due_at = 0.0
+
+    def _apply_pending(self, request_ids: list[int], session: Session) -> bool:
+        """Return whether there is a backlog to go on with in the next loop."""
+        backlog = len(request_ids) > self._limit
+        pending = session.scalar(select(func.count()).where(_is_pending)) if backlog else len(request_ids)
+        metrics.gauge_pending_cancels(pending or 0)
+        dag_bag = self._runner.scheduler_dag_bag
+        settled = [
+            claim_and_apply(request_id, RequestState.PENDING, dag_bag, session=session)
+            for request_id in request_ids[: self._limit]
+        ]
+        return backlog and any(settled)
+
+    def may_be_cancelled(self, dag: Any) -> bool:
+        return self._ready and dag is not None and (dag.has_cancel_on or dag.dag_id in self._dags_seen)
+
+    def runs_free_to_start(self, queued: Iterable[DagRun], *, session: Session) -> list[DagRun]:
+        runs = list(queued)
+        held = runs_to_hold([run for run in runs if self._has_conditions(run, session)], session=session)
+        for requests in held.values():
+            for request in requests:
+                if request.state is RequestState.APPLIED:
+                    self._requests_to_reapply.add(request.id)
+        return [run for run in runs if run not in held]
+
+    def _has_conditions(self, run: DagRun, session: Session) -> bool:
+        if not self._ready or run.created_dag_version_id is None:
+            return False
+        try:
+            # Cached by version, so a Dag without conditions costs no statement.
+            dag = self._runner.scheduler_dag_bag.get_dag(run.created_dag_version_id, session=session)
+        except DBAPIError:
+            raise
+        except Exception:  # Airflow is about to load it too, and reports that.
+            return run.dag_id in self._dags_seen
+        return self.may_be_cancelled(dag)
+
+    def update_state(
+        self, run: DagRun, airflow_decides: Callable[[], tuple[list[TaskInstance], Any]], *, session: Session
+    ) -> tuple[list[TaskInstance], Any]:
+        decision = aftermath.decide(run, airflow_decides, session=session)
+        if decision.needs_follow_up:
+            self._runs_to_follow_up.add(run.id)
+        return decision.schedulable, decision.callback
+
+
+@contextlib.contextmanager
+def _surviving(failure: str, session: Session) -> Iterator[None]:
+    """Nothing that goes wrong with one webhook may stop the scheduler."""
+    try:
+        yield
+    except Exception:
+        log.exception(failure)
+        session.rollback()

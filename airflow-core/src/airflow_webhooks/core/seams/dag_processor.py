@@ -1,0 +1,77 @@
+"""Storing a Dag's conditions, and reading them from a stored Dag."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from airflow_webhooks.shared.seams import extend, wrap
+
+
+@wrap(
+    "airflow.dag_processing.collection:update_dag_parsing_results_in_db",
+    feature="cancel_on",
+    reason="Turns conditions that cannot work into import errors, and doubtful ones into Dag warnings.",
+)
+def vet(
+    original: Callable[..., None],
+    bundle_name: str,
+    bundle_version: str | None,
+    dags: Any,
+    import_errors: Any,
+    parse_duration: float | None,
+    warnings: Any,
+    session: Any,
+    **kwargs: Any,
+) -> None:
+    from airflow_webhooks.core.cancels.parsing import vet_dags
+
+    dags, warnings = vet_dags(bundle_name, dags, import_errors, warnings, session=session)
+    original(bundle_name, bundle_version, dags, import_errors, parse_duration, warnings, session, **kwargs)
+
+
+@wrap(
+    "airflow.serialization.definitions.dag:SerializedDAG.bulk_write_to_db",
+    feature="cancel_on",
+    reason="Writes a Dag's condition rows in the transaction that writes the Dag.",
+)
+def store(
+    original: Callable[..., None],
+    cls: type,
+    bundle_name: str,
+    bundle_version: str | None,
+    dags: Any,
+    parse_duration: float | None = None,
+    *,
+    session: Any = None,
+) -> None:
+    from airflow.serialization.serialized_objects import LazyDeserializedDAG
+    from airflow.utils.session import create_session
+
+    from airflow_webhooks.core.cancels.conditions import sync_conditions
+
+    dags = [LazyDeserializedDAG.from_dag(dag) for dag in dags]
+    with contextlib.nullcontext(session) if session else create_session() as session:
+        original(cls, bundle_name, bundle_version, dags, parse_duration, session=session)
+        sync_conditions(dags, session=session)
+
+
+@extend(
+    "airflow.serialization.definitions.dag:SerializedDAG",
+    feature="cancel_on",
+    reason="Adds has_cancel_on, by which the scheduler passes over other Dags.",
+)
+def has_cancel_on(dag_class: Any) -> None:
+    # Airflow makes an attribute of every key in a serialized Dag.
+    dag_class.has_cancel_on = property(lambda dag: "cancel_on" in vars(dag))
+
+
+@extend(
+    "airflow.serialization.dag_version_diff:_DIFF_V1_DAG_FIELD_CATEGORIES",
+    feature="comparing Dag versions",
+    reason="Counts a changed cancel_on as a change in execution.",
+    lines=("3.4",),
+)
+def version_diff(categories: dict[str, str]) -> None:
+    categories["cancel_on"] = "task"

@@ -1,0 +1,116 @@
+"""Applying cancels and starting deliveries' runs inside the ordinary ``airflow scheduler``."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from airflow_webhooks.shared.seams import extend, wrap
+
+_RUNNER = "airflow.jobs.scheduler_job_runner:SchedulerJobRunner"
+
+
+@wrap(f"{_RUNNER}._run_scheduler_loop", feature="cancel_on", reason="Gives the loop its lookout.")
+def loop(original: Callable[..., None], self: Any) -> None:
+    from airflow_webhooks.core.scheduler.lookout import Lookout
+
+    with Lookout(self).on_duty():
+        original(self)
+
+
+@wrap(
+    f"{_RUNNER}._do_scheduling",
+    feature="cancel_on",
+    reason="Applies cancel requests and creates deliveries' runs between rounds of scheduling.",
+)
+def scheduling(original: Callable[..., int], self: Any, session: Any) -> int:
+    from airflow_webhooks.core.scheduler.lookout import current_lookout
+
+    if not (lookout := current_lookout()):
+        return original(self, session)
+    lookout.before_scheduling(session=session)
+    queued = original(self, session)
+    lookout.after_scheduling(session=session)
+    return queued
+
+
+class _WakefulTime:
+    """The ``time`` module as the scheduler's module sees it. It sleeps in one place only: the idle loop."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(time, name)
+
+    def sleep(self, seconds: float) -> None:
+        from airflow_webhooks.core.scheduler.lookout import current_lookout
+
+        (current_lookout() or time).sleep(seconds)
+
+
+@extend(_RUNNER, feature="cancel_on", reason="Ends the idle sleep when a look is due or PostgreSQL says so.")
+def idle_sleep(runner_class: Any) -> None:
+    module: Any = sys.modules[runner_class.__module__]
+    if module.time is not time:
+        raise TypeError("its module does not sleep through `time`")
+    module.time = _WakefulTime()
+
+
+@wrap(
+    "airflow.models.dagrun:DagRun.get_queued_dag_runs_to_set_running",
+    feature="cancel_on",
+    reason="Keeps a run queued until the requests that reach it have been applied to it.",
+)
+def leaving_queued(original: Callable[..., Any], cls: type, session: Any) -> Any:
+    from airflow_webhooks.core.scheduler.lookout import current_lookout
+
+    runs = original(cls, session)
+    lookout = current_lookout()
+    return lookout.runs_free_to_start(runs, session=session) if lookout else runs
+
+
+@wrap(
+    "airflow.models.dagrun:DagRun.update_state",
+    feature="cancel_on",
+    reason="Fails a cancelled run after its teardowns, and carries a cancel into later loop passes.",
+)
+def run_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    from airflow_webhooks.core.scheduler.lookout import current_lookout
+
+    lookout = current_lookout()
+    if not lookout or not lookout.may_be_cancelled(self.dag) or "session" not in kwargs:
+        return original(self, *args, **kwargs)
+    return lookout.update_state(self, lambda: original(self, *args, **kwargs), session=kwargs["session"])
+
+
+@wrap(
+    "airflow.models.dagrun:DagRun._check_last_n_dagruns_failed",
+    feature="cancel_on",
+    reason="Leaves cancelled runs out of max_consecutive_failed_dag_runs.",
+)
+def consecutive_failures(
+    original: Callable[..., None], self: Any, dag_id: str, max_consecutive_failed_dag_runs: int, session: Any
+) -> None:
+    from airflow_webhooks.core.cancels.failing import runs_to_check_for_failures
+    from airflow_webhooks.core.scheduler.lookout import current_lookout
+
+    runs: int | None = max_consecutive_failed_dag_runs
+    if (lookout := current_lookout()) and lookout.may_be_cancelled(self.dag):
+        runs = runs_to_check_for_failures(dag_id, max_consecutive_failed_dag_runs, session=session)
+    if runs:
+        original(self, dag_id, runs, session)
+
+
+@wrap(
+    f"{_RUNNER}._create_dag_runs_asset_triggered",
+    feature="WebhookTopic",
+    reason="Keeps deliveries' events out of runs that other assets start.",
+    lines=("3.3",),
+)
+def other_assets_runs(original: Callable[..., None], self: Any, *, dag_models: Any, session: Any) -> None:
+    from airflow_webhooks.core.deliveries.hiding import without_delivery_events
+    from airflow_webhooks.core.models.manager import is_migrated
+
+    with without_delivery_events(session) if is_migrated(session=session) else contextlib.nullcontext():
+        original(self, dag_models=dag_models, session=session)

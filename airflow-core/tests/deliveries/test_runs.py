@@ -1,0 +1,184 @@
+"""One delivery starts exactly one run of each subscribed Dag."""
+
+import pytest
+from airflow.assets.manager import asset_manager
+from airflow.models import DagModel
+from airflow.models.asset import AssetEvent, AssetModel
+from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, CronTriggerTimetable, WebhookTopic
+from sqlalchemy import delete, select
+
+from airflow_webhooks.core.models.deliveries import inbound_event_queue
+from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, preview
+from webhooks_devel.github import pull_request
+
+ORDERS = Asset("orders")
+
+
+def label(stage, number, name="preview", **fields):
+    return stage.send(pull_request("labeled", number, label=name, **fields))
+
+
+def consumed(stage, dag_id=None):
+    """For each run, the pull request of each of its events, or the asset's name if no delivery recorded it."""
+    return [
+        sorted(
+            e.extra["attributes"]["number"] if e.extra else e.asset.name for e in run.consumed_asset_events
+        )
+        for run in stage.runs(dag_id)
+    ]
+
+
+def update_orders(session):
+    asset = session.scalars(select(AssetModel).filter_by(name="orders")).one()
+    asset_manager.register_asset_change(asset=asset, session=session)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        LABELED,
+        [LABELED],
+        Asset(LABELED.name),
+        WebhookTopic("github/my-org/web/pull_request/labeled/preview"),
+        AssetOrTimeSchedule(timetable=CronTriggerTimetable("0 0 29 2 *", timezone="UTC"), assets=LABELED),
+    ],
+    ids=["topic", "list of one", "plain asset", "whole name", "asset or time"],
+)
+def test_deliveries_that_come_together_get_a_run_each(schedule, sync_dags, stage, scheduler):
+    sync_dags(preview(schedule=schedule, cancel_on=None))
+    for number in (1, 2, 3):
+        assert label(stage, number).outcome == "accepted"
+    scheduler.step(2)
+    assert consumed(stage) == [["1"], ["2"], ["3"]]
+    assert scheduler.executor.task_ids == ["deploy"] * 3
+
+
+@pytest.mark.parametrize("by", ["name", "uri"])
+def test_a_reference_to_a_topic_subscribes_too(by, sync_dags, stage, scheduler):
+    sync_dags(preview(), preview("by_reference", schedule=Asset.ref(**{by: LABELED.name})))
+    label(stage, 1)
+    scheduler.step()
+    assert consumed(stage, "by_reference") == consumed(stage, "preview") == [["1"]]
+
+
+def test_overlapping_topics_give_one_run_with_all_events(sync_dags, stage, scheduler):
+    sync_dags(preview(schedule=LABELED | WebhookTopic("github/my-org/web/pull_request")))
+    label(stage, 1)
+    label(stage, 2)
+    scheduler.step(2)
+    assert consumed(stage) == [["1", "1"], ["2", "2"]]
+
+
+def test_max_active_runs_only_delays(sync_dags, stage, scheduler):
+    sync_dags(preview(max_active_runs=1))
+    for number in (1, 2, 3):
+        label(stage, number)
+    for expected in ([["1"]], [["1"], ["2"]], [["1"], ["2"], ["3"]]):
+        scheduler.step(2)
+        assert consumed(stage) == expected
+        stage.put(stage.runs()[-1], {"deploy": "success", "e2e": "success"})
+    assert stage.rows(inbound_event_queue) == []
+
+
+def test_a_topic_in_lower_case_takes_a_repository_in_mixed_case(sync_dags, stage, scheduler):
+    sync_dags(preview(schedule=WebhookTopic("github/my-org/web/pull_request")))
+    label(stage, 1, repository="My-Org/Web")
+    scheduler.step()
+    assert consumed(stage) == [["1"]]
+
+
+def test_and_waits_for_both_and_shares_the_run(sync_dags, stage, scheduler):
+    sync_dags(preview(schedule=LABELED & SYNCHRONIZED))
+    label(stage, 1)
+    label(stage, 2)
+    scheduler.step(2)
+    assert consumed(stage) == []
+    stage.send(pull_request("synchronize", 3))
+    scheduler.step(2)
+    assert consumed(stage) == [["1", "2", "3"]]
+
+
+@pytest.mark.parametrize("delivery_first", [True, False])
+def test_and_joins_a_delivery_with_a_data_asset(delivery_first, sync_dags, stage, scheduler, session):
+    sync_dags(preview(schedule=LABELED & ORDERS))
+    updates = [lambda: label(stage, 1), lambda: update_orders(session)]
+    for update in updates if delivery_first else reversed(updates):
+        assert consumed(stage) == []
+        update()
+        scheduler.step(2)
+    assert consumed(stage) == [["1", "orders"]]
+
+
+def test_a_data_assets_run_takes_no_deliverys_event(sync_dags, stage, scheduler, session):
+    sync_dags(preview(schedule=LABELED | ORDERS))
+    label(stage, 1)
+    label(stage, 2)
+    session.get(DagModel, "preview").max_active_runs = 1
+    scheduler.step()
+    update_orders(session)
+    session.get(DagModel, "preview").max_active_runs = 16
+    scheduler.step(2)
+    assert sorted(consumed(stage)) == [["1"], ["2"], ["orders"]]
+
+
+@pytest.mark.airflow("3.4")
+def test_an_author_can_ask_for_batches(sync_dags, stage, scheduler):
+    from airflow.sdk import AssetTriggeredTimetable
+
+    sync_dags(preview(schedule=AssetTriggeredTimetable(LABELED, batch_asset_events=True)))
+    label(stage, 1)
+    label(stage, 2)
+    scheduler.step(2)
+    assert consumed(stage) == [["1", "2"]]
+
+
+def test_a_dag_paused_after_the_delivery_runs_when_unpaused(sync_dags, stage, scheduler, session):
+    sync_dags(preview())
+    label(stage, 1)
+    session.get(DagModel, "preview").is_paused = True
+    scheduler.step()
+    assert consumed(stage) == []
+    session.get(DagModel, "preview").is_paused = False
+    scheduler.step()
+    assert consumed(stage) == [["1"]]
+
+
+def test_a_delivery_waits_for_a_serialized_dag_that_lags(sync_dags, stage, scheduler, conf_vars):
+    conf_vars({("core", "min_serialized_dag_update_interval"): 3600})
+    sync_dags(preview(schedule=None))
+    sync_dags(preview())
+    assert label(stage, 1).outcome == "accepted"
+    scheduler.step()
+    assert consumed(stage) == []
+    conf_vars({("core", "min_serialized_dag_update_interval"): 0})
+    sync_dags(preview())
+    scheduler.runner.scheduler_dag_bag.clear_cache()
+    scheduler.step()
+    assert consumed(stage) == [["1"]]
+
+
+@pytest.mark.parametrize("change", ["unsubscribed", "event cleaned"])
+def test_an_event_that_can_start_nothing_leaves_the_queue(change, sync_dags, stage, scheduler, session):
+    sync_dags(preview())
+    label(stage, 1)
+    if change == "unsubscribed":
+        sync_dags(preview(schedule=SYNCHRONIZED))
+    else:
+        session.execute(delete(AssetEvent))
+    scheduler.step()
+    assert (consumed(stage), stage.rows(inbound_event_queue)) == ([], [])
+
+
+def test_the_scheduler_adds_one_statement_for_dags_that_use_none_of_this(
+    sync_dags, scheduler, session, trigger_run, statements, stage
+):
+    with DAG("plain", schedule=ORDERS, max_consecutive_failed_dag_runs=1) as plain:
+        Work(task_id="make").as_setup() >> Work(task_id="remove").as_teardown()
+    sync_dags(plain)
+    trigger_run("plain", conf={"pr": "my-org/web#1"})
+    update_orders(session)
+    with statements() as sql:
+        scheduler.step()
+    assert stage.run_states() == ["running", "running"]
+    ours = [s for s in sql if "webhook_cancel" in s or "inbound_event_queue" in s or "SAVEPOINT" in s]
+    assert len(ours) == 1

@@ -1,0 +1,60 @@
+"""Reading the delivery that started a run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+from airflow_webhooks.shared.matching import Attributes
+
+_runs_in_callbacks: list[Any] = []
+
+
+@dataclass(frozen=True)
+class WebhookDelivery:
+    """What a sender sent, and what its source made of it."""
+
+    webhook: str
+    source_type: str
+    event: str
+    path: str | None
+    attributes: Attributes
+    delivery_id: str | None
+    """The sender's id for the delivery."""
+    inbound_delivery_id: int
+    """The id of its record in Airflow."""
+    correlation_key: str | None
+    payload: Any
+    payload_truncated: bool
+    """Whether the payload was too large, and ``payload`` holds its summary."""
+
+
+def get_webhook_delivery() -> WebhookDelivery | None:
+    """
+    Return the delivery that started the current run, or None if none did. Experimental.
+
+    Call it in a task or a callback. For a run that several deliveries share, it returns the last received.
+    """
+    from airflow.sdk import get_current_context
+
+    run = _runs_in_callbacks[-1] if _runs_in_callbacks else get_current_context().get("dag_run")
+    names = [field.name for field in fields(WebhookDelivery)]
+    deliveries = [
+        WebhookDelivery(**{name: event.extra[name] for name in names})
+        for event in getattr(run, "consumed_asset_events", ())
+        # An event that a task recorded is no delivery, even if it copied one's extra.
+        if event.extra.get("from_webhook") and not event.source_task_id and event.extra.keys() >= set(names)
+    ]
+    return max(deliveries, key=lambda delivery: delivery.inbound_delivery_id, default=None)
+
+
+@contextlib.contextmanager
+def in_callback_of(run: Any) -> Iterator[None]:
+    """Airflow sets no current context around callbacks, so name their run here."""
+    _runs_in_callbacks.append(run)
+    try:
+        yield
+    finally:
+        _runs_in_callbacks.pop()

@@ -1,0 +1,59 @@
+"""``cancel_on`` on a Dag, and its way into the serialized Dag."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from airflow_webhooks.shared.seams import extend, wrap
+
+
+@extend("airflow.sdk.definitions.dag:DAG", feature="cancel_on", reason="Gives Dags a default cancel_on.")
+def dag_default(dag_class: Any) -> None:
+    dag_class.cancel_on = ()
+
+
+@wrap("airflow.sdk.definitions.dag:DAG.__init__", feature="cancel_on", reason="Takes the Dag's cancel_on.")
+def dag_argument(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    if kwargs.pop("cancel_state", None) is not None:
+        raise TypeError(
+            "A Dag takes no cancel_state: its cancel_on always fails the run. Set cancel_state on a task, "
+            "or in default_args."
+        )
+    cancel_on = kwargs.pop("cancel_on", None)
+    original(self, *args, **kwargs)
+    # Airflow took the file of its caller, which is this one. Ours is past the seam's stand-in.
+    if self.fileloc == dag_argument.__code__.co_filename:
+        self.fileloc = sys._getframe(2).f_code.co_filename
+    if cancel_on is not None:
+        from airflow_webhooks.sdk.cancel_on import as_conditions
+
+        self.cancel_on = as_conditions(cancel_on, f"Dag {self.dag_id!r}")
+
+
+@wrap(
+    "airflow.sdk.definitions.dag:DAG.validate",
+    feature="cancel_on",
+    reason="Refuses what shows only in the finished Dag: cancel_on on a teardown, a topic in outlets.",
+)
+def late_checks(original: Callable[..., None], self: Any) -> None:
+    from airflow_webhooks.sdk.cancel_on import gather
+    from airflow_webhooks.sdk.topics import refuse_topic_outlets
+
+    original(self)
+    gather(self)
+    refuse_topic_outlets(self)
+
+
+@wrap(
+    "airflow.serialization.serialized_objects:DagSerialization.to_dict",
+    feature="cancel_on",
+    reason="Adds the conditions to the serialized Dag, after Airflow has held it to its schema.",
+)
+def serialize(original: Callable[..., dict[str, Any]], cls: type, var: Any) -> dict[str, Any]:
+    from airflow_webhooks.sdk.cancel_on import add_to_serialized
+
+    data = original(cls, var)
+    add_to_serialized(var, data["dag"])
+    return data
