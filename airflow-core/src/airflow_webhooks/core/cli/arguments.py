@@ -69,6 +69,10 @@ def webhook_url(name: str, address: str | None = None) -> str:
         address = f"{scheme}://{host}:{conf.get('api', 'port')}{address}"
     elif "://" not in address:
         address = f"http://{address}"
-    if urlsplit(address).path.rstrip("/").endswith(f"/webhooks/{name}"):
+    try:
+        url = urlsplit(address)
+    except ValueError as error:
+        raise SystemExit(f"{address} is no URL: {error}.") from None
+    if (path := url.path.rstrip("/")).endswith(f"/webhooks/{name}"):
         return address
-    return f"{address.rstrip('/').removesuffix('/webhooks')}/webhooks/{name}"
+    return url._replace(path=f"{path.removesuffix('/webhooks')}/webhooks/{name}").geturl()

@@ -7,7 +7,7 @@ from airflow_webhooks.core.sources.base import Header, Source
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, kind, text_at, texts_at, time_at
 from airflow_webhooks.core.sources.payloads import Payload
-from airflow_webhooks.core.sources.request import Request
+from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
 from airflow_webhooks.core.sources.signatures import hmac_sha256, require_match, required_header
 
 _SHAPES = {
@@ -41,7 +41,11 @@ class _Signature:
 
     def verify(self, request: Request, secret: str) -> None:
         offered = required_header(request, "X-Gitea-Signature", "X-Forgejo-Signature")
-        require_match(hmac_sha256(secret, request.document).hex(), [offered.lower()])
+        try:
+            document = request.document
+        except MalformedError:
+            raise NotVerifiedError("The form that holds the signed JSON is broken.") from None
+        require_match(hmac_sha256(secret, document).hex(), [offered.lower()])
 
     def sign(self, request: Request, secret: str) -> dict[str, str]:
         return {"X-Gitea-Signature": hmac_sha256(secret, request.document).hex()}

@@ -1,0 +1,118 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from airflow.cli.cli_parser import get_parser
+
+from airflow_webhooks.core.cli.arguments import webhook_url
+from airflow_webhooks.core.sources.request import Request
+from webhooks_devel.github import SECRET
+from webhooks_devel.processes import HOST, reserve_port
+from webhooks_devel.senders import make_webhook
+
+
+@pytest.fixture
+def received(monkeypatch, conf_vars):
+    """What arrives at this Airflow's address, where only the path of the webhook ``github`` is taken."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(Request(self.headers, self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(202 if self.path == "/airflow/webhooks/github" else 404)
+            self.end_headers()
+            self.wfile.write(b"the answer")
+
+    connection = {"conn_type": "inbound_webhook", "password": SECRET}
+    monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps(connection))
+    monkeypatch.setenv("NO_PROXY", HOST)
+    with HTTPServer((HOST, 0), Handler) as server:
+        conf_vars({("api", "base_url"): f"http://{HOST}:{server.server_port}/airflow/"})
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield requests
+        server.shutdown()
+
+
+def send_test(*arguments):
+    args = get_parser().parse_args(["webhooks", "send-test", *arguments])
+    args.func(args)
+
+
+def test_a_file_is_sent_unchanged_and_signed(received, tmp_path, capsys):
+    (file := tmp_path / "ping.json").write_bytes(body := '\ufeff{ "zen": "é" }\r\n'.encode())
+    send_test(
+        "github", "--event", "ping", "--data", f"@{file}", "--delivery-id", "d1", "--header", "X-A: b: c"
+    )
+    [request] = received
+    make_webhook("github").verify(request)
+    assert request.body == body
+    assert [request.header(name) for name in ("X-GitHub-Event", "X-GitHub-Delivery", "X-A")] == [
+        "ping",
+        "d1",
+        "b: c",
+    ]
+    assert capsys.readouterr().out.endswith("202 the answer\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["gitlab", "--data", "{}"], r"Add it to \[webhooks\] names"),
+        (["github", "--data", "{}"], "Give it with --event"),
+        (["github", "--data", "@missing.json"], "Cannot read missing.json: No such file"),
+        (["github", "--data", "{}", "--header", "X-A=b"], "not of the form 'Name: value'"),
+        (["github", "--data", "{}", "--event", "a\nb"], "holds a line break"),
+        (["github", "--data", "{}", "--event", "ping", "--url", "http://[oops"], "is no URL"),
+    ],
+)
+def test_a_mistake_ends_the_command_with_its_cause(received, arguments, cause):
+    with pytest.raises(SystemExit, match=cause):
+        send_test(*arguments)
+
+
+def test_a_refusal_and_a_server_that_is_down_are_failures(received):
+    ping = ("github", "--data", "{}", "--event", "ping", "--url")
+    with pytest.raises(SystemExit, match="did not take the delivery"):
+        send_test(*ping, webhook_url("github").replace("/airflow/", "/"))
+    with pytest.raises(SystemExit, match="Nothing answered"):
+        send_test(*ping, f"{HOST}:{reserve_port()}")
+
+
+@pytest.mark.parametrize(
+    ("address", "url"),
+    [
+        (None, "http://localhost:8080/webhooks/github"),
+        ("localhost:9000", "http://localhost:9000/webhooks/github"),
+        ("https://example.com/airflow/", "https://example.com/airflow/webhooks/github"),
+        ("https://example.com/webhooks/", "https://example.com/webhooks/github"),
+        ("https://example.com/webhooks/github/", "https://example.com/webhooks/github/"),
+        ("http://webhooks", "http://webhooks/webhooks/github"),
+    ],
+)
+def test_an_address_as_people_type_it(address, url):
+    assert webhook_url("github", address) == url
+
+
+def test_airflow_works_beside_the_package_that_also_defines_the_command(tmp_path):
+    name = "airflow-provider-inbound-webhooks"
+    (tmp_path / "airflow_inbound_webhooks.py").write_text(
+        "from airflow.cli.cli_config import GroupCommand\n"
+        "def commands(): return [GroupCommand('webhooks', '', [])]\n"
+        f"def info(): return {{'package-name': '{name}', 'name': '', 'description': '',"
+        " 'cli': [__name__ + '.commands']}\n"
+    )
+    (metadata := tmp_path / f"{name.replace('-', '_')}-0.2.0.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 0.2.0\n")
+    (metadata / "entry_points.txt").write_text(
+        "[apache_airflow_provider]\nprovider_info = airflow_inbound_webhooks:info"
+    )
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-m", "airflow", "version"], env=env, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout[:2]) == (0, "3.")
+    assert f"pip uninstall {name}" in done.stderr
