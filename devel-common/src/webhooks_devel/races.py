@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,6 +15,9 @@ from sqlalchemy.orm import Session
 
 from webhooks_devel.statements import matches, observe
 from webhooks_devel.waiting import wait_until
+
+ROUNDS = 50 if os.environ.get("CI") else 5
+"""How often a race test plays its race."""
 
 _TIMEOUT = 60.0
 
