@@ -30,7 +30,7 @@ def ignore(context: Any) -> None:
 
 def preview(dag_id: str = "preview", *, deploy: dict[str, Any] | None = None, **arguments: Any) -> DAG:
     """``deploy >> e2e``, started by a label and cancelled by closing, unless ``arguments`` say otherwise."""
-    defaults = {"schedule": LABELED, "cancel_on": [CLOSED], "on_failure_callback": ignore}
+    defaults: dict[str, Any] = {"schedule": LABELED, "cancel_on": [CLOSED], "on_failure_callback": ignore}
     with DAG(dag_id, **(defaults | arguments)) as dag:
         Work(task_id="deploy", **(deploy or {})) >> Work(task_id="e2e")
     return dag

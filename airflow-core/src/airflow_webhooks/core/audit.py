@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
-_INSERT = insert(Log.__table__)  # type: ignore[arg-type]
+_INSERT = insert(Log.__table__)
 
 
 def audit(
@@ -26,7 +26,7 @@ def audit(
     ti: TaskInstance | None = None,
     session: Session,
 ) -> None:
-    entry = {"event": event, "owner": f"webhook:{webhook}", "extra": json.dumps(details)}
+    entry: dict[str, Any] = {"event": event, "owner": f"webhook:{webhook}", "extra": json.dumps(details)}
     if ti:
         session.add(Log(task_instance=ti, **entry))
     elif run:

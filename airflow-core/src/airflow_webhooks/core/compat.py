@@ -37,7 +37,9 @@ def _has_and(condition: Any) -> bool:
 
 
 def produce_dag_callback(run: DagRun, *, session: Session, **arguments: Any) -> DagCallbackRequest | None:
-    return run.produce_dag_callback(**arguments, **({} if AIRFLOW_3_3 else {"session": session}))
+    if not AIRFLOW_3_3:
+        arguments["session"] = session
+    return run.produce_dag_callback(**arguments)
 
 
 def public_map_index(ti: TaskInstance, *, session: Session) -> int:

@@ -18,7 +18,7 @@ class MatchError(ValueError):
     """A condition is malformed. The message says how to mend it."""
 
 
-def as_text(value: MatchValue) -> str:
+def as_text(value: object) -> str:
     """Spell a value as conditions and attributes are compared."""
     if isinstance(value, enum.Enum):
         value = value.value

@@ -52,6 +52,11 @@ def decide(
     run: DagRun, airflow_decides: Callable[[], tuple[list[TaskInstance], Any]], *, session: Session
 ) -> Decision:
     """Stand in for ``DagRun.update_state``, which ``airflow_decides`` calls."""
+    # Airflow judges a paused Dag's runs without locking them, and would undo another scheduler's cancel.
+    if run.dag_model.is_paused:
+        _lock_if_running(run.id, session)
+    if run.state != DagRunState.RUNNING:
+        return Decision([])
     tasks = run.get_dag().task_dict
     goes_on = any(task.is_teardown or is_in_loop(task) for task in tasks.values())
     effects = effects_in_force(run, session=session) if goes_on else {}
@@ -106,10 +111,14 @@ def _ended_loop_tasks(
     }
 
 
+def _lock_if_running(dag_run_id: int, session: Session) -> DagRun | None:
+    query = with_row_locks(select(DagRun).where(DagRun.id == dag_run_id), session, of=DagRun)
+    run = session.scalar(query.execution_options(populate_existing=True))
+    return run if run and run.state == DagRunState.RUNNING else None
+
+
 def follow_up(dag_run_id: int, dag_bag: DBDagBag, after_commit: AfterCommit, *, session: Session) -> None:
-    query = select(DagRun).where(DagRun.id == dag_run_id, DagRun.state == DagRunState.RUNNING)
-    run = session.scalar(with_row_locks(query, session, of=DagRun).execution_options(populate_existing=True))
-    if run is None:
+    if not (run := _lock_if_running(dag_run_id, session)):
         return
     run.dag = dag_bag.get_dag_for_run(run, session=session)
     effects = effects_in_force(run, session=session)

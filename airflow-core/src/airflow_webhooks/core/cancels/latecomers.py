@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import structlog
-from sqlalchemy import or_, select
+from sqlalchemy import ColumnElement, or_, select
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.cancels.reach import RunFacts, reached_targets
@@ -72,7 +72,7 @@ def _owed_requests(dag_id: str, runs: Sequence[DagRun], session: Session) -> dic
 
 
 def _candidates(dag_id: str, runs: Sequence[RunFacts], session: Session) -> list[Request]:
-    ways = []
+    ways: list[ColumnElement[bool]] = []
     if digests := {key_digest(origin.correlation_key) for run in runs for origin in run.origins}:
         ways.append(_request.key_digest.in_(digests))
     if queued := [run.queued_at for run in runs if run.conf and run.queued_at]:

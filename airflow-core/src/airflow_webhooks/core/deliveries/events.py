@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 AfterCommit = list[Callable[[], None]]
 
-_INSERT_EVENT = insert(AssetEvent.__table__)  # type: ignore[arg-type]
+_INSERT_EVENT = insert(AssetEvent.__table__)
 _INSERT_PROVENANCE = insert(inbound_event)
 _INSERT_QUEUED = insert(inbound_event_queue)
 

@@ -153,7 +153,7 @@ def _hand_to_airflow(dag_id: str, events: Events, session: Session) -> None:
             {"target_dag_id": dag_id, "asset_id": e.asset_id, "asset_event_id": e.asset_event_id}
             for e in events
         ]
-        insert_missing(AssetDagRunQueue.__table__, rows, session=session)  # type: ignore[arg-type]
+        insert_missing(AssetDagRunQueue.__table__, rows, session=session)
 
 
 def _start_batch_on_3_3(

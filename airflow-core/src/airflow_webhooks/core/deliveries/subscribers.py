@@ -59,7 +59,7 @@ def _subscribers_where(chosen: Any) -> CompoundSelect[Any]:
     )
 
 
-_wanted = bindparam("wanted", expanding=True)
+_wanted: Any = bindparam("wanted", expanding=True)
 _BY_NAME = _subscribers_where(_asset.c.name.in_(_wanted))
 _BY_ID = _subscribers_where(_asset.c.id.in_(_wanted))
 
@@ -73,7 +73,7 @@ def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]
 
 
 def _read(query: CompoundSelect[Any], wanted: Collection[object], session: Session) -> list[Subscriber]:
-    rows = sorted(set(session.execute(query, {"wanted": list(wanted)})))
+    rows: list[Any] = sorted(set(session.execute(query, {"wanted": list(wanted)})))
     of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
     return [
         Subscriber(

@@ -48,7 +48,7 @@ _oldest = (
     select(_request.id, _request.dag_id).where(_is_pending).order_by(_request.id).limit(bindparam("limit"))
 )
 _no_id = cast(null(), Integer)
-_WORK = union_all(
+_WORK: Any = union_all(
     select(literal_column("'cancel'"), _oldest.subquery()),
     select(literal_column("'start'"), _no_id, _queue.dag_id)
     .join(DagModel.__table__, DagModel.dag_id == _queue.dag_id)
