@@ -1,0 +1,237 @@
+"""What applying a request does besides changing states, and what happens when it cannot."""
+
+import json
+from unittest import mock
+
+import pytest
+from airflow.listeners import hookimpl
+from airflow.listeners.listener import get_listener_manager
+from airflow.models import DagModel, DagRun
+from airflow.sdk import DAG
+from airflow.utils.session import create_session
+from sqlalchemy import select, update
+from sqlalchemy.exc import OperationalError
+
+from airflow_webhooks.core import metrics
+from airflow_webhooks.core.cancels import applying
+from airflow_webhooks.core.cancels.effects import result_of
+from airflow_webhooks.core.models.cancels import webhook_cancel_request
+from webhooks_devel.dags import CLOSED, LABELED, PUSHED, Work, preview
+from webhooks_devel.github import pull_request
+
+
+def request_states(stage):
+    return [request.state for request in stage.rows(webhook_cancel_request)]
+
+
+def test_a_cancelled_run_gets_a_note_a_callback_an_audit_entry_and_a_result(start, stage, scheduler, session):
+    run = start(preview())
+    stage.put(run, {"deploy": "running"})
+    receipt = stage.send(pull_request("closed", 7), delivery_id="d-1")
+    scheduler.step(3)
+    assert run.note == "Cancelled by webhook github delivery d-1"
+    (callback,) = stage.dag_callbacks()
+    assert (callback.msg, callback.is_failure_callback) == ("cancelled", True)
+    assert callback.context_from_server.last_ti.task_id == "deploy"
+    (entry,) = stage.audit_log("webhook_cancel")
+    assert (entry.owner, entry.dag_id, entry.run_id, entry.task_id) == (
+        "webhook:github",
+        "preview",
+        run.run_id,
+        None,
+    )
+    assert json.loads(entry.extra)["inbound_delivery_id"] == receipt.inbound_delivery_id
+    task = {"run_id": run.run_id, "map_index": -1}
+    assert result_of(stage.rows(webhook_cancel_request)[0].id, session=session) == {
+        "dag_runs": [run.run_id],
+        "task_instances": [
+            task | {"task_id": "deploy", "previous_state": "running", "state": "failed"},
+            task | {"task_id": "e2e", "previous_state": None, "state": "skipped"},
+        ],
+        "skipped_runs": [],
+        "error": None,
+    }
+
+
+def test_a_persons_note_stays(start, cancel):
+    run = start(preview())
+    run.note = "Mine"
+    cancel()
+    assert (run.state, run.note) == ("failed", "Mine")
+
+
+def test_an_all_done_task_never_starts_in_a_cancelled_run(start, cancel, scheduler):
+    with DAG("d", schedule=LABELED, cancel_on=CLOSED) as dag:
+        Work(task_id="a") >> Work(task_id="b", trigger_rule="all_done")
+    run = start(dag)
+    cancel()
+    scheduler.step(2)
+    assert (run.state, scheduler.executor.task_ids) == ("failed", ["a"])
+
+
+def test_under_a_tasks_cancel_on_the_run_goes_on_by_its_trigger_rules(start, cancel, stage):
+    with DAG("d", schedule=LABELED) as dag:
+        tests = Work.partial(task_id="a", cancel_on=PUSHED, cancel_state="skipped").expand(item=[0, 1])
+        tests >> Work(task_id="b", trigger_rule="none_failed")
+    run = start(dag)
+    cancel("synchronize")
+    assert (run.state, run.note, stage.task_states(run)["b"]) == ("running", None, "queued")
+    assert sorted((e.task_id, e.map_index) for e in stage.audit_log("webhook_cancel")) == [("a", 0), ("a", 1)]
+
+
+def test_the_slot_is_free_as_the_run_fails(start, cancel, stage, session):
+    start(preview(max_active_runs=1), 7)
+    start(number=8)
+    session.get(DagModel, "preview").exceeds_max_non_backfill = True
+    cancel()
+    assert stage.run_states() == ["failed", "running"]
+    assert not session.get(DagModel, "preview").exceeds_max_non_backfill
+
+
+@pytest.mark.parametrize(
+    ("history", "paused"),
+    [
+        (["cancelled", "cancelled", "failed"], False),
+        (["failed", "success", "cancelled", "failed"], False),
+        (["failed", "cancelled", "failed"], True),
+        (["success", "failed", "failed"], True),
+    ],
+)
+def test_cancelled_runs_do_not_count_as_consecutive_failures(
+    history, paused, sync_dags, start, cancel, stage, scheduler, session
+):
+    sync_dags(preview(max_consecutive_failed_dag_runs=2))
+    for number, end in enumerate(history):
+        run = start(number=number + 1)
+        if end == "cancelled":
+            cancel(number=number + 1)
+        else:
+            stage.put(run, {"deploy": "success", "e2e": end})
+            scheduler.step()
+    assert session.get(DagModel, "preview").is_paused == paused
+
+
+@pytest.fixture
+def heard():
+    """What listeners are told, with the run's state as another session sees it at that moment."""
+    calls = []
+
+    def note(*what):
+        with create_session(scoped=False) as other:
+            calls.append((*what, other.scalar(select(DagRun.state))))
+
+    class Listener:
+        @hookimpl
+        def on_dag_run_failed(self, dag_run, msg):
+            note("run", msg)
+
+        @hookimpl
+        def on_task_instance_failed(self, previous_state, task_instance, error):
+            note(task_instance.task_id, "failed")
+            raise RuntimeError("A listener's own fault")
+
+        @hookimpl
+        def on_task_instance_skipped(self, previous_state, task_instance):
+            note(task_instance.task_id, "skipped")
+
+    listener = Listener()
+    get_listener_manager().add_listener(listener)
+    yield calls
+    get_listener_manager().pm.unregister(listener)
+
+
+def test_listeners_are_told_once_after_the_commit(start, cancel, stage, scheduler, heard):
+    run = start(preview())
+    stage.put(run, {"deploy": "deferred"})
+    cancel()
+    scheduler.step()
+    assert sorted(heard) == [
+        ("deploy", "failed", "failed"),
+        ("e2e", "skipped", "failed"),
+        ("run", "cancelled", "failed"),
+    ]
+
+
+def test_cancels_are_counted_by_webhook_and_scope(start, cancel):
+    start(preview(deploy={"cancel_on": PUSHED}), 7)
+    start(number=8)
+    with mock.patch.object(metrics, "stats") as stats:
+        cancel("closed", 7)
+        cancel("synchronize", 8)
+    assert stats.incr.call_args_list == [
+        mock.call("webhooks.cancels", tags={"webhook": "github", "scope": scope}) for scope in ("run", "task")
+    ]
+    assert [call.args[0] for call in stats.timing.call_args_list] == ["webhooks.cancel_lag"] * 2
+    stats.gauge.assert_any_call("webhooks.pending_cancels", 1)
+
+
+def test_applying_twice_changes_and_records_nothing_more(start, cancel, stage, scheduler, session):
+    with DAG("d", schedule=LABELED) as dag:
+        Work(task_id="a", cancel_on=PUSHED)
+        Work(task_id="b")
+    run = start(dag)
+    cancel("synchronize")
+    stage.clear(run, "a")
+    session.execute(update(webhook_cancel_request).values(state="pending"))
+    scheduler.step()
+    assert (request_states(stage), stage.task_states(run)["a"]) == (["applied"], "queued")
+    assert len(stage.audit_log("webhook_cancel")) == 1
+
+
+def test_a_backlog_drains_oldest_first_a_few_in_each_loop(sync_dags, stage, scheduler, settings, statements):
+    settings(cancel_requests_per_loop=2)
+    sync_dags(preview())
+    for number in range(1, 6):
+        stage.send(pull_request("closed", number))
+    scheduler.step()
+    assert request_states(stage) == ["applied"] * 2 + ["pending"] * 3
+    scheduler.runner.num_runs = 2  # Two loops in a row, far less than the timer's second apart.
+    with mock.patch("airflow_webhooks.core.scheduler.lookout.LOOK_SECONDS", 3600):
+        scheduler.step()
+    assert request_states(stage) == ["applied"] * 5
+
+
+def test_an_idle_scheduler_looks_once_a_second_with_one_query(scheduler, statements):
+    scheduler.runner.num_runs = 3
+    with mock.patch("airflow_webhooks.core.scheduler.lookout.LOOK_SECONDS", 3600), statements() as sql:
+        scheduler.step()
+    assert len(sql.matching("webhook_cancel")) == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "recorded"),
+    [(KeyError("secret"), "failed", "KeyError"), (OperationalError("", {}, Exception()), "pending", None)],
+)
+def test_a_request_that_raises_changes_nothing_and_holds_up_no_other(
+    error, state, recorded, start, stage, scheduler, heard
+):
+    troubled, _ = start(preview(), 7), start(number=8)
+    for number in (7, 8):
+        stage.send(pull_request("closed", number))
+    record_effect = applying.record_effect
+
+    def fail_last(request_id, run, *args, **kwargs):
+        if run.run_id == troubled_id:
+            raise error
+        record_effect(request_id, run, *args, **kwargs)
+
+    troubled_id = troubled.run_id
+    with mock.patch.object(applying, "record_effect", fail_last):
+        scheduler.step()
+    assert [(r.state, r.error) for r in stage.rows(webhook_cancel_request)] == [
+        (state, recorded),
+        ("applied", None),
+    ]
+    assert (stage.run_states(), stage.task_states(troubled)["deploy"]) == (["running", "failed"], "queued")
+    assert len(stage.dag_callbacks()) == len([call for call in heard if call[0] == "run"]) == 1
+    scheduler.step()
+    assert troubled.state == ("failed" if state == "pending" else "running")
+
+
+def test_a_run_whose_dag_is_gone_is_skipped(start, stage, scheduler, session):
+    run = start(preview())
+    stage.send(pull_request("closed", 7))
+    with mock.patch.object(scheduler.runner.scheduler_dag_bag, "get_dag_for_run", return_value=None):
+        scheduler.step()
+    result = result_of(stage.rows(webhook_cancel_request)[0].id, session=session)
+    assert result["skipped_runs"] == [{"run_id": run.run_id, "reason": "dag_not_found"}]

@@ -1,0 +1,166 @@
+"""A cancelled run finishes its teardowns first."""
+
+from datetime import timedelta
+
+import pytest
+import time_machine
+from airflow._shared.timezones import timezone
+from airflow.sdk import DAG
+from sqlalchemy import update
+
+from airflow_webhooks.core.models.cancels import webhook_cancelled_task
+from webhooks_devel.dags import CLOSED, LABELED, PUSHED, Work, ignore
+
+
+def environment(*extra_tasks, setup=None, **arguments):
+    callbacks = {"on_failure_callback": ignore, "on_success_callback": ignore}
+    with DAG("d", schedule=LABELED, cancel_on=CLOSED, **callbacks, **arguments) as dag:
+        make = Work(task_id="make", **(setup or {}))
+        remove = Work(task_id="remove").as_teardown(setups=make)
+        make >> Work(task_id="use", cancel_on=PUSHED) >> Work(task_id="report") >> remove
+        for task_id in extra_tasks:
+            Work(task_id=task_id)
+    return dag
+
+
+def callbacks(stage):
+    return [(callback.is_failure_callback, callback.msg) for callback in stage.dag_callbacks()]
+
+
+@pytest.fixture
+def in_use(start, stage):
+    run = start(environment())
+    stage.put(run, {"make": "success", "use": "running"})
+    return run
+
+
+def worker_reports_stopped(session):
+    session.execute(update(webhook_cancelled_task).values(stopping_until=None))
+
+
+@pytest.mark.parametrize("teardown_ends", ["success", "failed"])
+def test_the_teardown_runs_once_the_work_has_stopped_and_then_the_run_fails(
+    teardown_ends, in_use, cancel, stage, scheduler, session
+):
+    cancel()
+    scheduler.step(2)
+    assert stage.task_states(in_use) == {
+        "make": "success",
+        "use": "failed",
+        "report": "skipped",
+        "remove": None,
+    }
+    worker_reports_stopped(session)
+    scheduler.step()
+    assert (stage.task_states(in_use)["remove"], in_use.state, callbacks(stage)) == ("queued", "running", [])
+    stage.put(in_use, {"remove": teardown_ends})
+    scheduler.step(3)
+    assert (in_use.state, callbacks(stage)) == ("failed", [(True, "cancelled")])
+    assert in_use.note.startswith("Cancelled by webhook github delivery ")
+
+
+@pytest.mark.parametrize("action", ["closed", "synchronize"])
+@pytest.mark.parametrize("state", ["running", "deferred"])
+def test_the_teardown_runs_when_the_work_has_had_its_time(action, state, in_use, cancel, stage, scheduler):
+    stage.put(in_use, {"use": state})
+    cancel(action)
+    scheduler.step(3)
+    assert stage.task_states(in_use)["remove"] is None
+    with time_machine.travel(timezone.utcnow() + timedelta(minutes=2)):
+        scheduler.step()
+    assert stage.task_states(in_use)["remove"] == "queued"
+
+
+@pytest.mark.parametrize("state", ["running", "deferred", "up_for_reschedule", "up_for_retry"])
+def test_a_setup_that_has_started_is_left_to_finish(state, start, cancel, stage, scheduler):
+    run = start(environment(setup={"retries": 1}))
+    stage.put(run, {"make": state})
+    cancel()
+    assert stage.task_states(run)["make"] not in ("failed", "skipped")
+    stage.put(run, {"make": "success"})
+    scheduler.step()
+    assert stage.task_states(run) == {
+        "make": "success",
+        "use": "skipped",
+        "report": "skipped",
+        "remove": "queued",
+    }
+    stage.put(run, {"remove": "success"})
+    scheduler.step()
+    assert run.state == "failed", "Nothing failed in it, and Airflow alone would call it a success"
+
+
+def test_a_setup_without_a_teardown_is_stopped(start, cancel, stage):
+    with DAG("d", schedule=LABELED, cancel_on=CLOSED) as dag:
+        Work(task_id="make").as_setup() >> Work(task_id="use")
+    run = start(dag)
+    stage.put(run, {"make": "running"})
+    cancel()
+    assert (stage.task_states(run), run.state) == ({"make": "failed", "use": "skipped"}, "failed")
+
+
+def test_a_setups_own_cancel_on_stops_it(start, cancel, stage):
+    run = start(environment(setup={"cancel_on": PUSHED, "cancel_state": "skipped"}))
+    stage.put(run, {"make": "running"})
+    cancel("synchronize")
+    assert stage.task_states(run)["make"] == "skipped"
+
+
+def test_a_run_in_which_nothing_has_started_skips_its_teardowns(start, cancel, stage):
+    with DAG("d", schedule=LABELED, cancel_on=CLOSED) as dag:
+        Work(task_id="use") >> Work(task_id="remove").as_teardown()
+    run = start(dag)
+    cancel()
+    assert (stage.task_states(run), run.state) == ({"use": "skipped", "remove": "skipped"}, "failed")
+
+
+def test_a_run_with_only_teardowns_left_is_left_alone(in_use, cancel, stage, scheduler):
+    stage.put(in_use, {"use": "success", "report": "success", "remove": "running"})
+    cancel()
+    stage.put(in_use, {"remove": "success"})
+    scheduler.step()
+    assert (in_use.state, in_use.note, stage.audit_log("webhook_cancel")) == ("success", None, [])
+
+
+def test_a_second_request_adds_nothing_to_a_run_that_is_ending(start, cancel, stage, scheduler):
+    run = start(environment())
+    stage.put(run, {"make": "running"})
+    cancel()
+    cancel(title="Closed again")
+    stage.put(run, {"make": "success", "remove": "success"})
+    scheduler.step(2)
+    assert (len(stage.audit_log("webhook_cancel")), callbacks(stage)) == (1, [(True, "cancelled")])
+
+
+def test_a_task_that_a_new_version_adds_to_an_ending_run_never_starts(
+    in_use, cancel, stage, scheduler, sync_dags
+):
+    cancel()
+    sync_dags(environment("added"))
+    scheduler.step(2)
+    assert stage.task_states(in_use)["added"] == "skipped"
+    assert "added" not in scheduler.executor.task_ids
+
+
+def test_a_run_still_ends_as_cancelled_when_its_dag_has_dropped_cancel_on(
+    start, cancel, stage, sync_dags, make_scheduler
+):
+    run = start(environment())
+    stage.put(run, {"make": "running"})
+    cancel()
+    changed = environment()
+    changed.cancel_on = changed.get_task("use").cancel_on = ()
+    sync_dags(changed)
+    stage.put(run, {"make": "success", "remove": "success"})
+    make_scheduler().step(2)
+    assert callbacks(stage) == [(True, "cancelled")]
+
+
+def test_clearing_an_ending_run_lets_it_go_on(in_use, cancel, stage, scheduler):
+    cancel()
+    stage.clear(in_use, "use", "report")
+    scheduler.step()
+    assert stage.task_states(in_use)["use"] == "queued"
+    stage.put(in_use, {"use": "success", "report": "success", "remove": "success"})
+    scheduler.step()
+    assert in_use.state == "success"
