@@ -10,7 +10,7 @@ from airflow_webhooks.shared.naming import (
     topic_from_parts,
 )
 
-segments = st.text("aB1 /é🚀：\t.", max_size=6)
+segments = st.text("aB1 /é🚀\uff0f\t.", max_size=6)
 
 
 def test_a_delivery_offers_every_scope_with_every_prefix():

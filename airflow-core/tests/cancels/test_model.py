@@ -49,7 +49,7 @@ class Run:
 
 
 class Model:
-    """``labeled`` and ``synchronize`` start a run. ``closed`` and ``synchronize`` fail it, ``edited`` skips e2e."""
+    """A label or a push starts a run. Closing or a push fails it, and an edit skips its e2e."""
 
     def __init__(self):
         self.runs, self.waiting, self.requests = [], [], []

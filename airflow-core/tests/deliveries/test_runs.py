@@ -19,7 +19,7 @@ def label(stage, number, name="preview", **fields):
 
 
 def consumed(stage, dag_id=None):
-    """For each run, the pull request of each of its events, or the asset's name if no delivery recorded it."""
+    """For each run, its events' pull requests, or the asset's name where no delivery recorded one."""
     return [
         sorted(
             e.extra["attributes"]["number"] if e.extra else e.asset.name for e in run.consumed_asset_events
