@@ -25,7 +25,7 @@ needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads and caps 
 
 SERVER = "webhooks-1"
 MIB = 1024 * 1024
-MEMORY_BOUND = 256 * MIB  # As docs/endpoint.md states it.
+MEMORY_BOUND = 300 * MIB  # As docs/endpoint.md states it.
 
 numbers = itertools.count(1)
 

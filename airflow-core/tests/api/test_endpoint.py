@@ -9,7 +9,7 @@ import pytest
 from airflow.models import Connection, DagRun
 from airflow.models.asset import AssetEvent
 from airflow.sdk import DAG, BaseOperator
-from sqlalchemy import func, select
+from sqlalchemy import func, select, update
 from starlette.responses import PlainTextResponse
 from structlog.testing import capture_logs
 
@@ -165,6 +165,17 @@ async def test_a_new_secret_works_at_once_and_the_previous_one_still_does(serve,
     session.commit()
     statuses = [(await post(client, secret=secret)).status_code for secret in ("new", github.SECRET, "wrong")]
     assert statuses == [202, 202, 401]
+
+
+async def test_extras_that_do_nothing_are_logged_once(serve, session):
+    session.execute(
+        update(Connection).values({Connection._extra: '{"path_field": "a"}', "is_extra_encrypted": False})
+    )
+    session.commit()
+    client = serve(connection_cache_ttl=0)
+    with capture_logs() as logs:
+        assert [(await post(client)).status_code for _ in range(2)] == [202, 202]
+    assert [entry["extras"] for entry in logs if "extras" in entry] == [("path_field",)]
 
 
 async def test_a_flood_of_refusals_reads_nothing_and_logs_each_cause_once(serve, statements):

@@ -100,8 +100,8 @@ def test_an_address_as_people_type_it(address, url):
 def test_airflow_works_beside_the_package_that_also_defines_the_command(tmp_path):
     name = "airflow-provider-inbound-webhooks"
     (tmp_path / "airflow_inbound_webhooks.py").write_text(
-        "from airflow.cli.cli_config import GroupCommand\n"
-        "def commands(): return [GroupCommand('webhooks', '', [])]\n"
+        "def commands():\n from airflow.cli.cli_config import GroupCommand\n"
+        " return [GroupCommand('webhooks', '', [])]\n"
         f"def info(): return {{'package-name': '{name}', 'name': '', 'description': '',"
         " 'cli': [__name__ + '.commands']}\n"
     )
@@ -114,5 +114,5 @@ def test_airflow_works_beside_the_package_that_also_defines_the_command(tmp_path
     done = subprocess.run(
         [sys.executable, "-m", "airflow", "version"], env=env, capture_output=True, text=True
     )
-    assert (done.returncode, done.stdout[:2]) == (0, "3.")
+    assert (done.returncode, done.stdout[:2]) == (0, "3."), done.stderr
     assert f"pip uninstall {name}" in done.stderr

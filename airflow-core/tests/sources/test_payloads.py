@@ -114,6 +114,12 @@ def test_a_form_gives_back_its_payload_field(document, unescaped):
     assert Request({}, urlencode({"payload": document, "x": 1}, safe=unescaped).encode()).document == document
 
 
+@pytest.mark.parametrize("shift", range(3))
+def test_a_large_form_keeps_the_escapes_between_its_slices(shift):
+    document = b"x" * shift + "é".encode() * 50_000
+    assert Request({}, urlencode({"payload": document}).encode()).document == document
+
+
 def test_a_form_with_a_stray_percent_sign_is_refused():
     with pytest.raises(MalformedError, match="URL-encode"):
         _ = Request({}, b'payload={"a":"100% sure"}').document

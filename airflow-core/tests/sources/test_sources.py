@@ -88,7 +88,8 @@ def test_jira_offers_each_change_and_summarizes_the_issue():
     assert {"jira/*/issue_updated/labels", "jira/OPS/issue_updated/labeled/urgent"} <= set(delivery.topics)
     assert "jira/OPS/issue_updated/labeled/old" not in delivery.topics
     assert delivery.summary["issue"]["fields"].keys() == {"project", "issuetype", "status", "resolution"}
-    assert "jira/OPS/issue_created/Bug" in read("jira", TYPICAL["jira"].payload, "jira:issue_created").topics
+    created = TYPICAL["jira"].payload | {"webhookEvent": "jira:issue_created"}
+    assert "jira/OPS/issue_created/Bug" in read("jira", created).topics
 
 
 def test_a_slack_button_is_about_its_messages_thread():
@@ -135,6 +136,11 @@ def test_a_slack_command_is_a_flat_form():
 def test_a_thin_stripe_event_is_about_its_related_object():
     payload = {"id": "evt_1", "type": "v1.meter.error", "related_object": {"id": "mtr_1", "type": "meter"}}
     assert read("stripe", payload).description.correlation_key.text == "mtr_1"
+
+
+def test_a_test_delivery_keeps_the_event_that_its_body_names():
+    with pytest.raises(MalformedError, match="'merge_request', in the object_kind field"):
+        read("gitlab", TYPICAL["gitlab"].payload, "Merge Request Hook")
 
 
 def test_a_standard_webhook_need_not_name_its_event():

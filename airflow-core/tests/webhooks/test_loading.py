@@ -62,6 +62,7 @@ def test_a_backend_that_fails_is_not_taken_for_a_missing_connection(session, mon
         ({"conn_type": "http"}, errors.WrongConnectionTypeError, "Change it to 'inbound_webhook'"),
         ({"password": " \n"}, errors.BadSecretError, "the password is empty"),
         ({"extra": {"source_type": "standard_webhooks"}}, errors.BadSecretError, "must be base64"),
+        ({"extra": {"previous_secret": "***"}}, errors.BadSecretError, "previous_secret .* is the mask"),
         ({"extra": {"source_type": "os:system"}}, errors.UnknownSourceError, "one of bitbucket, dbt_cloud"),
         ({"extra": {"store_payload": "all"}}, errors.BadOptionError, "store_payload: .*'full', 'summary'"),
         ({"extra": {"max_body_bytes": "1 MB"}}, errors.BadOptionError, "max_body_bytes: .* integer"),

@@ -111,6 +111,9 @@ def test_any_signed_json_is_read_or_refused_as_malformed(source, data):
         holder, key = places[index]
         holder[key] = data.draw(any_json)
     event = data.draw(st.just(TYPICAL[source].event_header) | st.sampled_from(EVENTS) | any_text)
+    if event:
+        for name in ("object_kind", "webhookEvent", "type", "eventType", "kind"):
+            payload.pop(name, None)
     try:
         request = webhook.signed_request(json.dumps(payload).encode(), event=event)
         delivery = read_delivery(webhook, request, MOMENT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -60,7 +61,7 @@ class Bodies:
         if declared and declared > limit:
             raise _too_large(limit)
         small = large = size = 0
-        chunks = []
+        body = io.BytesIO()  # Hands its bytes over without a copy, as joining chunks would not.
         try:
             try:
                 async with asyncio.timeout(ARRIVAL_SECONDS):
@@ -76,12 +77,10 @@ class Bodies:
                             large = await self._large.take(limit)
                         elif not large:
                             small += await self._small.take(len(chunk))
-                        chunks.append(chunk)
+                        body.write(chunk)
             except TimeoutError:
                 raise Refusal(408, f"The body did not arrive within {ARRIVAL_SECONDS} s.") from None
-            body = b"".join(chunks)
-            chunks.clear()
-            yield body
+            yield body.getvalue()
         finally:
             self._small.give_back(small)
             self._large.give_back(large)

@@ -44,6 +44,7 @@ class Endpoint:
             return await _send(send, Answer(200, {"status": "healthy"}), [])
         headers = {key.decode("latin-1"): value.decode(errors="replace") for key, value in scope["headers"]}
         length = _declared_length(headers)
+        extra: _Headers = []
         try:
             answer = await self._receiver(name, scope["method"]).receive(headers, length, receive)
         except Exception as error:
@@ -52,8 +53,7 @@ class Endpoint:
             answer = Answer(refusal.status, {"detail": refusal.detail})
             extra = _refusal_headers(refusal, name, length)
             del refusal  # Its traceback holds this frame and the body.
-            return await _send(send, answer, extra)
-        return await _send(send, answer, [])
+        return await _send(send, answer, extra)
 
     def _receiver(self, name: str, method: str) -> Receiver:
         if name != HEALTH and name not in self._receivers:

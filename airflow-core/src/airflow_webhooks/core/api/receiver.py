@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+import structlog
 from airflow._shared.timezones import timezone
 from starlette.types import Receive
 
@@ -26,6 +26,8 @@ from airflow_webhooks.core.webhooks.loading import load_webhook
 from airflow_webhooks.core.webhooks.reading import read_delivery
 from airflow_webhooks.core.webhooks.webhook import Webhook
 
+log = structlog.get_logger(__name__)
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -36,10 +38,21 @@ class Answer:
 class Receiver:
     def __init__(self, name: str, bodies: Bodies, recorders: Executor) -> None:
         settings = get_settings()
-        self._webhook = CachedWebhook(functools.partial(load_webhook, name), settings.connection_cache_ttl)
+        self._webhook = CachedWebhook(self._load, settings.connection_cache_ttl)
         self._rate_limit = RateLimit(settings.rate_limit_per_minute)
         self._bodies = bodies
         self._recorders = recorders
+        self._name = name
+        self._ignored_options: tuple[str, ...] = ()
+
+    def _load(self) -> Webhook:
+        webhook = load_webhook(self._name)
+        if webhook.ignored_options not in ((), self._ignored_options):
+            self._ignored_options = ignored = webhook.ignored_options
+            log.warning(
+                "These extras mean nothing to the webhook's source", webhook=self._name, extras=ignored
+            )
+        return webhook
 
     async def receive(self, headers: dict[str, str], length: int | None, receive: Receive) -> Answer:
         """Raises ``Refusal``."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from argparse import Namespace
@@ -46,7 +47,7 @@ def signed_request(webhook: Webhook, args: Namespace) -> Request:
 
 def _body(data: str) -> bytes:
     if not data.startswith("@"):
-        return data.encode(errors="surrogateescape")
+        return os.fsencode(data)
     try:
         return sys.stdin.buffer.read() if data == "@-" else Path(data[1:]).expanduser().read_bytes()
     except OSError as error:

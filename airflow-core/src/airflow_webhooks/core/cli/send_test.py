@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 
 import httpx
@@ -17,7 +18,7 @@ def send_test(args: Namespace) -> None:
     webhook = webhook_named(args.name)
     request = signed_request(webhook, args)
     url = webhook_url(webhook.name, args.url)
-    headers = {name: value.encode(errors="surrogateescape") for name, value in request.headers.items()}
+    headers = [(os.fsencode(name), os.fsencode(value)) for name, value in request.headers.items()]
     try:
         response = httpx.post(url, content=request.body, headers=headers, timeout=TIMEOUT_SECONDS)
     except httpx.LocalProtocolError:  # Its text quotes the header, which may hold the secret.

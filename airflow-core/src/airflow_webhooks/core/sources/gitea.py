@@ -42,13 +42,13 @@ class _Signature:
     def verify(self, request: Request, secret: str) -> None:
         offered = required_header(request, "X-Gitea-Signature", "X-Forgejo-Signature")
         try:
-            document = request.document
+            expected = hmac_sha256(secret, request.document_pieces()).hex()
         except MalformedError:
             raise NotVerifiedError("The form that holds the signed JSON is broken.") from None
-        require_match(hmac_sha256(secret, document).hex(), [offered.lower()])
+        require_match(expected, [offered.lower()])
 
     def sign(self, request: Request, secret: str) -> dict[str, str]:
-        return {"X-Gitea-Signature": hmac_sha256(secret, request.document).hex()}
+        return {"X-Gitea-Signature": hmac_sha256(secret, request.document_pieces()).hex()}
 
 
 class Gitea(Source):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import binascii
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 _FORM_FIELD = b"payload="
+_SLICE_BYTES = 64 * 1024
 
 
 class NotVerifiedError(Exception):
@@ -36,9 +37,23 @@ class Request:
 
         No signature covers ``Content-Type`` and no JSON starts as that form does, so the body alone decides.
         """
-        if not self.body.startswith(_FORM_FIELD):
-            return self.body
-        return _unquote(self.body[len(_FORM_FIELD) :].partition(b"&")[0])
+        return b"".join(self.document_pieces())
+
+    def document_pieces(self) -> Iterable[bytes]:
+        """Give ``document`` without copying all of it, for a signature that covers the JSON in a form."""
+        return (
+            map(_unquote, _slices_of_field(self.body)) if self.body.startswith(_FORM_FIELD) else [self.body]
+        )
+
+
+def _slices_of_field(form: bytes) -> Iterator[bytes]:
+    start, end = len(_FORM_FIELD), form.find(b"&") if b"&" in form else len(form)
+    while (stop := start + _SLICE_BYTES) < end:
+        if (escape := form.rfind(b"%", stop - 2, stop)) >= 0:
+            stop = escape
+        yield form[start:stop]
+        start = stop
+    yield form[start:end]
 
 
 def _unquote(field: bytes) -> bytes:

@@ -19,7 +19,7 @@ TOLERANCE_SECONDS = 300
 _TIMESTAMP = re.compile(r"[0-9]{1,12}")
 
 
-def hmac_sha256(key: str | bytes, *parts: str | bytes) -> bytes:
+def hmac_sha256(key: str | bytes, parts: Iterable[str | bytes]) -> bytes:
     mac = hmac.new(_as_bytes(key), digestmod=hashlib.sha256)
     for part in parts:
         mac.update(_as_bytes(part))
@@ -71,7 +71,7 @@ class BodySignature:
     encoding: Literal["hex", "base64"] = "hex"
 
     def _digest(self, body: bytes, secret: str) -> str:
-        digest = hmac_sha256(secret, body)
+        digest = hmac_sha256(secret, [body])
         return digest.hex() if self.encoding == "hex" else base64.b64encode(digest).decode()
 
     def verify(self, request: Request, secret: str) -> None:
@@ -123,7 +123,7 @@ class StandardSignature:
             return False
 
     def _signature(self, message_id: str, timestamp: str, body: bytes, secret: str) -> str:
-        digest = hmac_sha256(self.key(secret), f"{message_id}.{timestamp}.", body)
+        digest = hmac_sha256(self.key(secret), [f"{message_id}.{timestamp}.", body])
         return "v1," + base64.b64encode(digest).decode()
 
     def verify(self, request: Request, secret: str) -> None:

@@ -27,7 +27,7 @@ _THREAD = (
 
 class _Signature:
     def _signature(self, request: Request, secret: str, timestamp: str) -> str:
-        return "v0=" + hmac_sha256(secret, f"v0:{timestamp}:", request.body).hex()
+        return "v0=" + hmac_sha256(secret, [f"v0:{timestamp}:", request.body]).hex()
 
     def verify(self, request: Request, secret: str) -> None:
         offered = required_header(request, "X-Slack-Signature")

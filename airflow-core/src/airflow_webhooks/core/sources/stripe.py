@@ -27,7 +27,7 @@ _ATTRIBUTES = {
 
 class _Signature:
     def _signature(self, request: Request, secret: str, timestamp: str) -> str:
-        return hmac_sha256(secret, f"{timestamp}.", request.body).hex()
+        return hmac_sha256(secret, [f"{timestamp}.", request.body]).hex()
 
     def verify(self, request: Request, secret: str) -> None:
         items = [

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from airflow_webhooks.core.deliveries.delivery import AssetRoute
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Options, Source
+from airflow_webhooks.core.sources.fields import MASK
 from airflow_webhooks.core.sources.registry import SourceLookupError, source_class
 from airflow_webhooks.core.webhooks import errors
 from airflow_webhooks.core.webhooks.connection_type import CONNECTION_TYPE, FORM_FIELDS
@@ -86,7 +87,7 @@ def build_webhook(name: str, password: str | None, extra: Mapping[str, Any]) -> 
     """Check a connection's password and extras, or raise a ``WebhookError``."""
     where = f"In the connection {connection_id(name)}"
     # The connection form saves its empty fields too.
-    given = {key: value for key, value in extra.items() if value not in (None, "")}
+    given = {key: value for key, value in extra.items() if value not in (None, "", [], {})}
     options = _validate(WebhookOptions, given, where)
     source_type = options.source_type or name
     try:
@@ -136,6 +137,8 @@ def _secrets(source: Source, current: str, previous: str, where: str) -> tuple[s
     secrets = {"the password": current} | ({"previous_secret": previous} if previous else {})
     for label, secret in secrets.items():
         try:
+            if secret == MASK:  # Anybody could sign with it.
+                raise ValueError("it is the mask that Airflow shows in a secret's place")
             source.check_secret(secret)
         except ValueError as error:
             raise errors.BadSecretError(f"{where}, {label} is not a usable secret: {error}.") from None

@@ -52,7 +52,7 @@ class Webhook:
         """
         Make the request that the sender would make. ``headers`` override what it would send.
 
-        The body stays as it is, unless the sender has the event or the id in there and another one is given.
+        The body stays as it is, except that an event or id goes into it if the sender has them there.
         """
         sent = {"Content-Type": "application/json"}
         if isinstance(self.source.delivery_id_at, Header):
@@ -70,8 +70,12 @@ class Webhook:
 
     def _with_field(self, request: Request, place: Field, value: str) -> bytes:
         payload = self.source.parse(request)
-        if place.read(request, payload) == value:
+        if (present := place.read(request, payload)) == value:
             return request.body
+        if present and place is self.source.event_at:
+            raise MalformedError(
+                f"The body names its event, {present!r}, in the {place}. Give no other event."
+            )
         *parents, name = place.paths[0].split(".")
         target = payload
         for key in parents:
