@@ -39,6 +39,7 @@ def test_an_event_carries_the_delivery(sync_dags, stage, session):
     assert event.extra == {
         "from_webhook": True,
         "webhook": "github",
+        "source": "github",
         "source_type": "github",
         "event": "pull_request",
         "path": "my-org/web",

@@ -64,6 +64,7 @@ def _extra(delivery: Delivery, record: Record) -> dict[str, Any]:
     return {
         "from_webhook": True,
         "webhook": delivery.webhook,
+        "source": delivery.webhook,  # As Dags written for airflow-provider-inbound-webhooks know it.
         "source_type": delivery.source_type,
         "event": about.event,
         "path": about.path,
