@@ -37,8 +37,8 @@ inbound_delivery = Table(
     Column("received_at", UtcDateTime, nullable=False),  # Of the first copy.
     Column("retain_until", UtcDateTime, nullable=False),
     UniqueConstraint("repeat_key", "webhook"),
-    Index(None, "webhook", "id"),
-    Index(None, "key_digest", "id"),
+    Index(None, "webhook", "outcome", "received_at", "id"),
+    Index(None, "key_digest", "webhook", "outcome", "received_at", "id"),
     Index(None, "delivery_id"),
     Index(None, "retain_until"),
     sqlite_autoincrement=True,

@@ -117,9 +117,9 @@ def upgrade() -> None:
         sa.Column("retain_until", UtcDateTime, nullable=False),
         sa.UniqueConstraint("repeat_key", "webhook"),
         _index("delivery_id"),
-        _index("key_digest", "id"),
+        _index("key_digest", "webhook", "outcome", "received_at", "id"),
         _index("retain_until"),
-        _index("webhook", "id"),
+        _index("webhook", "outcome", "received_at", "id"),
         sqlite_autoincrement=True,
     )
     op.create_table(
