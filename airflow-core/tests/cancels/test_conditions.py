@@ -111,6 +111,7 @@ def test_a_seam_that_does_not_fit_the_scheduler_is_an_import_error(sync_dags, mo
             "'acton'. Did you mean 'action'?",
         ),
         ({"cancel_on": WebhookMatch("github", match={"zzz": "x"})}, "They have action, base_branch"),
+        ({"cancel_on": WebhookMatch("github", events=["pull_request.closed"])}, "mean 'pull_request'?"),
         ({"schedule": [LABELED, SYNCHRONIZED]}, "several deliveries in one run"),
     ],
 )
@@ -122,7 +123,7 @@ def test_a_doubtful_condition_is_a_warning_until_it_is_mended(
     monkeypatch.setenv(
         "AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps({"conn_type": "inbound_webhook", "password": "s"})
     )
-    parsing._recent_attributes_of.cache_clear()
+    parsing._recent_webhook.cache_clear()
     sync_dags(preview(**arguments))
     assert warning in DAGWarningResponse.model_validate(session.scalars(select(DagWarning)).one()).message
     sync_dags(preview(schedule=LABELED | SYNCHRONIZED))

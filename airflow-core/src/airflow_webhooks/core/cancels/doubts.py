@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.webhooks.errors import WebhookError
 from airflow_webhooks.core.webhooks.loading import load_webhook
+from airflow_webhooks.core.webhooks.webhook import Webhook
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
+from airflow_webhooks.shared.matching import Pattern
 
-AttributesOf = Callable[[str], Collection[str] | None]
+WebhookNamed = Callable[[str], Webhook | None]
 
 SHARED_RUNS = (
     "This Dag's schedule puts several deliveries in one run, and cancel_on stops it for any one of them. "
@@ -18,35 +20,40 @@ SHARED_RUNS = (
 )
 
 
-def attributes_of(webhook: str) -> Collection[str] | None:
-    """Return the attributes of a webhook's deliveries, or None if its connection cannot tell."""
+def readable_webhook(name: str) -> Webhook | None:
+    """Return a webhook, or None if its connection cannot tell what its deliveries have."""
     try:
-        return load_webhook(webhook).attribute_names
+        return load_webhook(name)
     except WebhookError:
         return None
 
 
-def never_matching(
-    conditions: Iterable[SerializedWebhookMatch], attributes: AttributesOf = attributes_of
-) -> list[str]:
+def never_matching(conditions: Iterable[SerializedWebhookMatch], webhook_named: WebhookNamed) -> list[str]:
     """Say which conditions no delivery can match, and how to mend each."""
-    served = get_settings().names
     found = set()
     for condition in conditions:
-        webhook = condition.webhook
-        if webhook not in served:
-            found.add(
-                f"cancel_on can never match: the webhook {webhook!r} is not in [webhooks] names."
-                + nearest(webhook, served, otherwise=" Add it there, on every Airflow component.")
-            )
-        elif condition.pattern.match and (known := attributes(webhook)) is not None:
-            found |= {
-                f"cancel_on can never match: deliveries to {webhook!r} have no attribute {name!r}."
-                + nearest(name, known, otherwise=f" They have {', '.join(sorted(known))}.")
-                for name, _ in condition.pattern.match
-                if name != "event" and name not in known
-            }
-    return sorted(found)
+        if condition.webhook not in get_settings().names:
+            found.add(not_served(condition.webhook))
+        elif webhook := webhook_named(condition.webhook):
+            found.update(_never_given(condition.pattern, webhook))
+    return sorted(f"cancel_on can never match: {cause}" for cause in found)
+
+
+def not_served(name: str) -> str:
+    return f"the webhook {name!r} is not in [webhooks] names." + nearest(
+        name, get_settings().names, otherwise=" Add it there, on every Airflow component."
+    )
+
+
+def _never_given(pattern: Pattern, webhook: Webhook) -> Iterator[str]:
+    known, lack = webhook.attribute_names, f"deliveries to {webhook.name!r} have no"
+    for name, _ in pattern.match:
+        if name not in known:
+            hint = nearest(name, known, otherwise=f" They have {', '.join(sorted(known))}.")
+            yield f"{lack} attribute {name!r}.{hint}"
+    for event in (*(pattern.events or ()), *dict(pattern.match).get("event", ())):
+        if (spelled := webhook.source.spell_event(event)) != event:
+            yield f"{lack} event {event!r}. Did you mean {spelled!r}?"
 
 
 def nearest(name: str, valid: Collection[str], *, otherwise: str) -> str:

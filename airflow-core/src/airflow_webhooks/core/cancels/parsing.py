@@ -10,7 +10,7 @@ from airflow.models.dagwarning import DagWarning
 from cachetools.func import ttl_cache
 
 from airflow_webhooks.core.cancels.conditions import cancel_on_of
-from airflow_webhooks.core.cancels.doubts import SHARED_RUNS, attributes_of, never_matching
+from airflow_webhooks.core.cancels.doubts import SHARED_RUNS, never_matching, readable_webhook
 from airflow_webhooks.core.compat import WARNING_TYPE, batches_events
 from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.shared.conditions import SERIALIZED_KEY
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.shared.conditions import CancelOn
 
 # Every file is parsed again and again, and a secrets backend may charge for each read.
-_recent_attributes_of = ttl_cache(ttl=60)(attributes_of)
+_recent_webhook = ttl_cache(ttl=60)(readable_webhook)
 
 
 def vet_dags(
@@ -59,7 +59,7 @@ def _working_conditions(dag: LazyDeserializedDAG, session: Session) -> CancelOn 
 
 
 def _doubts(dag: LazyDeserializedDAG, cancel_on: CancelOn) -> list[str]:
-    doubts = never_matching(cancel_on.conditions, _recent_attributes_of)
+    doubts = never_matching(cancel_on.conditions, _recent_webhook)
     with contextlib.suppress(Exception):  # Airflow reports a timetable that it cannot load.
         if batches_events(dag.timetable):
             doubts.append(SHARED_RUNS)

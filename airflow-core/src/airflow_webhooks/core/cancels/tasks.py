@@ -14,7 +14,7 @@ from airflow.listeners.listener import get_listener_manager
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import State, TaskInstanceState
-from sqlalchemy import or_, select
+from sqlalchemy import Select, or_, select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import public_map_index
@@ -38,6 +38,16 @@ def lock_unfinished(
     run: DagRun, task_ids: Collection[str] | None = None, *, session: Session
 ) -> list[TaskInstance]:
     """Lock and read afresh, so that a task that has just finished keeps its state."""
+    return list(session.scalars(with_row_locks(_unfinished(run, task_ids), session, of=TaskInstance)))
+
+
+def read_unfinished(
+    run: DagRun, task_ids: Collection[str] | None = None, *, session: Session
+) -> list[TaskInstance]:
+    return list(session.scalars(_unfinished(run, task_ids)))
+
+
+def _unfinished(run: DagRun, task_ids: Collection[str] | None) -> Select[tuple[TaskInstance]]:
     query = (
         select(TaskInstance)
         .where(TaskInstance.dag_id == run.dag_id, TaskInstance.run_id == run.run_id)
@@ -46,9 +56,7 @@ def lock_unfinished(
         .order_by(TaskInstance.id)
         .execution_options(populate_existing=True)
     )
-    if task_ids is not None:
-        query = query.where(TaskInstance.task_id.in_(task_ids))
-    return list(session.scalars(with_row_locks(query, session, of=TaskInstance)))
+    return query if task_ids is None else query.where(TaskInstance.task_id.in_(task_ids))
 
 
 def cancel_tasks(

@@ -22,7 +22,7 @@ from airflow.serialization.definitions.assets import SerializedAssetUniqueKey
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
-from sqlalchemy import and_, delete, exists, false, insert, or_, select
+from sqlalchemy import delete, exists, insert, or_, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3, batches_events, dag_is_draining
 from airflow_webhooks.core.deliveries.subscribers import subscribers_of_asset
@@ -40,7 +40,13 @@ if TYPE_CHECKING:
 RUNS_PER_LOOK = 20
 
 _queue, _dag = inbound_event_queue.c, DagModel.__table__.c
-can_get_runs = and_(~or_(_dag.is_paused, dag_is_draining, _dag.is_stale), _dag.has_import_errors == false())
+HINDRANCES = {
+    "dag_has_import_errors": _dag.has_import_errors,  # Before the next, as these make a Dag stale too.
+    "dag_stale": _dag.is_stale,
+    "dag_paused": _dag.is_paused,
+    "dag_draining": dag_is_draining,
+}
+can_get_runs = ~or_(*HINDRANCES.values())
 
 
 def start_runs(dag_id: str, runner: SchedulerJobRunner, *, session: Session) -> bool:
@@ -50,8 +56,7 @@ def start_runs(dag_id: str, runner: SchedulerJobRunner, *, session: Session) -> 
     locked = session.execute(with_row_locks(query, session, skip_locked=True)).first()
     if locked is None:
         return False
-    active = DagRun.active_runs_of_dags(dag_ids=[dag_id], exclude_backfill=True, session=session)
-    room = min((locked.max_active_runs or 0) - active.get(dag_id, 0), RUNS_PER_LOOK)
+    room = min(room_for_runs(dag_id, locked.max_active_runs, session=session), RUNS_PER_LOOK)
     version = DagVersion.get_latest_version(dag_id, session=session) if room > 0 else None
     dag = version and runner.scheduler_dag_bag.get_dag(version.id, session=session)
     if not dag:
@@ -67,10 +72,15 @@ def start_runs(dag_id: str, runner: SchedulerJobRunner, *, session: Session) -> 
     for _, group in itertools.groupby(_queued_events(dag_id, room, session), lambda e: e.inbound_delivery_id):
         events = list(group)
         # If not, the serialized Dag is older than the subscription, and will catch up.
-        if _is_due(dag, events, session) and _dequeue(dag_id, events, session):
+        if is_due(dag, events, session) and _dequeue(dag_id, events, session):
             _consume(_create_run(dag, events, runner, session), events, session)
             started += 1
     return started == RUNS_PER_LOOK
+
+
+def room_for_runs(dag_id: str, max_active_runs: int | None, *, session: Session) -> int:
+    active = DagRun.active_runs_of_dags(dag_ids=[dag_id], exclude_backfill=True, session=session)
+    return (max_active_runs or 0) - active.get(dag_id, 0)
 
 
 def _queued_events(dag_id: str, deliveries: int | None, session: Session) -> Events:
@@ -119,7 +129,7 @@ def _dequeue(dag_id: str, events: Events, session: Session) -> bool:
     return session.connection().execute(rows).rowcount > 0
 
 
-def _is_due(dag: SerializedDAG, assets: Events, session: Session) -> bool:
+def is_due(dag: SerializedDAG, assets: Events, session: Session) -> bool:
     condition = dag.timetable.asset_condition
     updated = {SerializedAssetUniqueKey(name=asset.name, uri=asset.uri): True for asset in assets}
     return bool(condition) and AssetEvaluator(session).run(condition, updated)
@@ -165,7 +175,7 @@ def _start_batch_on_3_3(
         .join(AssetDagRunQueue, AssetDagRunQueue.asset_id == AssetModel.id)
         .where(AssetDagRunQueue.target_dag_id == dag.dag_id)
     ).all()
-    if not _is_due(dag, [*events, *theirs], session) or not _dequeue(dag.dag_id, events, session):
+    if not is_due(dag, [*events, *theirs], session) or not _dequeue(dag.dag_id, events, session):
         return
     if not theirs:
         _consume(_create_run(dag, events, runner, session), events, session)

@@ -115,6 +115,10 @@ class Source(ABC):
             return event
         raise MalformedError(f"The {self.event_at}, which names the event, is missing or empty.")
 
+    def spell_event(self, event: str) -> str:
+        """Return how deliveries spell the event that a Dag's author means by this name."""
+        return event
+
     def signs_delivery_id(self, request: Request) -> bool:
         return isinstance(self.delivery_id_at, Field)
 

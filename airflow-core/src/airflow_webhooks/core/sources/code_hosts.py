@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 
@@ -76,3 +77,8 @@ def contradiction(event: str, found: str) -> MalformedError:
 def with_github_name(action: str | None, github_names: Mapping[str, str]) -> list[str]:
     """Return an action as sent and as GitHub calls it, so that ``{"action": "closed"}`` works everywhere."""
     return list(dict.fromkeys([action, github_names.get(action, action)])) if action else []
+
+
+def snake_case_event(typed: str) -> str:
+    """Make ``pull_request`` of ``Pull request`` or ``pull_request.closed``."""
+    return re.sub("[ -]", "_", re.split("[./:]", typed.strip().lower())[0]) or typed

@@ -59,6 +59,9 @@ class Gitea(Source):
     secret_fields = ("secret",)
     summary_fields = (*github.GitHub.summary_fields, "is_pull", "review.type")
 
+    def spell_event(self, event: str) -> str:
+        return code_hosts.snake_case_event(event)
+
     def describe(self, event: str, payload: Payload) -> Description:
         shape = code_hosts.body_shape(payload, _SHAPES)
         known = event in _SHAPES_OF_EVENT

@@ -72,6 +72,9 @@ class GitHub(Source):
         *("comment.id", "comment.html_url", "release.tag_name", "release.html_url"),
     )
 
+    def spell_event(self, event: str) -> str:
+        return code_hosts.snake_case_event(event)
+
     def describe(self, event: str, payload: Payload) -> Description:
         shape = code_hosts.body_shape(payload, _SHAPES)
         if event in _SHAPES and shape not in (event, None):

@@ -54,6 +54,9 @@ class GitLab(Source):
     def signs_delivery_id(self, request: Request) -> bool:
         return bool(request.header("webhook-signature"))
 
+    def spell_event(self, event: str) -> str:
+        return code_hosts.snake_case_event(event.removesuffix(" Hook"))  # As X-Gitlab-Event has it.
+
     def describe(self, event: str, payload: Payload) -> Description:
         subject, facts = _subject_and_facts(event, payload)
         before = texts_at(payload, "changes.labels.previous.*.title")

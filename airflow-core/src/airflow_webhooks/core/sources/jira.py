@@ -24,8 +24,11 @@ class Jira(Source):
         *(f"issue.fields.{name}" for name in ("priority", "labels", "assignee", "parent", "fixVersions")),
     )
 
+    def spell_event(self, event: str) -> str:
+        return event.removeprefix("jira:")
+
     def describe(self, event: str, payload: Payload) -> Description:
-        event = event.removeprefix("jira:")
+        event = self.spell_event(event)
         changes = {
             field: item for item in list_at(payload, "changelog.items") if (field := text_at(item, "field"))
         }
