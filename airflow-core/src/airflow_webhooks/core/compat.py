@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.models.dag import DagModel
 from airflow.serialization.definitions.assets import SerializedAssetAll
-from sqlalchemy import false
+from sqlalchemy import false, select
 
 from airflow_webhooks.shared.seams import airflow_line
 
@@ -57,3 +57,13 @@ def is_in_loop(task: Any) -> bool:
     from airflow.models.task_coordinates import enclosing_loop
 
     return enclosing_loop(task) is not None
+
+
+def has_xcom(ti: TaskInstance, key: str, *, session: Session) -> bool:
+    """Tell whether this try has an XCom in the database. On 3.4 a loop's passes share all else but the id."""
+    from airflow.models import xcom
+
+    if AIRFLOW_3_3:
+        owner = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": ti.map_index}
+        return session.scalar(select(xcom.XComModel.key).filter_by(key=key, **owner)) is not None
+    return xcom.XComModelV2.get_for_attempt(ti.id, key, session=session) is not None
