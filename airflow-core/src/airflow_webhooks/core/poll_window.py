@@ -1,0 +1,64 @@
+"""Answering a Human-in-the-loop task while it is still running, inside its poll window."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.state import TaskInstanceState
+from sqlalchemy import update
+
+from airflow_webhooks.core.compat import has_xcom
+from airflow_webhooks.shared.poll_window import XCOM_KEY
+
+if TYPE_CHECKING:
+    from airflow.models.hitl import HITLDetail
+    from sqlalchemy.orm import Session
+
+# What Airflow writes as it resumes a parked task.
+_RESUME_COLUMNS = ("next_method", "next_kwargs", "scheduled_dttm", "trigger_id")
+
+
+def polling_request(ti: TaskInstance, *, session: Session) -> HITLDetail | None:
+    """Return the request that a task instance is polling for an answer to right now, if it is."""
+    if ti.state != TaskInstanceState.RUNNING:
+        return None
+    request = ti.hitl_detail
+    if request is None or request.response_received or _has_timed_out(ti, request):
+        return None
+    return request if has_xcom(ti, XCOM_KEY, session=session) else None
+
+
+def _has_timed_out(ti: TaskInstance, request: HITLDetail) -> bool:
+    """Tell whether the task is running only because nobody answered this request in time."""
+    event = (ti.next_kwargs or {}).get("event")
+    failed = isinstance(event, dict) and "error" in event
+    return failed and ti.trigger_timeout is not None and request.created_at < ti.trigger_timeout
+
+
+@contextlib.contextmanager
+def parked_if_polling(ti: TaskInstance, *, session: Session) -> Iterator[None]:
+    """
+    Show a polling task to the block as parked, and undo its resume afterwards.
+
+    So Airflow's own handler checks and records the answer. Nobody else sees the detour: it is inside one
+    transaction, which holds the row against the task's real park.
+    """
+    park = (
+        update(TaskInstance)
+        .where(TaskInstance.id == ti.id, TaskInstance.state == TaskInstanceState.RUNNING)
+        .values(state=TaskInstanceState.AWAITING_INPUT)
+    )
+    if not polling_request(ti, session=session) or not session.connection().execute(park).rowcount:
+        yield
+        return
+    session.refresh(ti, ["state", *_RESUME_COLUMNS])
+    before = {column: getattr(ti, column) for column in _RESUME_COLUMNS}
+    try:
+        yield
+    finally:
+        ti.state = TaskInstanceState.RUNNING
+        for column, value in before.items():
+            setattr(ti, column, value)

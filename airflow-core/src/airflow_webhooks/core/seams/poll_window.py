@@ -1,0 +1,42 @@
+"""Airflow's REST route for a Human-in-the-loop response. On 3.3 it takes one while the task runs as it is."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from airflow_webhooks.shared.poll_window import ARGUMENT
+from airflow_webhooks.shared.seams import extend, wrap
+
+_ROUTES = "airflow.api_fastapi.core_api.routes.public.hitl"
+
+
+@wrap(
+    f"{_ROUTES}:update_hitl_detail",
+    feature=ARGUMENT,
+    reason="Takes an answer to a polling task, which Airflow refuses with 409 because the task is running.",
+    lines=("3.4",),
+)
+def respond(
+    original: Callable[..., Any], *, update_hitl_detail_payload: Any, user: Any, session: Any, **address: Any
+) -> Any:
+    from airflow_webhooks.core.poll_window import parked_if_polling
+
+    ti = sys.modules[_ROUTES]._get_task_instance_with_hitl_detail(session=session, **address)
+    with parked_if_polling(ti, session=session):
+        return original(
+            update_hitl_detail_payload=update_hitl_detail_payload, user=user, session=session, **address
+        )
+
+
+@extend(
+    f"{_ROUTES}:task_instances_hitl_router",
+    feature=ARGUMENT,
+    reason="Points the route at the wrapped handler. It took the original as it was declared.",
+    lines=("3.4",),
+)
+def route(router: Any) -> None:
+    handler = sys.modules[_ROUTES].update_hitl_detail
+    [declared] = [route for route in router.routes if route.endpoint is handler.__wrapped__]
+    declared.endpoint = declared.dependant.call = handler
