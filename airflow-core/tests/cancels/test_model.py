@@ -118,6 +118,7 @@ def test_airflow_agrees_with_the_rules(seed, sync_dags, stage, trigger_run, make
         while seen != (seen := [(run.state, stage.task_states(run)) for run in stage.runs()]):
             for scheduler in chance.sample(schedulers, 2):
                 scheduler.step()
+        assert stage.run_states().count("running") == min(len(model.active()), MAX_ACTIVE_RUNS)
         real = observed(stage)
         summary = {
             tick: (

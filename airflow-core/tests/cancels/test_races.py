@@ -17,7 +17,7 @@ from airflow_webhooks.core.deliveries.processing import process_delivery
 from airflow_webhooks.core.models.cancels import webhook_cancel_request
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.scheduler.wake import Alarm
-from webhooks_devel.dags import preview
+from webhooks_devel.dags import Work, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.races import ROUNDS, after, before, before_commit
 from webhooks_devel.stage import github_delivery
@@ -230,3 +230,19 @@ def test_a_request_wakes_idle_schedulers_and_nothing_else_does(stage):
         assert not alarm.wait(0)
     finally:
         alarm.close()
+
+
+def test_a_request_comes_as_another_scheduler_adds_tasks_to_its_run(
+    race, start, stage, scheduler, other, sync_dags, session
+):
+    run = start()
+    grown = preview()
+    Work(task_id="added", dag=grown)
+    sync_dags(grown)
+    adding = race.hold(stepping(scheduler), after("INSERT INTO task_instance "))
+    stage.send(pull_request("closed", 7))
+    applying = race.start(stepping(other)).wait_blocked()
+    adding.result()
+    applying.result()
+    other.step()  # In case the wait for the lock ran out.
+    assert stage.task_states(run) == dict.fromkeys(["added", "deploy", "e2e"], "skipped")
