@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from airflow.models.hitl import HITLDetail
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import TaskInstanceState
 from sqlalchemy import update
@@ -14,7 +15,6 @@ from airflow_webhooks.core.compat import has_xcom
 from airflow_webhooks.shared.poll_window import XCOM_KEY
 
 if TYPE_CHECKING:
-    from airflow.models.hitl import HITLDetail
     from sqlalchemy.orm import Session
 
 # What Airflow writes as it resumes a parked task.
@@ -25,7 +25,7 @@ def polling_request(ti: TaskInstance, *, session: Session) -> HITLDetail | None:
     """Return the request that a task instance is polling for an answer to right now, if it is."""
     if ti.state != TaskInstanceState.RUNNING:
         return None
-    request = ti.hitl_detail
+    request = session.get(HITLDetail, ti.id)
     if request is None or request.response_received or _has_timed_out(ti, request):
         return None
     return request if has_xcom(ti, XCOM_KEY, session=session) else None
@@ -46,15 +46,9 @@ def parked_if_polling(ti: TaskInstance, *, session: Session) -> Iterator[None]:
     So Airflow's own handler checks and records the answer. Nobody else sees the detour: it is inside one
     transaction, which holds the row against the task's real park.
     """
-    park = (
-        update(TaskInstance)
-        .where(TaskInstance.id == ti.id, TaskInstance.state == TaskInstanceState.RUNNING)
-        .values(state=TaskInstanceState.AWAITING_INPUT)
-    )
-    if not polling_request(ti, session=session) or not session.connection().execute(park).rowcount:
+    if not polling_request(ti, session=session) or not _park(ti, session):
         yield
         return
-    session.refresh(ti, ["state", *_RESUME_COLUMNS])
     before = {column: getattr(ti, column) for column in _RESUME_COLUMNS}
     try:
         yield
@@ -62,3 +56,16 @@ def parked_if_polling(ti: TaskInstance, *, session: Session) -> Iterator[None]:
         ti.state = TaskInstanceState.RUNNING
         for column, value in before.items():
             setattr(ti, column, value)
+
+
+def _park(ti: TaskInstance, session: Session) -> bool:
+    park = (
+        update(TaskInstance)
+        .where(TaskInstance.id == ti.id, TaskInstance.state == TaskInstanceState.RUNNING)
+        .values(state=TaskInstanceState.AWAITING_INPUT)
+    )
+    was_running = bool(session.connection().execute(park).rowcount)
+    # The real park, or another answer, can have come first. Airflow 3.3 would go by what it read before, and
+    # leave the task parked beside its answer.
+    session.expire_all()
+    return was_running

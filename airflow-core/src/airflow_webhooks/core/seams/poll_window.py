@@ -1,4 +1,4 @@
-"""Airflow's REST route for a Human-in-the-loop response. On 3.3 it takes one while the task runs as it is."""
+"""Airflow's REST route for a Human-in-the-loop response."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ _ROUTES = "airflow.api_fastapi.core_api.routes.public.hitl"
 @wrap(
     f"{_ROUTES}:update_hitl_detail",
     feature=ARGUMENT,
-    reason="Takes an answer to a polling task, which Airflow refuses with 409 because the task is running.",
-    lines=("3.4",),
+    reason="Takes an answer to a polling task. Airflow 3.4 refuses it, and 3.3 can lose it as the task parks.",
 )
 def respond(
     original: Callable[..., Any], *, update_hitl_detail_payload: Any, user: Any, session: Any, **address: Any
@@ -34,7 +33,6 @@ def respond(
     f"{_ROUTES}:task_instances_hitl_router",
     feature=ARGUMENT,
     reason="Points the route at the wrapped handler. It took the original as it was declared.",
-    lines=("3.4",),
 )
 def route(router: Any) -> None:
     handler = sys.modules[_ROUTES].update_hitl_detail
