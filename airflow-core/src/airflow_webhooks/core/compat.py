@@ -67,3 +67,17 @@ def has_xcom(ti: TaskInstance, key: str, *, session: Session) -> bool:
         owner = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": ti.map_index}
         return session.scalar(select(xcom.XComModel.key).filter_by(key=key, **owner)) is not None
     return xcom.XComModelV2.get_for_attempt(ti.id, key, session=session) is not None
+
+
+def task_callback_address(ti: TaskInstance, *, session: Session) -> dict[str, Any]:
+    """Return the fields of a ``TaskCallbackRequest`` that name the task instance and its code."""
+    if AIRFLOW_3_3:
+        bundle_name = ti.dag_version.bundle_name if ti.dag_version else ti.dag_model.bundle_name
+        return {"ti": ti, "bundle_name": bundle_name, "bundle_version": ti.dag_run.bundle_version}
+    from airflow.api_fastapi.execution_api.datamodels import taskinstance
+    from airflow.models.dag_version import _resolve_ti_callback_bundle_info
+
+    name, version, data = _resolve_ti_callback_bundle_info(ti)
+    map_index = public_map_index(ti, session=session)
+    runtime = taskinstance.task_instance_to_runtime(ti, model=taskinstance.TaskInstance, map_index=map_index)
+    return {"ti": runtime, "bundle_name": name, "bundle_version": version, "version_data": data}

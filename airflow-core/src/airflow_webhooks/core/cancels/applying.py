@@ -13,6 +13,7 @@ from airflow_webhooks.core.cancels.runs import lock_reached_runs
 from airflow_webhooks.core.cancels.tasks import Changes, cancel_tasks
 from airflow_webhooks.core.cancels.verdicts import Verdict, judge_run
 from airflow_webhooks.core.models.cancels import RunEffect
+from airflow_webhooks.shared.cancel_notice import cancelled_by
 
 if TYPE_CHECKING:
     from airflow.models.dagbag import DBDagBag
@@ -42,7 +43,7 @@ def _cancel_run(
     cancel_tasks(request.id, run, verdict.changes, after_commit, session=session)
     if not run.note:
         delivery_id = request.delivery_id or request.place.inbound_delivery_id
-        run.note = f"Cancelled by webhook {request.webhook} delivery {delivery_id}"
+        run.note = cancelled_by(request.webhook, delivery_id)
     audit("webhook_cancel", request.webhook, _details(request), run=run, session=session)
     after_commit.append(functools.partial(metrics.count_cancel, request.webhook, "run"))
     if verdict.effect is RunEffect.FAILED:

@@ -17,6 +17,8 @@ from airflow.utils.state import State, TaskInstanceState
 from sqlalchemy import Select, or_, select
 from sqlalchemy.orm import lazyload
 
+from airflow_webhooks.core.cancels.callbacks import request_callback
+from airflow_webhooks.core.cancels.states import UNDER_WAY
 from airflow_webhooks.core.compat import public_map_index
 from airflow_webhooks.core.models.cancels import webhook_cancelled_task
 from airflow_webhooks.core.models.inserts import insert_missing
@@ -89,7 +91,9 @@ def cancel_tasks(
         ti.task = run.get_dag().task_dict.get(ti.task_id)
         # A running task's own process tells the listeners as it stops.
         if previous is not TaskInstanceState.RUNNING:
-            after_commit.append(functools.partial(_tell_listeners, ti, previous))
+            after_commit.append(functools.partial(tell_listeners, ti, previous))
+            if previous in UNDER_WAY:
+                request_callback(ti, session=session)
     insert_missing(webhook_cancelled_task, rows, session=session)
 
 
@@ -105,7 +109,7 @@ def _time_to_stop(state: object) -> timedelta | None:
     return timedelta(seconds=seconds + _NOTICE_SECONDS)
 
 
-def _tell_listeners(ti: TaskInstance, previous: object) -> None:
+def tell_listeners(ti: TaskInstance, previous: object) -> None:
     hook = get_listener_manager().hook
     try:
         if ti.state == TaskInstanceState.FAILED:

@@ -1,0 +1,89 @@
+"""Between a cancel and the end of the work: telling a worker of it, and hearing that the work has stopped."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import structlog
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.session import create_session
+from airflow.utils.state import TaskInstanceState
+from sqlalchemy import select, update
+
+from airflow_webhooks.core.cancels.callbacks import request_callback
+from airflow_webhooks.core.cancels.tasks import tell_listeners
+from airflow_webhooks.core.models.cancels import webhook_cancel_request, webhook_cancelled_task
+from airflow_webhooks.core.models.manager import is_migrated
+from airflow_webhooks.shared.cancel_notice import CancelNotice, cancelled_by
+
+if TYPE_CHECKING:
+    from uuid import UUID
+
+    from airflow.models.dagbag import DBDagBag
+    from sqlalchemy.orm import Session
+
+log = structlog.get_logger(__name__)
+
+_task, _request = webhook_cancelled_task.c, webhook_cancel_request.c
+_WITH_A_PROCESS = (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING)
+
+
+def notice_for(task_instance_id: UUID, *, session: Session) -> CancelNotice | None:
+    if not is_migrated(session=session):
+        return None
+    query = (
+        select(
+            _task.state,
+            _task.previous_state,
+            _request.webhook,
+            _request.delivery_id,
+            _request.inbound_delivery_id,
+        )
+        .outerjoin_from(webhook_cancelled_task, webhook_cancel_request, _request.id == _task.request_id)
+        .where(_task.task_instance_id == task_instance_id, _task.previous_state.in_(_WITH_A_PROCESS))
+    )
+    if not (row := session.execute(query.order_by(_task.cancelled_at.desc())).first()):
+        return None
+    delivery_id = row.delivery_id or row.inbound_delivery_id
+    message = cancelled_by(row.webhook, delivery_id) if row.webhook else "Cancelled by a webhook"
+    return CancelNotice(row.state, message, announce=row.previous_state == TaskInstanceState.RUNNING)
+
+
+def process_has_gone(task_instance_id: UUID, announced: bool, dag_bag: DBDagBag, *, session: Session) -> None:
+    """Commits. ``announced`` is false for a process that was killed, or had not yet loaded its Dag."""
+    notice = notice_for(task_instance_id, session=session)
+    # Only the first report counts: the worker repeats one whose answer it did not get.
+    if not notice or not _stop_waiting([task_instance_id], _WITH_A_PROCESS, session):
+        return
+    ti = session.get(TaskInstance, task_instance_id) if notice.announce and not announced else None
+    if ti is None or ti.state != notice.state:
+        session.commit()
+        return
+    dag = dag_bag.get_dag_for_run(ti.dag_run, session=session)
+    ti.task = dag.task_dict.get(ti.task_id) if dag else None
+    request_callback(ti, session=session)
+    session.commit()
+    tell_listeners(ti, TaskInstanceState.RUNNING)
+
+
+def triggers_have_gone(supervisor: Any, trigger_ids: Collection[int]) -> None:
+    """Call this as a triggerer hears that triggers have finished, which is after their ``on_kill``."""
+    logs = (supervisor.logger_cache.get(i) for i in supervisor.cancelling_triggers.intersection(trigger_ids))
+    if not (task_instance_ids := [log.ti.id for log in logs if getattr(log, "ti", None)]):
+        return
+    try:
+        with create_session(scoped=False) as session:
+            if is_migrated(session=session):
+                _stop_waiting(task_instance_ids, [TaskInstanceState.DEFERRED], session)
+    except Exception:  # Teardowns then wait their full time.
+        log.exception("Could not record that cancelled triggers have stopped")
+
+
+def _stop_waiting(task_instance_ids: list[UUID], previous_states: Collection[str], session: Session) -> bool:
+    statement = update(webhook_cancelled_task).where(
+        _task.task_instance_id.in_(task_instance_ids),
+        _task.previous_state.in_(previous_states),
+        _task.stopping_until.is_not(None),
+    )
+    return bool(session.connection().execute(statement.values(stopping_until=None)).rowcount)

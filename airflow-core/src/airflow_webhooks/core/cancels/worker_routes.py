@@ -1,0 +1,29 @@
+"""The Execution API's routes for a cancelled task. A task's token reaches only its own."""
+
+from uuid import UUID
+
+from airflow.api_fastapi.common.dagbag import DagBagDep
+from airflow.api_fastapi.common.db.common import SessionDep
+from airflow.api_fastapi.execution_api.security import ExecutionAPIRoute, require_auth
+from cadwyn import VersionedAPIRouter
+from fastapi import Security
+
+from airflow_webhooks.core.cancels.stopping import notice_for, process_has_gone
+from airflow_webhooks.shared.cancel_notice import ROUTE, CancelNotice
+
+router = VersionedAPIRouter(
+    route_class=ExecutionAPIRoute,
+    dependencies=[Security(require_auth, scopes=["ti:self"])],
+    include_in_schema=False,
+)
+
+
+@router.get(f"/{ROUTE}", response_model=None)
+def read_cancel(task_instance_id: UUID, session: SessionDep) -> CancelNotice | None:
+    return notice_for(task_instance_id, session=session)
+
+
+@router.delete(f"/{ROUTE}")
+def close_cancel(task_instance_id: UUID, announced: bool, session: SessionDep, dag_bag: DagBagDep) -> None:
+    """The worker's word that the task's process is gone."""
+    process_has_gone(task_instance_id, announced, dag_bag, session=session)

@@ -1,0 +1,1 @@
+"""Stopping a cancelled task's work: ``supervisor`` runs in the worker, ``runner`` in the task's process."""

@@ -1,0 +1,205 @@
+"""A cancel inside the task's own process: ``on_kill``, then an exception, then the fitting callback."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from datetime import UTC, datetime
+from types import FrameType
+from typing import Any, TypeVar
+
+from airflow.sdk import TaskInstanceState
+from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTerminated
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import GetTaskStateStore, TaskState
+
+from airflow_webhooks.sdk.stopping.notices import QUESTION_KEY, NoticeFile
+from airflow_webhooks.shared.cancel_notice import CancelNotice
+
+T = TypeVar("T")
+Outcome = tuple[Any, Any, BaseException | None]
+"""As in Airflow's task runner: the state, the message that reports it, and the error."""
+
+_RETRY_SECONDS = 0.01
+_PARKED = (TaskInstanceState.DEFERRED, TaskInstanceState.AWAITING_INPUT, TaskInstanceState.UP_FOR_RESCHEDULE)
+# Airflow can run their callbacks before it reports them, so no refusal would come in time.
+_REPORTED_LATE = (TaskInstanceState.FAILED, TaskInstanceState.SKIPPED, TaskInstanceState.UP_FOR_RETRY)
+
+
+class TaskCancelled(AirflowTaskTerminated):
+    """Raised in a cancelled task's code. It is no ``Exception``, so ``except Exception`` lets it pass."""
+
+
+class Stopper:
+    current: Stopper | None = None
+    """That of the task which this process is running."""
+
+    def __init__(self, ti: Any, log: Any) -> None:
+        self._ti = ti
+        self._log = log
+        self._file = NoticeFile(ti.id)
+        self._pid = os.getpid()
+        self._notice: CancelNotice | None = None
+        self._airflows_handler: Any = None
+        self._may_interrupt = False
+        self._owes_on_kill = False
+        self._round_trips = 0
+        self._stop_is_due = False
+
+    def _is_cancelled(self) -> bool:
+        self._notice = self._notice or self._file.read()
+        return self._notice is not None
+
+    def _error(self) -> TaskCancelled:
+        assert self._notice
+        return TaskCancelled(self._notice.message)
+
+    def run(self, airflow_runs: Callable[[], Outcome]) -> Outcome:
+        """Run the task and report its outcome. What this returns picks the callback and the listener."""
+        outer, Stopper.current = Stopper.current, self
+        try:
+            state, message, error = airflow_runs()
+        finally:
+            Stopper.current = outer
+        if not self._is_cancelled():
+            return state, message, error
+        assert self._notice
+        if state in _PARKED:  # It may have started a job that no trigger will now look after.
+            self._call_on_kill()
+        if state == TaskInstanceState.SUCCESS and getattr(self._ti, "_state_store_clear_owed", False):
+            self._ti._state_store_clear_owed = False
+        self._ti.state = TaskInstanceState(self._notice.state)
+        self._ti.end_date = datetime.now(UTC)
+        return self._ti.state if self._notice.announce else None, message, self._error()
+
+    def work(self, airflow_works: Callable[[], Outcome]) -> Outcome:
+        """Run the task up to the outcome that it will report."""
+        try:
+            try:
+                outcome = airflow_works()
+            finally:
+                self._may_interrupt = False
+        except TaskCancelled as error:  # It landed in one of Airflow's own ``except`` clauses.
+            return TaskInstanceState.FAILED, TaskState(state=TaskInstanceState.FAILED), error
+        if outcome[0] in _REPORTED_LATE and _has_cancel_on(self._ti.task) and not self._is_cancelled():
+            with contextlib.suppress(Exception):
+                task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=QUESTION_KEY))
+        return outcome
+
+    def listen(self) -> None:
+        """Take SIGTERM over from the handler that Airflow has just set."""
+        self._airflows_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
+        self._may_interrupt = True
+        if self._is_cancelled():
+            self._may_interrupt = False
+            raise self._error()
+
+    def execute(self, airflow_executes: Callable[[], T]) -> T:
+        """However the operator ends after a cancel, Airflow gets no result to push and no error to retry."""
+        cause = None
+        if not self._is_cancelled():
+            self._owes_on_kill = True
+            try:
+                result = airflow_executes()
+            except BaseException as error:
+                if not self._notice:
+                    raise
+                cause = error
+            else:
+                self._owes_on_kill = False
+                if not self._notice:
+                    return result
+        assert self._notice
+        if self._notice.state == TaskInstanceState.SKIPPED:
+            if isinstance(cause, Exception):
+                self._log.warning("The task raised an error as it stopped", exc_info=cause)
+            raise AirflowSkipException(self._notice.message)
+        if isinstance(cause, TaskCancelled):
+            raise cause
+        raise self._error() from cause
+
+    def _on_sigterm(self, signum: int, frame: FrameType | None) -> None:
+        if not self._is_cancelled():
+            self._airflows_handler(signum, frame)
+        elif os.getpid() != self._pid:  # Airflow's handler would have a fork of the task work on.
+            signal.signal(signum, signal.SIG_DFL)
+            signal.raise_signal(signum)
+        elif not self._may_interrupt:
+            return
+        elif self._round_trips:
+            self._stop_is_due = True
+        elif _is_writing_output(frame):
+            threading.Timer(_RETRY_SECONDS, signal.pthread_kill, [threading.get_ident(), signum]).start()
+        else:
+            self._stop()
+
+    def _stop(self) -> None:
+        self._may_interrupt = self._stop_is_due = False
+        self._call_on_kill()
+        if _waits_for_shell(self._ti.task):
+            return
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise self._error() from None
+        # An event loop swallows what is raised in its own code, and its other tasks would not unwind.
+        current = asyncio.current_task()
+        for task in asyncio.all_tasks() - {current}:
+            loop.call_soon_threadsafe(task.cancel)
+        if current:
+            raise self._error()
+
+    def _call_on_kill(self) -> None:
+        if self._owes_on_kill:
+            self._owes_on_kill = False
+            try:
+                self._ti.task.on_kill()
+            except Exception:
+                self._log.exception("on_kill failed. The task is stopped all the same")
+
+    @contextlib.contextmanager
+    def round_trip(self) -> Iterator[None]:
+        """Put a stop off until the supervisor has answered, or the next request would get this answer."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self._round_trips += 1
+        try:
+            yield
+        finally:
+            self._round_trips -= 1
+            if self._stop_is_due and not self._round_trips:
+                self._stop()
+
+    async def async_round_trip(self, send: Callable[[], Awaitable[T]]) -> T:
+        # Overlapping requests would otherwise put the stop off for ever.
+        while self._stop_is_due:
+            await asyncio.sleep(_RETRY_SECONDS)
+        with self.round_trip():
+            return await send()
+
+
+def _has_cancel_on(task: Any) -> bool:
+    return bool(task.cancel_on or (task.has_dag() and task.dag.cancel_on))
+
+
+def _is_writing_output(frame: FrameType | None) -> bool:
+    """Tell whether the interrupted code holds the log or standard output, which ``on_kill`` may want."""
+    if frame and frame.f_globals.get("__name__") == "structlog._output":
+        return True
+    try:
+        sys.stdout.flush()
+    except (RuntimeError, OSError, ValueError) as error:
+        return isinstance(error, RuntimeError)  # "reentrant call"
+    return False
+
+
+def _waits_for_shell(task: Any) -> bool:
+    """A Bash task ends with the shell that ``on_kill`` has signalled. Leaving sooner would break its trap."""
+    shell = getattr(vars(task).get("subprocess_hook"), "sub_process", None)
+    return shell is not None and shell.returncode is None
