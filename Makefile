@@ -9,10 +9,14 @@ UV := .venvs/uv/bin/uv
 INSTALL := $(UV) pip install --quiet --no-deps --compile-bytecode
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: venv test check pins
+.PHONY: venv demo test check pins
 .PRECIOUS: .venvs/%/.ready
 
 venv: $(VENV)/.ready $(if $(filter mariadb,$(DB)),$(VENV)/.mariadb)
+
+# KEEP=1 keeps Airflow up afterwards, to look around.
+demo: venv
+	@$(VENV)/bin/python -m webhooks_devel.demo $(if $(filter-out 0,$(KEEP)),--keep)
 
 # Without DB: everything on the best database installed, then the database tests again on SQLite.
 test: venv

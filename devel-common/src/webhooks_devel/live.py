@@ -268,6 +268,40 @@ class LiveAirflow:
         folder = self.home / "logs" / f"dag_id={dag_id}" / f"run_id={run_id}" / f"task_id={task_id}"
         return "".join(file.read_text() for file in sorted(folder.rglob("*.log")))
 
+    def wait_for_log(self, dag_id: str, run_id: str, task_id: str, start: str) -> str:
+        """Return the first message in a task's log that has this start."""
+        what = f"{start!r} in the log of {task_id} in run {run_id} of {dag_id}"
+        return self.wait_until(what, lambda: _message(self.task_log(dag_id, run_id, task_id), start))
+
+    def wait_for_callback_log(self, dag_file: str, start: str) -> str:
+        """Likewise for the log that the Dag processor keeps of a file and its callbacks."""
+
+        def read() -> str:
+            files = (self.home / "logs" / "dag_processor").rglob(f"{dag_file}.log")
+            return "".join(file.read_text() for file in files)
+
+        return self.wait_until(f"{start!r} in the log of {dag_file}", lambda: _message(read(), start))
+
+    def wait_for_run_of(self, dag_id: str, delivery_id: str) -> str:
+        """Return the id of the run that a delivery starts."""
+        read: set[str] = set()
+
+        def find() -> str | None:
+            for run_id in {run["dag_run_id"] for run in self.api.runs(dag_id)} - read:
+                read.add(run_id)
+                events = self.api.run_events(dag_id, run_id)
+                if any(event["extra"].get("delivery_id") == delivery_id for event in events):
+                    return run_id
+            return None
+
+        return self.wait_until(f"a run of {dag_id} for delivery {delivery_id}", find)
+
+
+def _message(log: str, start: str) -> str | None:
+    # What follows the last newline is still being written.
+    messages = (str(json.loads(line).get("event")) for line in log.split("\n")[:-1])
+    return next((message for message in messages if message.startswith(start)), None)
+
 
 def _answers(url: str) -> bool:
     try:

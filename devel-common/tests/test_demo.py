@@ -1,0 +1,12 @@
+"""The demo's chapters, told on the shared Airflow. A story raises when a fact is not as it says."""
+
+from webhooks_devel import github
+from webhooks_devel.demo import previews
+from webhooks_devel.demo.story import Story
+
+
+def test_closing_a_pull_request_cancels_its_run_and_no_other(live):
+    try:
+        previews.tell(Story(live))
+    finally:
+        live.github.send(github.pull_request("closed", previews.OPEN))
