@@ -81,3 +81,24 @@ def task_callback_address(ti: TaskInstance, *, session: Session) -> dict[str, An
     map_index = public_map_index(ti, session=session)
     runtime = taskinstance.task_instance_to_runtime(ti, model=taskinstance.TaskInstance, map_index=map_index)
     return {"ti": runtime, "bundle_name": name, "bundle_version": version, "version_data": data}
+
+
+def at_public_map_index(map_index: int) -> Any:
+    """Return the filter for task instances with the map index that users see."""
+    from airflow.models.taskinstance import TaskInstance
+
+    if AIRFLOW_3_3:
+        return TaskInstance.map_index == map_index
+    from airflow.models.task_coordinates import public_map_index_expression
+
+    return public_map_index_expression(TaskInstance) == map_index
+
+
+def region_of(ti: TaskInstance) -> dict[str, str]:
+    """Return the query parameters by which Airflow's REST API tells the passes of a loop apart."""
+    if AIRFLOW_3_3:
+        return {}
+    from airflow.models.task_coordinates import get_public_region
+
+    region_id, index = get_public_region(ti.region_id, ti.region_index)
+    return {"region_id": str(region_id), "region_index": str(index)} if region_id else {}
