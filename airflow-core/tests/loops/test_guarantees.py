@@ -1,11 +1,10 @@
 """What Airflow's task loops guarantee, and cancels and waits rely on."""
 
-import json
 import os
-import runpy
 import shutil
+import subprocess
+import sys
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 from airflow.api_fastapi.execution_api.datamodels.taskinstance import TISkippedDownstreamTasksStatePayload
@@ -20,10 +19,10 @@ from webhooks_devel.environment import TEST_DAGS
 from webhooks_devel.loops import COUNTED, GO_ON, STOP, looping_dag, report
 from webhooks_devel.marks import FOLDER_VARIABLE, Marks
 from webhooks_devel.races import after, before, before_commit
+from webhooks_devel.waiting import TIMEOUT
 
 pytestmark = [pytest.mark.airflow("3.4"), pytest.mark.postgres]
 
-LOCAL_BUNDLE = "airflow.dag_processing.bundles.local.LocalDagBundle"
 RETRY = {"retries": 1, "retry_delay": timedelta(0)}
 NEXT_PASS = r"INSERT INTO task_instance\b"
 GATE_STATE = r"UPDATE task_instance SET .*\bstate="
@@ -178,13 +177,11 @@ def test_skipping_downstream_from_outside_the_loop_skips_every_live_pass(start, 
     assert loop.states("work") == ["skipped", "skipped"]
 
 
-def test_dag_test_sees_the_passes_and_results_that_workers_see(session, conf_vars, monkeypatch, tmp_path):
+def test_dag_test_sees_the_passes_and_results_that_workers_see(session, tmp_path):
     """The live tests expect the same of this Dag."""
-    file = shutil.copy(TEST_DAGS / "3.4" / "counting_loop.py", tmp_path)
-    bundle = {"name": "own", "classpath": LOCAL_BUNDLE, "kwargs": {"path": str(tmp_path)}}
-    conf_vars({("dag_processor", "dag_bundle_config_list"): json.dumps([bundle])})
-    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
-    with mock.patch.dict(os.environ):  # A task exports its context.
-        run = runpy.run_path(file)["dag"].test()
-    assert run.state == "success"
+    shutil.copy(TEST_DAGS / "3.4" / "counting_loop.py", tmp_path)
+    env = os.environ | {"AIRFLOW__CORE__DAGS_FOLDER": str(tmp_path), FOLDER_VARIABLE: str(tmp_path)}
+    command = [sys.executable, "-m", "airflow", "dags", "test", "counting_loop"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
     assert Marks(tmp_path).read("counting_loop") == COUNTED

@@ -16,7 +16,7 @@ def is_enough(*, loop):
     return loop.result >= 4
 
 
-with DAG("counting_loop") as dag:
+with DAG("counting_loop"):
 
     @task_group
     def count():

@@ -15,7 +15,7 @@ _ROUTES = "airflow.api_fastapi.core_api.routes.public.hitl"
 @wrap(
     f"{_ROUTES}:update_hitl_detail",
     feature=ARGUMENT,
-    reason="Takes an answer to a polling task. Airflow 3.4 refuses it, and 3.3 can lose it as the task parks.",
+    reason="Takes an answer to a polling task. 3.4 refuses it, and 3.3 can lose it as the task parks.",
 )
 def respond(
     original: Callable[..., Any], *, update_hitl_detail_payload: Any, user: Any, session: Any, **address: Any
