@@ -52,3 +52,7 @@ def leave(name: str, value: Any = True) -> None:
 def hold(name: str) -> None:
     """Leave this process's id as a mark, and block until the test releases the name."""
     Marks(Path(os.environ[FOLDER_VARIABLE])).hold(name)
+
+
+def read(name: str) -> list[Any]:
+    return Marks(Path(os.environ[FOLDER_VARIABLE])).read(name)

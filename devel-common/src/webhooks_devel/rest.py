@@ -66,6 +66,9 @@ class RestClient:
             body = {"dry_run": False, "only_failed": False, "dag_run_id": run_id, "task_ids": task_ids}
             self.request("POST", f"/dags/{dag_id}/clearTaskInstances", body)
 
+    def mark(self, dag_id: str, run_id: str, task_id: str, state: str) -> None:
+        self.request("PATCH", f"{_run_path(dag_id, run_id)}/taskInstances/{task_id}", {"new_state": state})
+
     def runs(self, dag_id: str) -> list[Json]:
         return self.collect(f"/dags/{dag_id}/dagRuns", "dag_runs", order_by="id")
 

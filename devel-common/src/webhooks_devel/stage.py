@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from airflow._shared.timezones import timezone
-from airflow.callbacks.callback_requests import DagCallbackRequest
+from airflow.callbacks.callback_requests import DagCallbackRequest, TaskCallbackRequest
 from airflow.models import DagRun, Log, TaskInstance
 from airflow.models.db_callback_request import DbCallbackRequest
 from airflow.models.taskinstance import clear_task_instances
@@ -86,10 +86,16 @@ class Stage:
         self.session.commit()
         self.session.expire_all()
 
-    def dag_callbacks(self) -> list[DagCallbackRequest]:
+    def _callbacks(self, kind: type) -> list[Any]:
         stored = self.session.scalars(select(DbCallbackRequest).order_by(DbCallbackRequest.id))
         requests = (row.get_callback_request() for row in stored)
-        return [request for request in requests if isinstance(request, DagCallbackRequest)]
+        return [request for request in requests if isinstance(request, kind)]
+
+    def dag_callbacks(self) -> list[DagCallbackRequest]:
+        return self._callbacks(DagCallbackRequest)
+
+    def task_callbacks(self) -> list[TaskCallbackRequest]:
+        return self._callbacks(TaskCallbackRequest)
 
     def audit_log(self, event: str) -> list[Log]:
         return list(self.session.scalars(select(Log).where(Log.event == event).order_by(Log.id)))

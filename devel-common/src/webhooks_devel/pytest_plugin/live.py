@@ -35,7 +35,7 @@ def live(
         database_server.create_database("live"),
         dags=[folder for folder in folders if folder.is_dir()],
         webhooks=_declared_webhooks(request.session.items),
-        config={("workers", "min_heartbeat_interval"): 1},
+        config={("workers", "min_heartbeat_interval"): 1, ("core", "killed_task_cleanup_time"): 20},
         # Only PostgreSQL has the row locks that two schedulers need.
         schedulers=2 if database_server.name == "postgres" else 1,
         triggerer=True,

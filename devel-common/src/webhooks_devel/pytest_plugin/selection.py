@@ -13,6 +13,7 @@ from webhooks_devel.pytest_plugin import DEFAULT_SERVER
 
 _MARKERS = [
     "airflow(line): applies to one Airflow line, such as '3.4'",
+    "ci_only: too slow for every run; runs under --no-skips, as in CI",
     "live: starts Airflow's processes; not repeated under --again",
     "postgres: applies to PostgreSQL alone",
     "shared_payloads: needs the senders' published samples in ../shared/payloads",
@@ -28,6 +29,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def _applies(item: pytest.Item) -> bool:
     option = item.config.option
     if any(LINE not in marker.args for marker in item.iter_markers("airflow")):
+        return False
+    if item.get_closest_marker("ci_only") and not option.no_skips:
         return False
     if item.get_closest_marker("postgres") and option.db != "postgres":
         # Without PostgreSQL no other run would take this test, so it stays, to be listed as skipped.

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import UTC, datetime
 from types import FrameType
@@ -129,13 +130,21 @@ class Stopper:
         elif os.getpid() != self._pid:  # Airflow's handler would have a fork of the task work on.
             signal.signal(signum, signal.SIG_DFL)
             signal.raise_signal(signum)
-        elif not self._may_interrupt:
-            return
-        elif self._round_trips:
-            self._stop_is_due = True
-        elif _is_writing_output(frame):
+        elif self._may_interrupt and _is_writing_output(frame):
+            # A task can write nearly all the time, so look again at every call. Or it may call nothing more.
+            sys.setprofile(self._stop_after_output)
             threading.Timer(_RETRY_SECONDS, signal.pthread_kill, [threading.get_ident(), signum]).start()
         else:
+            self._stop_after_round_trips()
+
+    def _stop_after_output(self, frame: FrameType, *_: object) -> None:
+        if not _is_writing_output(frame):
+            sys.setprofile(None)
+            self._stop_after_round_trips()
+
+    def _stop_after_round_trips(self) -> None:
+        self._stop_is_due = self._may_interrupt
+        if self._stop_is_due and not self._round_trips:
             self._stop()
 
     def _stop(self) -> None:
@@ -173,8 +182,8 @@ class Stopper:
             yield
         finally:
             self._round_trips -= 1
-            if self._stop_is_due and not self._round_trips:
-                self._stop()
+            if self._stop_is_due:
+                self._stop_after_round_trips()
 
     async def async_round_trip(self, send: Callable[[], Awaitable[T]]) -> T:
         # Overlapping requests would otherwise put the stop off for ever.
@@ -190,7 +199,9 @@ def _has_cancel_on(task: Any) -> bool:
 
 def _is_writing_output(frame: FrameType | None) -> bool:
     """Tell whether the interrupted code holds the log or standard output, which ``on_kill`` may want."""
-    if frame and frame.f_globals.get("__name__") == "structlog._output":
+    if any(
+        caller.f_globals.get("__name__") == "structlog._output" for caller, _ in traceback.walk_stack(frame)
+    ):
         return True
     try:
         sys.stdout.flush()

@@ -75,7 +75,7 @@ def report_outcome(supervisor: Any, airflow_reports: Callable[[], None]) -> None
     """Have the task learn of a cancel before it hears back, so that it calls no success or retry callback."""
 
     def is_cancelled() -> bool:
-        if supervisor._exit_code is not None or not (notice := _learn(supervisor)):
+        if not (notice := _learn(supervisor)):
             return False
         _cases[supervisor.id].announced = notice.state
         return True
@@ -93,6 +93,7 @@ def report_outcome(supervisor: Any, airflow_reports: Callable[[], None]) -> None
 def finish(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
     """Once the process is gone, let the teardowns start."""
     case = _cases.get(supervisor.id)
+    announced = case and case.announced  # Whatever is learned from here on, the task will not hear of it.
     try:
         if not (case and case.notice):
             outcome = supervisor._terminal_state
@@ -107,7 +108,7 @@ def finish(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
                     _learn(supervisor)
     finally:
         if (case := _cases.pop(supervisor.id, None)) and case.notice:
-            _ask(supervisor, "DELETE", params={"announced": case.announced == case.notice.state})
+            _ask(supervisor, "DELETE", params={"announced": announced == case.notice.state})
             NoticeFile(supervisor.id).remove()
 
 

@@ -1,0 +1,119 @@
+"""
+A task that ends by itself between its cancel and the next heartbeat.
+
+Airflow's in-process supervisor sends no heartbeats, so here the task's report always comes first.
+"""
+
+import signal
+import tempfile
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from airflow import settings
+from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
+from airflow.sdk import DAG, BaseOperator
+from airflow.sdk.api.client import Client
+from airflow.sdk.exceptions import (
+    AirflowFailException,
+    AirflowRescheduleException,
+    AirflowSkipException,
+    TaskAwaitingInput,
+    TaskDeferred,
+)
+from airflow.sdk.execution_time.supervisor import run_task_in_process
+
+from airflow_webhooks.core.models.cancels import webhook_cancelled_task
+from airflow_webhooks.sdk.stopping import supervisor
+from webhooks_devel.dags import CLOSED, LABELED
+
+HOUR = timedelta(hours=1)
+ENDINGS = {
+    "succeeds": None,
+    "would retry": ValueError(),
+    "fails": AirflowFailException(),
+    "skips": AirflowSkipException(),
+}
+PARKINGS = {
+    "defers": TaskDeferred(trigger=TimeDeltaTrigger(HOUR), method_name="execute"),
+    "reschedules": AirflowRescheduleException(datetime.now(UTC) + HOUR),
+    "awaits input": TaskAwaitingInput(method_name="execute"),
+}
+CALLBACKS = {"failed": "failure", "skipped": "skipped"}
+
+
+@pytest.fixture
+def work(start, scheduler, session, tmp_path, monkeypatch):
+    """Runs a task that calls ``first`` and raises ``ending``. Returns its run and the hooks called."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def work(ending, first=lambda: None, during_callback=lambda: None, **arguments):
+        called = []
+
+        class Ending(BaseOperator):
+            def execute(self, context):
+                first()
+                if ending:
+                    raise ending
+
+            def on_kill(self):
+                called.append("on_kill")
+
+        for kind in ("success", "failure", "retry", "skipped"):
+            arguments[f"on_{kind}_callback"] = lambda _, kind=kind: (called.append(kind), during_callback())
+        with DAG("ending", schedule=LABELED) as dag:
+            task = Ending(task_id="work", retries=1, **arguments)
+        run = start(dag)
+        session.commit()
+        run_task_in_process(scheduler.executor.workloads[-1].ti, task)
+        session.rollback()
+        return run, called
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield work
+    signal.signal(signal.SIGTERM, handler)
+    # Airflow's exit handler cannot close the connections that its in-process server has opened.
+    settings.async_engine.sync_engine.dispose(close=False)
+    assert list(tmp_path.glob("airflow-webhooks-*")) == []
+
+
+@pytest.mark.parametrize("state", CALLBACKS)
+@pytest.mark.parametrize("how", ENDINGS | PARKINGS)
+def test_the_state_stays_and_only_its_callback_fires(work, cancel, stage, how, state):
+    run, called = work((ENDINGS | PARKINGS)[how], cancel, cancel_on=CLOSED, cancel_state=state)
+    # A task that parks may have started a job elsewhere.
+    assert called == ["on_kill"] * (how in PARKINGS) + [CALLBACKS[state]]
+    assert stage.task_states(run) == {"work": state}
+    assert [row.stopping_until for row in stage.rows(webhook_cancelled_task)] == [None]
+    assert stage.task_callbacks() == []
+
+
+@pytest.mark.parametrize(("state", "owed"), [("failed", []), ("skipped", ["skipped"])])
+def test_a_cancel_during_the_failure_callback_adds_only_what_is_missing(work, cancel, stage, state, owed):
+    run, called = work(ENDINGS["fails"], during_callback=cancel, cancel_on=CLOSED, cancel_state=state)
+    assert called == ["failure"]
+    assert [request.task_callback_type for request in stage.task_callbacks()] == owed
+    assert stage.task_states(run) == {"work": state}
+    assert [row.stopping_until for row in stage.rows(webhook_cancelled_task)] == [None]
+
+
+@pytest.mark.parametrize("how", ENDINGS | PARKINGS)
+def test_a_dag_without_conditions_makes_no_request_of_ours(work, monkeypatch, how):
+    paths, send = [], Client.send
+
+    def record(client, request, **arguments):
+        paths.append(request.url.path.rpartition("/")[2])
+        return send(client, request, **arguments)
+
+    monkeypatch.setattr(Client, "send", record)
+    work((ENDINGS | PARKINGS)[how])
+    assert "state" in paths
+    assert "webhook-cancel" not in paths
+
+
+def test_with_a_server_that_lacks_the_route_the_state_stays_and_teardowns_wait(
+    work, cancel, stage, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "ROUTE", "task-instances/{task_instance_id}/no-such-route")
+    run, called = work(ENDINGS["fails"], cancel, cancel_on=CLOSED)
+    assert (called, stage.task_states(run)) == (["failure"], {"work": "failed"})
+    assert stage.rows(webhook_cancelled_task)[0].stopping_until is not None
