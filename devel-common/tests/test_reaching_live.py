@@ -92,7 +92,10 @@ def test_three_quick_pushes_in_any_order_leave_only_the_newest_alive(live):
             ages[
                 send(live, github.push(f"order-{number}", repository="reaching/web", pushed_at=pushed_at))
             ] = age
-    live.wait_until("a run for each push", lambda: len(live.api.runs("reach_latest")) == len(ages))
+    live.wait_until(
+        "a run for each push, with the start date that Airflow 3.3 needs to list its events",
+        lambda: sum(bool(run["start_date"]) for run in live.api.runs("reach_latest")) == len(ages),
+    )
     runs = {}
     for run in live.api.runs("reach_latest"):
         [event] = live.api.run_events("reach_latest", run["dag_run_id"])

@@ -283,11 +283,12 @@ class LiveAirflow:
         return self.wait_until(f"{start!r} in the log of {dag_file}", lambda: _message(read(), start))
 
     def wait_for_run_of(self, dag_id: str, delivery_id: str) -> str:
-        """Return the id of the run that a delivery starts."""
+        """Return the id of the run that a delivery starts, once it has left ``queued``."""
         read: set[str] = set()
 
         def find() -> str | None:
-            for run_id in {run["dag_run_id"] for run in self.api.runs(dag_id)} - read:
+            # Airflow 3.3 answers 500 for the events of a run that is still queued.
+            for run_id in {run["dag_run_id"] for run in self.api.runs(dag_id) if run["start_date"]} - read:
                 read.add(run_id)
                 events = self.api.run_events(dag_id, run_id)
                 if any(event["extra"].get("delivery_id") == delivery_id for event in events):

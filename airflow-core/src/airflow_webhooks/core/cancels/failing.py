@@ -25,6 +25,8 @@ REASON = "cancelled"
 
 def fail_run(run: DagRun, after_commit: AfterCommit, *, session: Session) -> None:
     run.set_state(DagRunState.FAILED)
+    # The REST API of 3.3 cannot list asset events while one of them has a run without a start date.
+    run.start_date = run.start_date or run.end_date
     session.flush()
     _free_slot(run.dag_id, session)
     dag = run.get_dag()
