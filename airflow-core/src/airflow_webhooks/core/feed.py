@@ -153,7 +153,7 @@ def get_deliveries(ids: Collection[int], *, session: Session) -> list[ListedDeli
 
 
 def recorded_webhooks(*, session: Session) -> list[str]:
-    """Return the webhooks that have a delivery, hopping through the index where DISTINCT would read it all."""
+    """Return the webhooks that have a delivery. This hops through an index that DISTINCT would read."""
     names = [""]
     first = select(_row.webhook).order_by(_row.webhook).limit(1)
     while name := session.scalar(first.where(_row.webhook > names[-1])):

@@ -1,0 +1,83 @@
+"""The pages under Browse: the feed, a delivery, a correlation key's timeline, and the webhooks."""
+
+from __future__ import annotations
+
+from typing import Annotated
+from zoneinfo import ZoneInfo
+
+from airflow._shared.timezones import timezone
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from airflow_webhooks.core.rest.access import ViewerDep
+from airflow_webhooks.core.rest.deliveries import DeliveryFilters, find_deliveries, get_delivery
+from airflow_webhooks.core.rest.effects import effects_of
+from airflow_webhooks.core.rest.parameters import RowId
+from airflow_webhooks.core.rest.webhooks import find_webhooks
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.ui.drawing import draw
+from airflow_webhooks.core.ui.lanes import read_lanes
+from airflow_webhooks.core.ui.links import Links
+from airflow_webhooks.core.ui.rendering import render
+
+router = APIRouter()
+
+
+class FeedFilters(DeliveryFilters):
+    tz: ZoneInfo = ZoneInfo("UTC")
+    """Of ``since`` and ``until``, as a form's time fields carry no offset."""
+
+    def in_own_zone(self) -> FeedFilters:
+        times = {name: time for name in ("since", "until") if (time := getattr(self, name))}
+        zoned = {name: t.replace(tzinfo=t.tzinfo or self.tz).astimezone(self.tz) for name, t in times.items()}
+        return self.model_copy(update=zoned)
+
+    def given(self) -> dict[str, object]:
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"cursor"})
+
+
+@router.get("/")
+def home(request: Request, _: ViewerDep) -> Response:
+    return RedirectResponse(Links(request.scope["root_path"]).page("deliveries"))
+
+
+@router.get("/deliveries")
+def feed(request: Request, filters: Annotated[FeedFilters, Query()], viewer: ViewerDep) -> Response:
+    filters = filters.in_own_zone()
+    return render(
+        request,
+        "feed.html",
+        page=find_deliveries(filters, viewer),
+        filters=filters,
+        filtered=bool(filters.given().keys() - {"tz", "limit"} or filters.cursor),
+        webhooks=viewer.webhooks,
+        any_served=bool(get_settings().names),
+    )
+
+
+@router.get("/deliveries/{inbound_delivery_id}")
+def delivery(request: Request, inbound_delivery_id: RowId, viewer: ViewerDep, dag_id: str = "") -> Response:
+    details = get_delivery(inbound_delivery_id, viewer, dag_id)
+    return render(request, "delivery.html", delivery=details, dag_id=dag_id)
+
+
+@router.get("/timeline")
+def timeline(request: Request, filters: Annotated[FeedFilters, Query()], viewer: ViewerDep) -> Response:
+    page = find_deliveries(filters.in_own_zone(), viewer) if filters.correlation_key else None
+    deliveries = page.deliveries[::-1] if page else []
+    effects = effects_of([delivery.inbound_delivery_id for delivery in deliveries], viewer)
+    return render(
+        request,
+        "timeline.html",
+        filters=filters,
+        deliveries=deliveries,
+        effects=effects,
+        drawing=deliveries and draw(deliveries, effects, read_lanes(effects, viewer), timezone.utcnow()),
+        next_cursor=page and page.next_cursor,
+    )
+
+
+@router.get("/webhooks")
+def webhooks(request: Request, viewer: ViewerDep) -> Response:
+    found = find_webhooks(request, viewer).webhooks
+    return render(request, "webhooks.html", webhooks=found, any_served=bool(get_settings().names))

@@ -1,0 +1,123 @@
+"""
+Laying out a timeline. Nothing here touches the database.
+
+A pull request stays open for days and a cancel takes milliseconds, so the axis keeps the order of moments
+and shrinks long gaps. Positions along it are percentages, and positions down the page are pixels.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from airflow_webhooks.core.rest.deliveries import Delivery
+    from airflow_webhooks.core.rest.effects import Effect
+    from airflow_webhooks.core.ui.lanes import Lane
+
+# The style sheet has the same heights.
+HEAD_HEIGHT, RUN_HEIGHT, TASK_HEIGHT = 108, 48, 32
+CARD_WIDTH = 148
+
+_PIN_SPACING = (CARD_WIDTH + 12, 300)
+_MARGIN = CARD_WIDTH / 2 + 12
+_PIXELS_PER_LOG_SECOND = 60
+_QUIET_PINS = 6  # With more deliveries than this, those that did nothing are left to the list.
+
+
+@dataclass(frozen=True)
+class Row:
+    lane: Lane
+    y: int
+    """Of its middle."""
+    bar: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Mark:
+    effect: Effect
+    x: float
+    y: int
+
+
+@dataclass(frozen=True)
+class Pin:
+    delivery: Delivery
+    x: float
+    marks: list[Mark]
+
+
+@dataclass(frozen=True)
+class Drawing:
+    width: int
+    """The least at which no cards overlap."""
+    height: int
+    rows: list[Row]
+    pins: list[Pin]
+    gaps: list[tuple[float, timedelta]]
+    """Between each two pins: the middle, and the time that passed."""
+    hidden_runs: int
+
+    axis_y = HEAD_HEIGHT - 14
+    card_width = CARD_WIDTH
+
+
+def draw(
+    deliveries: Sequence[Delivery], effects: Sequence[Effect], lanes: Sequence[Lane], now: datetime
+) -> Drawing:
+    """``deliveries`` are oldest first."""
+    acted = {effect.inbound_delivery_id for effect in effects}
+    if len(deliveries) > _QUIET_PINS:
+        deliveries = [d for d in deliveries if d.inbound_delivery_id in acted] or deliveries[-_QUIET_PINS:]
+    spans = {lane: (lane.start, max(lane.end or now, lane.start)) for lane in lanes if lane.start}
+    pinned = _strictly_rising([delivery.received_at for delivery in deliveries])
+    pixels = place_moments(pinned, {*itertools.chain(*spans.values()), *(effect.at for effect in effects)})
+    width = max(pixels.values()) + _MARGIN
+    x_of = {moment: round(100 * x / width, 2) for moment, x in pixels.items()}
+
+    rows, bottom = [], HEAD_HEIGHT
+    for lane in lanes:
+        height = TASK_HEIGHT if lane.task_id else RUN_HEIGHT
+        span = spans.get(lane)
+        rows.append(Row(lane, bottom + height // 2, span and (x_of[span[0]], x_of[span[1]])))
+        bottom += height
+
+    marks = [Mark(effect, x_of[effect.at], row.y) for effect in effects if (row := _row_of(effect, rows))]
+    pins = [
+        Pin(d, x_of[moment], [m for m in marks if m.effect.inbound_delivery_id == d.inbound_delivery_id])
+        for d, moment in zip(deliveries, pinned, strict=True)
+    ]
+    gaps = [((x_of[a] + x_of[b]) / 2, b - a) for a, b in itertools.pairwise(pinned)]
+    hidden = {(e.dag_id, e.run_id) for e in effects} - {(lane.dag_id, lane.run_id) for lane in lanes}
+    return Drawing(math.ceil(width), bottom + 8, rows, pins, gaps, len(hidden))
+
+
+def _row_of(effect: Effect, rows: Sequence[Row]) -> Row | None:
+    """The passes of a loop share a task id and map index, so take the last that had started by then."""
+    place = (effect.dag_id, effect.run_id, effect.task_id, effect.map_index)
+    alike = [r for r in rows if (r.lane.dag_id, r.lane.run_id, r.lane.task_id, r.lane.map_index) == place]
+    begun = [row for row in alike if row.lane.start and row.lane.start <= effect.at]
+    return (begun or alike or [None])[-1]  # type: ignore[list-item]
+
+
+def _strictly_rising(times: Sequence[datetime]) -> list[datetime]:
+    return list(itertools.accumulate(times, lambda before, t: max(t, before + timedelta(microseconds=1))))
+
+
+def place_moments(pinned: Sequence[datetime], others: Collection[datetime]) -> dict[datetime, float]:
+    """Give each moment a pixel, in order, with room for a card at each pinned one."""
+    moments = sorted({*pinned, *others})
+    cuts = [0, *(moments.index(moment) for moment in pinned), len(moments) - 1]
+    pixels = {moments[0]: _MARGIN}
+    for number, (first, last) in enumerate(itertools.pairwise(cuts)):
+        stretch = moments[first : last + 1]
+        steps = [math.log1p((b - a).total_seconds()) for a, b in itertools.pairwise(stretch)]
+        least = _PIN_SPACING[0] if 0 < number < len(pinned) else 0
+        length = min(max(sum(steps) * _PIXELS_PER_LOG_SECOND, least), _PIN_SPACING[1])
+        for moment, so_far in zip(stretch[1:], itertools.accumulate(steps), strict=True):
+            pixels[moment] = pixels[stretch[0]] + length * so_far / sum(steps)
+    return pixels

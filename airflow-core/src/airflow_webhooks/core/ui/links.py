@@ -1,0 +1,50 @@
+"""Addresses of our pages and of Airflow's, under any ``base_url``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from urllib.parse import quote, urlencode
+
+from airflow_webhooks.core.ui.views import BROWSE_ROUTE, URL_PREFIX
+
+
+@dataclass(frozen=True)
+class Links:
+    root: str
+    """The path at which our application is mounted."""
+    in_tab: bool = False
+
+    @property
+    def airflow(self) -> str:
+        return self.root.removesuffix(URL_PREFIX)
+
+    @property
+    def target(self) -> str:
+        """Of links to ``page``. From a tab they open under Browse, whose address Airflow keeps."""
+        return "_top" if self.in_tab else "_self"
+
+    def page(self, path: str, /, **parameters: object) -> str:
+        # Keys and run ids go in the query: Airflow's router would decode them in a path.
+        query = urlencode({name: value for name, value in parameters.items() if value}, quote_via=quote)
+        own = f"{self.root}/{path}?{query}".removesuffix("?")
+        return f"{self.airflow}/plugin/{BROWSE_ROUTE}{own}" if self.in_tab else own
+
+    def dag(self, dag_id: str) -> str:
+        return f"{self.airflow}/dags/{_segment(dag_id)}"
+
+    def run(self, dag_id: str, run_id: str) -> str:
+        return f"{self.dag(dag_id)}/runs/{_segment(run_id)}"
+
+    def task(self, dag_id: str, run_id: str, task_id: str, map_index: int | None = None) -> str:
+        mapped = f"/mapped/{map_index}" if map_index is not None and map_index >= 0 else ""
+        return f"{self.run(dag_id, run_id)}/tasks/{_segment(task_id)}{mapped}"
+
+    def response(self, dag_id: str, run_id: str, task_id: str, map_index: int, region: dict[str, str]) -> str:
+        """Airflow's REST route for answering a Human-in-the-loop request."""
+        run = f"{self.airflow}/api/v2/dags/{_segment(dag_id)}/dagRuns/{_segment(run_id)}"
+        route = f"{run}/taskInstances/{_segment(task_id)}/{map_index}/hitlDetails"
+        return f"{route}?{urlencode(region)}".removesuffix("?")
+
+
+def _segment(name: str) -> str:
+    return quote(name, safe="")

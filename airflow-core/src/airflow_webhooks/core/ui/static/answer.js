@@ -1,0 +1,50 @@
+// Sends an answer to Airflow's own REST route, which checks the user, the options and the params.
+// A browser lets no other site send a PATCH with the user's cookie.
+"use strict";
+
+// Values stay JSON text all the way, since parsing them would round large integers.
+function jsonOf(input) {
+  const { control, param, nullable } = input.dataset;
+  if (control === "boolean") return String(input.checked);
+  if (input.value === "" && nullable) return "null";
+  if (control === "string") return JSON.stringify(input.value);
+  if (input.type === "number") return /^-?\d+$/.test(input.value) ? String(BigInt(input.value)) : String(+input.value);
+  try {
+    JSON.parse(input.value);
+  } catch (error) {
+    throw new Error(`${param} is not JSON: ${error.message}`);
+  }
+  return input.value;
+}
+
+function bodyOf(form) {
+  const options = [...form.querySelectorAll("[data-option]:checked")].map((input) => input.dataset.option);
+  if (options.length === 0) throw new Error("Choose an option.");
+  const params = [...form.querySelectorAll("[data-param]")].map(
+    (input) => `${JSON.stringify(input.dataset.param)}: ${jsonOf(input)}`,
+  );
+  const askedAt = JSON.stringify(form.dataset.askedAt);
+  return `{"chosen_options": [${options}], "params_input": {${params}}, "request_created_at": ${askedAt}}`;
+}
+
+async function causeOf(answer) {
+  const { detail } = await answer.json().catch(() => ({}));
+  if (Array.isArray(detail)) return detail.map((error) => error.msg).join(" ");
+  return typeof detail === "string" ? detail : `Airflow answered ${answer.status} ${answer.statusText}.`;
+}
+
+addEventListener("submit", async (event) => {
+  const form = event.target;
+  event.preventDefault();
+  const fields = form.querySelector("fieldset");
+  fields.disabled = true;
+  try {
+    const headers = { "Content-Type": "application/json" };
+    const answer = await fetch(form.dataset.url, { method: "PATCH", headers, body: bodyOf(form) });
+    if (!answer.ok) throw new Error(await causeOf(answer));
+    location.reload();
+  } catch (error) {
+    form.querySelector(".problem").textContent = error.message;
+    fields.disabled = false;
+  }
+});

@@ -1,0 +1,99 @@
+// Makes a page at home in Airflow's frame: its theme, its time zone and its navigation.
+"use strict";
+
+const framed = window.parent !== window;
+const root = document.documentElement;
+const REFRESH_MS = 3000;
+
+function followTheme() {
+  const airflow = parent.document;
+  root.classList.toggle("dark", airflow.documentElement.classList.contains("dark"));
+  root.classList.toggle("light", !root.classList.contains("dark"));
+  // A deployment can give Airflow its own colours.
+  const colours = parent.getComputedStyle(airflow.documentElement);
+  root.style.setProperty("--page", colours.getPropertyValue("--chakra-colors-bg"));
+  root.style.setProperty("--brand", colours.getPropertyValue("--chakra-colors-brand-solid"));
+}
+
+if (framed) {
+  followTheme();
+  const observer = new MutationObserver(followTheme);
+  observer.observe(parent.document.documentElement, { attributeFilter: ["class"] });
+  addEventListener("pagehide", () => observer.disconnect());
+}
+
+// Airflow keeps the zone that the user chose here.
+const timeZone = JSON.parse(localStorage.getItem("timezone")) ?? Intl.DateTimeFormat().resolvedOptions().timeZone;
+
+function showTimes(within) {
+  // Swedish is written as ISO 8601 is.
+  const format = new Intl.DateTimeFormat("sv", { dateStyle: "short", timeStyle: "medium", timeZone });
+  for (const time of within.querySelectorAll("time")) {
+    time.textContent = format.format(new Date(time.dateTime));
+    time.title = `${timeZone} (${time.dateTime})`;
+  }
+}
+
+function offerOwnZone() {
+  const zone = document.querySelector("input[name=tz]");
+  // Times that are filled in keep the zone that they were given in.
+  if (!zone || zone.form.since.value || zone.form.until.value) return;
+  zone.value = timeZone;
+  for (const label of document.querySelectorAll("[data-zone]")) label.textContent = timeZone;
+}
+
+// While something on the page is still running, show its changes.
+async function refresh(shown) {
+  const main = document.querySelector("main[data-live]");
+  if (!main) return;
+  const answer = document.hidden ? null : await fetch(location.href).catch(() => null);
+  if (answer?.ok) {
+    const fresh = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("main");
+    if (fresh.outerHTML !== shown && getSelection().isCollapsed) {
+      const scrolled = main.querySelector(".canvas")?.scrollLeft;
+      shown = fresh.outerHTML;
+      showTimes(fresh);
+      main.replaceWith(fresh);
+      fresh.querySelector(".canvas")?.scrollTo(scrolled, 0);
+    }
+  }
+  setTimeout(refresh, REFRESH_MS, shown);
+}
+
+addEventListener("DOMContentLoaded", () => {
+  setTimeout(refresh, REFRESH_MS, document.querySelector("main").outerHTML);
+  showTimes(document);
+  offerOwnZone();
+});
+
+// Airflow's frame may not load a new top page, so its router is told the address.
+function openInAirflow(address) {
+  parent.history.pushState({ idx: (parent.history.state?.idx ?? 0) + 1 }, "", address);
+  parent.dispatchEvent(new parent.PopStateEvent("popstate", { state: parent.history.state }));
+}
+
+function copy(button) {
+  // The clipboard API is missing on plain HTTP, which many Airflows are served over.
+  addEventListener("copy", (event) => {
+    event.clipboardData.setData("text/plain", button.dataset.copy);
+    event.preventDefault();
+  }, { once: true });
+  button.textContent = document.execCommand("copy") ? "Copied" : "Not copied";
+  setTimeout(() => (button.textContent = "Copy"), 1500);
+}
+
+addEventListener("click", (event) => {
+  const button = event.target.closest("[data-copy]");
+  if (button) copy(button);
+  const link = event.target.closest("a[target=_top]");
+  if (link && framed && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    event.preventDefault();
+    openInAirflow(link.href);
+  }
+});
+
+// Keep empty filters out of the address.
+addEventListener("formdata", ({ formData }) => {
+  if (!formData.get("since") && !formData.get("until")) formData.delete("tz");
+  for (const [name, value] of [...formData]) if (value === "") formData.delete(name);
+}, true);

@@ -1,0 +1,47 @@
+"""How the pages put deliveries, outcomes and spans of time into words."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from airflow_webhooks.core.rest.deliveries import Delivery
+
+OUTCOMES = {
+    "accepted": "It recorded events, which start runs.",
+    "resumed_wait": "It went to a task that was waiting for it.",
+    "cancel_requested": "It matched a cancel_on, so runs about its correlation key are cancelled.",
+    "early": "Nothing matched it. For a while, a task that starts waiting can still take it.",
+    "dag_paused": "Only paused Dags schedule on it. Unpause them, then have the sender redeliver it.",
+    "no_subscribers": "No Dag schedules on any of its topics.",
+    "expired": "Newer deliveries pushed it out before a task waited for it.",
+}
+
+_NEW_COMMIT = ("synchronize", "synchronized")
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+
+
+class Headline(NamedTuple):
+    action: str | None
+    detail: str | None
+
+
+def headline(delivery: Delivery) -> Headline:
+    """Say what happened in the words of the delivery's fullest kind, which follow the event."""
+    action, *details = [part for part in max(delivery.kinds, key=len, default=[])[1:] if part] or [""]
+    if action in _NEW_COMMIT and (sha := delivery.attributes.get("head_sha")):
+        details = [f"new commit {sha[:7]}"]
+    return Headline(action or None, " / ".join(details) or None)
+
+
+def task_name(task_id: str, map_index: int | None) -> str:
+    return task_id if map_index is None or map_index < 0 else f"{task_id} [{map_index}]"
+
+
+def duration(span: timedelta) -> str:
+    seconds = max(span.total_seconds(), 0)
+    for unit, size in _UNITS:
+        if seconds >= size:
+            return f"{round(seconds / size, 1 if seconds < 10 * size else None):g} {unit}"
+    return f"{seconds * 1000:.0f} ms"
