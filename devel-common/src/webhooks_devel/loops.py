@@ -46,7 +46,8 @@ def looping_dag(
     **arguments: Any,
 ) -> DAG:
     """``work >> gate`` in a loop and then ``after``, unless ``body`` or ``around`` say otherwise."""
-    with DAG("looping", **({"cancel_on": [CLOSED]} | arguments)) as dag:
+    arguments.setdefault("cancel_on", [CLOSED])
+    with DAG("looping", **arguments) as dag:
         group: Any = task_group(group_id="loop", prefix_group_id=False)(body)
         around(group.loop(max_iterations=max_iterations, until=until))
     return dag
