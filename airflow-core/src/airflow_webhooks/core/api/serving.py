@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,6 +23,19 @@ def serve_webhooks(app: ASGIApp) -> ASGIApp:
     return Endpoint(app)
 
 
+def _say_if_not_migrated() -> None:
+    import structlog
+    from airflow.utils.session import create_session
+    from sqlalchemy.exc import SQLAlchemyError
+
+    from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
+
+    # A database that is down must not keep the server from starting.
+    with contextlib.suppress(SQLAlchemyError), create_session(scoped=False) as session:
+        if not is_migrated(session=session):
+            structlog.get_logger(__name__).error(NOT_MIGRATED)
+
+
 def arrange_app(app: FastAPI, apps: str) -> None:
     """Serve the endpoint if ``--apps`` asks for it, and ahead of all other middleware."""
     from airflow.exceptions import AirflowConfigException
@@ -29,6 +43,8 @@ def arrange_app(app: FastAPI, apps: str) -> None:
     from airflow_webhooks.core.settings import get_settings
 
     names = get_settings().names  # A bad setting stops the server here, rather than failing each request.
+    if names:
+        _say_if_not_migrated()
     asked = set(apps.split(",")) if apps else set()
     if asked == {APP_NAME}:
         if not names:

@@ -5,20 +5,53 @@ from __future__ import annotations
 import importlib.util
 import sys
 
-from airflow.cli.cli_config import ActionCommand, Arg, GroupCommand, lazy_load_command
+from airflow.cli.cli_config import (
+    ARG_OUTPUT,
+    ActionCommand,
+    Arg,
+    GroupCommand,
+    lazy_load_command,
+    positive_int,
+)
+
+from airflow_webhooks.core.deliveries.outcomes import Outcome
 
 OTHER_PACKAGE = "airflow-provider-inbound-webhooks"
 
 ARG_NAME = Arg(("name",), help="The webhook's name, as in [webhooks] names")
-ARG_DATA = Arg(
-    ("--data",), required=True, metavar="JSON|@FILE", help="The body, or a file that holds it (@- for stdin)"
+ARG_NAMES = Arg(("names",), nargs="*", metavar="NAME", help="The webhooks to check. Default: all")
+ARG_ANY_NAME = Arg(("name",), nargs="?", help="Only those to this webhook")
+ARG_ID = Arg(
+    ("id",),
+    help="The sender's id for the delivery, or else its record's number. record:7 is always the latter",
 )
+ARG_ID_OR_NAME = Arg(
+    ("id",), metavar="ID|NAME", help="A delivery's id or its record's number; with --data, a webhook's name"
+)
+_DATA_HELP = "The body, or a file that holds it (@- for stdin)"
+ARG_DATA = Arg(("--data",), required=True, metavar="JSON|@FILE", help=_DATA_HELP)
+ARG_DRY_DATA = Arg(("--data",), metavar="JSON|@FILE", help=f"Makes it a dry run. {_DATA_HELP}")
 ARG_EVENT = Arg(("--event",), help="The event's name, such as pull_request, unless the body has it")
 ARG_URL = Arg(("--url",), help="Airflow's address, or the webhook's whole URL. Default: [api] base_url")
 ARG_DELIVERY_ID = Arg(("--delivery-id",), help="The sender's id for the delivery. Default: a new one")
 ARG_HEADER = Arg(
     ("--header",), action="append", metavar="'NAME: VALUE'", help="Another header. May be given repeatedly"
 )
+ARG_DAG_ID = Arg(("--dag-id",), help="Explain for this Dag alone")
+ARG_SOURCE_TYPE = Arg(("--source-type",), help="The sender's protocol, such as github. Default: the name")
+ARG_EXTRA = Arg(("--extra",), metavar="JSON", help="The connection's other options")
+ARG_SECRET_STDIN = Arg(
+    ("--secret-stdin",),
+    action="store_true",
+    help="Read the secret from stdin, for a sender that makes its own",
+)
+ARG_KEY = Arg(("--correlation-key",), metavar="KEY", help="Only those about this, such as my-org/web#42")
+ARG_OUTCOME = Arg(
+    ("--outcome",),
+    choices=[str(outcome) for outcome in Outcome if outcome is not Outcome.DUPLICATE],
+    help="Only those with this outcome",
+)
+ARG_LIMIT = Arg(("--limit",), type=positive_int(allow_zero=False), default=50, help="How many. Default: 50")
 
 
 def _command(name: str, summary: str, *args: Arg) -> ActionCommand:
@@ -30,6 +63,25 @@ def _command(name: str, summary: str, *args: Arg) -> ActionCommand:
 
 
 COMMANDS = (
+    _command(
+        "add",
+        "Create a webhook's connection with a new secret, and print the steps left",
+        *(ARG_NAME, ARG_SOURCE_TYPE, ARG_EXTRA, ARG_SECRET_STDIN, ARG_OUTPUT),
+    ),
+    _command(
+        "check", "Check the set-up, and list what each webhook starts and cancels", ARG_NAMES, ARG_OUTPUT
+    ),
+    _command(
+        "deliveries",
+        "List deliveries, newest first",
+        *(ARG_ANY_NAME, ARG_KEY, ARG_OUTCOME, ARG_LIMIT, ARG_OUTPUT),
+    ),
+    _command(
+        "explain",
+        "Say what a delivery started, resumed and cancelled, or would, and why not more",
+        *(ARG_ID_OR_NAME, ARG_DRY_DATA, ARG_EVENT, ARG_DELIVERY_ID, ARG_HEADER, ARG_DAG_ID, ARG_OUTPUT),
+    ),
+    _command("replay", "Process a stored delivery again, as a redelivery would", ARG_ID),
     _command(
         "send-test",
         "Sign a delivery as the webhook's sender does, send it, and print the answer",

@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from argparse import Namespace
+from datetime import datetime
 
 import httpx
+from airflow._shared.timezones import timezone
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
+from airflow.utils.session import create_session
+from sqlalchemy import select
+from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_webhooks.core.cli.arguments import signed_request, webhook_named, webhook_url
+from airflow_webhooks.core.cli.output import print_findings, say
+from airflow_webhooks.core.explaining.stored import explain_stored
+from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.sources.base import Handshake
+from airflow_webhooks.core.sources.request import MalformedError, Request
+from airflow_webhooks.core.webhooks.reading import read_delivery
+from airflow_webhooks.core.webhooks.webhook import Webhook
+from airflow_webhooks.shared.naming import connection_id
 
 TIMEOUT_SECONDS = 30
+_SHOWN_CHARACTERS = 1000  # A wrong address can answer with a whole page.
 
 
 @providers_configuration_loaded
@@ -19,6 +36,7 @@ def send_test(args: Namespace) -> None:
     request = signed_request(webhook, args)
     url = webhook_url(webhook.name, args.url)
     headers = [(os.fsencode(name), os.fsencode(value)) for name, value in request.headers.items()]
+    sent_at = timezone.utcnow()
     try:
         response = httpx.post(url, content=request.body, headers=headers, timeout=TIMEOUT_SECONDS)
     except httpx.LocalProtocolError:  # Its text quotes the header, which may hold the secret.
@@ -27,6 +45,54 @@ def send_test(args: Namespace) -> None:
         raise SystemExit(
             f"Nothing answered at {url} ({error}). Start the API server, or give its address with --url."
         ) from None
-    print(response.status_code, response.text)
+    say(f"{response.status_code} {response.text[:_SHOWN_CHARACTERS]}")
     if not response.is_success:
-        raise SystemExit(f"{url} did not take the delivery. The API server's log names the cause.")
+        raise SystemExit(f"{url} did not take the delivery. {_advice(response.status_code, webhook.name)}")
+    # With --url, the record can be in a database that this machine has no access to.
+    with contextlib.suppress(SQLAlchemyError, MalformedError):
+        _explain(webhook, request, sent_at)
+
+
+def _advice(status: int, name: str) -> str:
+    if status in (404, 405):  # With no name listed, Airflow's UI has the path, and takes no POST.
+        return (
+            f"That server does not serve {name!r}. Add it to the server's [webhooks] names and restart it, "
+            "or give the right address with --url."
+        )
+    if status == 401:
+        return (
+            f"The server has another secret for {connection_id(name)} than this shell has, or a proxy "
+            f"changed the request. Look for AIRFLOW_CONN_{connection_id(name).upper()} in both "
+            f"environments. A changed secret can take {get_settings().connection_cache_ttl:g} s to reach "
+            "the server."
+        )
+    if status == 503:
+        with contextlib.suppress(SQLAlchemyError), create_session(scoped=False) as session:
+            if not is_migrated(session=session):
+                return NOT_MIGRATED
+        return (
+            f"The server cannot use its database, or the connection {connection_id(name)}. Its log names the "
+            f"cause, as does `airflow webhooks check {name}` in its environment."
+        )
+    if 300 <= status < 400:
+        return "Senders follow no redirect. Give the final address with --url, and at the sender."
+    return {
+        400: "Mend the body or the event, as the answer says.",
+        413: "Raise max_body_bytes, or the proxy's limit.",
+        429: "Wait a minute, or raise [webhooks] rate_limit_per_minute.",
+    }.get(status, "See the logs of the API server, and of any proxy in front of it.")
+
+
+def _explain(webhook: Webhook, request: Request, sent_at: datetime) -> None:
+    delivery = read_delivery(webhook, request, sent_at)
+    if isinstance(delivery, Handshake):
+        return
+    row = inbound_delivery.c
+    query = select(row.id).where(row.webhook == webhook.name, row.repeat_key == delivery.repeat_key)
+    if delivery.repeat_key is None:
+        query = query.where(row.event == delivery.description.event, row.received_at >= sent_at)
+    with create_session(scoped=False) as session:
+        if record_id := session.scalar(query.order_by(row.id).limit(1)):
+            print_findings(explain_stored(record_id, session=session))
+            say()
+            say(f"To see how it goes on, run `airflow webhooks explain record:{record_id}`.")

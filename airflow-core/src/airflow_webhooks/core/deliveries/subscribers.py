@@ -35,6 +35,11 @@ class Subscriber:
     obstacle: str | None
     """Why the Dag gets no events now: ``dag_has_team`` or ``dag_paused``."""
 
+    @property
+    def obstacle_to_topics(self) -> str | None:
+        """A topic's events have no partition key. A partitioned Dag takes an asset route."""
+        return self.obstacle or ("partition_key_missing" if self.partitioned else None)
+
 
 def _subscribers_where(chosen: Any) -> CompoundSelect[Any]:
     direct: Any = DagScheduleAssetReference.__table__

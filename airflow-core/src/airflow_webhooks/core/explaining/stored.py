@@ -6,26 +6,71 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import select
 
-from airflow_webhooks.core.deliveries.outcomes import Actions
+from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.deliveries.records import Record
+from airflow_webhooks.core.explaining.case import MANY, Case, first_few
+from airflow_webhooks.core.explaining.conditions import explain_conditions
 from airflow_webhooks.core.explaining.findings import Finding
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.explaining.requests import explain_request
+from airflow_webhooks.core.explaining.starts import explain_starts
+from airflow_webhooks.core.feed import ListedDelivery, get_deliveries
+from airflow_webhooks.core.models.cancels import webhook_cancel_request
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 
-def explain_stored(inbound_delivery_id: int, *, session: Session) -> list[Finding]:
-    """Return what a delivery did and nearly did, or nothing if it has no record."""
-    row = inbound_delivery.c
-    actions = Actions(**session.scalar(select(row.actions).where(row.id == inbound_delivery_id)) or {})
+def explain_stored(inbound_delivery_id: int, *, dag_id: str | None = None, session: Session) -> list[Finding]:
+    """Return what a delivery did and nearly did, to every Dag or to one. Without a record, nothing."""
+    if not (found := get_deliveries([inbound_delivery_id], session=session)):
+        return []
+    (listed,) = found
+    record = Record(listed.id, listed.received_at, listed.retain_until, listed.outcome, listed.actions)
+    case = Case(
+        webhook=listed.webhook,
+        about=listed.description,
+        place=record.place(listed.description),
+        actions=listed.actions,
+        dry=False,
+        how_to_repeat=_how_to_repeat(listed),
+        only_dag=dag_id,
+        session=session,
+    )
+    return [*explain_starts(case, {}), *_duplicates(listed), *_cancels(case)]
+
+
+def _how_to_repeat(delivery: ListedDelivery) -> str:
+    if delivery.outcome.is_final:
+        return "As this delivery has acted, a repeat of it is a duplicate: it takes a new event."
+    if delivery.payload_form:
+        return f"To process the delivery again, run `airflow webhooks replay record:{delivery.id}`."
+    return "To process the delivery again, redeliver it at the sender: its payload is not stored."
+
+
+def _duplicates(delivery: ListedDelivery) -> list[Finding]:
+    if delivery.copies == 1 or not delivery.outcome.is_final:
+        return []
+    message = (
+        f"It came {delivery.copies:,} times. Once it had acted, each copy was a duplicate and did nothing."
+    )
+    return [Finding("start", False, "duplicate", message)]
+
+
+def _cancels(case: Case) -> list[Finding]:
+    column = webhook_cancel_request.c
+    query = select(webhook_cancel_request).where(column.inbound_delivery_id == case.place.inbound_delivery_id)
+    rows = {row.dag_id: row for row in case.session.execute(query)}
+    requests = {dag_id: Request.from_row(row) for dag_id, row in rows.items()}
+    dag_ids = sorted(filter(case.asks_about, {entry["dag_id"] for entry in case.actions.cancel_requests}))
+
+    def explain(dag_id: str) -> list[Finding]:
+        if row := rows.get(dag_id):
+            return explain_request(case, requests[dag_id], row.finished_at, row.error)
+        message = "It made a cancel request, which was cleaned up or deleted with the Dag."
+        return [Finding("cancel", False, "request_gone", message, dag_id)]
+
+    targets = {dag_id: requests[dag_id].targets if dag_id in requests else None for dag_id in dag_ids}
     return [
-        *(
-            Finding("start", True, "started", f"It recorded an event on {event['topic']!r}.", dag_id)
-            for event in actions.asset_events
-            for dag_id in event["dag_ids"]
-        ),
-        *(
-            Finding("cancel", True, "requested", "It made a cancel request.", request["dag_id"])
-            for request in actions.cancel_requests
-        ),
+        *first_few(dag_ids, explain, "cancel", "Dags that got a cancel request", limit=MANY, happened=True),
+        *explain_conditions(case, targets),
     ]

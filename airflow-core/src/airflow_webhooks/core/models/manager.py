@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow.utils.db_manager import BaseDBManager
+from sqlalchemy import column, inspect, select, table
 
 from airflow_webhooks.core import models
 from airflow_webhooks.core.models.base import VERSION_TABLE
@@ -24,6 +25,13 @@ class WebhooksDBManager(BaseDBManager):
     alembic_file = str(_MIGRATIONS / "alembic.ini")
     version_table_name = VERSION_TABLE
     supports_table_dropping = True
+
+    def get_current_revision(self) -> str | None:
+        # Alembic would log two lines each time, and until the migration a scheduler asks every second.
+        connection = self.session.connection()
+        if not inspect(connection).has_table(VERSION_TABLE):
+            return None
+        return connection.scalar(select(column("version_num")).select_from(table(VERSION_TABLE)))
 
 
 _migrated = False

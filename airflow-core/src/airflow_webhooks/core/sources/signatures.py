@@ -39,7 +39,9 @@ def required_header(request: Request, *names: str) -> str:
 def require_match(expected: str, offered: Iterable[str]) -> None:
     """Compare in constant time."""
     if not any(hmac.compare_digest(_as_bytes(expected), _as_bytes(one)) for one in offered):
-        raise NotVerifiedError("The signature or token does not fit the connection's secret.")
+        raise NotVerifiedError(
+            "The signature or token does not fit the connection's secret. Set the same one at the sender."
+        )
 
 
 def require_fresh(timestamp: str, *, may_be_ahead: bool = False) -> None:

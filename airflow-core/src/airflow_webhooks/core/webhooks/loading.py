@@ -32,7 +32,7 @@ def load_webhook(name: str) -> Webhook:
         raise errors.NotListedError(
             f"The webhook {name!r} is not served. Add it to [webhooks] names, and restart Airflow."
         )
-    connection = _find_connection(name)
+    connection = find_connection(name)
     if connection.conn_type != CONNECTION_TYPE:
         raise errors.WrongConnectionTypeError(
             f"The connection {connection_id(name)} has the type {connection.conn_type!r}. "
@@ -49,7 +49,7 @@ def load_webhook(name: str) -> Webhook:
     return build_webhook(name, connection.password, extra)
 
 
-def _find_connection(name: str) -> Connection:
+def find_connection(name: str) -> Connection:
     # Airflow's own lookup reports a backend that is down as a missing connection, and it would commit and
     # close the session that the scheduler or the Dag processor has open on this thread.
     from airflow.configuration import ensure_secrets_loaded

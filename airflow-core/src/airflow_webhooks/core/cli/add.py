@@ -1,0 +1,112 @@
+"""``airflow webhooks add``."""
+
+from __future__ import annotations
+
+import base64
+import json
+import secrets
+import sys
+from argparse import Namespace
+from typing import Any
+
+from airflow.models import Connection
+from airflow.utils.providers_configuration_loader import providers_configuration_loaded
+
+from airflow_webhooks.core.cancels.doubts import nearest
+from airflow_webhooks.core.cli.arguments import webhook_url
+from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data
+from airflow_webhooks.core.cli.running import audited, database
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.sources.registry import source_names
+from airflow_webhooks.core.webhooks.connection_type import CONNECTION_TYPE
+from airflow_webhooks.core.webhooks.errors import BadOptionError, NoConnectionError, WebhookError
+from airflow_webhooks.core.webhooks.loading import build_webhook, find_connection
+from airflow_webhooks.shared.naming import check_webhook_name, connection_id
+
+_SENDER_MAKES_SECRET = ("slack", "stripe", "dbt_cloud", "standard_webhooks")
+
+
+@audited
+@providers_configuration_loaded
+def add(args: Namespace) -> None:
+    try:
+        name = check_webhook_name(args.name)
+    except ValueError as error:
+        raise SystemExit(str(error)) from None
+    extra = _extra(name, args)
+    source_type = extra["source_type"]
+    secret = sys.stdin.readline().strip() if args.secret_stdin else _new_secret(source_type)
+    with database() as session:
+        steps = _steps_left(name, source_type, is_generated=not args.secret_stdin)
+        url = webhook_url(name)
+        _refuse_if_unfit(name, secret, extra)
+        session.add(
+            Connection(connection_id(name), CONNECTION_TYPE, password=secret, extra=json.dumps(extra))
+        )
+    shown = None if args.secret_stdin else secret
+    if args.output in FOR_PROGRAMS:
+        print_data({"name": name, "source_type": source_type, "url": url, "secret": shown}, args.output)
+        return
+    print(f"Created the connection {connection_id(name)}, for the source {source_type}.\n")
+    print(f"  URL     {url}")
+    if shown:
+        print(f"  Secret  {shown}\n\nThe secret is shown only now.")
+    print("\nSteps left:")
+    for number, step in enumerate(steps, 1):
+        print(f"  {number}. {step}")
+
+
+def _extra(name: str, args: Namespace) -> dict[str, Any]:
+    try:
+        extra = json.loads(args.extra or "{}")
+    except ValueError:
+        extra = None
+    if not isinstance(extra, dict):
+        raise SystemExit("""--extra must be a JSON object, such as '{"event_field": "type"}'.""")
+    source_type, known = str(args.source_type or extra.get("source_type") or name), source_names()
+    if source_type not in known:
+        hint = nearest(source_type, known, otherwise="")
+        raise SystemExit(f"There is no source {source_type!r}.{hint} Give --source-type: {', '.join(known)}.")
+    return extra | {"source_type": source_type}
+
+
+def _new_secret(source_type: str) -> str:
+    if source_type == "standard_webhooks":
+        return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
+    return secrets.token_hex(32)
+
+
+def _refuse_if_unfit(name: str, secret: str, extra: dict[str, Any]) -> None:
+    try:
+        build_webhook(name, secret, extra)
+        find_connection(name)
+    except NoConnectionError:
+        return
+    except WebhookError as error:
+        hint = " Give options as JSON, with --extra." if isinstance(error, BadOptionError) else ""
+        raise SystemExit(f"Nothing was created. {error}{hint}") from None
+    raise SystemExit(
+        f"The connection {connection_id(name)} exists, and is unchanged. Run `airflow webhooks check "
+        f"{name}`, or to start over, `airflow connections delete {connection_id(name)}`."
+    )
+
+
+def _steps_left(name: str, source_type: str, *, is_generated: bool) -> list[str]:
+    served, steps = get_settings().names, []
+    if name not in served:
+        names = ",".join((*served, name))
+        steps.append(
+            f"Set `names = {names}` under [webhooks] in airflow.cfg, or AIRFLOW__WEBHOOKS__NAMES={names}, "
+            "on every Airflow component, and restart Airflow."
+        )
+    address = "the URL, with the address at which the sender can reach it"
+    if not is_generated:
+        steps.append(f"At the sender, enter {address}.")
+    elif source_type in _SENDER_MAKES_SECRET:
+        steps.append(
+            f"At the sender, enter {address}. If it makes its own secret, as such senders mostly do, put "
+            f"that in place of this one: in Airflow's UI, under Admin, Connections, {connection_id(name)}."
+        )
+    else:
+        steps.append(f"At the sender, enter the secret and {address}.")
+    return [*steps, f"Run `airflow webhooks check {name}`."]

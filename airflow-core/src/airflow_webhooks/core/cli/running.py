@@ -1,0 +1,65 @@
+"""What the commands that use the database share."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from airflow.exceptions import AirflowConfigException
+from airflow.utils.cli import action_cli
+from airflow.utils.session import create_session
+from sqlalchemy import select
+from sqlalchemy.exc import OperationalError
+
+from airflow_webhooks.core.cli.output import as_text
+from airflow_webhooks.core.deliveries.transactions import NotRecordedError
+from airflow_webhooks.core.feed import ListedDelivery, get_deliveries
+from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.sources.payloads import safe_text
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+_RECORD = re.compile(r"(?P<explicit>record:)?(?P<id>[0-9]{1,18})")
+_SHARING_AN_ID = 10
+
+
+def audited(command: Callable[..., None]) -> Any:
+    """Have Airflow's audit log say who ran it, as ``cli_webhooks_<command>``."""
+    command.__name__ = f"webhooks_{command.__name__}"
+    return action_cli(command, check_db=False)
+
+
+@contextlib.contextmanager
+def database(*, needs_tables: bool = True) -> Iterator[Session]:
+    """Give a session, and end the command with the cause if the database or the settings are unfit."""
+    try:
+        with create_session(scoped=False) as session:
+            if needs_tables and not is_migrated(session=session):
+                raise SystemExit(NOT_MIGRATED)
+            yield session
+    except OperationalError as error:
+        cause = str(error.orig).strip().partition("\n")[0]
+        raise SystemExit(f"The database failed: {cause}. Try `airflow db check`.") from None
+    except (AirflowConfigException, NotRecordedError) as error:
+        raise SystemExit(str(error)) from None
+
+
+def deliveries_with_id(typed: str, *, session: Session) -> list[ListedDelivery]:
+    """Take a sender's id, which several deliveries can share, and failing that a record's number."""
+    typed, row = safe_text(typed.strip()), inbound_delivery.c
+    number = _RECORD.fullmatch(typed)
+    if not (number and number["explicit"]):
+        query = select(row.id).where(row.delivery_id == typed).order_by(row.id.desc()).limit(_SHARING_AN_ID)
+        if ids := session.scalars(query).all():
+            return get_deliveries(ids, session=session)
+    if number and (found := get_deliveries([int(number["id"])], session=session)):
+        return found
+    raise SystemExit(
+        f"No delivery has the id {as_text(typed)}. `airflow webhooks deliveries` lists those that were "
+        "recorded. One that was refused, or cleaned up, has no record: the sender shows the status that it "
+        "got, and the API server's log the cause."
+    )

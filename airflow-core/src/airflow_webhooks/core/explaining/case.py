@@ -1,0 +1,115 @@
+"""The delivery that is being explained, and the wording that every kind of finding shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+from airflow_webhooks.core.cancels.doubts import nearest
+from airflow_webhooks.core.explaining.findings import Finding, Kind
+from airflow_webhooks.core.scheduler.health import scheduler_is_alive
+from airflow_webhooks.shared.naming import offered_topics
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.order import Place
+    from airflow_webhooks.core.deliveries.outcomes import Actions
+    from airflow_webhooks.core.sources.description import Description
+    from airflow_webhooks.shared.matching import Miss, Pattern
+
+_T = TypeVar("_T")
+
+FEW = 10
+MANY = 50
+"""Of the Dags or waits that a delivery acted on."""
+
+TODAY = " (Judged by the Dag as it is today.)"
+
+
+@dataclass(frozen=True)
+class Case:
+    webhook: str
+    about: Description
+    place: Place
+    actions: Actions
+    """As recorded, or as planned."""
+    dry: bool
+    how_to_repeat: str
+    """A sentence on having this delivery processed again, once an obstacle is gone."""
+    only_dag: str | None
+    session: Session
+
+    @cached_property
+    def topics(self) -> list[str]:
+        about = self.about
+        return offered_topics(self.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
+
+    @cached_property
+    def scheduler_is_alive(self) -> bool:
+        return scheduler_is_alive(session=self.session)
+
+    @property
+    def today(self) -> str:
+        """What ends a finding that no record backs: Dags are stored as they are now, not as they were."""
+        return "" if self.dry else TODAY
+
+    def tense(self, would: str, did: str) -> str:
+        return would if self.dry else did
+
+    def asks_about(self, dag_id: str) -> bool:
+        return self.only_dag in (None, dag_id)
+
+    def misses(self, pattern: Pattern) -> list[Miss]:
+        return pattern.misses(self.about.event, self.about.attributes, self.about.caseless_attributes)
+
+    def describe_misses(self, misses: Sequence[Miss]) -> str:
+        # Another event has other attributes, so their differences would only be noise.
+        shown = misses[:1] if misses[0].attribute == "event" else misses
+        return " ".join(map(self._describe_miss, shown))
+
+    def _describe_miss(self, miss: Miss) -> str:
+        wants = f"It wants {miss.attribute} to be {listed(map(repr, miss.wanted), 'or')}"
+        if not miss.found:
+            hint = nearest(miss.attribute, self.about.attributes, otherwise="")
+            return f"{wants}, and the delivery has no attribute {miss.attribute!r}.{hint}"
+        hint = " Letter case counts." if _is_in_case_only(miss) else ""
+        return f"{wants}, and the delivery has {listed(map(repr, miss.found))}.{hint}"
+
+
+def distance(misses: Sequence[Miss]) -> tuple[bool, int, int]:
+    """Order patterns that a delivery misses, the nearest first."""
+    other_event = any(miss.attribute == "event" and not _is_in_case_only(miss) for miss in misses)
+    slips = sum(not miss.found or _is_in_case_only(miss) for miss in misses)
+    return other_event, len(misses), -slips
+
+
+def _is_in_case_only(miss: Miss) -> bool:
+    return not set(map(str.lower, miss.wanted)).isdisjoint(map(str.lower, miss.found))
+
+
+def listed(words: Iterable[str], conjunction: str = "and") -> str:
+    *others, last = words
+    if len(others) >= FEW:
+        others, last = others[:FEW], f"{len(others) + 1 - FEW:,} more"
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def first_few(
+    items: Sequence[_T],
+    explain: Callable[[_T], Iterable[Finding]],
+    kind: Kind,
+    what: str,
+    *,
+    limit: int = FEW,
+    happened: bool = False,
+    dag_id: str | None = None,
+    run_id: str | None = None,
+) -> list[Finding]:
+    """Explain the first items, and count the rest. So cost and output stay small however many there are."""
+    findings = [finding for item in items[:limit] for finding in explain(item)]
+    if rest := len(items[limit:]):
+        findings.append(Finding(kind, happened, "more", f"{what}: {rest:,} more.", dag_id, run_id))
+    return findings

@@ -1,0 +1,103 @@
+"""Explaining what a delivery would do if it came now."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from sqlalchemy import select
+
+from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
+from airflow_webhooks.core.deliveries.plans import Plan, plan_delivery
+from airflow_webhooks.core.deliveries.records import Record
+from airflow_webhooks.core.explaining.case import MANY, Case, first_few
+from airflow_webhooks.core.explaining.conditions import explain_conditions
+from airflow_webhooks.core.explaining.findings import Finding
+from airflow_webhooks.core.explaining.requests import explain_request
+from airflow_webhooks.core.explaining.starts import explain_starts
+from airflow_webhooks.core.models.cancels import RequestState
+from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.settings import get_settings
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.delivery import Delivery
+
+_NEXT_ID = 2**63 - 1  # Comes after every record, as a new one would.
+
+
+@dataclass(frozen=True)
+class Prediction:
+    outcome: Outcome
+    findings: list[Finding]
+
+
+def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: Session) -> Prediction:
+    earlier = record_of_copy(delivery, session=session)
+    if earlier and earlier.outcome.is_final:
+        message = (
+            "It repeats a delivery that has already acted, so it would do nothing. See what that one did "
+            f"with `airflow webhooks explain record:{earlier.id}`. To act again, it needs another id and "
+            "another body."
+        )
+        return Prediction(Outcome.DUPLICATE, [Finding("start", False, "duplicate", message)])
+    retain_until = delivery.received_at + timedelta(seconds=get_settings().delivery_retention)
+    record = earlier or Record(
+        _NEXT_ID, delivery.received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions()
+    )
+    plan = plan_delivery(delivery, record.actions, session=session)
+    case = Case(
+        webhook=delivery.webhook,
+        about=delivery.description,
+        place=record.place(delivery.description),
+        actions=plan.actions,
+        dry=True,
+        how_to_repeat="",
+        only_dag=dag_id,
+        session=session,
+    )
+    cancels = _cancels(case, plan)
+    freed = Counter(str(finding.dag_id) for finding in cancels if finding.reason == "run_cancelled")
+    return Prediction(plan.outcome, [*explain_starts(case, freed), *cancels])
+
+
+def record_of_copy(delivery: Delivery, *, session: Session) -> Record | None:
+    row = inbound_delivery.c
+    query = select(row.id, row.received_at, row.retain_until, row.outcome, row.actions).where(
+        row.webhook == delivery.webhook, row.repeat_key == delivery.repeat_key
+    )
+    if not delivery.repeat_key or not (found := session.execute(query).first()):
+        return None
+    return Record(
+        found.id, found.received_at, found.retain_until, Outcome(found.outcome), Actions(**found.actions)
+    )
+
+
+def _cancels(case: Case, plan: Plan) -> list[Finding]:
+    dag_ids = sorted(filter(case.asks_about, {entry["dag_id"] for entry in plan.actions.cancel_requests}))
+
+    def explain(dag_id: str) -> list[Finding]:
+        if dag_id not in plan.new_cancels or not case.about.correlation_key:
+            message = "An earlier copy of this delivery made its cancel request, and nothing happens twice."
+            return [Finding("cancel", False, "duplicate", message, dag_id)]
+        request = Request(
+            id=_NEXT_ID,
+            dag_id=dag_id,
+            webhook=case.webhook,
+            delivery_id=case.about.delivery_id,
+            key=case.about.correlation_key,
+            place=case.place,
+            targets=plan.new_cancels[dag_id],
+            state=RequestState.PENDING,
+            created_at=case.place.received_at,
+        )
+        return explain_request(case, request)
+
+    return [
+        *first_few(dag_ids, explain, "cancel", "Dags that would get a request", limit=MANY, happened=True),
+        *explain_conditions(case, {dag_id: plan.new_cancels.get(dag_id) for dag_id in dag_ids}),
+    ]

@@ -1,0 +1,82 @@
+"""The topics that Dags schedule on, and how near each comes to one that a delivery offers."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from airflow.models.asset import (
+    AssetModel,
+    DagScheduleAssetNameReference,
+    DagScheduleAssetReference,
+    DagScheduleAssetUriReference,
+)
+from sqlalchemy import false, func, or_, select
+
+from airflow_webhooks.core.explaining.case import listed
+from airflow_webhooks.shared.naming import TOPIC_GROUP
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+
+def subscriptions(webhooks: Collection[str], *, session: Session) -> dict[str, list[str]]:
+    """Return the Dags, live or not, of every ``WebhookTopic`` and of plain assets under these webhooks."""
+
+    def under_webhooks(name: Any) -> Any:
+        return or_(false(), *(func.lower(name).startswith(f"{w}/", autoescape=True) for w in webhooks))
+
+    direct, by_name, by_uri = (
+        DagScheduleAssetReference,
+        DagScheduleAssetNameReference,
+        DagScheduleAssetUriReference,
+    )
+    queries = (
+        select(AssetModel.name, direct.dag_id)
+        .join(direct, direct.asset_id == AssetModel.id)
+        .where((AssetModel.group == TOPIC_GROUP) | under_webhooks(AssetModel.name)),
+        select(by_name.name, by_name.dag_id).where(under_webhooks(by_name.name)),
+        select(by_uri.uri, by_uri.dag_id).where(under_webhooks(by_uri.uri)),
+    )
+    found = defaultdict(list)
+    for topic, dag_id in sorted({tuple(row) for query in queries for row in session.execute(query)}):
+        found[topic].append(dag_id)
+    return found
+
+
+class Nearness(NamedTuple):
+    """Compares as a tuple, and the smaller is the nearer."""
+
+    differing: int
+    """Segments that differ in more than letter case."""
+    unequal: int
+    topic: str
+    offered: str
+
+
+def nearness(topic: str, offered: Sequence[str]) -> Nearness:
+    """Of equally near topics, take the one offered first, which is the most exact."""
+
+    def compare(other: str) -> Nearness:
+        pairs = _unequal_segments(topic, other)
+        return Nearness(sum(a.lower() != b.lower() for a, b in pairs), len(pairs), topic, other)
+
+    return min(
+        map(compare, offered), key=lambda near: (near.differing, near.unequal, -near.offered.count("/"))
+    )
+
+
+def _unequal_segments(topic: str, other: str) -> list[tuple[str, str]]:
+    pairs = itertools.zip_longest(topic.split("/"), other.split("/"), fillvalue="")
+    return [(a, b) for a, b in pairs if a != b]
+
+
+def describe_nearness(near: Nearness) -> str:
+    text = f"The Dag schedules on {near.topic!r}. The nearest topic of this delivery is {near.offered!r}"
+    if not near.differing:
+        return f"{text}, which differs only in letter case. Spell it so in the Dag."
+    pairs = _unequal_segments(near.topic, near.offered)
+    differences = (f"{repr(b) if b else 'nothing'} for {repr(a) if a else 'nothing'}" for a, b in pairs)
+    return f"{text}, which has {listed(differences)}."

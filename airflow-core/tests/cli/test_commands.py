@@ -1,0 +1,203 @@
+import io
+import json
+
+import pytest
+import yaml
+from airflow.models import Connection, DagModel
+from airflow.models.asset import AssetEvent
+from airflow.sdk import Asset, PartitionedAssetTimetable, WebhookMatch, WebhookTopic
+from sqlalchemy import select, update
+
+from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.sources.registry import BUILT_IN
+from airflow_webhooks.core.webhooks.loading import load_webhook
+from airflow_webhooks.shared import seams
+from webhooks_devel.commands import airflow
+from webhooks_devel.components import beside
+from webhooks_devel.dags import LABELED, PUSHED, preview
+from webhooks_devel.github import pull_request
+
+
+@pytest.fixture
+def webhooks(session):
+    def run(*arguments):
+        with beside(session):
+            return airflow("webhooks", *arguments)
+
+    return run
+
+
+@pytest.fixture
+def github(webhooks):
+    assert webhooks("add", "github").failure == ""
+
+
+def labeled(number=7, label="preview", **fields):
+    return pull_request("labeled", number, label=label, **fields)
+
+
+def test_add_prints_the_secret_that_the_webhook_then_has(webhooks, settings, stage):
+    out = webhooks("add", "ci", "--source-type", "gitea").out
+    assert "AIRFLOW__WEBHOOKS__NAMES=github,ci" in out
+    assert "http://localhost:8080/webhooks/ci" in out
+    settings(names="ci")
+    webhook = load_webhook("ci")
+    assert (webhook.source_type, out.count(webhook.secrets[0])) == ("gitea", 1)
+    assert "exists, and is unchanged" in webhooks("add", "ci", "--source-type", "github").failure
+    assert load_webhook("ci").secrets == webhook.secrets
+    entries = stage.audit_log("cli_webhooks_add")
+    assert entries
+    assert not any(webhook.secrets[0] in entry.extra for entry in entries)
+
+
+def test_add_makes_a_usable_secret_for_every_source(webhooks, settings):
+    settings(names=",".join(BUILT_IN))
+    extra = json.dumps({"event_field": "type", "signature_header": "X-Signature", "token_header": "X-Token"})
+    made = [webhooks("add", name, "--extra", extra, "-o", "json").json() for name in BUILT_IN]
+    assert [(one["secret"],) for one in made] == [load_webhook(name).secrets for name in BUILT_IN]
+    assert len({one["secret"] for one in made}) == len(BUILT_IN)
+
+
+def test_add_takes_a_senders_own_secret_and_does_not_print_it(webhooks, settings, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(" from-slack\r\n"))
+    assert "from-slack" not in webhooks("add", "slack", "--secret-stdin").out
+    settings(names="slack")
+    assert load_webhook("slack").secrets == ("from-slack",)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["GitHub"], "lower-case"),
+        (["githb"], "Did you mean 'github'? Give --source-type"),
+        (["orders", "--source-type", "hmac_json"], "with --extra"),
+        (["github", "--extra", "[]"], "must be a JSON object"),
+    ],
+)
+def test_add_creates_nothing_that_could_not_work(arguments, cause, webhooks, session):
+    assert cause in webhooks("add", *arguments).failure
+    assert session.scalars(select(Connection)).all() == []
+
+
+def test_check_lists_what_a_webhook_starts_and_cancels(github, webhooks, sync_dags, scheduler):
+    sync_dags(preview(deploy={"cancel_on": PUSHED}), preview("off", is_paused_upon_creation=True))
+    result = webhooks("check")
+    assert result.failure == ""
+    for line in (
+        f"ok       preview: Starts on {LABELED.name}.",
+        "ok       preview: Cancels the Dag on pull_request, if action is closed.",
+        "ok       preview: Cancels the task 'deploy' on pull_request, if action is synchronize.",
+        f"warning  off: {LABELED.name} does not start it. The Dag is paused.",
+    ):
+        assert line in result.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"schedule": WebhookTopic("githb/*/push")}, "'githb' is not in [webhooks] names. Did you mean"),
+        ({"schedule": Asset("jira/OPS/jira:issue_created")}, "Did you mean 'issue_created'?"),
+        ({"schedule": PartitionedAssetTimetable(assets=LABELED)}, "The Dag is partitioned"),
+        ({"cancel_on": WebhookMatch("jira", events=["jira:issue_updated"])}, "mean 'issue_updated'?"),
+        ({"cancel_on": WebhookMatch("github", match={"acton": "closed"})}, "Did you mean 'action'?"),
+    ],
+)
+def test_check_fails_on_what_can_never_work(
+    arguments, cause, github, webhooks, settings, sync_dags, scheduler
+):
+    settings(names="github,jira")
+    webhooks("add", "jira")
+    sync_dags(preview(**arguments))
+    result = webhooks("check", "-o", "json")
+    (problem,) = [r for r in result.json() if r["level"] == "problem" and r["dag_id"] == "preview"]
+    assert (cause in problem["message"], "problem" in result.failure) == (True, True)
+
+
+def test_check_fails_on_a_broken_seam_an_idle_option_no_scheduler_and_a_bad_setting(
+    webhooks, monkeypatch, settings
+):
+    webhooks("add", "github", "--extra", '{"event_field": "type"}')
+    monkeypatch.setattr(seams.declared()[0], "problem", "It could not attach.")
+    result = webhooks("check")
+    assert result.failure == "Found 3 problems."
+    for cause in ("It could not attach.", "'event_field' means nothing", "No scheduler is running"):
+        assert cause in result.out
+    settings(max_body_bytes="lots")
+    assert "[webhooks] max_body_bytes = lots" in webhooks("check").failure
+
+
+def test_deliveries_are_listed_newest_first_and_filtered(webhooks, sync_dags, stage):
+    sync_dags(preview())
+    for delivery_id, payload in {"a": labeled(7), "b": labeled(8), "c": pull_request("closed", 7)}.items():
+        stage.send(payload, delivery_id=delivery_id)
+
+    def ids(*arguments):
+        return [
+            row["delivery_id"] for row in yaml.safe_load(webhooks("deliveries", *arguments, "-o", "yaml").out)
+        ]
+
+    assert ids() == ids("github") == ["c", "b", "a"]
+    assert ids("--correlation-key", "My-Org/web#7") == ["c", "a"]
+    assert ids("--outcome", "accepted", "--limit", 1) == ["b"]
+    assert "Did you mean 'github'?" in webhooks("deliveries", "githb").failure
+
+
+def test_explain_takes_the_senders_id_before_a_records_number(webhooks, stage):
+    first = stage.send(labeled(1), delivery_id="a").inbound_delivery_id
+    second = stage.send(labeled(2), delivery_id=str(first)).inbound_delivery_id
+
+    def key(typed):
+        return webhooks("explain", typed, "-o", "json").json()[0]["correlation_key"][-1]
+
+    assert [key(typed) for typed in (" a ", first, second, f"record:{first}")] == ["1", "2", "2", "1"]
+    assert "`airflow webhooks deliveries`" in webhooks("explain", "9" * 30).failure
+    assert "with --data" in webhooks("explain", "github").failure
+    assert "There is no Dag 'typo'" in webhooks("explain", "a", "--dag-id", "typo").failure
+
+
+def test_a_dry_run_writes_nothing(github, webhooks, sync_dags, scheduler, statements):
+    sync_dags(preview())
+    dry_run = ("explain", "github", "--event", "pull_request", "--data")
+    with statements() as sql:
+        out = webhooks(*dry_run, json.dumps(labeled())).out
+    assert "yes preview\n      It would start a run" in out
+    assert sql.matching("^(?!SELECT)") == []
+    assert "It would get a 400" in webhooks(*dry_run, "{").failure
+
+
+@pytest.mark.parametrize("output", ["table", "plain", "json", "yaml"])
+def test_a_senders_text_stays_text(output, webhooks, sync_dags, stage, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")
+    markup, controls = "<img src=x onerror=alert(1)>[red]:smile:[/b]", "\x1b[2J\x9b\u202e\r"
+    sync_dags(preview(cancel_on=WebhookMatch("github", match={"label": "x"})))
+    payload = labeled(label=markup + controls, repository=f"[b]o:smile:[/i]{controls}r")
+    record = stage.send(payload, delivery_id="[/]").inbound_delivery_id
+    explained, listed = (
+        webhooks("explain", record, "-o", output).out,
+        webhooks("deliveries", "-o", output).out,
+    )
+    assert markup in " ".join(explained.replace("\\\n", "").split()).replace(" \\ ", " ")
+    assert "[b]o:smile:[/i]" in listed
+    assert not set(explained + listed) & set("\x1b\x9b\u202e\r")
+
+
+@pytest.mark.parametrize("store_payload", ["full", "summary"])
+def test_replay_starts_a_dag_that_was_unpaused_once(
+    store_payload, github, webhooks, sync_dags, stage, session
+):
+    sync_dags(preview(is_paused_upon_creation=True))
+    stage.send(labeled(), delivery_id="d-1", store_payload=store_payload)
+    session.execute(update(DagModel).values(is_paused=False))
+    assert "The outcome is accepted" in webhooks("replay", "d-1").out
+    assert "is a duplicate" in webhooks("replay", "d-1").failure
+    (event,), (record,) = session.scalars(select(AssetEvent)), stage.rows(inbound_delivery)
+    assert (event.extra["payload"], event.extra["delivery_id"]) == (record.payload, "d-1")
+    assert record.payload_form == store_payload
+
+
+def test_replay_needs_the_payload_and_one_delivery(github, webhooks, stage):
+    stage.send(labeled(), delivery_id="bare", store_payload="none")
+    assert "Redeliver it at the sender" in webhooks("replay", "bare").failure
+    for name in ("github", "mirror"):
+        stage.send(labeled(8), delivery_id="twice", webhook=name)
+    assert "(to mirror), record:" in webhooks("replay", "twice").failure
