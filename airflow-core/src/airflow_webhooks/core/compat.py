@@ -5,20 +5,23 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.dag import DagModel
+from airflow.models.taskinstance import TaskInstance
 from airflow.serialization.definitions.assets import SerializedAssetAll
-from sqlalchemy import false, select
+from sqlalchemy import false, select, true
 
 from airflow_webhooks.shared.seams import airflow_line
 
 if TYPE_CHECKING:
     from airflow.callbacks.callback_requests import DagCallbackRequest
     from airflow.models.dagrun import DagRun
-    from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
 AIRFLOW_3_3 = airflow_line() == "3.3"
 
 dag_is_draining: Any = false() if AIRFLOW_3_3 else DagModel.__table__.c.is_draining
+
+# 3.4 keeps earlier tries in the same table. Its ORM queries leave them out, but Core statements do not.
+is_live_try: Any = true() if AIRFLOW_3_3 else TaskInstance.__table__.c.working_set.is_not(None)
 
 # The REST API of 3.3 fails on a warning type of ours, so there we add to one of Airflow's.
 WARNING_TYPE = "runtime varying value" if AIRFLOW_3_3 else "webhooks:cancel_on"
@@ -85,8 +88,6 @@ def task_callback_address(ti: TaskInstance, *, session: Session) -> dict[str, An
 
 def at_public_map_index(map_index: int) -> Any:
     """Return the filter for task instances with the map index that users see."""
-    from airflow.models.taskinstance import TaskInstance
-
     if AIRFLOW_3_3:
         return TaskInstance.map_index == map_index
     from airflow.models.task_coordinates import public_map_index_expression

@@ -29,3 +29,7 @@ def time_cancel_lag(webhook: str, lag: timedelta) -> None:
 
 def gauge_pending_cancels(count: int) -> None:
     stats.gauge("webhooks.pending_cancels", count)
+
+
+def gauge_open_waits(count: int) -> None:
+    stats.gauge("webhooks.open_waits", count)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from sqlalchemy import bindparam, select
 
@@ -28,7 +28,13 @@ def add_shapes(shapes: Collection[tuple[str, Shape]], *, session: Session) -> No
     insert_missing(inbound_match_shape, rows, session=session)
 
 
-def keys_of_delivery(webhook: str, about: Description, *, session: Session) -> list[str]:
-    """Return the lookup keys under which whatever matches this delivery is filed."""
-    shapes = map(tuple, session.scalars(_SHAPES, {"webhook": webhook}))
-    return list(lookup_keys(webhook, shapes, about.event, about.attributes))
+class Lookup(NamedTuple):
+    keys: list[str]
+    """Whatever matches the delivery is filed under one of these."""
+    shapes: int
+    """The keys hold for as long as the webhook has this many shapes."""
+
+
+def look_up(webhook: str, about: Description, *, session: Session) -> Lookup:
+    shapes = list(map(tuple, session.scalars(_SHAPES, {"webhook": webhook})))
+    return Lookup(list(lookup_keys(webhook, shapes, about.event, about.attributes)), len(shapes))

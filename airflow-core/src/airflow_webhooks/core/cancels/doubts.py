@@ -35,7 +35,7 @@ def never_matching(conditions: Iterable[SerializedWebhookMatch], webhook_named: 
         if condition.webhook not in get_settings().names:
             found.add(not_served(condition.webhook))
         elif webhook := webhook_named(condition.webhook):
-            found.update(_never_given(condition.pattern, webhook))
+            found.update(never_given(condition.pattern, webhook))
     return sorted(f"cancel_on can never match: {cause}" for cause in found)
 
 
@@ -45,7 +45,7 @@ def not_served(name: str) -> str:
     )
 
 
-def _never_given(pattern: Pattern, webhook: Webhook) -> Iterator[str]:
+def never_given(pattern: Pattern, webhook: Webhook) -> Iterator[str]:
     known, lack = webhook.attribute_names, f"deliveries to {webhook.name!r} have no"
     for name, _ in pattern.match:
         if name not in known:

@@ -22,6 +22,7 @@ from airflow_webhooks.core.cancels.states import UNDER_WAY
 from airflow_webhooks.core.compat import public_map_index
 from airflow_webhooks.core.models.cancels import webhook_cancelled_task
 from airflow_webhooks.core.models.inserts import insert_missing
+from airflow_webhooks.core.waits.rows import end_waits_of
 
 if TYPE_CHECKING:
     from airflow.models.dagrun import DagRun
@@ -95,6 +96,7 @@ def cancel_tasks(
             if previous in UNDER_WAY:
                 request_callback(ti, session=session)
     insert_missing(webhook_cancelled_task, rows, session=session)
+    end_waits_of(changes, session=session)
 
 
 def _time_to_stop(state: object) -> timedelta | None:

@@ -43,11 +43,18 @@ class Actions:
     skipped_asset_routes: Entries = field(default_factory=list)
     """``topic``, ``asset`` and ``reason``."""
     waits: Entries = field(default_factory=list)
+    """``wait_id``, ``dag_id``, ``run_id``, ``task_id`` and ``map_index``."""
     cancel_requests: Entries = field(default_factory=list)
     """``dag_id``."""
 
     def to_json(self) -> dict[str, Entries]:
         return dict(vars(self))
+
+    @property
+    def dags_served(self) -> set[str]:
+        """The Dags in which the delivery started a run or went to a wait."""
+        started = {dag_id for entry in self.asset_events + self.asset_routes for dag_id in entry["dag_ids"]}
+        return started | {entry["dag_id"] for entry in self.waits}
 
     def outcome(self, *, has_key: bool) -> Outcome:
         if self.waits:

@@ -9,7 +9,8 @@ from airflow_webhooks.core.cancels.requests import find_targets
 from airflow_webhooks.core.deliveries.outcomes import Actions, Entries, Outcome
 from airflow_webhooks.core.deliveries.routes import plan_routes
 from airflow_webhooks.core.deliveries.subscribers import subscribers_of_topics
-from airflow_webhooks.core.shapes import keys_of_delivery
+from airflow_webhooks.core.shapes import Lookup, look_up
+from airflow_webhooks.core.waits.claims import Claim, find_claims
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -25,15 +26,25 @@ class Plan:
     outcome: Outcome
     new_cancels: dict[str, Targets]
     """By Dag id."""
+    claims: list[Claim]
+    """The open waits that the delivery can match, each with its verdict."""
 
 
 def plan_delivery(delivery: Delivery, earlier: Actions, *, session: Session) -> Plan:
-    """Decide what to do, given what earlier copies did. Those recorded no events, or this is a duplicate."""
+    """Decide what to do, given what earlier copies did. Those at most made cancel requests."""
+    lookup = look_up(delivery.webhook, delivery.description, session=session)
+    claims = find_claims(delivery, lookup.keys, session=session)
+    return plan_with_claims(delivery, earlier, lookup, claims, session=session)
+
+
+def plan_with_claims(
+    delivery: Delivery, earlier: Actions, lookup: Lookup, claims: list[Claim], *, session: Session
+) -> Plan:
+    """The same, for a caller that has locked the waits in between."""
     about = delivery.description
-    lookup_keys = keys_of_delivery(delivery.webhook, about, session=session)
     asset_events, skipped_subscribers = _plan_topics(delivery, session)
     asset_routes, skipped_routes = plan_routes(delivery, session=session)
-    cancels = find_targets(about, lookup_keys, session=session) if about.correlation_key else {}
+    cancels = find_targets(about, lookup.keys, session=session) if about.correlation_key else {}
     for request in earlier.cancel_requests:
         cancels.pop(request["dag_id"], None)
     actions = Actions(
@@ -41,10 +52,10 @@ def plan_delivery(delivery: Delivery, earlier: Actions, *, session: Session) -> 
         skipped_subscribers=skipped_subscribers,
         asset_routes=asset_routes,
         skipped_asset_routes=skipped_routes,
-        waits=earlier.waits,
+        waits=[claim.wait.to_entry() for claim in claims if claim.verdict.takes],
         cancel_requests=earlier.cancel_requests + [{"dag_id": dag_id} for dag_id in cancels],
     )
-    return Plan(actions, actions.outcome(has_key=about.correlation_key is not None), cancels)
+    return Plan(actions, actions.outcome(has_key=about.correlation_key is not None), cancels, claims)
 
 
 def _plan_topics(delivery: Delivery, session: Session) -> tuple[Entries, Entries]:

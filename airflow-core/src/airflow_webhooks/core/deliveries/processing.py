@@ -1,4 +1,4 @@
-"""What happens to a verified delivery: record it, start runs and request cancels, in one transaction."""
+"""What happens to a verified delivery: one transaction records it, starts, resumes and requests cancels."""
 
 from __future__ import annotations
 
@@ -11,11 +11,23 @@ from airflow_webhooks.core.audit import audit
 from airflow_webhooks.core.cancels.requests import insert_requests
 from airflow_webhooks.core.deliveries.events import AfterCommit, record_events
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
-from airflow_webhooks.core.deliveries.plans import Plan, plan_delivery
-from airflow_webhooks.core.deliveries.records import Record, insert_record, lock_record_of_copy, update_record
+from airflow_webhooks.core.deliveries.plans import Plan, plan_with_claims
+from airflow_webhooks.core.deliveries.records import (
+    Record,
+    count_copy,
+    insert_record,
+    is_copy_of,
+    update_record,
+)
 from airflow_webhooks.core.deliveries.transactions import NotRecordedError, in_transaction
+from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.shapes import Lookup, look_up
+from airflow_webhooks.core.waits.cap import UNUSED, enforce_cap
+from airflow_webhooks.core.waits.claims import find_claims, lock_claims, settle_claims
+from airflow_webhooks.core.waits.early import look_again
 
 if TYPE_CHECKING:
+    from sqlalchemy import ColumnElement
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
@@ -29,39 +41,56 @@ class Receipt:
     outcome: Outcome
 
 
-def process_delivery(delivery: Delivery) -> Receipt:
-    """Act on a delivery and commit, or raise ``NotRecordedError`` and leave nothing behind."""
+def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Receipt:
+    """
+    Act on a delivery and commit, or raise ``NotRecordedError`` and leave nothing that blocks a redelivery.
+
+    :param repeats: The id of a record to process again, even if it has no repeat key.
+    """
     after_commit: AfterCommit = []
-    tried = False
+    earlier = None if repeats is None else inbound_delivery.c.id == repeats
 
-    def attempt(session: Session) -> Receipt:
-        nonlocal tried
+    def attempt(session: Session) -> tuple[Receipt, Lookup]:
+        nonlocal earlier
         after_commit.clear()
-        # Nearly every delivery is new, so look for a record only once inserting one has failed.
-        earlier = lock_record_of_copy(delivery, session=session) if tried and delivery.repeat_key else None
-        tried = True
-        return _process(delivery, earlier, after_commit, session)
+        try:
+            return _process(delivery, earlier, after_commit, session)
+        finally:
+            # Nearly every delivery is new, so look for a record only once inserting one has failed.
+            earlier = is_copy_of(delivery) if repeats is None else earlier
 
-    receipt = in_transaction(attempt, retry_on=(IntegrityError,))
+    receipt, lookup = in_transaction(attempt, retry_on=(IntegrityError,))
     for call in after_commit:
         call()
+    record_id = receipt.inbound_delivery_id
+    # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
+    if look_again(delivery, lookup, record_id):
+        return Receipt(record_id, Outcome.RESUMED_WAIT)
+    if receipt.outcome in UNUSED and record_id in enforce_cap(delivery.webhook, record_id):
+        return Receipt(record_id, Outcome.EXPIRED)
     return receipt
 
 
 def _process(
-    delivery: Delivery, earlier: Record | None, after_commit: AfterCommit, session: Session
-) -> Receipt:
+    delivery: Delivery, is_earlier: ColumnElement[bool] | None, after_commit: AfterCommit, session: Session
+) -> tuple[Receipt, Lookup]:
+    lookup = look_up(delivery.webhook, delivery.description, session=session)
+    claims = lock_claims(delivery, find_claims(delivery, lookup.keys, session=session), session=session)
+    earlier = None if is_earlier is None else count_copy(is_earlier, session=session)
     if earlier and earlier.outcome.is_final:
-        return Receipt(earlier.id, Outcome.DUPLICATE)
-    plan = plan_delivery(delivery, earlier.actions if earlier else Actions(), session=session)
+        return Receipt(earlier.id, Outcome.DUPLICATE), lookup
+    plan = plan_with_claims(
+        delivery, earlier.actions if earlier else Actions(), lookup, claims, session=session
+    )
     if earlier:
         record = update_record(earlier, delivery, plan, session=session)
     else:
         record = insert_record(delivery, plan, session=session)
     record_events(delivery, record, after_commit, session=session)
+    settle_claims(plan.claims, record.id, session=session)
     insert_requests(delivery, record, plan.new_cancels, session=session)
     _audit(delivery, record, plan, session)
-    return Receipt(record.id, record.outcome)
+    return Receipt(record.id, record.outcome), lookup
 
 
 def _audit(delivery: Delivery, record: Record, plan: Plan, session: Session) -> None:

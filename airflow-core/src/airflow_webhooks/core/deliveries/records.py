@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import ColumnElement, Select, insert, select, update
 
 from airflow_webhooks.core.deliveries.order import Place, happened_at
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
+from airflow_webhooks.core.deliveries.terms import terms_of
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.plans import Plan
 
 _INSERT = insert(inbound_delivery)
+_row = inbound_delivery.c
+
+RECORD_COLUMNS = (_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class Record:
     retain_until: datetime
     outcome: Outcome
     actions: Actions
+
+    @classmethod
+    def from_row(cls, row: Row[Any]) -> Record:
+        return cls(row.id, row.received_at, row.retain_until, Outcome(row.outcome), Actions(**row.actions))
 
     def place(self, about: Description) -> Place:
         retention = self.retain_until - self.received_at
@@ -53,6 +62,7 @@ def insert_record(delivery: Delivery, plan: Plan, *, session: Session) -> Record
         "correlation_key": key and key.text,
         "key_digest": key and key.digest,
         "description": _encode(about),
+        "terms": terms_of(about) if key else None,
         "copies": 1,
         "received_at": delivery.received_at,
         "retain_until": retain_until,
@@ -63,9 +73,15 @@ def insert_record(delivery: Delivery, plan: Plan, *, session: Session) -> Record
 
 
 def update_record(record: Record, delivery: Delivery, plan: Plan, *, session: Session) -> Record:
-    row = inbound_delivery.c.id == record.id
-    session.execute(update(inbound_delivery).where(row).values(_planned_values(delivery, plan)))
-    return Record(record.id, record.received_at, record.retain_until, plan.outcome, plan.actions)
+    session.execute(
+        update(inbound_delivery).where(_row.id == record.id).values(_planned_values(delivery, plan))
+    )
+    return replace(record, outcome=plan.outcome, actions=plan.actions)
+
+
+def update_actions(record: Record, actions: Actions, *, has_key: bool, session: Session) -> None:
+    values = {"outcome": actions.outcome(has_key=has_key), "actions": actions.to_json()}
+    session.execute(update(inbound_delivery).where(_row.id == record.id).values(values))
 
 
 def _planned_values(delivery: Delivery, plan: Plan) -> dict[str, Any]:
@@ -75,18 +91,33 @@ def _planned_values(delivery: Delivery, plan: Plan) -> dict[str, Any]:
     return values
 
 
-def lock_record_of_copy(delivery: Delivery, *, session: Session) -> Record | None:
-    """Count one more copy and return the record. The write locks it on every database, SQLite too."""
-    row = inbound_delivery.c
-    same = (row.webhook == delivery.webhook) & (row.repeat_key == delivery.repeat_key)
-    session.execute(update(inbound_delivery).where(same).values(copies=row.copies + 1))
-    query = select(row.id, row.received_at, row.retain_until, row.outcome, row.actions).where(same)
-    found = session.execute(query).first()
-    if found is None:
+def is_copy_of(delivery: Delivery) -> ColumnElement[bool] | None:
+    """Return the filter for the record that a delivery would repeat, unless every copy of it acts."""
+    if delivery.repeat_key is None:
         return None
-    return Record(
-        found.id, found.received_at, found.retain_until, Outcome(found.outcome), Actions(**found.actions)
-    )
+    return (_row.webhook == delivery.webhook) & (_row.repeat_key == delivery.repeat_key)
+
+
+def count_copy(which: ColumnElement[bool], *, session: Session) -> Record | None:
+    """Count one more copy and return the record. The write locks it on every database, SQLite too."""
+    session.execute(update(inbound_delivery).where(which).values(copies=_row.copies + 1))
+    found = session.execute(select(*RECORD_COLUMNS).where(which)).first()
+    return Record.from_row(found) if found else None
+
+
+def _described(*where: ColumnElement[bool]) -> Select[Any]:
+    about = (_row.event, _row.delivery_id, _row.correlation_key, _row.description)
+    return select(*RECORD_COLUMNS, *about).where(*where).order_by(_row.received_at, _row.id)
+
+
+def read_records(*where: ColumnElement[bool], session: Session) -> Iterator[tuple[Record, Description]]:
+    """Read records in the order of their receipt, without their payloads."""
+    return ((Record.from_row(row), description_of(row)) for row in session.execute(_described(*where)).all())
+
+
+def lock_record(record_id: int, *, session: Session) -> tuple[Record, Description] | None:
+    row = session.execute(_described(_row.id == record_id).with_for_update()).first()
+    return (Record.from_row(row), description_of(row)) if row else None
 
 
 def _encode(about: Description) -> dict[str, Any]:

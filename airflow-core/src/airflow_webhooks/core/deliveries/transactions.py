@@ -1,7 +1,8 @@
-"""The endpoint's transactions: quick to give up on a lock, and tried again, since most senders never are."""
+"""Transactions that are quick to give up on a lock, and are tried again, since most senders never are."""
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -24,7 +25,9 @@ class NotRecordedError(Exception):
     """The database did not take a delivery. The message names the cause, and holds none of the payload."""
 
 
-def in_transaction(work: Callable[[Session], _T], *, retry_on: tuple[type[Exception], ...] = ()) -> _T:
+def in_transaction(
+    work: Callable[[Session], _T], *, retry_on: tuple[type[Exception], ...] = (), takes_locks: bool = True
+) -> _T:
     """Run ``work`` and commit. After a deadlock, a lock time-out or a lost connection, run it again."""
     give_up_at = time.monotonic() + LOCK_WAIT_SECONDS * TRIES
     tries_left = TRIES
@@ -34,7 +37,7 @@ def in_transaction(work: Callable[[Session], _T], *, retry_on: tuple[type[Except
             with create_session(scoped=False) as session:
                 if not is_migrated(session=session):
                     raise NotRecordedError(NOT_MIGRATED)
-                with short_lock_waits(session):
+                with short_lock_waits(session) if takes_locks else contextlib.nullcontext():
                     return work(session)
         except SQLAlchemyError as error:
             may_pass = isinstance(error, (OperationalError, *retry_on))

@@ -6,7 +6,7 @@ None has a foreign key: one to Airflow's tables would break ``airflow db reset``
 
 from __future__ import annotations
 
-from airflow_webhooks.core.models import cancels, deliveries, matches
+from airflow_webhooks.core.models import cancels, deliveries, matches, waits
 from airflow_webhooks.core.models.base import metadata
 
-__all__ = ["cancels", "deliveries", "matches", "metadata"]
+__all__ = ["cancels", "deliveries", "matches", "metadata", "waits"]

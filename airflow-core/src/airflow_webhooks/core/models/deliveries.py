@@ -29,6 +29,7 @@ inbound_delivery = Table(
     Column("correlation_key", ExactText),
     Column("key_digest", Digest),
     Column("description", JSON, nullable=False),
+    Column("terms", ExactText),  # Only with a correlation key. See ``deliveries.terms``.
     Column("outcome", Word, nullable=False),
     Column("actions", JSON, nullable=False),
     Column("payload", JSON(none_as_null=True)),

@@ -1,0 +1,1 @@
+"""Tasks that wait for a delivery. Locks are taken on task instances, then waits, then records."""

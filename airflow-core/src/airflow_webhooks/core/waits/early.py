@@ -1,0 +1,105 @@
+"""
+Pairing a wait with a delivery that came before it.
+
+A delivery and a registration that race can each miss the other's uncommitted rows. So each looks again after
+its own commit: the later of the two is sure to see the other, and the locks let only one of them pair.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from sqlalchemy import bindparam, exists, func, select
+
+from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.deliveries.records import (
+    Record,
+    lock_record,
+    read_records,
+    update_actions,
+)
+from airflow_webhooks.core.deliveries.terms import may_match
+from airflow_webhooks.core.deliveries.transactions import in_transaction
+from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.models.matches import inbound_match_shape
+from airflow_webhooks.core.models.waits import inbound_wait_key
+from airflow_webhooks.core.shapes import Lookup, look_up
+from airflow_webhooks.core.waits.claims import Claim, settle_claims
+from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, note, task_states, waits_filed_under
+from airflow_webhooks.core.waits.verdicts import judge_early
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.delivery import Delivery
+
+_record = inbound_delivery.c
+_IS_KEPT = _record.outcome.in_([o for o in Outcome if o.stores_payload]) & _record.key_digest.is_not(None)
+_ANYTHING_NEW = select(
+    exists().where(inbound_wait_key.c.lookup_key.in_(bindparam("keys", expanding=True))),
+    select(func.count()).where(inbound_match_shape.c.webhook == bindparam("webhook")).scalar_subquery(),
+)
+
+
+def pair_early(wait: Wait, *, session: Session) -> int | None:
+    """Give a wait the first received delivery that it may take, and return that record's id."""
+    task_state = task_states([wait], session=session).get(wait.task_instance_id)
+    in_time = _record.received_at.between(wait.takes_since, wait.deadline)
+    where = (_record.webhook == wait.webhook, _IS_KEPT, in_time, *may_match(wait.pattern))
+    for record, about in read_records(*where, session=session):
+        if judge_early(wait, about, record, task_state).takes and _pair(wait, record.id, session):
+            return record.id
+    return None
+
+
+def _pair(seen: Wait, record_id: int, session: Session) -> bool:
+    locked = lock_with_tasks([seen], session=session)
+    if not locked or not (found := lock_record(record_id, session=session)):
+        return False
+    [(wait, ti)], (record, about) = locked, found
+    verdict = judge_early(wait, about, record, ti and ti.state)
+    if verdict.takes:
+        actions = replace(record.actions, waits=[*record.actions.waits, wait.to_entry()])
+        update_actions(record, actions, has_key=True, session=session)
+        settle_claims([Claim(wait, verdict, ti)], record_id, session=session)
+    return verdict.takes
+
+
+def take_back(wait: Wait, *, session: Session) -> Record | None:
+    """Free the delivery that a locked wait held and never resumed with. Return it if a wait can take it."""
+    if not wait.inbound_delivery_id or not (found := lock_record(wait.inbound_delivery_id, session=session)):
+        return None
+    record, about = found
+    has_key = about.correlation_key is not None
+    actions = replace(record.actions, waits=[e for e in record.actions.waits if e["wait_id"] != wait.id])
+    # A record that would be left with nothing to show for its payload keeps the ended wait.
+    if actions.outcome(has_key=has_key).stores_payload:
+        update_actions(record, actions, has_key=has_key, session=session)
+        note(wait, inbound_delivery_id=None, session=session)
+    return record if has_key else None
+
+
+def look_again(delivery: Delivery, lookup: Lookup, record_id: int) -> bool:
+    """After a delivery's commit, serve the waits that it could not see. Tell whether it went to one."""
+    if delivery.description.correlation_key is None:
+        return False
+    waits = in_transaction(partial(_waits_by_now, delivery, lookup), takes_locks=False)
+    return record_id in [commit_pairing(wait) for wait in waits]
+
+
+def commit_pairing(wait: Wait) -> int | None:
+    return in_transaction(lambda session: pair_early(wait, session=session))
+
+
+def _waits_by_now(delivery: Delivery, lookup: Lookup, session: Session) -> list[Wait]:
+    # Every delivery with a key comes this way, so one statement settles the usual case.
+    any_wait, shapes = session.execute(
+        _ANYTHING_NEW, {"keys": lookup.keys, "webhook": delivery.webhook}
+    ).one()
+    if shapes != lookup.shapes:
+        lookup = look_up(delivery.webhook, delivery.description, session=session)
+    elif not any_wait:
+        return []
+    return waits_filed_under(lookup.keys, session=session)

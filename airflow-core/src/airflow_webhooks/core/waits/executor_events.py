@@ -1,0 +1,39 @@
+"""
+Keeping a quickly resumed task from being failed for the exit of the process that parked it.
+
+The executor reports that exit as a success, under the same key. If the task is queued or running again by
+then, the scheduler takes it for a task that died without a word, unless the executor says that it has it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from airflow.utils.state import TaskInstanceState
+from wrapt import ObjectProxy
+
+from airflow_webhooks.shared.waits import RESUME_METHOD
+
+if TYPE_CHECKING:
+    from airflow.models.taskinstance import TaskInstance
+
+_UNDER_WAY_AGAIN = (TaskInstanceState.QUEUED, TaskInstanceState.RUNNING)
+
+
+class MindfulOfResumes(ObjectProxy):
+    """An executor, for one round of its events. It reads no row, and answers as ever for other tasks."""
+
+    def __init__(self, executor: Any) -> None:
+        super().__init__(executor)
+        # An event's key is a task instance's key, or on 3.4 may hold its id.
+        self._self_exited = {
+            getattr(key, "id", key)
+            for key, (state, _) in list(executor.event_buffer.items())
+            if state == TaskInstanceState.SUCCESS
+        }
+
+    def has_task(self, ti: TaskInstance) -> bool:
+        is_resumed = ti.next_method == RESUME_METHOD and ti.state in _UNDER_WAY_AGAIN
+        return (
+            is_resumed and not self._self_exited.isdisjoint([ti.id, ti.key])
+        ) or self.__wrapped__.has_task(ti)

@@ -1,0 +1,141 @@
+"""Registering a running task's wait."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from airflow._shared.timezones import timezone
+from airflow.utils.state import TaskInstanceState
+from sqlalchemy import func, insert, select
+
+from airflow_webhooks.core.cancels.doubts import never_given, not_served
+from airflow_webhooks.core.compat import public_map_index, region_of
+from airflow_webhooks.core.deliveries.transactions import in_transaction
+from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.shapes import add_shapes
+from airflow_webhooks.core.teams import dags_with_team
+from airflow_webhooks.core.waits.early import commit_pairing, pair_early, take_back
+from airflow_webhooks.core.waits.rows import Wait, lock_task_instances, lock_waits, move, read_waits
+from airflow_webhooks.core.webhooks.errors import BackendError, NotListedError, WebhookError
+from airflow_webhooks.core.webhooks.loading import load_webhook
+from airflow_webhooks.shared import seams
+from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.match_index import file_pattern
+from airflow_webhooks.shared.matching import Pattern, validate_match
+from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, check_timeout
+
+if TYPE_CHECKING:
+    from airflow.models.taskinstance import TaskInstance
+    from sqlalchemy.orm import Session
+
+RECHECK_AFTER = timedelta(seconds=30)
+"""By then, any delivery that was under way during the registration has committed."""
+
+_wait = inbound_wait.c
+
+
+class WaitRefusedError(Exception):
+    """Trying again would not help. The message names the cause, for the task's log."""
+
+
+@dataclass(frozen=True)
+class WaitRequest:
+    token: UUID
+    webhook: str
+    events: Any
+    match: Any
+    timeout: float | None
+    """In seconds."""
+    takes_early: bool
+
+
+def register_wait(task_instance_id: UUID, request: WaitRequest) -> Wait:
+    """Commit a wait, or raise ``WaitRefusedError``. After any other error it is safe to call again."""
+    pattern, timeout = _check(request)
+    wait = in_transaction(lambda session: _register(task_instance_id, request, pattern, timeout, session))
+    if wait.state is WaitState.REGISTERED:
+        commit_pairing(wait)
+    return wait
+
+
+def _check(request: WaitRequest) -> tuple[Pattern, timedelta]:
+    try:
+        seams.require(FEATURE)
+        pattern = validate_match(request.events, request.match)
+        seconds = check_timeout(request.timeout) or check_timeout(get_settings().default_wait_timeout)
+        webhook = load_webhook(request.webhook)
+    except BackendError:
+        raise
+    except NotListedError:
+        raise WaitRefusedError(not_served(request.webhook)) from None
+    except (ValueError, WebhookError, seams.SeamError) as error:
+        raise WaitRefusedError(str(error)) from None
+    if seconds is None:
+        raise WaitRefusedError("it has no timeout. Pass timeout=, or set [webhooks] default_wait_timeout.")
+    if causes := list(never_given(pattern, webhook)):
+        raise WaitRefusedError(" ".join(causes))
+    return pattern, timedelta(seconds=seconds)
+
+
+def _register(
+    task_instance_id: UUID, request: WaitRequest, pattern: Pattern, timeout: timedelta, session: Session
+) -> Wait:
+    ti = lock_task_instances([task_instance_id], session=session).get(task_instance_id)
+    this_wait = (_wait.task_instance_id == task_instance_id, _wait.token == request.token)
+    if sent_before := read_waits(*this_wait, session=session):
+        return sent_before[0]
+    if ti is None or ti.state != TaskInstanceState.RUNNING:
+        raise WaitRefusedError(NOT_RUNNING)
+    if dags_with_team([ti.dag_id], session=session):
+        raise WaitRefusedError(f"the Dag {ti.dag_id!r} belongs to a team, and webhooks belong to none.")
+
+    task = _describe_task(ti, session)
+    freed_at = _end_earlier_wait(task["task_digest"], session)
+    takes_since = now = timezone.utcnow()
+    if request.takes_early:
+        # A delivery that an earlier try held is this one's, however long the retry took.
+        takes_since = min(now - timedelta(seconds=get_settings().early_delivery_ttl), freed_at or now)
+    values = {
+        "token": request.token,
+        "webhook": request.webhook,
+        "state": WaitState.REGISTERED,
+        "created_at": now,
+        "takes_since": takes_since,
+        "deadline": now + timeout,
+        "recheck_at": now + RECHECK_AFTER,
+    }
+    session.execute(insert(inbound_wait), task | pattern.to_json() | values)
+    (wait,) = read_waits(*this_wait, session=session)
+    if pair_early(wait, session=session):
+        return read_waits(*this_wait, session=session)[0]
+    _file(wait, session)
+    return wait
+
+
+def _describe_task(ti: TaskInstance, session: Session) -> dict[str, Any]:
+    task = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id}
+    place = task | {"map_index": public_map_index(ti, session=session)}
+    own = {"task_instance_id": ti.id, "try_number": ti.try_number}
+    return place | own | {"task_digest": digest(place, region_of(ti))}
+
+
+def _end_earlier_wait(task_digest: str, session: Session) -> datetime | None:
+    """End the last wait of any of the task's tries. If that frees a delivery, return when it was received."""
+    last_id = session.scalar(select(func.max(_wait.id)).where(_wait.task_digest == task_digest))
+    for last in lock_waits([last_id], session=session) if last_id else ():
+        if last.state in OPEN_STATES:
+            move(last, WaitState.ENDED, session=session)
+        if last.state is not WaitState.RESUMED and (record := take_back(last, session=session)):
+            return record.received_at
+    return None
+
+
+def _file(wait: Wait, session: Session) -> None:
+    shape, keys = file_pattern(wait.webhook, wait.pattern)
+    rows = [{"lookup_key": key, "wait_id": wait.id, "dag_id": wait.dag_id} for key in keys]
+    session.execute(insert(inbound_wait_key), rows)
+    add_shapes([(wait.webhook, shape)], session=session)

@@ -1,0 +1,67 @@
+"""Deciding whether a wait takes a delivery. Nothing here reads or writes."""
+
+from __future__ import annotations
+
+import enum
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from airflow.utils.state import TaskInstanceState
+
+from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.models.waits import WaitState
+
+if TYPE_CHECKING:
+    from airflow_webhooks.core.deliveries.records import Record
+    from airflow_webhooks.core.sources.description import Description
+    from airflow_webhooks.core.waits.rows import Wait
+
+
+class Verdict(enum.StrEnum):
+    RESUME = "resume"
+    MARK = "mark"  # The task still runs, and resumes as it parks.
+    TASK_STOPPED = "task_stopped"  # This also ends the wait.
+    MISMATCH = "mismatch"  # The wait's pattern names the attributes that differ.
+    WAIT_CLOSED = "wait_closed"  # It has a delivery, has timed out or has ended.
+    TOO_EARLY = "too_early"  # Past early_delivery_ttl, or before a wait that was registered first.
+    TOO_LATE = "too_late"
+    # The rest are only for a delivery that came before the wait.
+    NO_CORRELATION_KEY = "no_correlation_key"
+    EXPIRED = "expired"
+    USED_IN_DAG = "used_in_dag"
+
+    @property
+    def takes(self) -> bool:
+        return self in (Verdict.RESUME, Verdict.MARK)
+
+
+def judge_task(wait: Wait, task_state: str | None) -> Verdict:
+    """``task_state`` is that of the wait's own try, and None if the try is gone."""
+    if wait.parked_at:
+        return Verdict.RESUME if task_state == TaskInstanceState.AWAITING_INPUT else Verdict.TASK_STOPPED
+    return Verdict.MARK if task_state == TaskInstanceState.RUNNING else Verdict.TASK_STOPPED
+
+
+def judge(wait: Wait, about: Description, received_at: datetime, task_state: str | None) -> Verdict:
+    """Judge a delivery to the wait's webhook that is being processed now."""
+    if not wait.pattern.matches(about.event, about.attributes, about.caseless_attributes):
+        return Verdict.MISMATCH
+    if received_at < wait.takes_since:
+        return Verdict.TOO_EARLY
+    if received_at > wait.deadline:
+        return Verdict.TOO_LATE
+    if wait.state is not WaitState.REGISTERED:
+        return Verdict.WAIT_CLOSED
+    return judge_task(wait, task_state)
+
+
+def judge_early(wait: Wait, about: Description, record: Record, task_state: str | None) -> Verdict:
+    """Judge a delivery that was processed before the wait was there."""
+    verdict = judge(wait, about, record.received_at, task_state)
+    if verdict in (Verdict.MISMATCH, Verdict.TOO_EARLY, Verdict.TOO_LATE):
+        return verdict
+    if about.correlation_key is None:
+        return Verdict.NO_CORRELATION_KEY
+    if record.outcome is Outcome.EXPIRED:
+        return Verdict.EXPIRED
+    return Verdict.USED_IN_DAG if wait.dag_id in record.actions.dags_served else verdict

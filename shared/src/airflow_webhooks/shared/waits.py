@@ -1,0 +1,31 @@
+"""What a task and the API server say to each other about a wait."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+FEATURE = "waiting for a webhook"
+
+ROUTE = "task-instances/{task_instance_id}/webhook-waits"
+REFUSED = "webhook_wait_refused"
+"""The ``reason`` of an answer whose ``message`` says why a wait was not registered."""
+NOT_RUNNING = "the task is no longer running. It was cleared, marked or cancelled."
+
+RESUME_METHOD = "_resume_from_webhook_wait"
+"""The ``next_method`` of a task that parks for a wait. Its ``next_kwargs`` hold the ``wait_id``."""
+
+MAX_TIMEOUT = timedelta(days=365)
+
+
+def check_timeout(timeout: object) -> float | None:
+    """Return a timeout in seconds."""
+    if timeout is None:
+        return None
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise ValueError(f"timeout must be a timedelta or a number of seconds, not {timeout!r}.")
+    if not 0 < seconds <= MAX_TIMEOUT.total_seconds():
+        raise ValueError(
+            f"timeout must be more than zero and at most {MAX_TIMEOUT.days} days, not {timeout}."
+        )
+    return seconds
