@@ -29,7 +29,9 @@ def request_callback(ti: TaskInstance, *, session: Session) -> None:
         filepath=ti.dag_model.relative_fileloc or "",
         msg="cancelled",
         task_callback_type=state,
-        context_from_server=TIRunContext(dag_run=run, max_tries=ti.max_tries),
+        context_from_server=TIRunContext(
+            dag_run=run, max_tries=ti.max_tries, variables=[], connections=[], xcom_keys_to_clear=[]
+        ),
         **task_callback_address(ti, session=session),
     )
     DatabaseCallbackSink().send(request, session=session)
