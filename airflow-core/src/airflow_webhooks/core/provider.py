@@ -30,6 +30,9 @@ def get_provider_info() -> dict[str, Any]:
         "cli": ["airflow_webhooks.core.cli.definition.get_commands"],
         "connection-types": [describe_connection_type()],
         "db-managers": ["airflow_webhooks.core.models.manager.WebhooksDBManager"],
+        "task-decorators": [
+            {"name": "webhook_wait", "class-name": "airflow_webhooks.sdk.waits.decorator.webhook_wait_task"}
+        ],
         "config": {
             SECTION: {
                 "description": "Signed webhooks that start, resume and cancel runs.",

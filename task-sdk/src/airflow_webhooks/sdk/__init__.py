@@ -9,19 +9,30 @@ if TYPE_CHECKING:
     from airflow_webhooks.sdk.conditions import WebhookMatch
     from airflow_webhooks.sdk.delivery import WebhookDelivery, get_webhook_delivery
     from airflow_webhooks.sdk.topics import WebhookTopic
+    from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitTimeoutError
+    from airflow_webhooks.sdk.waits.operator import WaitForWebhookOperator
+    from airflow_webhooks.sdk.waits.registering import WebhookWait
 
 __all__ = [
+    "WaitForWebhookOperator",
     "WebhookDelivery",
     "WebhookMatch",
     "WebhookTopic",
+    "WebhookWait",
+    "WebhookWaitError",
+    "WebhookWaitTimeoutError",
     "get_webhook_delivery",
 ]
 
 # Loaded on first use: ``import airflow`` imports this package, and these modules import Airflow.
 _MODULES = {
+    "WaitForWebhookOperator": "waits.operator",
     "WebhookDelivery": "delivery",
     "WebhookMatch": "conditions",
     "WebhookTopic": "topics",
+    "WebhookWait": "waits.registering",
+    "WebhookWaitError": "waits.errors",
+    "WebhookWaitTimeoutError": "waits.errors",
     "get_webhook_delivery": "delivery",
 }
 

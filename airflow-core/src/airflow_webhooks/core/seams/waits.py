@@ -1,0 +1,76 @@
+"""Webhook waits in the Execution API and the scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from airflow_webhooks.shared.seams import extend, wrap
+from airflow_webhooks.shared.waits import FEATURE, RESUME_METHOD
+
+_ROUTES = "airflow.api_fastapi.execution_api.routes"
+_RUNNER = "airflow.jobs.scheduler_job_runner:SchedulerJobRunner"
+
+
+@extend(f"{_ROUTES}:execution_api_router", feature=FEATURE, reason="Lets a task register a wait.")
+def worker_routes(execution_api_router: Any) -> None:
+    from airflow_webhooks.core.waits.worker_routes import router
+
+    execution_api_router.include_router(router)
+
+
+@wrap(
+    f"{_ROUTES}.task_instances:_create_ti_state_update_query_and_update_state",
+    feature=FEATURE,
+    reason="Resumes a task as it parks, if its wait is already over.",
+)
+def parking(
+    original: Callable[..., Any], *, ti_patch_payload: Any, task_instance_id: Any, session: Any, **rest: Any
+) -> Any:
+    if getattr(ti_patch_payload, "next_method", None) != RESUME_METHOD:
+        return original(
+            ti_patch_payload=ti_patch_payload, task_instance_id=task_instance_id, session=session, **rest
+        )
+    from airflow_webhooks.core.waits.resuming import park
+
+    return *park(task_instance_id, RESUME_METHOD, ti_patch_payload.next_kwargs, session=session), ()
+
+
+@wrap(
+    f"{_RUNNER}.check_awaiting_input_timeouts",
+    feature=FEATURE,
+    reason="Times waits out, and ends those of stopped tries, on the timer of Airflow's own sweep.",
+)
+def sweep(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    from airflow_webhooks.core.waits.sweep import sweep_waits
+
+    sweep_waits()
+    original(self, *args, **kwargs)
+
+
+@wrap(
+    f"{_RUNNER}.process_executor_events",
+    feature=FEATURE,
+    reason="Keeps the exit of the process that parked a task from failing the resumed task.",
+)
+def executor_events(original: Callable[..., int], cls: type, executor: Any, *args: Any, **kwargs: Any) -> int:
+    from airflow_webhooks.core.waits.executor_events import MindfulOfResumes
+
+    return original(cls, MindfulOfResumes(executor), *args, **kwargs)
+
+
+@wrap(
+    "airflow.models.dagrun:DagRun.update_state",
+    feature=FEATURE,
+    reason="Times waits out in dag.test(), which has no scheduler.",
+)
+def test_run(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    from airflow.utils.types import DagRunTriggeredByType
+
+    if self.triggered_by == DagRunTriggeredByType.TEST:
+        from airflow_webhooks.core.scheduler.lookout import current_lookout
+        from airflow_webhooks.core.waits.sweep import sweep_run
+
+        if not current_lookout():
+            sweep_run(self.dag_id, self.run_id)
+    return original(self, *args, **kwargs)
