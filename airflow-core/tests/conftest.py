@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 
 
@@ -19,3 +21,32 @@ def give_to_team(session, conf_vars):
         bundle.teams.append(Team(name="web"))
 
     return give
+
+
+@pytest.fixture
+def make_wait(sync_dags, trigger_run, scheduler, stage, session, monkeypatch):
+    """Makes the task ``deploy`` of a run wait for pull request 7 to be closed, and returns the run."""
+    from airflow_webhooks.core.waits.registering import WaitRequest, register_wait
+    from airflow_webhooks.core.waits.resuming import park
+    from webhooks_devel.components import beside
+    from webhooks_devel.dags import preview
+
+    monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@")
+
+    def wait(run=None, *, match=None, parked=True, timeout=3600, takes_early=True):
+        if run is None:
+            sync_dags(preview("waiter", schedule=None, cancel_on=None))
+            run = trigger_run("waiter")
+            scheduler.step()
+        stage.put(run, {"deploy": "running"})
+        task_instance_id = stage.task_instances(run, "deploy")[0].id
+        match = {"action": "closed", "number": 7} if match is None else match
+        with beside(session):
+            request = WaitRequest(uuid.uuid4(), "github", None, match, timeout, takes_early)
+            wait_id = register_wait(task_instance_id, request).id
+        if parked:
+            session.execute(park(task_instance_id, "execute", {"wait_id": wait_id}, session=session)[0])
+            session.commit()
+        return run
+
+    return wait

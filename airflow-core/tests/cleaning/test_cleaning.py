@@ -12,12 +12,13 @@ from sqlalchemy.orm import close_all_sessions
 from airflow_webhooks.core.models import manager, metadata
 from airflow_webhooks.core.models.cancels import webhook_cancel_request
 from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.models.waits import inbound_wait
 from webhooks_devel.commands import airflow
 from webhooks_devel.components import beside
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, preview
 from webhooks_devel.github import pull_request
 
-OURS = "inbound_delivery,webhook_cancel_request,asset_event"
+OURS = "inbound_delivery,webhook_cancel_request,inbound_wait,asset_event"
 
 
 @pytest.fixture
@@ -130,6 +131,21 @@ def test_an_event_that_no_run_comes_for_lasts_as_long_as_its_record(
     assert (filled(), session.scalars(select(AssetEvent)).all()) == (set(), [])
 
 
+def test_waits_and_the_delivery_that_one_holds_stay_until_their_run_ends(
+    make_wait, send, clean, stage, scheduler, filled
+):
+    runs = make_wait(match={"number": 8}), make_wait(parked=False)
+    send("closed")
+    clean()
+    assert [wait.state for wait in stage.rows(inbound_wait)] == ["registered", "received"]
+    assert filled() == {"inbound_wait", "inbound_wait_key", "inbound_delivery"}
+    for run in runs:
+        stage.put(run, {"deploy": "failed", "e2e": "failed"})
+    scheduler.step(timers=True)
+    clean()
+    assert filled() == set()
+
+
 def test_dag_ids_choose_requests_and_leave_deliveries(sync_dags, send, clean, stage):
     sync_dags(preview("a"), preview("b"), preview("c"))
     send("closed")
@@ -163,15 +179,17 @@ def test_archives_are_exported_and_dropped(sync_dags, send, clean, run, session,
     assert archives() == set()
 
 
-def test_deleting_a_dag_removes_its_rows_alone(sync_dags, send, stage, run):
+def test_deleting_a_dag_removes_its_rows_alone(sync_dags, send, stage, run, make_wait):
     sync_dags(preview("gone", max_active_runs=1), preview("kept", max_active_runs=1))
     send("labeled")
     send("closed")
     send("labeled", 8)
     send("labeled", 9)
+    for dag_id in ("gone", "kept"):
+        make_wait(stage.runs(dag_id)[-1], match={"number": 1})
     of_dags = [table for table in metadata.tables.values() if "dag_id" in table.c and stage.rows(table)]
     run("dags", "delete", "-y", "gone")
-    assert [{row.dag_id for row in stage.rows(table)} for table in of_dags] == [{"kept"}] * 6
+    assert [{row.dag_id for row in stage.rows(table)} for table in of_dags] == [{"kept"}] * 8
 
 
 def test_the_commands_work_before_the_migration(sync_dags, session, clean, run, monkeypatch):

@@ -27,6 +27,7 @@ from airflow_webhooks.core.models.cancels import (
 )
 from airflow_webhooks.core.models.deliveries import inbound_delivery, inbound_event, inbound_event_queue
 from airflow_webhooks.core.models.manager import is_migrated
+from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -38,11 +39,12 @@ AGING = (
         "recency_column_name": "retain_until",
         "dag_id_column_name": "dag_id",
     },
+    {"table_name": inbound_wait.name, "recency_column_name": "deadline", "dag_id_column_name": "dag_id"},
 )
 """Arguments for Airflow's ``_TableConfig``."""
 
 _delivery, _event, _queue = inbound_delivery.c, inbound_event.c, inbound_event_queue.c
-_request, _consumed = webhook_cancel_request.c, association_table.c
+_request, _wait, _consumed = webhook_cancel_request.c, inbound_wait.c, association_table.c
 _run, _dag, _asset_event = DagRun.__table__.c, DagModel.__table__.c, AssetEvent.__table__.c
 _is_active = _run.state.in_(sorted(State.unfinished_dr_states))
 _consuming_run = (_consumed.event_id == _event.asset_event_id) & (_consumed.dag_run_id == _run.id)
@@ -60,6 +62,17 @@ def keeps_whole_table(table_name: str, dag_ids: list[str] | None) -> bool:
 
 def filters_for(table_name: str, before: datetime, *, session: Session) -> list[ColumnElement[bool]]:
     """Return what an old row must also meet to go: nothing that is under way may need it."""
+    if table_name == inbound_delivery.name:
+        # A wait can hold a delivery for its task to resume with, or for the task's next try.
+        is_held = (_wait.inbound_delivery_id == _old("id")) & (_wait.state != WaitState.RESUMED.value)
+        return [
+            ~exists().where(is_held, _run.dag_id == _wait.dag_id, _run.run_id == _wait.run_id, _is_active)
+        ]
+    if table_name == inbound_wait.name:
+        return [
+            _old("state").not_in([state.value for state in OPEN_STATES]),
+            ~exists().where(_run.dag_id == _old("dag_id"), _run.run_id == _old("run_id"), _is_active),
+        ]
     if table_name == webhook_cancel_request.name:
         # A run that has yet to start is checked against the requests when it does.
         of_key = _event.key_digest == _old("key_digest")
@@ -101,6 +114,7 @@ def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
     return [
         (inbound_event, lacks_event(inbound_event)),
         (inbound_event_queue, lacks_event(inbound_event_queue) | lacks_dag(inbound_event_queue)),
+        (inbound_wait_key, ~exists().where(_wait.id == inbound_wait_key.c.wait_id)),
         (dag_cancel_condition, lacks_dag(dag_cancel_condition)),
         (dag_cancel_condition_key, lacks_dag(dag_cancel_condition_key)),
         # max_consecutive_failed_dag_runs has to know of any run that it was cancelled.

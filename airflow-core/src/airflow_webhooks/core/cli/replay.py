@@ -35,7 +35,7 @@ def replay(args: Namespace) -> None:
             raise SystemExit(f"Several deliveries have that id. Give one of {records}.")
         delivery = _copy_of(found[0], session)
         session.rollback()  # On SQLite, a reader would hold up the write.
-        receipt = process_delivery(delivery)
+        receipt = process_delivery(delivery, repeats=found[0].id)
         if receipt.outcome is Outcome.DUPLICATE:
             raise SystemExit(
                 "The delivery has already started or resumed something, so a repeat is a duplicate and did "

@@ -12,14 +12,14 @@ from sqlalchemy import select
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.plans import Plan, plan_delivery
-from airflow_webhooks.core.deliveries.records import Record
+from airflow_webhooks.core.deliveries.records import RECORD_COLUMNS, Record, is_copy_of
 from airflow_webhooks.core.explaining.case import MANY, Case, first_few
 from airflow_webhooks.core.explaining.conditions import explain_conditions
 from airflow_webhooks.core.explaining.findings import Finding
 from airflow_webhooks.core.explaining.requests import explain_request
 from airflow_webhooks.core.explaining.starts import explain_starts
+from airflow_webhooks.core.explaining.waits import predicted_waits
 from airflow_webhooks.core.models.cancels import RequestState
-from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Prediction:
 
 
 def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: Session) -> Prediction:
-    earlier = record_of_copy(delivery, session=session)
+    earlier = _record_of_copy(delivery, session)
     if earlier and earlier.outcome.is_final:
         message = (
             "It repeats a delivery that has already acted, so it would do nothing. See what that one did "
@@ -62,19 +62,14 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
     )
     cancels = _cancels(case, plan)
     freed = Counter(str(finding.dag_id) for finding in cancels if finding.reason == "run_cancelled")
-    return Prediction(plan.outcome, [*explain_starts(case, freed), *cancels])
+    waits = predicted_waits(case, plan.claims, delivery.received_at)
+    return Prediction(plan.outcome, [*explain_starts(case, freed), *waits, *cancels])
 
 
-def record_of_copy(delivery: Delivery, *, session: Session) -> Record | None:
-    row = inbound_delivery.c
-    query = select(row.id, row.received_at, row.retain_until, row.outcome, row.actions).where(
-        row.webhook == delivery.webhook, row.repeat_key == delivery.repeat_key
-    )
-    if not delivery.repeat_key or not (found := session.execute(query).first()):
-        return None
-    return Record(
-        found.id, found.received_at, found.retain_until, Outcome(found.outcome), Actions(**found.actions)
-    )
+def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:
+    same = is_copy_of(delivery)
+    row = None if same is None else session.execute(select(*RECORD_COLUMNS).where(same)).first()
+    return Record.from_row(row) if row else None
 
 
 def _cancels(case: Case, plan: Plan) -> list[Finding]:

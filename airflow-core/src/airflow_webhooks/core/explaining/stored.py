@@ -13,6 +13,7 @@ from airflow_webhooks.core.explaining.conditions import explain_conditions
 from airflow_webhooks.core.explaining.findings import Finding
 from airflow_webhooks.core.explaining.requests import explain_request
 from airflow_webhooks.core.explaining.starts import explain_starts
+from airflow_webhooks.core.explaining.waits import recorded_waits
 from airflow_webhooks.core.feed import ListedDelivery, get_deliveries
 from airflow_webhooks.core.models.cancels import webhook_cancel_request
 
@@ -36,7 +37,7 @@ def explain_stored(inbound_delivery_id: int, *, dag_id: str | None = None, sessi
         only_dag=dag_id,
         session=session,
     )
-    return [*explain_starts(case, {}), *_duplicates(listed), *_cancels(case)]
+    return [*explain_starts(case, {}), *_duplicates(listed), *recorded_waits(case, record), *_cancels(case)]
 
 
 def _how_to_repeat(delivery: ListedDelivery) -> str:
