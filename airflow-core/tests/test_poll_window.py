@@ -14,6 +14,7 @@ from airflow.models.hitl import HITLDetail
 from airflow.models.xcom import XComModel
 from airflow.providers.standard.operators.hitl import ApprovalOperator
 from airflow.sdk import DAG
+from airflow.utils.state import TaskInstanceState
 from fastapi import HTTPException
 from sqlalchemy.orm import object_session
 
@@ -143,3 +144,22 @@ def test_of_two_answers_at_once_the_first_counts(ask, race):
     first.result()
     with pytest.raises(HTTPException, match=r"409.*already been updated"):
         second.result()
+
+
+@pytest.mark.parametrize(
+    ("state", "exit_state", "after"),
+    [("queued", "success", "queued"), ("running", "success", "running"), ("queued", "failed", "failed")],
+)
+def test_the_exit_of_the_process_that_parked_does_not_fail_the_resumed_task(
+    ask, scheduler, session, state, exit_state, after
+):
+    ti = ask()
+    ti.state, ti.next_method, ti.queued_by_job_id = state, "execute_complete", scheduler.runner.job.id
+    executor = scheduler.executor
+    key = ti.key
+    if LINE != "3.3":
+        executor.register_task(ti)
+        key = executor.get_task_key(ti)
+    executor.change_state(key, TaskInstanceState(exit_state))
+    scheduler.step()
+    assert ti.state == after
