@@ -155,11 +155,8 @@ def test_the_exit_of_the_process_that_parked_does_not_fail_the_resumed_task(
 ):
     ti = ask()
     ti.state, ti.next_method, ti.queued_by_job_id = state, "execute_complete", scheduler.runner.job.id
-    executor = scheduler.executor
-    key = ti.key
     if LINE != "3.3":
-        executor.register_task(ti)
-        key = executor.get_task_key(ti)
-    executor.change_state(key, TaskInstanceState(exit_state))
+        scheduler.executor._register_task(ti)
+    scheduler.executor.change_state(ti.key, TaskInstanceState(exit_state))
     scheduler.step()
     assert ti.state == after
