@@ -55,6 +55,8 @@ class Window:
         self.page.goto(f"{self.url}{path}")
 
     def open_feed(self) -> None:
+        if not self.page.url.startswith(self.url):
+            self.open("/")
         self.page.get_by_role("button", name="Browse").click()
         self.page.get_by_role("menuitem", name="Webhook Deliveries").click()
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import insert
+from sqlalchemy import insert, text
 from sqlalchemy.orm import Session
 
 from airflow_webhooks.core.deliveries.outcomes import Actions
+from airflow_webhooks.core.feed import Cursor
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.shared.keys import key_digest
 
@@ -24,7 +26,7 @@ _DESCRIPTION = {
 }
 
 
-def complete_row(row: dict[str, Any]) -> dict[str, Any]:
+def _complete(row: dict[str, Any]) -> dict[str, Any]:
     """``row`` has ``webhook``, ``outcome``, ``delivery_id``, ``correlation_key`` and ``received_at``."""
     return {
         "source_type": "github",
@@ -38,5 +40,70 @@ def complete_row(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def insert_deliveries(rows: Iterable[dict[str, Any]], *, session: Session) -> None:
-    session.execute(insert(inbound_delivery), [complete_row(row) for row in rows])
+    session.execute(insert(inbound_delivery), [_complete(row) for row in rows])
+    session.commit()
+
+
+WEEK_START = datetime(2026, 3, 1, tzinfo=UTC)
+COMMON_KEY, RARE_KEY = "my-org/web:main", "my-org/web#42"
+
+# Of twelve webhooks, "busy" has most rows, "github" one in a hundred, and "retired" the first twenty. No row
+# of "busy" is accepted, and no row of the common key is early, though each of those values is common.
+_WEEK = """
+INSERT INTO inbound_delivery (webhook, source_type, delivery_id, repeat_key, event, correlation_key,
+    key_digest, description, outcome, actions, payload, payload_form, copies, received_at, retain_until)
+SELECT webhook, 'github', 'guid-' || n, md5(n::text), 'pull_request', key,
+    CASE key WHEN :common THEN :common_digest WHEN :rare THEN :rare_digest ELSE md5(key) END,
+    CAST(:description AS json),
+    CASE WHEN n <= 10 THEN 'dag_paused' WHEN webhook <> 'busy' THEN 'accepted'
+        WHEN key = :common THEN 'cancel_requested' ELSE 'early' END,
+    CAST(:actions AS json), '{}', 'full', 1, at, at + interval '7 days'
+FROM generate_series(1, :count) AS n, LATERAL (SELECT
+    CASE WHEN n <= 20 THEN 'retired' WHEN n % 100 = 1 THEN 'github' WHEN n % 5 = 1 THEN 'other-' || n % 9
+        ELSE 'busy' END AS webhook,
+    CASE WHEN n % 7 = 0 THEN :common ELSE 'my-org/web#' || n / 10 END AS key,
+    :start + interval '7 days' * n / :count AS at
+) AS varied
+"""
+
+# The filters that the benchmark times and the test of the plans holds to an index.
+FILTERS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "common webhook": {"webhook": "busy"},
+    "rare webhook": {"webhook": "retired"},
+    "common outcome": {"outcome": "early"},
+    "rare outcome": {"outcome": "dag_paused"},
+    "common webhook and outcome, never together": {"webhook": "busy", "outcome": "accepted"},
+    "delivery id": {"delivery_id": "guid-101"},
+    "delivery id, webhook and outcome": {"delivery_id": "guid-102", "webhook": "busy", "outcome": "early"},
+    "common key, in capitals": {"correlation_key": COMMON_KEY.upper()},
+    "rare key": {"correlation_key": RARE_KEY},
+    "rare key, common webhook": {"correlation_key": RARE_KEY, "webhook": "busy"},
+    "common key and outcome, never together": {"correlation_key": COMMON_KEY, "outcome": "early"},
+    "from the first day on": {"since": WEEK_START},
+    "before the second day": {"until": WEEK_START + timedelta(days=1)},
+    "an hour, a webhook and a key": {
+        "since": WEEK_START + timedelta(hours=50),
+        "until": WEEK_START + timedelta(hours=51),
+        "webhook": "busy",
+        "correlation_key": COMMON_KEY,
+    },
+    "a page in the middle": {"cursor": Cursor(WEEK_START + timedelta(days=3), 1)},
+}
+
+
+def insert_week(count: int, *, session: Session) -> None:
+    """Fill PostgreSQL with a week of unevenly spread deliveries."""
+    values = {
+        "count": count,
+        "start": WEEK_START,
+        "common": COMMON_KEY,
+        "common_digest": key_digest(COMMON_KEY),
+        "rare": RARE_KEY,
+        "rare_digest": key_digest(RARE_KEY),
+        "description": json.dumps(_DESCRIPTION),
+        "actions": json.dumps(Actions().to_json()),
+    }
+    session.execute(text(_WEEK), values)
+    session.execute(text("ANALYZE inbound_delivery"))
     session.commit()

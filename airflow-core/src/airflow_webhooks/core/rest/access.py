@@ -14,6 +14,7 @@ from airflow.api_fastapi.auth.managers.models.resource_details import (
 )
 from airflow.api_fastapi.common.db.common import SessionDep
 from airflow.api_fastapi.core_api.security import GetUserDep
+from airflow.configuration import conf
 from airflow.models import Connection, DagModel
 from fastapi import Depends, HTTPException, Request
 from sqlalchemy import select
@@ -63,11 +64,16 @@ class Viewer:
     ) -> bool:
         question = (dag_id, entity, method)
         if question not in self._answers:
-            details = DagDetails(id=dag_id, team_name=DagModel.get_team_name(dag_id, session=self.session))
+            details = DagDetails(id=dag_id, team_name=self._team_of(dag_id))
             self._answers[question] = get_auth_manager().is_authorized_dag(
                 method=method, access_entity=entity, details=details, user=self.user
             )
         return self._answers[question]
+
+    def _team_of(self, dag_id: str) -> str | None:
+        if not conf.getboolean("core", "multi_team"):
+            return None
+        return DagModel.get_dag_id_to_team_name_mapping([dag_id], session=self.session).get(dag_id)
 
     def sees_runs(self, dag_id: str) -> bool:
         return self.may(dag_id) and self.may(dag_id, DagAccessEntity.RUN)

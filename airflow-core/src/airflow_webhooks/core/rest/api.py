@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from airflow_webhooks.core.rest import conditions, deliveries, webhooks
+from airflow_webhooks.core.rest import conditions, deliveries, waits, webhooks
 from airflow_webhooks.core.rest.access import ViewerDep
 
 PREFIX = "/api"
@@ -21,7 +21,7 @@ router = APIRouter(
     dependencies=[Depends(_keep_out_of_caches)],
     responses={401: {"description": "Not logged in"}, 503: {"description": "The tables are not migrated"}},
 )
-for module in (webhooks, deliveries, conditions):
+for module in (webhooks, deliveries, waits, conditions):
     router.include_router(module.router)
 
 

@@ -18,6 +18,7 @@ from airflow_webhooks.core.models.cancels import (
     webhook_cancelled_task,
 )
 from airflow_webhooks.core.models.deliveries import inbound_event
+from airflow_webhooks.core.models.waits import WaitState, inbound_wait
 from airflow_webhooks.core.rest.access import Viewer
 
 Kind = Literal["started", "resumed", "cancelled_run", "cancelled_task"]
@@ -37,7 +38,7 @@ class Effect:
     """What a task's own ``cancel_on`` made it. The tasks of a cancelled run are not listed."""
 
 
-_consumed, _event = association_table.c, inbound_event.c
+_consumed, _event, _wait = association_table.c, inbound_event.c, inbound_wait.c
 _request, _run, _task = webhook_cancel_request.c, webhook_cancelled_run.c, webhook_cancelled_task.c
 _requests_runs = webhook_cancel_request.join(webhook_cancelled_run, _run.request_id == _request.id)
 
@@ -54,6 +55,15 @@ _QUERIES: dict[Kind, Select[Any]] = {
     .join(association_table, _consumed.event_id == _event.asset_event_id)
     .join(DagRun, DagRun.id == _consumed.dag_run_id)
     .distinct(),
+    "resumed": select(
+        _wait.inbound_delivery_id,
+        _wait.webhook,
+        _wait.finished_at.label("at"),
+        _wait.dag_id,
+        _wait.run_id,
+        _wait.task_id,
+        _wait.map_index,
+    ).where(_wait.state == WaitState.RESUMED),
     "cancelled_run": select(
         _request.inbound_delivery_id,
         _request.webhook,

@@ -20,6 +20,7 @@ _CONTROL_OF_TYPE: dict[str, Control] = {
     "number": "number",
     "string": "string",
 }
+_LIMITS = {"minimum": "min", "maximum": "max", "minLength": "minlength", "maxLength": "maxlength"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class ParamField:
     text: str
     """The default. It is JSON in every control but ``string``."""
     nullable: bool
+    limits: dict[str, object]
+    """Attributes by which the browser checks the value. Airflow 3.3 leaves that to the task, which fails."""
     choices: list[tuple[str, str]]
     """JSON, and a label."""
 
@@ -52,6 +55,7 @@ def _field(name: str, param: dict[str, Any]) -> ParamField:
         control=control,
         text="" if value is None else value if control == "string" else _json(value),
         nullable="null" in types or (not types and value is None),
+        limits={name: schema[keyword] for keyword, name in _LIMITS.items() if keyword in schema},
         choices=[(_json(choice), labels.get(str(choice), str(choice))) for choice in schema.get("enum", ())],
     )
 

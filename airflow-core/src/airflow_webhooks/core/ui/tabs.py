@@ -14,12 +14,14 @@ from sqlalchemy import select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import at_public_map_index, region_of
+from airflow_webhooks.core.models.waits import WaitState
 from airflow_webhooks.core.poll_window import polling_request
 from airflow_webhooks.core.rest.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest.conditions import ConditionFilters, find_conditions
 from airflow_webhooks.core.rest.deliveries import readable_deliveries
 from airflow_webhooks.core.rest.effects import Effect, effects_on
 from airflow_webhooks.core.rest.parameters import MAX_PAGE_SIZE
+from airflow_webhooks.core.rest.waits import WaitFilters, find_waits
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.ui.answers import fields_of
 from airflow_webhooks.core.ui.rendering import render
@@ -57,6 +59,7 @@ def dag_tab(request: Request, dag_id: str, viewer: ViewerDep) -> Response:
         paused=viewer.session.scalar(select(DagModel.is_paused).filter_by(dag_id=dag_id)),
         topics=[(name.partition("/")[0], name) for name in topics],
         conditions=find_conditions(ConditionFilters(dag_id=dag_id, limit=MAX_PAGE_SIZE), viewer),
+        waits=find_waits(WaitFilters(dag_id=dag_id, state=WaitState.REGISTERED), viewer),
         served=served,
         readable=viewer.webhooks,
     )
@@ -71,6 +74,7 @@ def run_tab(request: Request, dag_id: str, run_id: str, viewer: ViewerDep) -> Re
         "run.html",
         in_tab=True,
         live=state in State.unfinished_dr_states,
+        waits=find_waits(WaitFilters(dag_id=dag_id, run_id=run_id), viewer),
         **_with_deliveries(effects_on(dag_id, run_id, viewer), viewer),
     )
 
@@ -102,6 +106,7 @@ def task_tab(
         in_tab=True,
         address=address | {"map_index": map_index},
         live=not forms and any(ti.state not in State.finished for ti in passes),
+        waits=find_waits(WaitFilters(**address, map_index=map_index), viewer),
         forms=forms,
         may_answer=viewer.may(dag_id, DagAccessEntity.HITL_DETAIL, "PUT"),
         parked_request=any(asked and not asked.response_received for asked in parked),

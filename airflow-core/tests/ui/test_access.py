@@ -1,0 +1,130 @@
+import re
+
+import pytest
+
+from airflow_webhooks.core.models.manager import NOT_MIGRATED
+from airflow_webhooks.core.rest import access, api
+from airflow_webhooks.core.ui import browse, tabs
+from airflow_webhooks.core.ui.app import create_app
+from webhooks_devel import dags, github
+
+API_PATHS = [*create_app().openapi()["paths"], f"{api.PREFIX}/openapi.json"]
+PATHS = [*API_PATHS, *(route.path for router in (browse.router, tabs.router) for route in router.routes)]
+
+
+def everything_seen(client, story):
+    """Return the text of every route, asked about each delivery and about the run of ``preview``."""
+    about = {
+        "/timeline": {"correlation_key": story.key},
+        "/dag": {"dag_id": "preview"},
+        "/run": {"dag_id": "preview", "run_id": story.run_id},
+        "/task": {"dag_id": "preview", "run_id": story.run_id, "task_id": "deploy"},
+    }
+    ids = (story.labeled, story.synchronize, story.closed, story.of_other_webhook)
+    paths = {path.format(inbound_delivery_id=number) for path in PATHS for number in ids}
+    answers = [client.get(path, params=about.get(path)) for path in paths - {"/api/openapi.json"}]
+    assert {answer.status_code for answer in answers} <= {200, 307, 403, 404}
+    # A form repeats what the user typed.
+    return re.sub(r"<input[^>]*>|<title>.*</title>", "", " ".join(answer.text for answer in answers))
+
+
+@pytest.mark.parametrize(("headers", "status"), [({}, 401), ({"Authorization": "Bearer stale"}, 403)])
+def test_every_route_takes_a_login(login, headers, status):
+    assert len(PATHS) > 12
+    for path in PATHS:
+        assert login(None).get(path.format(inbound_delivery_id=1), headers=headers).status_code == status, (
+            path
+        )
+    assert "Log in to Airflow" in login(None).get("/deliveries").text
+    assert [login(None).get(path).status_code for path in ("/docs", "/openapi.json")] == [404, 404]
+
+
+def test_no_route_changes_anything(login):
+    for path in PATHS:
+        for method in ("POST", "PUT", "PATCH", "DELETE"):
+            assert login("admin").request(method, path.format(inbound_delivery_id=1)).status_code == 405
+
+
+def test_each_user_sees_what_they_may_and_no_more(login, story):
+    # The end of a run id is random, and reads the same in a link.
+    run, hidden_run = story.run_id[-8:], story.hidden_run_id[-8:]
+    of_deliveries = {"guid-labeled", "guid-closed", "ship-it", "my-org/web#7", "octocat"}
+    of_other_dags = {"hush_dag", "hush_paused", hidden_run}
+    of_other_webhook = {"hush-hook", "hush-guid"}
+    own_task = "/tasks/e2e"
+    words = {"preview", run, own_task, *of_deliveries, *of_other_dags, *of_other_webhook}
+    expected = {
+        "admin": words,
+        "viewer": {"preview", run, "hush_dag", "hush_paused"},
+        "author": {"preview", run},
+        "integrator": {"preview", run, own_task, *of_deliveries},
+        "no_tasks": {"preview", run, *of_deliveries},
+        "no_runs": {"preview", *of_deliveries},
+    }
+    for user, visible in expected.items():
+        text = everything_seen(login(user), story)
+        assert {word for word in words if word in text} == visible, user
+
+
+def test_task_instances_are_left_out_for_one_who_may_not_read_them(login, story):
+    details = login("no_tasks").get(f"/api/deliveries/{story.synchronize}").json()
+    assert details["effects"] == details["requests"][0]["result"]["task_instances"] == []
+    assert not [finding for finding in details["explanation"] if finding["run_id"] and finding["task_id"]]
+
+
+def test_a_topic_that_only_hidden_dags_use_is_left_out_of_actions(login, story):
+    events = login("integrator").get(f"/api/deliveries/{story.labeled}").json()["actions"]["asset_events"]
+    assert [(event["topic"], event["dag_ids"]) for event in events] == [(dags.LABELED.name, ["preview"])]
+
+
+def test_a_hidden_delivery_or_dag_looks_like_a_missing_one(login, story):
+    def answer(path, **params):
+        found = login("integrator").get(path, params=params)
+        return found.status_code, re.sub(r"\d+|hush_dag|absent", "", found.text)
+
+    hidden = answer(f"/api/deliveries/{story.of_other_webhook}")
+    assert hidden == answer("/api/deliveries/999999")
+    assert hidden[0] == 404
+    for path, status in {
+        f"/api/deliveries/{story.closed}": 404,
+        "/dag": 403,
+        "/run": 403,
+        "/task": 403,
+    }.items():
+        address = {"run_id": "any", "task_id": "deploy"}
+        assert answer(path, dag_id="hush_dag", **address) == answer(path, dag_id="absent", **address)
+        assert answer(path, dag_id="hush_dag", **address)[0] == status
+
+
+def test_filters_do_not_reach_past_permissions(login, story):
+    for filters in ({"webhook": "hush-hook"}, {"delivery_id": "hush-guid"}):
+        assert len(login("admin").get("/api/deliveries", params=filters).json()["deliveries"]) == 1
+        assert login("integrator").get("/api/deliveries", params=filters).json()["deliveries"] == []
+    assert login("integrator").get("/api/conditions?dag_id=hush_dag").json()["conditions"] == []
+
+
+def test_a_tab_says_that_a_delivery_acted_and_what_seeing_it_takes(login, story):
+    tab = login("author").get("/run", params={"dag_id": "preview", "run_id": story.run_id}).text
+    assert "Cancelled the run" in tab
+    assert "read access to the connection <code>webhook_github</code>" in tab
+
+
+def test_hidden_dags_are_not_counted(login, stage, sync_dags):
+    sync_dags(*(dags.preview(f"hush_{number}") for number in range(12)))
+    path = f"/api/deliveries/{stage.send(github.pull_request('opened')).inbound_delivery_id}"
+    assert "more" in {finding["reason"] for finding in login("admin").get(path).json()["explanation"]}
+    assert [f["reason"] for f in login("integrator").get(path).json()["explanation"]] == ["no_waits"]
+
+
+def test_a_teams_dag_is_hidden_from_outsiders(login, story, session, give_to_team):
+    give_to_team()
+    session.commit()
+    assert login("viewer").get("/dag?dag_id=hush_paused").status_code == 403
+    assert login("viewer").get("/api/conditions").json()["conditions"] == []
+
+
+def test_before_the_migration_every_route_says_what_to_run(login, monkeypatch):
+    monkeypatch.setattr(access, "is_migrated", lambda session: False)
+    for path in PATHS:
+        answer = login("admin").get(path.format(inbound_delivery_id=1))
+        assert (answer.status_code, NOT_MIGRATED in answer.text) == (503, True), path

@@ -1,0 +1,118 @@
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from airflow_webhooks.core.feed import RECORDED_OUTCOMES
+from airflow_webhooks.core.ui.wording import OUTCOMES
+from webhooks_devel import github
+
+
+@pytest.fixture
+def get(login, session):
+    return lambda path, **params: login("admin").get(f"/api{path}", params=params).raise_for_status().json()
+
+
+def test_a_delivery_has_its_effects_requests_and_explanation(get, story):
+    found = get(f"/deliveries/{story.synchronize}", dag_id="preview")
+    assert (found["delivery_id"], found["outcome"]) == ("guid-synchronize", "cancel_requested")
+    assert "github/my-org/web/pull_request/synchronize" in found["topics"]
+    assert [(e["kind"], e["dag_id"], e["task_id"], e["state"]) for e in found["effects"]] == [
+        ("cancelled_task", dag_id, "deploy", "skipped") for dag_id in ("hush_dag", "preview")
+    ]
+    request = found["requests"][-1]
+    assert (request["dag_id"], request["state"]) == ("preview", "applied")
+    assert [task["run_id"] for task in request["result"]["task_instances"]] == [story.run_id]
+    assert {finding["dag_id"] for finding in found["explanation"]} == {"preview"}
+    assert "task_cancelled" in {finding["reason"] for finding in found["explanation"]}
+
+
+def test_no_payload_is_returned(get, stage):
+    receipt = stage.send(github.pull_request(title="only in the payload"))
+    found = [get("/deliveries"), get(f"/deliveries/{receipt.inbound_delivery_id}")]
+    assert found[1]["payload_form"] == "full"
+    assert "only in the payload" not in json.dumps(found)
+
+
+@pytest.mark.parametrize(
+    ("filters", "numbers"),
+    [
+        ({"webhook": "", "outcome": "", "since": "", "cursor": ""}, [3, 2, 1]),
+        ({"correlation_key": " MY-ORG/Web#2\n"}, [2]),
+        ({"delivery_id": " guid 1+/# "}, [1]),
+        ({"outcome": "accepted"}, []),
+        ({"since": "2026-03-02"}, [3, 2]),
+        ({"until": "2026-03-02T01:00:00+01:00"}, [1]),
+    ],
+)
+def test_filters_take_values_as_people_paste_them(get, stage, filters, numbers):
+    for number in (1, 2, 3):
+        received_at = datetime(2026, 3, number, tzinfo=UTC)
+        stage.send(
+            github.pull_request(number=number), delivery_id=f"guid {number}+/#", received_at=received_at
+        )
+    assert [int(d["attributes"]["number"]) for d in get("/deliveries", **filters)["deliveries"]] == numbers
+
+
+@pytest.mark.parametrize("name", ["deliveries", "conditions"])
+def test_pages_add_up_to_the_whole_list(get, story, name):
+    whole, paged, cursor = get(f"/{name}")[name], [], ""
+    while cursor is not None:
+        page = get(f"/{name}", limit=2, cursor=cursor)
+        paged, cursor = paged + page[name], page["next_cursor"]
+    assert paged == whole
+    assert len(whole) > 3
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("deliveries?outcome=acepted", "accepted"),
+        ("deliveries?since=yesterday", "since"),
+        ("deliveries?since=0001-01-01T00:00:00%2B14:00", "1970"),
+        ("deliveries?limit=100000", "200"),
+        ("deliveries?cursor=abc", "not a cursor"),
+        ("deliveries?delivery_id=a%00", "NUL"),
+        ("deliveries/99999999999999999999", "inbound_delivery_id"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(login, session, address, cause):
+    for prefix, content_type in {"/api": "application/json", "": "text/html"}.items():
+        answer = login("admin").get(f"{prefix}/{address}")
+        assert answer.status_code in (400, 422)
+        assert cause in answer.text
+        assert answer.headers["Content-Type"].startswith(content_type)
+
+
+def test_conditions_are_in_canonical_form(get, story):
+    assert get("/conditions", dag_id="preview", task_id="deploy", webhook="github")["conditions"] == [
+        {
+            "dag_id": "preview",
+            "task_id": "deploy",
+            "cancel_state": "skipped",
+            "webhook": "github",
+            "events": ["pull_request"],
+            "match": {"action": ["synchronize"]},
+            "correlation_key_conf": None,
+        }
+    ]
+
+
+def test_webhooks_come_with_their_status_and_no_secret(get, stage, settings, monkeypatch):
+    settings(names="github,jira")
+    connection = {"conn_type": "inbound_webhook", "password": github.SECRET}
+    monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps(connection))
+    stage.send(github.push())
+    ready, lacking = found = get("/webhooks")["webhooks"]
+    assert (ready["ok"], ready["url"]) == (True, "http://testserver/webhooks/github")
+    assert ready["last_received_at"] == get("/deliveries")["deliveries"][0]["received_at"]
+    assert (lacking["ok"], lacking["last_received_at"]) == (False, None)
+    assert "airflow webhooks add jira" in lacking["problems"][0]
+    assert github.SECRET not in json.dumps(found)
+
+
+def test_openapi_describes_the_routes_and_every_outcome(get):
+    document = get("/openapi.json")
+    assert document["servers"] == [{"url": "/inbound-webhooks"}]
+    parameters = {p["name"]: p for p in document["paths"]["/api/deliveries"]["get"]["parameters"]}
+    assert set(parameters["outcome"]["schema"]["anyOf"][0]["enum"]) == set(RECORDED_OUTCOMES) == set(OUTCOMES)
