@@ -1,7 +1,7 @@
 """The demo's chapters, told on the shared Airflow. A story raises when a fact is not as it says."""
 
 from webhooks_devel import github
-from webhooks_devel.demo import previews
+from webhooks_devel.demo import merges, previews
 from webhooks_devel.demo.story import Story
 
 
@@ -10,3 +10,7 @@ def test_closing_a_pull_request_cancels_its_run_and_no_other(live):
         previews.tell(Story(live))
     finally:
         live.github.send(github.pull_request("closed", previews.OPEN))
+
+
+def test_one_merge_resumes_the_gate_and_cancels_the_preview(live):
+    merges.tell(Story(live))

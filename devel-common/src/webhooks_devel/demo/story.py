@@ -42,16 +42,19 @@ class Story:
         self.say("GitHub", f"{what} -> {answer.status_code} {answer.json()['outcome']}")
         return answer.request.headers["X-GitHub-Delivery"]
 
-    def see_run(self, who: str, dag_id: str, run_id: str, state: str, tasks: Mapping[str, str]) -> Json:
+    def see_run(
+        self, who: str, dag_id: str, run_id: str, state: str, tasks: Mapping[str, str | None]
+    ) -> Json:
         """Wait until a run and its tasks are in these states, and show them."""
         for task_id, task_state in tasks.items():
-            self.airflow.wait_for_task(dag_id, run_id, task_id, task_state)
+            if task_state:
+                self.airflow.wait_for_task(dag_id, run_id, task_id, task_state)
         run = self.airflow.wait_for_run(dag_id, run_id, state)
         found = self.airflow.api.task_states(dag_id, run_id)
         self.expect(f"The state of the tasks of {who}", found, tasks)
         line = Text.assemble("run ", _colored(run["state"]), ":")
         for task_id in tasks:
-            line += Text.assemble(f"  {task_id} ", _colored(str(found[task_id])))
+            line += Text.assemble(f"  {task_id} ", _colored(found[task_id] or "not started"))
         self.say(who, line)
         return run
 

@@ -15,7 +15,6 @@ from sqlalchemy import bindparam, exists, func, select
 
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import (
-    Record,
     lock_record,
     read_records,
     update_actions,
@@ -27,7 +26,7 @@ from airflow_webhooks.core.models.matches import inbound_match_shape
 from airflow_webhooks.core.models.waits import inbound_wait_key
 from airflow_webhooks.core.shapes import Lookup, look_up
 from airflow_webhooks.core.waits.claims import Claim, settle_claims
-from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, note, task_states, waits_filed_under
+from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, task_states, waits_filed_under
 from airflow_webhooks.core.waits.verdicts import judge_early
 
 if TYPE_CHECKING:
@@ -65,20 +64,6 @@ def _pair(seen: Wait, record_id: int, session: Session) -> bool:
         update_actions(record, actions, has_key=True, session=session)
         settle_claims([Claim(wait, verdict, ti)], record_id, session=session)
     return verdict.takes
-
-
-def take_back(wait: Wait, *, session: Session) -> Record | None:
-    """Free the delivery that a locked wait held and never resumed with. Return it if a wait can take it."""
-    if not wait.inbound_delivery_id or not (found := lock_record(wait.inbound_delivery_id, session=session)):
-        return None
-    record, about = found
-    has_key = about.correlation_key is not None
-    actions = replace(record.actions, waits=[e for e in record.actions.waits if e["wait_id"] != wait.id])
-    # A record that would be left with nothing to show for its payload keeps the ended wait.
-    if actions.outcome(has_key=has_key).stores_payload:
-        update_actions(record, actions, has_key=has_key, session=session)
-        note(wait, inbound_delivery_id=None, session=session)
-    return record if has_key else None
 
 
 def look_again(delivery: Delivery, lookup: Lookup, record_id: int) -> bool:

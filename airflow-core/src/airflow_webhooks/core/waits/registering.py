@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from airflow._shared.timezones import timezone
 from airflow.utils.state import TaskInstanceState
-from sqlalchemy import func, insert, select
+from sqlalchemy import insert
 
 from airflow_webhooks.core.cancels.doubts import never_given, not_served
 from airflow_webhooks.core.compat import public_map_index, region_of
 from airflow_webhooks.core.deliveries.transactions import in_transaction
-from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
+from airflow_webhooks.core.models.waits import WaitState, inbound_wait, inbound_wait_key
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.shapes import add_shapes
 from airflow_webhooks.core.teams import dags_with_team
-from airflow_webhooks.core.waits.early import commit_pairing, pair_early, take_back
-from airflow_webhooks.core.waits.rows import Wait, lock_task_instances, lock_waits, move, read_waits
+from airflow_webhooks.core.waits.early import commit_pairing, pair_early
+from airflow_webhooks.core.waits.retries import end_last_wait, take_back
+from airflow_webhooks.core.waits.rows import Wait, lock_task_instances, read_waits
 from airflow_webhooks.core.webhooks.errors import BackendError, NotListedError, WebhookError
 from airflow_webhooks.core.webhooks.loading import load_webhook
 from airflow_webhooks.shared import seams
@@ -94,23 +95,22 @@ def _register(
         raise WaitRefusedError(f"the Dag {ti.dag_id!r} belongs to a team, and webhooks belong to none.")
 
     task = _describe_task(ti, session)
-    freed_at = _end_earlier_wait(task["task_digest"], session)
-    takes_since = now = timezone.utcnow()
-    if request.takes_early:
-        # A delivery that an earlier try held is this one's, however long the retry took.
-        takes_since = min(now - timedelta(seconds=get_settings().early_delivery_ttl), freed_at or now)
+    holder = end_last_wait(task["task_digest"], session=session)
+    now = timezone.utcnow()
+    reach_back = timedelta(seconds=get_settings().early_delivery_ttl if request.takes_early else 0)
     values = {
         "token": request.token,
         "webhook": request.webhook,
         "state": WaitState.REGISTERED,
         "created_at": now,
-        "takes_since": takes_since,
+        "takes_since": now - reach_back,
         "deadline": now + timeout,
         "recheck_at": now + RECHECK_AFTER,
     }
     session.execute(insert(inbound_wait), task | pattern.to_json() | values)
     (wait,) = read_waits(*this_wait, session=session)
-    if pair_early(wait, session=session):
+    inherited = holder and take_back(holder, wait if request.takes_early else None, ti, session=session)
+    if inherited or pair_early(wait, session=session):
         return read_waits(*this_wait, session=session)[0]
     _file(wait, session)
     return wait
@@ -121,17 +121,6 @@ def _describe_task(ti: TaskInstance, session: Session) -> dict[str, Any]:
     place = task | {"map_index": public_map_index(ti, session=session)}
     own = {"task_instance_id": ti.id, "try_number": ti.try_number}
     return place | own | {"task_digest": digest(place, region_of(ti))}
-
-
-def _end_earlier_wait(task_digest: str, session: Session) -> datetime | None:
-    """End the last wait of any of the task's tries. If that frees a delivery, return when it was received."""
-    last_id = session.scalar(select(func.max(_wait.id)).where(_wait.task_digest == task_digest))
-    for last in lock_waits([last_id], session=session) if last_id else ():
-        if last.state in OPEN_STATES:
-            move(last, WaitState.ENDED, session=session)
-        if last.state is not WaitState.RESUMED and (record := take_back(last, session=session)):
-            return record.received_at
-    return None
 
 
 def _file(wait: Wait, session: Session) -> None:

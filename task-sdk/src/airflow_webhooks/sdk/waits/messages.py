@@ -25,7 +25,7 @@ class RegisterWebhookWait(BaseModel):
 
 
 def forward(supervisor: Any, request: RegisterWebhookWait) -> XComResult:
-    """Answer with the wait or a ``refusal``. A task decodes only Airflow's messages, and this one takes any."""
+    """Answer with the wait or a ``refusal``. Of the messages that a task decodes, this holds any JSON."""
     path = ROUTE.format(task_instance_id=supervisor.id)
     try:
         answer = supervisor.client.post(path, content=request.model_dump_json(exclude={"type"})).json()

@@ -31,7 +31,7 @@ class WaitForWebhookOperator(BaseOperator):
     :param webhook: A name listed in ``[webhooks] names``.
     :param events: The events to take, or None for any.
     :param match: Attributes that the delivery must have, each with a value or a list of values. Templated.
-    :param timeout: A ``timedelta`` or seconds, at most 365 days. Default: ``[webhooks] default_wait_timeout``.
+    :param timeout: A ``timedelta`` or seconds, up to 365 days. Default: ``[webhooks] default_wait_timeout``.
     :param soft_fail: Skip at the deadline, rather than raise ``WebhookWaitTimeoutError``.
     """
 

@@ -1,0 +1,67 @@
+import asyncio
+import json
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def served(settings, monkeypatch):
+    from webhooks_devel.github import SECRET
+
+    settings(names="github,unconnected")
+    connection = {"conn_type": "inbound_webhook", "password": SECRET}
+    monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps(connection))
+
+
+@pytest.fixture
+def start(sync_dags, trigger_run, stage):
+    """Triggers a run of a Dag with the tasks ``a`` and ``b``, and returns them, running."""
+    from airflow.sdk import DAG
+
+    from webhooks_devel.dags import Work
+    from webhooks_devel.github import REPOSITORY
+    from webhooks_devel.waits import Try
+
+    stored = set()
+
+    def start(dag_id="gated", number=7, **arguments):
+        if dag_id not in stored:
+            stored.add(dag_id)
+            with DAG(dag_id, default_args={"retries": 3}, max_active_runs=1000, **arguments) as dag:
+                Work(task_id="a"), Work(task_id="b")
+            sync_dags(dag)
+        run = trigger_run(dag_id, conf={"pr": f"{REPOSITORY}#{number}"})
+        run.state = "running"
+        stage.put(run, {"a": "running", "b": "running"})
+        tries = [Try(ti.id) for ti in stage.task_instances(run)]
+        stage.session.commit()
+        return tries
+
+    return start
+
+
+@pytest.fixture
+def gate(start):
+    return start()[0]
+
+
+@pytest.fixture
+def record(stage):
+    """Reads a delivery's record afresh."""
+    from airflow_webhooks.core.models.deliveries import inbound_delivery
+
+    def read(receipt):
+        stage.session.rollback()
+        return next(row for row in stage.rows(inbound_delivery) if row.id == receipt.inbound_delivery_id)
+
+    return read
+
+
+@pytest.fixture(scope="session", autouse=True)
+def async_connections_are_closed():
+    """The Execution API of 3.4 opens some, which Airflow cannot close as the process exits."""
+    yield
+    from airflow import settings
+
+    if settings.async_engine:
+        asyncio.run(settings.async_engine.dispose())

@@ -1,0 +1,122 @@
+"""The operators from end to end, as ``dag.test()`` runs them."""
+
+import threading
+from datetime import timedelta
+
+import pytest
+from airflow.models import TaskInstance
+from airflow.sdk import DAG, BaseOperator, task
+from airflow.utils.session import create_session
+from sqlalchemy import select
+
+from airflow_webhooks.sdk import WaitForWebhookOperator, WebhookWaitError, WebhookWaitTimeoutError
+from webhooks_devel.github import pull_request
+from webhooks_devel.waiting import wait_until
+
+GITHUB = {"webhook": "github", "events": ["pull_request"], "timeout": timedelta(seconds=60)}
+
+
+@pytest.fixture
+def play(sync_dags, stage):
+    """Runs a Dag, and returns its tasks' states and errors."""
+
+    def play(dag):
+        errors = {}
+        for operator in dag.tasks:
+            operator.on_failure_callback = [lambda c: errors.update({c["ti"].task_id: c["exception"]})]
+        sync_dags(dag)
+        run = dag.test()
+        stage.session.rollback()
+        return stage.task_states(run), errors
+
+    return play
+
+
+def test_a_dag_test_waits_resumes_and_times_out(play, stage):
+    got = []
+    with DAG("tested") as dag:
+
+        @task.webhook_wait(match={"action": "closed"}, **GITHUB)
+        def early(number, run_id=None) -> dict:
+            assert run_id
+            return {"number": number}
+
+        @task
+        def note(*events):
+            got.extend(event["delivery_id"] for event in events)
+
+        note(early(7), WaitForWebhookOperator(task_id="parked", match={"number": 8}, **GITHUB).output)
+        for task_id in ("hard", "soft"):
+            arguments = {"match": {"number": 9}, "timeout": 0.1, "soft_fail": task_id == "soft"}
+            WaitForWebhookOperator(task_id=task_id, webhook="github", **arguments)
+
+    def is_parked():
+        with create_session(scoped=False) as session:
+            return session.scalar(select(TaskInstance.state).filter_by(task_id="parked")) == "awaiting_input"
+
+    def send_once_parked():
+        wait_until("the task to park", is_parked, 60)
+        stage.send(pull_request("closed", 8), delivery_id="parked")
+
+    stage.send(pull_request("closed", 7), delivery_id="early")
+    sender = threading.Thread(target=send_once_parked)
+    sender.start()
+    states, errors = play(dag)
+    sender.join()
+    assert got == ["early", "parked"]
+    assert (states["hard"], states["soft"], type(errors["hard"])) == (
+        "failed",
+        "skipped",
+        WebhookWaitTimeoutError,
+    )
+    assert str(errors["hard"]).startswith("No delivery to 'github' with number '9' came by 20")
+
+
+def test_an_operator_registers_first_and_resumes_with_its_own_arguments(play, stage):
+    got = []
+
+    class Job(BaseOperator):
+        def execute(self, context):
+            wait = self.register_webhook_wait(match={"number": 7}, **GITHUB)
+            sender = threading.Thread(target=stage.send, args=[pull_request("closed", 7, title="Done")])
+            sender.start(), sender.join()
+            wait.park(method_name="finish", kwargs={"job": ("export", timedelta(hours=1))})
+
+        def finish(self, context, event, job):
+            got.append((event["payload"]["pull_request"]["title"], job))
+
+    with DAG("tested") as dag:
+        Job(task_id="job")
+    stage.send(pull_request("closed", 7, title="An earlier job"))
+    assert play(dag) == ({"job": "success"}, {})
+    assert got == [("Done", ("export", timedelta(hours=1)))]
+
+
+def test_what_templates_and_functions_get_wrong_fails_the_try_with_the_cause(play):
+    class Forgetful(BaseOperator):
+        def execute(self, context):
+            self.wait_for_webhook(**GITHUB)
+
+    with DAG("tested", params={"nothing": None, "several": ["a", "b"], "blank": ""}) as dag:
+        for name in dag.params:
+            WaitForWebhookOperator(task_id=name, match={"label": f"{{{{ params.{name} }}}}"}, **GITHUB)
+        task.webhook_wait(task_id="no_return", **GITHUB)(lambda: None)()
+        task.webhook_wait(task_id="unrendered", **GITHUB)(lambda: {"number": "{{ params.pr }}"})()
+        WaitForWebhookOperator(task_id="no_match", match=task(task_id="up")(lambda: None)(), **GITHUB)
+        WaitForWebhookOperator(task_id="no_timeout", webhook="github")
+        Forgetful(task_id="no_method")
+    causes = {
+        "nothing": "match['label'] was rendered as the text 'None'",
+        "several": "set render_template_as_native_obj=True",
+        "blank": "match['label'] is empty",
+        "no_return": "the function returned None",
+        "unrendered": "which nothing has rendered",
+        "no_match": "match came out as None",
+        "no_timeout": "it has no timeout",
+        "no_method": "Forgetful has no method 'execute_complete'",
+    }
+    states, errors = play(dag)
+    assert {name: states[name] for name in causes} == dict.fromkeys(causes, "failed")
+    for name, cause in causes.items():
+        assert isinstance(errors[name], WebhookWaitError)
+        assert cause in str(errors[name])

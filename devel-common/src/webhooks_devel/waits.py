@@ -1,0 +1,103 @@
+"""Tasks that wait, in the test process, moved on by the requests that their workers would send."""
+
+from __future__ import annotations
+
+import contextvars
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from airflow._shared.timezones import timezone
+from airflow.api_fastapi.execution_api.datamodels.taskinstance import TIStateUpdate
+from airflow.api_fastapi.execution_api.routes.task_instances import ti_update_state
+from airflow.api_fastapi.execution_api.versions import bundle
+from airflow.models import TaskInstance
+from airflow.models.dagbag import DBDagBag
+from airflow.utils.session import create_session
+from pydantic import TypeAdapter
+from sqlalchemy import select
+
+from airflow_webhooks.core.models.waits import inbound_wait
+from airflow_webhooks.core.waits.registering import WaitRequest, register_wait
+from airflow_webhooks.core.waits.rows import Wait, read_waits
+from airflow_webhooks.shared.waits import RESUME_METHOD
+from webhooks_devel.github import REPOSITORY
+
+
+def wait_request(number: int = 7, **fields: Any) -> WaitRequest:
+    """An hour's wait for a pull request to close, unless ``fields`` say otherwise."""
+    defaults: dict[str, Any] = {
+        "token": uuid.uuid4(),
+        "webhook": "github",
+        "events": ["pull_request"],
+        "match": {"repository": REPOSITORY, "number": number, "action": "closed"},
+        "timeout": 3600,
+        "takes_early": True,
+    }
+    return WaitRequest(**(defaults | fields))
+
+
+@dataclass
+class Try:
+    """One try of a task. Each call has its own transaction, so any thread can make it."""
+
+    id: uuid.UUID
+    wait_id: int | None = None
+
+    def start(self) -> Try:
+        with create_session(scoped=False) as session:
+            ti = session.get_one(TaskInstance, self.id)
+            ti.state, ti.try_number = "running", max(ti.try_number, 1)
+            ti.start_date = ti.last_heartbeat_at = timezone.utcnow()
+        return self
+
+    def register(self, number: int = 7, **fields: Any) -> Try:
+        self.wait_id = register_wait(self.id, wait_request(number, **fields)).id
+        return self
+
+    def park(self) -> Try:
+        return self.report("awaiting_input", next_method=RESUME_METHOD, next_kwargs={"wait_id": self.wait_id})
+
+    def retry(self) -> Try:
+        """Fail, and return the next try, running."""
+        with create_session(scoped=False) as session:
+            ti = session.get_one(TaskInstance, self.id)
+            same = {name: getattr(ti, name) for name in ("dag_id", "run_id", "task_id")}
+        self.report("up_for_retry", end_date=timezone.utcnow())
+        with create_session(scoped=False) as session:
+            query = select(TaskInstance.id).filter_by(state="up_for_retry", **same)
+            return Try(session.scalars(query).one()).start()
+
+    def report(self, state: str, **fields: Any) -> Try:
+        payload: Any = TypeAdapter(TIStateUpdate).validate_python({"state": state, **fields})
+
+        def serve() -> None:
+            bundle.api_version_var.set(bundle.versions[0].value)
+            with create_session(scoped=False) as session:
+                ti_update_state(self.id, payload, session, DBDagBag())
+
+        contextvars.copy_context().run(serve)
+        return self
+
+    def _read(self, column: Any) -> Any:
+        with create_session(scoped=False) as session:
+            return session.scalar(select(column).where(TaskInstance.id == self.id))
+
+    @property
+    def state(self) -> str | None:
+        return self._read(TaskInstance.state)
+
+    @property
+    def event(self) -> dict[str, Any]:
+        """What the task was resumed with."""
+        return self._read(TaskInstance.next_kwargs)["event"]
+
+    @property
+    def wait(self) -> Wait:
+        with create_session(scoped=False) as session:
+            return read_waits(inbound_wait.c.id == self.wait_id, session=session)[0]
+
+    @property
+    def states(self) -> tuple[str | None, str]:
+        """Of the task and of its wait."""
+        return self.state, self.wait.state

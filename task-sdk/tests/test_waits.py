@@ -1,0 +1,39 @@
+"""What is checked of a wait when its Dag is parsed."""
+
+import re
+from datetime import timedelta
+
+import pytest
+from airflow.sdk import DAG, WaitForWebhookOperator, task
+from airflow.serialization.serialized_objects import DagSerialization
+
+MISTAKES = [
+    ({"webhook": "Git Hub"}, "is not a webhook name"),
+    ({"events": "pull_request"}, "Write events=['pull_request']"),
+    ({"match": {"number": 7.0}}, "the float 7.0"),
+    ({"match": {"number": "{{ params.pr }}", "merged": None}}, "match['merged'] holds None"),
+    ({"match": "closed"}, "match must be a dict"),
+    ({"timeout": timedelta(days=366)}, "at most 365 days"),
+    ({"timeout": 0}, "more than zero"),
+    ({"timeout": float("nan")}, "more than zero"),
+    ({"timeout": "3d"}, "a timedelta or a number of seconds"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "cause"), MISTAKES)
+def test_a_mistake_is_an_import_error(arguments, cause):
+    arguments = {"webhook": "github"} | arguments
+    with pytest.raises(ValueError, match=re.escape(cause)):
+        WaitForWebhookOperator(task_id="gate", **arguments)
+    with pytest.raises(ValueError, match=re.escape(cause)):
+        task.webhook_wait(task_id="gate", **arguments)(lambda: {})()
+
+
+def test_a_match_can_come_from_other_tasks_and_be_mapped():
+    with DAG("d", default_args={"webhook": "github", "timeout": timedelta(days=365)}) as dag:
+        up = task(task_id="up")(lambda: 7)()
+        WaitForWebhookOperator(task_id="whole", match=up)
+        WaitForWebhookOperator(task_id="value", match={"number": [up, 8]})
+        WaitForWebhookOperator.partial(task_id="mapped", webhook="github").expand(match=up)
+    loaded = DagSerialization.from_dict(DagSerialization.to_dict(dag))
+    assert loaded.get_task("up").downstream_task_ids == {"whole", "value", "mapped"}
