@@ -31,10 +31,9 @@ def with_teardown(loop):
 def test_a_cancel_against_a_gates_completion_leaves_no_further_pass(
     start, sync_dags, race, stage, scheduler, first
 ):
-    sync_dags(looping_dag(max_active_runs=ROUNDS))
+    sync_dags(looping_dag())
     loops = [start(number=number) for number in range(ROUNDS)]
-    gates = reach_gates(loops, scheduler, stage.session)
-    queued_before = len(scheduler.executor.workloads)
+    gates = [reach_gate(loop, stage) for loop in loops]
 
     for number, gate in enumerate(gates):
         request_id = request_cancel(stage, number)
@@ -51,25 +50,17 @@ def test_a_cancel_against_a_gates_completion_leaves_no_further_pass(
                 completing.result()
 
     scheduler.step()
-    assert len(scheduler.executor.workloads) == queued_before
+    assert scheduler.executor.workloads == []
     expected = {"gate": (["success", "skipped"],) * 2, "cancel": (["success"], ["failed"])}[first]
     assert [(loop.states("work"), loop.states("gate")) for loop in loops] == [expected] * ROUNDS
     assert stage.run_states() == ["failed"] * ROUNDS
 
 
-def reach_gates(loops, scheduler, session):
-    """Put all runs at their running gates at once: a scheduler's step for each would take too long."""
-    while any(loop.run.state == "queued" for loop in loops):
-        scheduler.step()
-    gates = []
-    for loop in loops:
-        loop.instances("work")[0].state = "success"
-        session.flush()
-        [gate] = loop.instances("gate")
-        gate.state, gate.try_number = "running", 1
-        gates.append(gate.id)
-        session.commit()
-    return gates
+def reach_gate(loop, stage):
+    """Scheduling every run there would take longer than the races."""
+    loop.run.state = "running"
+    stage.put(loop.run, {"work[1]": "success", "gate[1]": "running"})
+    return loop.instances("gate")[0].id
 
 
 def request_cancel(stage, number):
