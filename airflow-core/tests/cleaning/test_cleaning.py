@@ -149,12 +149,15 @@ def test_waits_and_the_delivery_that_one_holds_stay_until_their_run_ends(
 def test_dag_ids_choose_requests_and_leave_deliveries(sync_dags, send, clean, stage):
     sync_dags(preview("a"), preview("b"), preview("c"))
     send("closed")
-    clean("--dag-ids", "a")
+    tables = (
+        "inbound_delivery,webhook_cancel_request"  # Airflow 3.3 itself fails on asset_event with Dag ids.
+    )
+    clean("--dag-ids", "a", tables=tables)
     assert ([r.dag_id for r in stage.rows(webhook_cancel_request)], len(stage.rows(inbound_delivery))) == (
         ["b", "c"],
         1,
     )
-    clean("--exclude-dag-ids", "b")
+    clean("--exclude-dag-ids", "b", tables=tables)
     assert ([r.dag_id for r in stage.rows(webhook_cancel_request)], stage.rows(inbound_delivery)) == (
         ["b"],
         [],

@@ -1,5 +1,7 @@
 """Each way in which a Dag does not start has its reason, in a dry run and afterwards alike."""
 
+from datetime import UTC, datetime
+
 import pytest
 from airflow.models import DagModel, DagRun
 from airflow.sdk import Asset, PartitionedAssetTimetable, WebhookTopic
@@ -143,6 +145,30 @@ def test_asset_routes(sync_dags, play):
         ("route", "routed"),
         ("route", "asset_not_active"),
     ]
+
+
+def test_a_route_to_a_partitioned_dag(sync_dags, stage, scheduler, explain, only):
+    sync_dags(preview(schedule=PartitionedAssetTimetable(assets=Asset("previews"))))
+    route = {"topic": LABELED.name, "asset": "previews", "partition_key_field": "number"}
+    receipt = stage.send(labeled(), asset_routes=[route])
+    assert only(explain(receipt), "start").reason == "awaiting_partition"
+    scheduler.step()
+    assert only(explain(receipt), "start").run_id == stage.runs()[0].run_id
+
+
+def test_a_reference_to_a_topic_that_no_dag_defines(sync_dags, predict, only):
+    sync_dags(preview(schedule=Asset.ref(name=LABELED.name)))
+    assert only(predict(github_delivery(labeled())).findings, "start").reason == "asset_not_active"
+
+
+@pytest.mark.airflow("3.4")
+def test_a_dag_that_also_waits_for_its_time(sync_dags, play, only):
+    from airflow.sdk import AssetAndTimeSchedule, CronTriggerTimetable
+
+    yearly = CronTriggerTimetable("0 0 1 1 *", timezone="UTC")
+    schedule = AssetAndTimeSchedule(timetable=yearly, assets=[LABELED])
+    sync_dags(preview(schedule=schedule, start_date=datetime(2999, 1, 1, tzinfo=UTC)))
+    assert only(play(labeled()), "start").reason == "awaiting_schedule"
 
 
 def test_the_nearest_topics_come_first_and_the_rest_are_counted(sync_dags, predict):

@@ -10,7 +10,7 @@ from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
-from sqlalchemy import Select, Text, cast, exists, func, select
+from sqlalchemy import Row, Select, Text, cast, exists, func, select
 
 from airflow_webhooks.core.cancels.reach import Origin, RunFacts, reached_targets
 from airflow_webhooks.core.deliveries.order import Place
@@ -28,7 +28,7 @@ _consumed_events = association_table.join(inbound_event, _event.asset_event_id =
 _is_active = DagRun.state.in_((DagRunState.QUEUED, DagRunState.RUNNING))
 
 
-def is_fresh(run: DagRun) -> bool:
+def is_fresh(run: DagRun | Row[Any]) -> bool:
     """
     Tell whether a request that was applied before can still reach this run.
 
@@ -38,7 +38,7 @@ def is_fresh(run: DagRun) -> bool:
     return run.state == DagRunState.QUEUED and not run.clear_number
 
 
-def origins_of(run_ids: Collection[int] | Select[tuple[int]], *, session: Session) -> dict[int, list[Origin]]:
+def origins_of(run_ids: Collection[int] | Select[Any], *, session: Session) -> dict[int, list[Origin]]:
     query = (
         select(_consumed.dag_run_id, inbound_event)
         .select_from(_consumed_events)

@@ -63,8 +63,7 @@ def _plan_topics(delivery: Delivery, session: Session) -> tuple[Entries, Entries
     skipped = []
     for subscriber in subscribers_of_topics(delivery.topics, session=session):
         topic, asset_id = subscriber.asset_name, subscriber.asset_id
-        # A topic's events have no partition key. A partitioned Dag takes an asset route.
-        if reason := subscriber.obstacle or (subscriber.partitioned and "partition_key_missing"):
+        if reason := subscriber.obstacle_to_topics:
             skipped.append({"topic": topic, "dag_id": subscriber.dag_id, "reason": reason})
         else:
             event = events.setdefault(asset_id, {"topic": topic, "asset_id": asset_id, "dag_ids": []})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import select
 
@@ -68,7 +68,7 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
 
 def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:
     same = is_copy_of(delivery)
-    row = None if same is None else session.execute(select(*RECORD_COLUMNS).where(same)).first()
+    row: Any = None if same is None else session.execute(select(*RECORD_COLUMNS).where(same)).first()
     return Record.from_row(row) if row else None
 
 

@@ -52,7 +52,8 @@ def _duplicates(delivery: ListedDelivery) -> list[Finding]:
     if delivery.copies == 1 or not delivery.outcome.is_final:
         return []
     message = (
-        f"It came {delivery.copies:,} times. Once it had acted, each copy was a duplicate and did nothing."
+        f"It came {delivery.copies:,} times, replays included. Any copy after the one that acted was a "
+        "duplicate, and did nothing."
     )
     return [Finding("start", False, "duplicate", message)]
 
