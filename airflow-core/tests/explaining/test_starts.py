@@ -1,6 +1,6 @@
 """Each way in which a Dag does not start has its reason, in a dry run and afterwards alike."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from airflow.models import DagModel, DagRun
@@ -167,7 +167,7 @@ def test_a_dag_that_also_waits_for_its_time(sync_dags, play, only):
 
     yearly = CronTriggerTimetable("0 0 1 1 *", timezone="UTC")
     schedule = AssetAndTimeSchedule(timetable=yearly, assets=[LABELED])
-    sync_dags(preview(schedule=schedule, start_date=datetime(2999, 1, 1, tzinfo=UTC)))
+    sync_dags(preview(schedule=schedule, start_date=datetime.now(UTC) + timedelta(days=1)))
     assert only(play(labeled()), "start").reason == "awaiting_schedule"
 
 
