@@ -14,7 +14,7 @@ from airflow.models.dagbag import DBDagBag
 from fastapi import HTTPException
 from sqlalchemy.exc import DBAPIError
 
-from webhooks_devel.dags import Work, ignore
+from webhooks_devel.dags import CLOSED, Work, ignore
 from webhooks_devel.environment import TEST_DAGS
 from webhooks_devel.loops import COUNTED, GO_ON, STOP, looping_dag, report
 from webhooks_devel.marks import FOLDER_VARIABLE, Marks
@@ -130,7 +130,7 @@ def test_a_gate_that_reports_after_it_was_renamed_fails_without_a_retry(start, s
 
 @pytest.mark.parametrize("shape", [{}, {"around": lambda loop: None}], ids=["with a task after it", "last"])
 def test_a_gate_that_the_scheduler_finds_renamed_fails_the_run(start, sync_dags, scheduler, stage, shape):
-    arguments = {"default_args": RETRY, "on_failure_callback": ignore, **shape}
+    arguments = {"default_args": RETRY, "on_failure_callback": ignore, "cancel_on": CLOSED, **shape}
     loop = start(looping_dag(**arguments))
     gate = loop.reach_gate()
     sync_dags(looping_dag(until=renamed, **arguments))
@@ -140,6 +140,14 @@ def test_a_gate_that_the_scheduler_finds_renamed_fails_the_run(start, sync_dags,
     assert passes(loop) == [("success", "removed")]
     assert loop.run.state == "failed"
     assert len(stage.dag_callbacks()) == 1
+
+
+def test_in_a_dag_without_cancel_on_a_renamed_last_gate_goes_as_on_stock_airflow(start, sync_dags, scheduler):
+    loop = start(looping_dag(around=lambda loop: None, cancel_on=None))
+    loop.reach_gate()
+    sync_dags(looping_dag(until=renamed, around=lambda loop: None, cancel_on=None))
+    scheduler.step()
+    assert (passes(loop), loop.run.state) == ([("success", "removed")], "success")
 
 
 def test_a_loop_that_ends_its_dag_succeeds_when_its_gate_says_stop(start, scheduler):

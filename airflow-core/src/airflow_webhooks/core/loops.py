@@ -25,7 +25,8 @@ def lost_gates(dag: Any, tis: Collection[TaskInstance]) -> set[LostGate]:
     Airflow marks the old gate ``removed`` and creates no new one. With a task after the loop the run then
     fails as deadlocked. Without one it would succeed, though nothing said that the loop was done.
     """
-    if not dag.has_dynamic_nodes:
+    # Other Dags stay exactly as on stock Airflow.
+    if not dag.has_cancel_on or not dag.has_dynamic_nodes:
         return set()
     from airflow.models.task_coordinates import enclosing_loop
 

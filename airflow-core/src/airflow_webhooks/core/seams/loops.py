@@ -11,7 +11,7 @@ from airflow_webhooks.shared.seams import wrap
 @wrap(
     "airflow.models.dagrun:DagRun._tis_for_dagrun_state",
     feature="task loops",
-    reason="Fails a run whose loop has lost its gate to a rename, where Airflow would call it a success.",
+    reason="In a Dag with cancel_on, fails a run whose loop has lost its gate to a rename.",
     lines=("3.4",),
 )
 def last_tasks(original: Callable[..., set[Any]], self: Any, *, dag: Any, tis: Any) -> set[Any]:
