@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from airflow_webhooks.shared import seams
+from webhooks_devel.environment import ROOT
 
 HOST = """
 class Thing:
@@ -34,6 +35,13 @@ def test_every_seam_fits_this_airflow():
 
     assert seams.problems() == []
     assert {seam.attached for seam in seams.declared()} == {True}
+
+
+def test_the_architecture_page_lists_every_seam():
+    import airflow  # noqa: F401
+
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    assert [s.target for s in seams.declared() if f"`{s.target.removeprefix('airflow.')}`" not in page] == []
 
 
 def test_a_seam_attaches_once_when_its_target_is_imported(host):
