@@ -29,13 +29,13 @@ GRANTS = {
 class LimitedAuthManager(SimpleAuthManager):
     """The users in ``GRANTS`` may read what it lists, and change nothing. Others have their role."""
 
-    def is_authorized_dag(self, *, user: Any, **asked: Any) -> bool:  # type: ignore[override]
+    def is_authorized_dag(self, *, user: Any, **asked: Any) -> bool:
         if (grants := GRANTS.get(user.username)) is None:
             return super().is_authorized_dag(user=user, **asked)
         part = getattr(asked.get("access_entity"), "name", None)
         return asked["method"] == "GET" and asked["details"].id in grants.dags and part not in grants.denied
 
-    def is_authorized_connection(self, *, user: Any, **asked: Any) -> bool:  # type: ignore[override]
+    def is_authorized_connection(self, *, user: Any, **asked: Any) -> bool:
         if (grants := GRANTS.get(user.username)) is None:
             return super().is_authorized_connection(user=user, **asked)
         return asked["method"] == "GET" and asked["details"].conn_id in grants.connections

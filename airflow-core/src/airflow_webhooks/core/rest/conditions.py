@@ -20,7 +20,7 @@ class ConditionFilters(Filters):
     task_id: str | None = None
     webhook: str | None = None
     cursor: str | None = Field(
-        None, pattern="^[^/]*/[^/]*/[^/]*$", description="The `next_cursor` of the page before."
+        default=None, pattern="^[^/]*/[^/]*/[^/]*$", description="The `next_cursor` of the page before."
     )
 
 

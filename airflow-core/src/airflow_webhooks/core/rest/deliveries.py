@@ -30,11 +30,13 @@ RecordedOutcome = Literal[
 class DeliveryFilters(Filters):
     webhook: str | None = None
     outcome: RecordedOutcome | None = None
-    delivery_id: str | None = Field(None, description="The sender's id.")
-    correlation_key: str | None = Field(None, description="The whole key, in any letter case.")
-    since: Time | None = Field(None, description="First received at or after. Without an offset, in UTC.")
-    until: Time | None = Field(None, description="First received before.")
-    cursor: TimeCursor | None = Field(None, description="The `next_cursor` of the page before.")
+    delivery_id: str | None = Field(default=None, description="The sender's id.")
+    correlation_key: str | None = Field(default=None, description="The whole key, in any letter case.")
+    since: Time | None = Field(
+        default=None, description="First received at or after. Without an offset, in UTC."
+    )
+    until: Time | None = Field(default=None, description="First received before.")
+    cursor: TimeCursor | None = Field(default=None, description="The `next_cursor` of the page before.")
 
 
 class Delivery(BaseModel):

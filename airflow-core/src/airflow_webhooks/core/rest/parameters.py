@@ -38,7 +38,7 @@ TimeCursor = Annotated[str, AfterValidator(_check_cursor)]
 class Filters(BaseModel):
     """Forms send empty fields, and people paste values with spaces around them."""
 
-    limit: int = Field(PAGE_SIZE, ge=1, le=MAX_PAGE_SIZE)
+    limit: int = Field(default=PAGE_SIZE, ge=1, le=MAX_PAGE_SIZE)
 
     @model_validator(mode="before")
     @classmethod

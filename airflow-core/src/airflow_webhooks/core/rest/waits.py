@@ -23,10 +23,12 @@ class WaitFilters(Filters):
     dag_id: str | None = None
     run_id: str | None = None
     task_id: str | None = None
-    map_index: int | None = Field(None, ge=-1, lt=2**31)
+    map_index: int | None = Field(default=None, ge=-1, lt=2**31)
     webhook: str | None = None
     state: WaitState | None = None
-    cursor: int | None = Field(None, ge=1, le=MAX_ROW_ID, description="The `next_cursor` of the page before.")
+    cursor: int | None = Field(
+        default=None, ge=1, le=MAX_ROW_ID, description="The `next_cursor` of the page before."
+    )
 
 
 class Wait(BaseModel):
