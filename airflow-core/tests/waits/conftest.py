@@ -15,7 +15,7 @@ def served(settings, monkeypatch):
 
 @pytest.fixture
 def start(sync_dags, trigger_run, stage):
-    """Triggers a run of a Dag with the tasks ``a`` and ``b``, and returns them, running."""
+    """Triggers a run of a Dag and returns its tasks, running."""
     from airflow.sdk import DAG
 
     from webhooks_devel.dags import Work
@@ -24,15 +24,16 @@ def start(sync_dags, trigger_run, stage):
 
     stored = set()
 
-    def start(dag_id="gated", number=7, **arguments):
+    def start(dag_id="gated", number=7, task_ids=("a", "b"), **arguments):
         if dag_id not in stored:
             stored.add(dag_id)
             with DAG(dag_id, default_args={"retries": 3}, max_active_runs=1000, **arguments) as dag:
-                Work(task_id="a"), Work(task_id="b")
+                for task_id in task_ids:
+                    Work(task_id=task_id)
             sync_dags(dag)
         run = trigger_run(dag_id, conf={"pr": f"{REPOSITORY}#{number}"})
         run.state = "running"
-        stage.put(run, {"a": "running", "b": "running"})
+        stage.put(run, dict.fromkeys(task_ids, "running"))
         tries = [Try(ti.id) for ti in stage.task_instances(run)]
         stage.session.commit()
         return tries

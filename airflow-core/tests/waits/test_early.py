@@ -6,9 +6,11 @@ from unittest import mock
 import pytest
 import time_machine
 from airflow._shared.timezones import timezone
+from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.deliveries import records
 from airflow_webhooks.core.deliveries.processing import NotRecordedError
+from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.waits import early
 from airflow_webhooks.core.waits.sweep import sweep_waits
 from airflow_webhooks.sdk import WebhookTopic
@@ -16,6 +18,7 @@ from webhooks_devel.dags import preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.records import insert_deliveries
 from webhooks_devel.stage import github_delivery
+from webhooks_devel.statements import observe
 
 ON_CLOSE = WebhookTopic("github/*/pull_request/closed")
 
@@ -112,11 +115,17 @@ def test_a_retry_leaves_other_tasks_waits_alone(start):
 def test_a_failed_second_look_keeps_the_record_and_a_redelivery_mends_it(gate, stage, sync_dags):
     sync_dags(preview(schedule=ON_CLOSE))
     delivery = github_delivery(pull_request("closed", 7))
-    with (
-        mock.patch.object(early, "_waits_by_now", side_effect=NotRecordedError("down")),
-        pytest.raises(NotRecordedError),
-    ):
+
+    def fail_after_the_commit(moment, statement, _):
+        committed.append(moment == "commit")
+        if any(committed) and moment == "before":
+            raise OperationalError(statement, None, Exception("The server has gone"))
+
+    committed = []
+    stage.session.commit()
+    with observe(fail_after_the_commit), pytest.raises(NotRecordedError, match="The server has gone"):
         stage.send(delivery)
+    assert [row.outcome for row in stage.rows(inbound_delivery)] == ["accepted"]
     with mock.patch.object(early, "read_records", return_value=[]):  # As if it had not yet committed.
         gate.register().park()
     assert (stage.send(delivery).outcome, gate.state) == ("resumed_wait", "scheduled")

@@ -4,9 +4,12 @@ import json
 
 import pytest
 from airflow._shared.timezones import timezone
-from sqlalchemy import event, update
+from airflow.models.dagbag import DBDagBag
+from sqlalchemy import event, func, select, update
 
+from airflow_webhooks.core.cancels.claiming import claim_and_apply
 from airflow_webhooks.core.deliveries.processing import process_delivery
+from airflow_webhooks.core.models.cancels import RequestState, webhook_cancel_request
 from airflow_webhooks.core.models.waits import inbound_wait, inbound_wait_key
 from airflow_webhooks.core.waits.sweep import sweep_waits
 from airflow_webhooks.sdk import WebhookMatch
@@ -39,10 +42,10 @@ def no_database_error(database):
 def rounds(start, stage):
     """Yields a running task, its pull request's number and the delivery of that one's merge."""
 
-    def play(resumes=ROUNDS, **dag_arguments):
-        for number in range(1, ROUNDS + 1):
+    def play(resumes=ROUNDS, gates=None):
+        for number, gate in enumerate(gates or start(task_ids=[f"gate{n}" for n in range(ROUNDS)]), 1):
             delivery = github_delivery(pull_request("closed", number), delivery_id=f"merge-{number}")
-            yield start(number=number, **dag_arguments)[0], number, lambda _, d=delivery: process_delivery(d)
+            yield gate, number, lambda _, d=delivery: process_delivery(d)
         entries = [json.loads(entry.extra) for entry in stage.audit_log("webhook_delivery")]
         assert sum("wait_id" in entry for entry in entries) == resumes
         assert stage.rows(inbound_wait_key) == []
@@ -147,18 +150,25 @@ def test_delivery_that_saw_the_earlier_try_against_a_retrys_registration(race, r
 
 
 @pytest.mark.parametrize("first", ["delivery", "cancel"])
-def test_delivery_against_a_cancel(first, race, rounds, stage, scheduler):
+def test_delivery_against_a_cancel(first, race, rounds, start, stage):
     drafted = WebhookMatch("github", match={"action": "converted_to_draft"}, correlation_key_conf="pr")
-    for gate, number, send in rounds(resumes=ROUNDS * (first == "delivery"), cancel_on=drafted):
+    gates = (start(number=n + 1, task_ids=["gate"], cancel_on=drafted)[0] for n in range(ROUNDS))
+    dag_bag = DBDagBag()
+
+    def apply(session):
+        request_id = session.scalar(select(func.max(webhook_cancel_request.c.id)))
+        assert claim_and_apply(request_id, RequestState.PENDING, dag_bag, session=session)
+
+    for gate, number, send in rounds(ROUNDS * (first == "delivery"), gates):
         gate.register(number).park()
         stage.send(pull_request("converted_to_draft", number))
         if first == "delivery":
             delivery = race.hold(send, RECORDED)
-            cancel = race.start(lambda _: scheduler.step()).wait_blocked()
+            cancel = race.start(apply).wait_blocked()
             assert delivery.result().outcome == "resumed_wait"
             cancel.result()
         else:
-            cancel = race.hold(lambda _: scheduler.step(), before_commit("UPDATE inbound_wait "))
+            cancel = race.hold(apply, before_commit("UPDATE inbound_wait "))
             delivery = race.start(send).wait_blocked()
             cancel.result()
             assert delivery.result().outcome == "early"

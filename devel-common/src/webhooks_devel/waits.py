@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow._shared.timezones import timezone
-from airflow.api_fastapi.execution_api.datamodels.taskinstance import TIStateUpdate
+from airflow.api_fastapi.execution_api.datamodels import taskinstance as datamodels
 from airflow.api_fastapi.execution_api.routes.task_instances import ti_update_state
 from airflow.api_fastapi.execution_api.versions import bundle
 from airflow.models import TaskInstance
 from airflow.models.dagbag import DBDagBag
 from airflow.utils.session import create_session
-from pydantic import TypeAdapter
 from sqlalchemy import select
 
 from airflow_webhooks.core.models.waits import inbound_wait
@@ -22,6 +21,13 @@ from airflow_webhooks.core.waits.registering import WaitRequest, register_wait
 from airflow_webhooks.core.waits.rows import Wait, read_waits
 from airflow_webhooks.shared.waits import RESUME_METHOD
 from webhooks_devel.github import REPOSITORY
+
+_PAYLOADS: dict[str, Any] = {
+    "awaiting_input": datamodels.TIAwaitingInputStatePayload,
+    "success": datamodels.TISuccessStatePayload,
+    "up_for_retry": datamodels.TIRetryStatePayload,
+}
+_dag_bag = DBDagBag()
 
 
 def wait_request(number: int = 7, **fields: Any) -> WaitRequest:
@@ -69,12 +75,12 @@ class Try:
             return Try(session.scalars(query).one()).start()
 
     def report(self, state: str, **fields: Any) -> Try:
-        payload: Any = TypeAdapter(TIStateUpdate).validate_python({"state": state, **fields})
+        payload: Any = _PAYLOADS.get(state, datamodels.TITerminalStatePayload)(state=state, **fields)
 
         def serve() -> None:
             bundle.api_version_var.set(bundle.versions[0].value)
             with create_session(scoped=False) as session:
-                ti_update_state(self.id, payload, session, DBDagBag())
+                ti_update_state(self.id, payload, session, _dag_bag)
 
         contextvars.copy_context().run(serve)
         return self

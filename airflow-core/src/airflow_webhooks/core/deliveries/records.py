@@ -41,7 +41,7 @@ class Record:
     actions: Actions
 
     @classmethod
-    def from_row(cls, row: Row[Any]) -> Record:
+    def from_row(cls, row: Any) -> Record:
         return cls(row.id, row.received_at, row.retain_until, Outcome(row.outcome), Actions(**row.actions))
 
     def place(self, about: Description) -> Place:

@@ -8,10 +8,11 @@ its own commit: the later of the two is sure to see the other, and the locks let
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
+from airflow import settings
 from sqlalchemy import bindparam, exists, func, select
+from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import (
@@ -66,25 +67,29 @@ def _pair(seen: Wait, record_id: int, session: Session) -> bool:
     return verdict.takes
 
 
-def look_again(delivery: Delivery, lookup: Lookup, record_id: int) -> bool:
-    """After a delivery's commit, serve the waits that it could not see. Tell whether it went to one."""
-    if delivery.description.correlation_key is None:
-        return False
-    waits = in_transaction(partial(_waits_by_now, delivery, lookup), takes_locks=False)
-    return record_id in [commit_pairing(wait) for wait in waits]
-
-
 def commit_pairing(wait: Wait) -> int | None:
     return in_transaction(lambda session: pair_early(wait, session=session))
 
 
-def _waits_by_now(delivery: Delivery, lookup: Lookup, session: Session) -> list[Wait]:
-    # Every delivery with a key comes this way, so one statement settles the usual case.
-    any_wait, shapes = session.execute(
-        _ANYTHING_NEW, {"keys": lookup.keys, "webhook": delivery.webhook}
-    ).one()
-    if shapes != lookup.shapes:
-        lookup = look_up(delivery.webhook, delivery.description, session=session)
-    elif not any_wait:
-        return []
-    return waits_filed_under(lookup.keys, session=session)
+def look_again(delivery: Delivery, lookup: Lookup, record_id: int) -> bool:
+    """After a delivery's commit, serve the waits that it could not see. Tell whether it went to one."""
+    if delivery.description.correlation_key is None or _is_nothing_new(delivery.webhook, lookup):
+        return False
+
+    def waits_by_now(session: Session) -> list[Wait]:
+        keys = look_up(delivery.webhook, delivery.description, session=session).keys
+        return waits_filed_under(keys, session=session)
+
+    return record_id in [commit_pairing(wait) for wait in in_transaction(waits_by_now, takes_locks=False)]
+
+
+def _is_nothing_new(webhook: str, lookup: Lookup) -> bool:
+    """Every delivery with a key comes this way, so the usual case takes one statement and no session."""
+    try:
+        with settings.get_engine().connect() as connection:
+            any_wait, shapes = connection.execute(
+                _ANYTHING_NEW, {"keys": lookup.keys, "webhook": webhook}
+            ).one()
+    except SQLAlchemyError:  # The full look tries again, and reports.
+        return False
+    return not any_wait and shapes == lookup.shapes

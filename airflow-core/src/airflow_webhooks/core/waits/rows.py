@@ -65,15 +65,16 @@ def read_waits(*where: ColumnElement[bool], limit: int | None = None, session: S
 
 
 def waits_filed_under(lookup_keys: list[str], *, session: Session) -> list[Wait]:
-    rows = session.execute(_FILED_UNDER, {"keys": lookup_keys})
+    rows = session.connection().execute(_FILED_UNDER, {"keys": lookup_keys})
     return sorted(map(Wait.from_row, rows), key=lambda wait: wait.id)
 
 
 def task_states(waits: Collection[Wait], *, session: Session) -> dict[UUID, str | None]:
     """By task instance id. A try that was retried, cleared or deleted is left out."""
-    ids = [wait.task_instance_id for wait in waits]
+    if not (ids := [wait.task_instance_id for wait in waits]):
+        return {}
     query = select(TaskInstance.id, TaskInstance.state).where(TaskInstance.id.in_(ids))
-    return {row.id: row.state for row in session.execute(query)} if ids else {}
+    return {row.id: row.state for row in session.execute(query)}
 
 
 def lock_task_instances(ids: Collection[UUID], *, session: Session) -> dict[UUID, TaskInstance]:
