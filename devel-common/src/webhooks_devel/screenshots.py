@@ -46,7 +46,7 @@ def main() -> None:
         play_pull_request(live, 42, pause=8)
         with chromium() as browser:
             window = Window(
-                browser, live.url, viewport={"width": 1260, "height": 900}, device_scale_factor=1.5
+                browser, live.url, viewport={"width": 1360, "height": 900}, device_scale_factor=1.25
             )
             window.open_feed()
             window.frame.get_by_role("link", name=f"{REPOSITORY}#42").first.click()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import json
 import os
@@ -14,10 +13,13 @@ from typing import Any
 from sqlalchemy import NullPool, create_engine
 from sqlalchemy.orm import Session
 
+from webhooks_devel.benchmarks.figures import Figure
 from webhooks_devel.databases import Postgres
 from webhooks_devel.live import LiveAirflow
 from webhooks_devel.records import FILTERS, insert_week
 from webhooks_devel.rest import RestClient
+
+ROWS, ROUNDS = 1_000_000, 9
 
 # The integrator may read one small webhook of the twelve.
 _COLUMNS = {
@@ -38,14 +40,8 @@ def measure(client: RestClient, path: str, filters: dict[str, Any], rounds: int)
     return samples
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--rounds", type=int, default=15, help="requests for each figure (default: 15)")
-    arguments = parser.parse_args()
-    if min(arguments.rows, arguments.rounds) < 1:
-        parser.error("--rows and --rounds must be at least 1")
-
+def run() -> list[Figure]:
+    """Print a table of its own, as the feed has no target."""
     users = ("admin", "integrator")
     config = {
         ("core", "auth_manager"): "webhooks_devel.auth.LimitedAuthManager",
@@ -59,21 +55,18 @@ def main() -> None:
         passwords.write_text(json.dumps({user: user for user in users}))
         live.cli("db", "migrate")
         with Session(create_engine(live.database_url, poolclass=NullPool)) as session:
-            insert_week(arguments.rows, session=session)
+            insert_week(ROWS, session=session)
         live.start("api-server")
         clients = {user: RestClient(live.url, user, user) for user in users}
         measure(clients["admin"], "deliveries", {}, 1)  # Imports the pages and compiles their templates.
 
         print(
             f"Airflow {version('apache-airflow-core')}, PostgreSQL, {os.cpu_count()} cores, "
-            f"{arguments.rows:,} deliveries, {arguments.rounds} requests each"
+            f"{ROWS:,} deliveries, {ROUNDS} requests each"
         )
         print(f"{'Milliseconds: median (most)':<44}" + "".join(f"{column:>17}" for column in _COLUMNS))
         for name, filters in FILTERS.items():
-            timed = (measure(clients[u], path, filters, arguments.rounds) for u, path in _COLUMNS.values())
+            timed = (measure(clients[u], path, filters, ROUNDS) for u, path in _COLUMNS.values())
             figures = (f"{statistics.median(samples):.0f} ({max(samples):.0f})" for samples in timed)
             print(f"{name:<44}" + "".join(f"{figure:>17}" for figure in figures), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    return []
