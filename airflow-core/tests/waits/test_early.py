@@ -6,6 +6,9 @@ from unittest import mock
 import pytest
 import time_machine
 from airflow._shared.timezones import timezone
+from airflow.jobs.job import Job
+from airflow.models import TaskInstance
+from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.deliveries import records
@@ -19,6 +22,7 @@ from webhooks_devel.github import pull_request
 from webhooks_devel.records import insert_deliveries
 from webhooks_devel.stage import github_delivery
 from webhooks_devel.statements import observe
+from webhooks_devel.waits import Try
 
 ON_CLOSE = WebhookTopic("github/*/pull_request/closed")
 
@@ -104,6 +108,33 @@ def test_a_retry_does_not_get_a_delivery_that_the_earlier_try_resumed_with(gate,
     gate.register().park()
     stage.send(pull_request("closed", 7))
     assert gate.start().retry().register().wait.state == "registered"
+
+
+@pytest.mark.parametrize("state", ["queued", "running"])
+@pytest.mark.parametrize("lost_with", ["worker", "scheduler"])
+def test_a_retry_gets_the_delivery_of_a_resumed_try_that_was_lost(
+    lost_with, state, gate, stage, session, scheduler, record
+):
+    gate.register().park()
+    receipt = stage.send(pull_request("closed", 7), delivery_id="only")
+    gate.start()
+    ti = session.get_one(TaskInstance, gate.id, populate_existing=True)
+    ti.state, task_id = state, ti.task_id
+    if lost_with == "worker":
+        session.flush()
+        ti.task = scheduler.runner.scheduler_dag_bag.get_dag(ti.dag_version_id, session).get_task(task_id)
+        ti.handle_failure("The executor lost it", session=session)
+    else:
+        scheduler.executor.try_adopt_task_instances = list  # It can adopt none.
+        ti.queued_by_job = Job(job_type="SchedulerJob", state="failed")
+        session.flush()
+        assert scheduler.runner.adopt_or_reset_orphaned_tasks(session=session) == 1
+    session.commit()
+    second = Try(session.scalars(select(TaskInstance.id).filter_by(task_id=task_id)).one())
+    session.commit()
+    assert second.start().register().park().states == ("scheduled", "resumed")
+    assert second.event["delivery_id"] == "only"
+    assert (gate.wait.state, record(receipt).actions["waits"]) == ("ended", [second.wait.to_entry()])
 
 
 def test_a_retry_leaves_other_tasks_waits_alone(start):

@@ -37,6 +37,20 @@ def parking(
 
 
 @wrap(
+    "airflow.models.taskinstance:TaskInstance.clear_next_method_args",
+    feature=FEATURE,
+    reason="Keeps the delivery of a resumed try that was lost with its worker or scheduler, for its retry.",
+)
+def lost_try(original: Callable[..., None], self: Any) -> None:
+    # A worker that reports its try's end does not come this way.
+    if self.next_method == RESUME_METHOD:
+        from airflow_webhooks.core.waits.retries import undo_resume
+
+        undo_resume(self)
+    original(self)
+
+
+@wrap(
     f"{_RUNNER}.check_awaiting_input_timeouts",
     feature=FEATURE,
     reason="Times waits out, and ends those of stopped tries, on the timer of Airflow's own sweep.",

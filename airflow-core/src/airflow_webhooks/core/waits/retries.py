@@ -6,16 +6,33 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sqlalchemy import func, select
+from sqlalchemy.orm import object_session
 
 from airflow_webhooks.core.deliveries.records import lock_record, update_actions
 from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait
 from airflow_webhooks.core.waits.claims import Claim, settle_claims
-from airflow_webhooks.core.waits.rows import Wait, lock_waits, move, note
+from airflow_webhooks.core.waits.rows import Wait, lock_waits, move, note, read_waits
 from airflow_webhooks.core.waits.verdicts import judge
 
 if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
+
+
+def undo_resume(ti: TaskInstance) -> None:
+    """
+    Keep the delivery for the next try, when Airflow drops the event of a try that never reported its end.
+
+    The sender will not repeat it, so the next try would wait in vain.
+    """
+    if not (session := object_session(ti)) or not (wait_id := (ti.next_kwargs or {}).get("wait_id")):
+        return
+    column = inbound_wait.c
+    of_task = (column.dag_id == ti.dag_id, column.run_id == ti.run_id, column.task_id == ti.task_id)
+    for wait in read_waits(
+        column.id == wait_id, column.state == WaitState.RESUMED, *of_task, session=session
+    ):
+        move(wait, WaitState.ENDED, session=session)
 
 
 def end_last_wait(task_digest: str, *, session: Session) -> Wait | None:
