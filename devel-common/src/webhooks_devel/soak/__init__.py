@@ -1,0 +1,1 @@
+"""Deliveries under faults, and a checker that holds Airflow's state against the sender's log."""

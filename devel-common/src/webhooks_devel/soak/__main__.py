@@ -1,0 +1,78 @@
+"""``make soak``. It exits with 1 if a rule is broken, and then keeps the logs."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from webhooks_devel.environment import LINE
+from webhooks_devel.soak.checker import Checker, Rule, growth
+from webhooks_devel.soak.evidence import Evidence
+from webhooks_devel.soak.running import FULL, SHORT, soak
+
+
+def _tally(title: str, things: Iterable[object]) -> None:
+    counts = Counter(map(str, things))
+    print(f"{title}: {counts.total()} ({', '.join(f'{n} {thing}' for thing, n in counts.most_common())})")
+
+
+def report(evidence: Evidence) -> bool:
+    """Print the figures and the verdicts, and return whether every rule holds."""
+    attempts, runs, checker = evidence.attempts, evidence.state.runs, Checker(evidence)
+    events = {attempt.event for attempt in attempts}
+    unacknowledged = events - {attempt.event for attempt in attempts if attempt.acknowledged}
+    _tally("Attempts", (f"got {attempt.status or attempt.answer}" for attempt in attempts))
+    _tally("Events", (event.what for event in events))
+    _tally(
+        "Never acknowledged",
+        ("acted" if e.id in evidence.state.records else "did not" for e in unacknowledged),
+    )
+    _tally("Outages", (f"{o.process} {'crashed' if o.killed else 'exited'}" for o in evidence.outages))
+    _tally("Runs", (f"{run.dag_id} {run.state}" for run in runs))
+    _tally("Tasks started", ("retries" if n > 1 else "first tries" for run in runs for n in run.starts))
+    print(f"Tasks resumed: {sum(len(run.resumes) for run in runs)}")
+    _tally("Put down to Airflow", checker.excused.elements())
+    for process, samples in evidence.memory.items():
+        if len(samples) >= 8:
+            print(
+                f"Memory of {process}: {samples[-1]:.0f} MiB, {growth(samples):+.1f}, {len(samples)} samples"
+            )
+    for rule in Rule:
+        details = [breach.detail for breach in checker.breaches if breach.rule is rule]
+        print(
+            f"BROKEN {len(details)} times: {rule}" if details else f"Holds: {rule}", *details[:10], sep="\n  "
+        )
+    return not checker.breaches
+
+
+def _give_up(*_: object) -> None:
+    raise TimeoutError("The soak ran out of time")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="soak", description=__doc__)
+    parser.add_argument("--short", action="store_true", help="fewer deliveries, and each kind of crash once")
+    parser.add_argument("--seed", type=int, default=1, help="decides the traffic and the order of crashes")
+    parser.add_argument("--keep", action="store_true", help="keep the logs in any case")
+    options = parser.parse_args()
+    form = SHORT if options.short else FULL
+    home, started = Path(tempfile.mkdtemp(prefix="webhooks-soak-")), time.monotonic()
+    print(f"Airflow {LINE}, seed {options.seed}, logs in {home}", flush=True)
+    signal.signal(signal.SIGALRM, _give_up)
+    signal.alarm(form.bound_seconds)
+    passed = report(soak(form, options.seed, home))
+    print(f"{'Passed' if passed else 'Failed'} in {time.monotonic() - started:.0f} s")
+    if passed and not options.keep:
+        shutil.rmtree(home)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,137 @@
+"""What the checker judges: the sender's log, the outages, the tasks' notes, and rows read with plain SQL."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import sqlalchemy as sa
+
+from webhooks_devel.environment import LINE
+from webhooks_devel.marks import Marks
+from webhooks_devel.soak.traffic import Event, event_of
+
+
+@dataclass(frozen=True)
+class Attempt:
+    event: Event
+    delivery_id: str
+    sent_at: float
+    answered_at: float
+    status: int | None
+    answer: str
+
+    @property
+    def acknowledged(self) -> bool:
+        return self.status in (200, 202)
+
+
+@dataclass
+class Outage:
+    process: str
+    killed: bool  # Or it exited by itself.
+    start: float
+    end: float = float("inf")
+
+
+@dataclass
+class Wait:
+    state: str
+    event: int | None
+
+
+@dataclass
+class Run:
+    dag_id: str
+    run_id: str
+    state: str
+    ended_at: float | None = None
+    cancelled_by: int | None = None  # The event that its note names.
+    events: list[int] = field(default_factory=list)
+    tasks: dict[str, str | None] = field(default_factory=dict)
+    audits: list[str | None] = field(default_factory=list)  # The task of each, or None for the run.
+    waits: list[Wait] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)  # The try of each.
+    resumes: list[tuple[int, int]] = field(default_factory=list)  # The try and the event of each.
+    callbacks: list[str] = field(default_factory=list)
+    live_processes: int = 0
+
+
+@dataclass
+class State:
+    """Records, asset events and requests are given by the ids of their events."""
+
+    records: list[int]
+    asset_events: list[int]
+    requests: list[tuple[int, str, str]]  # With the Dag and the state.
+    runs: list[Run]
+
+
+@dataclass
+class Evidence:
+    attempts: list[Attempt]
+    outages: list[Outage]
+    memory: dict[str, list[float]]  # MiB of each process, sampled evenly since its last start.
+    state: State
+
+
+_EVENT_OF_EXTRA = "e.extra::json ->> 'delivery_id'"
+_CURRENT_TRIES = "" if LINE == "3.3" else "WHERE working_set"
+
+
+def read_state(engine: sa.Engine, marks: Marks) -> State:
+    with engine.connect().execution_options(isolation_level="REPEATABLE READ") as connection:
+
+        def rows(query: str) -> list[Any]:
+            return list(connection.exec_driver_sql(query))
+
+        runs = {
+            (dag, run): Run(dag, run, state, ended_at, event_of(note.split()[-1]) if note else None)
+            for dag, run, state, ended_at, note in rows(
+                "SELECT dag_id, run_id, state, extract(epoch FROM end_date)::float, content"
+                " FROM dag_run LEFT JOIN dag_run_note ON dag_run_id = id"
+            )
+        }
+        for dag, run, delivery_id in rows(
+            f"SELECT r.dag_id, r.run_id, {_EVENT_OF_EXTRA} FROM dagrun_asset_event"
+            " JOIN dag_run r ON r.id = dag_run_id JOIN asset_event e ON e.id = event_id"
+        ):
+            runs[dag, run].events.append(event_of(delivery_id))
+        for dag, run, task, state in rows(
+            f"SELECT dag_id, run_id, task_id, state FROM task_instance {_CURRENT_TRIES}"
+        ):
+            runs[dag, run].tasks[task] = state
+        for dag, run, task in rows("SELECT dag_id, run_id, task_id FROM log WHERE event = 'webhook_cancel'"):
+            runs[dag, run].audits.append(task)
+        for dag, run, state, delivery_id in rows(
+            "SELECT dag_id, run_id, state, delivery_id FROM inbound_wait w"
+            " LEFT JOIN inbound_delivery d ON d.id = inbound_delivery_id ORDER BY w.id"
+        ):
+            runs[dag, run].waits.append(Wait(state, event_of(delivery_id) if delivery_id else None))
+        records = [event_of(row[0]) for row in rows("SELECT delivery_id FROM inbound_delivery")]
+        asset_events = [event_of(row[0]) for row in rows(f"SELECT {_EVENT_OF_EXTRA} FROM asset_event e")]
+        requests = rows("SELECT delivery_id, dag_id, state FROM webhook_cancel_request")
+    _add_notes(runs, marks)
+    return State(records, asset_events, [(event_of(id_), *rest) for id_, *rest in requests], [*runs.values()])
+
+
+def _add_notes(runs: dict[tuple[str, str], Run], marks: Marks) -> None:
+    for what, dag, run_id, try_number, value in marks.read("soak"):
+        if not (run := runs.get((dag, run_id))):
+            continue  # It began after the rows were read.
+        if what == "started":
+            run.starts.append(try_number)
+            run.live_processes += _is_alive(value, marks)
+        elif what == "resumed":
+            run.resumes.append((try_number, event_of(value)))
+        else:
+            run.callbacks.append(value)
+
+
+def _is_alive(pid: int, marks: Marks) -> bool:
+    try:
+        # The folder tells this Airflow's processes from another that has been given the same id.
+        return psutil.Process(pid).cwd() == str(marks.folder.parent.resolve())
+    except psutil.Error:
+        return False

@@ -1,0 +1,122 @@
+"""One soak: start Airflow, send the traffic and crash things, let it settle, and check."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from webhooks_devel.databases import Postgres
+from webhooks_devel.environment import EXAMPLE_DAGS, Config
+from webhooks_devel.live import LiveAirflow
+from webhooks_devel.soak import traffic
+from webhooks_devel.soak.checker import Checker
+from webhooks_devel.soak.evidence import Evidence, read_state
+from webhooks_devel.soak.sender import Sender
+from webhooks_devel.soak.supervisor import DATABASE, Supervisor
+from webhooks_devel.waiting import wait_until
+
+
+@dataclass(frozen=True)
+class Form:
+    deliveries: int
+    sending_seconds: float
+    crashes: tuple[str, ...]
+    bound_seconds: int
+
+
+_EACH_KIND = ("webhooks-1", "scheduler-1", "api-server", "dag-processor", DATABASE)
+SHORT = Form(400, 25, _EACH_KIND, bound_seconds=540)
+FULL = Form(5000, 240, (*_EACH_KIND, "webhooks-2", "scheduler-2", "webhooks-1", "scheduler-1"), 1200)
+
+_CONFIG: Config = {
+    ("core", "parallelism"): 5,
+    ("core", "killed_task_cleanup_time"): 5,
+    ("webhooks", "early_delivery_ttl"): 3600,
+    ("workers", "min_heartbeat_interval"): 2,
+    # Airflow is to notice dead schedulers and workers soon.
+    ("scheduler", "scheduler_heartbeat_sec"): 2,
+    ("scheduler", "scheduler_health_check_threshold"): 20,
+    ("scheduler", "orphaned_tasks_check_interval"): 5,
+    ("scheduler", "task_instance_heartbeat_timeout"): 30,
+    ("scheduler", "task_instance_heartbeat_timeout_detection_interval"): 5,
+}
+_BURST = 10
+_CRASHES_END_AT = 0.6  # The rest of the traffic shows whether memory is flat.
+_STALLED_SECONDS = 90
+
+
+def soak(form: Form, seed: int, home: Path) -> Evidence:
+    with contextlib.ExitStack() as stack:
+        database = stack.enter_context(Postgres(durable=True))
+        url = database.create_database()
+        airflow = LiveAirflow(
+            url, dags=[EXAMPLE_DAGS / "soak"], config=_CONFIG, schedulers=2, webhook_servers=2, home=home
+        )
+        stack.enter_context(airflow)
+        airflow.api.request("POST", "/pools", {"name": "no_slots", "slots": 0})
+        supervisor = Supervisor(airflow, database)
+        sender = Sender([airflow.urls["webhooks-1"], airflow.urls["webhooks-2"]], home / "sender.jsonl")
+        stack.callback(sender.close)
+        _send(form, seed, sender, supervisor)
+        engine = sa.create_engine(url, poolclass=sa.NullPool)
+
+        def gather() -> Evidence:
+            state = read_state(engine, airflow.marks)
+            return Evidence(sender.attempts, supervisor.outages, supervisor.memory, state)
+
+        return _settle(gather, supervisor)
+
+
+def _send(form: Form, seed: int, sender: Sender, supervisor: Supervisor) -> None:
+    chance = random.Random(seed)
+    deliveries = traffic.plan(seed, form.deliveries)
+    bursts = [deliveries[start : start + _BURST] for start in range(0, len(deliveries), _BURST)]
+    gap = len(bursts) * _CRASHES_END_AT / len(form.crashes)
+    order = chance.sample(form.crashes, len(form.crashes))
+    crashes = {round(gap * number): name for number, name in enumerate(order, 1)}
+
+    def wait_for(what: str, condition: Callable[[bool], bool]) -> None:
+        wait_until(what, lambda: condition(supervisor.look()), interval=0.05)
+
+    wait_for("Airflow to start", bool)
+    for number, burst in enumerate(bursts):
+        due = time.monotonic() + form.sending_seconds / len(bursts)
+        if number in crashes:
+            wait_for("the last crash to be over", bool)
+        for delivery in burst:
+            sender.send(delivery)
+        if name := crashes.get(number):
+            # In the middle of the burst.
+            wait_until("an answer", lambda: sender.unfinished() < _BURST, interval=0.005)
+            print(f"Crashing {name} after {number * _BURST} deliveries", flush=True)
+            supervisor.crash(name)
+        wait_for("room to send", lambda _: time.monotonic() > due and sender.unfinished() < 100)  # noqa: B023
+    wait_for("the last answers", lambda at_work: at_work and not sender.unfinished())
+
+
+def _settle(gather: Callable[[], Evidence], supervisor: Supervisor) -> Evidence:
+    """Return the evidence once it has been clean three times in a row, or has stopped getting better."""
+    fewest, improved_at, clean = float("inf"), time.monotonic(), 0
+    for tick in itertools.count():
+        supervisor.look()
+        time.sleep(0.5)
+        if tick % 4:
+            continue
+        evidence = gather()
+        breaches = Checker(evidence).breaches
+        count = len(breaches)
+        clean = 0 if count else clean + 1
+        if count < fewest:
+            fewest, improved_at = count, time.monotonic()
+        if breaches and tick % 40 == 0:
+            print(f"Settling: {count} to go, such as {breaches[-1].detail[:400]}", flush=True)
+        if clean == 3 or time.monotonic() > improved_at + _STALLED_SECONDS:
+            break
+    return evidence

@@ -1,0 +1,73 @@
+"""Crashing Airflow's processes and its database, and starting again whatever has died."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+
+import psutil
+
+from webhooks_devel.databases import Postgres
+from webhooks_devel.live import LiveAirflow
+from webhooks_devel.soak.evidence import Outage
+
+DATABASE = "database"
+
+# What each kind of process logs when it is at work.
+_READY = {
+    "api": b"Uvicorn running on",
+    "webhooks": b"Uvicorn running on",
+    "scheduler": b"Adopting or resetting orphaned tasks",
+    "dag": b"Processing files using up to",
+    DATABASE: b"ready to accept connections",
+}
+
+
+class Supervisor:
+    """It acts only in ``look``. Like systemd, it ends what a dead process left behind, tasks among them."""
+
+    def __init__(self, airflow: LiveAirflow, database: Postgres) -> None:
+        self.outages: list[Outage] = []
+        self.memory: dict[str, list[float]] = {name: [] for name in airflow.processes}
+        self._processes = {**airflow.processes, DATABASE: database.process}
+        self._starting = dict.fromkeys(airflow.processes, 0)  # With the size of its log at the start.
+        self._sample_at = 0.0
+
+    def crash(self, name: str) -> None:
+        self.outages.append(Outage(name, killed=True, start=time.time()))
+        # On SIGQUIT PostgreSQL drops everything, and recovers from its write-ahead log at the next start.
+        self._processes[name].kill(signal.SIGQUIT if name == DATABASE else signal.SIGKILL)
+        self._restart(name)
+
+    def _restart(self, name: str) -> None:
+        process = self._processes[name]
+        process.stop()
+        self.memory.get(name, []).clear()
+        self._starting[name] = process.log.stat().st_size
+        process.start()
+
+    def look(self) -> bool:
+        """Return whether everything is at work."""
+        for name, process in self._processes.items():
+            if not process.running:
+                self.outages.append(Outage(name, killed=False, start=time.time()))
+                self._restart(name)
+            elif name in self._starting and self._is_ready(name):
+                del self._starting[name]
+                for outage in self.outages:
+                    if outage.process == name:
+                        outage.end = min(outage.end, time.time())
+        if time.monotonic() > self._sample_at:
+            self._sample_at = time.monotonic() + 1
+            for name in self.memory.keys() - self._starting.keys():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self.memory[name].append(
+                        psutil.Process(self._processes[name].pid).memory_info().rss / 2**20
+                    )
+        return not self._starting
+
+    def _is_ready(self, name: str) -> bool:
+        with self._processes[name].log.open("rb") as log:
+            log.seek(self._starting[name])
+            return _READY[name.partition("-")[0]] in log.read()
