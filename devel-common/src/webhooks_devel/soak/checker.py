@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from webhooks_devel.soak.evidence import Evidence, Run
@@ -120,13 +120,14 @@ class Checker:
     def _any_run(self, run: Run, label: Event) -> Iterator[tuple[Rule, str]]:
         tries = [try_number for try_number, _ in run.resumes]
         taken = [wait.event for wait in run.waits if wait.state == "resumed"]
-        for what, done in [
+        once_each: list[tuple[str, Sequence[object]]] = [
             ("A try started", run.starts),
             ("A try resumed", tries),
             ("A delivery opened a wait", taken),
             ("A cancel was logged", run.audits),
             ("The callback ran", ["callback" for _ in run.callbacks]),
-        ]:
+        ]
+        for what, done in once_each:
             if len(set(done)) < len(done):
                 yield Rule.TWICE, f"{what} twice"
         if {*taken, *(event for _, event in run.resumes)} - self._acted[label.pull_request, APPROVED]:

@@ -111,9 +111,14 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
             runs[dag, run].waits.append(Wait(state, event_of(delivery_id) if delivery_id else None))
         records = [event_of(row[0]) for row in rows("SELECT delivery_id FROM inbound_delivery")]
         asset_events = [event_of(row[0]) for row in rows(f"SELECT {_EVENT_OF_EXTRA} FROM asset_event e")]
-        requests = rows("SELECT delivery_id, dag_id, state FROM webhook_cancel_request")
+        requests = [
+            (event_of(delivery_id), dag, state)
+            for delivery_id, dag, state in rows(
+                "SELECT delivery_id, dag_id, state FROM webhook_cancel_request"
+            )
+        ]
     _add_notes(runs, marks)
-    return State(records, asset_events, [(event_of(id_), *rest) for id_, *rest in requests], [*runs.values()])
+    return State(records, asset_events, requests, [*runs.values()])
 
 
 def _add_notes(runs: dict[tuple[str, str], Run], marks: Marks) -> None:
