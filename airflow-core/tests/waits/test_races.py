@@ -172,8 +172,9 @@ def test_delivery_against_a_cancel(first, race, rounds, start, stage):
             delivery = race.start(send).wait_blocked()
             cancel.result()
             assert delivery.result().outcome == "early"
-        cancelled = ("skipped", "resumed") if first == "delivery" else ("failed", "ended")
-        assert gate.states == cancelled
+        # A task that is cancelled before it could use its delivery keeps that for a rerun.
+        expected = ("skipped", "ended", True) if first == "delivery" else ("failed", "ended", False)
+        assert (*gate.states, gate.wait.inbound_delivery_id is not None) == expected
 
 
 def test_delivery_against_its_own_copy(race, rounds):
