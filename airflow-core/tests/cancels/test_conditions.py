@@ -62,7 +62,11 @@ def test_a_delivery_evaluates_each_candidate_once_and_no_other_condition(sync_da
         statements() as sql,
     ):
         assert stage.send(pull_request("closed", 7)).outcome == "cancel_requested"
-    assert (read.call_count, len(sql.matching("dag_cancel_condition")), sql.matching(r"\bdag_run\b")) == (
+    assert (
+        read.call_count,
+        len(sql.matching("FROM dag_cancel_condition ")),
+        sql.matching(r"\bdag_run\b"),
+    ) == (
         1,
         1,
         [],
@@ -73,7 +77,7 @@ def test_a_delivery_without_a_key_reads_no_conditions(sync_dags, stage, statemen
     sync_dags(preview(cancel_on=WebhookMatch("github")))
     with statements() as sql:
         assert stage.send({"zen": "Keep it simple."}, "ping").outcome == "no_subscribers"
-    assert sql.matching("dag_cancel_condition") == []
+    assert sql.matching("FROM dag_cancel_condition ") == []
 
 
 def test_a_field_from_another_sdk_is_an_import_error_for_that_dag_alone(sync_dags, stage):

@@ -165,7 +165,7 @@ def test_a_plan_gives_each_verdict_without_a_lock_or_a_write(start, stage, sessi
         "task_stopped",
         "mismatch",
     ]
-    assert (sql.matching("^SELECT"), sql.matching("FOR UPDATE")) == (sql, [])
+    assert (sql.matching("^(WITH|SELECT)"), sql.matching("FOR UPDATE")) == (sql, [])
     assert stage.send(delivery).outcome == plan.outcome == "resumed_wait"
 
 
@@ -190,6 +190,7 @@ def test_ten_thousand_other_waits_change_no_statement_and_none_is_read(gate, sta
     session.execute(insert(inbound_wait), waits)
     session.execute(insert(inbound_wait_key), keys)
     add_shapes([("github", shape)], session=session)
+    send("The first to meet a shape looks twice")
     assert send("Two") == without
     assert (without[1], sum("inbound_wait" in statement for statement in without[0])) == (0, 2)
 

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
 from airflow.models.log import Log
-from sqlalchemy import insert
+from sqlalchemy import Table, insert
 
 if TYPE_CHECKING:
     from airflow.models.dagrun import DagRun
     from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
-_INSERT = insert(Log.__table__)
+_log: Any = Log.__table__
+_INSERT = insert(_log)
 
 
 def audit(
@@ -26,11 +27,20 @@ def audit(
     ti: TaskInstance | None = None,
     session: Session,
 ) -> None:
-    entry: dict[str, Any] = {"event": event, "owner": f"webhook:{webhook}", "extra": json.dumps(details)}
     if ti:
-        session.add(Log(task_instance=ti, **entry))
-    elif run:
-        session.add(Log(dag_id=run.dag_id, run_id=run.run_id, **entry))
+        session.add(Log(task_instance=ti, **_entry(event, webhook, details)))
     else:
-        # Every delivery that acts comes this way, and the ORM would cost it more than the insert does.
-        session.execute(_INSERT, entry | {"dttm": timezone.utcnow()})
+        # These come in bursts, and the ORM would cost more than the insert does.
+        _, row = audit_row(event, webhook, details)
+        session.connection().execute(
+            _INSERT, row | {"dag_id": run.dag_id, "run_id": run.run_id} if run else row
+        )
+
+
+def audit_row(event: str, webhook: str, details: dict[str, Any]) -> tuple[Table, dict[str, Any]]:
+    """For a caller that has other rows to insert."""
+    return _log, _entry(event, webhook, details) | {"dttm": timezone.utcnow()}
+
+
+def _entry(event: str, webhook: str, details: dict[str, Any]) -> dict[str, Any]:
+    return {"event": event, "owner": f"webhook:{webhook}", "extra": json.dumps(details)}

@@ -48,7 +48,7 @@ class Settings(BaseModel):
         None, gt=0, description="Seconds that a wait without a timeout lasts. If empty, each must give one."
     )
     cancel_requests_per_loop: int = Field(
-        20, ge=1, description="How many cancel requests a scheduler applies before it schedules again."
+        100, ge=1, description="How many cancel requests a scheduler applies before it schedules again."
     )
 
     @field_validator("names", mode="before")

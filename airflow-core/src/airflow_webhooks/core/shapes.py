@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, exists, select
 
+from airflow_webhooks.core.models.cancels import dag_cancel_condition_key
 from airflow_webhooks.core.models.inserts import insert_missing
 from airflow_webhooks.core.models.matches import inbound_match_shape
+from airflow_webhooks.core.models.waits import inbound_wait_key
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.match_index import Shape, lookup_keys
 
 if TYPE_CHECKING:
+    from sqlalchemy import Connection
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.sources.description import Description
 
-_SHAPES = select(inbound_match_shape.c.names).where(inbound_match_shape.c.webhook == bindparam("webhook"))
+_keys: Any = bindparam("keys", expanding=True)
+_SHAPES_AND_FINDS = select(
+    exists().where(inbound_wait_key.c.lookup_key.in_(_keys)).label("finds_waits"),
+    exists().where(dag_cancel_condition_key.c.lookup_key.in_(_keys)).label("finds_conditions"),
+    inbound_match_shape.c.names,
+).where(inbound_match_shape.c.webhook == bindparam("webhook"))
+
+# By webhook. Only ever a guess, which each lookup holds against the table.
+_last_shapes: dict[str, set[Shape]] = {}
 
 
 def add_shapes(shapes: Collection[tuple[str, Shape]], *, session: Session) -> None:
@@ -29,12 +40,21 @@ def add_shapes(shapes: Collection[tuple[str, Shape]], *, session: Session) -> No
 
 
 class Lookup(NamedTuple):
-    keys: list[str]
-    """Whatever matches the delivery is filed under one of these."""
-    shapes: int
-    """The keys hold for as long as the webhook has this many shapes."""
+    """Whatever matches a delivery is filed under one of these keys. Where nothing is, there are none."""
+
+    wait_keys: list[str]
+    condition_keys: list[str]
 
 
-def look_up(webhook: str, about: Description, *, session: Session) -> Lookup:
-    shapes = list(map(tuple, session.scalars(_SHAPES, {"webhook": webhook})))
-    return Lookup(list(lookup_keys(webhook, shapes, about.event, about.attributes)), len(shapes))
+def look_up(webhook: str, about: Description, *, connection: Connection) -> Lookup:
+    """One statement reads the shapes and tries the keys of those seen last time, which seldom differ."""
+    shapes = _last_shapes.get(webhook, set())
+    while True:
+        keys = list(lookup_keys(webhook, shapes, about.event, about.attributes))
+        rows = connection.execute(_SHAPES_AND_FINDS, {"webhook": webhook, "keys": keys}).all()
+        guessed, shapes = shapes, {tuple(row.names) for row in rows}
+        _last_shapes[webhook] = shapes
+        if not rows:
+            return Lookup([], [])
+        if shapes <= guessed:
+            return Lookup(keys if rows[0].finds_waits else [], keys if rows[0].finds_conditions else [])

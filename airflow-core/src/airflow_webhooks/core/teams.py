@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,13 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 
+@functools.cache
+def has_teams() -> bool:
+    return conf.getboolean("core", "multi_team")
+
+
 def dags_with_team(dag_ids: Collection[str], *, session: Session) -> set[str]:
-    if not dag_ids or not conf.getboolean("core", "multi_team"):
+    if not dag_ids or not has_teams():
         return set()
     teams = DagModel.get_dag_id_to_team_name_mapping(list(dag_ids), session=session)
     return {dag_id for dag_id, team in teams.items() if team}

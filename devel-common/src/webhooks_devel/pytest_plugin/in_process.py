@@ -112,10 +112,12 @@ def _forget_configuration() -> None:
     from airflow.sdk.configuration import conf as sdk_conf
 
     from airflow_webhooks.core.settings import get_settings
+    from airflow_webhooks.core.teams import has_teams
 
     conf.invalidate_cache()
     sdk_conf.invalidate_cache()
     get_settings.cache_clear()
+    has_teams.cache_clear()
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ UNKNOWN_WEBHOOK = "other"
 """Stands in metrics for every name that is not served."""
 
 _WEBHOOK_NAME = re.compile(rf"[a-z0-9][a-z0-9_-]{{0,{WEBHOOK_NAME_LENGTH - 1}}}")
+_UNPRINTABLE = re.compile("[^ -~]")
 
 
 def check_webhook_name(name: object) -> str:
@@ -32,7 +33,7 @@ def connection_id(webhook: str) -> str:
 
 def fold(segment: str) -> str:
     """Spell a segment as topic names hold it: in printable ASCII, which is all that an asset's URI takes."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", segment) if " " <= c <= "~")
+    plain = _UNPRINTABLE.sub("", unicodedata.normalize("NFKD", segment))
     return "/".join(filter(str.strip, plain.split("/"))).strip()
 
 

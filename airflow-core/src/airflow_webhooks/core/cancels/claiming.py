@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import structlog
 from airflow._shared.timezones import timezone
-from airflow.utils.sqlalchemy import with_row_locks
-from sqlalchemy import select, update
+from sqlalchemy import bindparam, select, update
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core import metrics
 from airflow_webhooks.core.cancels.applying import apply_request
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.models.cancels import RequestState, webhook_cancel_request
+from airflow_webhooks.core.models.locks import skipping_locked
 from airflow_webhooks.core.scheduler.steps import step
 
 if TYPE_CHECKING:
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 _request = webhook_cancel_request.c
+_still = (_request.id == bindparam("request_id")) & (_request.state == bindparam("found_in"))
+_READ = select(webhook_cancel_request).where(_still)
+_CHANGE = update(webhook_cancel_request).where(_still)
 
 
 def claim_and_apply(request_id: int, state: RequestState, dag_bag: DBDagBag, *, session: Session) -> bool:
@@ -32,19 +35,16 @@ def claim_and_apply(request_id: int, state: RequestState, dag_bag: DBDagBag, *, 
 
     An ``applied`` one is taken again for the runs that have come since.
     """
-    still = (_request.id == request_id) & (_request.state == state)
+    still = {"request_id": request_id, "found_in": state}
     try:
         with step(session) as after_commit:
-            row = session.execute(
-                with_row_locks(select(webhook_cancel_request).where(still), session, skip_locked=True)
-            ).first()
+            row = session.connection().execute(skipping_locked(_READ, session=session), still).first()
             if row is None:
                 return False
             now = timezone.utcnow()
             # Where Airflow takes no row locks, this write is the claim.
-            claim = update(webhook_cancel_request).where(still)
-            claim = claim.values(state=RequestState.APPLIED, finished_at=row.finished_at or now)
-            if not session.connection().execute(claim).rowcount:
+            claim = {"state": RequestState.APPLIED, "finished_at": row.finished_at or now}
+            if not session.connection().execute(_CHANGE, still | claim).rowcount:
                 return False
             apply_request(Request.from_row(row), dag_bag, after_commit, session=session)
             if state is RequestState.PENDING:
@@ -62,5 +62,5 @@ def claim_and_apply(request_id: int, state: RequestState, dag_bag: DBDagBag, *, 
             "finished_at": timezone.utcnow(),
         }
         with step(session):
-            session.execute(update(webhook_cancel_request).where(still).values(failure))
+            session.execute(_CHANGE, still | failure)
     return True

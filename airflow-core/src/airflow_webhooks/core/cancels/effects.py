@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 _run, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
+_INSERT = insert(webhook_cancelled_run)
 
 
 def record_effect(request_id: int, run: DagRun, effect: RunEffect, *, session: Session) -> None:
@@ -30,7 +31,7 @@ def record_effect(request_id: int, run: DagRun, effect: RunEffect, *, session: S
         "effect": effect,
         "cancelled_at": timezone.utcnow(),
     }
-    session.execute(insert(webhook_cancelled_run), row)
+    session.connection().execute(_INSERT, row)
 
 
 def effects_in_force(run: DagRun, *, session: Session) -> dict[int, RunEffect]:

@@ -10,7 +10,7 @@ from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, TaskInstanceState
-from sqlalchemy import case, exists, func, select, tuple_
+from sqlalchemy import bindparam, case, exists, func, select, tuple_
 
 from airflow_webhooks.core.compat import produce_dag_callback
 from airflow_webhooks.core.models.cancels import RunEffect, webhook_cancelled_run
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.events import AfterCommit
 
 REASON = "cancelled"
+
+_IS_FULL = select(DagModel.exceeds_max_non_backfill).where(DagModel.dag_id == bindparam("dag_id"))
 
 
 def fail_run(run: DagRun, after_commit: AfterCommit, *, session: Session) -> None:
@@ -40,8 +42,7 @@ def fail_run(run: DagRun, after_commit: AfterCommit, *, session: Session) -> Non
 
 
 def _free_slot(dag_id: str, session: Session) -> None:
-    dag = session.get(DagModel, dag_id)
-    if dag and dag.exceeds_max_non_backfill:
+    if session.connection().scalar(_IS_FULL, {"dag_id": dag_id}) and (dag := session.get(DagModel, dag_id)):
         active = DagRun.active_runs_of_dags(dag_ids=[dag_id], exclude_backfill=True, session=session)
         dag.exceeds_max_non_backfill = active.get(dag_id, 0) >= (dag.max_active_runs or 0)
 

@@ -68,9 +68,11 @@ class Request:
 
 def find_targets(about: Description, lookup_keys: list[str], *, session: Session) -> dict[str, Targets]:
     """Return what a delivery cancels, by Dag id."""
+    if not lookup_keys:
+        return {}
     verdicts: dict[str, bool] = {}
     found: dict[str, Targets] = {}
-    for row in session.execute(_CANDIDATES, {"keys": lookup_keys}):
+    for row in session.connection().execute(_CANDIDATES, {"keys": lookup_keys}):
         if row.digest not in verdicts:
             pattern = validate_match(row.events, row.match)
             verdicts[row.digest] = pattern.matches(about.event, about.attributes, about.caseless_attributes)
@@ -98,5 +100,5 @@ def insert_requests(
         "retain_until": record.retain_until,
     }
     rows = [shared | {"dag_id": dag_id, "targets": encode_targets(t)} for dag_id, t in cancels.items()]
-    session.execute(_INSERT, rows)
+    session.connection().execute(_INSERT, rows)
     wake_schedulers(session=session)

@@ -10,7 +10,7 @@ from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
-from sqlalchemy import Row, Select, Text, cast, exists, func, select
+from sqlalchemy import Row, Text, bindparam, cast, exists, func, select
 
 from airflow_webhooks.core.cancels.reach import Origin, RunFacts, reached_targets
 from airflow_webhooks.core.deliveries.order import Place
@@ -27,6 +27,24 @@ _consumed, _event, _effect = association_table.c, inbound_event.c, webhook_cance
 _consumed_events = association_table.join(inbound_event, _event.asset_event_id == _consumed.event_id)
 _is_active = DagRun.state.in_((DagRunState.QUEUED, DagRunState.RUNNING))
 
+_ORIGINS = (
+    select(_consumed.dag_run_id, inbound_event)
+    .select_from(_consumed_events)
+    .where(_consumed.dag_run_id.in_(bindparam("run_ids")), _event.correlation_key.is_not(None))
+)
+_STARTED_FOR_KEY = (
+    select(DagRun.id)
+    .select_from(_consumed_events.join(DagRun, DagRun.id == _consumed.dag_run_id))
+    .where(_event.key_digest == bindparam("key_digest"), DagRun.dag_id == bindparam("dag_id"), _is_active)
+)
+_dealt_with = exists().where(_effect.request_id == bindparam("request_id"), _effect.run_id == DagRun.run_id)
+_STILL_TO_REACH = (
+    select(DagRun)
+    .where(DagRun.id.in_(bindparam("run_ids")), _is_active, ~_dealt_with)
+    .order_by(DagRun.id)
+    .execution_options(populate_existing=True)
+)
+
 
 def is_fresh(run: DagRun | Row[Any]) -> bool:
     """
@@ -38,14 +56,9 @@ def is_fresh(run: DagRun | Row[Any]) -> bool:
     return run.state == DagRunState.QUEUED and not run.clear_number
 
 
-def origins_of(run_ids: Collection[int] | Select[Any], *, session: Session) -> dict[int, list[Origin]]:
-    query = (
-        select(_consumed.dag_run_id, inbound_event)
-        .select_from(_consumed_events)
-        .where(_consumed.dag_run_id.in_(run_ids), _event.correlation_key.is_not(None))
-    )
+def origins_of(run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
     origins = defaultdict(list)
-    for row in session.execute(query):
+    for row in session.connection().execute(_ORIGINS, {"run_ids": list(run_ids)}):
         place = Place(row.happened_at, row.received_at, row.inbound_delivery_id)
         origins[row.dag_run_id].append(Origin(row.webhook, row.correlation_key, place))
     return origins
@@ -61,23 +74,18 @@ def lock_reached_runs(request: Request, *, session: Session) -> list[tuple[DagRu
     candidates = _started_for_key(request, session) | _triggered_with_key(request, session)
     if not candidates:
         return []
-    dealt_with = exists().where(_effect.request_id == request.id, _effect.run_id == DagRun.run_id)
-    query = select(DagRun).where(DagRun.id.in_(candidates), _is_active, ~dealt_with).order_by(DagRun.id)
     # Wait for a run that another scheduler holds, and judge it as that one left it.
-    locked = with_row_locks(query, session, of=DagRun).execution_options(populate_existing=True)
-    runs = [run for run in session.scalars(locked) if request.state is RequestState.PENDING or is_fresh(run)]
+    query = with_row_locks(_STILL_TO_REACH, session, of=DagRun)
+    locked = session.scalars(query, {"run_ids": list(candidates), "request_id": request.id})
+    runs = [run for run in locked if request.state is RequestState.PENDING or is_fresh(run)]
     origins = origins_of([run.id for run in runs], session=session)
     reached = ((run, reached_targets(request, facts_of(run, origins[run.id]))) for run in runs)
     return [(run, targets) for run, targets in reached if targets]
 
 
 def _started_for_key(request: Request, session: Session) -> set[int]:
-    query = (
-        select(DagRun.id)
-        .select_from(_consumed_events.join(DagRun, DagRun.id == _consumed.dag_run_id))
-        .where(_event.key_digest == request.key.digest, DagRun.dag_id == request.dag_id, _is_active)
-    )
-    return set(session.scalars(query))
+    about = {"key_digest": request.key.digest, "dag_id": request.dag_id}
+    return set(session.connection().scalars(_STARTED_FOR_KEY, about))
 
 
 def _triggered_with_key(request: Request, session: Session) -> set[int]:

@@ -14,7 +14,7 @@ from airflow.listeners.listener import get_listener_manager
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import State, TaskInstanceState
-from sqlalchemy import Select, or_, select
+from sqlalchemy import Select, bindparam, or_, select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.cancels.callbacks import request_callback
@@ -36,30 +36,32 @@ Changes = Mapping[TaskInstance, TaskInstanceState]
 
 _NOTICE_SECONDS = 5  # For a triggerer's loop to come round, or a killed process to go.
 
+_UNFINISHED = (
+    select(TaskInstance)
+    .where(TaskInstance.dag_id == bindparam("dag_id"), TaskInstance.run_id == bindparam("run_id"))
+    .where(or_(TaskInstance.state.is_(None), TaskInstance.state.not_in(State.finished)))
+    .options(lazyload(TaskInstance.dag_run))
+    .order_by(TaskInstance.id)
+    .execution_options(populate_existing=True)
+)
+
 
 def lock_unfinished(
     run: DagRun, task_ids: Collection[str] | None = None, *, session: Session
 ) -> list[TaskInstance]:
     """Lock and read afresh, so that a task that has just finished keeps its state."""
-    return list(session.scalars(with_row_locks(_unfinished(run, task_ids), session, of=TaskInstance)))
+    query = with_row_locks(_unfinished(task_ids), session, of=TaskInstance)
+    return list(session.scalars(query, {"dag_id": run.dag_id, "run_id": run.run_id}))
 
 
 def read_unfinished(
     run: DagRun, task_ids: Collection[str] | None = None, *, session: Session
 ) -> list[TaskInstance]:
-    return list(session.scalars(_unfinished(run, task_ids)))
+    return list(session.scalars(_unfinished(task_ids), {"dag_id": run.dag_id, "run_id": run.run_id}))
 
 
-def _unfinished(run: DagRun, task_ids: Collection[str] | None) -> Select[tuple[TaskInstance]]:
-    query = (
-        select(TaskInstance)
-        .where(TaskInstance.dag_id == run.dag_id, TaskInstance.run_id == run.run_id)
-        .where(or_(TaskInstance.state.is_(None), TaskInstance.state.not_in(State.finished)))
-        .options(lazyload(TaskInstance.dag_run))
-        .order_by(TaskInstance.id)
-        .execution_options(populate_existing=True)
-    )
-    return query if task_ids is None else query.where(TaskInstance.task_id.in_(task_ids))
+def _unfinished(task_ids: Collection[str] | None) -> Select[tuple[TaskInstance]]:
+    return _UNFINISHED if task_ids is None else _UNFINISHED.where(TaskInstance.task_id.in_(task_ids))
 
 
 def cancel_tasks(

@@ -65,7 +65,7 @@ def _copy_of(stored: ListedDelivery, session: Session) -> Delivery:
         repeat_key=repeat_key,
         payload=payload,
         payload_bytes=len(json.dumps(payload, separators=(",", ":"), ensure_ascii=False).encode()),
-        summary=payload if is_summary else webhook.source.summarize(payload),
+        summarize=(lambda summary: summary) if is_summary else webhook.source.summarize,
         store_payload="summary" if is_summary and webhook.store_payload == "full" else webhook.store_payload,
         asset_routes=webhook.asset_routes,
     )

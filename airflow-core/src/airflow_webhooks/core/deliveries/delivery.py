@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -33,7 +34,7 @@ class Delivery:
     """A digest that copies of this delivery share. With None, every copy acts."""
     payload: Any
     payload_bytes: int
-    summary: Any
+    summarize: Callable[[Any], Any]
     store_payload: StorePayload = "full"
     asset_routes: tuple[AssetRoute, ...] = ()
 
@@ -42,7 +43,13 @@ class Delivery:
         about = self.description
         return offered_topics(self.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
 
+    @cached_property
+    def summary(self) -> Any:
+        return self.summarize(self.payload)
+
     @property
     def stored_payload(self) -> Any:
         """As much of the payload as ``store_payload`` lets anything keep."""
-        return {"full": self.payload, "summary": self.summary, "none": None}[self.store_payload]
+        if self.store_payload == "summary":
+            return self.summary
+        return self.payload if self.store_payload == "full" else None

@@ -15,6 +15,7 @@ from airflow.models.asset import AssetEvent, AssetModel
 from sqlalchemy import insert
 
 from airflow_webhooks.core.models.deliveries import inbound_event, inbound_event_queue
+from airflow_webhooks.core.models.payloads import payload_parameter
 from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
@@ -22,18 +23,18 @@ if TYPE_CHECKING:
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
     from airflow_webhooks.core.deliveries.records import Record
+    from airflow_webhooks.core.models.inserts import Rows
 
 AfterCommit = list[Callable[[], None]]
 
-_INSERT_EVENT = insert(AssetEvent.__table__)
-_INSERT_PROVENANCE = insert(inbound_event)
-_INSERT_QUEUED = insert(inbound_event_queue)
+_INSERT_EVENT = insert(AssetEvent.__table__).values(extra=payload_parameter("extra"))
 
 
-def record_events(delivery: Delivery, record: Record, after_commit: AfterCommit, *, session: Session) -> None:
+def record_events(delivery: Delivery, record: Record, after_commit: AfterCommit, *, session: Session) -> Rows:
+    """Return the rows that tie the events to the delivery and queue them, for the caller to insert."""
     planned = record.actions.asset_events + record.actions.asset_routes
     if not planned:
-        return
+        return []
     extra = _extra(delivery, record)
     key = delivery.description.correlation_key
     origin = record.place(delivery.description)._asdict() | {
@@ -52,9 +53,7 @@ def record_events(delivery: Delivery, record: Record, after_commit: AfterCommit,
                 for dag_id in entry["dag_ids"]
             ]
         provenance.append(origin | {"asset_event_id": event_id})
-    session.execute(_INSERT_PROVENANCE, provenance)
-    if queued:
-        session.execute(_INSERT_QUEUED, queued)
+    return [(inbound_event, row) for row in provenance] + [(inbound_event_queue, row) for row in queued]
 
 
 def _extra(delivery: Delivery, record: Record) -> dict[str, Any]:

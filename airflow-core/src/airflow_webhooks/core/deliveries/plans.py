@@ -32,8 +32,8 @@ class Plan:
 
 def plan_delivery(delivery: Delivery, earlier: Actions, *, session: Session) -> Plan:
     """Decide what to do, given what earlier copies did. Those at most made cancel requests."""
-    lookup = look_up(delivery.webhook, delivery.description, session=session)
-    claims = find_claims(delivery, lookup.keys, session=session)
+    lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
+    claims = find_claims(delivery, lookup.wait_keys, session=session)
     return plan_with_claims(delivery, earlier, lookup, claims, session=session)
 
 
@@ -44,7 +44,7 @@ def plan_with_claims(
     about = delivery.description
     asset_events, skipped_subscribers = _plan_topics(delivery, session)
     asset_routes, skipped_routes = plan_routes(delivery, session=session)
-    cancels = find_targets(about, lookup.keys, session=session) if about.correlation_key else {}
+    cancels = find_targets(about, lookup.condition_keys, session=session) if about.correlation_key else {}
     for request in earlier.cancel_requests:
         cancels.pop(request["dag_id"], None)
     actions = Actions(

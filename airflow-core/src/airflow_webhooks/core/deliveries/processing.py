@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy.exc import IntegrityError
 
-from airflow_webhooks.core.audit import audit
+from airflow_webhooks.core.audit import audit_row
 from airflow_webhooks.core.cancels.requests import insert_requests
 from airflow_webhooks.core.deliveries.events import AfterCommit, record_events
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
@@ -21,7 +21,8 @@ from airflow_webhooks.core.deliveries.records import (
 )
 from airflow_webhooks.core.deliveries.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.models.deliveries import inbound_delivery
-from airflow_webhooks.core.shapes import Lookup, look_up
+from airflow_webhooks.core.models.inserts import Rows, insert_together
+from airflow_webhooks.core.shapes import look_up
 from airflow_webhooks.core.waits.cap import UNUSED, enforce_cap
 from airflow_webhooks.core.waits.claims import find_claims, lock_claims, settle_claims
 from airflow_webhooks.core.waits.early import look_again
@@ -48,23 +49,23 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
     :param repeats: The id of a record to process again, even if it has no repeat key.
     """
     after_commit: AfterCommit = []
-    earlier = None if repeats is None else inbound_delivery.c.id == repeats
+    is_first_try = True
 
-    def attempt(session: Session) -> tuple[Receipt, Lookup]:
-        nonlocal earlier
+    def attempt(session: Session) -> Receipt:
+        nonlocal is_first_try
         after_commit.clear()
-        try:
-            return _process(delivery, earlier, after_commit, session)
-        finally:
-            # Nearly every delivery is new, so look for a record only once inserting one has failed.
-            earlier = is_copy_of(delivery) if repeats is None else earlier
+        if repeats is not None:
+            return _process(delivery, inbound_delivery.c.id == repeats, after_commit, session)
+        # Nearly every delivery is new, so look for a record only once inserting one has failed.
+        earlier, is_first_try = None if is_first_try else is_copy_of(delivery), False
+        return _process(delivery, earlier, after_commit, session)
 
-    receipt, lookup = in_transaction(attempt, retry_on=(IntegrityError,))
+    receipt = in_transaction(attempt, retry_on=(IntegrityError,))
     for call in after_commit:
         call()
     record_id = receipt.inbound_delivery_id
     # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
-    if look_again(delivery, lookup, record_id):
+    if look_again(delivery, record_id):
         return Receipt(record_id, Outcome.RESUMED_WAIT)
     if receipt.outcome in UNUSED and record_id in enforce_cap(delivery.webhook, record_id):
         return Receipt(record_id, Outcome.EXPIRED)
@@ -73,12 +74,12 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
 
 def _process(
     delivery: Delivery, is_earlier: ColumnElement[bool] | None, after_commit: AfterCommit, session: Session
-) -> tuple[Receipt, Lookup]:
-    lookup = look_up(delivery.webhook, delivery.description, session=session)
-    claims = lock_claims(delivery, find_claims(delivery, lookup.keys, session=session), session=session)
+) -> Receipt:
+    lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
+    claims = lock_claims(delivery, find_claims(delivery, lookup.wait_keys, session=session), session=session)
     earlier = None if is_earlier is None else count_copy(is_earlier, session=session)
     if earlier and earlier.outcome.is_final:
-        return Receipt(earlier.id, Outcome.DUPLICATE), lookup
+        return Receipt(earlier.id, Outcome.DUPLICATE)
     plan = plan_with_claims(
         delivery, earlier.actions if earlier else Actions(), lookup, claims, session=session
     )
@@ -86,19 +87,18 @@ def _process(
         record = update_record(earlier, delivery, plan, session=session)
     else:
         record = insert_record(delivery, plan, session=session)
-    record_events(delivery, record, after_commit, session=session)
+    rows = record_events(delivery, record, after_commit, session=session)
+    insert_together(rows + _audit_rows(delivery, record, plan), session=session)
     settle_claims(plan.claims, record.id, session=session)
     insert_requests(delivery, record, plan.new_cancels, session=session)
-    _audit(delivery, record, plan, session)
-    return Receipt(record.id, record.outcome), lookup
+    return Receipt(record.id, record.outcome)
 
 
-def _audit(delivery: Delivery, record: Record, plan: Plan, session: Session) -> None:
+def _audit_rows(delivery: Delivery, record: Record, plan: Plan) -> Rows:
     news = {
         "asset_events": [event["topic"] for event in plan.actions.asset_events],
         "asset_routes": [route["asset"] for route in plan.actions.asset_routes],
         "cancel_requests": list(plan.new_cancels),
     }
-    if any(news.values()):
-        ids = {"delivery_id": delivery.description.delivery_id, "inbound_delivery_id": record.id}
-        audit("webhook_delivery", delivery.webhook, ids | news, session=session)
+    ids = {"delivery_id": delivery.description.delivery_id, "inbound_delivery_id": record.id}
+    return [audit_row("webhook_delivery", delivery.webhook, ids | news)] if any(news.values()) else []

@@ -13,6 +13,7 @@ from airflow_webhooks.core.deliveries.order import Place, happened_at
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.terms import terms_of
 from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.models.payloads import payload_parameter
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.shared.keys import CorrelationKey
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.delivery import Delivery
     from airflow_webhooks.core.deliveries.plans import Plan
 
-_INSERT = insert(inbound_delivery)
+_INSERT = insert(inbound_delivery).values(payload=payload_parameter("payload"))
 _row = inbound_delivery.c
 
 RECORD_COLUMNS = (_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions)

@@ -46,19 +46,20 @@ def _subscribers_where(chosen: Any) -> CompoundSelect[Any]:
     by_name: Any = DagScheduleAssetNameReference.__table__
     by_uri: Any = DagScheduleAssetUriReference.__table__
     active: Any = AssetActive.__table__
+    asset = select(_asset.c.id, _asset.c.name, _asset.c.uri).where(chosen).cte("chosen")
     # Asset.ref() means the active asset of that name or URI.
-    active_asset = _asset.join(active, (active.c.name == _asset.c.name) & (active.c.uri == _asset.c.uri))
+    active_asset = asset.join(active, (active.c.name == asset.c.name) & (active.c.uri == asset.c.uri))
     references = (
-        (direct, _asset.join(direct, direct.c.asset_id == _asset.c.id)),
-        (by_name, active_asset.join(by_name, by_name.c.name == _asset.c.name)),
-        (by_uri, active_asset.join(by_uri, by_uri.c.uri == _asset.c.uri)),
+        (direct, asset.join(direct, direct.c.asset_id == asset.c.id)),
+        (by_name, active_asset.join(by_name, by_name.c.name == asset.c.name)),
+        (by_uri, active_asset.join(by_uri, by_uri.c.uri == asset.c.uri)),
     )
     paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
     return union_all(
         *(
-            select(_asset.c.id, _asset.c.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused)
+            select(asset.c.id, asset.c.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused)
             .select_from(joined.join(_dag, _dag.c.dag_id == reference.c.dag_id))
-            .where(chosen, _dag.c.is_stale == false())
+            .where(_dag.c.is_stale == false())
             for reference, joined in references
         )
     )
@@ -78,7 +79,7 @@ def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]
 
 
 def _read(query: CompoundSelect[Any], wanted: Collection[object], session: Session) -> list[Subscriber]:
-    rows: list[Any] = sorted(set(session.execute(query, {"wanted": list(wanted)})))
+    rows: list[Any] = sorted(set(session.connection().execute(query, {"wanted": list(wanted)})))
     of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
     return [
         Subscriber(

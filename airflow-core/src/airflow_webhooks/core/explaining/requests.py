@@ -113,7 +113,7 @@ def _runs_around(case: Case, request: Request, finished_at: datetime | None) -> 
         | then_active
         | DagRun.id.in_([*session.scalars(for_key), *session.scalars(lately)])
     )
-    origins = origins_of(chosen, session=session)
+    origins = origins_of(session.scalars(chosen).all(), session=session)
     times = (DagRun.queued_at, DagRun.created_at, DagRun.end_date)
     runs = {}
     for row in session.execute(

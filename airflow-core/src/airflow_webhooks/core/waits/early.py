@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from airflow import settings
-from sqlalchemy import bindparam, exists, func, select
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_webhooks.core.deliveries.outcomes import Outcome
@@ -23,9 +22,7 @@ from airflow_webhooks.core.deliveries.records import (
 from airflow_webhooks.core.deliveries.terms import may_match
 from airflow_webhooks.core.deliveries.transactions import in_transaction
 from airflow_webhooks.core.models.deliveries import inbound_delivery
-from airflow_webhooks.core.models.matches import inbound_match_shape
-from airflow_webhooks.core.models.waits import inbound_wait_key
-from airflow_webhooks.core.shapes import Lookup, look_up
+from airflow_webhooks.core.shapes import look_up
 from airflow_webhooks.core.waits.claims import Claim, settle_claims
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, task_states, waits_filed_under
 from airflow_webhooks.core.waits.verdicts import judge_early
@@ -37,10 +34,6 @@ if TYPE_CHECKING:
 
 _record = inbound_delivery.c
 _IS_KEPT = _record.outcome.in_([o for o in Outcome if o.stores_payload]) & _record.key_digest.is_not(None)
-_ANYTHING_NEW = select(
-    exists().where(inbound_wait_key.c.lookup_key.in_(bindparam("keys", expanding=True))),
-    select(func.count()).where(inbound_match_shape.c.webhook == bindparam("webhook")).scalar_subquery(),
-)
 
 
 def pair_early(wait: Wait, *, session: Session) -> int | None:
@@ -71,25 +64,22 @@ def commit_pairing(wait: Wait) -> int | None:
     return in_transaction(lambda session: pair_early(wait, session=session))
 
 
-def look_again(delivery: Delivery, lookup: Lookup, record_id: int) -> bool:
+def look_again(delivery: Delivery, record_id: int) -> bool:
     """After a delivery's commit, serve the waits that it could not see. Tell whether it went to one."""
-    if delivery.description.correlation_key is None or _is_nothing_new(delivery.webhook, lookup):
+    if delivery.description.correlation_key is None or not _may_find_waits(delivery):
         return False
 
     def waits_by_now(session: Session) -> list[Wait]:
-        keys = look_up(delivery.webhook, delivery.description, session=session).keys
+        keys = look_up(delivery.webhook, delivery.description, connection=session.connection()).wait_keys
         return waits_filed_under(keys, session=session)
 
     return record_id in [commit_pairing(wait) for wait in in_transaction(waits_by_now, takes_locks=False)]
 
 
-def _is_nothing_new(webhook: str, lookup: Lookup) -> bool:
+def _may_find_waits(delivery: Delivery) -> bool:
     """Every delivery with a key comes this way, so the usual case takes one statement and no session."""
     try:
         with settings.get_engine().connect() as connection:
-            any_wait, shapes = connection.execute(
-                _ANYTHING_NEW, {"keys": lookup.keys, "webhook": webhook}
-            ).one()
+            return bool(look_up(delivery.webhook, delivery.description, connection=connection).wait_keys)
     except SQLAlchemyError:  # The full look tries again, and reports.
-        return False
-    return not any_wait and shapes == lookup.shapes
+        return True

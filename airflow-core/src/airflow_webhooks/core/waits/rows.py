@@ -25,6 +25,11 @@ _wait, _key = inbound_wait.c, inbound_wait_key.c
 _FILED_UNDER = select(inbound_wait).where(
     _wait.id.in_(select(_key.wait_id).where(_key.lookup_key.in_(bindparam("keys", expanding=True))))
 )
+_OPEN_OF_TASKS = (
+    select(inbound_wait)
+    .where(_wait.task_instance_id.in_(bindparam("ids")), _wait.state.in_(OPEN_STATES))
+    .order_by(_wait.id)
+)
 _WRITE_NOTHING = update(inbound_wait).where(false()).values(state=_wait.state)
 
 
@@ -65,7 +70,7 @@ def read_waits(*where: ColumnElement[bool], limit: int | None = None, session: S
 
 
 def waits_filed_under(lookup_keys: list[str], *, session: Session) -> list[Wait]:
-    rows = session.connection().execute(_FILED_UNDER, {"keys": lookup_keys})
+    rows = session.connection().execute(_FILED_UNDER, {"keys": lookup_keys}) if lookup_keys else ()
     return sorted(map(Wait.from_row, rows), key=lambda wait: wait.id)
 
 
@@ -120,6 +125,6 @@ def note(wait: Wait, *, session: Session, **values: Any) -> None:
 
 def end_waits_of(tasks: Collection[TaskInstance], *, session: Session) -> None:
     """End the open waits of task instances that the caller has locked."""
-    of_tasks = _wait.task_instance_id.in_([ti.id for ti in tasks])
-    for wait in read_waits(of_tasks, _wait.state.in_(OPEN_STATES), session=session):
+    rows = session.connection().execute(_OPEN_OF_TASKS, {"ids": [ti.id for ti in tasks]}).all()
+    for wait in map(Wait.from_row, rows):
         move(wait, WaitState.ENDED, session=session)

@@ -42,7 +42,7 @@ def read_delivery(webhook: Webhook, request: Request, received_at: datetime) -> 
         repeat_key=_repeat_key(source, request, description),
         payload=payload,
         payload_bytes=len(request.document),
-        summary=source.summarize(payload),
+        summarize=source.summarize,
         store_payload=webhook.store_payload,
         asset_routes=webhook.asset_routes,
     )
