@@ -8,8 +8,10 @@ VENV := .venvs/$(AIRFLOW)
 UV := .venvs/uv/bin/uv
 INSTALL := $(UV) pip install --quiet --no-deps --compile-bytecode
 COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+BASELINE = $(UV) venv --quiet --clear --python .venvs/uv/bin/python $(@D) \
+	&& $(INSTALL) --python $(@D) $(addprefix -r ,$^) && touch $@
 
-.PHONY: venv demo test check pins
+.PHONY: venv bench demo soak test check pins
 .PRECIOUS: .venvs/%/.ready
 
 venv: $(VENV)/.ready $(if $(filter mariadb,$(DB)),$(VENV)/.mariadb)
@@ -17,6 +19,10 @@ venv: $(VENV)/.ready $(if $(filter mariadb,$(DB)),$(VENV)/.mariadb)
 # KEEP=1 keeps Airflow up afterwards, to look around.
 demo: venv
 	@$(VENV)/bin/python -m webhooks_devel.demo $(if $(filter-out 0,$(KEEP)),--keep)
+
+# ARGS takes --short, --seed N and --keep.
+soak: venv
+	@$(VENV)/bin/python -m webhooks_devel.soak $(ARGS)
 
 # Without DB: everything on the best database installed, then the database tests again on SQLite.
 test: venv
@@ -26,6 +32,11 @@ ifeq ($(DB),)
 else
 	$(VENV)/bin/pytest --db $(DB) $(ARGS)
 endif
+
+# ONLY=name runs one benchmark. The sources get bytecode first, as an installed package has.
+bench: venv .venvs/stock-$(AIRFLOW)/.baseline .venvs/peer-$(AIRFLOW)/.baseline
+	@$(VENV)/bin/python -m compileall -q */src
+	@$(VENV)/bin/python -m webhooks_devel.benchmarks $(ONLY)
 
 check: venv
 	$(VENV)/bin/ruff check .
@@ -53,3 +64,10 @@ $(UV):
 .venvs/%/.mariadb: $(PINS)/mariadb.txt .venvs/%/.ready
 	$(INSTALL) --python $(@D) -r $<
 	touch $@
+
+# What the benchmarks compare with: the same Airflow alone, and with the other webhook provider.
+.venvs/stock-%/.baseline: $(PINS)/%.txt | $(UV)
+	$(BASELINE)
+
+.venvs/peer-%/.baseline: $(PINS)/%.txt $(PINS)/peer.txt | $(UV)
+	$(BASELINE)

@@ -1,1 +1,1 @@
-"""Benchmarks. Run each with ``python -m``."""
+"""Benchmarks, which ``make bench`` runs. Each has a function ``run`` that returns its figures."""

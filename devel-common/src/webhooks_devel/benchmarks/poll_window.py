@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import random
 import statistics
@@ -12,9 +11,12 @@ from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from webhooks_devel.databases import SERVERS
+from webhooks_devel.benchmarks.figures import Figure
+from webhooks_devel.databases import Postgres
 from webhooks_devel.live import LiveAirflow
 from webhooks_devel.questions import Question
+
+ROUNDS = 7
 
 # By Dag, the state in which its task waits for the answer.
 _WAITING = {"with_window": "running", "without_window": "awaiting_input"}
@@ -43,35 +45,26 @@ def measure(live: LiveAirflow, dag_id: str, thinking: float) -> float:
     return (ended_at - answered_at).total_seconds()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--db", choices=SERVERS, default="postgres")
-    parser.add_argument("--rounds", type=int, default=20, help="answers of each kind (default: 20)")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-
+def run() -> list[Figure]:
+    """Print a table of its own, as the poll window has no target."""
     samples: dict[str, list[float]] = {dag_id: [] for dag_id in _WAITING}
     chance = random.Random(0)
-    with SERVERS[arguments.db]() as database, tempfile.TemporaryDirectory() as folder:
+    with Postgres(durable=True) as database, tempfile.TemporaryDirectory() as folder:
         Path(folder, "questions.py").write_text(_DAGS)
         with LiveAirflow(database.create_database(), dags=[Path(folder)]) as live:
             for dag_id in _WAITING:
                 measure(live, dag_id, 0)  # Warms the caches.
-            for _ in range(arguments.rounds):
+            for _ in range(ROUNDS):
                 for dag_id in chance.sample(list(_WAITING), 2):
                     # Answers must fall anywhere in the task's second, and in the scheduler's.
                     samples[dag_id].append(measure(live, dag_id, thinking=chance.uniform(1, 2)))
 
     print(
-        f"Airflow {version('apache-airflow-core')}, {arguments.db}, LocalExecutor, {os.cpu_count()} cores, "
-        f"{arguments.rounds} answers each"
+        f"Airflow {version('apache-airflow-core')}, PostgreSQL, LocalExecutor, {os.cpu_count()} cores, "
+        f"{ROUNDS} answers each"
     )
     print(f"{'Seconds from answer to task end':<32}{'median':>8}{'least':>8}{'most':>8}")
     for dag_id, seconds in samples.items():
         figures = "".join(f"{summary(seconds):8.2f}" for summary in (statistics.median, min, max))
         print(f"{dag_id.replace('_', ' '):<32}{figures}")
-
-
-if __name__ == "__main__":
-    main()
+    return []

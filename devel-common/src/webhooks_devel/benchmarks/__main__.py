@@ -1,0 +1,43 @@
+"""Run the benchmarks, and hold their figures against the targets."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import platform
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+
+from webhooks_devel.benchmarks.figures import figures_of, table
+
+NAMES = ("deliveries", "bystanders", "cancels", "history", "dags", "startup", "feed", "poll_window")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)} (default: all)")
+    names = parser.parse_args().names or NAMES
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"There is no benchmark {', '.join(sorted(unknown))}. Choose from {', '.join(NAMES)}.")
+
+    figures = []
+    for name in names:
+        print(f"== {name} (load average {os.getloadavg()[0]:.1f})", flush=True)
+        began = time.monotonic()
+        # A process can import Airflow for one database only.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            figures += process.submit(figures_of, name).result()
+        print(f"   took {time.monotonic() - began:.0f} s", flush=True)
+    if figures:
+        print(
+            f"\nAirflow {version('apache-airflow-core')}, Python {platform.python_version()}, "
+            f"{os.cpu_count()} {platform.machine()} cores\n\n{table(figures)}"
+        )
+    return 0 if all(figure.met for figure in figures) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

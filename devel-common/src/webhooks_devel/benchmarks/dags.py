@@ -1,0 +1,62 @@
+"""Instructions for a Dag of 500 tasks, with the package and without. Needs Valgrind and a C compiler."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from webhooks_devel.benchmarks.figures import Figure
+from webhooks_devel.benchmarks.rig import STOCK
+from webhooks_devel.environment import isolated_environment
+
+_COUNTER = """
+#include <valgrind/callgrind.h>
+void start(void) { CALLGRIND_START_INSTRUMENTATION; CALLGRIND_ZERO_STATS; }
+void report(const char *name) { CALLGRIND_DUMP_STATS_AT(name); }
+"""
+_SIDES = {
+    "stock": (STOCK, "plain"),
+    "again": (STOCK, "plain"),
+    "plain": (Path(sys.prefix), "plain"),
+    "cancel_on": (Path(sys.prefix), "cancel_on"),
+}
+
+
+def _count(side: str, folder: Path) -> dict[str, int]:
+    """Return instructions by step."""
+    environment, kind = _SIDES[side]
+    home = folder / side
+    home.mkdir()
+    callgrind = ["valgrind", "--quiet", "--tool=callgrind", "--instr-atstart=no"]
+    program = [environment / "bin" / "python", "-P", Path(__file__).with_name("large_dag.py")]
+    env = isolated_environment(home, f"sqlite:///{home}/unused.db", {}) | {"PYTHONHASHSEED": "0"}
+    subprocess.run(
+        [*callgrind, *map(str, program), str(folder / "counter.so"), kind], env=env, cwd=home, check=True
+    )
+    dumps = (file.read_text() for file in home.glob("callgrind.out.*.*"))
+    found = (re.findall(r"(?ms)Client Request: (\w+).*^totals: (\d+)", dump)[0] for dump in dumps)
+    return {step: int(count) for step, count in found}
+
+
+def run() -> list[Figure]:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
+        compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", f"{folder}/counter.so"]
+        subprocess.run(compiler, input=_COUNTER, text=True, check=True)
+        counts = dict(zip(_SIDES, threads.map(lambda side: _count(side, Path(folder)), _SIDES), strict=True))
+
+    def over_stock(name: str, side: str, steps: tuple[str, ...], at_most: float) -> Figure:
+        ours, stock, again = (sum(counts[s][step] for step in steps) for s in (side, "stock", "again"))
+        detail = f"{ours / 1e6:,.1f} million instructions, stock {stock / 1e6:,.1f}"
+        return Figure(f"{name}, over stock", ours / stock - 1, again / stock - 1, at_most, "{:+.2%}", detail)
+
+    return [
+        over_stock("500 tasks: build, serialize and load", "plain", ("build", "serialize", "load"), 0.007),
+        *(
+            over_stock(f"500 tasks with cancel_on: {step}", "cancel_on", (step,), 0.05)
+            for step in ("serialize", "load", "hash")
+        ),
+    ]

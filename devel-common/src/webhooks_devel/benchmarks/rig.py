@@ -1,0 +1,74 @@
+"""The databases and Airflows that the benchmarks run on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from webhooks_devel.databases import Postgres
+from webhooks_devel.environment import LINE, ROOT
+from webhooks_devel.live import LiveAirflow
+
+STOCK = ROOT / ".venvs" / f"stock-{LINE}"
+PEER = ROOT / ".venvs" / f"peer-{LINE}"
+
+# A plain asset, which the peer understands too.
+_DAG = """
+from airflow.sdk import DAG, Asset, BaseOperator
+
+with DAG("preview", schedule=Asset("github/my-org/web/pull_request/labeled/preview")):
+    BaseOperator(task_id="deploy")
+"""
+
+
+class Rig(contextlib.ExitStack):
+    """A PostgreSQL that waits for the disk at each commit, and all that is to end with it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.postgres = self.enter_context(Postgres(durable=True))
+
+    def airflow(self, database_url: str | None = None, **options: Any) -> LiveAirflow:
+        """Return an Airflow that has started nothing."""
+        live = LiveAirflow(database_url or self.postgres.create_database(), **options)
+        self.callback(live.close)
+        return live
+
+    def airflow_with_dag(self, source: str = _DAG, **options: Any) -> LiveAirflow:
+        """The same, with its tables and a stored Dag."""
+        live = self.airflow(**options)
+        Path(live.dags_folder, "benchmark.py").write_text(source)
+        live.cli("db", "migrate")
+        live.cli("dags", "reserialize")
+        return live
+
+    def copy(self, database_url: str, name: str) -> str:
+        """Copy a database that nothing is connected to."""
+        original = sa.make_url(database_url).database
+        sql(self.postgres.url("postgres"), f'CREATE DATABASE "{name}" TEMPLATE "{original}"')
+        return self.postgres.url(name)
+
+
+def import_airflow_as(live: LiveAirflow) -> None:
+    """Have this process's Airflow, which must not be imported yet, use the same home and database."""
+    os.environ.clear()
+    os.environ.update(live.env, AIRFLOW__LOGGING__LOGGING_LEVEL="WARNING")
+
+
+@contextlib.contextmanager
+def connect(database_url: str) -> Iterator[sa.Connection]:
+    engine = sa.create_engine(database_url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+    with engine.connect() as connection:
+        yield connection
+
+
+def sql(database_url: str, statement: str) -> Any:
+    """Return the first value that a statement gives, if it gives any."""
+    with connect(database_url) as connection:
+        result = connection.execute(sa.text(statement))
+        return result.scalar() if result.returns_rows else None

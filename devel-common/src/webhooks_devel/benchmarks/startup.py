@@ -1,0 +1,47 @@
+"""``import airflow``, with the package and without."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from webhooks_devel.benchmarks.figures import Figure, check, interleaved, ratio
+from webhooks_devel.benchmarks.rig import STOCK
+from webhooks_devel.environment import isolated_environment
+
+ROUNDS = 15
+
+_PROGRAM = """
+import airflow, resource, sys, time
+attached = "airflow_webhooks.shared.startup" in sys.modules
+print(time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, attached)
+"""
+
+
+def run() -> list[Figure]:
+    environments = {"ours": Path(sys.prefix), "stock": STOCK, "again": STOCK}
+    seconds, memory = defaultdict(list), defaultdict(list)
+    with tempfile.TemporaryDirectory() as home:
+        env = isolated_environment(Path(home), f"sqlite:///{home}/unused.db", {})
+        for turn, side in enumerate(interleaved(environments, 1 + ROUNDS)):
+            command = [str(environments[side] / "bin" / "python"), "-c", _PROGRAM]
+            used, peak, attached = subprocess.check_output(command, env=env, cwd=home, text=True).split()[-3:]
+            check(f"Seams declared on the side {side}", attached, str(side == "ours"))
+            if turn >= len(environments):  # The first round fills the caches.
+                seconds[side].append(float(used))
+                memory[side].append(float(peak))
+    return [
+        Figure(
+            f"import airflow: {what}, over stock",
+            ratio(samples["ours"], samples["stock"]) - 1,
+            ratio(samples["again"], samples["stock"]) - 1,
+            0.02,
+            "{:+.1%}",
+            ", stock ".join(form.format(statistics.median(samples[side])) for side in ("ours", "stock")),
+        )
+        for what, samples, form in (("CPU", seconds, "{:.3f} s"), ("memory", memory, "{:.1f} MiB"))
+    ]
