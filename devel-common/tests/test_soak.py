@@ -98,7 +98,8 @@ TAMPERING = {
     "no callback": (Rule.UNFINISHED, change(WORK, callbacks=[])),
     "no outage": (Rule.REFUSED, lambda e: e.outages.clear()),
     "a 500": (Rule.REFUSED, lambda e: e.attempts.append(replace(e.attempts[-1], status=500))),
-    "a server that exits": (Rule.REFUSED, lambda e: e.outages.append(Outage("webhooks-2", False, 1, 2))),
+    "a scheduler that exits": (Rule.EXITED, lambda e: e.outages.append(Outage("scheduler-1", False, 1, 2))),
+    "a server that exits": (Rule.EXITED, lambda e: e.outages.append(Outage("webhooks-2", False, 1, 2))),
     "a leak": (Rule.MEMORY, lambda e: e.memory.update(leaking=[*range(200, 240)])),
     "no samples": (Rule.MEMORY, lambda e: e.memory.update(restarting=[200])),
 }

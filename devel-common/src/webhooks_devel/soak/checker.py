@@ -20,6 +20,7 @@ GROWTH_LIMIT_MIB = 16
 _DAGS_CANCELLED_BY = {CLOSED: ("gate", "idle", "work"), PUSHED: ("idle",)}
 # Airflow deletes a callback as the Dag processor takes it, which can be this long after the run's end.
 _CALLBACK_SECONDS = 30
+_EXIT_SECONDS = 30
 
 
 class Rule(enum.StrEnum):
@@ -31,6 +32,7 @@ class Rule(enum.StrEnum):
     PARKED = "no task is left parked"
     UNFINISHED = "every other run gets as far as it can"
     REFUSED = "only an outage keeps a delivery from being acknowledged"
+    EXITED = "no process exits without a cause"
     MEMORY = "memory is flat"
 
 
@@ -76,8 +78,10 @@ class Checker:
             if not cause or not self._outage(attempt.sent_at, attempt.answered_at, cause):
                 yield Breach(Rule.REFUSED, f"{attempt}")
         for outage in self._evidence.outages:
-            if outage.process.startswith("webhooks") and not outage.killed:
-                yield Breach(Rule.REFUSED, f"{outage.process} exited by itself")
+            # Airflow's own jobs end when the database goes. A webhook server must outlast that.
+            with_database = self._outage(outage.start - _EXIT_SECONDS, outage.start, "database")
+            if not outage.killed and (outage.process.startswith("webhooks") or not with_database):
+                yield Breach(Rule.EXITED, f"{outage}")
 
     def _deliveries(self) -> Iterator[Breach]:
         state = self._state

@@ -22,6 +22,8 @@ _READY = {
     "dag": b"Processing files using up to",
     DATABASE: b"ready to accept connections",
 }
+# A scheduler whose loop has ended lingers until its tasks have, so this stands in for a liveness probe.
+_GIVEN_UP = b"Exception when executing SchedulerJob"
 
 
 class Supervisor:
@@ -31,7 +33,8 @@ class Supervisor:
         self.outages: list[Outage] = []
         self.memory: dict[str, list[float]] = {name: [] for name in airflow.processes}
         self._processes = {**airflow.processes, DATABASE: database.process}
-        self._starting = dict.fromkeys(airflow.processes, 0)  # With the size of its log at the start.
+        self._starting = set(airflow.processes)
+        self._read_up_to = dict.fromkeys(self._processes, 0)
         self._sample_at = 0.0
 
     def crash(self, name: str) -> None:
@@ -44,30 +47,35 @@ class Supervisor:
         process = self._processes[name]
         process.stop()
         self.memory.get(name, []).clear()
-        self._starting[name] = process.log.stat().st_size
+        self._starting.add(name)
+        self._read_up_to[name] = process.log.stat().st_size
         process.start()
 
     def look(self) -> bool:
         """Return whether everything is at work."""
         for name, process in self._processes.items():
-            if not process.running:
+            news = self._news(name)
+            if not process.running or _GIVEN_UP in news:
                 self.outages.append(Outage(name, killed=False, start=time.time()))
                 self._restart(name)
-            elif name in self._starting and self._is_ready(name):
-                del self._starting[name]
+            elif name in self._starting and _READY[name.partition("-")[0]] in news:
+                self._starting.remove(name)
                 for outage in self.outages:
                     if outage.process == name:
                         outage.end = min(outage.end, time.time())
         if time.monotonic() > self._sample_at:
             self._sample_at = time.monotonic() + 1
-            for name in self.memory.keys() - self._starting.keys():
+            for name in self.memory.keys() - self._starting:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     self.memory[name].append(
                         psutil.Process(self._processes[name].pid).memory_info().rss / 2**20
                     )
         return not self._starting
 
-    def _is_ready(self, name: str) -> bool:
+    def _news(self, name: str) -> bytes:
+        """Return the whole lines that a process has logged since the last look."""
         with self._processes[name].log.open("rb") as log:
-            log.seek(self._starting[name])
-            return _READY[name.partition("-")[0]] in log.read()
+            log.seek(self._read_up_to[name])
+            lines = log.read().rpartition(b"\n")[0]
+        self._read_up_to[name] += len(lines)
+        return lines
