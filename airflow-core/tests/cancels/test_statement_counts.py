@@ -69,6 +69,13 @@ def test_applying_a_request_to_a_run_of_two_tasks(start, stage, scheduler, sessi
     assert len(sql) == 19, outline(sql)
 
 
+def test_an_idle_scheduler_whose_timers_are_due(scheduler, statements):
+    scheduler.step()
+    with statements() as sql:
+        scheduler.step(timers=True)
+    assert len(sql.matching("inbound_|webhook_cancel")) == 1
+
+
 def test_a_condition_of_a_new_shape_counts_from_the_next_delivery_on(start, stage, sync_dags):
     start(preview())
     assert stage.send(pull_request("edited", 7, sender="ada")).outcome == "early"

@@ -161,7 +161,7 @@ def test_a_dry_run_writes_nothing(github, webhooks, sync_dags, scheduler, statem
     with statements() as sql:
         out = webhooks(*dry_run, json.dumps(labeled())).out
     assert "yes preview\n      It would start a run" in out
-    assert sql.matching("^(?!SELECT)") == []
+    assert sql.matching(r"^(?!SELECT|WITH)|\b(INSERT|UPDATE|DELETE)\b") == []
     assert "It would get a 400" in webhooks(*dry_run, "{").failure
 
 

@@ -17,7 +17,8 @@ def predict(session, statements):
         with statements() as sql:
             prediction = explain_dry_run(delivery, session=session, **options)
             session.commit()
-        assert {statement.split()[0].strip("(") for statement in sql} == {"SELECT"}
+        assert sql.matching("SELECT") == sql
+        assert sql.matching(r"\b(INSERT|UPDATE|DELETE)\b") == []
         assert sql.matching("FOR (NO KEY )?UPDATE") == []
         return prediction
 

@@ -17,7 +17,7 @@ from webhooks_devel.benchmarks.rig import Rig, connect, sql
 from webhooks_devel.live import LiveAirflow
 from webhooks_devel.waiting import wait_until
 
-SAMPLES, PROCESSES, BACKLOG, IDLE_SECONDS = 20, 4, 1000, 8
+SAMPLES, PROCESSES, BACKLOG, IDLE_SECONDS = 20, 4, 1000, 15
 HEARTBEAT_SECONDS = 5  # Airflow's default.
 
 _DAGS = """
@@ -123,9 +123,9 @@ def _until_process_exits(live: LiveAirflow) -> Figure:
 
 
 def _drain(live: LiveAirflow) -> tuple[float, int]:
-    """Return the seconds, and how many runs of another Dag went from delivery to success meanwhile."""
+    """Return the seconds, and how many tasks of another Dag went from delivery to success meanwhile."""
     numbers, scheduler = _start_held_runs(live, BACKLOG), live.processes["scheduler-1"].pid
-    succeeded = "SELECT count(*) FROM dag_run WHERE dag_id = 'other' AND state = 'success'"
+    succeeded = "SELECT count(*) FROM task_instance WHERE dag_id = 'other' AND state = 'success'"
     os.kill(scheduler, signal.SIGSTOP)
     _close(live, numbers)
     with connect(live.database_url) as database:
@@ -144,13 +144,13 @@ def _drain(live: LiveAirflow) -> tuple[float, int]:
         wait_until("the backlog to drain", drained, interval=0.1)
         seconds, finished = time.perf_counter() - began, database.scalar(sa.text(succeeded)) - before
         check("Another Dag ran meanwhile", finished > 0, True)
-        live.wait_until("the other runs", lambda: database.scalar(sa.text(succeeded)) == before + others)
+        live.wait_until("the other tasks", lambda: database.scalar(sa.text(succeeded)) == before + others)
     return seconds, finished
 
 
 def _backlog(live: LiveAirflow) -> Figure:
     (first, others), (again, _) = _drain(live), _drain(live)
-    detail = f"{others} runs of another Dag, one sent each second, finished meanwhile"
+    detail = f"{others} tasks of another Dag, one sent each second, finished meanwhile"
     return Figure(f"Draining {BACKLOG:,} requests", first, again, 15, "{:.1f} s", detail)
 
 

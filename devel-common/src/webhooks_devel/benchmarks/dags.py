@@ -1,8 +1,8 @@
-"""Instructions for a Dag of 500 tasks, with the package and without. Needs Valgrind and a C compiler."""
+"""Instructions for a Dag of 500 tasks, with the package and without. Needs Valgrind."""
 
 from __future__ import annotations
 
-import re
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -13,11 +13,7 @@ from webhooks_devel.benchmarks.figures import Figure
 from webhooks_devel.benchmarks.rig import STOCK
 from webhooks_devel.environment import isolated_environment
 
-_COUNTER = """
-#include <valgrind/callgrind.h>
-void start(void) { CALLGRIND_START_INSTRUMENTATION; CALLGRIND_ZERO_STATS; }
-void report(const char *name) { CALLGRIND_DUMP_STATS_AT(name); }
-"""
+_MARKS = ("start", "build", "serialize", "load", "between", "hash")
 _SIDES = {
     "stock": (STOCK, "plain"),
     "again": (STOCK, "plain"),
@@ -31,21 +27,16 @@ def _count(side: str, folder: Path) -> dict[str, int]:
     environment, kind = _SIDES[side]
     home = folder / side
     home.mkdir()
-    callgrind = ["valgrind", "--quiet", "--tool=callgrind", "--instr-atstart=no"]
+    valgrind = ["valgrind", "--log-file=log", "--tool=cachegrind", "--cache-sim=no"]
     program = [environment / "bin" / "python", "-P", Path(__file__).with_name("large_dag.py")]
     env = isolated_environment(home, f"sqlite:///{home}/unused.db", {}) | {"PYTHONHASHSEED": "0"}
-    subprocess.run(
-        [*callgrind, *map(str, program), str(folder / "counter.so"), kind], env=env, cwd=home, check=True
-    )
-    dumps = (file.read_text() for file in home.glob("callgrind.out.*.*"))
-    found = (re.findall(r"(?ms)Client Request: (\w+).*^totals: (\d+)", dump)[0] for dump in dumps)
-    return {step: int(count) for step, count in found}
+    subprocess.run([*valgrind, *map(str, program), kind], env=env, cwd=home, check=True)
+    so_far = {step: int((home / f"{step}.count").read_text().split()[-1]) for step in _MARKS}
+    return {step: so_far[step] - so_far[before] for before, step in itertools.pairwise(_MARKS)}
 
 
 def run() -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
-        compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", f"{folder}/counter.so"]
-        subprocess.run(compiler, input=_COUNTER, text=True, check=True)
         counts = dict(zip(_SIDES, threads.map(lambda side: _count(side, Path(folder)), _SIDES), strict=True))
 
     def over_stock(name: str, side: str, steps: tuple[str, ...], at_most: float) -> Figure:

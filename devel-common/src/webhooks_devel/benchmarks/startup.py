@@ -13,7 +13,7 @@ from webhooks_devel.benchmarks.figures import Figure, check, interleaved, ratio
 from webhooks_devel.benchmarks.rig import STOCK
 from webhooks_devel.environment import isolated_environment
 
-ROUNDS = 15
+ROUNDS = 20
 
 _PROGRAM = """
 import airflow, resource, sys, time

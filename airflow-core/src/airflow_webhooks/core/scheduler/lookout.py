@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 from airflow.models.dag import DagModel
-from sqlalchemy import Integer, bindparam, cast, func, literal_column, null, select, union_all
+from sqlalchemy import Integer, bindparam, cast, exists, func, literal_column, null, select, union_all
 from sqlalchemy.exc import DBAPIError
 
 from airflow_webhooks.core import metrics
@@ -27,6 +27,7 @@ from airflow_webhooks.core.models.cancels import (
 )
 from airflow_webhooks.core.models.deliveries import inbound_event_queue
 from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.models.waits import OPEN_STATES, inbound_wait
 from airflow_webhooks.core.scheduler.steps import step
 from airflow_webhooks.core.scheduler.wake import Alarm
 from airflow_webhooks.core.settings import get_settings
@@ -57,6 +58,9 @@ _WORK: Any = union_all(
     select(literal_column("'ending'"), _no_id, _effect.dag_id)
     .where(_effect.effect == RunEffect.ENDING)
     .distinct(),
+    select(literal_column("'waits'"), _no_id, null()).where(
+        exists().where(inbound_wait.c.state.in_(OPEN_STATES))
+    ),
 )
 
 _current: ContextVar[Lookout | None] = ContextVar("lookout", default=None)
@@ -75,6 +79,7 @@ class Lookout:
         self._due_at = 0.0
         self._remind_at = 0.0
         self._ready = False
+        self.may_have_open_waits = True
         # A run's own version may lack cancel_on, or the serialized Dag may lag behind its conditions.
         self._dags_seen: set[str] = set()
         self._requests_to_reapply: set[int] = set()
@@ -120,6 +125,7 @@ class Lookout:
                 aftermath.follow_up(run_id, dag_bag, after_commit, session=session)
 
     def _look(self, session: Session) -> None:
+        self.may_have_open_waits = True
         self._ready = is_migrated(session=session)
         if not self._ready:
             if time.monotonic() > self._remind_at:
@@ -130,6 +136,7 @@ class Lookout:
         for kind, request_id, dag_id in session.execute(_WORK, {"limit": self._limit + 1}):
             work[kind].append(request_id or dag_id)
             self._dags_seen.add(dag_id)
+        self.may_have_open_waits = "waits" in work
         # Cancels come first: they free the slots that new runs may be waiting for.
         more = self._apply_pending(sorted(work["cancel"]), session)
         for dag_id in work["start"]:

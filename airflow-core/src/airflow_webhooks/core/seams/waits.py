@@ -56,9 +56,11 @@ def lost_try(original: Callable[..., None], self: Any) -> None:
     reason="Times waits out, and ends those of stopped tries, on the timer of Airflow's own sweep.",
 )
 def sweep(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    from airflow_webhooks.core.scheduler.lookout import current_lookout
     from airflow_webhooks.core.waits.sweep import sweep_waits
 
-    sweep_waits()
+    lookout = current_lookout()
+    sweep_waits(may_be_open=not lookout or lookout.may_have_open_waits)
     original(self, *args, **kwargs)
 
 

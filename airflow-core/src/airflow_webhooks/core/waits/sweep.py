@@ -42,9 +42,11 @@ _has_stopped = ~exists().where(
 )
 
 
-def sweep_waits() -> None:
-    """The scheduler's sweep. It never raises, and costs one statement while no wait is open."""
-    if _guarded(_count_open, takes_locks=False):
+def sweep_waits(*, may_be_open: bool = True) -> None:
+    """The scheduler's sweep. It never raises, and costs at most one statement while no wait is open."""
+    if not may_be_open:
+        metrics.gauge_open_waits(0)
+    elif _guarded(_count_open, takes_locks=False):
         _sweep()
 
 
