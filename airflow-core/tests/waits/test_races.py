@@ -73,7 +73,7 @@ def test_delivery_against_registration(commits_last, race, rounds):
 def test_both_second_looks_at_once(race, rounds):
     for gate, number, send in rounds():
         paired = before_commit("UPDATE inbound_wait ")
-        delivery = race.hold(send, RECORDED, before("SELECT EXISTS"), BEFORE_LOCKING)
+        delivery = race.hold(send, RECORDED, before("FROM inbound_match_shape"), BEFORE_LOCKING)
         registration = race.hold(
             lambda _, g=gate, n=number: g.register(n), REGISTERED, before("SELECT"), paired
         )

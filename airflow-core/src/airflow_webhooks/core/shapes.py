@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import bindparam, exists, select
+from sqlalchemy import bindparam, func, select
 
 from airflow_webhooks.core.models.cancels import dag_cancel_condition_key
 from airflow_webhooks.core.models.inserts import insert_missing
@@ -21,9 +21,10 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.sources.description import Description
 
 _keys: Any = bindparam("keys", expanding=True)
+# Counts, because for EXISTS PostgreSQL would scan a table of middling size in the hope of an early find.
 _SHAPES_AND_FINDS = select(
-    exists().where(inbound_wait_key.c.lookup_key.in_(_keys)).label("finds_waits"),
-    exists().where(dag_cancel_condition_key.c.lookup_key.in_(_keys)).label("finds_conditions"),
+    select(func.count()).where(inbound_wait_key.c.lookup_key.in_(_keys)).label("finds_waits"),
+    select(func.count()).where(dag_cancel_condition_key.c.lookup_key.in_(_keys)).label("finds_conditions"),
     inbound_match_shape.c.names,
 ).where(inbound_match_shape.c.webhook == bindparam("webhook"))
 
