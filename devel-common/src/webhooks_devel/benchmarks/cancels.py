@@ -28,7 +28,9 @@ from airflow.sdk import DAG, BaseOperator, WebhookMatch, WebhookTopic, get_webho
 
 from webhooks_devel import marks
 
-closed = [WebhookMatch("github", events=["pull_request"], match={"action": "closed"})]
+
+def on(action):
+    return [WebhookMatch("github", events=["pull_request"], match={"action": action})]
 
 
 def labeled(label):
@@ -43,9 +45,9 @@ def work():
     time.sleep(600)
 
 
-with DAG("held", cancel_on=closed, **labeled("held")):
+with DAG("held", cancel_on=on("closed"), **labeled("held")):
     BaseOperator(task_id="deploy", pool="closed") >> BaseOperator(task_id="e2e")
-with DAG("working", cancel_on=closed, **labeled("working")):
+with DAG("working", cancel_on=on("locked"), **labeled("working")):
     work()
 with DAG("other", **labeled("other")):
     EmptyOperator(task_id="done")
@@ -75,9 +77,9 @@ def _start_held_runs(live: LiveAirflow, count: int) -> list[int]:
     return numbers
 
 
-def _close(live: LiveAirflow, numbers: list[int]) -> float:
+def _cancel(live: LiveAirflow, numbers: list[int], action: str = "closed") -> float:
     """Return the time of the last answer."""
-    load.send(live.url, load.pull_requests("closed", numbers), "cancel_requested")
+    load.send(live.url, load.pull_requests(action, numbers), "cancel_requested")
     return time.perf_counter()
 
 
@@ -90,7 +92,7 @@ def _until_run_fails(live: LiveAirflow, name: str, at_most: float, pause: float)
 
         while numbers:
             time.sleep(chance.uniform(0, pause))  # Deliveries fall anywhere in the scheduler's loop.
-            answered_at = _close(live, [numbers.pop()])
+            answered_at = _cancel(live, [numbers.pop()])
             wait_until("the run to fail", has_failed, interval=0.005)
             seconds.append(time.perf_counter() - answered_at)
     first, again = (percentile(seconds[start::2], 0.95) * 1000 for start in (0, 1))
@@ -109,7 +111,7 @@ def _until_process_exits(live: LiveAirflow) -> Figure:
         for number, pid in pids.items():
             if number not in answered_at and time.perf_counter() >= due[number]:
                 check("The task's process lives", psutil.pid_exists(pid), True)
-                answered_at[number] = _close(live, [number])
+                answered_at[number] = _cancel(live, [number], "locked")
             elif number in answered_at and number not in seconds and not psutil.pid_exists(pid):
                 seconds[number] = time.perf_counter() - answered_at[number]
         return len(seconds) == len(pids)
@@ -127,8 +129,10 @@ def _drain(live: LiveAirflow) -> tuple[float, int]:
     numbers, scheduler = _start_held_runs(live, BACKLOG), live.processes["scheduler-1"].pid
     succeeded = "SELECT count(*) FROM task_instance WHERE dag_id = 'other' AND state = 'success'"
     os.kill(scheduler, signal.SIGSTOP)
-    _close(live, numbers)
+    _cancel(live, numbers)
     with connect(live.database_url) as database:
+        pending = "SELECT count(*) FROM webhook_cancel_request WHERE state = 'pending'"
+        check("Pending requests", database.scalar(sa.text(pending)), BACKLOG)
         check("Running runs", database.scalar(sa.text(_HELD)), BACKLOG)
         before = database.scalar(sa.text(succeeded))
         os.kill(scheduler, signal.SIGCONT)
