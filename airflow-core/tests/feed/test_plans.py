@@ -15,6 +15,8 @@ FROM pg_index WHERE indrelid = 'inbound_delivery'::regclass GROUP BY indrelid
 
 @pytest.mark.postgres
 def test_every_filter_reads_a_few_pages_worth_of_an_index(session):
+    # The rows that earlier tests deleted are still in the indexes, and would count as read.
+    session.execute(text("TRUNCATE inbound_delivery"))
     insert_week(ROWS, session=session)
     for name, filters in FILTERS.items():
         given = {key: value for key, value in filters.items() if key != "webhook"}
