@@ -1,4 +1,4 @@
-"""Answers to a polling task, in the API server and the scheduler."""
+"""Answers to a polling task, in the API server."""
 
 from __future__ import annotations
 
@@ -38,14 +38,3 @@ def route(router: Any) -> None:
     handler = sys.modules[_ROUTES].update_hitl_detail
     [declared] = [route for route in router.routes if route.endpoint is handler.__wrapped__]
     declared.endpoint = declared.dependant.call = handler
-
-
-@wrap(
-    "airflow.jobs.scheduler_job_runner:SchedulerJobRunner.process_executor_events",
-    feature=ARGUMENT,
-    reason="Keeps the exit of the process that parked a task from failing it, after an answer at the edge.",
-)
-def executor_events(original: Callable[..., int], cls: type, executor: Any, *args: Any, **kwargs: Any) -> int:
-    from airflow_webhooks.core.poll_window_exits import MindfulOfWindows
-
-    return original(cls, MindfulOfWindows(executor), *args, **kwargs)

@@ -67,10 +67,10 @@ def sweep(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
 @wrap(
     f"{_RUNNER}.process_executor_events",
     feature=FEATURE,
-    reason="Keeps the exit of the process that parked a task from failing the resumed task.",
+    reason="Keeps the exit of the process that parked a task, with a wait or a poll window, from failing it.",
 )
 def executor_events(original: Callable[..., int], cls: type, executor: Any, *args: Any, **kwargs: Any) -> int:
-    from airflow_webhooks.core.waits.executor_events import MindfulOfResumes
+    from airflow_webhooks.core.executor_events import MindfulOfResumes
 
     return original(cls, MindfulOfResumes(executor), *args, **kwargs)
 

@@ -3,6 +3,7 @@ Keeping a quickly resumed task from being failed for the exit of the process tha
 
 The executor reports that exit as a success, under the same key. If the task is queued or running again by
 then, the scheduler takes it for a task that died without a word, unless the executor says that it has it.
+An early delivery resumes a task that quickly, and so does an answer at the edge of a poll window.
 """
 
 from __future__ import annotations
@@ -10,8 +11,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from airflow.utils.state import TaskInstanceState
+from sqlalchemy.orm import object_session
 from wrapt import ObjectProxy
 
+from airflow_webhooks.core.compat import has_xcom
+from airflow_webhooks.shared.poll_window import XCOM_KEY
 from airflow_webhooks.shared.waits import RESUME_METHOD
 
 if TYPE_CHECKING:
@@ -21,7 +25,7 @@ _UNDER_WAY_AGAIN = (TaskInstanceState.QUEUED, TaskInstanceState.RUNNING)
 
 
 class MindfulOfResumes(ObjectProxy):
-    """An executor, for one round of its events. It reads no row, and answers as ever for other tasks."""
+    """An executor, for one round of its events. It answers as ever for tasks with no wait or poll window."""
 
     def __init__(self, executor: Any) -> None:
         super().__init__(executor)
@@ -33,7 +37,15 @@ class MindfulOfResumes(ObjectProxy):
         }
 
     def has_task(self, ti: TaskInstance) -> bool:
-        is_resumed = ti.next_method == RESUME_METHOD and ti.state in _UNDER_WAY_AGAIN
-        return (
-            is_resumed and not self._self_exited.isdisjoint([ti.id, ti.key])
-        ) or self.__wrapped__.has_task(ti)
+        return self.__wrapped__.has_task(ti) or self._has_outrun_its_exit(ti)
+
+    def _has_outrun_its_exit(self, ti: TaskInstance) -> bool:
+        is_resumed = ti.next_method and ti.state in _UNDER_WAY_AGAIN
+        if not is_resumed or self._self_exited.isdisjoint([ti.id, ti.key]):
+            return False
+        return ti.next_method == RESUME_METHOD or _has_poll_window(ti)
+
+
+def _has_poll_window(ti: TaskInstance) -> bool:
+    session = object_session(ti)
+    return session is not None and has_xcom(ti, XCOM_KEY, session=session)
