@@ -7,10 +7,11 @@ import pytest
 from airflow._shared.timezones import timezone
 from airflow.models import DagRun
 from airflow.sdk import DAG, WebhookMatch
-from sqlalchemy import insert
+from sqlalchemy import delete, insert
 
 from airflow_webhooks.core.cancels import claiming
 from airflow_webhooks.core.explaining.case import FEW
+from airflow_webhooks.core.models.cancels import webhook_cancel_request
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.stage import github_delivery
@@ -180,7 +181,30 @@ def test_a_request_that_is_pending_or_failed(start, stage, scheduler, explain, o
     assert "pending. No scheduler is running" in only(explain(receipt), "cancel").message
     with mock.patch.object(claiming, "apply_request", side_effect=KeyError):
         scheduler.step()
-    assert "failed with KeyError" in only(explain(receipt), "cancel").message
+    finding = only(explain(receipt), "cancel")
+    assert (finding.reason, "failed with KeyError" in finding.message) == ("request_failed", True)
+
+
+def test_a_request_that_was_cleaned_up(sync_dags, stage, session, explain, only):
+    sync_dags(preview())
+    receipt = stage.send(pull_request("closed", 7))
+    session.execute(delete(webhook_cancel_request))
+    assert only(explain(receipt), "cancel").reason == "request_gone"
+
+
+@pytest.mark.parametrize(("state", "reason"), [("queued", "cancel_due"), ("running", "started_unchecked")])
+def test_a_run_that_the_applied_request_did_not_see(
+    state, reason, sync_dags, stage, scheduler, trigger_run, explain
+):
+    sync_dags(preview())
+    before = timezone.utcnow()
+    receipt = stage.send(pull_request("closed", 7))
+    scheduler.step()
+    run = trigger_run("preview", conf={"pr": "my-org/web#7"})
+    run.state = state
+    run.queued_at = before  # As if its transaction had been open all along.
+    stage.session.commit()
+    assert reasons(explain(receipt), run) == [reason]
 
 
 def test_a_repeat_makes_no_second_request(start, stage, predict, only):

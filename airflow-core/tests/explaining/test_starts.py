@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from airflow.models import DagModel, DagRun
+from airflow.models.serialized_dag import SerializedDagModel
 from airflow.sdk import Asset, PartitionedAssetTimetable, WebhookTopic
 from sqlalchemy import delete, update
 
@@ -145,6 +146,26 @@ def test_asset_routes(sync_dags, play):
         ("route", "routed"),
         ("route", "asset_not_active"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("route", "reason"),
+    [
+        ({"asset": LABELED.name}, "asset_is_topic"),
+        ({"asset": "previews", "partition_key_field": "label"}, "partition_key_invalid"),
+    ],
+)
+def test_a_route_that_cannot_work(route, reason, sync_dags, play, only):
+    sync_dags(preview(), preview("partitioned", schedule=PartitionedAssetTimetable(assets=Asset("previews"))))
+    finding = only(play(labeled(), asset_routes=[{"topic": LABELED.name, **route}]), "route")
+    assert (finding.happened, finding.reason) == (False, reason)
+
+
+def test_a_dag_without_a_serialized_version(sync_dags, stage, scheduler, session, explain, only):
+    sync_dags(preview())
+    receipt = stage.send(labeled())
+    session.execute(delete(SerializedDagModel))
+    assert only(explain(receipt), "start").reason == "dag_not_found"
 
 
 def test_a_route_to_a_partitioned_dag(sync_dags, stage, scheduler, explain, only):

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 from airflow._shared.timezones import timezone
-from sqlalchemy import insert
+from sqlalchemy import delete, insert, update
 
 from airflow_webhooks.core.explaining.case import FEW
 from airflow_webhooks.core.models.waits import inbound_wait
@@ -50,7 +50,25 @@ def test_a_deadline_that_has_passed(make_wait, play, only):
 def test_a_wait_that_took_another_delivery(make_wait, play, only, stage):
     make_wait()
     first = stage.send(pull_request("closed", 7, title="First"))
-    assert f"record:{first.inbound_delivery_id}" in only(play(CLOSED), "wait").message
+    finding = only(play(CLOSED), "wait")
+    assert finding.reason == "wait_taken"
+    assert f"record:{first.inbound_delivery_id}" in finding.message
+
+
+def test_a_wait_that_was_cleaned_up(make_wait, stage, session, explain, only):
+    run = make_wait()
+    receipt = stage.send(CLOSED)
+    session.execute(delete(inbound_wait))
+    finding = only(explain(receipt), "wait")
+    assert (finding.happened, finding.reason, finding.run_id) == (True, "wait_gone", run.run_id)
+
+
+def test_a_wait_and_a_delivery_that_crossed(make_wait, stage, session, explain, only):
+    receipt = stage.send(CLOSED)
+    make_wait(takes_early=False)
+    # As a wait that looks back is left, if it could not see the delivery yet.
+    session.execute(update(inbound_wait).values(takes_since=timezone.utcnow() - timedelta(minutes=10)))
+    assert only(explain(receipt), "wait").reason == "pairing_due"
 
 
 def test_a_later_wait_takes_a_delivery_if_it_looks_back(make_wait, stage, explain):

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from airflow_webhooks.core.explaining.case import FEW, MANY
 from airflow_webhooks.core.models.manager import NOT_MIGRATED
 from airflow_webhooks.core.rest import access, api
 from airflow_webhooks.core.ui import browse, tabs
@@ -113,7 +114,32 @@ def test_hidden_dags_are_not_counted(login, stage, sync_dags):
     sync_dags(*(dags.preview(f"hush_{number}") for number in range(12)))
     path = f"/api/deliveries/{stage.send(github.pull_request('opened')).inbound_delivery_id}"
     assert "more" in {finding["reason"] for finding in login("admin").get(path).json()["explanation"]}
-    assert [f["reason"] for f in login("integrator").get(path).json()["explanation"]] == ["no_waits"]
+    found = login("integrator").get(path).json()["explanation"]
+    assert [finding["reason"] for finding in found] == ["no_subscribers", "no_waits", "no_conditions"]
+    assert all("that you may read" in finding["message"] for finding in found)
+
+
+@pytest.mark.parametrize(
+    ("action", "reasons"),
+    [
+        ("opened", ["topic_differs", "wait_differs", "condition_differs"]),
+        ("labeled", ["run_due", "wait_differs", "condition_differs"]),
+        ("closed", ["topic_differs", "resumed", "request_pending", "no_run"]),
+    ],
+)
+def test_hidden_dags_do_not_crowd_out_the_readers_own(
+    action, reasons, login, stage, sync_dags, trigger_run, scheduler, make_wait
+):
+    hidden = [f"hush_{number}" for number in range(MANY)]
+    sync_dags(*map(dags.preview, [*hidden, "preview"]))
+    runs = [trigger_run(dag_id) for dag_id in [*hidden[:FEW], "preview"]]
+    scheduler.step()
+    for run in runs[::-1]:  # The latest waits count as the nearest.
+        make_wait(run)
+    path = f"/api/deliveries/{stage.send(github.pull_request(action, 7)).inbound_delivery_id}"
+    found = login("integrator").get(path).json()["explanation"]
+    assert [f["reason"] for f in found if f["reason"] != "conf_differs"] == reasons
+    assert {finding["dag_id"] for finding in found} == {"preview"}
 
 
 def test_a_teams_dag_is_hidden_from_outsiders(login, story, session, give_to_team):

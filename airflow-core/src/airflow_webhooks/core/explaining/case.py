@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from airflow_webhooks.core.cancels.doubts import nearest
 from airflow_webhooks.core.explaining.findings import Finding, Kind
@@ -29,6 +29,14 @@ MANY = 50
 TODAY = " (Judged by the Dag as it is today.)"
 
 
+class Reader(Protocol):
+    """One who may not read every Dag."""
+
+    def may(self, dag_id: str) -> bool: ...
+
+    def sees_tasks(self, dag_id: str) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Case:
     webhook: str
@@ -41,6 +49,8 @@ class Case:
     """A sentence on having this delivery processed again, once an obstacle is gone."""
     only_dag: str | None
     session: Session
+    reader: Reader | None = None
+    """What is hidden from them is left out before lists are cut, so it takes no place and is not counted."""
 
     @cached_property
     def topics(self) -> list[str]:
@@ -51,6 +61,10 @@ class Case:
     def scheduler_is_alive(self) -> bool:
         return scheduler_is_alive(session=self.session)
 
+    @cached_property
+    def dags_with_requests(self) -> list[str]:
+        return sorted(filter(self.asks_about, {entry["dag_id"] for entry in self.actions.cancel_requests}))
+
     @property
     def today(self) -> str:
         """What ends a finding that no record backs: Dags are stored as they are now, not as they were."""
@@ -60,7 +74,14 @@ class Case:
         return would if self.dry else did
 
     def asks_about(self, dag_id: str) -> bool:
-        return self.only_dag in (None, dag_id)
+        return self.only_dag in (None, dag_id) and (not self.reader or self.reader.may(dag_id))
+
+    def asks_about_tasks(self, dag_id: str) -> bool:
+        return self.asks_about(dag_id) and (not self.reader or self.reader.sees_tasks(dag_id))
+
+    def no(self, thing: str) -> str:
+        """Begin a sentence that is true whatever is hidden from the reader."""
+        return f"No {thing} that you may read" if self.reader else f"No {thing}"
 
     def misses(self, pattern: Pattern) -> list[Miss]:
         return pattern.misses(self.about.event, self.about.attributes, self.about.caseless_attributes)

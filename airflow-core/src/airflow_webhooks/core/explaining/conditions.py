@@ -60,7 +60,7 @@ def explain_conditions(case: Case, requested: Mapping[str, Targets | None]) -> l
     """``requested`` has the targets of the delivery's requests, or None where they are not known."""
     uses = [u for u in conditions_in_use(case.webhook, session=case.session) if case.asks_about(u.dag_id)]
     if not uses and not requested:
-        who = "The Dag has no" if case.only_dag else "No Dag has a"
+        who = "The Dag has no" if case.only_dag else f"{case.no('Dag')} has a"
         message = f"{who} cancel_on for the webhook {case.webhook!r}.{case.today}"
         return [Finding("cancel", False, "no_conditions", message, case.only_dag)]
     idle = [(use, case.misses(use.condition.pattern)) for use in uses if not _is_covered(use, requested)]

@@ -73,7 +73,7 @@ def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:
 
 
 def _cancels(case: Case, plan: Plan) -> list[Finding]:
-    dag_ids = sorted(filter(case.asks_about, {entry["dag_id"] for entry in plan.actions.cancel_requests}))
+    dag_ids = case.dags_with_requests
 
     def explain(dag_id: str) -> list[Finding]:
         if dag_id not in plan.new_cancels or not case.about.correlation_key:

@@ -69,7 +69,7 @@ def explain_starts(case: Case, freed_slots: Mapping[str, int]) -> list[Finding]:
         *_near_misses(case, given.keys() | skipped.keys()),
     ]
     if not findings:
-        who = "The Dag schedules on no" if case.only_dag else "No Dag schedules on a"
+        who = "The Dag schedules on no" if case.only_dag else f"{case.no('Dag')} schedules on a"
         offers = f" The delivery offers {max(case.topics, key=len)!r}, among others." if case.topics else ""
         message = f"{who} topic of the webhook {case.webhook!r}.{offers}{case.today}"
         findings.append(Finding("start", False, "no_subscribers", message, case.only_dag))

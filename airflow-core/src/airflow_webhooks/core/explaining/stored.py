@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.deliveries.records import Record
-from airflow_webhooks.core.explaining.case import MANY, Case, first_few
+from airflow_webhooks.core.explaining.case import MANY, Case, Reader, first_few
 from airflow_webhooks.core.explaining.conditions import explain_conditions
 from airflow_webhooks.core.explaining.findings import Finding
 from airflow_webhooks.core.explaining.requests import explain_request
@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 
-def explain_stored(inbound_delivery_id: int, *, dag_id: str | None = None, session: Session) -> list[Finding]:
+def explain_stored(
+    inbound_delivery_id: int, *, dag_id: str | None = None, reader: Reader | None = None, session: Session
+) -> list[Finding]:
     """Return what a delivery did and nearly did, to every Dag or to one. Without a record, nothing."""
     if not (found := get_deliveries([inbound_delivery_id], session=session)):
         return []
@@ -36,6 +38,7 @@ def explain_stored(inbound_delivery_id: int, *, dag_id: str | None = None, sessi
         how_to_repeat=_how_to_repeat(listed),
         only_dag=dag_id,
         session=session,
+        reader=reader,
     )
     return [*explain_starts(case, {}), *_duplicates(listed), *recorded_waits(case, record), *_cancels(case)]
 
@@ -63,7 +66,7 @@ def _cancels(case: Case) -> list[Finding]:
     query = select(webhook_cancel_request).where(column.inbound_delivery_id == case.place.inbound_delivery_id)
     rows = {row.dag_id: row for row in case.session.execute(query)}
     requests = {dag_id: Request.from_row(row) for dag_id, row in rows.items()}
-    dag_ids = sorted(filter(case.asks_about, {entry["dag_id"] for entry in case.actions.cancel_requests}))
+    dag_ids = case.dags_with_requests
 
     def explain(dag_id: str) -> list[Finding]:
         if row := rows.get(dag_id):

@@ -12,7 +12,7 @@ from airflow_webhooks.core.explaining.case import MANY, Case, distance, first_fe
 from airflow_webhooks.core.explaining.findings import Finding
 from airflow_webhooks.core.models.waits import WaitState, inbound_wait
 from airflow_webhooks.core.scheduler.health import NO_SCHEDULER
-from airflow_webhooks.core.waits.rows import Wait, read_waits, task_states
+from airflow_webhooks.core.waits.rows import Wait, dags_with_waits, read_waits, task_states
 from airflow_webhooks.core.waits.verdicts import Verdict, judge, judge_early
 
 if TYPE_CHECKING:
@@ -79,13 +79,13 @@ def _explain(
         task_state = task_states([wait], session=case.session).get(wait.task_instance_id)
         return [_finding(wait.to_entry(), False, *_why_not(case, wait, verdict_on(wait, task_state)))]
 
-    entries = [entry for entry in case.actions.waits if case.asks_about(entry["dag_id"])]
+    entries = [entry for entry in case.actions.waits if case.asks_about_tasks(entry["dag_id"])]
     others = _waits_around(case, received_at, {entry["wait_id"] for entry in entries})
     findings = [
         *first_few(entries, taken, "wait", "Waits that take it", limit=MANY, happened=True),
         *first_few(others, not_taken, "wait", "Waits further off"),
     ]
-    who = "No task of the Dag" if case.only_dag else "No task"
+    who = case.no("task of the Dag" if case.only_dag else "task")
     nobody = f"{who} {case.tense('is', 'was')} waiting on the webhook {case.webhook!r}."
     return findings or [Finding("wait", False, "no_waits", nobody, case.only_dag)]
 
@@ -94,8 +94,9 @@ def _waits_around(case: Case, received_at: datetime, taken: Collection[int]) -> 
     """Return those open at the time, and those just before and after that match, the nearest first."""
     session = case.session
     scope: list[ColumnElement[bool]] = [_wait.webhook == case.webhook]
-    if case.only_dag:
-        scope.append(_wait.dag_id == case.only_dag)
+    if case.only_dag or case.reader:
+        dag_ids = [case.only_dag] if case.only_dag else dags_with_waits(session=session)
+        scope.append(_wait.dag_id.in_(list(filter(case.asks_about_tasks, dag_ids))))
     in_time = _wait.state.in_(list(WaitState)) & (_wait.deadline >= received_at)
     unfinished = _wait.finished_at.is_(None) | (_wait.finished_at >= received_at)
     is_open = in_time & unfinished & (_wait.takes_since <= received_at)

@@ -50,9 +50,12 @@ class Viewer:
             )
         ]
 
-    @cached_property
-    def sees_every_dag(self) -> bool:
-        return self.dag_ids().issuperset(self.session.scalars(select(DagModel.dag_id)))
+    def ask_about_every_dag(self) -> set[str]:
+        """Return the Dags that the user may read, and spare ``may`` a question for each Dag there is."""
+        readable = self.dag_ids()
+        for dag_id in self.session.scalars(select(DagModel.dag_id)):
+            self._answers[dag_id, None, "GET"] = dag_id in readable
+        return readable
 
     def dag_ids(self, only: str | None = None) -> set[str]:
         if only:

@@ -158,15 +158,20 @@ def _visible_actions(actions: Actions, viewer: Viewer) -> Actions:
 
 
 def _explanation(inbound_delivery_id: int, dag_id: str, viewer: Viewer) -> list[Finding]:
-    if dag_id and dag_id not in viewer.dag_ids():
+    readable = viewer.ask_about_every_dag()
+    if dag_id and dag_id not in readable:
         raise HTTPException(404, f"There is no Dag {dag_id!r} that you may read. Check its spelling.")
 
     def is_visible(finding: Finding) -> bool:
-        if finding.reason == "more":  # It counts Dags, runs or tasks that it does not name.
-            return viewer.sees_tasks(finding.dag_id) if finding.dag_id else viewer.sees_every_dag
-        return finding.dag_id is None or viewer.sees(finding.dag_id, finding.run_id, finding.task_id)
+        if finding.dag_id is None:
+            return True
+        if finding.reason == "more":  # It counts runs or tasks that it does not name.
+            return viewer.sees_tasks(finding.dag_id)
+        return viewer.sees(finding.dag_id, finding.run_id, finding.task_id)
 
-    findings = explain_stored(inbound_delivery_id, dag_id=dag_id or None, session=viewer.session)
+    findings = explain_stored(
+        inbound_delivery_id, dag_id=dag_id or None, reader=viewer, session=viewer.session
+    )
     return list(filter(is_visible, findings))
 
 

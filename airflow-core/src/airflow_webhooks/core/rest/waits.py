@@ -5,14 +5,14 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Annotated
 
-from airflow.models import DagModel
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
-from sqlalchemy import exists, select
+from sqlalchemy import select
 
 from airflow_webhooks.core.models.waits import WaitState, inbound_wait
-from airflow_webhooks.core.rest.access import Viewer, ViewerDep
+from airflow_webhooks.core.rest.access import ViewerDep
 from airflow_webhooks.core.rest.parameters import MAX_ROW_ID, Filters
+from airflow_webhooks.core.waits.rows import dags_with_waits
 
 router = APIRouter(tags=["Waits"])
 
@@ -56,7 +56,7 @@ class Waits(BaseModel):
 @router.get("/waits")
 def find_waits(filters: Annotated[WaitFilters, Query()], viewer: ViewerDep) -> Waits:
     """List the waits of the task instances that you may read, newest first."""
-    dag_ids = [filters.dag_id] if filters.dag_id else _dags_with_waits(viewer)
+    dag_ids = [filters.dag_id] if filters.dag_id else dags_with_waits(session=viewer.session)
     query = select(inbound_wait).where(_wait.dag_id.in_(list(filter(viewer.sees_tasks, dag_ids))))
     query = query.filter_by(**filters.model_dump(exclude={"dag_id", "cursor", "limit"}, exclude_none=True))
     if filters.cursor:
@@ -67,8 +67,3 @@ def find_waits(filters: Annotated[WaitFilters, Query()], viewer: ViewerDep) -> W
         if wait.webhook not in viewer.webhooks:
             wait.inbound_delivery_id = None
     return Waits(waits=waits, next_cursor=str(waits[-1].id) if len(found) > len(waits) else None)
-
-
-def _dags_with_waits(viewer: Viewer) -> list[str]:
-    query = select(DagModel.dag_id).where(exists().where(_wait.dag_id == DagModel.dag_id))
-    return list(viewer.session.scalars(query))

@@ -8,8 +8,9 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
+from airflow.models.dag import DagModel
 from airflow.models.taskinstance import TaskInstance
-from sqlalchemy import ColumnElement, bindparam, delete, false, select, update
+from sqlalchemy import ColumnElement, bindparam, delete, exists, false, select, update
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
@@ -72,6 +73,11 @@ def read_waits(*where: ColumnElement[bool], limit: int | None = None, session: S
 def waits_filed_under(lookup_keys: list[str], *, session: Session) -> list[Wait]:
     rows = session.connection().execute(_FILED_UNDER, {"keys": lookup_keys}) if lookup_keys else ()
     return sorted(map(Wait.from_row, rows), key=lambda wait: wait.id)
+
+
+def dags_with_waits(*, session: Session) -> list[str]:
+    query = select(DagModel.dag_id).where(exists().where(_wait.dag_id == DagModel.dag_id))
+    return list(session.scalars(query))
 
 
 def task_states(waits: Collection[Wait], *, session: Session) -> dict[UUID, str | None]:
