@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 from structlog.testing import capture_logs
 
 from airflow_webhooks.core import metrics
-from airflow_webhooks.core.api import bodies, receiver
+from airflow_webhooks.core.api import bodies, receiver, room
 from airflow_webhooks.core.api.endpoint import Endpoint
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.sources.payloads import MAX_DEPTH
@@ -265,7 +265,7 @@ async def test_large_bodies_wait_for_room_while_small_ones_pass(serve, monkeypat
     )
     await holding.wait()
     with monkeypatch.context() as patch:
-        patch.setattr(bodies, "WAIT_FOR_ROOM_SECONDS", 0.01)
+        patch.setattr(room, "WAIT_SECONDS", 0.01)
         assert (await post(client, large)).status_code == 503
     waiting = asyncio.create_task(post(client, large))
     assert (await post(client)).status_code == 202

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -56,3 +57,38 @@ async def test_a_missing_connection_is_kept_only_briefly(clock):
             await webhook.get()
     clock.now = cache.BROKEN_CONNECTION_TTL
     assert await webhook.get() == "created"
+
+
+async def test_an_expired_webhook_stands_in_for_an_hour_while_its_backend_fails(clock):
+    first = SimpleNamespace(name="github")
+    webhook = cached(first, BackendError(), BackendError(), "second")
+    await webhook.get()
+    clock.now = 60 + cache.STAND_IN_SECONDS
+    assert await webhook.get() is first
+    clock.now += 1
+    with pytest.raises(BackendError):
+        await webhook.get()
+    assert await webhook.get() == "second"
+
+
+async def test_it_stands_in_for_a_backend_that_hangs_until_that_answers(clock, monkeypatch):
+    first, answer = SimpleNamespace(name="github"), threading.Event()
+    answers = iter([lambda: first, lambda: answer.wait(60) and "second"])
+    webhook = cache.CachedWebhook(lambda: next(answers)(), ttl=60)
+    await webhook.get()
+    clock.now = 61
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "SLOW_BACKEND_SECONDS", 0.01)
+        assert await webhook.get() is first
+    answer.set()
+    assert await webhook.get_after_failed_signature() == "second"
+
+
+@pytest.mark.parametrize(("ttl", "error"), [(60, NoConnectionError), (0, BackendError)])
+async def test_nothing_stands_in_for_a_deleted_connection_or_with_the_cache_off(ttl, error, clock):
+    webhook = cache.CachedWebhook(mock.Mock(side_effect=["first", error(), BackendError()]), ttl)
+    await webhook.get()
+    for expected in (error, BackendError):
+        clock.now += 61
+        with pytest.raises(expected):
+            await webhook.get()

@@ -9,81 +9,88 @@ from contextlib import asynccontextmanager
 
 from starlette.types import Receive
 
-from airflow_webhooks.core.api.refusals import Refusal, unavailable
+from airflow_webhooks.core.api.refusals import Refusal
+from airflow_webhooks.core.api.room import Room
 
 SMALL_BODY_BYTES = 256 * 1024
 SMALL_BODIES_TOTAL_BYTES = 32 * 1024 * 1024
 LARGE_BODIES_AT_ONCE = 4
 """How many bodies of the largest size fit. More smaller ones do."""
-WAIT_FOR_ROOM_SECONDS = 8
 ARRIVAL_SECONDS = 30
-
-
-class _Room:
-    """A number of bytes that requests take and give back."""
-
-    def __init__(self, size: int) -> None:
-        self._size = self._free = size
-        self._freed = asyncio.Event()
-
-    async def take(self, wanted: int) -> int:
-        wanted = min(wanted, self._size)
-        if wanted > self._free:
-            # Waiting rather than refusing at once, as most code hosts never send a delivery again.
-            try:
-                async with asyncio.timeout(WAIT_FOR_ROOM_SECONDS):
-                    while wanted > self._free:
-                        self._freed.clear()
-                        await self._freed.wait()
-            except TimeoutError:
-                raise unavailable(
-                    "Other requests hold all the memory that is set aside for bodies."
-                ) from None
-        self._free -= wanted
-        return wanted
-
-    def give_back(self, taken: int) -> None:
-        if taken:
-            self._free += taken
-            self._freed.set()
+# While others wait for its room, a body has to keep this pace, and may fall this far behind it.
+BYTES_PER_SECOND = 1024 * 1024
+LAG_SECONDS = 2.0
 
 
 class Bodies:
     """Large bodies have their own room, so that a flood of them keeps no ordinary delivery waiting."""
 
     def __init__(self, max_body_bytes: int) -> None:
-        self._small = _Room(SMALL_BODIES_TOTAL_BYTES)
-        self._large = _Room(LARGE_BODIES_AT_ONCE * max_body_bytes)
+        self._small = Room(SMALL_BODIES_TOTAL_BYTES)
+        self._large = Room(LARGE_BODIES_AT_ONCE * max_body_bytes)
 
     @asynccontextmanager
     async def hold(self, receive: Receive, declared: int | None, limit: int) -> AsyncIterator[bytes]:
         """Read a body, which counts against the bounds until the block ends."""
         if declared and declared > limit:
             raise _too_large(limit)
-        small = large = size = 0
-        body = io.BytesIO()  # Hands its bytes over without a copy, as joining chunks would not.
+        upload = _Upload(self._small, self._large)
         try:
-            try:
-                async with asyncio.timeout(ARRIVAL_SECONDS):
-                    # A large body takes all its room at once: several with a part each could all be stuck.
-                    if declared and declared > SMALL_BODY_BYTES:
-                        large = await self._large.take(declared)
-                    more = True
-                    while more:
-                        chunk, more = await _next_chunk(receive)
-                        if (size := size + len(chunk)) > limit:
-                            raise _too_large(limit)
-                        if not large and size > SMALL_BODY_BYTES:
-                            large = await self._large.take(limit)
-                        elif not large:
-                            small += await self._small.take(len(chunk))
-                        body.write(chunk)
-            except TimeoutError:
-                raise Refusal(408, f"The body did not arrive within {ARRIVAL_SECONDS} s.") from None
-            yield body.getvalue()
+            yield await upload.read(receive, declared, limit)
         finally:
-            self._small.give_back(small)
-            self._large.give_back(large)
+            for room, taken in upload.held.items():
+                room.give_back(taken)
+
+
+class _Upload:
+    def __init__(self, small: Room, large: Room) -> None:
+        self.held = {small: 0, large: 0}
+        self._small, self._large = small, large
+        self._loop = asyncio.get_running_loop()
+        self._deadline = asyncio.timeout(ARRIVAL_SECONDS)
+        self._why_cut_off = f"The body did not arrive within {ARRIVAL_SECONDS} s."
+        self._behind_at = self._loop.time() + LAG_SECONDS
+
+    async def read(self, receive: Receive, declared: int | None, limit: int) -> bytes:
+        body = io.BytesIO()  # Hands its bytes over without a copy, as joining chunks would not.
+        self._next_check = self._loop.call_at(self._behind_at, self._check_pace)
+        try:
+            async with self._deadline:
+                # A large body takes all its room at once: several with a part each could all be stuck.
+                if declared and declared > SMALL_BODY_BYTES:
+                    await self._take_large(declared)
+                more = True
+                while more:
+                    chunk, more = await _next_chunk(receive)
+                    self._gain(len(chunk) / BYTES_PER_SECOND)
+                    if (size := body.tell() + len(chunk)) > limit:
+                        raise _too_large(limit)
+                    if not self.held[self._large] and size > SMALL_BODY_BYTES:
+                        await self._take_large(limit)
+                    elif not self.held[self._large]:
+                        self.held[self._small] += await self._small.take(len(chunk))
+                    body.write(chunk)
+        except TimeoutError:
+            raise Refusal(408, self._why_cut_off) from None
+        finally:
+            self._next_check.cancel()
+        return body.getvalue()
+
+    async def _take_large(self, size: int) -> None:
+        self.held[self._large] = await self._large.take(size)
+        self._gain(LAG_SECONDS)
+
+    def _gain(self, seconds: float) -> None:
+        now = self._loop.time()
+        self._behind_at = min(max(self._behind_at, now) + seconds, now + LAG_SECONDS)
+
+    def _check_pace(self) -> None:
+        is_behind = self._loop.time() >= self._behind_at
+        if not is_behind or not any(taken and room.is_wanted for room, taken in self.held.items()):
+            self._next_check = self._loop.call_later(LAG_SECONDS / 8, self._check_pace)
+        elif not self._deadline.expired():
+            self._why_cut_off = "The body came too slowly while other requests waited for its memory."
+            self._deadline.reschedule(self._loop.time())
 
 
 async def _next_chunk(receive: Receive) -> tuple[bytes, bool]:

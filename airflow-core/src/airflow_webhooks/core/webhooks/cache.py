@@ -7,11 +7,18 @@ import math
 import time
 from collections.abc import Callable
 
+import structlog
+
 from airflow_webhooks.core.webhooks.errors import BackendError, WebhookError
 from airflow_webhooks.core.webhooks.webhook import Webhook
 
 BROKEN_CONNECTION_TTL = 1.0
 """Short, as deliveries are being refused and somebody is probably mending the connection."""
+STAND_IN_SECONDS = 3600
+"""How long an expired webhook stands in while its backend fails. Most code hosts never send again."""
+SLOW_BACKEND_SECONDS = 1.0
+
+log = structlog.get_logger(__name__)
 
 
 class CachedWebhook:
@@ -21,6 +28,7 @@ class CachedWebhook:
         self._load = load
         self._ttl = ttl
         self._held: Webhook | WebhookError | None = None
+        self._warned_of: Webhook | None = None
         self._expires = self._next_reread = -math.inf
         self._reading: asyncio.Task[Webhook | WebhookError] | None = None
 
@@ -28,7 +36,22 @@ class CachedWebhook:
         """Raises ``WebhookError``."""
         if self._held and time.monotonic() < self._expires:
             return _unwrap(self._held)
-        return await self._read()
+        expired, stands_in_until = self._held, self._expires + STAND_IN_SECONDS
+        if (
+            not expired
+            or isinstance(expired, WebhookError)
+            or not self._ttl
+            or time.monotonic() > stands_in_until
+        ):
+            return await self._read()
+        try:
+            return await asyncio.wait_for(self._read(), SLOW_BACKEND_SECONDS)
+        except (BackendError, TimeoutError) as error:
+            if self._warned_of is not expired:
+                self._warned_of = expired
+                cause = str(error) or "The secrets backend is slow."
+                log.warning("Using the connection as last read", webhook=expired.name, cause=cause)
+            return expired
 
     async def get_after_failed_signature(self) -> Webhook:
         """The secret may have just been changed, so read it again, at most once per period."""
