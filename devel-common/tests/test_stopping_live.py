@@ -24,6 +24,7 @@ DIARIES = {
     "stop_run printing": ["on_kill", "wrote", "finally", *FAILED],
     "stop_run logging": ["on_kill", "wrote", "finally", *FAILED],
     "stop_run parenting": ["on_kill", *FAILED],
+    "stop_run pooling": ["on_kill", "cleaned", "finally", *FAILED],
     "stop_run stubborn": ["on_kill", "swallowed", "failure callback"],
     "stop_run awaiting": ["answer for finally", *FAILED],
     "stop_run sleeping": ["finally", *FAILED],

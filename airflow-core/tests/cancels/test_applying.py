@@ -111,6 +111,22 @@ def test_cancelled_runs_do_not_count_as_consecutive_failures(
     assert session.get(DagModel, "preview").is_paused == paused
 
 
+@pytest.mark.parametrize(("cancel_state", "paused"), [("failed", False), ("skipped", True)])
+def test_runs_that_a_cancelled_task_fails_do_not_count_either(
+    cancel_state, paused, sync_dags, start, cancel, stage, scheduler, session
+):
+    with DAG("d", schedule=LABELED, max_consecutive_failed_dag_runs=2) as dag:
+        Work(task_id="e2e", cancel_on=PUSHED, cancel_state=cancel_state)
+        Work(task_id="lint")
+    sync_dags(dag)
+    for number in (1, 2):
+        run = start(number=number)
+        stage.put(run, {"lint": "success" if cancel_state == "failed" else "failed"})
+        cancel("synchronize", number)
+        scheduler.step()
+    assert (stage.run_states(), session.get(DagModel, "d").is_paused) == (["failed"] * 2, paused)
+
+
 @pytest.fixture
 def heard():
     """What listeners are told, with the run's state as another session sees it at that moment."""

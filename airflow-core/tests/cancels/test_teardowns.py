@@ -164,3 +164,37 @@ def test_clearing_an_ending_run_lets_it_go_on(in_use, cancel, stage, scheduler):
     stage.put(in_use, {"use": "success", "report": "success", "remove": "success"})
     scheduler.step()
     assert in_use.state == "success"
+
+
+@pytest.mark.parametrize("ended", [False, True], ids=["while it is ending", "after it has failed"])
+@pytest.mark.parametrize("cleared", ["remove", "make"])
+def test_clearing_other_tasks_reruns_them_and_the_run_stays_cancelled(
+    cleared, ended, in_use, cancel, stage, scheduler, session
+):
+    cancel()
+    worker_reports_stopped(session)
+    stage.put(in_use, {"remove": "failed" if ended else "up_for_retry"})
+    scheduler.step(2)
+    assert in_use.state == ("failed" if ended else "running")
+    stage.clear(in_use, cleared)
+    scheduler.step(2)
+    assert stage.task_states(in_use)[cleared] == "queued"
+    stage.put(in_use, {cleared: "success", "remove": "success"})
+    scheduler.step(3)
+    assert (in_use.state, callbacks(stage)) == ("failed", [(True, "cancelled")] * (1 + ended))
+
+
+def test_a_cleared_teardown_still_waits_for_the_work_to_stop(in_use, cancel, stage, scheduler):
+    cancel()
+    stage.clear(in_use, "remove")
+    scheduler.step(2)
+    assert stage.task_states(in_use)["remove"] is None
+
+
+def test_a_new_request_reaches_the_tasks_cleared_in_a_cancelled_run(in_use, cancel, stage, scheduler):
+    cancel()
+    stage.clear(in_use, "make")
+    scheduler.step()
+    stage.put(in_use, {"make": None})
+    cancel(title="Closed again")
+    assert stage.task_states(in_use)["make"] == "skipped"

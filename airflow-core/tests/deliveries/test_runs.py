@@ -121,6 +121,26 @@ def test_a_data_assets_run_takes_no_deliverys_event(sync_dags, stage, scheduler,
     assert sorted(consumed(stage)) == [["1"], ["2"], ["orders"]]
 
 
+def test_a_deliverys_run_leaves_other_assets_events_to_their_runs(sync_dags, stage, scheduler, session):
+    sync_dags(preview(schedule=LABELED | ORDERS, max_active_runs=1))
+
+    def finish_all():
+        while active := [run for run in stage.runs() if run.state != "success"]:
+            stage.put(active[0], {"deploy": "success", "e2e": "success"})
+            scheduler.step(3)
+
+    label(stage, 1)
+    scheduler.step()
+    update_orders(session)
+    update_orders(session)  # On 3.3 this one has no place in the queue, and goes with the next.
+    label(stage, 2)
+    finish_all()
+    update_orders(session)
+    scheduler.step()
+    finish_all()
+    assert sorted(event for run in consumed(stage) for event in run) == ["1", "2", *["orders"] * 3]
+
+
 @pytest.mark.airflow("3.4")
 def test_an_author_can_ask_for_batches(sync_dags, stage, scheduler):
     from airflow.sdk import AssetTriggeredTimetable

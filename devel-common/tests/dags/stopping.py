@@ -7,6 +7,7 @@ import os
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 from airflow.listeners import hookimpl
@@ -129,6 +130,18 @@ def parenting():
     time.sleep(600)
 
 
+def pooling():
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            jobs = [pool.submit(time.sleep, 600) for _ in range(5)]
+            begin()
+            jobs[0].result()
+    finally:
+        with ThreadPoolExecutor(1) as for_cleaning_up:
+            for what in ("cleaned", "finally"):
+                for_cleaning_up.submit(note, what, get_current_context()["ti"])
+
+
 def stubborn():
     try:
         begin()
@@ -245,6 +258,7 @@ with dag_for("stop_run"):
             kill=lambda write=write: (write("Stopping"), note("wrote")),
         )
     Work(function=parenting)
+    Work(function=pooling)
     Work(function=stubborn)
     Deferring(task_id="deferred")
     awaiting(), sleeping(), sensor(), bash(), mapped.expand(finishes=[True, False])

@@ -1,5 +1,5 @@
 """
-A run that goes on after a cancel: its teardowns, and the later passes of its loops.
+A run that goes on after a cancel: its teardowns, its loops' later passes, and tasks that someone clears.
 
 While Airflow schedules such a run, ``decide`` only keeps tasks from starting. What has to be written is left
 to ``follow_up``, in a transaction of its own.
@@ -18,7 +18,7 @@ from airflow.utils.state import DagRunState
 from sqlalchemy import select, update
 
 from airflow_webhooks.core.cancels.applying import cancel_own_tasks
-from airflow_webhooks.core.cancels.effects import effects_in_force
+from airflow_webhooks.core.cancels.effects import effects_in_force, outlasting_clears
 from airflow_webhooks.core.cancels.failing import fail_run
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.states import state_when_run_is_cancelled, state_when_task_is_cancelled
@@ -61,7 +61,9 @@ def decide(
     goes_on = any(task.is_teardown or is_in_loop(task) for task in tasks.values())
     effects = effects_in_force(run, session=session) if goes_on else {}
     callback = None
-    if RunEffect.ENDING in effects.values():
+    is_ending = RunEffect.ENDING in effects.values()
+    earlier = [] if is_ending else outlasting_clears(run, session=session)
+    if is_ending or earlier:
         # Airflow would call the run a success if its last tasks were only skipped.
         run.last_scheduling_decision = timezone.utcnow()
         found = run.task_instance_scheduling_decisions(session=session)
@@ -70,7 +72,7 @@ def decide(
         strays = {
             ti
             for ti in unfinished
-            if state_when_run_is_cancelled(ti, tasks[ti.task_id], run_has_started=True)
+            if is_ending and state_when_run_is_cancelled(ti, tasks[ti.task_id], run_has_started=True)
         }
         needs_follow_up = bool(strays) or not unfinished
     else:
@@ -79,7 +81,7 @@ def decide(
         strays = {ti for ti in schedulable if ti.task_id in ended}
         needs_follow_up = bool(strays)
     teardowns = {ti for ti in schedulable if tasks[ti.task_id].is_teardown}
-    if effects and teardowns and _is_still_stopping(run, effects, session):
+    if teardowns and _is_still_stopping(run, [*effects, *earlier], session):
         strays |= teardowns
     return Decision([ti for ti in schedulable if ti not in strays], callback, needs_follow_up)
 
@@ -90,7 +92,7 @@ def _is_still_stopping(run: DagRun, request_ids: Collection[int], session: Sessi
         _task.run_id == run.run_id,
         _task.stopping_until > timezone.utcnow(),
     )
-    return session.scalar(query.limit(1)) is not None
+    return bool(request_ids) and session.scalar(query.limit(1)) is not None
 
 
 def _ended_loop_tasks(
@@ -125,6 +127,10 @@ def follow_up(dag_run_id: int, dag_bag: DBDagBag, after_commit: AfterCommit, *, 
     ending = [request_id for request_id, effect in effects.items() if effect is RunEffect.ENDING]
     if ending:
         _end(ending[0], run, after_commit, session)
+    elif earlier := outlasting_clears(run, session=session):
+        if not lock_unfinished(run, session=session):
+            _mark_ended(earlier[0], run, session)
+            fail_run(run, after_commit, session=session)
     else:
         _cancel_later_passes(run, effects, after_commit, session)
 
@@ -139,16 +145,18 @@ def _end(request_id: int, run: DagRun, after_commit: AfterCommit, session: Sessi
         if (state := state_when_run_is_cancelled(ti, tasks.get(ti.task_id), run_has_started=True))
     }
     cancel_tasks(request_id, run, changes, after_commit, session=session)
-    if len(changes) < len(unfinished):
-        return
+    if len(changes) == len(unfinished) and _mark_ended(request_id, run, session):
+        fail_run(run, after_commit, session=session)
+
+
+def _mark_ended(request_id: int, run: DagRun, session: Session) -> bool:
     still_ending = (
         _effect.request_id == request_id,
         _effect.run_id == run.run_id,
         _effect.effect == RunEffect.ENDING,
     )
     claim = update(webhook_cancelled_run).where(*still_ending).values(effect=RunEffect.FAILED)
-    if session.connection().execute(claim).rowcount:
-        fail_run(run, after_commit, session=session)
+    return bool(session.connection().execute(claim).rowcount)
 
 
 def _cancel_later_passes(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from typing import TYPE_CHECKING
 
@@ -29,23 +30,31 @@ _READ = select(webhook_cancel_request).where(_still)
 _CHANGE = update(webhook_cancel_request).where(_still)
 
 
-def claim_and_apply(request_id: int, state: RequestState, dag_bag: DBDagBag, *, session: Session) -> bool:
+class Claim(enum.Enum):
+    SETTLED = enum.auto()
+    TAKEN_BY_ANOTHER = enum.auto()
+    PUT_OFF = enum.auto()
+
+
+def claim_and_apply(
+    request_id: int, state: RequestState, dag_bag: DBDagBag, *, patient: bool = True, session: Session
+) -> Claim:
     """
-    Apply a request that is still in ``state``, and commit. Return whether that settled it.
+    Apply a request that is still in ``state``, and commit. Unless ``patient``, wait for no lock.
 
     An ``applied`` one is taken again for the runs that have come since.
     """
     still = {"request_id": request_id, "found_in": state}
     try:
-        with step(session) as after_commit:
+        with step(session, patient=patient) as after_commit:
             row = session.connection().execute(skipping_locked(_READ, session=session), still).first()
             if row is None:
-                return False
+                return Claim.TAKEN_BY_ANOTHER
             now = timezone.utcnow()
             # Where Airflow takes no row locks, this write is the claim.
             claim = {"state": RequestState.APPLIED, "finished_at": row.finished_at or now}
             if not session.connection().execute(_CHANGE, still | claim).rowcount:
-                return False
+                return Claim.TAKEN_BY_ANOTHER
             apply_request(Request.from_row(row), dag_bag, after_commit, session=session)
             if state is RequestState.PENDING:
                 after_commit.append(
@@ -53,7 +62,7 @@ def claim_and_apply(request_id: int, state: RequestState, dag_bag: DBDagBag, *, 
                 )
     except OperationalError as error:
         log.warning("A cancel request will be tried again", request_id=request_id, cause=repr(error.orig))
-        return False
+        return Claim.PUT_OFF
     except Exception as error:
         log.exception("A cancel request failed", request_id=request_id)
         failure = {
@@ -63,4 +72,4 @@ def claim_and_apply(request_id: int, state: RequestState, dag_bag: DBDagBag, *, 
         }
         with step(session):
             session.execute(_CHANGE, still | failure)
-    return True
+    return Claim.SETTLED

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import insert, select
+from airflow.models.taskinstance import TaskInstance
+from sqlalchemy import and_, func, insert, select
 
+from airflow_webhooks.core.compat import is_live_try
 from airflow_webhooks.core.models.cancels import (
     RunEffect,
     webhook_cancel_request,
@@ -19,6 +21,10 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 _run, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
+_ti = TaskInstance.__table__.c
+is_as_cancelled = and_(_ti.id == _task.task_instance_id, _ti.state == _task.state, is_live_try)
+"""Joins a cancelled task to its task instance, unless someone has cleared or marked that since."""
+
 _INSERT = insert(webhook_cancelled_run)
 
 
@@ -44,6 +50,22 @@ def effects_in_force(run: DagRun, *, session: Session) -> dict[int, RunEffect]:
         for row in session.execute(query.order_by(_run.request_id))
         if row.run_queued_at == run.queued_at
     }
+
+
+def outlasting_clears(run: DagRun, *, session: Session) -> list[int]:
+    """Return the requests that cancelled a run before it was cleared, if none of their tasks was."""
+    if not run.clear_number:
+        return []
+    query = (
+        select(_run.request_id)
+        .join(webhook_cancelled_task, (_task.request_id == _run.request_id) & (_task.run_id == _run.run_id))
+        .outerjoin(TaskInstance.__table__, is_as_cancelled)
+        .where(_run.dag_id == run.dag_id, _run.run_id == run.run_id)
+        .where(_run.effect.in_((RunEffect.FAILED, RunEffect.ENDING)))
+        .group_by(_run.request_id)
+        .having(func.count(_ti.id) == func.count())
+    )
+    return list(session.scalars(query))
 
 
 def result_of(request_id: int, *, session: Session) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, TaskInstanceState
 from sqlalchemy import bindparam, case, exists, func, select, tuple_
 
+from airflow_webhooks.core.cancels.effects import is_as_cancelled
 from airflow_webhooks.core.compat import produce_dag_callback
-from airflow_webhooks.core.models.cancels import RunEffect, webhook_cancelled_run
+from airflow_webhooks.core.models.cancels import RunEffect, webhook_cancelled_run, webhook_cancelled_task
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -61,13 +62,19 @@ def _last_task(run: DagRun, session: Session) -> TaskInstance | None:
 
 
 def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> int | None:
-    """Return how many of a Dag's latest runs hold ``limit`` that were not cancelled, or None if none do."""
-    effect = webhook_cancelled_run.c
+    """Return how many of a Dag's latest runs hold ``limit`` that no cancel failed, or None if none do."""
+    session.flush()  # The run that has just failed may be one of them.
+    effect, task = webhook_cancelled_run.c, webhook_cancelled_task.c
+    whole_run = effect.effect == RunEffect.FAILED
+    still_fails_it = (
+        exists()
+        .where(task.request_id == effect.request_id, task.run_id == effect.run_id, is_as_cancelled)
+        .where(whole_run | (task.state == TaskInstanceState.FAILED))
+    )
     cancelled = exists().where(
         effect.dag_id == DagRun.dag_id,
         effect.run_id == DagRun.run_id,
-        effect.effect == RunEffect.FAILED,
-        effect.run_queued_at.is_not_distinct_from(DagRun.queued_at),
+        (whole_run & effect.run_queued_at.is_not_distinct_from(DagRun.queued_at)) | still_fails_it,
         DagRun.state == DagRunState.FAILED,
     )
     oldest = session.execute(

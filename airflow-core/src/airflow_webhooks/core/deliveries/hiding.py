@@ -1,36 +1,44 @@
-"""Keeping deliveries' events out of the runs that Airflow 3.3 creates for other assets."""
+"""Keeping deliveries from changing which events go to the runs that Airflow 3.3 creates for other assets."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from airflow.models.asset import AssetEvent
-from sqlalchemy import event, exists
+from airflow.models.asset import AssetEvent, association_table
+from airflow.models.dagrun import DagRun
+from sqlalchemy import exists
+from sqlalchemy.orm import with_loader_criteria
 
 from airflow_webhooks.core.models.deliveries import inbound_event
+from airflow_webhooks.core.models.rewriting import rewriting
 
 if TYPE_CHECKING:
-    from sqlalchemy.orm import ORMExecuteState, Session
+    from sqlalchemy.orm import Session
+
+_consumed, _event = association_table.alias().c, AssetEvent.__table__.alias().c
 
 _FROM_DELIVERY = exists().where(inbound_event.c.asset_event_id == AssetEvent.id)
+# A run that we create is due at the time of its last event.
+_CREATED_BY_US = exists().where(
+    _consumed.dag_run_id == DagRun.id,
+    _consumed.event_id == _event.id,
+    _consumed.event_id == inbound_event.alias().c.asset_event_id,
+    _event.timestamp == DagRun.run_after,
+)
 
 
-@contextlib.contextmanager
-def without_delivery_events(session: Session) -> Iterator[None]:
-    """3.3 gives a new run every event in a window of time, which would make it about others' keys."""
+def without_deliveries(session: Session) -> AbstractContextManager[None]:
+    """
+    3.3 gives a new run every event since the Dag's previous run.
 
-    def narrow(state: ORMExecuteState) -> None:
-        if (
-            state.is_select
-            and not state.is_relationship_load
-            and state.all_mappers == [AssetEvent.__mapper__]
-        ):
-            state.statement = state.statement.where(~_FROM_DELIVERY)  # type: ignore[attr-defined]
-
-    event.listen(session, "do_orm_execute", narrow)
-    try:
-        yield
-    finally:
-        event.remove(session, "do_orm_execute", narrow)
+    A delivery's event would make it about that delivery's key. And if a delivery's run counted as the
+    previous one, the other assets' events from before it would go to no run at all.
+    """
+    return rewriting(
+        AssetEvent,
+        lambda query: query.where(~_FROM_DELIVERY).options(
+            with_loader_criteria(DagRun, ~_CREATED_BY_US, propagate_to_loaders=False)
+        ),
+        session=session,
+    )

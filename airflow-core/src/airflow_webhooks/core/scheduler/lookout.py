@@ -11,26 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 from airflow.models.dag import DagModel
-from sqlalchemy import Integer, bindparam, cast, exists, func, literal_column, null, select, union_all
+from sqlalchemy import Integer, cast, exists, literal_column, null, select, union_all
 from sqlalchemy.exc import DBAPIError
 
-from airflow_webhooks.core import metrics
 from airflow_webhooks.core.cancels import aftermath
-from airflow_webhooks.core.cancels.claiming import claim_and_apply
+from airflow_webhooks.core.cancels.backlog import NEXT_REQUESTS, Backlog
+from airflow_webhooks.core.cancels.claiming import Claim, claim_and_apply
 from airflow_webhooks.core.cancels.latecomers import runs_to_hold
 from airflow_webhooks.core.deliveries.runs import can_get_runs, start_runs
-from airflow_webhooks.core.models.cancels import (
-    RequestState,
-    RunEffect,
-    webhook_cancel_request,
-    webhook_cancelled_run,
-)
+from airflow_webhooks.core.models.cancels import RequestState, RunEffect, webhook_cancelled_run
 from airflow_webhooks.core.models.deliveries import inbound_event_queue
 from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.models.waits import OPEN_STATES, inbound_wait
 from airflow_webhooks.core.scheduler.steps import step
 from airflow_webhooks.core.scheduler.wake import Alarm
-from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
@@ -43,14 +37,10 @@ log = structlog.get_logger(__name__)
 LOOK_SECONDS = 1.0
 _REMINDER_SECONDS = 60
 
-_request, _effect, _queue = webhook_cancel_request.c, webhook_cancelled_run.c, inbound_event_queue.c
-_is_pending = _request.state == RequestState.PENDING
-_oldest = (
-    select(_request.id, _request.dag_id).where(_is_pending).order_by(_request.id).limit(bindparam("limit"))
-)
+_effect, _queue = webhook_cancelled_run.c, inbound_event_queue.c
 _no_id = cast(null(), Integer)
 _WORK: Any = union_all(
-    select(literal_column("'cancel'"), _oldest.subquery()),
+    select(literal_column("'cancel'"), NEXT_REQUESTS.subquery()),
     select(literal_column("'start'"), _no_id, _queue.dag_id)
     .join(DagModel.__table__, DagModel.dag_id == _queue.dag_id)
     .where(can_get_runs)
@@ -75,7 +65,7 @@ class Lookout:
     def __init__(self, runner: SchedulerJobRunner) -> None:
         self._runner = runner
         self._alarm = Alarm()
-        self._limit = get_settings().cancel_requests_per_loop
+        self._backlog = Backlog()
         self._due_at = 0.0
         self._remind_at = 0.0
         self._ready = False
@@ -118,7 +108,8 @@ class Lookout:
         run_ids, self._runs_to_follow_up = sorted(self._runs_to_follow_up), set()
         for request_id in request_ids:
             with _surviving("Cancelling a run that came late failed", session):
-                if claim_and_apply(request_id, RequestState.APPLIED, dag_bag, session=session):
+                claim = claim_and_apply(request_id, RequestState.APPLIED, dag_bag, session=session)
+                if claim is Claim.SETTLED:
                     self._due_at = 0.0  # Its slot is free for the next delivery's run.
         for run_id in run_ids:
             with _surviving("Following up on a cancelled run failed", session), step(session) as after_commit:
@@ -133,29 +124,17 @@ class Lookout:
                 log.error(NOT_MIGRATED)
             return
         work = defaultdict(list)
-        for kind, request_id, dag_id in session.execute(_WORK, {"limit": self._limit + 1}):
+        for kind, request_id, dag_id in session.execute(_WORK, self._backlog.position):
             work[kind].append(request_id or dag_id)
             self._dags_seen.add(dag_id)
         self.may_have_open_waits = "waits" in work
         # Cancels come first: they free the slots that new runs may be waiting for.
-        more = self._apply_pending(sorted(work["cancel"]), session)
+        more = self._backlog.apply(sorted(work["cancel"]), self._runner.scheduler_dag_bag, session=session)
         for dag_id in work["start"]:
             with _surviving(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
                 more |= start_runs(dag_id, self._runner, session=session)
         if more:
             self._due_at = 0.0
-
-    def _apply_pending(self, request_ids: list[int], session: Session) -> bool:
-        """Return whether there is a backlog to go on with in the next loop."""
-        backlog = len(request_ids) > self._limit
-        pending = session.scalar(select(func.count()).where(_is_pending)) if backlog else len(request_ids)
-        metrics.gauge_pending_cancels(pending or 0)
-        dag_bag = self._runner.scheduler_dag_bag
-        settled = [
-            claim_and_apply(request_id, RequestState.PENDING, dag_bag, session=session)
-            for request_id in request_ids[: self._limit]
-        ]
-        return backlog and any(settled)
 
     def may_be_cancelled(self, dag: Any) -> bool:
         return self._ready and dag is not None and (dag.has_cancel_on or dag.dag_id in self._dags_seen)

@@ -19,11 +19,11 @@ log = structlog.get_logger(__name__)
 
 
 @contextlib.contextmanager
-def step(session: Session) -> Iterator[AfterCommit]:
+def step(session: Session, *, patient: bool = True) -> Iterator[AfterCommit]:
     """Commit the block alone, and then make the calls that it has listed."""
     after_commit: AfterCommit = []
     try:
-        with short_lock_waits(session):
+        with short_lock_waits(session, patient=patient):
             yield after_commit
             session.flush()
         session.commit()

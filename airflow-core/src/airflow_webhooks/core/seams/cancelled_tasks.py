@@ -1,4 +1,4 @@
-"""A cancelled task's way to its end: in the Execution API, the triggerer and the Dag processor."""
+"""A cancelled task's way to its end: in the scheduler, Execution API, triggerer and Dag processor."""
 
 from __future__ import annotations
 
@@ -6,6 +6,49 @@ from collections.abc import Callable
 from typing import Any
 
 from airflow_webhooks.shared.seams import extend, wrap
+
+_RUNNER = "airflow.jobs.scheduler_job_runner:SchedulerJobRunner"
+_TRIGGER = "airflow.models.trigger:Trigger"
+
+
+@wrap(
+    f"{_RUNNER}._executable_task_instances_to_queued",
+    feature="cancel_on",
+    reason="Keeps a scheduler from queueing a task that another has just cancelled.",
+    lines=("3.3",),
+)
+def queueing(original: Callable[..., Any], self: Any, max_tis: int, session: Any) -> Any:
+    from airflow_webhooks.core.cancels.revivals import only_scheduled_tasks
+
+    with only_scheduled_tasks(session):
+        return original(self, max_tis, session)
+
+
+@wrap(
+    f"{_RUNNER}._maybe_requeue_stuck_ti",
+    feature="cancel_on",
+    reason="Keeps a scheduler from scheduling a stuck task again that another has just cancelled.",
+)
+def stuck_task(original: Callable[..., None], self: Any, *, ti: Any, session: Any, executor: Any) -> None:
+    from airflow_webhooks.core.cancels.revivals import lock_if_unfinished
+
+    if lock_if_unfinished(ti, session=session):
+        original(self, ti=ti, session=session, executor=executor)
+
+
+@wrap(
+    f"{_TRIGGER}.submit_event", feature="cancel_on", reason="Keeps a trigger's event from undoing a cancel."
+)
+@wrap(
+    f"{_TRIGGER}.submit_failure", feature="cancel_on", reason="Keeps a trigger's error from undoing a cancel."
+)
+def trigger_ends(
+    original: Callable[..., None], cls: type, trigger_id: int, *args: Any, **kwargs: Any
+) -> None:
+    from airflow_webhooks.core.cancels.revivals import deferred_tasks_locked
+
+    with deferred_tasks_locked(trigger_id, kwargs.pop("session", None)) as session:
+        original(cls, trigger_id, *args, session=session, **kwargs)
 
 
 @extend(

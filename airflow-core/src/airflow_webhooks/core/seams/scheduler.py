@@ -105,12 +105,12 @@ def consecutive_failures(
 @wrap(
     f"{_RUNNER}._create_dag_runs_asset_triggered",
     feature="WebhookTopic",
-    reason="Keeps deliveries' events out of runs that other assets start.",
+    reason="Keeps deliveries from changing which events go to runs that other assets start.",
     lines=("3.3",),
 )
 def other_assets_runs(original: Callable[..., None], self: Any, *, dag_models: Any, session: Any) -> None:
-    from airflow_webhooks.core.deliveries.hiding import without_delivery_events
+    from airflow_webhooks.core.deliveries.hiding import without_deliveries
     from airflow_webhooks.core.models.manager import is_migrated
 
-    with without_delivery_events(session) if is_migrated(session=session) else contextlib.nullcontext():
+    with without_deliveries(session) if is_migrated(session=session) else contextlib.nullcontext():
         original(self, dag_models=dag_models, session=session)

@@ -1,0 +1,64 @@
+"""Working through the pending requests, so that those which wait for a lock hold up nothing else."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from sqlalchemy import bindparam, func, select
+
+from airflow_webhooks.core import metrics
+from airflow_webhooks.core.cancels.claiming import Claim, claim_and_apply
+from airflow_webhooks.core.models.cancels import RequestState, webhook_cancel_request
+from airflow_webhooks.core.settings import get_settings
+
+if TYPE_CHECKING:
+    from airflow.models.dagbag import DBDagBag
+    from sqlalchemy.orm import Session
+
+_IMPATIENT_SECONDS = 10
+_MOST_SECONDS_LOST = 1
+
+_request = webhook_cancel_request.c
+_is_pending = _request.state == RequestState.PENDING
+NEXT_REQUESTS = (
+    select(_request.id, _request.dag_id)
+    .where(_is_pending, _request.id > bindparam("after"))
+    .order_by(_request.id)
+    .limit(bindparam("limit"))
+)
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._limit = get_settings().cancel_requests_per_loop
+        self._after = 0
+        self._patient_again_at = 0.0
+
+    @property
+    def position(self) -> dict[str, int]:
+        """The parameters of ``NEXT_REQUESTS``."""
+        return {"after": self._after, "limit": self._limit + 1}
+
+    def apply(self, request_ids: list[int], dag_bag: DBDagBag, *, session: Session) -> bool:
+        """Apply what ``NEXT_REQUESTS`` found. Return whether to go on in the next loop."""
+        sees_all = not self._after and len(request_ids) <= self._limit
+        pending = len(request_ids) if sees_all else session.scalar(select(func.count()).where(_is_pending))
+        metrics.gauge_pending_cancels(pending or 0)
+        self._after, seconds_lost, left_some = 0, 0.0, False
+        for done, request_id in enumerate(request_ids):
+            if done == self._limit or seconds_lost > _MOST_SECONDS_LOST:
+                # Those that are still pending would fill the next look too.
+                self._after = request_id - 1 if left_some else 0
+                return True
+            began = time.monotonic()
+            patient = began >= self._patient_again_at
+            claim = claim_and_apply(
+                request_id, RequestState.PENDING, dag_bag, patient=patient, session=session
+            )
+            left_some |= claim is not Claim.SETTLED
+            if claim is Claim.PUT_OFF:
+                seconds_lost += time.monotonic() - began
+                if patient:  # Whoever holds one lock for that long may hold many.
+                    self._patient_again_at = time.monotonic() + _IMPATIENT_SECONDS
+        return False
