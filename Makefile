@@ -34,7 +34,8 @@ else
 endif
 
 # ONLY=name runs one benchmark. The sources get bytecode first, as an installed package has.
-bench: venv .venvs/stock-$(AIRFLOW)/.baseline .venvs/peer-$(AIRFLOW)/.baseline
+bench: venv $(foreach side,stock installed peer,.venvs/$(side)-$(AIRFLOW)/.baseline)
+	@$(INSTALL) --no-build-isolation --reinstall --python .venvs/installed-$(AIRFLOW) .
 	@$(VENV)/bin/python -m compileall -q */src
 	@$(VENV)/bin/python -m webhooks_devel.benchmarks $(ONLY)
 
@@ -65,8 +66,11 @@ $(UV):
 	$(INSTALL) --python $(@D) -r $<
 	touch $@
 
-# What the benchmarks compare with: the same Airflow alone, and with the other webhook provider.
+# What the benchmarks compare with: the same Airflow alone, with our wheel, and with the other webhook provider.
 .venvs/stock-%/.baseline: $(PINS)/%.txt | $(UV)
+	$(BASELINE)
+
+.venvs/installed-%/.baseline: $(PINS)/%.txt | $(UV)
 	$(BASELINE)
 
 .venvs/peer-%/.baseline: $(PINS)/%.txt $(PINS)/peer.txt | $(UV)

@@ -32,8 +32,7 @@ def test_a_delivery_that_starts_a_dag(start, stage, statements):
         LOOK_UP,
         "WITH asset",
         "INSERT inbound_delivery",
-        "INSERT asset_event",
-        "WITH inbound_event",  # And its place in the queue, and the audit entry.
+        "WITH asset_event",  # And where it came from, its place in the queue, and the audit entry.
         LOOK_UP,
     ]
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import Select, bindparam, func, select
 
 from airflow_webhooks.core.models.cancels import dag_cancel_condition_key
 from airflow_webhooks.core.models.inserts import insert_missing
+from airflow_webhooks.core.models.lists import is_among
 from airflow_webhooks.core.models.matches import inbound_match_shape
 from airflow_webhooks.core.models.waits import inbound_wait_key
 from airflow_webhooks.shared.digests import digest
@@ -19,14 +21,6 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.sources.description import Description
-
-_keys: Any = bindparam("keys", expanding=True)
-# Counts, because for EXISTS PostgreSQL would scan a table of middling size in the hope of an early find.
-_SHAPES_AND_FINDS = select(
-    select(func.count()).where(inbound_wait_key.c.lookup_key.in_(_keys)).label("finds_waits"),
-    select(func.count()).where(dag_cancel_condition_key.c.lookup_key.in_(_keys)).label("finds_conditions"),
-    inbound_match_shape.c.names,
-).where(inbound_match_shape.c.webhook == bindparam("webhook"))
 
 # By webhook. Only ever a guess, which each lookup holds against the table.
 _last_shapes: dict[str, set[Shape]] = {}
@@ -47,12 +41,25 @@ class Lookup(NamedTuple):
     condition_keys: list[str]
 
 
+@functools.cache
+def _shapes_and_finds(dialect: str) -> Select[Any]:
+    # Counts, because for EXISTS PostgreSQL would scan a table of middling size in the hope of an early find.
+    waits, conditions = (
+        select(func.count()).where(is_among(table.c.lookup_key, "keys", dialect))
+        for table in (inbound_wait_key, dag_cancel_condition_key)
+    )
+    return select(
+        waits.label("finds_waits"), conditions.label("finds_conditions"), inbound_match_shape.c.names
+    ).where(inbound_match_shape.c.webhook == bindparam("webhook"))
+
+
 def look_up(webhook: str, about: Description, *, connection: Connection) -> Lookup:
     """One statement reads the shapes and tries the keys of those seen last time, which seldom differ."""
     shapes = _last_shapes.get(webhook, set())
+    query = _shapes_and_finds(connection.dialect.name)
     while True:
         keys = list(lookup_keys(webhook, shapes, about.event, about.attributes))
-        rows = connection.execute(_SHAPES_AND_FINDS, {"webhook": webhook, "keys": keys}).all()
+        rows = connection.execute(query, {"webhook": webhook, "keys": keys}).all()
         guessed, shapes = shapes, {tuple(row.names) for row in rows}
         _last_shapes[webhook] = shapes
         if not rows:

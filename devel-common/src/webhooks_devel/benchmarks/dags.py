@@ -3,44 +3,54 @@
 from __future__ import annotations
 
 import itertools
+import os
+import statistics
 import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from webhooks_devel.benchmarks.figures import Figure
-from webhooks_devel.benchmarks.rig import STOCK
+from webhooks_devel.benchmarks.rig import INSTALLED, STOCK
 from webhooks_devel.environment import isolated_environment
+
+ROUNDS = 5
+"""Each has its own hash seed: where objects fall in memory moves the count by up to 1%."""
 
 _MARKS = ("start", "build", "serialize", "load", "between", "hash")
 _SIDES = {
     "stock": (STOCK, "plain"),
     "again": (STOCK, "plain"),
-    "plain": (Path(sys.prefix), "plain"),
-    "cancel_on": (Path(sys.prefix), "cancel_on"),
+    "plain": (INSTALLED, "plain"),
+    "cancel_on": (INSTALLED, "cancel_on"),
 }
 
 
-def _count(side: str, folder: Path) -> dict[str, int]:
+def _count(side: str, seed: int, folder: Path) -> dict[str, int]:
     """Return instructions by step."""
     environment, kind = _SIDES[side]
-    home = folder / side
+    home = folder / f"{side}-{seed}"
     home.mkdir()
     valgrind = ["valgrind", "--log-file=log", "--tool=cachegrind", "--cache-sim=no"]
     program = [environment / "bin" / "python", "-P", Path(__file__).with_name("large_dag.py")]
-    env = isolated_environment(home, f"sqlite:///{home}/unused.db", {}) | {"PYTHONHASHSEED": "0"}
+    env = isolated_environment(home, f"sqlite:///{home}/unused.db", {}) | {"PYTHONHASHSEED": str(seed)}
     subprocess.run([*valgrind, *map(str, program), kind], env=env, cwd=home, check=True)
     so_far = {step: int((home / f"{step}.count").read_text().split()[-1]) for step in _MARKS}
     return {step: so_far[step] - so_far[before] for before, step in itertools.pairwise(_MARKS)}
 
 
 def run() -> list[Figure]:
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
-        counts = dict(zip(_SIDES, threads.map(lambda side: _count(side, Path(folder)), _SIDES), strict=True))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
+        counts = {
+            side: [threads.submit(_count, side, seed, Path(folder)) for seed in range(ROUNDS)]
+            for side in _SIDES
+        }
 
     def over_stock(name: str, side: str, steps: tuple[str, ...], at_most: float) -> Figure:
-        ours, stock, again = (sum(counts[s][step] for step in steps) for s in (side, "stock", "again"))
+        ours, stock, again = (
+            statistics.median(sum(count.result()[step] for step in steps) for count in counts[s])
+            for s in (side, "stock", "again")
+        )
         detail = f"{ours / 1e6:,.1f} million instructions, stock {stock / 1e6:,.1f}"
         return Figure(f"{name}, over stock", ours / stock - 1, again / stock - 1, at_most, "{:+.2%}", detail)
 

@@ -15,6 +15,8 @@ from webhooks_devel.environment import LINE, ROOT
 from webhooks_devel.live import LiveAirflow
 
 STOCK = ROOT / ".venvs" / f"stock-{LINE}"
+INSTALLED = ROOT / ".venvs" / f"installed-{LINE}"
+"""Differs from ``STOCK`` by our wheel alone. A development install adds folders that imports search."""
 PEER = ROOT / ".venvs" / f"peer-{LINE}"
 
 # A plain asset, which the peer understands too.

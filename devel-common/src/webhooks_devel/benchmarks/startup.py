@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import statistics
 import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 from webhooks_devel.benchmarks.figures import Figure, check, interleaved, ratio
-from webhooks_devel.benchmarks.rig import STOCK
+from webhooks_devel.benchmarks.rig import INSTALLED, STOCK
 from webhooks_devel.environment import isolated_environment
 
-ROUNDS = 20
+ROUNDS = 40
 
 _PROGRAM = """
 import airflow, resource, sys, time
@@ -23,7 +22,7 @@ print(time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 
 
 
 def run() -> list[Figure]:
-    environments = {"ours": Path(sys.prefix), "stock": STOCK, "again": STOCK}
+    environments = {"ours": INSTALLED, "stock": STOCK, "again": STOCK}
     seconds, memory = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as home:
         env = isolated_environment(Path(home), f"sqlite:///{home}/unused.db", {})

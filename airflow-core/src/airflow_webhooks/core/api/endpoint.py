@@ -7,7 +7,6 @@ This is plain ASGI middleware, so that it can answer ahead of Airflow's own, whi
 from __future__ import annotations
 
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 from airflow.configuration import conf
@@ -15,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from airflow_webhooks.core.api.bodies import SMALL_BODY_BYTES, Bodies
 from airflow_webhooks.core.api.receiver import Answer, Receiver
+from airflow_webhooks.core.api.recorders import Recorders
 from airflow_webhooks.core.api.refusals import Refusal, RefusalLog, unavailable
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.naming import UNKNOWN_WEBHOOK
@@ -31,7 +31,7 @@ class Endpoint:
         bodies = Bodies(settings.max_body_bytes)
         # With more threads than pooled connections, each burst would open and close connections.
         threads = max(conf.getint("database", "sql_alchemy_pool_size", fallback=5), 2)
-        recorders = ThreadPoolExecutor(threads, thread_name_prefix="webhooks")
+        recorders = Recorders(threads)
         self._app = app
         self._receivers = {name: Receiver(name, bodies, recorders) for name in settings.names}
         self._refusals = RefusalLog()

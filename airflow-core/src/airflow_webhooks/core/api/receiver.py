@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -15,6 +14,7 @@ from starlette.types import Receive
 from airflow_webhooks.core import metrics
 from airflow_webhooks.core.api.bodies import SMALL_BODY_BYTES, Bodies
 from airflow_webhooks.core.api.rate_limit import RateLimit
+from airflow_webhooks.core.api.recorders import Recorders
 from airflow_webhooks.core.api.refusals import Refusal, unavailable
 from airflow_webhooks.core.deliveries.processing import NotRecordedError, process_delivery
 from airflow_webhooks.core.settings import get_settings
@@ -36,7 +36,7 @@ class Answer:
 
 
 class Receiver:
-    def __init__(self, name: str, bodies: Bodies, recorders: Executor) -> None:
+    def __init__(self, name: str, bodies: Bodies, recorders: Recorders) -> None:
         settings = get_settings()
         self._webhook = CachedWebhook(self._load, settings.connection_cache_ttl)
         self._rate_limit = RateLimit(settings.rate_limit_per_minute)
@@ -62,9 +62,7 @@ class Receiver:
                 request, received_at = Request(headers, body), timezone.utcnow()
                 webhook = await self._verified(webhook, request)
                 self._rate_limit.take()
-                return await asyncio.get_running_loop().run_in_executor(
-                    self._recorders, _record, webhook, request, received_at
-                )
+                return await self._recorders.run(lambda: _record(webhook, request, received_at))
         except NotVerifiedError as error:
             raise Refusal(401, "The request is not verified.", cause=str(error)) from None
         except MalformedError as error:

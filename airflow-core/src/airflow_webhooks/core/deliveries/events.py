@@ -12,10 +12,9 @@ from airflow.assets.manager import asset_manager
 from airflow.listeners.listener import get_listener_manager
 from airflow.listeners.types import AssetEvent as ListenerAssetEvent
 from airflow.models.asset import AssetEvent, AssetModel
-from sqlalchemy import insert
 
 from airflow_webhooks.core.models.deliveries import inbound_event, inbound_event_queue
-from airflow_webhooks.core.models.payloads import payload_parameter
+from airflow_webhooks.core.models.inserts import IdOf, Rows
 from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
@@ -23,15 +22,14 @@ if TYPE_CHECKING:
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
     from airflow_webhooks.core.deliveries.records import Record
-    from airflow_webhooks.core.models.inserts import Rows
 
 AfterCommit = list[Callable[[], None]]
 
-_INSERT_EVENT = insert(AssetEvent.__table__).values(extra=payload_parameter("extra"))
+_asset_event: Any = AssetEvent.__table__
 
 
 def record_events(delivery: Delivery, record: Record, after_commit: AfterCommit, *, session: Session) -> Rows:
-    """Return the rows that tie the events to the delivery and queue them, for the caller to insert."""
+    """Return the events, and the rows that tie them to the delivery and queue them, to be inserted."""
     planned = record.actions.asset_events + record.actions.asset_routes
     if not planned:
         return []
@@ -42,18 +40,19 @@ def record_events(delivery: Delivery, record: Record, after_commit: AfterCommit,
         "correlation_key": key and key.text,
         "key_digest": key and key.digest,
     }
-    provenance, queued = [], []
+    rows: Rows = []
     for entry in planned:
         if partition_key := entry.get("partition_key"):
             event_id = _record_partitioned(entry["asset_id"], extra, partition_key, after_commit, session)
-        else:
-            event_id = _record(entry["asset_id"], extra, after_commit, session)
-            queued += [
-                {"dag_id": dag_id, "inbound_delivery_id": record.id, "asset_event_id": event_id}
-                for dag_id in entry["dag_ids"]
-            ]
-        provenance.append(origin | {"asset_event_id": event_id})
-    return [(inbound_event, row) for row in provenance] + [(inbound_event_queue, row) for row in queued]
+            rows.append((inbound_event, origin | {"asset_event_id": event_id}))
+            continue
+        # Past Airflow's own queue, which can neither keep deliveries apart nor one together.
+        event = {"asset_id": entry["asset_id"], "extra": extra, "timestamp": timezone.utcnow()}
+        of_event = {"asset_event_id": IdOf(_asset_event), "inbound_delivery_id": record.id}
+        rows += [(_asset_event, event), (inbound_event, origin | of_event)]
+        rows += [(inbound_event_queue, of_event | {"dag_id": dag_id}) for dag_id in entry["dag_ids"]]
+        _announce(entry["asset_id"], extra, after_commit, session)
+    return rows
 
 
 def _extra(delivery: Delivery, record: Record) -> dict[str, Any]:
@@ -76,17 +75,13 @@ def _extra(delivery: Delivery, record: Record) -> dict[str, Any]:
     }
 
 
-def _record(asset_id: int, extra: dict[str, Any], after_commit: AfterCommit, session: Session) -> int:
-    """Record an event past Airflow's own queue, which can neither keep deliveries apart nor one together."""
-    values = {"asset_id": asset_id, "extra": extra, "timestamp": timezone.utcnow()}
-    (event_id,) = session.connection().execute(_INSERT_EVENT, values).inserted_primary_key  # type: ignore[misc]
+def _announce(asset_id: int, extra: dict[str, Any], after_commit: AfterCommit, session: Session) -> None:
     after_commit.append(functools.partial(stats.incr, "asset.updates"))
     if get_listener_manager().has_listeners:
         asset = session.get_one(AssetModel, asset_id).to_serialized()
         event = ListenerAssetEvent(asset, extra, None, None, None, -1, [], None)
         after_commit.append(functools.partial(asset_manager.notify_asset_changed, asset=asset))
         after_commit.append(functools.partial(asset_manager.nofity_asset_event_emitted, asset_event=event))
-    return event_id
 
 
 def _record_partitioned(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,9 +15,10 @@ from airflow.models.asset import (
     DagScheduleAssetUriReference,
 )
 from airflow.models.dag import DagModel
-from sqlalchemy import CompoundSelect, bindparam, false, or_, select, union_all
+from sqlalchemy import CompoundSelect, false, or_, select, union_all
 
 from airflow_webhooks.core.compat import dag_is_draining
+from airflow_webhooks.core.models.lists import is_among
 from airflow_webhooks.core.teams import dags_with_team
 
 if TYPE_CHECKING:
@@ -41,11 +43,13 @@ class Subscriber:
         return self.obstacle or ("partition_key_missing" if self.partitioned else None)
 
 
-def _subscribers_where(chosen: Any) -> CompoundSelect[Any]:
+@functools.cache
+def _subscribers_by(column: str, dialect: str) -> CompoundSelect[Any]:
     direct: Any = DagScheduleAssetReference.__table__
     by_name: Any = DagScheduleAssetNameReference.__table__
     by_uri: Any = DagScheduleAssetUriReference.__table__
     active: Any = AssetActive.__table__
+    chosen = is_among(_asset.c[column], "wanted", dialect)
     asset = select(_asset.c.id, _asset.c.name, _asset.c.uri).where(chosen).cte("chosen")
     # Asset.ref() means the active asset of that name or URI.
     active_asset = asset.join(active, (active.c.name == asset.c.name) & (active.c.uri == asset.c.uri))
@@ -65,21 +69,18 @@ def _subscribers_where(chosen: Any) -> CompoundSelect[Any]:
     )
 
 
-_wanted: Any = bindparam("wanted", expanding=True)
-_BY_NAME = _subscribers_where(_asset.c.name.in_(_wanted))
-_BY_ID = _subscribers_where(_asset.c.id.in_(_wanted))
-
-
 def subscribers_of_topics(topics: Collection[str], *, session: Session) -> list[Subscriber]:
-    return _read(_BY_NAME, topics, session)
+    return _read("name", topics, session)
 
 
 def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]:
-    return _read(_BY_ID, [asset_id], session)
+    return _read("id", [asset_id], session)
 
 
-def _read(query: CompoundSelect[Any], wanted: Collection[object], session: Session) -> list[Subscriber]:
-    rows: list[Any] = sorted(set(session.connection().execute(query, {"wanted": list(wanted)})))
+def _read(column: str, wanted: Collection[object], session: Session) -> list[Subscriber]:
+    connection = session.connection()
+    query = _subscribers_by(column, connection.dialect.name)
+    rows: list[Any] = sorted(set(connection.execute(query, {"wanted": list(wanted)})))
     of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
     return [
         Subscriber(

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
-from airflow.utils.session import create_session
+from airflow import settings
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 
 from airflow_webhooks.core.models.locks import LOCK_WAIT_SECONDS, short_lock_waits
 from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
 
 if TYPE_CHECKING:
+    from sqlalchemy import Connection
     from sqlalchemy.orm import Session
 
 _T = TypeVar("_T")
@@ -25,6 +27,47 @@ class NotRecordedError(Exception):
     """The database did not take a delivery. The message names the cause, and holds none of the payload."""
 
 
+_spare: ContextVar[list[Connection] | None] = ContextVar("spare_connection", default=None)
+
+
+@contextlib.contextmanager
+def one_connection() -> Iterator[None]:
+    """Have the block's transactions follow each other on one connection, with no trip to the pool between."""
+    spare: list[Connection] = []
+    token = _spare.set(spare)
+    try:
+        yield
+    finally:
+        _spare.reset(token)
+        for connection in spare:
+            connection.close()
+
+
+@contextlib.contextmanager
+def _connect() -> Iterator[Connection]:
+    """The block must end its transaction."""
+    spare = _spare.get()
+    with contextlib.ExitStack() as closing:
+        connection = closing.enter_context(spare.pop() if spare else settings.get_engine().connect())
+        yield connection
+        if spare is not None:
+            closing.pop_all()
+            spare.append(connection)
+
+
+@contextlib.contextmanager
+def for_reading() -> Iterator[Connection]:
+    """For a statement that needs no transaction. On PostgreSQL that saves two round trips in three."""
+    with _connect() as connection:
+        is_free = connection.dialect.name == "postgresql"
+        if is_free:
+            connection.execution_options(isolation_level="AUTOCOMMIT")
+        with connection.begin():
+            yield connection
+        if is_free:  # After an error the pool does this, as the connection goes back to it.
+            connection.execution_options(isolation_level=connection.default_isolation_level)
+
+
 def in_transaction(
     work: Callable[[Session], _T], *, retry_on: tuple[type[Exception], ...] = (), takes_locks: bool = True
 ) -> _T:
@@ -34,11 +77,13 @@ def in_transaction(
     while True:
         tries_left -= 1
         try:
-            with create_session(scoped=False) as session:
+            with _connect() as connection, settings.NonScopedSession(bind=connection) as session:  # type: ignore[misc]
                 if not is_migrated(session=session):
                     raise NotRecordedError(NOT_MIGRATED)
                 with short_lock_waits(session) if takes_locks else contextlib.nullcontext():
-                    return work(session)
+                    result = work(session)
+                session.commit()
+                return result
         except SQLAlchemyError as error:
             may_pass = isinstance(error, (OperationalError, *retry_on))
             if not may_pass or not tries_left or time.monotonic() > give_up_at:

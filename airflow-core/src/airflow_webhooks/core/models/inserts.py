@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import bindparam, insert
+from sqlalchemy import JSON, bindparam, insert, select
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
+from airflow_webhooks.core.models.payloads import payload_parameter
+
 if TYPE_CHECKING:
-    from sqlalchemy import Insert, Table
+    from sqlalchemy import CTE, Connection, Insert, Table
     from sqlalchemy.orm import Session
 
 Rows = list[tuple["Table", dict[str, Any]]]
@@ -18,24 +20,65 @@ Rows = list[tuple["Table", dict[str, Any]]]
 _MOST_IN_ONE_STATEMENT = 8
 
 
+class IdOf(NamedTuple):
+    """A value in ``Rows``: the id that the database gives to the nearest row of this table above."""
+
+    table: Table
+
+
 def insert_together(rows: Rows, *, session: Session) -> None:
     """PostgreSQL takes a few rows in one statement, and statements are most of what a delivery costs."""
     connection = session.connection()
-    if connection.dialect.name == "postgresql" and 1 < len(rows) <= _MOST_IN_ONE_STATEMENT:
-        values = {f"{name}_{n}": value for n, (_, row) in enumerate(rows) for name, value in row.items()}
-        connection.execute(_chained(tuple((table, tuple(row)) for table, row in rows)), values)
+    if connection.dialect.name != "postgresql" or not 1 < len(rows) <= _MOST_IN_ONE_STATEMENT:
+        _insert_in_turn(rows, connection)
         return
+    layout = tuple(
+        (table, tuple((name, value if isinstance(value, IdOf) else None) for name, value in row.items()))
+        for table, row in rows
+    )
+    values = {
+        f"{name}_{n}": value
+        for n, (_, row) in enumerate(rows)
+        for name, value in row.items()
+        if not isinstance(value, IdOf)
+    }
+    connection.execute(_chained(layout), values)
+
+
+def _insert_in_turn(rows: Rows, connection: Connection) -> None:
+    referred_to = {value.table for _, row in rows for value in row.values() if isinstance(value, IdOf)}
+    ids: dict[Table, int] = {}
     for table, alike in itertools.groupby(rows, lambda entry: entry[0]):
-        connection.execute(insert(table), [row for _, row in alike])
+        batch = [{k: ids[v.table] if isinstance(v, IdOf) else v for k, v in row.items()} for _, row in alike]
+        statement = insert(table).values({name: _parameter(table, name, name) for name in batch[0]})
+        if table not in referred_to:
+            connection.execute(statement, batch)
+            continue
+        for row in batch:
+            (ids[table],) = connection.execute(statement, row).inserted_primary_key  # type: ignore[misc]
 
 
 @functools.lru_cache
-def _chained(layout: tuple[tuple[Table, tuple[str, ...]], ...]) -> Insert:
-    *others, last = (
-        insert(table).inline().values({name: bindparam(f"{name}_{n}") for name in names})
-        for n, (table, names) in enumerate(layout)
-    )
-    return last.add_cte(*(statement.cte() for statement in others))
+def _chained(layout: tuple[tuple[Table, tuple[tuple[str, IdOf | None], ...]], ...]) -> Insert:
+    referred_to = {id_of.table for _, columns in layout for _, id_of in columns if id_of}
+    steps: list[CTE] = []
+    ids: dict[Table, Any] = {}
+    for n, (table, columns) in enumerate(layout):
+        values = {
+            name: ids[id_of.table] if id_of else _parameter(table, name, f"{name}_{n}")
+            for name, id_of in columns
+        }
+        statement = insert(table).inline().values(values)
+        if table in referred_to:
+            steps.append(statement.returning(table.c.id).cte())
+            ids[table] = select(steps[-1].c.id).scalar_subquery()
+        else:
+            steps.append(statement.cte())
+    return statement.add_cte(*steps[:-1])
+
+
+def _parameter(table: Table, column: str, name: str) -> Any:
+    return payload_parameter(name) if isinstance(table.c[column].type, JSON) else bindparam(name)
 
 
 def insert_missing(table: Table, rows: list[dict[str, Any]], *, session: Session) -> None:

@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from airflow import settings
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_webhooks.core.deliveries.outcomes import Outcome
@@ -20,7 +19,7 @@ from airflow_webhooks.core.deliveries.records import (
     update_actions,
 )
 from airflow_webhooks.core.deliveries.terms import may_match
-from airflow_webhooks.core.deliveries.transactions import in_transaction
+from airflow_webhooks.core.deliveries.transactions import for_reading, in_transaction
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.shapes import look_up
 from airflow_webhooks.core.waits.claims import Claim, settle_claims
@@ -79,7 +78,7 @@ def look_again(delivery: Delivery, record_id: int) -> bool:
 def _may_find_waits(delivery: Delivery) -> bool:
     """Every delivery with a key comes this way, so the usual case takes one statement and no session."""
     try:
-        with settings.get_engine().connect() as connection:
+        with for_reading() as connection:
             return bool(look_up(delivery.webhook, delivery.description, connection=connection).wait_keys)
     except SQLAlchemyError:  # The full look tries again, and reports.
         return True
