@@ -29,8 +29,7 @@ def test_a_delivery_that_starts_a_dag(start, stage, statements):
         assert stage.send(pull_request("labeled", 8, label="preview")).outcome == "accepted"
     assert outline(sql) == [
         "SET",
-        LOOK_UP,
-        "WITH asset",
+        "WITH asset",  # Subscribers, and whether any condition or wait can match.
         "INSERT inbound_delivery",
         "WITH asset_event",  # And where it came from, its place in the queue, and the audit entry.
         LOOK_UP,
@@ -44,7 +43,6 @@ def test_a_delivery_that_cancels(start, stage, statements):
         assert stage.send(pull_request("closed", 7)).outcome == "cancel_requested"
     assert outline(sql) == [
         "SET",
-        LOOK_UP,
         "WITH asset",
         "SELECT dag_cancel_condition",
         "INSERT inbound_delivery",

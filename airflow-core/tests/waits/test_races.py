@@ -7,7 +7,7 @@ from airflow._shared.timezones import timezone
 from airflow.models.dagbag import DBDagBag
 from sqlalchemy import event, func, select, update
 
-from airflow_webhooks.core.cancels.claiming import Claim, claim_and_apply
+from airflow_webhooks.core.cancels.claiming import ClaimResult, claim_and_apply
 from airflow_webhooks.core.deliveries.processing import process_delivery
 from airflow_webhooks.core.models.cancels import RequestState, webhook_cancel_request
 from airflow_webhooks.core.models.waits import inbound_wait, inbound_wait_key
@@ -157,7 +157,9 @@ def test_delivery_against_a_cancel(first, race, rounds, start, stage):
 
     def apply(session):
         request_id = session.scalar(select(func.max(webhook_cancel_request.c.id)))
-        assert claim_and_apply(request_id, RequestState.PENDING, dag_bag, session=session) is Claim.SETTLED
+        assert (
+            claim_and_apply(request_id, RequestState.PENDING, dag_bag, session=session) is ClaimResult.SETTLED
+        )
 
     for gate, number, send in rounds(ROUNDS * (first == "delivery"), gates):
         gate.register(number).park()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy import bindparam, func, select
 
 from airflow_webhooks.core import metrics
-from airflow_webhooks.core.cancels.claiming import Claim, claim_and_apply
+from airflow_webhooks.core.cancels.claiming import ClaimResult, claim_and_apply
 from airflow_webhooks.core.models.cancels import RequestState, webhook_cancel_request
 from airflow_webhooks.core.settings import get_settings
 
@@ -56,8 +56,8 @@ class Backlog:
             claim = claim_and_apply(
                 request_id, RequestState.PENDING, dag_bag, patient=patient, session=session
             )
-            left_some |= claim is not Claim.SETTLED
-            if claim is Claim.PUT_OFF:
+            left_some |= claim is not ClaimResult.SETTLED
+            if claim is ClaimResult.PUT_OFF:
                 seconds_lost += time.monotonic() - began
                 if patient:  # Whoever holds one lock for that long may hold many.
                     self._patient_again_at = time.monotonic() + _IMPATIENT_SECONDS

@@ -30,7 +30,7 @@ _READ = select(webhook_cancel_request).where(_still)
 _CHANGE = update(webhook_cancel_request).where(_still)
 
 
-class Claim(enum.Enum):
+class ClaimResult(enum.Enum):
     SETTLED = enum.auto()
     TAKEN_BY_ANOTHER = enum.auto()
     PUT_OFF = enum.auto()
@@ -38,7 +38,7 @@ class Claim(enum.Enum):
 
 def claim_and_apply(
     request_id: int, state: RequestState, dag_bag: DBDagBag, *, patient: bool = True, session: Session
-) -> Claim:
+) -> ClaimResult:
     """
     Apply a request that is still in ``state``, and commit. Unless ``patient``, wait for no lock.
 
@@ -49,12 +49,12 @@ def claim_and_apply(
         with step(session, patient=patient) as after_commit:
             row = session.connection().execute(skipping_locked(_READ, session=session), still).first()
             if row is None:
-                return Claim.TAKEN_BY_ANOTHER
+                return ClaimResult.TAKEN_BY_ANOTHER
             now = timezone.utcnow()
             # Where Airflow takes no row locks, this write is the claim.
             claim = {"state": RequestState.APPLIED, "finished_at": row.finished_at or now}
             if not session.connection().execute(_CHANGE, still | claim).rowcount:
-                return Claim.TAKEN_BY_ANOTHER
+                return ClaimResult.TAKEN_BY_ANOTHER
             apply_request(Request.from_row(row), dag_bag, after_commit, session=session)
             if state is RequestState.PENDING:
                 after_commit.append(
@@ -62,7 +62,7 @@ def claim_and_apply(
                 )
     except OperationalError as error:
         log.warning("A cancel request will be tried again", request_id=request_id, cause=repr(error.orig))
-        return Claim.PUT_OFF
+        return ClaimResult.PUT_OFF
     except Exception as error:
         log.exception("A cancel request failed", request_id=request_id)
         failure = {
@@ -72,4 +72,4 @@ def claim_and_apply(
         }
         with step(session):
             session.execute(_CHANGE, still | failure)
-    return Claim.SETTLED
+    return ClaimResult.SETTLED

@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError
 
 from airflow_webhooks.core.cancels import aftermath
 from airflow_webhooks.core.cancels.backlog import NEXT_REQUESTS, Backlog
-from airflow_webhooks.core.cancels.claiming import Claim, claim_and_apply
+from airflow_webhooks.core.cancels.claiming import ClaimResult, claim_and_apply
 from airflow_webhooks.core.cancels.latecomers import runs_to_hold
 from airflow_webhooks.core.deliveries.runs import can_get_runs, start_runs
 from airflow_webhooks.core.models.cancels import RequestState, RunEffect, webhook_cancelled_run
@@ -109,7 +109,7 @@ class Lookout:
         for request_id in request_ids:
             with _surviving("Cancelling a run that came late failed", session):
                 claim = claim_and_apply(request_id, RequestState.APPLIED, dag_bag, session=session)
-                if claim is Claim.SETTLED:
+                if claim is ClaimResult.SETTLED:
                     self._due_at = 0.0  # Its slot is free for the next delivery's run.
         for run_id in run_ids:
             with _surviving("Following up on a cancelled run failed", session), step(session) as after_commit:
