@@ -1,6 +1,7 @@
 """Uploads that stall give way to those that wait for their room."""
 
 import asyncio
+from unittest import mock
 
 import pytest
 
@@ -75,6 +76,26 @@ async def test_a_slow_upload_whose_room_nobody_wants_may_take_its_time(upload):
     await asyncio.wait(stalled, return_when=asyncio.FIRST_COMPLETED)
     go_on.set_result(None)
     assert await slow == 202
+
+
+async def test_a_wait_for_room_is_not_held_against_the_sender(monkeypatch):
+    monkeypatch.setattr(bodies, "LAG_SECONDS", 0.0)
+    monkeypatch.setattr(bodies, "SMALL_BODIES_TOTAL_BYTES", 30)
+    held = bodies.Bodies(LIMIT)
+
+    def sending(*sizes):
+        messages = [{"type": "http.request", "body": bytes(size), "more_body": bool(size)} for size in sizes]
+        return held.hold(mock.AsyncMock(side_effect=messages), sum(sizes), LIMIT)
+
+    async def prompt_sender():
+        async with sending(10, 10, 0) as body:
+            return len(body)
+
+    async with sending(20, 0):
+        waiting = asyncio.create_task(prompt_sender())
+        for _ in range(20):  # Its pace is checked in each turn of the loop.
+            await asyncio.sleep(0)
+    assert await waiting == 20
 
 
 async def test_room_that_is_granted_as_the_request_goes_away_comes_back():

@@ -1,14 +1,18 @@
 """The endpoint inside the test process, on a real database."""
 
 import asyncio
+import gc
 import json
+import weakref
 from urllib.parse import urlencode
 
 import httpx
+import hypothesis
 import pytest
 from airflow.models import Connection, DagRun
 from airflow.models.asset import AssetEvent
 from airflow.sdk import DAG, BaseOperator
+from hypothesis import strategies as st
 from sqlalchemy import func, select, update
 from starlette.responses import PlainTextResponse
 from structlog.testing import capture_logs
@@ -19,8 +23,10 @@ from airflow_webhooks.core.api.endpoint import Endpoint
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.sources.payloads import MAX_DEPTH
 from airflow_webhooks.core.sources.registry import BUILT_IN
+from airflow_webhooks.core.sources.request import MalformedError
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from webhooks_devel import github, senders
+from webhooks_devel.mangling import mangled
 from webhooks_devel.senders import EXTRAS, TYPICAL, make_webhook, secret_of
 
 LABELED = github.pull_request("labeled", label="preview")
@@ -43,6 +49,11 @@ def serve(session, settings):
         return httpx.AsyncClient(transport=transport, base_url="http://airflow.test")
 
     return serve
+
+
+@pytest.fixture
+def client(serve):
+    return serve()
 
 
 def post(client, payload=LABELED, event="pull_request", path="/webhooks/github", **signing):
@@ -77,6 +88,20 @@ async def test_every_source_is_recorded_once(serve, session):
     assert count(session) == len(BUILT_IN)
 
 
+@hypothesis.settings(max_examples=150, suppress_health_check=list(hypothesis.HealthCheck))
+@hypothesis.given(data=st.data())
+async def test_any_signed_json_is_recorded_or_refused_as_malformed(client, subscriber, data):
+    source = data.draw(st.sampled_from(list(BUILT_IN)))
+    body, event = data.draw(mangled(source))
+    try:
+        request = make_webhook(source).signed_request(body, event=event)
+    except MalformedError:  # No sender would make it.
+        hypothesis.reject()
+    headers = {name: value.encode(errors="surrogatepass") for name, value in request.headers.items()}
+    answer = await client.post(f"/webhooks/{source}", content=request.body, headers=headers)
+    assert answer.status_code in (200, 202, 400)
+
+
 async def test_a_captured_delivery_does_nothing_under_a_new_id(serve, session, subscriber):
     client = serve()
     first, replay = [await post(client, delivery_id=id) for id in ("first", "replay")]
@@ -90,6 +115,17 @@ async def test_twenty_concurrent_copies_act_once(serve, session, subscriber):
     answers = await asyncio.gather(*(post(client, delivery_id="one") for _ in range(20)))
     assert sorted(answer.status_code for answer in answers) == [200] * 19 + [202]
     assert (count(session), count(session, AssetEvent)) == (1, 1)
+
+
+async def test_a_refused_body_is_freed_without_the_garbage_collector(serve, monkeypatch):
+    client, requests, make = serve(), weakref.WeakSet(), receiver.Request
+    monkeypatch.setattr(receiver, "Request", lambda *parts: requests.add(made := make(*parts)) or made)
+    gc.disable()
+    try:
+        assert [(await post(client, b"{")).status_code for _ in range(5)] == [400] * 5
+        assert len(requests) <= 1  # The last may still be on its way out of the recorder.
+    finally:
+        gc.enable()
 
 
 async def test_ids_that_differ_in_letter_case_stay_distinct(serve, session):

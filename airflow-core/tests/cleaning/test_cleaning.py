@@ -82,8 +82,13 @@ def test_records_go_after_their_retention_and_in_the_end_nothing_is_left(
     clean("--dry-run")
     assert filled() == before
     clean()
-    # The run is still there, and max_consecutive_failed_dag_runs must know that it was cancelled.
-    assert filled() == {"dag_cancel_condition", "dag_cancel_condition_key", "webhook_cancelled_run"}
+    # The run is still there, and clears and max_consecutive_failed_dag_runs must know what was cancelled.
+    assert filled() == {
+        "dag_cancel_condition",
+        "dag_cancel_condition_key",
+        "webhook_cancelled_run",
+        "webhook_cancelled_task",
+    }
     session.execute(delete(DagRun))
     clean(tables="dag")
     assert filled() == set()

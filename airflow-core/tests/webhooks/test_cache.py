@@ -79,7 +79,10 @@ async def test_it_stands_in_for_a_backend_that_hangs_until_that_answers(clock, m
     clock.now = 61
     with monkeypatch.context() as patch:
         patch.setattr(cache, "SLOW_BACKEND_SECONDS", 0.01)
+        patch.setattr(cache, "REREAD_SECONDS", 0.01)
         assert await webhook.get() is first
+        with pytest.raises(BackendError, match="did not answer"):
+            await webhook.get_after_failed_signature()
     answer.set()
     assert await webhook.get_after_failed_signature() == "second"
 

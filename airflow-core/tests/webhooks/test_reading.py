@@ -1,4 +1,3 @@
-import copy
 import json
 from urllib.parse import urlencode
 
@@ -11,6 +10,7 @@ from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedErr
 from airflow_webhooks.core.webhooks.reading import MAX_VALUES, read_delivery
 from airflow_webhooks.shared.matching import values_of
 from webhooks_devel import github
+from webhooks_devel.mangling import any_text, mangled
 from webhooks_devel.senders import MOMENT, SIGNING_SECRET, TYPICAL, make_webhook, read
 
 CLOSED = github.pull_request("closed")
@@ -73,49 +73,13 @@ def test_attributes_and_the_summary_are_bounded():
     assert delivery.payload["job"] == job
 
 
-any_text = st.text(st.characters(codec=None, categories=["L", "N", "P", "Z", "Cc", "Cs"]), max_size=12)
-any_json = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | any_text,
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(any_text, inner, max_size=2),
-    max_leaves=4,
-)
-EVENTS = (
-    *("pull_request", "issues", "issue", "push", "delete", "status", "check_run", "workflow_run", "note"),
-    *(
-        "merge_request",
-        "pipeline",
-        "build",
-        "repo:push",
-        "pullrequest:rejected",
-        "repo:commit_status_created",
-    ),
-)
-READ_FIELDS = (
-    *("action", "ref", "ref_type", "after", "label", "changes", "push", "actions", "command", "check_run"),
-    *("workflow_run", "merge_request", "issue", "commit_status", "response_urls", "related_object", "hook"),
-)
-
-
-def places_in(value):
-    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    return [place for key in keys for place in [(value, key), *places_in(value[key])]]
-
-
 @pytest.mark.parametrize("source", BUILT_IN)
 @settings(max_examples=60)
 @given(data=st.data())
 def test_any_signed_json_is_read_or_refused_as_malformed(source, data):
-    webhook, payload = make_webhook(source), copy.deepcopy(TYPICAL[source].payload)
-    places = places_in(payload) + [(payload, name) for name in READ_FIELDS]
-    for index in data.draw(st.lists(st.integers(0, len(places) - 1), max_size=6)):
-        holder, key = places[index]
-        holder[key] = data.draw(any_json)
-    event = data.draw(st.just(TYPICAL[source].event_header) | st.sampled_from(EVENTS) | any_text)
-    if event:
-        for name in ("object_kind", "webhookEvent", "type", "eventType", "kind"):
-            payload.pop(name, None)
+    webhook, (body, event) = make_webhook(source), data.draw(mangled(source))
     try:
-        request = webhook.signed_request(json.dumps(payload).encode(), event=event)
+        request = webhook.signed_request(body, event=event)
         delivery = read_delivery(webhook, request, MOMENT)
     except MalformedError:
         return

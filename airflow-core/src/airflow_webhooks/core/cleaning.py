@@ -106,9 +106,9 @@ def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
     def lacks_dag(table: Table) -> ColumnElement[bool]:
         return ~exists().where(_dag.dag_id == table.c.dag_id)
 
-    def lacks_request_and_run(table: Table, *of_run: ColumnElement[bool]) -> ColumnElement[bool]:
+    def lacks_request_and_run(table: Table) -> ColumnElement[bool]:
         return ~exists().where(_request.id == table.c.request_id) & ~exists().where(
-            _run.dag_id == table.c.dag_id, _run.run_id == table.c.run_id, *of_run
+            _run.dag_id == table.c.dag_id, _run.run_id == table.c.run_id
         )
 
     return [
@@ -117,9 +117,9 @@ def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
         (inbound_wait_key, ~exists().where(_wait.id == inbound_wait_key.c.wait_id)),
         (dag_cancel_condition, lacks_dag(dag_cancel_condition)),
         (dag_cancel_condition_key, lacks_dag(dag_cancel_condition_key)),
-        # max_consecutive_failed_dag_runs has to know of any run that it was cancelled.
+        # A clear, and max_consecutive_failed_dag_runs, have to know of any run what was cancelled in it.
         (webhook_cancelled_run, lacks_request_and_run(webhook_cancelled_run)),
-        (webhook_cancelled_task, lacks_request_and_run(webhook_cancelled_task, _is_active)),
+        (webhook_cancelled_task, lacks_request_and_run(webhook_cancelled_task)),
     ]
 
 

@@ -50,6 +50,7 @@ class _Upload:
         self._deadline = asyncio.timeout(ARRIVAL_SECONDS)
         self._why_cut_off = f"The body did not arrive within {ARRIVAL_SECONDS} s."
         self._behind_at = self._loop.time() + LAG_SECONDS
+        self._waits_for: Room | None = None
 
     async def read(self, receive: Receive, declared: int | None, limit: int) -> bytes:
         body = io.BytesIO()  # Hands its bytes over without a copy, as joining chunks would not.
@@ -58,7 +59,7 @@ class _Upload:
             async with self._deadline:
                 # A large body takes all its room at once: several with a part each could all be stuck.
                 if declared and declared > SMALL_BODY_BYTES:
-                    await self._take_large(declared)
+                    await self._take(self._large, declared)
                 more = True
                 while more:
                     chunk, more = await _next_chunk(receive)
@@ -66,9 +67,9 @@ class _Upload:
                     if (size := body.tell() + len(chunk)) > limit:
                         raise _too_large(limit)
                     if not self.held[self._large] and size > SMALL_BODY_BYTES:
-                        await self._take_large(limit)
+                        await self._take(self._large, limit)
                     elif not self.held[self._large]:
-                        self.held[self._small] += await self._small.take(len(chunk))
+                        await self._take(self._small, len(chunk))
                     body.write(chunk)
         except TimeoutError:
             raise Refusal(408, self._why_cut_off) from None
@@ -76,17 +77,19 @@ class _Upload:
             self._next_check.cancel()
         return body.getvalue()
 
-    async def _take_large(self, size: int) -> None:
-        self.held[self._large] = await self._large.take(size)
-        self._gain(LAG_SECONDS)
+    async def _take(self, room: Room, size: int) -> None:
+        self._waits_for, began = room, self._loop.time()
+        self.held[room] += await room.take(size)
+        self._waits_for = None
+        self._behind_at += self._loop.time() - began  # That wait was not the sender's doing.
 
     def _gain(self, seconds: float) -> None:
         now = self._loop.time()
         self._behind_at = min(max(self._behind_at, now) + seconds, now + LAG_SECONDS)
 
     def _check_pace(self) -> None:
-        is_behind = self._loop.time() >= self._behind_at
-        if not is_behind or not any(taken and room.is_wanted for room, taken in self.held.items()):
+        blocked = (room for room, taken in self.held.items() if taken and room is not self._waits_for)
+        if self._loop.time() < self._behind_at or not any(room.is_wanted for room in blocked):
             self._next_check = self._loop.call_later(LAG_SECONDS / 8, self._check_pace)
         elif not self._deadline.expired():
             self._why_cut_off = "The body came too slowly while other requests waited for its memory."

@@ -64,3 +64,4 @@ class _Recorder:
                 outcome.set_result(work())
             except BaseException as error:
                 outcome.set_exception(error)
+                del work, outcome  # The error holds this frame, and a cycle would keep the body in memory.

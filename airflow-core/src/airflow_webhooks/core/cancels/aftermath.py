@@ -69,17 +69,19 @@ def decide(
         found = run.task_instance_scheduling_decisions(session=session)
         schedulable = found.schedulable_tis
         unfinished = [*found.unfinished_tis, *schedulable]
+        is_over = not unfinished
+    else:
+        (schedulable, callback), is_over = airflow_decides(), False
+    if is_ending:
         strays = {
             ti
             for ti in unfinished
-            if is_ending and state_when_run_is_cancelled(ti, tasks[ti.task_id], run_has_started=True)
+            if state_when_run_is_cancelled(ti, tasks[ti.task_id], run_has_started=True)
         }
-        needs_follow_up = bool(strays) or not unfinished
     else:
-        schedulable, callback = airflow_decides()
         ended = _ended_loop_tasks(run, effects, session) if schedulable else {}
         strays = {ti for ti in schedulable if ti.task_id in ended}
-        needs_follow_up = bool(strays)
+    needs_follow_up = is_over or bool(strays)
     teardowns = {ti for ti in schedulable if tasks[ti.task_id].is_teardown}
     if teardowns and _is_still_stopping(run, [*effects, *earlier], session):
         strays |= teardowns
@@ -127,12 +129,11 @@ def follow_up(dag_run_id: int, dag_bag: DBDagBag, after_commit: AfterCommit, *, 
     ending = [request_id for request_id, effect in effects.items() if effect is RunEffect.ENDING]
     if ending:
         _end(ending[0], run, after_commit, session)
-    elif earlier := outlasting_clears(run, session=session):
-        if not lock_unfinished(run, session=session):
-            _mark_ended(earlier[0], run, session)
-            fail_run(run, after_commit, session=session)
-    else:
-        _cancel_later_passes(run, effects, after_commit, session)
+        return
+    _cancel_later_passes(run, effects, after_commit, session)
+    if (earlier := outlasting_clears(run, session=session)) and not lock_unfinished(run, session=session):
+        _mark_ended(earlier[0], run, session)
+        fail_run(run, after_commit, session=session)
 
 
 def _end(request_id: int, run: DagRun, after_commit: AfterCommit, session: Session) -> None:

@@ -34,6 +34,7 @@ class Backlog:
         self._limit = get_settings().cancel_requests_per_loop
         self._after = 0
         self._patient_again_at = 0.0
+        self._have_waited: set[int] = set()
 
     @property
     def position(self) -> dict[str, int]:
@@ -45,6 +46,8 @@ class Backlog:
         sees_all = not self._after and len(request_ids) <= self._limit
         pending = len(request_ids) if sees_all else session.scalar(select(func.count()).where(_is_pending))
         metrics.gauge_pending_cancels(pending or 0)
+        if sees_all:
+            self._have_waited.intersection_update(request_ids)
         self._after, seconds_lost, left_some = 0, 0.0, False
         for done, request_id in enumerate(request_ids):
             if done == self._limit or seconds_lost > _MOST_SECONDS_LOST:
@@ -52,7 +55,7 @@ class Backlog:
                 self._after = request_id - 1 if left_some else 0
                 return True
             began = time.monotonic()
-            patient = began >= self._patient_again_at
+            patient = began >= self._patient_again_at and request_id not in self._have_waited
             claim = claim_and_apply(
                 request_id, RequestState.PENDING, dag_bag, patient=patient, session=session
             )
@@ -61,4 +64,5 @@ class Backlog:
                 seconds_lost += time.monotonic() - began
                 if patient:  # Whoever holds one lock for that long may hold many.
                     self._patient_again_at = time.monotonic() + _IMPATIENT_SECONDS
+                    self._have_waited.add(request_id)
         return False

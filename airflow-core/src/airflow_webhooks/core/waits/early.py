@@ -10,8 +10,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sqlalchemy.exc import SQLAlchemyError
-
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import (
     lock_record,
@@ -80,5 +78,5 @@ def _may_find_waits(delivery: Delivery) -> bool:
     try:
         with for_reading() as connection:
             return bool(look_up(delivery.webhook, delivery.description, connection=connection).wait_keys)
-    except SQLAlchemyError:  # The full look tries again, and reports.
+    except Exception:  # The driver's own errors too. The full look tries again, and reports.
         return True

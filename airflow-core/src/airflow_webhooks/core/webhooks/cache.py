@@ -17,6 +17,8 @@ BROKEN_CONNECTION_TTL = 1.0
 STAND_IN_SECONDS = 3600
 """How long an expired webhook stands in while its backend fails. Most code hosts never send again."""
 SLOW_BACKEND_SECONDS = 1.0
+REREAD_SECONDS = 3.0
+"""Anybody can fail a signature, and the body holds its room meanwhile."""
 
 log = structlog.get_logger(__name__)
 
@@ -55,6 +57,12 @@ class CachedWebhook:
 
     async def get_after_failed_signature(self) -> Webhook:
         """The secret may have just been changed, so read it again, at most once per period."""
+        try:
+            return await asyncio.wait_for(self._reread(), REREAD_SECONDS)
+        except TimeoutError:
+            raise BackendError(f"The secrets backend did not answer within {REREAD_SECONDS:g} s.") from None
+
+    async def _reread(self) -> Webhook:
         if self._reading:
             return await self._read()
         if time.monotonic() < self._next_reread:

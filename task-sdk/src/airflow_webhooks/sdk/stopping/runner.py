@@ -10,7 +10,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from types import FrameType
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetTaskStateStore, TaskState
 
 from airflow_webhooks.sdk.stopping.notices import QUESTION_KEY, NoticeFile
+from airflow_webhooks.sdk.stopping.thread_pools import abandon_thread_pools
 from airflow_webhooks.shared.cancel_notice import CancelNotice
 
 T = TypeVar("T")
@@ -151,7 +151,7 @@ class Stopper:
     def _stop(self) -> None:
         self._may_interrupt = self._stop_is_due = False
         self._call_on_kill()
-        _abandon_thread_pools()
+        abandon_thread_pools()
         if _waits_for_shell(self._ti.task):
             return
         try:
@@ -210,14 +210,6 @@ def _is_writing_output(frame: FrameType | None) -> bool:
     except (RuntimeError, OSError, ValueError) as error:
         return isinstance(error, RuntimeError)  # "reentrant call"
     return False
-
-
-def _abandon_thread_pools() -> None:
-    """Leaving a ``with ThreadPoolExecutor()`` block would wait for all the work that it has queued."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        for pool in list(frame.f_locals.values()):
-            if issubclass(type(pool), ThreadPoolExecutor):  # ``isinstance`` would load lazy proxies.
-                pool.shutdown = lambda *_, stop=pool.shutdown, **__: stop(wait=False, cancel_futures=True)
 
 
 def _waits_for_shell(task: Any) -> bool:
