@@ -131,6 +131,7 @@ def follow_up(dag_run_id: int, dag_bag: DBDagBag, after_commit: AfterCommit, *, 
         _end(ending[0], run, after_commit, session)
         return
     _cancel_later_passes(run, effects, after_commit, session)
+    session.flush()
     if (earlier := outlasting_clears(run, session=session)) and not lock_unfinished(run, session=session):
         _mark_ended(earlier[0], run, session)
         fail_run(run, after_commit, session=session)

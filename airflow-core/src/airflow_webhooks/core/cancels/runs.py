@@ -11,6 +11,7 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
 from sqlalchemy import Row, Text, bindparam, cast, exists, func, select
+from sqlalchemy.orm import joinedload
 
 from airflow_webhooks.core.cancels.reach import Origin, RunFacts, reached_targets
 from airflow_webhooks.core.deliveries.order import Place
@@ -41,6 +42,7 @@ _dealt_with = exists().where(_effect.request_id == bindparam("request_id"), _eff
 _STILL_TO_REACH = (
     select(DagRun)
     .where(DagRun.id.in_(bindparam("run_ids")), _is_active, ~_dealt_with)
+    .options(joinedload(DagRun.dag_run_note))
     .order_by(DagRun.id)
     .execution_options(populate_existing=True)
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 import structlog
@@ -67,6 +67,7 @@ def _unfinished(task_ids: Collection[str] | None) -> Select[tuple[TaskInstance]]
 def cancel_tasks(
     request_id: int, run: DagRun, changes: Changes, after_commit: AfterCommit, *, session: Session
 ) -> None:
+    """The caller flushes."""
     if not changes:
         return
     now = timezone.utcnow()
@@ -88,9 +89,7 @@ def cancel_tasks(
                 "cancelled_at": now,
             }
         )
-        ti.end_date = now
-        ti.clear_next_method_args()  # Or clearing the task would resume it, not start it.
-        ti.set_state(state, session=session)
+        _finish(ti, state, now, session)
         ti.task = run.get_dag().task_dict.get(ti.task_id)
         # A running task's own process tells the listeners as it stops.
         if previous is not TaskInstanceState.RUNNING:
@@ -99,6 +98,16 @@ def cancel_tasks(
                 request_callback(ti, session=session)
     insert_missing(webhook_cancelled_task, rows, session=session)
     end_waits_of(changes, session=session)
+
+
+def _finish(ti: TaskInstance, state: TaskInstanceState, now: datetime, session: Session) -> None:
+    ti.end_date = now
+    ti.clear_next_method_args()  # Or clearing the task would resume it, not start it.
+    if ti.state == TaskInstanceState.UP_FOR_RETRY:
+        ti.set_state(state, session=session)  # It also drops the plans for the retry.
+    else:  # It would flush for each task.
+        ti.state, ti.start_date = state, ti.start_date or now
+        ti.duration = (now - ti.start_date).total_seconds()
 
 
 def _time_to_stop(state: object) -> timedelta | None:
