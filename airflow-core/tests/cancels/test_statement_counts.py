@@ -29,7 +29,8 @@ def test_a_delivery_that_starts_a_dag(start, stage, statements):
         assert stage.send(pull_request("labeled", 8, label="preview")).outcome == "accepted"
     assert outline(sql) == [
         "SET",
-        "WITH asset",  # Subscribers, and whether any condition or wait can match.
+        LOOK_UP,
+        "WITH asset",
         "INSERT inbound_delivery",
         "WITH asset_event",  # And where it came from, its place in the queue, and the audit entry.
         LOOK_UP,
@@ -43,6 +44,7 @@ def test_a_delivery_that_cancels(start, stage, statements):
         assert stage.send(pull_request("closed", 7)).outcome == "cancel_requested"
     assert outline(sql) == [
         "SET",
+        LOOK_UP,
         "WITH asset",
         "SELECT dag_cancel_condition",
         "INSERT inbound_delivery",

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Select, bindparam, func, select
 
 from airflow_webhooks.core.models.cancels import dag_cancel_condition_key
 from airflow_webhooks.core.models.inserts import insert_missing
+from airflow_webhooks.core.models.lists import is_among
 from airflow_webhooks.core.models.matches import inbound_match_shape
-from airflow_webhooks.core.models.reads import Read, is_among
 from airflow_webhooks.core.models.waits import inbound_wait_key
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.match_index import Shape, lookup_keys
@@ -55,24 +55,14 @@ def _shapes_and_finds(dialect: str) -> Select[Any]:
 
 def look_up(webhook: str, about: Description, *, connection: Connection) -> Lookup:
     """One statement reads the shapes and tries the keys of those seen last time, which seldom differ."""
+    shapes = _last_shapes.get(webhook, set())
+    query = _shapes_and_finds(connection.dialect.name)
     while True:
-        guess = Guess(webhook, about, connection.dialect.name)
-        if lookup := guess.checked(connection.execute(*guess.read).all()):
-            return lookup
-
-
-class Guess:
-    """One try of ``look_up``, for a caller that makes the statement itself."""
-
-    def __init__(self, webhook: str, about: Description, dialect: str) -> None:
-        self._webhook, self._shapes = webhook, _last_shapes.get(webhook, set())
-        self._keys = list(lookup_keys(webhook, self._shapes, about.event, about.attributes))
-        self.read = Read(_shapes_and_finds(dialect), {"webhook": webhook, "keys": self._keys})
-
-    def checked(self, rows: Sequence[Any]) -> Lookup | None:
-        """Return None if the rows hold a shape that was not tried."""
-        shapes = _last_shapes[self._webhook] = {tuple(names) for _, _, names in rows}
-        if not shapes <= self._shapes:
-            return None
-        finds_waits, finds_conditions, _ = rows[0] if rows else (0, 0, None)
-        return Lookup(self._keys if finds_waits else [], self._keys if finds_conditions else [])
+        keys = list(lookup_keys(webhook, shapes, about.event, about.attributes))
+        rows = connection.execute(query, {"webhook": webhook, "keys": keys}).all()
+        guessed, shapes = shapes, {tuple(row.names) for row in rows}
+        _last_shapes[webhook] = shapes
+        if not rows:
+            return Lookup([], [])
+        if shapes <= guessed:
+            return Lookup(keys if rows[0].finds_waits else [], keys if rows[0].finds_conditions else [])

@@ -11,7 +11,7 @@ from airflow_webhooks.core.audit import audit_row
 from airflow_webhooks.core.cancels.requests import insert_requests
 from airflow_webhooks.core.deliveries.events import AfterCommit, record_events
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
-from airflow_webhooks.core.deliveries.plans import Plan, find_audience, plan_with_claims
+from airflow_webhooks.core.deliveries.plans import Plan, plan_with_claims
 from airflow_webhooks.core.deliveries.records import (
     Record,
     count_copy,
@@ -22,6 +22,7 @@ from airflow_webhooks.core.deliveries.records import (
 from airflow_webhooks.core.deliveries.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.models.inserts import Rows, insert_together
+from airflow_webhooks.core.shapes import look_up
 from airflow_webhooks.core.waits.cap import UNUSED, enforce_cap
 from airflow_webhooks.core.waits.claims import find_claims, lock_claims, settle_claims
 from airflow_webhooks.core.waits.early import look_again
@@ -74,14 +75,13 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
 def _process(
     delivery: Delivery, is_earlier: ColumnElement[bool] | None, after_commit: AfterCommit, session: Session
 ) -> Receipt:
-    audience = find_audience(delivery, session=session)
-    open_waits = find_claims(delivery, audience.lookup.wait_keys, session=session)
-    claims = lock_claims(delivery, open_waits, session=session)
+    lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
+    claims = lock_claims(delivery, find_claims(delivery, lookup.wait_keys, session=session), session=session)
     earlier = None if is_earlier is None else count_copy(is_earlier, session=session)
     if earlier and earlier.outcome.is_final:
         return Receipt(earlier.id, Outcome.DUPLICATE)
     plan = plan_with_claims(
-        delivery, earlier.actions if earlier else Actions(), audience, claims, session=session
+        delivery, earlier.actions if earlier else Actions(), lookup, claims, session=session
     )
     if earlier:
         record = update_record(earlier, delivery, plan, session=session)

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.delivery import Delivery
     from airflow_webhooks.core.deliveries.plans import Plan
 
-_INSERT = insert(inbound_delivery).values(payload=payload_parameter("payload"))
+_INSERT = insert(inbound_delivery).values(
+    {name: payload_parameter(name) for name in ("payload", "description", "actions")}
+)
 _row = inbound_delivery.c
 
 RECORD_COLUMNS = (_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from airflow.models.dag import DagModel
 from sqlalchemy import CompoundSelect, false, or_, select, union_all
 
 from airflow_webhooks.core.compat import dag_is_draining
-from airflow_webhooks.core.models.reads import Read, is_among
+from airflow_webhooks.core.models.lists import is_among
 from airflow_webhooks.core.teams import dags_with_team
 
 if TYPE_CHECKING:
@@ -69,26 +69,19 @@ def _subscribers_by(column: str, dialect: str) -> CompoundSelect[Any]:
     )
 
 
-def read_of_topics(topics: Collection[str], dialect: str) -> Read:
-    return Read(_subscribers_by("name", dialect), {"wanted": list(topics)})
-
-
 def subscribers_of_topics(topics: Collection[str], *, session: Session) -> list[Subscriber]:
-    connection = session.connection()
-    return subscribers_in(
-        connection.execute(*read_of_topics(topics, connection.dialect.name)), session=session
-    )
+    return _read("name", topics, session)
 
 
 def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]:
+    return _read("id", [asset_id], session)
+
+
+def _read(column: str, wanted: Collection[object], session: Session) -> list[Subscriber]:
     connection = session.connection()
-    rows = connection.execute(_subscribers_by("id", connection.dialect.name), {"wanted": [asset_id]})
-    return subscribers_in(rows, session=session)
-
-
-def subscribers_in(found: Iterable[Any], *, session: Session) -> list[Subscriber]:
-    rows = sorted(set(found))
-    of_teams = dags_with_team({dag_id for _, _, dag_id, *_ in rows}, session=session)
+    query = _subscribers_by(column, connection.dialect.name)
+    rows: list[Any] = sorted(set(connection.execute(query, {"wanted": list(wanted)})))
+    of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
     return [
         Subscriber(
             asset_id,

@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow import settings
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
@@ -59,13 +59,18 @@ def _connect() -> Iterator[Connection]:
 def for_reading() -> Iterator[Connection]:
     """For a statement that needs no transaction. On PostgreSQL that saves two round trips in three."""
     with _connect() as connection:
+        driver: Any = connection.connection.driver_connection
         is_free = connection.dialect.name == "postgresql"
-        if is_free:
-            connection.execution_options(isolation_level="AUTOCOMMIT")
-        with connection.begin():
-            yield connection
-        if is_free:  # After an error the pool does this, as the connection goes back to it.
-            connection.execution_options(isolation_level=connection.default_isolation_level)
+        try:
+            if is_free:
+                driver.autocommit = True
+            with connection.begin():
+                yield connection
+            if is_free:
+                driver.autocommit = False
+        except BaseException:
+            connection.invalidate()  # Or the pool would hand it out in autocommit.
+            raise
 
 
 def in_transaction(
