@@ -8,10 +8,11 @@ from airflow._shared.timezones import timezone
 from airflow.api.common.trigger_dag import trigger_dag
 from airflow.api_fastapi.execution_api.datamodels.taskinstance import TISuccessStatePayload
 from airflow.api_fastapi.execution_api.routes.task_instances import ti_update_state
-from airflow.models import DagModel
+from airflow.models import DagModel, DagRun
 from airflow.models.dagbag import DBDagBag
 from airflow.utils.types import DagRunTriggeredByType
 from fastapi import HTTPException
+from sqlalchemy import update
 
 from airflow_webhooks.core.deliveries.processing import process_delivery
 from airflow_webhooks.core.models.cancels import webhook_cancel_request
@@ -246,3 +247,15 @@ def test_a_request_comes_as_another_scheduler_adds_tasks_to_its_run(
     applying.result()
     other.step()  # In case the wait for the lock ran out.
     assert stage.task_states(run) == dict.fromkeys(["added", "deploy", "e2e"], "skipped")
+
+
+def test_a_run_ends_between_being_found_and_being_locked(race, start, stage, scheduler, session):
+    run = start()
+    stage.send(pull_request("closed", 7))
+    applying = race.hold(stepping(scheduler), CLAIMED, before(r"FROM dag_run .*FOR NO KEY UPDATE OF dag_run"))
+    applying.release().wait_held()
+    session.execute(update(DagRun).values(state="success"))
+    session.commit()
+    applying.result()
+    session.expire_all()
+    assert (run.state, stage.audit_log("webhook_cancel")) == ("success", [])

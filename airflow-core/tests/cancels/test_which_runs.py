@@ -306,3 +306,18 @@ def test_a_dag_that_joined_a_team_since_the_delivery_is_skipped(
         "running",
         [{"run_id": run.run_id, "reason": "dag_has_team"}],
     )
+
+
+@pytest.mark.parametrize("few_runs", [1, 50])
+def test_a_key_with_many_runs_is_treated_as_one_with_few(
+    few_runs, sync_dags, start, cancel, stage, scheduler, monkeypatch
+):
+    monkeypatch.setattr("airflow_webhooks.core.cancels.runs._FEW_RUNS", few_runs)
+    sync_dags(preview(), preview("bystander", cancel_on=None))
+    for again, number in enumerate([7, 7, 7, 8]):
+        start(number=number, title=str(again))
+    stage.put(stage.runs("preview")[0], {"deploy": "success", "e2e": "success"})
+    scheduler.step()
+    cancel()
+    assert stage.run_states("preview") == ["success", "failed", "failed", "running"]
+    assert stage.run_states("bystander") == ["running"] * 4

@@ -26,22 +26,36 @@ if TYPE_CHECKING:
 
 _consumed, _event, _effect = association_table.c, inbound_event.c, webhook_cancelled_run.c
 _consumed_events = association_table.join(inbound_event, _event.asset_event_id == _consumed.event_id)
-_is_active = DagRun.state.in_((DagRunState.QUEUED, DagRunState.RUNNING))
+_ACTIVE = (DagRunState.QUEUED, DagRunState.RUNNING)
+_is_active = DagRun.state.in_(_ACTIVE)
 
 _ORIGINS = (
     select(_consumed.dag_run_id, inbound_event)
     .select_from(_consumed_events)
     .where(_consumed.dag_run_id.in_(bindparam("run_ids")), _event.correlation_key.is_not(None))
 )
-_STARTED_FOR_KEY = (
+_of_key = _event.key_digest == bindparam("key_digest")
+_is_candidate = (DagRun.dag_id == bindparam("dag_id")) & _is_active
+# A burst outruns the database's statistics, and a join would then read every active run for each request.
+# So a key with few runs, as most have, gets a query that can only start from the key.
+_FEW_RUNS = 50
+_RUNS_OF_KEY = (
+    select(
+        _consumed.dag_run_id, select(_is_candidate).where(DagRun.id == _consumed.dag_run_id).scalar_subquery()
+    )
+    .select_from(_consumed_events)
+    .where(_of_key)
+    .limit(_FEW_RUNS + 1)
+)
+_ACTIVE_RUNS_OF_KEY = (
     select(DagRun.id)
     .select_from(_consumed_events.join(DagRun, DagRun.id == _consumed.dag_run_id))
-    .where(_event.key_digest == bindparam("key_digest"), DagRun.dag_id == bindparam("dag_id"), _is_active)
+    .where(_of_key, _is_candidate)
 )
 _dealt_with = exists().where(_effect.request_id == bindparam("request_id"), _effect.run_id == DagRun.run_id)
 _STILL_TO_REACH = (
     select(DagRun)
-    .where(DagRun.id.in_(bindparam("run_ids")), _is_active, ~_dealt_with)
+    .where(DagRun.id.in_(bindparam("run_ids")), ~_dealt_with)
     .options(joinedload(DagRun.dag_run_note))
     .order_by(DagRun.id)
     .execution_options(populate_existing=True)
@@ -79,7 +93,8 @@ def lock_reached_runs(request: Request, *, session: Session) -> list[tuple[DagRu
     # Wait for a run that another scheduler holds, and judge it as that one left it.
     query = with_row_locks(_STILL_TO_REACH, session, of=DagRun)
     locked = session.scalars(query, {"run_ids": list(candidates), "request_id": request.id})
-    runs = [run for run in locked if request.state is RequestState.PENDING or is_fresh(run)]
+    is_pending = request.state is RequestState.PENDING
+    runs = [run for run in locked if run.state in _ACTIVE and (is_pending or is_fresh(run))]
     origins = origins_of([run.id for run in runs], session=session)
     reached = ((run, reached_targets(request, facts_of(run, origins[run.id]))) for run in runs)
     return [(run, targets) for run, targets in reached if targets]
@@ -87,7 +102,10 @@ def lock_reached_runs(request: Request, *, session: Session) -> list[tuple[DagRu
 
 def _started_for_key(request: Request, session: Session) -> set[int]:
     about = {"key_digest": request.key.digest, "dag_id": request.dag_id}
-    return set(session.connection().scalars(_STARTED_FOR_KEY, about))
+    runs = session.connection().execute(_RUNS_OF_KEY, about).all()
+    if len(runs) > _FEW_RUNS:
+        return set(session.connection().scalars(_ACTIVE_RUNS_OF_KEY, about))
+    return {run_id for run_id, is_candidate in runs if is_candidate}
 
 
 def _triggered_with_key(request: Request, session: Session) -> set[int]:
