@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from airflow.models import Variable
-from sqlalchemy import func, insert, select, text
+from sqlalchemy import event, func, insert, select, text
 
 from airflow_webhooks.core.api import recorders
 from airflow_webhooks.core.deliveries.transactions import for_reading, in_transaction, one_connection
@@ -57,3 +57,15 @@ def test_a_kept_connection_that_has_died_costs_no_delivery(session):
         first = in_transaction(backend)
         session.execute(text(f"SELECT pg_terminate_backend({first}, 60000)"))
         assert in_transaction(backend) != first
+
+
+def test_a_connection_that_comes_with_a_transaction_begun_is_committed(session, database):
+    def ping(connection):  # As a deployment's own listener might.
+        connection.execute(select(1))
+
+    event.listen(database, "engine_connect", ping)
+    try:
+        in_transaction(lambda session: session.execute(insert(Variable.__table__).values(key="kept", val="")))
+    finally:
+        event.remove(database, "engine_connect", ping)
+    assert session.scalar(select(Variable.key)) == "kept"

@@ -82,7 +82,7 @@ def in_transaction(
     while True:
         tries_left -= 1
         try:
-            with _connect() as connection, settings.NonScopedSession(bind=connection) as session:  # type: ignore[misc]
+            with _connect() as connection, _session_on(connection) as session:
                 if not is_migrated(session=session):
                     raise NotRecordedError(NOT_MIGRATED)
                 with short_lock_waits(session) if takes_locks else contextlib.nullcontext():
@@ -93,6 +93,11 @@ def in_transaction(
             may_pass = isinstance(error, (OperationalError, *retry_on))
             if not may_pass or not tries_left or time.monotonic() > give_up_at:
                 raise NotRecordedError(_cause(error)) from None
+
+
+def _session_on(connection: Connection) -> Session:
+    # By default a session would not commit a transaction that one of the engine's listeners had begun.
+    return settings.NonScopedSession(bind=connection, join_transaction_mode="control_fully")  # type: ignore[misc]
 
 
 def _cause(error: SQLAlchemyError) -> str:
