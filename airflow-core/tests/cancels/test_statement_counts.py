@@ -37,7 +37,8 @@ def test_a_delivery_that_starts_a_dag(start, stage, statements):
     ]
 
 
-def test_a_delivery_that_cancels(start, stage, statements):
+def test_a_delivery_that_cancels(start, stage, statements, monkeypatch):
+    monkeypatch.setattr("airflow_webhooks.core.waits.cap._counted_at", {})
     start(preview())
     stage.send(pull_request("closed", 8))  # The first also counts for the cap on early deliveries.
     with statements() as sql:

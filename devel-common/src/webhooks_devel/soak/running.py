@@ -38,6 +38,8 @@ FULL = Form(5000, 240, (*_EACH_KIND, "webhooks-2", "scheduler-2", "webhooks-1", 
 _CONFIG: Config = {
     ("core", "parallelism"): 5,
     ("core", "killed_task_cleanup_time"): 5,
+    # A callback that comes while its file is being parsed waits for the next parse.
+    ("dag_processor", "min_file_process_interval"): 20,
     ("webhooks", "early_delivery_ttl"): 3600,
     ("workers", "min_heartbeat_interval"): 2,
     # Airflow is to notice dead schedulers and workers soon.
