@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -260,8 +261,18 @@ class LiveAirflow:
         self._wait_for_value(what, lambda: self.api.task_states(dag_id, run_id).get(task_id), states, timeout)
 
     def wait_for_mark(self, name: str, count: int = 1, timeout: float = TIMEOUT) -> list[Any]:
-        self.wait_until(f"{count} of the mark {name}", lambda: len(self.marks.read(name)) >= count, timeout)
+        self._wait_for_callback(
+            f"{count} of the mark {name}", lambda: len(self.marks.read(name)) >= count, timeout
+        )
         return self.marks.read(name)
+
+    def _wait_for_callback(self, what: str, predicate: Callable[[], T | None], timeout: float = TIMEOUT) -> T:
+        """A callback that comes while its file is being parsed waits for the next parse, so ask for one."""
+        with contextlib.suppress(TimeoutError):
+            return self.wait_until(what, predicate, timeout / 2)
+        for file in self.dags_folder.glob("*.py"):
+            file.touch()
+        return self.wait_until(what, predicate, timeout)
 
     def task_log(self, dag_id: str, run_id: str, task_id: str) -> str:
         """Return the JSON lines of every try, from disk: no log server runs here."""
@@ -280,7 +291,7 @@ class LiveAirflow:
             files = (self.home / "logs" / "dag_processor").rglob(f"{dag_file}.log")
             return "".join(file.read_text() for file in files)
 
-        return self.wait_until(f"{start!r} in the log of {dag_file}", lambda: _message(read(), start))
+        return self._wait_for_callback(f"{start!r} in the log of {dag_file}", lambda: _message(read(), start))
 
     def wait_for_run_of(self, dag_id: str, delivery_id: str) -> str:
         """Return the id of the run that a delivery starts, once it has left ``queued``."""
