@@ -24,11 +24,13 @@ demo: venv
 soak: venv
 	@$(VENV)/bin/python -m webhooks_devel.soak $(ARGS)
 
-# Without DB: everything on the best database installed, then the database tests again on SQLite.
+# Without DB: everything on the best database installed, and beside that the database tests on SQLite.
 test: venv
 ifeq ($(DB),)
-	$(VENV)/bin/pytest $(ARGS)
-	$(VENV)/bin/pytest --db sqlite --again $(ARGS)
+	@$(VENV)/bin/pytest --db sqlite --again $(ARGS) >$(VENV)/sqlite.log 2>&1 & again=$$!; \
+	trap 'kill $$again' INT TERM; \
+	$(VENV)/bin/pytest $(ARGS); first=$$?; \
+	wait $$again; second=$$?; cat $(VENV)/sqlite.log; exit $$((first || second))
 else
 	$(VENV)/bin/pytest --db $(DB) $(ARGS)
 endif
