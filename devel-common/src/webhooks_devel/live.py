@@ -272,7 +272,7 @@ class LiveAirflow:
             return self.wait_until(what, predicate, timeout / 2)
         for file in self.dags_folder.glob("*.py"):
             file.touch()
-        return self.wait_until(what, predicate, timeout)
+        return self.wait_until(what, predicate, timeout / 2)
 
     def task_log(self, dag_id: str, run_id: str, task_id: str) -> str:
         """Return the JSON lines of every try, from disk: no log server runs here."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.sqlalchemy import with_row_locks
-from airflow.utils.state import DagRunState
+from airflow.utils.state import DagRunState, State
 from sqlalchemy import Row, Text, bindparam, cast, exists, func, select
 from sqlalchemy.orm import joinedload
 
@@ -26,8 +26,7 @@ if TYPE_CHECKING:
 
 _consumed, _event, _effect = association_table.c, inbound_event.c, webhook_cancelled_run.c
 _consumed_events = association_table.join(inbound_event, _event.asset_event_id == _consumed.event_id)
-_ACTIVE = (DagRunState.QUEUED, DagRunState.RUNNING)
-_is_active = DagRun.state.in_(_ACTIVE)
+_is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
 
 _ORIGINS = (
     select(_consumed.dag_run_id, inbound_event)
@@ -94,7 +93,9 @@ def lock_reached_runs(request: Request, *, session: Session) -> list[tuple[DagRu
     query = with_row_locks(_STILL_TO_REACH, session, of=DagRun)
     locked = session.scalars(query, {"run_ids": list(candidates), "request_id": request.id})
     is_pending = request.state is RequestState.PENDING
-    runs = [run for run in locked if run.state in _ACTIVE and (is_pending or is_fresh(run))]
+    runs = [
+        run for run in locked if run.state in State.unfinished_dr_states and (is_pending or is_fresh(run))
+    ]
     origins = origins_of([run.id for run in runs], session=session)
     reached = ((run, reached_targets(request, facts_of(run, origins[run.id]))) for run in runs)
     return [(run, targets) for run, targets in reached if targets]
