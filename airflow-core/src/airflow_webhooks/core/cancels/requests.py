@@ -59,7 +59,7 @@ class Request:
             webhook=row.webhook,
             delivery_id=row.delivery_id,
             key=CorrelationKey(row.correlation_key, row.caseless_prefix),
-            place=Place(row.happened_at, row.received_at, row.inbound_delivery_id),
+            place=Place.from_row(row),
             targets=decode_targets(row.targets),
             state=RequestState(row.state),
             created_at=row.created_at,

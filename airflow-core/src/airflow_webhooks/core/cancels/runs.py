@@ -74,8 +74,7 @@ def is_fresh(run: DagRun | Row[Any]) -> bool:
 def origins_of(run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
     origins = defaultdict(list)
     for row in session.connection().execute(_ORIGINS, {"run_ids": list(run_ids)}):
-        place = Place(row.happened_at, row.received_at, row.inbound_delivery_id)
-        origins[row.dag_run_id].append(Origin(row.webhook, row.correlation_key, place))
+        origins[row.dag_run_id].append(Origin(row.webhook, row.correlation_key, Place.from_row(row)))
     return origins
 
 

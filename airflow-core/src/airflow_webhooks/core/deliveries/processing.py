@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import structlog
 from sqlalchemy.exc import IntegrityError
 
 from airflow_webhooks.core.audit import audit_row
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
 
 __all__ = ["NotRecordedError", "Receipt", "process_delivery"]
 
+log = structlog.get_logger(__name__)
+
 
 @dataclass(frozen=True)
 class Receipt:
@@ -61,15 +66,29 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
         return _process(delivery, earlier, after_commit, session)
 
     receipt = in_transaction(attempt, retry_on=(IntegrityError,))
-    for call in after_commit:
-        call()
     record_id = receipt.inbound_delivery_id
+    for call in after_commit:
+        with _already_recorded(receipt):
+            call()
     # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
-    if look_again(delivery, record_id):
-        return Receipt(record_id, Outcome.RESUMED_WAIT)
-    if receipt.outcome in UNUSED and record_id in enforce_cap(delivery.webhook, record_id):
-        return Receipt(record_id, Outcome.EXPIRED)
+    with _already_recorded(receipt):  # The scheduler's sweep pairs what this misses.
+        if look_again(delivery, record_id):
+            return Receipt(record_id, Outcome.RESUMED_WAIT)
+    with _already_recorded(receipt):
+        if receipt.outcome in UNUSED and record_id in enforce_cap(delivery.webhook, record_id):
+            return Receipt(record_id, Outcome.EXPIRED)
     return receipt
+
+
+@contextlib.contextmanager
+def _already_recorded(receipt: Receipt) -> Iterator[None]:
+    """Whatever fails after the commit, the sender has to hear that the delivery is safe."""
+    try:
+        yield
+    except Exception as error:
+        # Another error's text may quote the payload.
+        cause = str(error) if isinstance(error, NotRecordedError) else type(error).__name__
+        log.error("A step after a delivery's commit failed", record=receipt.inbound_delivery_id, cause=cause)
 
 
 def _process(

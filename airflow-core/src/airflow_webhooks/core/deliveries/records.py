@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, Select, insert, select, update
 
-from airflow_webhooks.core.deliveries.order import Place, happened_at
+from airflow_webhooks.core.deliveries.order import Place, find_place, revision_digests, sender_time
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.terms import terms_of
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.models.deliveries import inbound_delivery, inbound_key_lock
+from airflow_webhooks.core.models.inserts import insert_or_lock
 from airflow_webhooks.core.models.payloads import payload_parameter
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description
@@ -30,7 +31,10 @@ _INSERT = insert(inbound_delivery).values(
 )
 _row = inbound_delivery.c
 
-RECORD_COLUMNS = (_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions)
+RECORD_COLUMNS = (
+    *(_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions),
+    *(_row.happened_at, _row.tiebreak_at),
+)
 
 
 @dataclass(frozen=True)
@@ -42,20 +46,39 @@ class Record:
     retain_until: datetime
     outcome: Outcome
     actions: Actions
+    happened_at: datetime | None = None
+    tiebreak_at: datetime | None = None
 
     @classmethod
     def from_row(cls, row: Any) -> Record:
-        return cls(row.id, row.received_at, row.retain_until, Outcome(row.outcome), Actions(**row.actions))
+        did = Outcome(row.outcome), Actions(**row.actions)
+        return cls(row.id, row.received_at, row.retain_until, *did, row.happened_at, row.tiebreak_at)
 
     def place(self, about: Description) -> Place:
-        retention = self.retain_until - self.received_at
-        return Place(happened_at(about.occurred_at, self.received_at, retention), self.received_at, self.id)
+        happened_at = self.happened_at or sender_time(about, self.received_at) or self.received_at
+        return Place(happened_at, self.tiebreak_at or self.received_at, self.id, self.received_at)
+
+
+def new_record(delivery: Delivery, record_id: int, *, session: Session) -> Record:
+    """Return the record of a delivery that has done nothing yet, in its place in the order."""
+    received_at = delivery.received_at
+    retain_until = received_at + timedelta(seconds=get_settings().delivery_retention)
+    place = find_place(delivery.webhook, delivery.description, received_at, session=session)
+    return Record(record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), *place)
+
+
+def lock_key(key: CorrelationKey, *, session: Session) -> None:
+    """Make deliveries that have to see each other take turns."""
+    insert_or_lock(inbound_key_lock, {"stripe": int(key.digest[:4], 16)}, session=session)
 
 
 def insert_record(delivery: Delivery, plan: Plan, *, session: Session) -> Record:
     """Raises ``IntegrityError`` if a copy of the delivery has a record."""
     about, key = delivery.description, delivery.description.correlation_key
-    retain_until = delivery.received_at + timedelta(seconds=get_settings().delivery_retention)
+    if key and about.revisions:
+        lock_key(key, session=session)
+    record = new_record(delivery, 0, session=session)
+    before, after = revision_digests(about)
     values = {
         "webhook": delivery.webhook,
         "source_type": delivery.source_type,
@@ -68,11 +91,15 @@ def insert_record(delivery: Delivery, plan: Plan, *, session: Session) -> Record
         "terms": terms_of(about) if key else None,
         "copies": 1,
         "received_at": delivery.received_at,
-        "retain_until": retain_until,
+        "retain_until": record.retain_until,
+        "happened_at": record.happened_at,
+        "tiebreak_at": record.tiebreak_at,
+        "before_digest": before,
+        "after_digest": after,
         **_planned_values(delivery, plan),
     }
     (record_id,) = session.connection().execute(_INSERT, values).inserted_primary_key  # type: ignore[misc]
-    return Record(record_id, delivery.received_at, retain_until, plan.outcome, plan.actions)
+    return replace(record, id=record_id, outcome=plan.outcome, actions=plan.actions)
 
 
 def update_record(record: Record, delivery: Delivery, plan: Plan, *, session: Session) -> Record:

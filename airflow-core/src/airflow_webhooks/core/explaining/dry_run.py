@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import select
 
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
+from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.plans import Plan, plan_delivery
-from airflow_webhooks.core.deliveries.records import RECORD_COLUMNS, Record, is_copy_of
+from airflow_webhooks.core.deliveries.records import RECORD_COLUMNS, Record, is_copy_of, new_record
 from airflow_webhooks.core.explaining.case import MANY, Case, first_few
 from airflow_webhooks.core.explaining.conditions import explain_conditions
 from airflow_webhooks.core.explaining.findings import Finding
@@ -20,7 +19,6 @@ from airflow_webhooks.core.explaining.requests import explain_request
 from airflow_webhooks.core.explaining.starts import explain_starts
 from airflow_webhooks.core.explaining.waits import predicted_waits
 from airflow_webhooks.core.models.cancels import RequestState
-from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -45,10 +43,7 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
             "another body."
         )
         return Prediction(Outcome.DUPLICATE, [Finding("start", False, "duplicate", message)])
-    retain_until = delivery.received_at + timedelta(seconds=get_settings().delivery_retention)
-    record = earlier or Record(
-        _NEXT_ID, delivery.received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions()
-    )
+    record = earlier or new_record(delivery, _NEXT_ID, session=session)
     plan = plan_delivery(delivery, record.actions, session=session)
     case = Case(
         webhook=delivery.webhook,

@@ -51,6 +51,8 @@ dag_cancel_condition = Table(
     Column("events", JSON(none_as_null=True)),
     Column("match", JSON, nullable=False),
     Column("correlation_key_conf", exact_string(CONF_KEY_LENGTH)),
+    # The Dag has lost the task, and the condition holds only for instances that are left.
+    Column("task_gone_at", UtcDateTime),
     Index(None, "webhook"),
 )
 
@@ -76,6 +78,7 @@ webhook_cancel_request = Table(
     Column("key_digest", Digest, nullable=False),
     Column("happened_at", UtcDateTime, nullable=False),
     Column("received_at", UtcDateTime, nullable=False),
+    Column("tiebreak_at", UtcDateTime),
     Column("targets", JSON, nullable=False),
     Column("state", Word, nullable=False),
     Column("error", ExactText),
@@ -84,7 +87,7 @@ webhook_cancel_request = Table(
     Column("retain_until", UtcDateTime, nullable=False),
     UniqueConstraint("inbound_delivery_id", "dag_id"),
     Index(None, "state", "id"),
-    Index(None, "key_digest"),
+    Index("idx_webhook_cancel_request_order", "key_digest", "webhook", "happened_at"),
     Index(None, "dag_id", "received_at"),
     Index(None, "retain_until"),
     sqlite_autoincrement=True,
@@ -100,6 +103,7 @@ webhook_cancelled_run = Table(
     Column("run_queued_at", UtcDateTime),
     Column("effect", Word, nullable=False),
     Column("cancelled_at", UtcDateTime, nullable=False),
+    Column("lifted_at", UtcDateTime),  # When somebody's rerun of the cancelled work was noticed.
     Index(None, "dag_id", "run_id"),
     Index(None, "effect"),
 )
@@ -119,5 +123,5 @@ webhook_cancelled_task = Table(
     Column("stopping_until", UtcDateTime),
     Column("cancelled_at", UtcDateTime, nullable=False),
     Index(None, "request_id", "run_id"),
-    Index(None, "dag_id"),
+    Index(None, "dag_id", "stopping_until"),
 )

@@ -37,6 +37,12 @@ inbound_delivery = Table(
     Column("copies", Integer, nullable=False),
     Column("received_at", UtcDateTime, nullable=False),  # Of the first copy.
     Column("retain_until", UtcDateTime, nullable=False),
+    # Its place in the order, which records of the first format lack. See ``deliveries.order``.
+    Column("happened_at", UtcDateTime),
+    Column("tiebreak_at", UtcDateTime),
+    Column("before_digest", Digest),
+    Column("after_digest", Digest),
+    Index("idx_inbound_delivery_order", "key_digest", "webhook", "happened_at", "id"),
     UniqueConstraint("repeat_key", "webhook"),
     Index(None, "webhook", "outcome", "received_at", "id"),
     Index(None, "key_digest", "webhook", "outcome", "received_at", "id"),
@@ -57,8 +63,14 @@ inbound_event = Table(
     Column("key_digest", Digest),
     Column("happened_at", UtcDateTime, nullable=False),
     Column("received_at", UtcDateTime, nullable=False),
+    Column("tiebreak_at", UtcDateTime),
     Index(None, "inbound_delivery_id"),
-    Index(None, "key_digest"),
+    Index("idx_inbound_event_order", "key_digest", "webhook", "happened_at"),
+)
+
+# Rows to lock, each for all the keys whose digests start alike.
+inbound_key_lock = Table(
+    "inbound_key_lock", metadata, Column("stripe", Integer, primary_key=True, autoincrement=False)
 )
 
 # The events that a Dag has yet to get a run for.

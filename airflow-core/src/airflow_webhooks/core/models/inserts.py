@@ -85,11 +85,17 @@ def insert_missing(table: Table, rows: list[dict[str, Any]], *, session: Session
     session.connection().execute(_statement(table, session.get_bind().dialect.name), rows)
 
 
+def insert_or_lock(table: Table, row: dict[str, Any], *, session: Session) -> None:
+    """Hold a row until the transaction ends, whether or not it was there."""
+    session.connection().execute(_statement(table, session.get_bind().dialect.name, locks=True), row)
+
+
 @functools.cache
-def _statement(table: Table, dialect: str) -> Insert:
+def _statement(table: Table, dialect: str, *, locks: bool = False) -> Insert:
+    key = next(iter(table.primary_key))
     if dialect == "mysql":
-        key = next(iter(table.primary_key))
         return mysql.insert(table).on_duplicate_key_update({key.name: key})
-    if dialect == "postgresql":
-        return postgresql.insert(table).on_conflict_do_nothing()
-    return sqlite.insert(table).on_conflict_do_nothing()
+    statement = postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+    if locks:
+        return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_={key.name: key})
+    return statement.on_conflict_do_nothing()

@@ -29,6 +29,7 @@ def describe_repository_event(
     kinds: Iterable[tuple[str, ...]],
     subject: str | None,
     occurred_at: datetime | None,
+    revisions: tuple[str, str] | None = None,
 ) -> Description:
     """Describe an event whose ``subject``, such as ``#42``, follows the repository in its key."""
     repository, organization = held.get("repository"), held.get("organization")
@@ -43,7 +44,13 @@ def describe_repository_event(
         if repository and subject
         else None,
         occurred_at=occurred_at,
+        revisions=revisions,
     )
+
+
+def revisions_at(payload: object, before: str = "before", after: str = "after") -> tuple[str, str] | None:
+    old, new = text_at(payload, before), text_at(payload, after)
+    return (old, new) if old and new else None
 
 
 def marked(mark: str, name: str | None) -> str | None:

@@ -24,3 +24,5 @@ class Description:
     """The sender's id for the delivery."""
     correlation_key: CorrelationKey | None = None
     occurred_at: datetime | None = None
+    revisions: tuple[str, str] | None = None
+    """For a push, the commits before and after it. They order pushes that the time does not."""

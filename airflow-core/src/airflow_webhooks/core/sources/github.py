@@ -85,7 +85,8 @@ class GitHub(Source):
         label = text_at(payload, "label.name")
         held = attributes(**repository_facts(payload), **facts, action=action, label=label)
         kinds = [kind(event, action, label if action in ("labeled", "unlabeled") else detail(event, facts))]
-        return code_hosts.describe_repository_event(event, held, kinds, subject, _event_time(event, payload))
+        occurred_at, revisions = _event_time(event, payload), code_hosts.revisions_at(payload)
+        return code_hosts.describe_repository_event(event, held, kinds, subject, occurred_at, revisions)
 
 
 def repository_facts(payload: Payload) -> Facts:
