@@ -60,7 +60,7 @@ def use_the_release(site):
     for pull_request in [*parking, BY_HAND, SERIAL[0], ROCKET[0]]:
         site.wait_for_task(pull_request, "awaiting_input")
     registered = "SELECT id FROM inbound_wait WHERE dag_id = 'holding'"
-    airflow.wait_until("the running task's wait", lambda: site.select(registered))
+    site.wait_until("the running task's wait", lambda: site.select(registered))
 
     # A paused Dag's teardown does not start.
     airflow.api.pause("teardown")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -12,6 +14,9 @@ from webhooks_devel import github
 from webhooks_devel.environment import TEST_DAGS, Config
 from webhooks_devel.live import LiveAirflow
 from webhooks_devel.rest import Json
+from webhooks_devel.waiting import TIMEOUT
+
+T = TypeVar("T")
 
 TABLE_PREFIXES = ("inbound_", "webhook_", "dag_cancel_")
 
@@ -38,6 +43,7 @@ class Installation:
         self.release = release
         self.engine = sa.create_engine(database_url, poolclass=sa.NullPool)
         self.payloads: dict[str, Json] = {}
+        self._patience = 2 * TIMEOUT
         self._began = datetime.now(UTC) - timedelta(minutes=1)
         self.airflow = LiveAirflow(
             database_url,
@@ -99,6 +105,14 @@ class Installation:
                 runs.setdefault(row.run_id, []).append(row.extra["delivery_id"])
         return runs
 
+    def wait_until(self, description: str, predicate: Callable[[], T | None]) -> T:
+        """All waits share one allowance, or a broken upgrade would cost a timeout for each of its tests."""
+        began = time.monotonic()
+        try:
+            return self.airflow.wait_until(description, predicate, min(TIMEOUT, max(self._patience, 1)))
+        finally:
+            self._patience -= time.monotonic() - began
+
     def run_of(self, pull_request: str) -> tuple[str, str]:
         """Wait for the run that its label starts, or that is named like ``gate_1``. Return its two ids."""
         dag_id, number = pull_request.split("#")
@@ -109,7 +123,7 @@ class Installation:
                 "SELECT run_id FROM dag_run WHERE run_id = :run_id", run_id=f"{dag_id}_{number}"
             )
 
-        [run_id] = self.airflow.wait_until(f"the run of {pull_request}", find)
+        [run_id] = self.wait_until(f"the run of {pull_request}", find)
         return dag_id, run_id
 
     def states(self, pull_request: str) -> tuple[str, dict[str, str | None]]:
@@ -125,11 +139,11 @@ class Installation:
 
     def wait_for_task(self, pull_request: str, state: str) -> None:
         what = f"the task of {pull_request} to be {state}"
-        self.airflow.wait_until(what, lambda: self.states(pull_request)[1]["merged"] == state)
+        self.wait_until(what, lambda: self.states(pull_request)[1]["merged"] == state)
 
     def wait_for_end(self, pull_request: str) -> tuple[str, dict[str, str | None]]:
         what = f"the run of {pull_request} to end"
-        self.airflow.wait_until(what, lambda: self.states(pull_request)[0] in ("success", "failed"))
+        self.wait_until(what, lambda: self.states(pull_request)[0] in ("success", "failed"))
         return self.states(pull_request)
 
     def result(self, pull_request: str, task_id: str = "merged") -> Any:
