@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from airflow_webhooks.core.sources.payloads import MAX_DEPTH
+from airflow_webhooks.core.sources.payloads import KEPT_DEPTH
 from webhooks_devel import github
 
 LIVE_WEBHOOKS = {
@@ -45,7 +45,7 @@ def send(live, payload, *, chunked=False, headers=None, **signing):
 
 
 @pytest.fixture(scope="module")
-def sent(live, database_server):
+def sent(live):
     """Sends everything at once, so that the runs go side by side. Gives the most awkward value, mended."""
     fields = {"connection_id": "webhook_forms", "conn_type": "inbound_webhook"}
     secret = {"password": f"{github.SECRET}\n", "extra": json.dumps({"source_type": "github"})}
@@ -61,8 +61,7 @@ def sent(live, database_server):
             send(live, payload, delivery_id=name, **options)
 
     deep = 1
-    # MariaDB, which only stands in for MySQL, stores 31 levels.
-    for _ in range(20 if database_server.name == "mariadb" else MAX_DEPTH - 2):
+    for _ in range(KEPT_DEPTH - 2):
         deep = {"in": deep}
     awkward = {"\0\ud83d": [float("nan"), 1e30, 2**64 - 1], "reserved": RESERVED, "deep": deep}
     send(live, github.pull_request("edited") | {"awkward": awkward})

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from airflow_webhooks.core.sources import payloads
 from airflow_webhooks.core.sources.fields import time_at
-from airflow_webhooks.core.sources.payloads import MAX_DEPTH, parse_json
+from airflow_webhooks.core.sources.payloads import KEPT_DEPTH, MAX_DEPTH, parse_json
 from airflow_webhooks.core.sources.request import MalformedError, Request
 from webhooks_devel import github
 from webhooks_devel.senders import MOMENT
@@ -74,14 +74,17 @@ def test_an_ordinary_payload_takes_the_quick_path(monkeypatch):
     assert parse_json(json.dumps(payload).encode()) == payload
 
 
-@given(st.sampled_from([MAX_DEPTH, MAX_DEPTH + 1]), st.text('"\\[]{}', max_size=6))
+@given(
+    st.sampled_from([KEPT_DEPTH, KEPT_DEPTH + 1, MAX_DEPTH, MAX_DEPTH + 1]), st.text('"\\[]{}', max_size=6)
+)
 def test_depth_is_counted_exactly_whatever_strings_hold(depth, text):
-    value = text
+    value = kept = text
     for level in reversed(range(depth)):
-        value = [text, value] if level % 2 else {text: value}
+        value, kept = ([text, inner] if level % 2 else {text: inner} for inner in (value, kept))
+        kept = json.dumps(kept) if level == KEPT_DEPTH else kept
     document = json.dumps(value).encode()
-    if depth == MAX_DEPTH:
-        assert parse_json(document) == value
+    if depth <= MAX_DEPTH:
+        assert parse_json(document) == kept
     else:
         with pytest.raises(MalformedError, match=f"more than {MAX_DEPTH} levels"):
             parse_json(document)

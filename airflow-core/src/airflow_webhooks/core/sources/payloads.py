@@ -20,7 +20,8 @@ from airflow_webhooks.core.sources.request import MalformedError
 Payload = dict[str, Any]
 
 MAX_DEPTH = 40
-"""MySQL stores 100 levels, and Airflow's serializer spends two on each level of a resumed task's event."""
+KEPT_DEPTH = 28
+"""What is deeper becomes JSON text. MariaDB stores 31 levels, and an event or an XCom puts some around it."""
 MAX_FORM_FIELDS = 1000
 
 # Airflow's serializer refuses the first two, and reads a dict with "__var" and "__type" as an object.
@@ -60,7 +61,7 @@ def parse_form(body: bytes) -> Payload:
     values: dict[str, list[str]] = {}
     for name, value in fields:
         values.setdefault(name, []).append(value)
-    return _mend({name: held if held[1:] else held[0] for name, held in values.items()}, MAX_DEPTH)
+    return _mend({name: held if held[1:] else held[0] for name, held in values.items()}, 0)
 
 
 def _integer(text: str) -> int | str:
@@ -95,7 +96,7 @@ def _nests_too_deep(document: bytes) -> bool:
         document = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = document.translate(_BRACKETS_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
     outside_strings = b"".join(structure.split(b'"')[::2])
-    return MAX_DEPTH + 1 in accumulate(array("b", outside_strings))
+    return KEPT_DEPTH + 1 in accumulate(array("b", outside_strings))
 
 
 def _parse_and_mend(document: bytes) -> Any:
@@ -107,24 +108,29 @@ def _parse_and_mend(document: bytes) -> Any:
         raise MalformedError(f"The body is not valid JSON. {error}.") from None
     except UnicodeDecodeError as error:
         raise MalformedError(f"The body is not valid UTF-8, at byte {error.start}.") from None
-    return _mend(parsed, MAX_DEPTH)
+    return _mend(parsed, 0)
 
 
-def _mend(value: Any, levels_left: int) -> Any:
+def _mend(value: Any, levels_above: int) -> Any:
     if isinstance(value, str):
         return safe_text(value)
     if not isinstance(value, dict | list):
         return value
-    if not levels_left:
+    if levels_above == MAX_DEPTH:
         raise _too_deep()
+    mended = _mend_items(value, levels_above + 1)
+    return json.dumps(mended, ensure_ascii=False) if levels_above == KEPT_DEPTH else mended
+
+
+def _mend_items(value: Payload | list[Any], level: int) -> Payload | list[Any]:
     if isinstance(value, list):
-        return [_mend(item, levels_left - 1) for item in value]
+        return [_mend(item, level) for item in value]
     mended: Payload = {}
     for key, item in value.items():
         name = f"{key}_" if key in _RESERVED_KEYS else safe_text(key)
         while name != key and (name in value or name in mended):
             name += f"_{len(mended)}"
-        mended[name] = _mend(item, levels_left - 1)
+        mended[name] = _mend(item, level)
     return mended
 
 
