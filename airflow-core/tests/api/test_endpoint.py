@@ -88,6 +88,23 @@ async def test_every_source_is_recorded_once(serve, session):
     assert count(session) == len(BUILT_IN)
 
 
+async def test_an_ignored_delivery_is_told_why_and_does_nothing(client, sync_dags, session):
+    from airflow_webhooks.core.explaining.dry_run import explain_dry_run
+
+    with DAG("billing", schedule=WebhookTopic("stripe/payment_intent.succeeded")) as dag:
+        BaseOperator(task_id="bill")
+    sync_dags(dag)
+    payload = TYPICAL["stripe"].payload | {"account": "acct_1"}
+    answer = await post_as(client, "stripe", json.dumps(payload).encode())
+    assert (answer.status_code, answer.json()["outcome"]) == (200, "ignored")
+    assert "accept_test_events" in answer.json()["detail"]
+    assert (count(session), count(session, AssetEvent)) == (0, 0)
+    prediction = explain_dry_run(senders.read("stripe", payload), session=session)
+    assert (prediction.outcome, prediction.findings[0].message) == ("ignored", answer.json()["detail"])
+    await post_as(client, "stripe", json.dumps(payload | {"livemode": True}).encode())
+    assert count(session, AssetEvent) == 1
+
+
 @hypothesis.settings(max_examples=150, suppress_health_check=list(hypothesis.HealthCheck))
 @hypothesis.given(data=st.data())
 async def test_any_signed_json_is_recorded_or_refused_as_malformed(client, subscriber, data):

@@ -55,7 +55,9 @@ def test_a_push_says_whether_it_deleted_its_branch(deleted):
         assert not matches(delivery, deleted=not deleted)
 
 
-@pytest.mark.parametrize(("ref_type", "expected"), [("branch", "my-org/web:v1"), ("tag", None)])
+@pytest.mark.parametrize(
+    ("ref_type", "expected"), [("branch", "my-org/web:v1"), ("tag", "my-org/web/tags/v1")]
+)
 def test_deleting_a_tag_is_not_deleting_the_branch_of_that_name(ref_type, expected):
     payload = {"ref": "v1", "ref_type": ref_type, "pusher_type": "user", "repository": REPOSITORY}
     assert key(read("github", payload, "delete")) == expected
@@ -169,11 +171,131 @@ def test_only_an_action_that_updates_the_time_has_one(action, expected):
     assert delivery.description.occurred_at == expected
 
 
+RUN = {"id": 4, "head_sha": "abc", "pull_requests": []}
+DEPLOYED = {"deployment": {"id": 5, "sha": "abc"}, "workflow_run": RUN}
+TAG = {"ref": "v1", "ref_type": "tag"}
+
+
+def bitbucket_push(*changes, ref_type="branch"):
+    def side(name, sha):
+        return sha and {"type": ref_type, "name": name, "target": {"hash": sha}}
+
+    listed = [{"old": side(name, old), "new": side(name, new)} for name, old, new in changes]
+    return {"repository": REPOSITORY, "push": {"changes": listed}}
+
+
+def read_at(source, event, payload):
+    project = {"id": 1, "path_with_namespace": "my-org/web"}
+    return read(
+        source, payload | ({"project": project} if source == "gitlab" else {"repository": REPOSITORY}), event
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "event", "payload", "key_end"),
+    [
+        ("github", "merge_group", {"merge_group": {"head_sha": "abc"}}, "@abc"),
+        ("github", "deployment", DEPLOYED, "/deployments/5"),
+        (
+            "github",
+            "deployment_status",
+            DEPLOYED | {"deployment_status": {}, "check_run": RUN},
+            "/deployments/5",
+        ),
+        (
+            "github",
+            "deployment_protection_rule",
+            DEPLOYED | {"deployment_callback_url": ""},
+            "/deployments/5",
+        ),
+        ("github", "deployment_review", {"workflow_run": RUN, "since": ""}, "@abc"),
+        ("github", "workflow_job", {"workflow_job": RUN, "deployment": {"id": 5}}, "@abc"),
+        ("github", "release", {"release": {"id": 6, "tag_name": "v1"}}, "/releases/6"),
+        ("github", "discussion", {"discussion": {"number": 8}}, "#8"),
+        ("github", "discussion_comment", {"discussion": {"number": 8}, "comment": {}}, "#8"),
+        ("github", "commit_comment", {"comment": {"commit_id": "abc"}}, "@abc"),
+        ("github", "milestone", {"milestone": {"number": 2}}, "/milestones/2"),
+        ("github", "dependabot_alert", {"alert": {"number": 2}}, "/dependabot_alerts/2"),
+        ("github", "create", TAG | {"master_branch": "main"}, "/tags/v1"),
+        ("github", "create", {"ref": "v1", "ref_type": "branch", "master_branch": "main"}, ":v1"),
+        ("github", "push", {"ref": "refs/tags/v1", "after": "abc"}, "/tags/v1"),
+        ("gitea", "status", {"sha": "abc", "state": "failure"}, "@abc"),
+        ("gitea", "release", {"release": {"id": 6}}, "/releases/6"),
+        ("gitea", "delete", TAG | {"pusher_type": "user"}, "/tags/v1"),
+        ("gitlab", "release", {"id": 6, "tag": "v1"}, "/releases/6"),
+        ("gitlab", "deployment", {"deployment_id": 5}, "/deployments/5"),
+        ("gitlab", "milestone", {"object_attributes": {"iid": 2}}, "/milestones/2"),
+        ("gitlab", "emoji", {"merge_request": {"iid": 7}}, "!7"),
+        ("gitlab", "tag_push", {"ref": "refs/tags/v1"}, "/tags/v1"),
+        ("bitbucket", "repo:push", bitbucket_push(("v1", "abc", None), ref_type="tag"), "/tags/v1"),
+        ("bitbucket", "repo:commit_comment_created", {"commit": {"hash": "abc"}}, "@abc"),
+    ],
+)
+def test_what_can_end_something_has_a_key(source, event, payload, key_end):
+    delivery, webhook = read_at(source, event, payload), make_webhook(source)
+    assert key(delivery) == f"my-org/web{key_end}"
+    assert webhook.source.can_have_key(event)
+    assert delivery.description.attributes.keys() <= webhook.attribute_names
+
+
+@pytest.mark.parametrize(
+    ("event", "payload"),
+    [
+        ("discussion", {"discussion": {"number": 8}, "comment": {}}),
+        ("milestone", {"issue": {"number": 1}, "milestone": {"number": 2}}),
+    ],
+)
+def test_another_events_body_gets_no_key(event, payload):
+    assert key(read_at("github", event, payload)) is None
+
+
+def test_a_gitlab_release_has_its_action():
+    delivery = read_at("gitlab", "release", {"id": 6, "action": "delete", "tag": "v1"})
+    assert matches(delivery, action="delete", tag="v1")
+    assert {f"gitlab/*/release{end}" for end in ("", "/delete", "/deleted")} <= set(delivery.topics)
+
+
+def test_a_bitbucket_commit_answers_to_its_hash_in_both_lengths():
+    sha = "0123456789" * 4
+    for delivery in (
+        read("bitbucket", bitbucket_push(("main", "a" * 40, sha)), "repo:push"),
+        read_at("bitbucket", "repo:commit_status_updated", {"commit_status": {"commit": {"hash": sha}}}),
+    ):
+        assert matches(delivery, head_sha=sha)
+        assert matches(delivery, head_sha=sha[:12])
+        assert not matches(delivery, head_sha=sha[:12] + "f" * 28)
+
+
+PUSH = {"ref": "refs/heads/main", "before": "a1", "after": "b2"}
+
+
+@pytest.mark.parametrize(
+    ("source", "event", "payload", "expected"),
+    [
+        ("gitea", "push", PUSH, ("a1", "b2")),
+        (
+            "gitea",
+            "pull_request",
+            gitea_pull_request("synchronized") | {"before": "a1", "after": "b2"},
+            ("a1", "b2"),
+        ),
+        ("gitlab", "push", PUSH, ("a1", "b2")),
+        ("gitlab", "merge_request", gitlab_merge_request("update", oldrev="a1"), ("a1", "abc123")),
+        ("gitlab", "merge_request", gitlab_merge_request("update"), None),
+        ("bitbucket", "repo:push", bitbucket_push(("main", "a1", "b2")), ("a1", "b2")),
+        ("bitbucket", "repo:push", bitbucket_push(("main", None, "b2")), ("0", "b2")),
+        ("bitbucket", "repo:push", bitbucket_push(("main", "a1", "b2"), ("next", "c3", "d4")), None),
+    ],
+)
+def test_a_push_names_the_commits_before_and_after(source, event, payload, expected):
+    assert read_at(source, event, payload).description.revisions == expected
+
+
 HELLO = "Codertocat/Hello-World"
 # The event and key of each published sample, by its file or else its folder.
 SAMPLES = {
     "github/ping": ("ping", None),
-    "github/release": ("release", None),
+    "github/release": ("release", f"{HELLO}/releases/17372790"),
     "github/repository_dispatch": ("repository_dispatch", None),
     "github/pull_request": ("pull_request", f"{HELLO}#2"),
     "github/pull_request_review": ("pull_request_review", f"{HELLO}#2"),
@@ -183,8 +305,8 @@ SAMPLES = {
     "github/issues/demilestoned.payload.json": ("issues", f"{HELLO}#2"),
     "github/issues/transferred.payload.json": ("issues", "octo-org/octo-repo#1"),
     "github/push": ("push", f"{HELLO}:master"),
-    "github/push/payload.json": ("push", None),
-    "github/push/1.payload.json": ("push", None),
+    "github/push/payload.json": ("push", f"{HELLO}/tags/simple-tag"),
+    "github/push/1.payload.json": ("push", f"{HELLO}/tags/simple-tag"),
     "github/check_run": ("check_run", f"{HELLO}#2"),
     "github/check_run/requested_action.payload.json": ("check_run", "electron/electron#26764"),
     "github/check_run/rerequested.payload.json": (
@@ -194,12 +316,15 @@ SAMPLES = {
     "github/workflow_run": ("workflow_run", "octo-org/octo-repo@3484a3fb816e0859fd6e1cea078d76385ff50625"),
     "gitlab/merge-request-event.json": ("merge_request", "gitlabhq/gitlab-test!1"),
     "gitlab/comment-merge-request-event.json": ("note", "gitlab-org/gitlab-test!1"),
-    "gitlab/comment-commit-event.json": ("note", None),
+    "gitlab/comment-commit-event.json": (
+        "note",
+        "gitlabhq/gitlab-test@cfe32cf61b73a0d5e9f13e774abde7ff789b1660",
+    ),
     "gitlab/pipeline-event.json": ("pipeline", "gitlab-org/gitlab-test!1"),
     "gitlab/job-event.json": ("build", "gitlab-org/gitlab-test@2293ada6b400935a1378653304eaf6221e0fdb8f"),
     "gitlab/issue-event.json": ("issue", "gitlabhq/gitlab-test#23"),
     "gitlab/push-event.json": ("push", "mike/diaspora:master"),
-    "gitlab/tag-event.json": ("tag_push", None),
+    "gitlab/tag-event.json": ("tag_push", "jsmith/example/tags/v1.0.0"),
     "bitbucket/pull-request-created.json": ("pullrequest:created", "team_name/repo_name#1"),
     "bitbucket/pull-request-updated.json": ("pullrequest:updated", "team_name/repo_name#1"),
     "bitbucket/pull-request-merged.json": ("pullrequest:fulfilled", "team_name/repo_name#1"),
@@ -223,6 +348,7 @@ def test_every_published_sample_is_taken_with_its_key(source, shared_payloads):
         event, _ = expected[name] = SAMPLES.get(name) or SAMPLES[name.rpartition("/")[0]]
         delivery = read(webhook, file.read_bytes(), None if source == "gitlab" else event)
         found[name] = (delivery.description.event, key(delivery))
+        assert webhook.source.can_have_key(event) == bool(key(delivery))
         assert delivery.description.attributes.keys() <= webhook.attribute_names
     assert found
     assert found == expected

@@ -131,6 +131,34 @@ def test_a_slack_command_is_a_flat_form():
     delivery = read("slack", body, headers=FORM)
     assert (delivery.payload["text"], delivery.payload["token"]) == ("web now\ufffd", "***")
     assert "slack/C1/slash_command/deploy" in delivery.topics
+    assert delivery.description.kinds == (("slash_command", "deploy"), ("slash_command", "/deploy"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"data": {"object": {"id": "cus_1", "object": "customer"}}},
+        {"data": {"object": {"id": "in_1", "object": "invoice", "customer": "cus_1"}}},
+        {"related_object": {"id": "cus_1", "type": "customer"}},
+    ],
+)
+def test_stripe_names_the_customer_on_its_own_events_too(fields):
+    assert read("stripe", fields, "some.event").description.attributes["customer"] == "cus_1"
+
+
+@pytest.mark.parametrize(
+    ("fields", "extra", "is_ignored"),
+    [
+        ({"livemode": False, "account": "acct_1"}, {}, True),
+        ({"livemode": False, "context": "acct_1"}, {"accept_test_events": "false"}, True),
+        ({"livemode": False, "account": "acct_1"}, {"accept_test_events": "true"}, False),
+        ({"livemode": True, "account": "acct_1"}, {}, False),
+        ({"livemode": False}, {}, False),
+    ],
+)
+def test_stripe_ignores_only_a_connected_accounts_test_events(fields, extra, is_ignored):
+    about = read(make_webhook("stripe", **extra), fields, "invoice.paid").description
+    assert bool(about.ignored_because) == is_ignored
 
 
 def test_a_thin_stripe_event_is_about_its_related_object():

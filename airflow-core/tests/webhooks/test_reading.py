@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from airflow_webhooks.core.sources import slack
 from airflow_webhooks.core.sources.registry import BUILT_IN
 from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
 from airflow_webhooks.core.webhooks.reading import MAX_VALUES, read_delivery
@@ -30,6 +31,24 @@ def test_gitea_cannot_be_replayed_in_its_other_encoding():
     body = json.dumps(CLOSED).encode()
     form = urlencode({"payload": body}).encode()
     assert repeat_key("gitea", body, "pull_request") == repeat_key("gitea", form, "pull_request")
+
+
+def test_a_gitea_redelivery_is_a_repeat_under_its_new_id():
+    push = {"ref": "refs/heads/main", "before": "a1", "after": "b2"}
+    first = repeat_key("gitea", push, "push", delivery_id="a")
+    assert repeat_key("gitea", push, "push", delivery_id="b") == first
+    assert repeat_key("gitea", push | {"after": "c3"}, "push", delivery_id="a") != first
+
+
+def test_a_slack_command_with_the_same_signature_is_a_repeat(monkeypatch):
+    now, form = int(slack.timestamp_now()), {"Content-Type": "application/x-www-form-urlencoded"}
+
+    def sent(second, text):
+        monkeypatch.setattr(slack, "timestamp_now", lambda: str(now + second))
+        return repeat_key("slack", b"command=%2Fdeploy&text=" + text, headers=form)
+
+    assert sent(0, b"web") == sent(0, b"web")
+    assert len({None, sent(0, b"web"), sent(1, b"web"), sent(0, b"api")}) == 4
 
 
 def test_an_untimed_delivery_is_a_repeat_by_its_id_and_body():

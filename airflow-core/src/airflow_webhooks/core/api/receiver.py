@@ -16,6 +16,7 @@ from airflow_webhooks.core.api.bodies import SMALL_BODY_BYTES, Bodies
 from airflow_webhooks.core.api.rate_limit import RateLimit
 from airflow_webhooks.core.api.recorders import Recorders
 from airflow_webhooks.core.api.refusals import Refusal, unavailable
+from airflow_webhooks.core.deliveries.outcomes import IGNORED
 from airflow_webhooks.core.deliveries.processing import NotRecordedError, process_delivery
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Handshake
@@ -97,6 +98,10 @@ def _record(webhook: Webhook, request: Request, received_at: datetime) -> Answer
     delivery = read_delivery(webhook, request, received_at)
     if isinstance(delivery, Handshake):
         return Answer(200, delivery.answer)
+    if reason := delivery.description.ignored_because:
+        metrics.count_delivery(webhook.name, IGNORED)
+        content = {"delivery_id": delivery.description.delivery_id, "outcome": IGNORED, "detail": reason}
+        return Answer(200, content)
     outcome = str(process_delivery(delivery).outcome)
     metrics.count_delivery(webhook.name, outcome)
     metrics.time_delivery(webhook.name, timezone.utcnow() - received_at)

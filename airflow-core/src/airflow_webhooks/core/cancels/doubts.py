@@ -35,7 +35,7 @@ def never_matching(conditions: Iterable[SerializedWebhookMatch], webhook_named: 
         if condition.webhook not in get_settings().names:
             found.add(not_served(condition.webhook))
         elif webhook := webhook_named(condition.webhook):
-            found.update(never_given(condition.pattern, webhook))
+            found.update(never_given(condition.pattern, webhook), _never_keyed(condition.pattern, webhook))
     return sorted(f"cancel_on can never match: {cause}" for cause in found)
 
 
@@ -51,9 +51,24 @@ def never_given(pattern: Pattern, webhook: Webhook) -> Iterator[str]:
         if name not in known:
             hint = nearest(name, known, otherwise=f" They have {', '.join(sorted(known))}.")
             yield f"{lack} attribute {name!r}.{hint}"
-    for event in (*(pattern.events or ()), *dict(pattern.match).get("event", ())):
+    for event in _events_of(pattern):
         if (spelled := webhook.source.spell_event(event)) != event:
             yield f"{lack} event {event!r}. Did you mean {spelled!r}?"
+
+
+def _events_of(pattern: Pattern) -> tuple[str, ...]:
+    return (*(pattern.events or ()), *dict(pattern.match).get("event", ()))
+
+
+def _never_keyed(pattern: Pattern, webhook: Webhook) -> Iterator[str]:
+    """A cancel reaches the runs about its delivery's key. A wait needs none, so this is not for waits."""
+    source, lack = webhook.source, "no correlation key, so no run is about them."
+    if not source.can_have_key(None):
+        yield f"deliveries to {webhook.name!r} have {lack} Set correlation_key_field in its connection."
+        return
+    for event in _events_of(pattern):
+        if source.spell_event(event) == event and not source.can_have_key(event):
+            yield f"{event!r} events to {webhook.name!r} have {lack} Name an event that has one."
 
 
 def nearest(name: str, valid: Collection[str], *, otherwise: str) -> str:

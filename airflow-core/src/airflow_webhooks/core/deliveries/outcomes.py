@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 
 class Outcome(enum.StrEnum):
@@ -26,6 +26,9 @@ class Outcome(enum.StrEnum):
     def stores_payload(self) -> bool:
         return self.is_final or self in (Outcome.CANCEL_REQUESTED, Outcome.EARLY)
 
+
+IGNORED: Final = "ignored"
+"""The answer to a delivery that its source turns away. That has no record, and so no ``Outcome``."""
 
 Entries = list[dict[str, Any]]
 
@@ -51,10 +54,13 @@ class Actions:
         return dict(vars(self))
 
     @property
+    def dags_started(self) -> set[str]:
+        return {dag_id for entry in self.asset_events + self.asset_routes for dag_id in entry["dag_ids"]}
+
+    @property
     def dags_served(self) -> set[str]:
         """The Dags in which the delivery started a run or went to a wait."""
-        started = {dag_id for entry in self.asset_events + self.asset_routes for dag_id in entry["dag_ids"]}
-        return started | {entry["dag_id"] for entry in self.waits}
+        return self.dags_started | {entry["dag_id"] for entry in self.waits}
 
     def outcome(self, *, has_key: bool) -> Outcome:
         if self.waits:

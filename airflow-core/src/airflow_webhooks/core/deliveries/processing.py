@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import structlog
@@ -20,8 +20,10 @@ from airflow_webhooks.core.deliveries.records import (
     count_copy,
     insert_record,
     is_copy_of,
+    lock_key,
     update_record,
 )
+from airflow_webhooks.core.deliveries.subjects import Recalled, recall
 from airflow_webhooks.core.deliveries.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.models.inserts import Rows, insert_together
@@ -29,6 +31,7 @@ from airflow_webhooks.core.shapes import look_up
 from airflow_webhooks.core.waits.cap import UNUSED, enforce_cap
 from airflow_webhooks.core.waits.claims import find_claims, lock_claims, settle_claims
 from airflow_webhooks.core.waits.early import look_again
+from airflow_webhooks.shared.keys import CorrelationKey
 
 if TYPE_CHECKING:
     from sqlalchemy import ColumnElement
@@ -56,23 +59,26 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
     after_commit: AfterCommit = []
     is_first_try = True
 
-    def attempt(session: Session) -> Receipt:
+    def attempt(session: Session) -> tuple[Delivery, Receipt]:
         nonlocal is_first_try
         after_commit.clear()
-        if repeats is not None:
-            return _process(delivery, inbound_delivery.c.id == repeats, after_commit, session)
         # Nearly every delivery is new, so look for a record only once inserting one has failed.
         earlier, is_first_try = None if is_first_try else is_copy_of(delivery), False
-        return _process(delivery, earlier, after_commit, session)
+        if repeats is not None:
+            earlier = inbound_delivery.c.id == repeats
+        if subject := delivery.description.subject:
+            lock_key(CorrelationKey(subject.id), session=session)
+        recalled = recall(delivery, earlier, session=session)
+        return recalled.delivery, _process(recalled, earlier, after_commit, session)
 
-    receipt = in_transaction(attempt, retry_on=(IntegrityError,))
+    as_recorded, receipt = in_transaction(attempt, retry_on=(IntegrityError,))
     record_id = receipt.inbound_delivery_id
     for call in after_commit:
         with _already_recorded(receipt):
             call()
     # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
     with _already_recorded(receipt):  # The scheduler's sweep pairs what this misses.
-        if look_again(delivery, record_id):
+        if look_again(as_recorded, record_id):
             return Receipt(record_id, Outcome.RESUMED_WAIT)
     with _already_recorded(receipt):
         if receipt.outcome in UNUSED and record_id in enforce_cap(delivery.webhook, record_id):
@@ -92,8 +98,9 @@ def _already_recorded(receipt: Receipt) -> Iterator[None]:
 
 
 def _process(
-    delivery: Delivery, is_earlier: ColumnElement[bool] | None, after_commit: AfterCommit, session: Session
+    recalled: Recalled, is_earlier: ColumnElement[bool] | None, after_commit: AfterCommit, session: Session
 ) -> Receipt:
+    delivery = recalled.delivery
     lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
     claims = lock_claims(delivery, find_claims(delivery, lookup.wait_keys, session=session), session=session)
     earlier = None if is_earlier is None else count_copy(is_earlier, session=session)
@@ -109,8 +116,16 @@ def _process(
     rows = record_events(delivery, record, after_commit, session=session)
     insert_together(rows + _audit_rows(delivery, record, plan), session=session)
     settle_claims(plan.claims, record.id, session=session)
-    insert_requests(delivery, record, plan.new_cancels, session=session)
+    _request_cancels(recalled, record, plan, session)
     return Receipt(record.id, record.outcome)
+
+
+def _request_cancels(recalled: Recalled, record: Record, plan: Plan, session: Session) -> None:
+    delivery = recalled.delivery
+    for key in dict.fromkeys(map(recalled.cancel_key, plan.new_cancels)):
+        cancels = {dag_id: t for dag_id, t in plan.new_cancels.items() if recalled.cancel_key(dag_id) == key}
+        about = replace(delivery.description, correlation_key=key)
+        insert_requests(replace(delivery, description=about), record, cancels, session=session)
 
 
 def _audit_rows(delivery: Delivery, record: Record, plan: Plan) -> Rows:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,8 @@ from airflow_webhooks.core.models.deliveries import inbound_delivery, inbound_ke
 from airflow_webhooks.core.models.inserts import insert_or_lock
 from airflow_webhooks.core.models.payloads import payload_parameter
 from airflow_webhooks.core.settings import get_settings
-from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.description import Description, Subject
+from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ def insert_record(delivery: Delivery, plan: Plan, *, session: Session) -> Record
         "tiebreak_at": record.tiebreak_at,
         "before_digest": before,
         "after_digest": after,
+        "subject_digest": _subject_digest(delivery),
         **_planned_values(delivery, plan),
     }
     (record_id,) = session.connection().execute(_INSERT, values).inserted_primary_key  # type: ignore[misc]
@@ -145,6 +147,20 @@ def read_records(*where: ColumnElement[bool], session: Session) -> Iterator[tupl
     return ((Record.from_row(row), description_of(row)) for row in session.execute(_described(*where)).all())
 
 
+def _subject_digest(delivery: Delivery) -> str | None:
+    subject = delivery.description.subject
+    return digest(delivery.webhook, subject.id) if subject else None
+
+
+def read_records_of_subject(
+    delivery: Delivery, limit: int, *, session: Session
+) -> list[tuple[Record, Description]]:
+    """Read the last records that have a delivery's subject, in the order in which they were written."""
+    query = _described(_row.subject_digest == _subject_digest(delivery)).order_by(None)
+    rows = session.connection().execute(query.order_by(_row.id.desc()).limit(limit)).all()
+    return [(Record.from_row(row), description_of(row)) for row in reversed(rows)]
+
+
 def lock_record(record_id: int, *, session: Session) -> tuple[Record, Description] | None:
     row = session.execute(_described(_row.id == record_id).with_for_update()).first()
     return (Record.from_row(row), description_of(row)) if row else None
@@ -160,6 +176,7 @@ def _encode(about: Description) -> dict[str, Any]:
         "kinds": about.kinds,
         "caseless_prefix": about.correlation_key.caseless_prefix if about.correlation_key else 0,
         "occurred_at": about.occurred_at and about.occurred_at.isoformat(),
+        "subject": about.subject and asdict(about.subject),
     }
 
 
@@ -177,4 +194,5 @@ def description_of(row: Row[Any]) -> Description:
         delivery_id=row.delivery_id,
         correlation_key=CorrelationKey(row.correlation_key, rest["caseless_prefix"]) if has_key else None,
         occurred_at=rest["occurred_at"] and datetime.fromisoformat(rest["occurred_at"]),
+        subject=Subject(**rest["subject"]) if rest.get("subject") else None,
     )

@@ -42,6 +42,8 @@ inbound_delivery = Table(
     Column("tiebreak_at", UtcDateTime),
     Column("before_digest", Digest),
     Column("after_digest", Digest),
+    Column("subject_digest", Digest),  # See ``deliveries.subjects``.
+    Index(None, "subject_digest", "id"),
     Index("idx_inbound_delivery_order", "key_digest", "webhook", "happened_at", "id"),
     UniqueConstraint("repeat_key", "webhook"),
     Index(None, "webhook", "outcome", "received_at", "id"),

@@ -122,6 +122,18 @@ class Source(ABC):
     def signs_delivery_id(self, request: Request) -> bool:
         return isinstance(self.delivery_id_at, Field)
 
+    def repeat_marks(self, request: Request) -> tuple[str, ...] | None:
+        """
+        Return what copies of a delivery share besides its body, where it has no signed id and no event time.
+
+        With None, that is its id.
+        """
+        return None
+
+    def can_have_key(self, event: str | None) -> bool:
+        """Tell whether a delivery of this event, or with None of any, can have a correlation key."""
+        return True
+
     def summarize(self, payload: Payload) -> Payload:
         if self.summary_fields:
             return pick(payload, self.summary_fields)

@@ -10,6 +10,8 @@ from airflow_webhooks.core.sources.fields import attributes, kind, list_at, text
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
 
+_SHORT_HASH_LENGTH = 12
+_KEYED = ("pullrequest:", "issue:", "repo:push", "repo:commit_status", "repo:commit_comment")
 _SHAPES = {
     "pullrequest:comment": ("pullrequest", "comment"),
     "pullrequest": ("pullrequest",),
@@ -52,11 +54,14 @@ class Bitbucket(Source):
         *("pullrequest.source.commit.hash", "commit_status.name", "commit_status.state"),
     )
 
+    def can_have_key(self, event: str | None) -> bool:
+        return event is None or event.startswith(_KEYED)
+
     def describe(self, event: str, payload: Payload) -> Description:
         _refuse_contradiction(event, payload)
         thing, _, action = event.partition(":")
         actions = code_hosts.with_github_name(action, _GITHUB_ACTIONS if thing == "pullrequest" else {})
-        subject, facts = _subject_and_facts(event, payload)
+        key_end, facts = _key_end_and_facts(event, payload)
         repository = text_at(payload, "repository.full_name")
         held = attributes(
             **facts,
@@ -71,7 +76,8 @@ class Bitbucket(Source):
         names = [*(kind(thing, name) for name in actions), (event,)]
         kinds = [kind(*name, branch) for branch in branches or [""] for name in names]
         occurred_at = time_at(payload, _TIMES[event]) if event in _TIMES else None
-        return code_hosts.describe_repository_event(event, held, kinds, subject, occurred_at)
+        revisions = _revisions(list_at(payload, "push.changes")) if event == "repo:push" and key_end else None
+        return code_hosts.describe_repository_event(event, held, kinds, key_end, occurred_at, revisions)
 
 
 def _refuse_contradiction(event: str, payload: Payload) -> None:
@@ -84,14 +90,14 @@ def _refuse_contradiction(event: str, payload: Payload) -> None:
         raise code_hosts.contradiction(event, f"a pull request that is {state}")
 
 
-def _subject_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
+def _key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
     if event.startswith("pullrequest:"):
         number = text_at(payload, "pullrequest.id")
         return marked("#", number), {
             "number": number,
             "branch": text_at(payload, "pullrequest.source.branch.name"),
             "base_branch": text_at(payload, "pullrequest.destination.branch.name"),
-            "head_sha": text_at(payload, "pullrequest.source.commit.hash"),
+            "head_sha": _in_both_lengths(text_at(payload, "pullrequest.source.commit.hash")),
             "merged": event == "pullrequest:fulfilled" or text_at(payload, "pullrequest.state") == "MERGED",
         }
     if event.startswith("issue:"):
@@ -101,17 +107,42 @@ def _subject_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]
     if event.startswith("repo:commit_status"):
         sha = text_at(payload, "commit_status.commit.hash")
         state, branch = text_at(payload, "commit_status.state"), text_at(payload, "commit_status.refname")
-        return marked("@", sha), {"head_sha": sha, "conclusion": state, "branch": branch}
+        return marked("@", sha), {"head_sha": _in_both_lengths(sha), "conclusion": state, "branch": branch}
+    if event.startswith("repo:commit_comment"):
+        sha = text_at(payload, "commit.hash")
+        return marked("@", sha), {"head_sha": _in_both_lengths(sha)}
     return _push(list_at(payload, "push.changes")) if event == "repo:push" else (None, {})
 
 
 def _push(changes: list[object]) -> tuple[str | None, Facts]:
-    changes = [change for change in changes if "branch" in (text_at(change, "new.type", "old.type") or "")]
-    branches = [name for change in changes if (name := text_at(change, "new.name", "old.name"))]
+    changes, is_of_branches = _counted(changes)
+    names = [name for change in changes if (name := text_at(change, "new.name", "old.name"))]
+    only = names[0] if len(names) == 1 else None
     deleted = {text_at(change, "new.name") is None for change in changes}
-    return marked(":", branches[0]) if len(branches) == 1 else None, {
-        "branch": branches,
-        "head_sha": texts_at(changes, "*.new.target.hash"),
+    return marked(":" if is_of_branches else "/tags/", only), {
+        "branch" if is_of_branches else "tag": names,
+        "head_sha": _in_both_lengths(*texts_at(changes, "*.new.target.hash")),
         # Left out of a mixed push, or a match would take one branch's deletion for another's.
         "deleted": deleted.pop() if len(deleted) == 1 else None,
     }
+
+
+def _revisions(changes: list[object]) -> tuple[str, str] | None:
+    """A ref that is created or deleted has no commit on one side, which other hosts spell with zeros."""
+    change = next(change for change in _counted(changes)[0] if text_at(change, "new.name", "old.name"))
+    old, new = (text_at(change, f"{side}.target.hash") for side in ("old", "new"))
+    return (old or "0", new or "0") if old or new else None
+
+
+def _counted(changes: list[object]) -> tuple[list[object], bool]:
+    """Return a push's changes of branches, or else those of tags, and whether they are of branches."""
+    branches, tags = (
+        [change for change in changes if word in (text_at(change, "new.type", "old.type") or "")]
+        for word in ("branch", "tag")
+    )
+    return branches or tags, bool(branches)
+
+
+def _in_both_lengths(*hashes: str | None) -> list[str]:
+    """Pull requests name a commit by the start of its hash, so that is a second value of the whole one."""
+    return [spelled for sha in hashes if sha for spelled in (sha, sha[:_SHORT_HASH_LENGTH])]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 
-from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.core.sources.fields import text_at
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import MalformedError
@@ -18,7 +18,7 @@ Facts = dict[str, str | bool | list[str] | None]
 
 COMMON_ATTRIBUTES = frozenset(
     {"action", "repository", "repository_id", "organization", "number", "sender"}
-    | {"branch", "base_branch", "head_sha", "merged", "deleted", "conclusion"}
+    | {"branch", "base_branch", "head_sha", "merged", "deleted", "conclusion", "tag"}
 )
 _CASELESS = frozenset({"repository", "organization"})
 
@@ -27,11 +27,12 @@ def describe_repository_event(
     event: str,
     held: Attributes,
     kinds: Iterable[tuple[str, ...]],
-    subject: str | None,
+    key_end: str | None,
     occurred_at: datetime | None,
     revisions: tuple[str, str] | None = None,
+    subject: Subject | None = None,
 ) -> Description:
-    """Describe an event whose ``subject``, such as ``#42``, follows the repository in its key."""
+    """Describe an event whose ``key_end``, such as ``#42``, follows the repository in its key."""
     repository, organization = held.get("repository"), held.get("organization")
     return Description(
         event=event,
@@ -40,12 +41,20 @@ def describe_repository_event(
         path=str(repository) if repository else f"{organization}/*" if organization else None,
         caseless_path=True,
         kinds=tuple(kinds),
-        correlation_key=CorrelationKey(f"{repository}{subject}", len(repository))
-        if repository and subject
+        correlation_key=CorrelationKey(f"{repository}{key_end}", len(repository))
+        if repository and key_end
         else None,
         occurred_at=occurred_at,
         revisions=revisions,
+        subject=subject,
     )
+
+
+def check_subject(event: str, check_id: str | None, held: Attributes) -> Subject | None:
+    """A check names the pull requests that are open as each delivery is sent, so its key needs steadying."""
+    if not check_id:
+        return None
+    return Subject(f"{event} {held.get('repository_id')} {check_id}", key_is_fallback="number" not in held)
 
 
 def revisions_at(payload: object, before: str = "before", after: str = "after") -> tuple[str, str] | None:
@@ -57,17 +66,23 @@ def marked(mark: str, name: str | None) -> str | None:
     return f"{mark}{name}" if name else None
 
 
+def ref_key_end(branch: str | None, tag: str | None) -> str | None:
+    return marked(":", branch) or marked("/tags/", tag)
+
+
 def ref_name(payload: Payload, folder: str) -> str | None:
     """Return the name of the pushed ref if it is in this folder, ``heads`` or ``tags``."""
     before, _, name = (text_at(payload, "ref") or "").partition(f"refs/{folder}/")
     return name if name and not before else None
 
 
-def pushed_commit(payload: Payload) -> tuple[str | None, bool]:
-    """Return the commit that a push moved its ref to, and whether it deleted the ref instead."""
+def pushed_ref(payload: Payload) -> tuple[str | None, Facts]:
+    """Return the end of a push's key, and its attributes."""
+    branch, tag = ref_name(payload, "heads"), ref_name(payload, "tags")
     after = text_at(payload, "after")
     deleted = payload.get("deleted") is True or (after is not None and not after.strip("0"))
-    return None if deleted else after, deleted
+    sha = None if deleted else after
+    return ref_key_end(branch, tag), {"branch": branch, "tag": tag, "head_sha": sha, "deleted": deleted}
 
 
 def body_shape(payload: Payload, shapes: Mapping[str, Collection[str]]) -> str | None:

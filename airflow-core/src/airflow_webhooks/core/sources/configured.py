@@ -78,6 +78,9 @@ class ConfiguredSource(Source):
             occurred_at=time_at(payload, time_field) if time_field else None,
         )
 
+    def can_have_key(self, event: str | None) -> bool:
+        return bool(self.options.correlation_key_field)
+
     def summarize(self, payload: Payload) -> Payload:
         named = [value for name, value in self.options if value and name.endswith("_field")]
         return super().summarize(payload) | pick(payload, [*named, *self.options.attribute_paths.values()])

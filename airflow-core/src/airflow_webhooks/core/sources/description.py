@@ -10,6 +10,18 @@ from airflow_webhooks.shared.matching import Attributes
 
 
 @dataclass(frozen=True)
+class Subject:
+    """A thing whose deliveries are read in the light of its earlier ones. See ``deliveries.subjects``."""
+
+    id: str
+    """What all of them share, such as the id of a check."""
+    key_is_fallback: bool = False
+    """The payload names no pull request, so the key of an earlier delivery is the better one."""
+    lists_labels: bool = False
+    """``label``, and the kinds that end in one, have all that there are now and not just those added."""
+
+
+@dataclass(frozen=True)
 class Description:
     event: str
     attributes: Attributes = field(default_factory=dict)
@@ -26,3 +38,6 @@ class Description:
     occurred_at: datetime | None = None
     revisions: tuple[str, str] | None = None
     """For a push, the commits before and after it. They order pushes that the time does not."""
+    subject: Subject | None = None
+    ignored_because: str | None = None
+    """If set, the delivery is answered with this. It is not recorded, and does nothing."""

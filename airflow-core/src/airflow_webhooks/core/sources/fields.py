@@ -59,7 +59,7 @@ def _values_at(payload: Any, path: str) -> list[Any]:
     before, star, after = f".{path}.".partition(".*.")
     if not star:
         return [value_at(payload, path)]
-    items = list_at(payload, before[1:])
+    items = list_at({"": payload}, before)  # So that a path can start at a list.
     return [value for item in items for value in _values_at(item, after[:-1])] if after else items
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow_webhooks.core.sources import code_hosts, github
 from airflow_webhooks.core.sources.base import Header, Source
-from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.core.sources.fields import attributes, kind, text_at, texts_at, time_at
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
@@ -17,6 +17,7 @@ _SHAPES = {
     "issues": ("issue",),
     "workflow_run": ("workflow_run",),
     "workflow_job": ("workflow_job",),
+    "status": ("sha", "state"),
     "release": ("release",),
     "push": ("ref", "after"),
     "create": ("ref_type", "sha"),
@@ -55,33 +56,49 @@ class Gitea(Source):
     signature = _Signature()
     event_at = Header("X-Gitea-Event", "X-Forgejo-Event")
     delivery_id_at = Header("X-Gitea-Delivery", "X-Forgejo-Delivery")
-    attribute_names = github.GitHub.attribute_names
+    attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "labels", "workflow"}
     secret_fields = ("secret",)
     summary_fields = (*github.GitHub.summary_fields, "is_pull", "review.type")
 
     def spell_event(self, event: str) -> str:
         return code_hosts.snake_case_event(event)
 
+    def repeat_marks(self, request: Request) -> tuple[str, ...]:
+        # A redelivery has a new id. Bodies say when their repository or issue last changed, so events differ.
+        return ()
+
+    def can_have_key(self, event: str | None) -> bool:
+        return event is None or event in _SHAPES_OF_EVENT
+
     def describe(self, event: str, payload: Payload) -> Description:
         shape = code_hosts.body_shape(payload, _SHAPES)
         known = event in _SHAPES_OF_EVENT
         if known and shape and shape not in _SHAPES_OF_EVENT[event]:
             raise code_hosts.contradiction(event, f"{shape!r}")
-        subject, facts = github.subject_and_facts(event, payload) if known else (None, {})
+        key_end, facts = github.key_end_and_facts(event, payload) if known else (None, {})
         action = text_at(payload, "action")
         actions = code_hosts.with_github_name(action, _GITHUB_ACTIONS)
-        details = [github.detail(event, facts)]
-        labels = []
-        if action == "label_updated":  # Gitea does not say which label changed, only which there are now.
-            labels = texts_at(payload, "pull_request.labels.*.name") + texts_at(
-                payload, "issue.labels.*.name"
-            )
-            details += labels
-        held = attributes(**github.repository_facts(payload), **facts, action=actions, label=labels)
+        labels = texts_at(payload, "pull_request.labels.*.name") or texts_at(payload, "issue.labels.*.name")
+        labels = [] if action == "label_cleared" else labels
+        # Gitea does not say which label changed, only which there are now.
+        added = labels if action == "label_updated" else []
+        held = attributes(
+            **github.repository_facts(payload), **facts, action=actions, label=added, labels=labels
+        )
+        details = [github.detail(event, facts), *added]
         kinds = [kind(event, name, detail) for name in actions or [""] for detail in details]
         occurred_at = None
         if known and action in _TIMED_ACTIONS:
             occurred_at = time_at(
                 payload, "comment.updated_at", "pull_request.updated_at", "issue.updated_at"
             )
-        return code_hosts.describe_repository_event(event, held, kinds, subject, occurred_at)
+        elif event == "status":
+            occurred_at = time_at(payload, "created_at")
+        subject = None
+        # Only these count: another event can show a label before the one that announces it.
+        if key_end and action in ("label_updated", "label_cleared"):
+            repository = text_at(held, "repository_id", "repository")
+            subject = Subject(f"labels {repository}{key_end}", lists_labels=True)
+        return code_hosts.describe_repository_event(
+            event, held, kinds, key_end, occurred_at, code_hosts.revisions_at(payload), subject
+        )

@@ -33,6 +33,25 @@ _SHAPES = {
     "ping": ("zen",),
 }
 _RUNS = ("check_run", "check_suite", "workflow_run", "workflow_job")
+# Deployments name their run, so ``_SHAPES`` would take them for one. A body that does not fit has no key.
+_FURTHER_SHAPES = {
+    "deployment_status": ("deployment_status",),
+    "deployment_protection_rule": ("deployment_callback_url",),
+    "deployment_review": ("workflow_run", "since"),
+    "deployment": ("deployment",),
+    "merge_group": ("merge_group",),
+    "discussion_comment": ("discussion", "comment"),
+    "discussion": ("discussion",),
+    "commit_comment": ("comment",),
+    "milestone": ("milestone",),
+    "alert": ("alert",),
+}
+_ALERTS = ("code_scanning_alert", "dependabot_alert", "secret_scanning_alert")
+_DEPLOYMENTS = ("deployment", "deployment_status", "deployment_protection_rule")
+_KEYED = {*_SHAPES, *_FURTHER_SHAPES, *_ALERTS} - {"alert", "ping", "repository_dispatch"}
+# The events that list pull requests, and the field that does.
+_CHECKS = {run: run for run in ("check_run", "check_suite", "workflow_run")}
+_CHECKS["deployment_review"] = "workflow_run"
 _DETAILS = {"push": "branch", "workflow_run": "workflow"}
 
 _ISSUE_CHANGES = {"opened", "edited", "closed", "reopened", "labeled", "unlabeled", "assigned", "unassigned"}
@@ -51,6 +70,10 @@ _TIMES: dict[str, tuple[str, set[str] | set[None]]] = {
     "check_suite": ("check_suite.updated_at", {"completed"}),
     "workflow_run": ("workflow_run.updated_at", {"requested", "in_progress", "completed"}),
     "workflow_job": ("workflow_job.completed_at", {"completed"}),
+    "deployment": ("deployment.created_at", {"created"}),
+    "deployment_status": ("deployment_status.created_at", {"created"}),
+    "discussion": ("discussion.updated_at", {"created", "edited", "closed", "reopened"}),
+    "discussion_comment": ("comment.updated_at", {"created", "edited"}),
     "status": ("updated_at", {None}),
     "push": ("repository.pushed_at", {None}),
 }
@@ -60,7 +83,7 @@ class GitHub(Source):
     signature = BodySignature("X-Hub-Signature-256", "sha256=")
     event_at = Header("X-GitHub-Event")
     delivery_id_at = Header("X-GitHub-Delivery")
-    attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "workflow"}
+    attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "workflow", "environment", "state"}
     secret_fields = ("hook.config.secret", "hook.config.url")
     summary_fields = (
         *("action", "number", "ref", "ref_type", "before", "after", "deleted", "sha", "state", "label.name"),
@@ -70,10 +93,15 @@ class GitHub(Source):
         *(f"issue.{name}" for name in ("number", "title", "state", "html_url")),
         *(f"{run}.{name}" for run in _RUNS for name in ("id", "name", "head_sha", "conclusion", "html_url")),
         *("comment.id", "comment.html_url", "release.tag_name", "release.html_url"),
+        *("release.id", "deployment.id", "deployment.environment", "deployment_status.state", "reason"),
+        *("merge_group.head_sha", "merge_group.base_ref", "discussion.number", "discussion.title"),
     )
 
     def spell_event(self, event: str) -> str:
         return code_hosts.snake_case_event(event)
+
+    def can_have_key(self, event: str | None) -> bool:
+        return event is None or event in _KEYED
 
     def describe(self, event: str, payload: Payload) -> Description:
         shape = code_hosts.body_shape(payload, _SHAPES)
@@ -81,12 +109,23 @@ class GitHub(Source):
             raise code_hosts.contradiction(event, f"{shape!r}")
         action = text_at(payload, "action")
         # An unknown event gets no key: its header could have been put on any captured body.
-        subject, facts = subject_and_facts(event, payload) if event in _SHAPES else (None, {})
+        is_known = event in _SHAPES or _has_further_shape(event, shape, payload)
+        key_end, facts = key_end_and_facts(event, payload) if is_known else (None, {})
         label = text_at(payload, "label.name")
         held = attributes(**repository_facts(payload), **facts, action=action, label=label)
         kinds = [kind(event, action, label if action in ("labeled", "unlabeled") else detail(event, facts))]
         occurred_at, revisions = _event_time(event, payload), code_hosts.revisions_at(payload)
-        return code_hosts.describe_repository_event(event, held, kinds, subject, occurred_at, revisions)
+        check = _CHECKS.get(event) if is_known else None
+        subject = code_hosts.check_subject(check, text_at(payload, f"{check}.id"), held) if check else None
+        return code_hosts.describe_repository_event(
+            event, held, kinds, key_end, occurred_at, revisions, subject
+        )
+
+
+def _has_further_shape(event: str, shape: str | None, payload: Payload) -> bool:
+    if event not in _KEYED or shape not in (None, "check_run", "workflow_run"):
+        return False
+    return code_hosts.body_shape(payload, _FURTHER_SHAPES) == ("alert" if event in _ALERTS else event)
 
 
 def repository_facts(payload: Payload) -> Facts:
@@ -108,7 +147,7 @@ def _event_time(event: str, payload: Payload) -> datetime | None:
     return time_at(payload, path) if text_at(payload, "action") in actions else None
 
 
-def subject_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
+def key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
     """Return what follows the repository in the key, and the attributes that depend on the event."""
     if event.startswith(("pull_request", "issue")):
         number = text_at(payload, "pull_request.number", "issue.number", "number")
@@ -119,20 +158,45 @@ def subject_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
             "head_sha": text_at(payload, "pull_request.head.sha"),
             "merged": text_at(payload, "pull_request.merged"),
         }
-    if event in _RUNS:
-        return _run(payload, payload.get(event))
+    if event in _RUNS or event in _CHECKS:
+        return _run(payload, payload.get(_CHECKS.get(event, event)))
     if event == "status":
         sha = text_at(payload, "sha")
         return marked("@", sha), {"head_sha": sha, "conclusion": text_at(payload, "state")}
     if event == "push":
-        branch = code_hosts.ref_name(payload, "heads")
-        sha, deleted = code_hosts.pushed_commit(payload)
-        return marked(":", branch), {"branch": branch, "head_sha": sha, "deleted": deleted}
+        return code_hosts.pushed_ref(payload)
     if event in ("create", "delete"):
-        branch = text_at(payload, "ref") if payload.get("ref_type") == "branch" else None
-        branch = branch and branch.removeprefix("refs/heads/")
-        deleted = event == "delete"
-        return marked(":", branch) if deleted else None, {"branch": branch, "deleted": deleted}
+        ref, ref_type = text_at(payload, "ref") or "", payload.get("ref_type")
+        branch = ref.removeprefix("refs/heads/") or None if ref_type == "branch" else None
+        tag = ref.removeprefix("refs/tags/") or None if ref_type == "tag" else None
+        return code_hosts.ref_key_end(branch, tag), {
+            "branch": branch,
+            "tag": tag,
+            "deleted": event == "delete",
+        }
+    if event == "merge_group":  # The queue's checks are about this commit too.
+        sha, base = text_at(payload, "merge_group.head_sha"), text_at(payload, "merge_group.base_ref")
+        return marked("@", sha), {"head_sha": sha, "base_branch": base and base.removeprefix("refs/heads/")}
+    if event == "commit_comment":
+        sha = text_at(payload, "comment.commit_id")
+        return marked("@", sha), {"head_sha": sha}
+    if event == "release":  # By its id, as its tag can be edited.
+        return marked("/releases/", text_at(payload, "release.id")), {
+            "tag": text_at(payload, "release.tag_name")
+        }
+    if event in _DEPLOYMENTS:
+        return marked("/deployments/", text_at(payload, "deployment.id")), {
+            "head_sha": text_at(payload, "deployment.sha"),
+            "environment": text_at(payload, "deployment.environment"),
+            "state": text_at(payload, "deployment_status.state"),
+        }
+    if event.startswith("discussion"):  # Numbered together with issues and pull requests.
+        number = text_at(payload, "discussion.number")
+        return marked("#", number), {"number": number}
+    if event == "milestone":
+        return marked("/milestones/", text_at(payload, "milestone.number")), {}
+    if event in _ALERTS:
+        return marked(f"/{event}s/", text_at(payload, "alert.number")), {}
     return None, {}
 
 

@@ -14,6 +14,14 @@ from airflow_webhooks.core.sources.request import NotVerifiedError, Request
 from airflow_webhooks.core.sources.signatures import StandardSignature, Token
 
 _GITHUB_ACTIONS = {"open": "opened", "reopen": "reopened", "close": "closed", "merge": "closed"}
+_GITHUB_RELEASE_ACTIONS = {"create": "created", "update": "edited", "delete": "deleted"}
+# What follows the project in the key, and the field that ends it.
+_NUMBERED = {
+    "release": ("/releases/", "id"),
+    "deployment": ("/deployments/", "deployment_id"),
+    "milestone": ("/milestones/", "object_attributes.iid"),
+}
+_KEYED = {"merge_request", "issue", "work_item", "note", "emoji", "push", "tag_push", "pipeline", "build"}
 _FINISHED = ("success", "failed", "canceled", "skipped")
 
 
@@ -40,12 +48,13 @@ class GitLab(Source):
     signature = _SecretOrSigningToken()
     event_at = Field("object_kind", "event_name")
     delivery_id_at = Header("webhook-id", "Idempotency-Key")
-    attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "removed_label", "tag", "status", "workflow"}
+    attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "removed_label", "status", "workflow"}
     secret_fields = ("object_attributes.variables.*.value",)
     summary_fields = (
         *("object_kind", "event_name", "ref", "before", "after", "sha", "user.username", "user_username"),
         *("project.id", "project.path_with_namespace", "merge_request.iid", "issue.iid", "changes.labels"),
         *("build_id", "build_name", "build_status", "pipeline_id"),
+        *("id", "action", "tag", "deployment_id", "environment", "status"),
         *(f"object_attributes.{name}" for name in ("id", "iid", "title", "action", "state", "status", "url")),
         *(f"object_attributes.{name}" for name in ("source_branch", "target_branch", "ref", "sha", "oldrev")),
         "object_attributes.last_commit.id",
@@ -57,13 +66,17 @@ class GitLab(Source):
     def spell_event(self, event: str) -> str:
         return code_hosts.snake_case_event(event.removesuffix(" Hook"))  # As X-Gitlab-Event has it.
 
+    def can_have_key(self, event: str | None) -> bool:
+        return event is None or event in _KEYED or event in _NUMBERED
+
     def describe(self, event: str, payload: Payload) -> Description:
-        subject, facts = _subject_and_facts(event, payload)
+        key_end, facts = _key_end_and_facts(event, payload)
         before = texts_at(payload, "changes.labels.previous.*.title")
         after = texts_at(payload, "changes.labels.current.*.title")
         added, removed = _without(after, before), _without(before, after)
-        action = text_at(payload, "object_attributes.action")
-        actions = code_hosts.with_github_name(action, _GITHUB_ACTIONS)
+        action = text_at(payload, "object_attributes.action", "action")
+        github_names = _GITHUB_RELEASE_ACTIONS if event == "release" else _GITHUB_ACTIONS
+        actions = code_hosts.with_github_name(action, github_names)
         if action == "update" and text_at(payload, "object_attributes.oldrev"):
             actions.append("synchronize")
         status = text_at(payload, "object_attributes.status", "build_status", "status")
@@ -84,7 +97,14 @@ class GitLab(Source):
         kinds = [kind(event, name, ref) for name in actions or [status or ""]]
         kinds += [(event, "labeled", label) for label in added]
         occurred_at = _event_time(event, action, status, payload)
-        return code_hosts.describe_repository_event(event, held, kinds, subject, occurred_at)
+        revisions = code_hosts.revisions_at(payload) or code_hosts.revisions_at(
+            payload.get("object_attributes"), "oldrev", "last_commit.id"
+        )
+        pipeline_id = text_at(payload, "object_attributes.id") if event == "pipeline" else None
+        subject = code_hosts.check_subject(event, pipeline_id, held)
+        return code_hosts.describe_repository_event(
+            event, held, kinds, key_end, occurred_at, revisions, subject
+        )
 
 
 def _without(labels: list[str], others: list[str]) -> list[str]:
@@ -101,35 +121,41 @@ def _repository(payload: Payload) -> str | None:
 def _event_time(event: str, action: str | None, status: str | None, payload: Payload) -> datetime | None:
     if event == "note" or action in (*_GITHUB_ACTIONS, "update"):
         return time_at(payload, "object_attributes.updated_at")
+    if event == "deployment":
+        return time_at(payload, "status_changed_at")
     if status in _FINISHED:
         return time_at(payload, "object_attributes.finished_at", "build_finished_at")
     return None
 
 
-def _subject_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
+def _key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
     if event == "merge_request":
         return _merge_request(payload.get("object_attributes"))
-    if event == "note" and payload.get("merge_request"):
-        return _merge_request(payload["merge_request"])
-    if event in ("note", "issue", "work_item"):
-        number = text_at(payload, "issue.iid" if event == "note" else "object_attributes.iid")
+    if event in ("note", "emoji"):
+        if payload.get("merge_request"):
+            return _merge_request(payload["merge_request"])
+        number, sha = text_at(payload, "issue.iid", "work_item.iid"), text_at(payload, "commit.id")
+        return marked("#", number) or marked("@", sha), {"number": number, "head_sha": sha}
+    if event in ("issue", "work_item"):
+        number = text_at(payload, "object_attributes.iid")
         return marked("#", number), {"number": number}
+    if event in _NUMBERED:
+        mark, path = _NUMBERED[event]
+        return marked(mark, text_at(payload, path)), {"tag": text_at(payload, "tag")}
     if event in ("push", "tag_push"):
-        branch, tag = code_hosts.ref_name(payload, "heads"), code_hosts.ref_name(payload, "tags")
-        sha, deleted = code_hosts.pushed_commit(payload)
-        return marked(":", branch), {"branch": branch, "tag": tag, "head_sha": sha, "deleted": deleted}
+        return code_hosts.pushed_ref(payload)
     if event in ("pipeline", "build"):
         run = payload if event == "build" else payload.get("object_attributes")
         sha = text_at(run, "sha")
         ref: Facts = {"tag" if text_at(run, "tag") == "true" else "branch": text_at(run, "ref")}
         # A fork's pipeline names a merge request of the project that it was forked from.
         ours = text_at(payload, "merge_request.target_project_id") == text_at(payload, "project.id")
-        subject, facts = _merge_request(payload.get("merge_request") if ours else None)
-        facts = (facts if subject else ref) | {
+        key_end, facts = _merge_request(payload.get("merge_request") if ours else None)
+        facts = (facts if key_end else ref) | {
             "head_sha": sha,
             "workflow": text_at(run, "name", "build_name"),
         }
-        return subject or marked("@", sha), facts
+        return key_end or marked("@", sha), facts
     return None, {}
 
 

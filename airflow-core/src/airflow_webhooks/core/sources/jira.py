@@ -8,6 +8,8 @@ from airflow_webhooks.core.sources.fields import attributes, key_from, kind, lis
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
 
+_ABOUT_NO_ISSUE = ("project_", "version_", "sprint_", "board_", "user_", "option_", "issuelink_", "worklog_")
+
 
 class Jira(Source):
     signature = BodySignature("X-Hub-Signature", "sha256=")
@@ -26,6 +28,9 @@ class Jira(Source):
 
     def spell_event(self, event: str) -> str:
         return event.removeprefix("jira:")
+
+    def can_have_key(self, event: str | None) -> bool:
+        return not (event or "").startswith(_ABOUT_NO_ISSUE)
 
     def describe(self, event: str, payload: Payload) -> Description:
         event = self.spell_event(event)

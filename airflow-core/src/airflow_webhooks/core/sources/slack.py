@@ -23,6 +23,7 @@ _THREAD = (
     *("event.previous_message.thread_ts", "event.deleted_ts", "event.item.ts", "event.ts"),
     *("container.thread_ts", "message.thread_ts", "container.message_ts", "message.ts", "message_ts"),
 )
+_ABOUT_NO_MESSAGE = ("slash_command", "shortcut", "view_submission", "view_closed")
 
 
 class _Signature:
@@ -69,6 +70,13 @@ class Slack(Source):
     def event(self, request: Request, payload: Payload) -> str:
         return "slash_command" if "command" in payload else super().event(request, payload)
 
+    def repeat_marks(self, request: Request) -> tuple[str, ...]:
+        # With the body, this is all that the signature covers.
+        return (required_header(request, "X-Slack-Request-Timestamp"),)
+
+    def can_have_key(self, event: str | None) -> bool:
+        return event not in _ABOUT_NO_MESSAGE
+
     def describe(self, event: str, payload: Payload) -> Description:
         channel, thread = text_at(payload, *_CHANNEL, *_CHANNEL_OF_INTERACTION), text_at(payload, *_THREAD)
         held = attributes(
@@ -87,6 +95,8 @@ class Slack(Source):
         details = texts_at(held, "action") or [
             text_at(held, "callback_id", "command", "reaction", "subtype") or ""
         ]
+        if event == "slash_command":
+            details = list(dict.fromkeys([details[0].removeprefix("/"), *details]))
         return Description(
             event=event,
             attributes=held,

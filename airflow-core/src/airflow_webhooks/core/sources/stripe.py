@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from airflow_webhooks.core.sources.base import Field, Source
+from airflow_webhooks.core.sources.base import Field, Options, Source
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, key_from, text_at, time_at
 from airflow_webhooks.core.sources.payloads import Payload
@@ -19,10 +19,14 @@ _ATTRIBUTES = {
     "object": ("data.object.object", "related_object.type"),
     "object_id": ("data.object.id", "related_object.id"),
     "status": ("data.object.status",),
-    "customer": ("data.object.customer",),
+    "customer": ("data.object.customer", "data.object.customer.id"),
     "account": ("account", "context"),
     "livemode": ("livemode",),
 }
+_TEST_EVENT = (
+    "It is a test event of a connected account, which Stripe sends to live endpoints too. To act on those, "
+    "set the extra accept_test_events to true in the webhook's connection."
+)
 
 
 class _Signature:
@@ -43,7 +47,13 @@ class _Signature:
         return {"Stripe-Signature": f"t={now},v1={self._signature(request, secret, now)}"}
 
 
+class StripeOptions(Options):
+    accept_test_events: bool = False
+
+
 class Stripe(Source):
+    options_model = StripeOptions
+    options: StripeOptions
     signature = _Signature()
     event_at = Field("type")
     delivery_id_at = Field("id")
@@ -59,12 +69,21 @@ class Stripe(Source):
         *(f"data.object.{name}" for name in ("amount", "amount_total", "amount_paid", "currency")),
     )
 
+    def can_have_key(self, event: str | None) -> bool:
+        return event != "balance.available"  # A balance has no id.
+
     def describe(self, event: str, payload: Payload) -> Description:
-        held = attributes(**{name: text_at(payload, *paths) for name, paths in _ATTRIBUTES.items()})
+        facts = {name: text_at(payload, *paths) for name, paths in _ATTRIBUTES.items()}
+        if facts["object"] == "customer":
+            facts["customer"] = facts["object_id"]
+        held = attributes(**facts)
+        # Only a Connect endpoint gets events of both modes, so any other's test events are meant for it.
+        is_stray = facts["livemode"] == "false" and facts["account"] and not self.options.accept_test_events
         return Description(
             event=event,
             attributes=held,
             kinds=((event,),),
             correlation_key=key_from(text_at(held, "object_id")),
             occurred_at=time_at(payload, "created"),
+            ignored_because=_TEST_EVENT if is_stray else None,
         )

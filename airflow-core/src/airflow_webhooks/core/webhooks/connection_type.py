@@ -33,6 +33,9 @@ FORM_FIELDS = {
         "array",
         items={"type": "object"},
     ),
+    "accept_test_events": _field(
+        "Accept test events", "For stripe: also act on test events of connected accounts.", "boolean"
+    ),
     "signature_header": _field("Signature header", "For hmac_json: holds the body's HMAC-SHA256."),
     "signature_prefix": _field("Signature prefix", "For hmac_json: what precedes it, such as sha256=."),
     "signature_encoding": _field(

@@ -57,7 +57,7 @@ def _within(limit: int, what: str, text: str) -> str:
 
 def _bounded(about: Description, delivery_id: str | None) -> Description:
     """Hold a description to what the tables and the indexes take, whichever source made it."""
-    path, key = about.path, about.correlation_key
+    path, key, subject = about.path, about.correlation_key, about.subject
     if path and path.count("/") >= PATH_SEGMENTS:
         raise MalformedError(f"The path has more than {PATH_SEGMENTS} segments.")
     values: dict[str, str | bool | list[str] | None] = {
@@ -79,6 +79,7 @@ def _bounded(about: Description, delivery_id: str | None) -> Description:
         ),
         delivery_id=delivery_id and _within(DELIVERY_ID_LENGTH, "delivery id", delivery_id),
         correlation_key=key and replace(key, text=_within(TEXT_LENGTH, "correlation key", key.text)),
+        subject=subject and replace(subject, id=_within(TEXT_LENGTH, "subject's id", subject.id)),
     )
 
 
@@ -90,4 +91,6 @@ def _repeat_key(source: Source, request: Request, about: Description) -> str | N
     if about.occurred_at:
         # Its time sets this body apart from every other event's, so a replay under a new id is a repeat.
         return digest("event", about.event, content)
+    if (marks := source.repeat_marks(request)) is not None:
+        return digest("event", about.event, content, *marks)
     return digest("id and body", about.delivery_id, content) if about.delivery_id else None

@@ -25,6 +25,8 @@ def upgrade() -> None:
     op.add_column("inbound_delivery", sa.Column("happened_at", UtcDateTime))
     op.add_column("inbound_delivery", sa.Column("before_digest", _exact(32)))
     op.add_column("inbound_delivery", sa.Column("after_digest", _exact(32)))
+    op.add_column("inbound_delivery", sa.Column("subject_digest", _exact(32)))
+    _index("inbound_delivery", "subject_digest", "id")
     for table in ("inbound_delivery", "inbound_event", "webhook_cancel_request"):
         op.add_column(table, sa.Column("tiebreak_at", UtcDateTime))
     op.create_index(

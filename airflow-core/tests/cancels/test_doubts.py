@@ -1,0 +1,47 @@
+"""A condition whose events have no key is never left to do nothing in silence."""
+
+import pytest
+
+from airflow_webhooks.core.cancels.doubts import never_given, never_matching
+from airflow_webhooks.core.survey import survey
+from airflow_webhooks.sdk import WebhookMatch
+from airflow_webhooks.shared.conditions import SerializedWebhookMatch
+from webhooks_devel.dags import preview
+from webhooks_devel.senders import make_webhook
+
+
+@pytest.mark.parametrize(
+    ("source", "extra", "events", "match", "doubt"),
+    [
+        ("github", {}, ["merge_group", "release", "deployment_status"], None, None),
+        ("github", {}, None, {"action": "closed"}, None),
+        ("github", {}, ["push", "repository_dispatch"], None, "'repository_dispatch' events"),
+        ("github", {}, None, {"event": "star"}, "'star' events"),
+        ("github", {}, ["Pull request"], None, "Did you mean"),
+        ("gitea", {}, ["wiki"], None, "'wiki' events"),
+        ("gitlab", {}, ["wiki_page"], None, "'wiki_page' events"),
+        ("bitbucket", {}, ["repo:fork"], None, "'repo:fork' events"),
+        ("slack", {}, ["slash_command", "message"], None, "'slash_command' events"),
+        ("jira", {}, ["sprint_closed", "comment_created"], None, "'sprint_closed' events"),
+        ("hmac_json", {}, None, {"status": "ok"}, None),
+        ("hmac_json", {"correlation_key_field": None}, None, {"status": "ok"}, "Set correlation_key_field"),
+    ],
+)
+def test_events_without_a_key_are_named(settings, source, extra, events, match, doubt):
+    settings(names=source)
+    condition = SerializedWebhookMatch.checked(source, events, match, None)
+    found = never_matching([condition], lambda _: make_webhook(source, **extra))
+    assert [doubt in message for message in found] == ([True] if doubt else [])
+
+
+def test_a_wait_needs_no_key():
+    pattern = SerializedWebhookMatch.checked("github", ["repository_dispatch"], None, None).pattern
+    assert list(never_given(pattern, make_webhook("github"))) == []
+
+
+def test_check_calls_it_a_problem(settings, monkeypatch, sync_dags, session):
+    settings(names="github")
+    monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@")
+    sync_dags(preview(cancel_on=WebhookMatch("github", events=["star"])))
+    [problem] = [r for r in survey(session=session) if r.dag_id == "preview" and r.level == "problem"]
+    assert "'star' events to 'github' have no correlation key" in problem.message
