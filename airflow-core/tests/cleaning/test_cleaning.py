@@ -151,6 +151,14 @@ def test_waits_and_the_delivery_that_one_holds_stay_until_their_run_ends(
     assert filled() == set()
 
 
+def test_a_delivery_stays_for_a_resumed_task_to_fetch(make_wait, send, clean, stage, filled):
+    run = make_wait()
+    send("closed")
+    clean()
+    assert stage.task_states(run)["deploy"] == "queued"
+    assert filled() == {"inbound_wait", "inbound_delivery"}
+
+
 def test_dag_ids_choose_requests_and_leave_deliveries(sync_dags, send, clean, stage):
     sync_dags(preview("a"), preview("b"), preview("c"))
     send("closed")

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -56,6 +57,22 @@ def record(stage):
         return next(row for row in stage.rows(inbound_delivery) if row.id == receipt.inbound_delivery_id)
 
     return read
+
+
+@pytest.fixture(scope="module")
+def supervisor_of(database):
+    """Stands for a task's supervisor, which has the task's token for the real Execution API."""
+    from airflow.api_fastapi.execution_api.app import _jwt_generator, create_task_execution_api_app
+    from airflow.sdk.api.client import Client
+    from fastapi.testclient import TestClient
+
+    def supervisor_of(task, *, as_task=None, api=None):
+        token = _jwt_generator().generate({"sub": str((as_task or task).id), "scope": "execution"})
+        client = Client(base_url="http://airflow.test", token=token, transport=(api or real)._transport)
+        return SimpleNamespace(id=task.id, client=client)
+
+    with TestClient(create_task_execution_api_app()) as real:
+        yield supervisor_of
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,6 @@ from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.deliveries import records
-from airflow_webhooks.core.deliveries.processing import NotRecordedError
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.waits import early
 from airflow_webhooks.core.waits.sweep import sweep_waits
@@ -89,7 +88,7 @@ def test_a_registration_reads_no_record_that_it_cannot_match(gate, stage, sessio
     with read as described, statements() as sql:
         gate.register()
     assert {call.args[0].delivery_id for call in described.call_args_list} == {"mine"}
-    assert len(sql.matching(r"inbound_delivery\.payload")) == 1
+    assert sql.matching(r"inbound_delivery\.payload") == []
 
 
 @pytest.mark.parametrize("swept", [False, True])
@@ -154,7 +153,7 @@ def test_a_failed_second_look_keeps_the_record_and_a_redelivery_mends_it(gate, s
 
     committed = []
     stage.session.commit()
-    with observe(fail_after_the_commit), pytest.raises(NotRecordedError, match="The server has gone"):
+    with observe(fail_after_the_commit):
         stage.send(delivery)
     assert [row.outcome for row in stage.rows(inbound_delivery)] == ["accepted"]
     with mock.patch.object(early, "read_records", return_value=[]):  # As if it had not yet committed.

@@ -2,37 +2,26 @@
 
 import dataclasses
 import uuid
-from types import SimpleNamespace
 
 import pytest
 from airflow._shared.timezones import timezone
-from airflow.api_fastapi.execution_api.app import _jwt_generator, create_task_execution_api_app
-from airflow.sdk.api.client import Client
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from airflow_webhooks.core.deliveries import transactions
 from airflow_webhooks.core.models.waits import inbound_wait
-from airflow_webhooks.sdk.waits.messages import RegisterWebhookWait, forward
+from airflow_webhooks.sdk.waits.messages import RegisterWebhookWait, answer
 from webhooks_devel.waits import wait_request
 
 
-@pytest.fixture(scope="module")
-def execution_api(database):
-    with TestClient(create_task_execution_api_app()) as api:
-        yield api
-
-
 @pytest.fixture
-def ask(execution_api):
+def ask(supervisor_of):
     """Has a supervisor forward a task's request, and returns the answer."""
 
-    def ask(task, *, as_task=None, api=execution_api, **fields):
-        token = _jwt_generator().generate({"sub": str((as_task or task).id), "scope": "execution"})
-        client = Client(base_url="http://airflow.test", token=token, transport=api._transport)
+    def ask(task, *, as_task=None, api=None, **fields):
         request = dataclasses.asdict(wait_request(match={"number": ["7"]})) | fields
         message = RegisterWebhookWait(**request | {"token": str(request["token"])})
-        return forward(SimpleNamespace(id=task.id, client=client), message).value
+        return answer(supervisor_of(task, as_task=as_task, api=api), message).value
 
     return ask
 

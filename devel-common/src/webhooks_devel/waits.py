@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import json
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from airflow.utils.session import create_session
 from sqlalchemy import select
 
 from airflow_webhooks.core.models.waits import inbound_wait
+from airflow_webhooks.core.waits.events import read_event
 from airflow_webhooks.core.waits.registering import WaitRequest, register_wait
 from airflow_webhooks.core.waits.rows import Wait, read_waits
 from airflow_webhooks.shared.waits import RESUME_METHOD
@@ -95,8 +97,10 @@ class Try:
 
     @property
     def event(self) -> dict[str, Any]:
-        """What the task was resumed with."""
-        return self._read(TaskInstance.next_kwargs)["event"]
+        """What the task gets as it resumes."""
+        stored = self._read(TaskInstance.next_kwargs)
+        with create_session(scoped=False) as session:
+            return stored.get("event") or json.loads(read_event(self.id, stored["wait_id"], session=session))
 
     @property
     def wait(self) -> Wait:

@@ -27,7 +27,7 @@ from airflow_webhooks.core.models.cancels import (
 )
 from airflow_webhooks.core.models.deliveries import inbound_delivery, inbound_event, inbound_event_queue
 from airflow_webhooks.core.models.manager import is_migrated
-from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
+from airflow_webhooks.core.models.waits import OPEN_STATES, inbound_wait, inbound_wait_key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -63,8 +63,8 @@ def keeps_whole_table(table_name: str, dag_ids: list[str] | None) -> bool:
 def filters_for(table_name: str, before: datetime, *, session: Session) -> list[ColumnElement[bool]]:
     """Return what an old row must also meet to go: nothing that is under way may need it."""
     if table_name == inbound_delivery.name:
-        # A wait can hold a delivery for its task to resume with, or for the task's next try.
-        is_held = (_wait.inbound_delivery_id == _old("id")) & (_wait.state != WaitState.RESUMED.value)
+        # A wait holds its delivery for its task to fetch as it resumes, or for the task's next try.
+        is_held = _wait.inbound_delivery_id == _old("id")
         return [
             ~exists().where(is_held, _run.dag_id == _wait.dag_id, _run.run_id == _wait.run_id, _is_active)
         ]

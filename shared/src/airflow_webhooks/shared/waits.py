@@ -7,6 +7,7 @@ from datetime import timedelta
 FEATURE = "waiting for a webhook"
 
 ROUTE = "task-instances/{task_instance_id}/webhook-waits"
+EVENT_ROUTE = ROUTE + "/{wait_id}/event"
 REFUSED = "webhook_wait_refused"
 """The ``reason`` of an answer whose ``message`` says why a wait was not registered."""
 NOT_RUNNING = "the task is no longer running. It was cleared, marked or cancelled."

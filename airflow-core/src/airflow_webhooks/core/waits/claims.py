@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from airflow_webhooks.core.audit import audit
+from sqlalchemy import select
+
+from airflow_webhooks.core.audit import audit_waits
+from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.models.waits import WaitState
-from airflow_webhooks.core.waits.resuming import read_event, resume
+from airflow_webhooks.core.waits.resuming import resume
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, move, task_states, waits_filed_under
 from airflow_webhooks.core.waits.verdicts import Verdict, judge
 
 if TYPE_CHECKING:
-    from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
 class Claim:
     wait: Wait
     verdict: Verdict
-    ti: TaskInstance | None = None
-    """Set once it is locked, unless it is gone."""
 
     @property
     def writes(self) -> bool:
@@ -44,24 +44,29 @@ def lock_claims(delivery: Delivery, claims: list[Claim], *, session: Session) ->
     if not (waits := [claim.wait for claim in claims if claim.writes]):
         return []
     return [
-        Claim(wait, judge(wait, delivery.description, delivery.received_at, ti and ti.state), ti)
-        for wait, ti in lock_with_tasks(waits, session=session)
+        Claim(wait, judge(wait, delivery.description, delivery.received_at, task_state))
+        for wait, task_state in lock_with_tasks(waits, session=session)
     ]
 
 
-def settle_claims(claims: Iterable[Claim], inbound_delivery_id: int, *, session: Session) -> None:
-    """Carry out the verdicts on locked waits. The delivery's record is written by now."""
-    event = None
-    for claim in claims:
-        wait, ti = claim.wait, claim.ti
-        if claim.verdict is Verdict.TASK_STOPPED:
-            move(wait, WaitState.ENDED, session=session)
-        elif claim.verdict.takes and ti:
-            state = WaitState.RESUMED if claim.verdict is Verdict.RESUME else WaitState.RECEIVED
-            if not move(wait, state, inbound_delivery_id=inbound_delivery_id, session=session):
-                raise RuntimeError(f"Wait {wait.id} changed while it was locked")
-            event = event or read_event(inbound_delivery_id, session=session)
-            if state is WaitState.RESUMED:
-                resume(ti, event, session=session)
-            ids = {"delivery_id": event["delivery_id"], "inbound_delivery_id": inbound_delivery_id}
-            audit("webhook_delivery", wait.webhook, ids | {"wait_id": wait.id}, ti=ti, session=session)
+def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, session: Session) -> None:
+    """
+    Carry out the verdicts on locked waits. The delivery's record is written by now.
+
+    Other deliveries may be waiting for these locks, so no statement here is repeated for each wait.
+    """
+    stopped, running, parked = (
+        [claim.wait for claim in claims if claim.verdict is verdict]
+        for verdict in (Verdict.TASK_STOPPED, Verdict.MARK, Verdict.RESUME)
+    )
+    move(stopped, WaitState.ENDED, session=session)
+    if not (takers := running + parked):
+        return
+    for waits, state in ((running, WaitState.RECEIVED), (parked, WaitState.RESUMED)):
+        if move(waits, state, inbound_delivery_id=inbound_delivery_id, session=session) != len(waits):
+            raise RuntimeError("A wait changed while it was locked")
+    resume(parked, session=session)
+    record = inbound_delivery.c
+    delivery_id = session.scalar(select(record.delivery_id).where(record.id == inbound_delivery_id))
+    ids = {"delivery_id": delivery_id, "inbound_delivery_id": inbound_delivery_id}
+    audit_waits("webhook_delivery", takers[0].webhook, ids, [wait.id for wait in takers], session=session)

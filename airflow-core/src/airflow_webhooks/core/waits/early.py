@@ -22,7 +22,7 @@ from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.shapes import look_up
 from airflow_webhooks.core.waits.claims import Claim, settle_claims
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, task_states, waits_filed_under
-from airflow_webhooks.core.waits.verdicts import judge_early
+from airflow_webhooks.core.waits.verdicts import judge_all_early, judge_early
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -39,22 +39,26 @@ def pair_early(wait: Wait, *, session: Session) -> int | None:
     in_time = _record.received_at.between(wait.takes_since, wait.deadline)
     where = (_record.webhook == wait.webhook, _IS_KEPT, in_time, *may_match(wait.pattern))
     for record, about in read_records(*where, session=session):
-        if judge_early(wait, about, record, task_state).takes and _pair(wait, record.id, session):
+        if judge_early(wait, about, record, task_state).takes and _pair([wait], record.id, session):
             return record.id
     return None
 
 
-def _pair(seen: Wait, record_id: int, session: Session) -> bool:
-    locked = lock_with_tasks([seen], session=session)
+def _pair(seen: list[Wait], record_id: int, session: Session) -> bool:
+    """Give a delivery to those of the waits that may take it, and tell whether one did."""
+    locked = lock_with_tasks(seen, session=session)
     if not locked or not (found := lock_record(record_id, session=session)):
         return False
-    [(wait, ti)], (record, about) = locked, found
-    verdict = judge_early(wait, about, record, ti and ti.state)
-    if verdict.takes:
-        actions = replace(record.actions, waits=[*record.actions.waits, wait.to_entry()])
-        update_actions(record, actions, has_key=True, session=session)
-        settle_claims([Claim(wait, verdict, ti)], record_id, session=session)
-    return verdict.takes
+    record, about = found
+    first_of_dag: dict[str, Claim] = {}
+    for (wait, _), verdict in zip(locked, judge_all_early(locked, about, record), strict=True):
+        if verdict.takes:
+            first_of_dag.setdefault(wait.dag_id, Claim(wait, verdict))
+    if claims := first_of_dag.values():
+        entries = record.actions.waits + [claim.wait.to_entry() for claim in claims]
+        update_actions(record, replace(record.actions, waits=entries), has_key=True, session=session)
+        settle_claims(claims, record_id, session=session)
+    return bool(claims)
 
 
 def commit_pairing(wait: Wait) -> int | None:
@@ -66,11 +70,17 @@ def look_again(delivery: Delivery, record_id: int) -> bool:
     if delivery.description.correlation_key is None or not _may_find_waits(delivery):
         return False
 
-    def waits_by_now(session: Session) -> list[Wait]:
+    def serve(session: Session) -> bool:
         keys = look_up(delivery.webhook, delivery.description, connection=session.connection()).wait_keys
-        return waits_filed_under(keys, session=session)
+        waits = waits_filed_under(keys, session=session)
+        states = task_states(waits, session=session)
+        for record, about in read_records(_record.id == record_id, session=session):
+            verdicts = judge_all_early([(w, states.get(w.task_instance_id)) for w in waits], about, record)
+            takers = [wait for wait, verdict in zip(waits, verdicts, strict=True) if verdict.takes]
+            return bool(takers) and _pair(takers, record_id, session)
+        return False
 
-    return record_id in [commit_pairing(wait) for wait in in_transaction(waits_by_now, takes_locks=False)]
+    return in_transaction(serve)
 
 
 def _may_find_waits(delivery: Delivery) -> bool:

@@ -12,7 +12,6 @@ from airflow.utils.state import TaskInstanceState
 from sqlalchemy import insert
 
 from airflow_webhooks.core.cancels.doubts import never_given, not_served
-from airflow_webhooks.core.compat import public_map_index, region_of
 from airflow_webhooks.core.deliveries.transactions import in_transaction
 from airflow_webhooks.core.models.waits import WaitState, inbound_wait, inbound_wait_key
 from airflow_webhooks.core.settings import get_settings
@@ -20,17 +19,15 @@ from airflow_webhooks.core.shapes import add_shapes
 from airflow_webhooks.core.teams import dags_with_team
 from airflow_webhooks.core.waits.early import commit_pairing, pair_early
 from airflow_webhooks.core.waits.retries import end_last_wait, take_back
-from airflow_webhooks.core.waits.rows import Wait, lock_task_instances, read_waits
+from airflow_webhooks.core.waits.rows import Wait, describe_task, lock_task_instance, read_waits
 from airflow_webhooks.core.webhooks.errors import BackendError, NotListedError, WebhookError
 from airflow_webhooks.core.webhooks.loading import load_webhook
 from airflow_webhooks.shared import seams
-from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.match_index import file_pattern
 from airflow_webhooks.shared.matching import Pattern, validate_match
 from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, check_timeout
 
 if TYPE_CHECKING:
-    from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
 RECHECK_AFTER = timedelta(seconds=30)
@@ -85,7 +82,7 @@ def _check(request: WaitRequest) -> tuple[Pattern, timedelta]:
 def _register(
     task_instance_id: UUID, request: WaitRequest, pattern: Pattern, timeout: timedelta, session: Session
 ) -> Wait:
-    ti = lock_task_instances([task_instance_id], session=session).get(task_instance_id)
+    ti = lock_task_instance(task_instance_id, session=session)
     this_wait = (_wait.task_instance_id == task_instance_id, _wait.token == request.token)
     if sent_before := read_waits(*this_wait, session=session):
         return sent_before[0]
@@ -94,7 +91,7 @@ def _register(
     if dags_with_team([ti.dag_id], session=session):
         raise WaitRefusedError(f"the Dag {ti.dag_id!r} belongs to a team, and webhooks belong to none.")
 
-    task = _describe_task(ti, session)
+    task = describe_task(ti, session=session)
     holder = end_last_wait(task["task_digest"], session=session)
     now = timezone.utcnow()
     reach_back = timedelta(seconds=get_settings().early_delivery_ttl if request.takes_early else 0)
@@ -114,13 +111,6 @@ def _register(
         return read_waits(*this_wait, session=session)[0]
     _file(wait, session)
     return wait
-
-
-def _describe_task(ti: TaskInstance, session: Session) -> dict[str, Any]:
-    task = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id}
-    place = task | {"map_index": public_map_index(ti, session=session)}
-    own = {"task_instance_id": ti.id, "try_number": ti.try_number}
-    return place | own | {"task_digest": digest(place, region_of(ti))}
 
 
 def _file(wait: Wait, session: Session) -> None:

@@ -1,55 +1,39 @@
-"""Parking a task for its wait, and resuming it with an event."""
+"""Parking a task for its wait, and resuming it. It then fetches its event: see ``events``."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
 from airflow.models.taskinstance import TaskInstance
-from airflow.models.trigger import handle_event_submit
-from airflow.triggers.base import TriggerEvent
 from airflow.utils.state import TaskInstanceState
-from sqlalchemy import Update, select, update
+from sqlalchemy import Update, update
 
-from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.models.waits import WaitState
-from airflow_webhooks.core.waits.rows import Wait, lock_task_instances, lock_waits, move, note
+from airflow_webhooks.core.waits.rows import Wait, lock_task_instance, lock_waits, move, note
 
 if TYPE_CHECKING:
     from uuid import UUID
 
     from sqlalchemy.orm import Session
 
-Event = dict[str, Any]
-
-# The task words this itself, since Airflow's own sweep would speak of a Human-in-the-loop response.
-TIMEOUT: Event = {"error": "The wait timed out.", "error_type": "timeout"}
-# That sweep is the backstop, for schedulers that lack this package.
+# Airflow's own sweep is the backstop, for schedulers that lack this package.
 _BACKSTOP = timedelta(minutes=10)
 
-
-def _failure(cause: str) -> Event:
-    return {"error": cause, "error_type": "ended"}
+_task_instance: Any = TaskInstance.__table__
 
 
-def read_event(inbound_delivery_id: int, *, session: Session) -> Event:
-    row = inbound_delivery.c
-    query = select(row.webhook, row.event, row.delivery_id, row.received_at, row.description, row.payload)
-    if not (record := session.execute(query.where(row.id == inbound_delivery_id)).first()):
-        return _failure("The delivery for this wait was cleaned up before the task parked.")
-    return {
-        "webhook": record.webhook,
-        "event": record.event,
-        "delivery_id": record.delivery_id,
-        "received_at": record.received_at.isoformat(),
-        "attributes": record.description["attributes"],
-        "payload": record.payload,
-    }
+def _resumed() -> dict[str, Any]:
+    return {"state": TaskInstanceState.SCHEDULED, "scheduled_dttm": timezone.utcnow()}
 
 
-def resume(ti: TaskInstance, event: Event, *, session: Session) -> None:
-    handle_event_submit(TriggerEvent(event), task_instance=ti, session=session)
+def resume(waits: Collection[Wait], *, session: Session) -> None:
+    """Schedule the parked tasks of these waits, which the caller has locked."""
+    if ids := [wait.task_instance_id for wait in waits]:
+        change = update(_task_instance).where(_task_instance.c.id.in_(ids))
+        session.connection().execute(change.values(_resumed()))
 
 
 def park(
@@ -60,25 +44,14 @@ def park(
 
     Airflow's own way to park would resume the task with any Human-in-the-loop answer that the try once got.
     """
-    ti = lock_task_instances([task_instance_id], session=session)[task_instance_id]
-    ti.next_method, ti.next_kwargs = next_method, next_kwargs
+    lock_task_instance(task_instance_id, session=session)
     found = lock_waits([next_kwargs["wait_id"]], session=session)
     wait = next((wait for wait in found if wait.task_instance_id == task_instance_id), None)
+    values = _resumed()
     if wait and wait.state is WaitState.REGISTERED:
         note(wait, parked_at=timezone.utcnow(), session=session)
-        ti.state, ti.trigger_id = TaskInstanceState.AWAITING_INPUT, None
-        ti.trigger_timeout = wait.deadline + _BACKSTOP
-        session.flush()
-    else:
-        resume(ti, _claim_event(wait, session), session=session)
-    state = TaskInstanceState(ti.state)
-    return update(TaskInstance).where(TaskInstance.id == task_instance_id).values(state=state), state
-
-
-def _claim_event(wait: Wait | None, session: Session) -> Event:
-    if wait and wait.state is WaitState.TIMED_OUT:
-        return TIMEOUT
-    if wait and wait.state is WaitState.RECEIVED and wait.inbound_delivery_id:
-        move(wait, WaitState.RESUMED, session=session)
-        return read_event(wait.inbound_delivery_id, session=session)
-    return _failure("The task parked for a wait that had ended. A task can park only for its latest wait.")
+        values = {"state": TaskInstanceState.AWAITING_INPUT, "trigger_timeout": wait.deadline + _BACKSTOP}
+    elif wait and wait.state is WaitState.RECEIVED:
+        move([wait], WaitState.RESUMED, session=session)
+    values |= {"next_method": next_method, "next_kwargs": next_kwargs, "trigger_id": None}
+    return update(TaskInstance).where(TaskInstance.id == task_instance_id).values(values), values["state"]

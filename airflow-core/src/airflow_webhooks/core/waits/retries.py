@@ -29,10 +29,8 @@ def undo_resume(ti: TaskInstance) -> None:
         return
     column = inbound_wait.c
     of_task = (column.dag_id == ti.dag_id, column.run_id == ti.run_id, column.task_id == ti.task_id)
-    for wait in read_waits(
-        column.id == wait_id, column.state == WaitState.RESUMED, *of_task, session=session
-    ):
-        move(wait, WaitState.ENDED, session=session)
+    resumed = read_waits(column.id == wait_id, column.state == WaitState.RESUMED, *of_task, session=session)
+    move(resumed, WaitState.ENDED, session=session)
 
 
 def end_last_wait(task_digest: str, *, session: Session) -> Wait | None:
@@ -41,7 +39,7 @@ def end_last_wait(task_digest: str, *, session: Session) -> Wait | None:
     last_id = session.scalar(select(func.max(column.id)).where(column.task_digest == task_digest))
     for last in lock_waits([last_id], session=session) if last_id else ():
         if last.state in OPEN_STATES:
-            move(last, WaitState.ENDED, session=session)
+            move([last], WaitState.ENDED, session=session)
         if last.inbound_delivery_id and last.state is not WaitState.RESUMED:
             return last
     return None
@@ -58,7 +56,7 @@ def take_back(holder: Wait, heir: Wait | None, ti: TaskInstance, *, session: Ses
     ):
         return False
     record, about = found
-    claims = [Claim(heir, judge(heir, about, heir.created_at, ti.state), ti)] if heir else []
+    claims = [Claim(heir, judge(heir, about, heir.created_at, ti.state))] if heir else []
     gained = [claim.wait.to_entry() for claim in claims if claim.verdict.takes]
     others = [entry for entry in record.actions.waits if entry["wait_id"] != holder.id]
     actions, has_key = replace(record.actions, waits=others + gained), about.correlation_key is not None

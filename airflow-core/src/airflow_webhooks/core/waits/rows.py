@@ -13,13 +13,15 @@ from airflow.models.taskinstance import TaskInstance
 from sqlalchemy import ColumnElement, bindparam, delete, exists, false, select, update
 from sqlalchemy.orm import lazyload
 
+from airflow_webhooks.core.compat import public_map_index, region_of
 from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
+from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.matching import Pattern, validate_match
 
 if TYPE_CHECKING:
     from uuid import UUID
 
-    from sqlalchemy import Row
+    from sqlalchemy import Result, Row, Select
     from sqlalchemy.orm import Session
 
 _wait, _key = inbound_wait.c, inbound_wait_key.c
@@ -80,26 +82,38 @@ def dags_with_waits(*, session: Session) -> list[str]:
     return list(session.scalars(query))
 
 
+def describe_task(ti: TaskInstance, *, session: Session) -> dict[str, Any]:
+    """Return the columns that tie a wait to its task and try."""
+    task = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id}
+    place = task | {"map_index": public_map_index(ti, session=session)}
+    own = {"task_instance_id": ti.id, "try_number": ti.try_number}
+    return place | own | {"task_digest": digest(place, region_of(ti))}
+
+
 def task_states(waits: Collection[Wait], *, session: Session) -> dict[UUID, str | None]:
     """By task instance id. A try that was retried, cleared or deleted is left out."""
-    if not (ids := [wait.task_instance_id for wait in waits]):
-        return {}
-    query = select(TaskInstance.id, TaskInstance.state).where(TaskInstance.id.in_(ids))
-    return {row.id: row.state for row in session.execute(query)}
+    return {row.id: row.state for row in session.execute(_states_of(waits))} if waits else {}
 
 
-def lock_task_instances(ids: Collection[UUID], *, session: Session) -> dict[UUID, TaskInstance]:
+def _states_of(waits: Collection[Wait]) -> Select[Any]:
+    ids = [wait.task_instance_id for wait in waits]
+    return select(TaskInstance.id, TaskInstance.state).where(TaskInstance.id.in_(ids))
+
+
+def _lock_tasks(query: Select[Any], session: Session) -> Result[Any]:
     if session.get_bind().dialect.name == "sqlite":
         session.execute(_WRITE_NOTHING)  # SQLite has one lock, which the first write takes.
+    return session.execute(query.order_by(TaskInstance.id).with_for_update(of=TaskInstance))
+
+
+def lock_task_instance(task_instance_id: UUID, *, session: Session) -> TaskInstance | None:
     query = (
         select(TaskInstance)
-        .where(TaskInstance.id.in_(ids))
+        .where(TaskInstance.id == task_instance_id)
         .options(lazyload(TaskInstance.dag_run))
-        .order_by(TaskInstance.id)
-        .with_for_update(of=TaskInstance)
         .execution_options(populate_existing=True)
     )
-    return {ti.id: ti for ti in session.scalars(query)}
+    return _lock_tasks(query, session).scalar()
 
 
 def lock_waits(ids: Collection[int], *, session: Session) -> list[Wait]:
@@ -107,21 +121,24 @@ def lock_waits(ids: Collection[int], *, session: Session) -> list[Wait]:
     return list(map(Wait.from_row, session.execute(query)))
 
 
-def lock_with_tasks(waits: Collection[Wait], *, session: Session) -> list[tuple[Wait, TaskInstance | None]]:
-    """Lock and read afresh, in the order that everybody keeps."""
-    tasks = lock_task_instances([wait.task_instance_id for wait in waits], session=session)
+def lock_with_tasks(waits: Collection[Wait], *, session: Session) -> list[tuple[Wait, str | None]]:
+    """Lock in the order that everybody keeps, and read each wait and its task's state afresh."""
+    states = {row.id: row.state for row in _lock_tasks(_states_of(waits), session)}
     locked = lock_waits([wait.id for wait in waits], session=session)
-    return [(wait, tasks.get(wait.task_instance_id)) for wait in locked]
+    return [(wait, states.get(wait.task_instance_id)) for wait in locked]
 
 
-def move(wait: Wait, state: WaitState, *, session: Session, **values: Any) -> bool:
-    """Change a wait's state, unless somebody has since it was read."""
+def move(waits: Collection[Wait], state: WaitState, *, session: Session, **values: Any) -> int:
+    """Change the state of waits, and count them. One that has changed since it was read is left alone."""
     if state not in OPEN_STATES:
         values["finished_at"] = timezone.utcnow()
-    change = update(inbound_wait).where(_wait.id == wait.id, _wait.state == wait.state)
-    moved = bool(session.connection().execute(change.values(state=state, **values)).rowcount)
-    if moved and wait.state is WaitState.REGISTERED:
-        session.execute(delete(inbound_wait_key).where(_key.wait_id == wait.id))
+    connection, moved = session.connection(), 0
+    for earlier in sorted({wait.state for wait in waits}):
+        ids = [wait.id for wait in waits if wait.state is earlier]
+        change = update(inbound_wait).where(_wait.id.in_(ids), _wait.state == earlier)
+        moved += connection.execute(change.values(state=state, **values)).rowcount
+        if earlier is WaitState.REGISTERED:
+            connection.execute(delete(inbound_wait_key).where(_key.wait_id.in_(ids)))
     return moved
 
 
@@ -132,5 +149,4 @@ def note(wait: Wait, *, session: Session, **values: Any) -> None:
 def end_waits_of(tasks: Collection[TaskInstance], *, session: Session) -> None:
     """End the open waits of task instances that the caller has locked."""
     rows = session.connection().execute(_OPEN_OF_TASKS, {"ids": [ti.id for ti in tasks]}).all()
-    for wait in map(Wait.from_row, rows):
-        move(wait, WaitState.ENDED, session=session)
+    move(list(map(Wait.from_row, rows)), WaitState.ENDED, session=session)

@@ -18,7 +18,7 @@ from airflow_webhooks.core.deliveries.transactions import in_transaction
 from airflow_webhooks.core.models.manager import NOT_MIGRATED
 from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait
 from airflow_webhooks.core.waits.early import pair_early
-from airflow_webhooks.core.waits.resuming import TIMEOUT, resume
+from airflow_webhooks.core.waits.resuming import resume
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, move, note, read_waits
 from airflow_webhooks.core.waits.verdicts import Verdict, judge_task
 
@@ -86,17 +86,17 @@ def _count_open(session: Session) -> int:
 
 
 def _attend(seen: Wait, session: Session) -> None:
-    for wait, ti in lock_with_tasks([seen], session=session):
+    for wait, task_state in lock_with_tasks([seen], session=session):
         if wait.state not in OPEN_STATES:
             return
-        verdict = judge_task(wait, ti and ti.state)
-        if ti is None or verdict is Verdict.TASK_STOPPED:
-            move(wait, WaitState.ENDED, session=session)
+        verdict = judge_task(wait, task_state)
+        if verdict is Verdict.TASK_STOPPED:
+            move([wait], WaitState.ENDED, session=session)
         elif wait.state is WaitState.RECEIVED or pair_early(wait, session=session):
             return
         elif wait.deadline < timezone.utcnow():
-            move(wait, WaitState.TIMED_OUT, session=session)
+            move([wait], WaitState.TIMED_OUT, session=session)
             if verdict is Verdict.RESUME:
-                resume(ti, TIMEOUT, session=session)
+                resume([wait], session=session)
         else:
             note(wait, recheck_at=None, session=session)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -57,6 +58,20 @@ def judge(wait: Wait, about: Description, received_at: datetime, task_state: str
 
 def judge_early(wait: Wait, about: Description, record: Record, task_state: str | None) -> Verdict:
     """Judge a delivery that was processed before the wait was there."""
+    return judge_all_early([(wait, task_state)], about, record)[0]
+
+
+def judge_all_early(
+    waits: Iterable[tuple[Wait, str | None]], about: Description, record: Record
+) -> list[Verdict]:
+    """The same for many waits, each with its task's state."""
+    served = record.actions.dags_served
+    return [_judge_early(wait, about, record, task_state, served) for wait, task_state in waits]
+
+
+def _judge_early(
+    wait: Wait, about: Description, record: Record, task_state: str | None, served: set[str]
+) -> Verdict:
     verdict = judge(wait, about, record.received_at, task_state)
     if verdict in (Verdict.MISMATCH, Verdict.TOO_EARLY, Verdict.TOO_LATE):
         return verdict
@@ -64,4 +79,4 @@ def judge_early(wait: Wait, about: Description, record: Record, task_state: str 
         return Verdict.NO_CORRELATION_KEY
     if record.outcome is Outcome.EXPIRED:
         return Verdict.EXPIRED
-    return Verdict.USED_IN_DAG if wait.dag_id in record.actions.dags_served else verdict
+    return Verdict.USED_IN_DAG if wait.dag_id in served else verdict

@@ -1,4 +1,4 @@
-"""The Execution API's route for registering a wait. A task's token reaches only its own."""
+"""The Execution API's routes for a wait and its event. A task's token reaches only its own."""
 
 from http import HTTPStatus
 from typing import Annotated, Any
@@ -7,12 +7,14 @@ from uuid import UUID
 from airflow.api_fastapi.execution_api.security import ExecutionAPIRoute, require_auth
 from cadwyn import VersionedAPIRouter
 from fastapi import Body, HTTPException, Security
+from fastapi.responses import StreamingResponse
 
-from airflow_webhooks.core.deliveries.transactions import NotRecordedError
+from airflow_webhooks.core.deliveries.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.models.manager import NOT_MIGRATED
+from airflow_webhooks.core.waits.events import read_event
 from airflow_webhooks.core.waits.registering import WaitRefusedError, WaitRequest, register_wait
 from airflow_webhooks.core.webhooks.errors import BackendError
-from airflow_webhooks.shared.waits import REFUSED, ROUTE
+from airflow_webhooks.shared.waits import EVENT_ROUTE, REFUSED, ROUTE
 
 router = VersionedAPIRouter(
     route_class=ExecutionAPIRoute,
@@ -41,3 +43,13 @@ def create_wait(
         status = HTTPStatus.CONFLICT if is_final else HTTPStatus.SERVICE_UNAVAILABLE
         raise HTTPException(status, {"reason": REFUSED, "message": str(error)}) from None
     return {"id": wait.id, "deadline": wait.deadline.isoformat()}
+
+
+@router.get(f"/{EVENT_ROUTE}", response_model=None)
+def get_event(task_instance_id: UUID, wait_id: int) -> StreamingResponse:
+    try:
+        event = in_transaction(lambda s: read_event(task_instance_id, wait_id, session=s), takes_locks=False)
+    except NotRecordedError as error:
+        raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
+    # Cadwyn would encode any other response's body again.
+    return StreamingResponse([event], media_type="application/json")

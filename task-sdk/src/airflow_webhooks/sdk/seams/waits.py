@@ -9,7 +9,7 @@ from airflow_webhooks.shared.seams import extend, wrap
 from airflow_webhooks.shared.waits import FEATURE, RESUME_METHOD
 
 _SUPERVISOR = "airflow.sdk.execution_time.supervisor"
-_MESSAGE = "RegisterWebhookWait"
+_MESSAGES = ("RegisterWebhookWait", "GetWebhookWaitEvent")
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -29,7 +29,7 @@ def operator_methods(operator_class: Any) -> None:
 
 
 class _Decoder:
-    """The supervisor's decoder of requests, which knows one more."""
+    """The supervisor's decoder of requests, which knows ours too."""
 
     def __init__(self, airflows: Any) -> None:
         self._airflows = airflows
@@ -38,11 +38,11 @@ class _Decoder:
         return getattr(self._airflows, name)
 
     def validate_python(self, body: Any, **options: Any) -> Any:
-        if not isinstance(body, dict) or body.get("type") != _MESSAGE:
+        if not isinstance(body, dict) or body.get("type") not in _MESSAGES:
             return self._airflows.validate_python(body, **options)
-        from airflow_webhooks.sdk.waits.messages import RegisterWebhookWait
+        from airflow_webhooks.sdk.waits import messages
 
-        return RegisterWebhookWait.model_validate(body)
+        return getattr(messages, body["type"]).model_validate(body)
 
 
 @extend(f"{_SUPERVISOR}:ActivitySubprocess", feature=FEATURE, reason="Decodes a task's request to register.")
@@ -56,12 +56,12 @@ def decoder(supervisor_class: Any) -> None:
     reason="Registers a task's wait with the API server.",
 )
 def request(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id: int) -> None:
-    if getattr(msg, "type", None) != _MESSAGE:
+    if getattr(msg, "type", None) not in _MESSAGES:
         original(self, msg, log, req_id)
         return
-    from airflow_webhooks.sdk.waits.messages import forward
+    from airflow_webhooks.sdk.waits.messages import answer
 
-    self.send_msg(forward(self, msg), request_id=req_id)
+    self.send_msg(answer(self, msg), request_id=req_id)
 
 
 @wrap(

@@ -1,15 +1,16 @@
-"""A task's request to its supervisor to register a wait, and the supervisor's call to the API server."""
+"""A task's requests to its supervisor about a wait, and the supervisor's calls to the API server."""
 
 from __future__ import annotations
 
 from http import HTTPStatus
 from typing import Any, Literal
 
+import httpx
 from airflow.sdk.api.client import ServerResponseError
 from airflow.sdk.execution_time.comms import XComResult
 from pydantic import BaseModel
 
-from airflow_webhooks.shared.waits import NOT_RUNNING, REFUSED, ROUTE
+from airflow_webhooks.shared.waits import EVENT_ROUTE, NOT_RUNNING, REFUSED, ROUTE
 
 
 class RegisterWebhookWait(BaseModel):
@@ -23,15 +24,32 @@ class RegisterWebhookWait(BaseModel):
     timeout: float | None
     takes_early: bool
 
+    def forward(self, supervisor: Any) -> dict[str, Any]:
+        path = ROUTE.format(task_instance_id=supervisor.id)
+        return supervisor.client.post(path, content=self.model_dump_json(exclude={"type"})).json()
 
-def forward(supervisor: Any, request: RegisterWebhookWait) -> XComResult:
-    """Answer with the wait or a ``refusal``. Of the messages that a task decodes, this holds any JSON."""
-    path = ROUTE.format(task_instance_id=supervisor.id)
+
+class GetWebhookWaitEvent(BaseModel):
+    type: Literal["GetWebhookWaitEvent"] = "GetWebhookWaitEvent"
+    wait_id: int
+
+    def forward(self, supervisor: Any) -> dict[str, Any]:
+        path = EVENT_ROUTE.format(task_instance_id=supervisor.id, wait_id=self.wait_id)
+        try:
+            return {"event": supervisor.client.get(path).json()}
+        except httpx.HTTPError as error:
+            if isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error:
+                raise
+            return {"outage": str(error)}
+
+
+def answer(supervisor: Any, request: RegisterWebhookWait | GetWebhookWaitEvent) -> XComResult:
+    """Give the server's answer or a ``refusal``. Of the messages that a task decodes, this holds any JSON."""
     try:
-        answer = supervisor.client.post(path, content=request.model_dump_json(exclude={"type"})).json()
+        value = request.forward(supervisor)
     except ServerResponseError as error:
-        answer = {"refusal": _cause(error)}
-    return XComResult(key="wait", value=answer)
+        value = {"refusal": _cause(error)}
+    return XComResult(key="wait", value=value)
 
 
 def _cause(error: ServerResponseError) -> str:

@@ -81,25 +81,39 @@ def wait_for_webhook(
 
 
 def resume(
-    operator: BaseOperator,
-    context: Context,
-    *,
-    wait_id: int,
-    timed_out: str,
-    method_name: str,
-    arguments: str,
-    event: dict[str, Any],
+    operator: BaseOperator, context: Context, *, event: dict[str, Any] | None = None, **parked: Any
 ) -> Any:
+    """``parked`` is what ``park`` stored. An ``event`` comes with it only if Airflow's code added one."""
     from airflow.sdk.serde import deserialize
 
+    if event is None:
+        event = _fetch_event(operator, parked)
     if event.get("error_type") == "timeout":
-        event = {"error": timed_out, "error_type": "timeout"}
+        event = {"error": parked["timed_out"], "error_type": "timeout"}
     elif "webhook" not in event:
         raise WebhookWaitError(event.get("error") or "The task was resumed by something other than its wait.")
     else:
-        operator.log.info("Wait %s got delivery %s", wait_id, event["delivery_id"] or "without an id")
-    kwargs: Any = deserialize(json.loads(arguments))
-    return getattr(operator, method_name)(context, event=event, **kwargs)
+        operator.log.info(
+            "Wait %s got delivery %s", parked["wait_id"], event["delivery_id"] or "without an id"
+        )
+    kwargs: Any = deserialize(json.loads(parked["arguments"]))
+    return getattr(operator, parked["method_name"])(context, event=event, **kwargs)
+
+
+def _fetch_event(operator: BaseOperator, parked: dict[str, Any]) -> dict[str, Any]:
+    from airflow.sdk.execution_time import task_runner
+
+    from airflow_webhooks.sdk.waits.messages import GetWebhookWaitEvent
+
+    comms: Any = task_runner.SUPERVISOR_COMMS
+    answer = comms.send(GetWebhookWaitEvent(wait_id=parked["wait_id"])).value
+    if "refusal" in answer:
+        raise WebhookWaitError(f"The wait's event could not be fetched: {answer['refusal']}")
+    if "outage" in answer:
+        # Failing would use the delivery up. A task that parks for a wait that is over resumes at once.
+        operator.log.warning("The wait's event could not be fetched. Parking again: %s", answer["outage"])
+        raise TaskAwaitingInput(method_name=RESUME_METHOD, kwargs=parked)
+    return answer["event"]
 
 
 def _check_method(operator: BaseOperator, method_name: str) -> None:

@@ -1,0 +1,62 @@
+"""
+The event that a resumed task fetches.
+
+It is not kept in the task instance's row. There each wait would have a copy of the payload, MySQL would run
+out of memory to sort the rows, and ``run_as_user`` would put it in an environment variable.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from airflow.models.taskinstance import TaskInstance
+from sqlalchemy import Text, cast, select
+
+from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.models.waits import WaitState, inbound_wait
+from airflow_webhooks.core.waits.rows import describe_task, read_waits
+
+if TYPE_CHECKING:
+    from uuid import UUID
+
+    from sqlalchemy.orm import Session
+
+_wait, _record = inbound_wait.c, inbound_delivery.c
+
+
+def read_event(task_instance_id: UUID, wait_id: int, *, session: Session) -> bytes:
+    """Return, as JSON, how one of a task's own waits ended."""
+    return msgspec.json.encode(_event(task_instance_id, wait_id, session))
+
+
+def _event(task_instance_id: UUID, wait_id: int, session: Session) -> dict[str, Any]:
+    ti = session.get(TaskInstance, task_instance_id)
+    # Not by the try's id: Airflow gives an orphaned task a new one, and still resumes it.
+    task_digest = ti and describe_task(ti, session=session)["task_digest"]
+    for wait in read_waits(_wait.id == wait_id, _wait.task_digest == task_digest, session=session):
+        if wait.state is WaitState.TIMED_OUT:
+            return {"error": "The wait timed out.", "error_type": "timeout"}
+        if wait.state is WaitState.RESUMED:
+            return _delivery(wait.inbound_delivery_id, session)
+    return _failure("The task parked for a wait that had ended. A task can park only for its latest wait.")
+
+
+def _delivery(record_id: int | None, session: Session) -> dict[str, Any]:
+    about = (_record.webhook, _record.event, _record.delivery_id, _record.received_at, _record.description)
+    # As text: parsing it for each task would keep this process from its deliveries.
+    query = select(*about, cast(_record.payload, Text).label("payload")).where(_record.id == record_id)
+    if not (record := session.execute(query).first()):
+        return _failure("The delivery for this wait was cleaned up before the task resumed.")
+    return {
+        "webhook": record.webhook,
+        "event": record.event,
+        "delivery_id": record.delivery_id,
+        "received_at": record.received_at.isoformat(),
+        "attributes": record.description["attributes"],
+        "payload": record.payload and msgspec.Raw(record.payload),
+    }
+
+
+def _failure(cause: str) -> dict[str, Any]:
+    return {"error": cause, "error_type": "ended"}
