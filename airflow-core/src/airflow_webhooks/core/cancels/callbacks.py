@@ -24,6 +24,8 @@ def request_callback(ti: TaskInstance, *, session: Session) -> None:
     flag = "has_on_failure_callback" if state is TaskInstanceState.FAILED else "has_on_skipped_callback"
     if not getattr(ti.task, flag, False) or ti.dag_version_id is None:
         return
+    # Airflow's model takes a relationship that is not loaded yet for an empty one.
+    _ = ti.dag_run.consumed_asset_events
     run = DagRunData.model_validate(ti.dag_run, from_attributes=True)
     request = TaskCallbackRequest(
         filepath=ti.dag_model.relative_fileloc or "",
