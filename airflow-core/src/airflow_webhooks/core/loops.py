@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow.utils.state import TaskInstanceState
 
+from airflow_webhooks.shared.conditions import SERIALIZED_KEY
+
 if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
 
@@ -26,7 +28,7 @@ def lost_gates(dag: Any, tis: Collection[TaskInstance]) -> set[LostGate]:
     fails as deadlocked. Without one it would succeed, though nothing said that the loop was done.
     """
     # Other Dags stay exactly as on stock Airflow.
-    if not dag.has_cancel_on or not dag.has_dynamic_nodes:
+    if SERIALIZED_KEY not in vars(dag) or not dag.has_dynamic_nodes:
         return set()
     from airflow.models.task_coordinates import enclosing_loop
 

@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+Features = str | tuple[str, ...]
+"""What cannot work without a seam: one feature, or several."""
+
 
 class SeamError(RuntimeError):
     """A feature cannot work, because this Airflow is not shaped as its seams expect."""
@@ -35,13 +38,13 @@ class Seam:
     def __init__(
         self,
         target: str,
-        feature: str,
+        feature: Features,
         reason: str,
         lines: tuple[str, ...],
         install: Callable[[Any, str], None],
     ) -> None:
         self.target = target
-        self.feature = feature
+        self.features = (feature,) if isinstance(feature, str) else feature
         self.reason = reason
         self.lines = lines
         self.attached = False
@@ -65,8 +68,9 @@ class Seam:
 
     def fail(self, cause: str) -> None:
         self.problem = (
-            f"{self.feature} cannot work: airflow-webhooks could not attach to {self.target} on Airflow "
-            f"{sys.modules['airflow'].__version__} ({cause}). Install versions of the two that go together."
+            f"{' and '.join(self.features)} cannot work: airflow-webhooks could not attach to {self.target} "
+            f"on Airflow {sys.modules['airflow'].__version__} ({cause}). Install versions of the two that go "
+            "together."
         )
         log.error(self.problem)
 
@@ -85,7 +89,7 @@ def _declare(seam: Seam) -> None:
 
 
 def wrap(
-    target: str, *, feature: str, reason: str, lines: tuple[str, ...] = SUPPORTED_LINES
+    target: str, *, feature: Features, reason: str, lines: tuple[str, ...] = SUPPORTED_LINES
 ) -> Callable[[_F], _F]:
     """
     Declare that calls to ``target`` go to the decorated function, with the original as a first argument.
@@ -108,7 +112,7 @@ def wrap(
 
 
 def extend(
-    target: str, *, feature: str, reason: str, lines: tuple[str, ...] = SUPPORTED_LINES
+    target: str, *, feature: Features, reason: str, lines: tuple[str, ...] = SUPPORTED_LINES
 ) -> Callable[[_F], _F]:
     """Declare that the decorated function is called once with ``target``, to add something to it."""
 
@@ -152,18 +156,23 @@ def declared() -> list[Seam]:
 
 def problems(feature: str | None = None) -> list[str]:
     """Import the targets of a feature, or of all features, and return what did not attach."""
-    seams = [seam for seam in _seams if feature in (None, seam.feature)]
+    seams = [seam for seam in _seams if feature is None or feature in seam.features]
     for seam in seams:
         if not seam.attached and not seam.problem:
             try:
                 importlib.import_module(seam.module)
-            except ImportError as error:
-                seam.fail(str(error))
+            except Exception as error:
+                seam.fail(f"{type(error).__name__}: {error}")
     return [seam.problem for seam in seams if seam.problem]
+
+
+def fits(feature: str) -> bool:
+    """Tell whether no seam of this feature has failed to attach in this process. Imports nothing."""
+    return not any(seam.problem and feature in seam.features for seam in _seams)
 
 
 def require(feature: str) -> None:
     """Raise if a seam of this feature has failed to attach in this process. Imports nothing."""
     for seam in _seams:
-        if seam.problem and seam.feature == feature:
+        if seam.problem and feature in seam.features:
             raise SeamError(seam.problem)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
+from airflow_webhooks.shared.features import CANCEL_ON
 from airflow_webhooks.shared.matching import MatchValue
 from airflow_webhooks.shared.seams import require
 
@@ -35,7 +36,7 @@ class WebhookMatch:
     ) -> None:
         import airflow  # noqa: F401  Declares the seams.
 
-        require("cancel_on")
+        require(CANCEL_ON)
         checked = SerializedWebhookMatch.checked(webhook, events, match, correlation_key_conf)
         object.__setattr__(self, "serialized", checked)
 

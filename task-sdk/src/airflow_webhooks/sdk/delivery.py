@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from airflow_webhooks.shared.matching import Attributes
+from airflow_webhooks.shared.seams import require
 
 _runs_in_callbacks: list[Any] = []
 
@@ -39,6 +40,7 @@ def get_webhook_delivery() -> WebhookDelivery | None:
     """
     from airflow.sdk import get_current_context
 
+    require("get_webhook_delivery")
     run = _runs_in_callbacks[-1] if _runs_in_callbacks else get_current_context().get("dag_run")
     names = [field.name for field in fields(WebhookDelivery)]
     deliveries = [

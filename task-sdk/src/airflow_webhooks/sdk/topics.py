@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import Asset
 
+from airflow_webhooks.shared.features import TOPICS
 from airflow_webhooks.shared.naming import TOPIC_GROUP, topic_from_name, topic_from_parts
 from airflow_webhooks.shared.seams import require
 
@@ -40,7 +41,7 @@ class WebhookTopic(Asset):
         detail: str | None = None,
         **asset_arguments: Any,
     ) -> None:
-        require("WebhookTopic")
+        require(TOPICS)
         parts = [part for part in (webhook, path, event, action, detail) if part is not None]
         for text in (name or "", *parts):
             if not isinstance(text, str):

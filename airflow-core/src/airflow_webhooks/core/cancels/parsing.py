@@ -14,6 +14,8 @@ from airflow_webhooks.core.cancels.doubts import SHARED_RUNS, never_matching, re
 from airflow_webhooks.core.compat import WARNING_TYPE, batches_events
 from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.shared.conditions import SERIALIZED_KEY
+from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
+from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.seams import problems
 
 if TYPE_CHECKING:
@@ -34,27 +36,40 @@ def vet_dags(
     *,
     session: Session,
 ) -> tuple[list[LazyDeserializedDAG], set[DagWarning]]:
-    """Return the Dags to store and their warnings. A ``cancel_on`` that cannot work is an import error."""
+    """Return the Dags to store and their warnings. A feature that cannot work is an import error."""
     accepted, warnings = [], set(warnings)
     for dag in dags:
-        if SERIALIZED_KEY in dag.data["dag"]:
-            try:
-                cancel_on = _working_conditions(dag, session)
-            except ValueError as error:
-                import_errors[bundle_name, dag.relative_fileloc] = f"Dag {dag.dag_id!r}: {error}"
-                warnings = {warning for warning in warnings if warning.dag_id != dag.dag_id}
-                continue
-            if cancel_on and (doubts := _doubts(dag, cancel_on)):
-                _add_warning(warnings, dag.dag_id, doubts)
+        try:
+            if _has_topic(dag.data["dag"].get("timetable")):
+                _refuse_misfits(TOPICS)
+            cancel_on = _working_conditions(dag, session) if SERIALIZED_KEY in dag.data["dag"] else None
+        except ValueError as error:
+            import_errors[bundle_name, dag.relative_fileloc] = f"Dag {dag.dag_id!r}: {error}"
+            warnings = {warning for warning in warnings if warning.dag_id != dag.dag_id}
+            continue
+        if cancel_on and (doubts := _doubts(dag, cancel_on)):
+            _add_warning(warnings, dag.dag_id, doubts)
         accepted.append(dag)
     return accepted, warnings
+
+
+def _has_topic(part: object) -> bool:
+    """Search a serialized timetable, as loading one can run its author's code."""
+    if isinstance(part, dict):
+        is_topic = part.get("__type") == "asset" and part.get("group") == TOPIC_GROUP
+        return is_topic or any(map(_has_topic, part.values()))
+    return isinstance(part, list) and any(map(_has_topic, part))
+
+
+def _refuse_misfits(feature: str) -> None:
+    if broken := problems(feature):
+        raise ValueError("\n".join(broken))
 
 
 def _working_conditions(dag: LazyDeserializedDAG, session: Session) -> CancelOn | None:
     if not is_migrated(session=session):
         raise ValueError(f"cancel_on cannot work yet. {NOT_MIGRATED}")
-    if broken := problems("cancel_on"):
-        raise ValueError("\n".join(broken))
+    _refuse_misfits(CANCEL_ON)
     return cancel_on_of(dag)
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.seams import extend, wrap
+from airflow_webhooks.shared.seams import extend, require, wrap
 
 _CLEANUP = "airflow.utils.db_cleanup"
 
@@ -16,20 +16,6 @@ def _given_or_new(session: Any) -> contextlib.AbstractContextManager[Any]:
     from airflow.utils.session import create_session
 
     return contextlib.nullcontext(session) if session else create_session()
-
-
-@extend(
-    f"{_CLEANUP}:config_dict",
-    feature="db clean",
-    reason="Lists our tables for clean, export-archived and drop-archived.",
-)
-def tables(config_dict: dict[str, Any]) -> None:
-    from airflow_webhooks.core.cleaning import AGING
-
-    cleanup = sys.modules[_CLEANUP]
-    for arguments in AGING:
-        config = config_dict[arguments["table_name"]] = cleanup._TableConfig(**arguments)
-        cleanup.config_list.append(config)
 
 
 @wrap(f"{_CLEANUP}:_cleanup_table", feature="db clean", reason="Keeps the old rows that are still needed.")
@@ -67,6 +53,21 @@ def orphans(
         original(dry_run=dry_run, session=session, **kwargs)
         if not dry_run:
             delete_orphans(session=session)
+
+
+@extend(
+    f"{_CLEANUP}:config_dict",
+    feature="db clean",
+    reason="Lists our tables for clean, export-archived and drop-archived.",
+)
+def tables(config_dict: dict[str, Any]) -> None:
+    from airflow_webhooks.core.cleaning import AGING
+
+    require("db clean")  # Declared last: without the two above, rows that are still needed would go.
+    cleanup = sys.modules[_CLEANUP]
+    for arguments in AGING:
+        config = config_dict[arguments["table_name"]] = cleanup._TableConfig(**arguments)
+        cleanup.config_list.append(config)
 
 
 @wrap(

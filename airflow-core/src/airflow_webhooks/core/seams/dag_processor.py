@@ -6,13 +6,25 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.seams import extend, wrap
+from airflow_webhooks.shared.features import CANCEL_ON, DECLARED_IN_DAGS, TOPICS
+from airflow_webhooks.shared.seams import extend, problems, wrap
+
+
+@wrap(
+    "airflow.dag_processing.manager:DagFileProcessorManager.before_run",
+    feature=DECLARED_IN_DAGS,
+    reason="Tries the other components' seams, so that the parsers which it forks know of any misfit.",
+)
+def survey(original: Callable[..., None], self: Any) -> None:
+    original(self)
+    for feature in DECLARED_IN_DAGS:
+        problems(feature)
 
 
 @wrap(
     "airflow.dag_processing.collection:update_dag_parsing_results_in_db",
-    feature="cancel_on",
-    reason="Turns conditions that cannot work into import errors, and doubtful ones into Dag warnings.",
+    feature=(CANCEL_ON, TOPICS),
+    reason="Turns what cannot work into import errors, and doubtful conditions into Dag warnings.",
 )
 def vet(
     original: Callable[..., None],
@@ -33,7 +45,7 @@ def vet(
 
 @wrap(
     "airflow.serialization.definitions.dag:SerializedDAG.bulk_write_to_db",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Writes a Dag's condition rows in the transaction that writes the Dag.",
 )
 def store(
@@ -59,7 +71,7 @@ def store(
 
 @extend(
     "airflow.serialization.definitions.dag:SerializedDAG",
-    feature="cancel_on",
+    feature=(CANCEL_ON, TOPICS),
     reason="Adds has_cancel_on, by which the scheduler passes over other Dags.",
 )
 def has_cancel_on(dag_class: Any) -> None:

@@ -8,13 +8,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.seams import extend, wrap
+from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
+from airflow_webhooks.shared.seams import extend, fits, wrap
 
 _RUNNER = "airflow.jobs.scheduler_job_runner:SchedulerJobRunner"
 
 
-@wrap(f"{_RUNNER}._run_scheduler_loop", feature="cancel_on", reason="Gives the loop its lookout.")
+@wrap(f"{_RUNNER}._run_scheduler_loop", feature=(CANCEL_ON, TOPICS), reason="Gives the loop its lookout.")
 def loop(original: Callable[..., None], self: Any) -> None:
+    if not fits(CANCEL_ON) and not fits(TOPICS):  # The lookout may rely on what is missing.
+        original(self)
+        return
     from airflow_webhooks.core.scheduler.lookout import Lookout
 
     with Lookout(self).on_duty():
@@ -23,7 +27,7 @@ def loop(original: Callable[..., None], self: Any) -> None:
 
 @wrap(
     f"{_RUNNER}._do_scheduling",
-    feature="cancel_on",
+    feature=(CANCEL_ON, TOPICS),
     reason="Applies cancel requests and creates deliveries' runs between rounds of scheduling.",
 )
 def scheduling(original: Callable[..., int], self: Any, session: Any) -> int:
@@ -49,7 +53,11 @@ class _WakefulTime:
         (current_lookout() or time).sleep(seconds)
 
 
-@extend(_RUNNER, feature="cancel_on", reason="Ends the idle sleep when a look is due or PostgreSQL says so.")
+@extend(
+    _RUNNER,
+    feature=(CANCEL_ON, TOPICS),
+    reason="Ends the idle sleep when a look is due or PostgreSQL says so.",
+)
 def idle_sleep(runner_class: Any) -> None:
     module: Any = sys.modules[runner_class.__module__]
     if module.time is not time:
@@ -59,7 +67,7 @@ def idle_sleep(runner_class: Any) -> None:
 
 @wrap(
     "airflow.models.dagrun:DagRun.get_queued_dag_runs_to_set_running",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Keeps a run queued until the requests that reach it have been applied to it.",
 )
 def leaving_queued(original: Callable[..., Any], cls: type, session: Any) -> Any:
@@ -72,7 +80,7 @@ def leaving_queued(original: Callable[..., Any], cls: type, session: Any) -> Any
 
 @wrap(
     "airflow.models.dagrun:DagRun.update_state",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Fails a cancelled run after its teardowns, and carries a cancel into later loop passes.",
 )
 def run_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +94,7 @@ def run_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
 
 @wrap(
     "airflow.models.dagrun:DagRun._check_last_n_dagruns_failed",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Leaves cancelled runs out of max_consecutive_failed_dag_runs.",
 )
 def consecutive_failures(
@@ -104,7 +112,7 @@ def consecutive_failures(
 
 @wrap(
     f"{_RUNNER}._create_dag_runs_asset_triggered",
-    feature="WebhookTopic",
+    feature=TOPICS,
     reason="Keeps deliveries from changing which events go to runs that other assets start.",
     lines=("3.3",),
 )

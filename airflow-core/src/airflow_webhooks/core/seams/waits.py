@@ -66,7 +66,7 @@ def sweep(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
 
 @wrap(
     f"{_RUNNER}.process_executor_events",
-    feature=FEATURE,
+    feature=(FEATURE, "response_poll_window"),
     reason="Keeps the exit of the process that parked a task, with a wait or a poll window, from failing it.",
 )
 def executor_events(original: Callable[..., int], cls: type, executor: Any, *args: Any, **kwargs: Any) -> int:

@@ -6,15 +6,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
 from airflow_webhooks.shared.seams import extend, wrap
 
 
-@extend("airflow.sdk.definitions.dag:DAG", feature="cancel_on", reason="Gives Dags a default cancel_on.")
+@extend("airflow.sdk.definitions.dag:DAG", feature=CANCEL_ON, reason="Gives Dags a default cancel_on.")
 def dag_default(dag_class: Any) -> None:
     dag_class.cancel_on = ()
 
 
-@wrap("airflow.sdk.definitions.dag:DAG.__init__", feature="cancel_on", reason="Takes the Dag's cancel_on.")
+@wrap("airflow.sdk.definitions.dag:DAG.__init__", feature=CANCEL_ON, reason="Takes the Dag's cancel_on.")
 def dag_argument(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     if kwargs.pop("cancel_state", None) is not None:
         raise TypeError(
@@ -34,7 +35,7 @@ def dag_argument(original: Callable[..., None], self: Any, *args: Any, **kwargs:
 
 @wrap(
     "airflow.sdk.definitions.dag:DAG.validate",
-    feature="cancel_on",
+    feature=(CANCEL_ON, TOPICS),
     reason="Refuses what shows only in the finished Dag: cancel_on on a teardown, a topic in outlets.",
 )
 def late_checks(original: Callable[..., None], self: Any) -> None:
@@ -48,7 +49,7 @@ def late_checks(original: Callable[..., None], self: Any) -> None:
 
 @wrap(
     "airflow.serialization.serialized_objects:DagSerialization.to_dict",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Adds the conditions to the serialized Dag, after Airflow has held it to its schema.",
 )
 def serialize(original: Callable[..., dict[str, Any]], cls: type, var: Any) -> dict[str, Any]:
