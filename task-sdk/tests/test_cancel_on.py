@@ -105,13 +105,17 @@ def test_a_dag_takes_them_and_keeps_its_file():
 
 
 @pytest.mark.parametrize("build", PLAIN_TASKS.values(), ids=PLAIN_TASKS)
-@pytest.mark.parametrize(
-    "arguments",
-    [{"cancel_on": []}, {"default_args": {"cancel_state": "skipped"}}, {"default_args": {"cancel_on": None}}],
-)
-def test_without_conditions_nothing_is_stored(build, arguments):
-    assert serialized(build, **arguments) == serialized(build)
+def test_without_conditions_nothing_is_stored(build):
+    assert serialized(build, cancel_on=[]) == serialized(build)
     assert not DagSerialization.from_dict(serialized(build)).has_cancel_on
+
+
+@pytest.mark.parametrize("build", [PLAIN_TASKS["operator"], PLAIN_TASKS["mapped operator"]])
+def test_a_cluster_policy_can_drop_them(build):
+    def with_policy():
+        build().cancel_on = None
+
+    assert serialized(with_policy, default_args=SKIP) == serialized(build)
 
 
 def test_reordering_makes_no_new_version_and_changing_does():
@@ -158,7 +162,7 @@ def test_a_shared_condition_is_stored_once():
             {},
             "cannot be mapped",
         ),
-        (lambda: t.expand(cancel_state=["failed"]), {}, "cannot be mapped"),
+        (lambda: t.expand(cancel_state=["failed"]), {"default_args": SKIP}, "cannot be mapped"),
         (lambda: Work(task_id="t", cancel_state="skipped"), {}, "Add cancel_on"),
         (lambda: Work.partial(task_id="t", cancel_state="skipped").expand(item=[1]), {}, "Add cancel_on"),
         (lambda: Work(task_id="t", cancel_on=PUSHED, cancel_state="success"), {}, "'failed' or 'skipped'"),
@@ -188,7 +192,7 @@ def test_through_expand_kwargs_they_fail_the_task_as_it_is_unmapped():
     given = {"cancel_state": "skipped"}
     with DAG("d"):
         classic = Work.partial(task_id="classic", cancel_on=PUSHED).expand_kwargs([given])
-        decorated = t.expand_kwargs([given]).operator
+        decorated = t.override(cancel_on=PUSHED).expand_kwargs([given]).operator
     for mapped, resolved in ((classic, given), (decorated, {"op_kwargs": given})):
         with pytest.raises(ValueError, match="cancel_state cannot be mapped"):
             mapped.unmap(resolved)

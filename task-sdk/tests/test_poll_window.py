@@ -81,6 +81,10 @@ def test_a_window_is_taken_wherever_other_arguments_are(way):
     ],
 )
 def test_a_bad_window_is_refused_at_parse_time(way, window, reason):
+    if "default_args" in way and not isinstance(window, timedelta):  # It is some other operator's.
+        task = in_dag(lambda: WAYS[way](response_poll_window=window))
+        assert poll_window.window_of(task.unmap({"subject": "s"}) if task.is_mapped else task) is None
+        return
     timeouts = {"execution_timeout": timedelta(minutes=1), "response_timeout": timedelta(hours=1)}
     with pytest.raises((TypeError, ValueError), match=f"response_poll_window of task 't' {reason}"):
         in_dag(lambda: WAYS[way](response_poll_window=window, **timeouts))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.exceptions import TaskAwaitingInput
 
+from airflow_webhooks.sdk.own_arguments import takes_itself
 from airflow_webhooks.shared.poll_window import ARGUMENT
 from airflow_webhooks.shared.seams import require
 
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
 
 CHECK_SECONDS = 1.0
+
+# Holds the window of a subclass that takes the argument itself, if it hands it on.
+_HANDED_ON = "_response_poll_window_handed_on"
 
 _open: ContextVar[PollWindow | None] = ContextVar("poll_window", default=None)
 
@@ -39,10 +44,40 @@ def check_window(task_id: str, window: object, execution_timeout: object) -> Non
         )
 
 
-def check_arguments(task_id: str, arguments: Mapping[str, Any]) -> None:
-    """Check the window among an operator's arguments, ``default_args`` included, if there is one."""
-    if (window := arguments.get(ARGUMENT)) is not None:
-        check_window(task_id, window, arguments.get("execution_timeout"))
+def _is_operators_own(operator_class: type) -> bool:
+    return takes_itself(operator_class, ARGUMENT, added_to="HITLOperator")
+
+
+def _checked(
+    operator_class: type, task_id: str, given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> timedelta | None:
+    """Return a task's window. What ``default_args`` have under that name may be for another operator."""
+    window = defaults.get(ARGUMENT)
+    if not isinstance(window, timedelta) or _is_operators_own(operator_class):
+        window = None
+    if (window := given.get(ARGUMENT, window)) is not None:
+        check_window(task_id, window, {**defaults, **given}.get("execution_timeout"))
+    return window
+
+
+def take_argument(task: Any, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Give a new operator the window among the arguments that have reached ``HITLOperator``."""
+    if (window := _checked(type(task), task.task_id, given, defaults)) is not None:
+        vars(task)[_HANDED_ON if _is_operators_own(type(task)) else ARGUMENT] = window
+
+
+def check_mapped(task: Any) -> None:
+    from airflow.sdk.bases.operator import get_merged_defaults
+
+    if not _is_operators_own(task.operator_class):
+        defaults, _ = get_merged_defaults(task.dag, task.task_group, None, None)
+        _checked(task.operator_class, task.task_id, task.partial_kwargs, defaults)
+
+
+def window_of(task: Any) -> timedelta | None:
+    name = _HANDED_ON if _is_operators_own(type(task)) else ARGUMENT
+    window = inspect.getattr_static(task, name, None)
+    return window if isinstance(window, timedelta) else None
 
 
 def before_request() -> None:
@@ -54,12 +89,11 @@ def before_request() -> None:
 class PollWindow:
     """Wraps a task's whole ``execute``, so that this ends at the request just as when the task parks."""
 
-    def __init__(self, task: BaseOperator, execute: Callable[..., Any]) -> None:
-        window = getattr(task, ARGUMENT)
+    def __init__(self, task: BaseOperator, window: timedelta, execute: Callable[..., Any]) -> None:
         check_window(task.task_id, window, task.execution_timeout)  # A cluster policy can have set it.
         self._task = task
         self._execute = execute
-        self._window: timedelta = window
+        self._window = window
         self._ti: Any = None
         self._has_asked = False
 

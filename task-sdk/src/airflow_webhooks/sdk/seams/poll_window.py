@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -17,25 +16,23 @@ from airflow_webhooks.shared.seams import extend, wrap
     reason="Takes response_poll_window wherever the operator's arguments can be given.",
 )
 def operator_argument(operator_class: Any) -> None:
+    from airflow_webhooks.sdk.own_arguments import Default
+
     original = operator_class.__init__.__wrapped__
 
     @functools.wraps(original)
-    def init(self: Any, *, response_poll_window: Any = None, **kwargs: Any) -> None:
+    def init(self: Any, **kwargs: Any) -> None:
+        given = {ARGUMENT: kwargs.pop(ARGUMENT)} if ARGUMENT in kwargs else {}
         original(self, **kwargs)
-        if response_poll_window is not None:
-            from airflow_webhooks.sdk.poll_window import check_arguments
+        if given or ARGUMENT in kwargs["default_args"]:
+            from airflow_webhooks.sdk.poll_window import take_argument
 
-            check_arguments(
-                self.task_id, {**kwargs["default_args"], **kwargs, ARGUMENT: response_poll_window}
-            )
-            self.response_poll_window = response_poll_window
+            take_argument(self, {**kwargs, **given}, kwargs["default_args"])
 
-    signature = inspect.signature(original)
-    *named, rest = signature.parameters.values()
-    added = inspect.Parameter(ARGUMENT, rest.KEYWORD_ONLY, default=None)
-    init.__signature__ = signature.replace(parameters=[*named, added, rest])  # type: ignore[attr-defined]
-    operator_class.__init__ = type(operator_class)._apply_defaults(init)
-    operator_class.response_poll_window = None
+    with_defaults = type(operator_class)._apply_defaults(init)
+    with_defaults._BaseOperatorMeta__param_names.add(ARGUMENT)  # For partial().
+    operator_class.__init__ = with_defaults
+    operator_class.response_poll_window = Default(operator_class, ARGUMENT, None)
     operator_class._has_poll_window_argument = True
 
 
@@ -47,12 +44,9 @@ def operator_argument(operator_class: Any) -> None:
 def mapped_argument(original: Callable[..., Any], self: Any, expand_input: Any, *, strict: bool) -> Any:
     task = original(self, expand_input, strict=strict)
     if hasattr(self.operator_class, "_has_poll_window_argument"):
-        from airflow.sdk.bases.operator import get_merged_defaults
+        from airflow_webhooks.sdk.poll_window import check_mapped
 
-        from airflow_webhooks.sdk.poll_window import check_arguments
-
-        defaults, _ = get_merged_defaults(task.dag, task.task_group, None, None)
-        check_arguments(task.task_id, {**defaults, **task.partial_kwargs})
+        check_mapped(task)
     return task
 
 
@@ -62,10 +56,11 @@ def mapped_argument(original: Callable[..., Any], self: Any, expand_input: Any, 
     reason="Polls where the task would park, inside its execution_timeout.",
 )
 def run_task(original: Callable[..., Any], context: Any, execute: Callable[..., Any], task: Any) -> Any:
-    if hasattr(task, "_has_poll_window_argument") and task.response_poll_window is not None:
-        from airflow_webhooks.sdk.poll_window import PollWindow
+    if hasattr(task, "_has_poll_window_argument"):
+        from airflow_webhooks.sdk.poll_window import PollWindow, window_of
 
-        execute = PollWindow(task, execute).execute
+        if (window := window_of(task)) is not None:
+            execute = PollWindow(task, window, execute).execute
     return original(context, execute, task)
 
 

@@ -1,0 +1,27 @@
+"""Telling an operator's own arguments from ours of the same name."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+
+class Default:
+    """A class attribute that gives way to a mixin's, even to one that comes later among the bases."""
+
+    def __init__(self, owner: type, name: str, value: object) -> None:
+        self._owner: Any = owner
+        self._name = name
+        self._value = value
+
+    def __get__(self, instance: object, cls: type) -> Any:
+        return getattr(super(self._owner, cls if instance is None else instance), self._name, self._value)
+
+
+def takes_itself(operator_class: type, name: str, *, added_to: str) -> bool:
+    """Tell whether a class has a parameter ``name``, apart from the base class that we have added it to."""
+    return any(
+        name in getattr(vars(base).get("__init__"), "_BaseOperatorMeta__param_names", ())
+        for base in inspect.getmro(operator_class)
+        if not (base.__name__ == added_to and base.__module__.startswith("airflow."))
+    )
