@@ -18,6 +18,7 @@ SKIPPED = ["skipped callback", "skipped listener"]
 DIARIES = {
     "stop_run writing": ["on_kill", "finally", *FAILED],
     "stop_run bad_on_kill": ["on_kill", "finally", *FAILED],
+    "stop_run impersonating": ["on_kill", "finally", *FAILED],
     "stop_run preparing": FAILED,
     "stop_run loading": ["failure callback"],
     "stop_run talking": ["on_kill", "answer for on_kill", "answer for finally", *FAILED],

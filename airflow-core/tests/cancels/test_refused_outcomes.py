@@ -42,9 +42,11 @@ CALLBACKS = {"failed": "failure", "skipped": "skipped"}
 
 
 @pytest.fixture
-def work(start, scheduler, session, tmp_path, monkeypatch):
+def work(start, scheduler, session, monkeypatch):
     """Runs a task that calls ``first`` and raises ``ending``. Returns its run and the hooks called."""
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def no_folder():
+        raise FileNotFoundError("No usable temporary directory")
 
     def work(ending, first=lambda: None, during_callback=lambda: None, **arguments):
         called = []
@@ -64,7 +66,9 @@ def work(start, scheduler, session, tmp_path, monkeypatch):
             task = Ending(task_id="work", retries=1, **arguments)
         run = start(dag)
         session.commit()
-        run_task_in_process(scheduler.executor.workloads[-1].ti, task)
+        with monkeypatch.context() as patch:
+            patch.setattr(tempfile, "gettempdir", no_folder)
+            run_task_in_process(scheduler.executor.workloads[-1].ti, task)
         session.rollback()
         return run, called
 
@@ -73,7 +77,6 @@ def work(start, scheduler, session, tmp_path, monkeypatch):
     signal.signal(signal.SIGTERM, handler)
     # Airflow's exit handler cannot close the connections that its in-process server has opened.
     settings.async_engine.sync_engine.dispose(close=False)
-    assert list(tmp_path.glob("airflow-webhooks-*")) == []
 
 
 @pytest.mark.parametrize("state", CALLBACKS)

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 from airflow.listeners import hookimpl
 from airflow.providers.standard.operators.bash import BashOperator
@@ -64,6 +65,13 @@ if get_parsing_context().task_id == "loading":
     marks.leave("stop_run loading pids", [os.getpid()])
     marks.leave("stop_run loading", "started")
     marks.hold("never")
+if get_parsing_context().task_id == "impersonating" and "SUDO_USER" not in os.environ:
+    # A stand-in for sudo, after which the task has another temporary folder.
+    sudo = Path(os.environ["AIRFLOW_HOME"], "sudo", "sudo")
+    sudo.parent.mkdir(exist_ok=True)
+    sudo.write_text(f'#!/bin/sh\nshift 4\nSUDO_USER=worker TMPDIR={sudo.parent} exec "$@"\n')
+    sudo.chmod(0o755)
+    os.environ["PATH"] = f"{sudo.parent}:{os.environ['PATH']}"
 
 
 class Work(BaseOperator):
@@ -250,6 +258,7 @@ with dag_for("stop_run"):
     Work(function=writing, kill=lambda: 1 / 0, task_id="bad_on_kill")
     Work(function=writing, pre_execute=prepare_for_ever, task_id="preparing")
     Work(function=writing, task_id="loading")
+    Work(function=writing, task_id="impersonating", run_as_user="somebody")
     Work(function=talking, kill=lambda: note(Variable.get("stopping_on_kill")))
     for name, write in {"printing": print, "logging": logging.getLogger("airflow.task").info}.items():
         Work(

@@ -66,6 +66,14 @@ def gone(original: Callable[..., None], self: Any) -> None:
     finish(self, lambda: original(self))
 
 
+@wrap(f"{_RUNNER}:parse", feature="cancel_on", reason="Keeps hold of the socket on which a cancel is told.")
+def parse(original: Callable[..., Any], what: Any, log: Any) -> Any:
+    from airflow_webhooks.sdk.stopping.notices import open_inbox
+
+    open_inbox()
+    return original(what, log)
+
+
 @wrap(f"{_RUNNER}:run", feature="cancel_on", reason="Has callbacks and listeners follow a cancel's state.")
 def run(original: Callable[..., Any], ti: Any, context: Any, log: Any) -> Any:
     from airflow_webhooks.sdk.stopping.runner import Stopper

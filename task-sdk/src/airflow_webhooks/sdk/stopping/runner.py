@@ -19,7 +19,8 @@ from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTerminated
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetTaskStateStore, TaskState
 
-from airflow_webhooks.sdk.stopping.notices import QUESTION_KEY, NoticeFile
+from airflow_webhooks.sdk.cancel_on import has_conditions
+from airflow_webhooks.sdk.stopping import notices
 from airflow_webhooks.sdk.stopping.thread_pools import abandon_thread_pools
 from airflow_webhooks.shared.cancel_notice import CancelNotice
 
@@ -44,7 +45,6 @@ class Stopper:
     def __init__(self, ti: Any, log: Any) -> None:
         self._ti = ti
         self._log = log
-        self._file = NoticeFile(ti.id)
         self._pid = os.getpid()
         self._notice: CancelNotice | None = None
         self._airflows_handler: Any = None
@@ -54,7 +54,7 @@ class Stopper:
         self._stop_is_due = False
 
     def _is_cancelled(self) -> bool:
-        self._notice = self._notice or self._file.read()
+        self._notice = self._notice or notices.read(self._ti.id)
         return self._notice is not None
 
     def _error(self) -> TaskCancelled:
@@ -88,9 +88,11 @@ class Stopper:
                 self._may_interrupt = False
         except TaskCancelled as error:  # It landed in one of Airflow's own ``except`` clauses.
             return TaskInstanceState.FAILED, TaskState(state=TaskInstanceState.FAILED), error
-        if outcome[0] in _REPORTED_LATE and _has_cancel_on(self._ti.task) and not self._is_cancelled():
+        if outcome[0] in _REPORTED_LATE and has_conditions(self._ti.task) and not self._is_cancelled():
             with contextlib.suppress(Exception):
-                task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=QUESTION_KEY))
+                task_runner.SUPERVISOR_COMMS.send(
+                    GetTaskStateStore(ti_id=self._ti.id, key=notices.QUESTION_KEY)
+                )
         return outcome
 
     def listen(self) -> None:
@@ -193,10 +195,6 @@ class Stopper:
             await asyncio.sleep(_RETRY_SECONDS)
         with self.round_trip():
             return await send()
-
-
-def _has_cancel_on(task: Any) -> bool:
-    return bool(task.cancel_on or (task.has_dag() and task.dag.cancel_on))
 
 
 def _is_writing_output(frame: FrameType | None) -> bool:

@@ -22,7 +22,7 @@ from airflow.sdk.execution_time.comms import (
 )
 from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED
 
-from airflow_webhooks.sdk.stopping.notices import QUESTION_KEY, NoticeFile
+from airflow_webhooks.sdk.stopping import notices
 from airflow_webhooks.sdk.stopping.processes import end_processes
 from airflow_webhooks.shared.cancel_notice import ROUTE, CancelNotice
 
@@ -61,7 +61,7 @@ def stop_if_cancelled(supervisor: Any) -> bool:
 
 def take_request(supervisor: Any, message: Any) -> bool:
     """Deal with the task's question, or with a cancelled task's outcome. Return whether it was either."""
-    if isinstance(message, GetTaskStateStore) and message.key == QUESTION_KEY:
+    if isinstance(message, GetTaskStateStore) and message.key == notices.QUESTION_KEY:
         _learn(supervisor)
         return True
     case = _cases.get(supervisor.id)
@@ -109,7 +109,7 @@ def finish(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
     finally:
         if (case := _cases.pop(supervisor.id, None)) and case.notice:
             _ask(supervisor, "DELETE", params={"announced": announced == case.notice.state})
-            NoticeFile(supervisor.id).remove()
+            notices.withdraw(supervisor)
 
 
 def _is_refusal(error: BaseException | None) -> bool:
@@ -124,11 +124,7 @@ def _learn(supervisor: Any) -> CancelNotice | None:
     if not (fields := _ask(supervisor, "GET")):
         return None
     notice = CancelNotice(fields["state"], fields["message"], fields["announce"])
-    try:
-        NoticeFile(supervisor.id).write(notice)
-    except OSError:
-        supervisor.process_log.exception("Could not tell the task that it is cancelled")
-        return None
+    notices.post(supervisor, notice)
     case.notice = notice
     supervisor.process_log.info(notice.message, state=notice.state)
     supervisor._terminal_state, supervisor._pending_terminal_state_msg = SERVER_TERMINATED, None
