@@ -23,6 +23,9 @@ FORM_FIELDS = {
     "previous_secret": _field(
         "Previous secret", "Also accepted, while you change the secret at the sender.", format="password"
     ),
+    "readable_by_tasks": _field(
+        "Readable by tasks", "Lets Dag code read the secret, and so forge any delivery.", "boolean"
+    ),
     "store_payload": _field(
         "Stored payload", "If empty, [webhooks] store_payload.", enum=["full", "summary", "none"]
     ),

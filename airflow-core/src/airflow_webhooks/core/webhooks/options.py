@@ -29,4 +29,5 @@ class WebhookOptions(Options):
     previous_secret: Annotated[str, StringConstraints(strip_whitespace=True)] = Field("", repr=False)
     max_body_bytes: int | None = Field(None, ge=1)
     store_payload: StorePayload | None = None
+    readable_by_tasks: bool = False
     asset_routes: Annotated[tuple[RouteOptions, ...], BeforeValidator(from_json_text)] = ()
