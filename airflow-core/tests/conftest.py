@@ -50,3 +50,17 @@ def make_wait(sync_dags, trigger_run, scheduler, stage, session, monkeypatch):
         return run
 
     return wait
+
+
+@pytest.fixture
+def break_file(session):
+    """Stores what the Dag processor stores when a Dag's file fails to import."""
+    from airflow.dag_processing.collection import update_dag_parsing_results_in_db
+
+    def break_file(dag):
+        file = ("dags-folder", dag.relative_fileloc)
+        errors = {file: "SyntaxError"}
+        update_dag_parsing_results_in_db(file[0], None, [], errors, 0.0, set(), session, files_parsed={file})
+        session.commit()
+
+    return break_file

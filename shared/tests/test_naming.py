@@ -1,11 +1,16 @@
+import re
+import unicodedata
+from urllib.parse import unquote
+
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from airflow_webhooks.shared.naming import (
     check_webhook_name,
-    fold,
     offered_topics,
+    readable,
+    spell,
     topic_from_name,
     topic_from_parts,
 )
@@ -28,8 +33,8 @@ def test_without_a_path_there_is_no_scope():
     assert offered_topics("jobs", None, [("done",), ("done", "x")]) == ["jobs/done", "jobs/done/x"]
 
 
-def test_a_segment_with_nothing_in_ascii_ends_the_kind():
-    assert offered_topics("w", None, [("🚀 déploy ", "部署", "x")]) == ["w/deploy"]
+def test_a_blank_segment_ends_the_kind():
+    assert offered_topics("w", None, [("dé ", " ", "x")]) == ["w/d%C3%A9"]
 
 
 def test_a_caseless_path_is_offered_in_lower_case_too_but_not_its_kind():
@@ -38,30 +43,43 @@ def test_a_caseless_path_is_offered_in_lower_case_too_but_not_its_kind():
     assert "github/org/web/go" not in offered
 
 
-@given(st.text())
-def test_folding_gives_printable_ascii_and_is_settled(text):
-    folded = fold(text)
-    assert all(" " <= c <= "~" for c in folded)
-    assert fold(folded) == folded
+@given(st.text() | st.text("%2F5C3A9/é"))
+def test_spelling_gives_printable_ascii_and_loses_nothing(text):
+    spelled = spell(text)
+    assert all(" " <= c <= "~" for c in spelled)
+    decoded = re.sub("(%([0189A-F][0-9A-F]|2[5F]|7F))+", lambda escapes: unquote(escapes[0]), spelled)
+    assert unicodedata.normalize("NFC", decoded) == unicodedata.normalize("NFC", text.strip(" \t\r\n"))
+
+
+@pytest.mark.parametrize("text", ["100%", "50%20", "a / b", "feature/x", "needs: review"])
+def test_a_name_in_ascii_stays_as_it_is(text):
+    assert spell(text) == text
+
+
+@pytest.mark.parametrize(
+    ("one", "other"), [("\u212aey", "Key"), ("go/", "go"), ("%C3%A9", "é"), ("a//b", "a/b")]
+)
+def test_lookalikes_stay_apart(one, other):
+    assert spell(one) != spell(other)
 
 
 @given(st.none() | segments, st.lists(segments, min_size=1, max_size=3))
 def test_a_topic_made_of_a_deliverys_parts_is_one_that_it_offers(path, kind):
-    assume(all(map(fold, kind)) and (not path or fold(path)))
+    assume(all(map(spell, kind)) and (not path or path.strip("/ \t")))
     assert topic_from_parts("w", path, kind) in offered_topics("w", path, [kind])
 
 
 @given(st.none() | segments, st.lists(segments, min_size=1, max_size=3))
 def test_every_offered_name_can_be_copied_into_a_dag(path, kind):
     for name in offered_topics("w", path, [kind]):
-        assert topic_from_name(name) == name
+        assert topic_from_name(name) == topic_from_name(readable(name)) == name
 
 
 @pytest.mark.parametrize(
-    "typed", [" github/a/b/issues/labeled/🚀 café\n", "/github/a/b/issues/labeled/cafe/"]
+    "typed", [" github/a/b/issues/labeled/café\n", "/github/a/b/issues/labeled/cafe\u0301/"]
 )
 def test_a_name_as_people_type_it_is_spelled_as_deliveries_do(typed):
-    assert topic_from_name(typed) == "github/a/b/issues/labeled/cafe"
+    assert topic_from_name(typed) == "github/a/b/issues/labeled/caf%C3%A9"
 
 
 @pytest.mark.parametrize(
@@ -72,7 +90,6 @@ def test_a_name_as_people_type_it_is_spelled_as_deliveries_do(typed):
         "github/a//push",
         "github/a/b/*",
         "github/*/*/push",
-        "w/a/部署",
         "w/" + "x" * 1500,
     ],
 )
@@ -83,10 +100,10 @@ def test_a_name_that_no_delivery_offers_is_refused(name):
 
 @pytest.mark.parametrize(
     ("path", "kind"),
-    [("*/web", ["push"]), ("org/w*", ["push"]), ("部署", ["push"]), ("*", ["push", "*"]), ("*", [""])],
+    [("*/web", ["push"]), ("org/w*", ["push"]), ("/", ["push"]), ("*", ["push", "*"]), ("*", [""])],
 )
 def test_parts_that_no_delivery_offers_are_refused(path, kind):
-    with pytest.raises(ValueError, match=r"'\*'|empty once folded"):
+    with pytest.raises(ValueError, match=r"'\*'|is empty"):
         topic_from_parts("github", path, kind)
 
 

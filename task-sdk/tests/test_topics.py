@@ -7,7 +7,7 @@ from airflow.sdk import DAG, WebhookTopic, get_webhook_delivery
 from airflow_webhooks.sdk.delivery import in_callback_of
 from webhooks_devel.dags import LABELED, Work
 
-NAME = "github/my-org/web/pull_request/labeled/deploy-preview"
+NAME = "github/my-org/web/pull_request/labeled/🚀 deploy-preview"
 
 
 def test_a_name_and_its_parts_give_the_same_asset():
@@ -19,7 +19,7 @@ def test_a_name_and_its_parts_give_the_same_asset():
         detail="🚀 deploy-preview",
     )
     assert topic == WebhookTopic(NAME) == attrs.evolve(topic)
-    assert (topic.name, topic.uri, topic.group) == (NAME, NAME, "webhook")
+    assert (topic.name, topic.uri, topic.group) == (*[NAME.replace("🚀", "%F0%9F%9A%80")] * 2, "webhook")
 
 
 @pytest.mark.parametrize(

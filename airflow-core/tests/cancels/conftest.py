@@ -21,8 +21,8 @@ def cancel(stage, scheduler):
     """Sends a pull request's event and lets the scheduler apply it."""
     from webhooks_devel.github import pull_request
 
-    def cancel(action="closed", number=7, **fields):
-        receipt = stage.send(pull_request(action, number, **fields))
+    def cancel(action="closed", number=7, delivery_id=None, **fields):
+        receipt = stage.send(pull_request(action, number, **fields), delivery_id=delivery_id)
         scheduler.step()
         return receipt
 

@@ -1,9 +1,11 @@
 """What applying a request does besides changing states, and what happens when it cannot."""
 
 import json
+from datetime import timedelta
 from unittest import mock
 
 import pytest
+from airflow._shared.timezones import timezone
 from airflow.listeners import hookimpl
 from airflow.listeners.listener import get_listener_manager
 from airflow.models import DagModel, DagRun
@@ -16,6 +18,8 @@ from airflow_webhooks.core import metrics
 from airflow_webhooks.core.cancels import applying
 from airflow_webhooks.core.cancels.effects import result_of
 from airflow_webhooks.core.models.cancels import webhook_cancel_request
+from airflow_webhooks.core.scheduler.lookout import Lookout
+from airflow_webhooks.core.scheduler.wake import Alarm
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, Work, preview
 from webhooks_devel.github import pull_request
 
@@ -215,13 +219,12 @@ def test_an_idle_scheduler_looks_once_a_second_with_one_query(scheduler, stateme
 
 
 @pytest.mark.parametrize(
-    ("error", "state", "recorded"),
-    [(KeyError("secret"), "failed", "KeyError"), (OperationalError("", {}, Exception()), "pending", None)],
+    ("error", "recorded"), [(KeyError("secret"), "KeyError"), (OperationalError("", {}, Exception()), None)]
 )
-def test_a_request_that_raises_changes_nothing_and_holds_up_no_other(
-    error, state, recorded, start, stage, scheduler, heard
+def test_a_run_that_raises_is_tried_again_and_holds_up_no_other(
+    error, recorded, start, stage, scheduler, heard
 ):
-    troubled, _ = start(preview(), 7), start(number=8)
+    _, troubled, *_ = start(preview()), start(title="Again"), start(title="Once more"), start(number=8)
     for number in (7, 8):
         stage.send(pull_request("closed", number))
     record_effect = applying.record_effect
@@ -235,13 +238,47 @@ def test_a_request_that_raises_changes_nothing_and_holds_up_no_other(
     with mock.patch.object(applying, "record_effect", fail_last):
         scheduler.step()
     assert [(r.state, r.error) for r in stage.rows(webhook_cancel_request)] == [
-        (state, recorded),
+        ("pending", recorded),
         ("applied", None),
     ]
-    assert (stage.run_states(), stage.task_states(troubled)["deploy"]) == (["running", "failed"], "queued")
-    assert len(stage.dag_callbacks()) == len([call for call in heard if call[0] == "run"]) == 1
+    assert stage.run_states() == ["failed", "running", "failed", "failed"]
+    assert stage.task_states(troubled)["deploy"] == "queued"
+    assert len(stage.dag_callbacks()) == len([call for call in heard if call[0] == "run"]) == 3
     scheduler.step()
-    assert troubled.state == ("failed" if state == "pending" else "running")
+    assert (troubled.state, len(stage.dag_callbacks())) == ("failed", 4)
+    assert {(r.state, r.error) for r in stage.rows(webhook_cancel_request)} == {("applied", None)}
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["pending", "for a run that came later"])
+def test_a_request_that_keeps_raising_is_not_tried_in_every_round(late, sync_dags, stage, scheduler):
+    sync_dags(preview())
+    now = timezone.utcnow()
+    sent = [pull_request("labeled", 7, updated_at=now - timedelta(seconds=9)), pull_request("closed", 7)]
+    stage.send(sent.pop(late))
+    scheduler.step()
+    stage.send(sent.pop())
+    scheduler.runner.num_runs = 4
+    with (
+        mock.patch("airflow_webhooks.core.scheduler.lookout.LOOK_SECONDS", 0),
+        mock.patch("airflow_webhooks.core.cancels.backlog.time", monotonic=lambda: 1.0),
+        mock.patch.object(applying, "record_effect", side_effect=KeyError) as tries,
+    ):
+        scheduler.step()
+    assert (tries.call_count, stage.run_states()) == (1, ["queued" if late else "running"])
+    scheduler.step()
+    assert stage.run_states() == ["failed"]
+
+
+@pytest.mark.parametrize(("names", "longest"), [("", 30), ("github", 1)])
+def test_an_idle_scheduler_sleeps_its_full_time_unless_a_webhook_is_served(
+    names, longest, scheduler, settings, session
+):
+    settings(names=names)
+    lookout = Lookout(scheduler.runner)
+    with mock.patch("time.sleep") as sleep, mock.patch.object(Alarm, "wait", return_value=False) as wait:
+        lookout.before_scheduling(session=session)
+        lookout.sleep(30)
+    assert longest - 1 <= (wait if names else sleep).call_args.args[0] <= longest
 
 
 def test_a_run_whose_dag_is_gone_is_skipped(start, stage, scheduler, session):

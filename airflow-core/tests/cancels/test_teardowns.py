@@ -198,3 +198,49 @@ def test_a_new_request_reaches_the_tasks_cleared_in_a_cancelled_run(in_use, canc
     stage.put(in_use, {"make": None})
     cancel(title="Closed again")
     assert stage.task_states(in_use)["make"] == "skipped"
+
+
+@pytest.fixture
+def only_setup_ran(start, cancel, stage, scheduler):
+    with DAG("d", schedule=LABELED, cancel_on=CLOSED) as dag:
+        make = Work(task_id="make")
+        make >> Work(task_id="remove").as_teardown(setups=make)
+    run = start(dag)
+    stage.put(run, {"make": "running"})
+    cancel()
+
+    def rerun(*task_ids):
+        stage.clear(run, *task_ids)
+        scheduler.step()
+        stage.put(run, {"make": "success", "remove": "success"})
+        scheduler.step(2)
+        return run.state, run.note.split(" by webhook")[0]
+
+    return run, rerun
+
+
+@pytest.mark.parametrize("ended", [False, True], ids=["while it is ending", "after it has failed"])
+def test_a_cancel_that_changed_no_task_holds_until_its_setup_is_cleared(
+    ended, only_setup_ran, stage, scheduler
+):
+    run, rerun = only_setup_ran
+    if ended:
+        stage.put(run, {"make": "success", "remove": "failed"})
+        scheduler.step(2)
+    assert rerun("remove") == ("failed", "Cancelled")
+    lifted = ("success", "Cleared and run again. It had been cancelled")
+    assert rerun("make", "remove") == lifted
+    assert rerun("remove") == lifted
+
+
+def test_the_note_follows_clears_and_further_cancels(in_use, cancel, stage, scheduler):
+    cancel(delivery_id="first")
+    stage.clear(in_use, "use", "report")
+    scheduler.step()
+    assert in_use.note == "Cleared and run again. It had been cancelled by webhook github delivery first"
+    cancel(title="Closed again", delivery_id="second")
+    assert in_use.note == "Cancelled by webhook github delivery second"
+    in_use.note = "Mine"
+    stage.clear(in_use, "use", "report")
+    scheduler.step()
+    assert in_use.note == "Mine"

@@ -1,6 +1,7 @@
 """The asset events that a delivery records, on topics and through asset routes."""
 
 import json
+from unittest import mock
 
 import pytest
 from airflow.listeners import hookimpl
@@ -10,6 +11,7 @@ from airflow.models.asset import AssetEvent
 from airflow.sdk import DAG, Asset, PartitionedAssetTimetable
 from sqlalchemy import select
 
+from airflow_webhooks.core.deliveries import processing
 from airflow_webhooks.core.models.cancels import webhook_cancel_request
 from airflow_webhooks.core.models.deliveries import inbound_delivery
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, preview
@@ -168,3 +170,11 @@ def test_the_record_says_why_a_route_did_nothing(
         reason
     ]
     assert events(session) == []
+
+
+@pytest.mark.parametrize("step", ["look_again", "enforce_cap"])
+@pytest.mark.parametrize("error", [processing.NotRecordedError("The database failed"), KeyError("secret")])
+def test_a_recorded_delivery_is_acknowledged_whatever_fails_after_its_commit(step, error, stage):
+    with mock.patch.object(processing, step, side_effect=error) as failing:
+        assert stage.send(pull_request("closed", 7)).outcome == "early"
+    assert failing.called

@@ -4,12 +4,14 @@ import pytest
 from airflow.assets.manager import asset_manager
 from airflow.models import DagModel
 from airflow.models.asset import AssetEvent, AssetModel
+from airflow.models.errors import ParseImportError
 from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, CronTriggerTimetable, WebhookTopic
 from sqlalchemy import delete, select
 
+from airflow_webhooks.core.explaining.stored import explain_stored
 from airflow_webhooks.core.models.deliveries import inbound_event_queue
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, preview
-from webhooks_devel.github import pull_request
+from webhooks_devel.github import pull_request, push
 
 ORDERS = Asset("orders")
 
@@ -202,3 +204,74 @@ def test_the_scheduler_adds_one_statement_for_dags_that_use_none_of_this(
     assert stage.run_states() == ["running", "running"]
     ours = [s for s in sql if "webhook_cancel" in s or "inbound_event_queue" in s or "SAVEPOINT" in s]
     assert len(ours) == 1
+
+
+def test_deliveries_outlast_an_import_error(sync_dags, stage, scheduler, break_file):
+    dag = preview()
+    sync_dags(dag)
+    break_file(dag)
+    assert [label(stage, number).outcome for number in (1, 2, 3)] == ["accepted"] * 3
+    stage.send(pull_request("closed", 2))
+    scheduler.step(timers=True)
+    assert stage.runs() == []
+    sync_dags(dag)
+    scheduler.step(2)
+    assert (consumed(stage), stage.run_states()) == ([["1"], ["2"], ["3"]], ["running", "failed", "running"])
+    assert scheduler.executor.task_ids == ["deploy"] * 2
+
+
+def test_a_broken_file_that_was_deleted_gathers_no_deliveries(sync_dags, stage, session, break_file):
+    dag = preview()
+    sync_dags(dag)
+    break_file(dag)
+    session.execute(delete(ParseImportError))
+    assert label(stage, 1).outcome == "early"
+
+
+def test_without_use_job_schedule_deliveries_wait_and_cancels_work(sync_dags, stage, scheduler, conf_vars):
+    sync_dags(preview())
+    label(stage, 1)
+    scheduler.step()
+    conf_vars({("scheduler", "use_job_schedule"): False})
+    waiting = label(stage, 2)
+    stage.send(pull_request("closed", 1))
+    scheduler.step(2)
+    assert stage.run_states() == ["failed"]
+    assert explain_stored(waiting.inbound_delivery_id, session=stage.session)[0].reason == "job_schedule_off"
+    conf_vars({("scheduler", "use_job_schedule"): True})
+    scheduler.step()
+    assert stage.run_states() == ["failed", "running"]
+
+
+@pytest.mark.parametrize(
+    ("branch", "runs"),
+    [("main", 1), ("修复/main", 0), ("main✨", 0), ("ｍａｉｎ", 0), ("main\u00a0", 0)],  # noqa: RUF001
+)
+def test_a_name_loses_no_characters(branch, runs, sync_dags, stage, scheduler):
+    main, exact = (WebhookTopic(f"github/*/push/{name}") for name in ("main", branch))
+    sync_dags(preview("main", schedule=main), preview("exact", schedule=exact))
+    stage.send(push(branch))
+    scheduler.step()
+    assert (len(stage.runs("main")), len(stage.runs("exact"))) == (runs, 1)
+
+
+@pytest.mark.parametrize("joined", [False, True], ids=["alone", "with &"])
+def test_queued_deliveries_follow_a_change_of_topic(joined, sync_dags, stage, scheduler):
+    def version(topic, **arguments):
+        return preview(schedule=topic & SYNCHRONIZED if joined else topic, **arguments)
+
+    sync_dags(version(LABELED, max_active_runs=1), preview("other", max_active_runs=1))
+    for number, name in enumerate(["🚀 go", "🚀 go", "stay"], 1):
+        label(stage, number, name)
+    scheduler.step()
+    rocket = WebhookTopic(f"{LABELED.name}/🚀 go")
+    for _ in range(2):
+        sync_dags(version(rocket), preview("other"))
+    stage.send(pull_request("synchronize", 4))
+    scheduler.step(2)
+    assert consumed(stage, "preview") == ([["1", "2", "4"]] if joined else [["1"], ["2"]])
+    assert rocket.name in {event.asset.name for event in stage.runs("preview")[-1].consumed_asset_events}
+    assert consumed(stage, "other") == [["1"], ["2"], ["3"]]
+    stage.send(pull_request("closed", 2))
+    scheduler.step()
+    assert stage.run_states("preview")[-1] == "failed"

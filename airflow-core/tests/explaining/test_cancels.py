@@ -173,7 +173,7 @@ def test_tasks_that_are_cancelled_have_finished_or_are_not_in_the_runs_version(s
     assert stage.task_states(run)["shard[1]"] == "skipped"
 
 
-def test_a_request_that_is_pending_or_failed(start, stage, scheduler, explain, only, stop_scheduler):
+def test_a_request_that_is_pending_or_raises(start, stage, scheduler, explain, only, stop_scheduler):
     start(preview())
     receipt = stage.send(pull_request("closed", 7))
     assert only(explain(receipt), "cancel").reason == "request_pending"
@@ -182,7 +182,7 @@ def test_a_request_that_is_pending_or_failed(start, stage, scheduler, explain, o
     with mock.patch.object(claiming, "apply_request", side_effect=KeyError):
         scheduler.step()
     finding = only(explain(receipt), "cancel")
-    assert (finding.reason, "failed with KeyError" in finding.message) == ("request_failed", True)
+    assert (finding.reason, "raised KeyError" in finding.message) == ("request_retrying", True)
 
 
 def test_a_request_that_was_cleaned_up(sync_dags, stage, session, explain, only):

@@ -201,3 +201,18 @@ def test_the_nearest_topics_come_first_and_the_rest_are_counted(sync_dags, predi
     assert {f.dag_id for f in predict(delivery, dag_id="far9").findings if f.kind != "wait"} == {"far9"}
     for finding in starts:
         assert not any(name in finding.message for name in ("far0", "far1") if name != finding.dag_id)
+
+
+def test_a_label_that_differs_by_an_emoji_is_the_near_miss(sync_dags, play, only):
+    sync_dags(preview(schedule=WebhookTopic("github/*/pull_request/labeled/deploy")))
+    finding = only(play(pull_request("labeled", 7, label="🚫 deploy")), "start")
+    assert finding.reason == "topic_differs"
+    assert "'github/*/pull_request/labeled/🚫 deploy', which differs in accents, emoji" in finding.message
+
+
+def test_a_delivery_waits_while_its_dag_fails_to_import(sync_dags, break_file, play, only):
+    dag = preview()
+    sync_dags(dag)
+    break_file(dag)
+    finding = only(play(labeled()), "start")
+    assert (finding.reason, "waiting for a run" in finding.message) == ("dag_has_import_errors", True)

@@ -160,3 +160,15 @@ def test_loading_the_plugin_imports_no_page():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     ours = {name for name in loaded.split() if re.match(r"airflow_webhooks\.core\.(ui|rest)\.", name)}
     assert ours == {"airflow_webhooks.core.ui.views"}
+
+
+def test_a_runs_tab_says_when_its_cancel_is_over(page, stage, sync_dags, scheduler):
+    sync_dags(dags.preview())
+    for action in ("labeled", "closed"):
+        stage.send(github.pull_request(action))
+        scheduler.step()
+    (run,) = stage.runs()
+    assert "no longer cancelled" not in page("/run", dag_id="preview", run_id=run.run_id)
+    stage.clear(run)
+    scheduler.step(2)
+    assert "no longer cancelled" in page("/run", dag_id="preview", run_id=run.run_id)

@@ -19,7 +19,12 @@ from airflow_webhooks.core.explaining.conditions import Use, conditions_in_use
 from airflow_webhooks.core.explaining.obstacles import describe_obstacle, hindrances
 from airflow_webhooks.core.explaining.topics import subscriptions
 from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
-from airflow_webhooks.core.scheduler.health import NO_SCHEDULER, scheduler_is_alive
+from airflow_webhooks.core.scheduler.health import (
+    NO_JOB_SCHEDULE,
+    NO_SCHEDULER,
+    scheduler_is_alive,
+    schedulers_create_runs,
+)
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.teams import dags_with_team
 from airflow_webhooks.core.webhooks.connection_type import CONNECTION_TYPE
@@ -50,6 +55,8 @@ def survey(names: Collection[str] = (), *, session: Session) -> list[Remark]:
     remarks.append(Remark("ok", "The tables are up to date."))
     alive = scheduler_is_alive(session=session)
     remarks.append(Remark("ok", "A scheduler is running.") if alive else Remark("problem", NO_SCHEDULER))
+    if not schedulers_create_runs():
+        remarks.append(Remark("warning", NO_JOB_SCHEDULE))
 
     served = get_settings().names
     connected = _connected(session)

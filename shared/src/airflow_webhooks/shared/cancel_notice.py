@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 ROUTE = "task-instances/{task_instance_id}/webhook-cancel"
+CANCELLED_BY = "Cancelled by webhook"
 
 
 @dataclass(frozen=True)
@@ -16,4 +17,4 @@ class CancelNotice:
 
 
 def cancelled_by(webhook: str, delivery_id: object) -> str:
-    return f"Cancelled by webhook {webhook} delivery {delivery_id}"
+    return f"{CANCELLED_BY} {webhook} delivery {delivery_id}"

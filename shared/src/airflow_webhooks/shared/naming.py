@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from urllib.parse import unquote
 
 from airflow_webhooks.shared.limits import TOPIC_LENGTH, WEBHOOK_NAME_LENGTH
 
@@ -13,7 +14,12 @@ UNKNOWN_WEBHOOK = "other"
 """Stands in metrics for every name that is not served."""
 
 _WEBHOOK_NAME = re.compile(rf"[a-z0-9][a-z0-9_-]{{0,{WEBHOOK_NAME_LENGTH - 1}}}")
-_UNPRINTABLE = re.compile("[^ -~]")
+_BLANKS = " \t\r\n"
+# Also a slash that would leave an empty segment.
+_NEEDS_ESCAPE = re.compile(r"[^ -~]|\A/|/(?=/|\Z)")
+# Only what we write ourselves, so that a label such as "100%" stays as it is.
+_READS_AS_ESCAPE = re.compile("%(?=[0189A-F][0-9A-F]|2[5F]|7F)")
+_NORMALIZES_TO_ASCII = re.compile("[\u037e\u1fef\u212a]")
 
 
 def check_webhook_name(name: object) -> str:
@@ -31,60 +37,70 @@ def connection_id(webhook: str) -> str:
     return f"webhook_{webhook}"
 
 
-def fold(segment: str) -> str:
-    """Spell a segment as topic names hold it: in printable ASCII, which is all that an asset's URI takes."""
-    plain = _UNPRINTABLE.sub("", unicodedata.normalize("NFKD", segment))
-    return "/".join(filter(str.strip, plain.split("/"))).strip()
+def _escape(found: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in found[0].encode(errors="surrogatepass"))
 
 
-def _path_segments(path: str | None) -> list[str]:
-    return list(filter(None, map(fold, (path or "").split("/"))))
+def spell(segment: str) -> str:
+    """Spell a sender's text as topic names hold it: in printable ASCII, as MySQL's table of assets needs."""
+    return _spell_typed(_READS_AS_ESCAPE.sub("%25", segment))
+
+
+def _spell_typed(segment: str) -> str:
+    """The same for what an author typed, who may have copied it from a name that is spelled already."""
+    text = unicodedata.normalize("NFC", _NORMALIZES_TO_ASCII.sub(_escape, segment.strip(_BLANKS)))
+    return _NEEDS_ESCAPE.sub(_escape, text)
+
+
+def readable(name: str) -> str:
+    """Return a topic's name as people would type it."""
+    plain = unquote(name, errors="replace")
+    return plain if plain.isprintable() and "%2F" not in name and _spell_typed(plain) == name else name
+
+
+def _path_segments(path: str | None, spelling: Callable[[str], str]) -> list[str]:
+    return list(filter(None, map(spelling, (path or "").split("/"))))
 
 
 def offered_topics(
     webhook: str, path: str | None, kinds: Iterable[Sequence[str]], *, caseless_path: bool = False
 ) -> list[str]:
     """Return every topic name that a delivery offers. A caseless path is offered in lower case too."""
-    segments = _path_segments(path)
-    scopes = [segments, *([*segments[:depth], "*"] for depth in reversed(range(len(segments))))]
-    if caseless_path:
-        scopes += [[segment.lower() for segment in scope] for scope in scopes]
+    scopes: list[list[str]] = []
+    for spelling in (path, path.lower()) if path and caseless_path else (path,):
+        segments = _path_segments(spelling, spell)
+        scopes += [segments, *([*segments[:depth], "*"] for depth in reversed(range(len(segments))))]
     names = []
     for kind in kinds:
-        folded = list(map(fold, kind))
-        depth = folded.index("") if "" in folded else len(folded)
-        names += ["/".join([webhook, *scope, *folded[: n + 1]]) for n in range(depth) for scope in scopes]
+        parts = list(map(spell, kind))
+        depth = parts.index("") if "" in parts else len(parts)
+        names += ["/".join([webhook, *scope, *parts[: n + 1]]) for n in range(depth) for scope in scopes]
     return [name for name in dict.fromkeys(names) if len(name) <= TOPIC_LENGTH]
 
 
 def topic_from_parts(webhook: str, path: str | None, kind: Sequence[str]) -> str:
     """Return the name for a path and a kind, or raise if no delivery can offer it."""
-    segments = _path_segments(path)
+    segments = _path_segments(path, _spell_typed)
     if path and not segments:
-        raise ValueError(f"The path {path!r} has no ASCII letters or digits. Use '*' for any path.")
+        raise ValueError(f"The path {path!r} is empty. Use '*' for any path.")
     if any("*" in segment for segment in segments[:-1]) or "*" in "".join(segments[-1:]).removeprefix("*"):
         raise ValueError(f"In the path {path!r}, '*' must be the whole last segment, as in 'my-org/*'.")
     for segment in kind:
         if segment.strip() == "*":
             raise ValueError("'*' stands only for a path. To take any action or detail, leave it out.")
-        if not fold(segment):
-            raise ValueError(
-                f"{segment!r} is empty once folded to ASCII, so no topic has it. Leave it out, and test "
-                "for it in the Dag."
-            )
-    return _within_limit("/".join([check_webhook_name(webhook), *segments, *map(fold, kind)]))
+        if not _spell_typed(segment):
+            raise ValueError(f"{segment!r} is empty, so no topic has it. To take any, leave it out.")
+    return _within_limit("/".join([check_webhook_name(webhook), *segments, *map(_spell_typed, kind)]))
 
 
 def topic_from_name(name: str) -> str:
     """Return a whole name as deliveries spell it, or raise if no delivery can offer it."""
-    webhook, _, rest = name.strip().strip("/").partition("/")
+    webhook, _, rest = name.strip(_BLANKS).strip("/").partition("/")
     check_webhook_name(webhook)
     segments = rest.split("/")
-    if fold(rest) != rest:
-        segments = list(map(fold, segments))
     if not all(segments):
         raise ValueError(
-            f"No delivery offers {name!r}: it has a segment that is empty, or has nothing in ASCII. "
+            f"No delivery offers {name!r}: it has a segment that is empty. "
             "A topic reads like 'github/my-org/web/pull_request/labeled'."
         )
     if segments[-1] == "*" or segments.count("*") > 1:
@@ -92,10 +108,10 @@ def topic_from_name(name: str) -> str:
             f"No delivery offers {name!r}: one '*' can end the path, and the event follows it, as in "
             "'github/my-org/*/pull_request'. To take any action or detail, leave it out."
         )
-    return _within_limit("/".join([webhook, *segments]))
+    return _within_limit(f"{webhook}/{_spell_typed(rest)}")
 
 
 def _within_limit(name: str) -> str:
     if len(name) > TOPIC_LENGTH:
-        raise ValueError(f"A topic has at most {TOPIC_LENGTH} characters, and this one has {len(name)}.")
+        raise ValueError(f"A topic has at most {TOPIC_LENGTH} characters, and {name[:60]}… has {len(name)}.")
     return name

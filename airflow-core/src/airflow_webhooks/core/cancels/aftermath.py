@@ -1,8 +1,8 @@
 """
 A run that goes on after a cancel: its teardowns, its loops' later passes, and tasks that someone clears.
 
-While Airflow schedules such a run, ``decide`` only keeps tasks from starting. What has to be written is left
-to ``follow_up``, in a transaction of its own.
+While Airflow schedules such a run, ``decide`` only keeps tasks from starting, and notes clears. What else
+has to be written is left to ``follow_up``, in a transaction of its own.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from airflow.utils.state import DagRunState
 from sqlalchemy import select, update
 
 from airflow_webhooks.core.cancels.applying import cancel_own_tasks
-from airflow_webhooks.core.cancels.effects import effects_in_force, outlasting_clears
+from airflow_webhooks.core.cancels.clears import review_clears
+from airflow_webhooks.core.cancels.effects import effects_in_force
 from airflow_webhooks.core.cancels.failing import fail_run
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.states import state_when_run_is_cancelled, state_when_task_is_cancelled
@@ -62,7 +63,7 @@ def decide(
     effects = effects_in_force(run, session=session) if goes_on else {}
     callback = None
     is_ending = RunEffect.ENDING in effects.values()
-    earlier = [] if is_ending else outlasting_clears(run, session=session)
+    earlier = [] if is_ending else review_clears(run, session=session)
     if is_ending or earlier:
         # Airflow would call the run a success if its last tasks were only skipped.
         run.last_scheduling_decision = timezone.utcnow()
@@ -132,7 +133,7 @@ def follow_up(dag_run_id: int, dag_bag: DBDagBag, after_commit: AfterCommit, *, 
         return
     _cancel_later_passes(run, effects, after_commit, session)
     session.flush()
-    if (earlier := outlasting_clears(run, session=session)) and not lock_unfinished(run, session=session):
+    if (earlier := review_clears(run, session=session)) and not lock_unfinished(run, session=session):
         _mark_ended(earlier[0], run, session)
         fail_run(run, after_commit, session=session)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from airflow_webhooks.core import metrics
 from airflow_webhooks.core.audit import audit
+from airflow_webhooks.core.cancels.clears import note_cancel
 from airflow_webhooks.core.cancels.effects import record_effect
 from airflow_webhooks.core.cancels.failing import fail_run
 from airflow_webhooks.core.cancels.runs import lock_reached_runs
@@ -25,9 +27,9 @@ if TYPE_CHECKING:
 
 
 def apply_request(
-    request: Request, dag_bag: DBDagBag, after_commit: AfterCommit, *, session: Session
+    request: Request, runs: Collection[int], dag_bag: DBDagBag, after_commit: AfterCommit, *, session: Session
 ) -> None:
-    for run, targets in lock_reached_runs(request, session=session):
+    for run, targets in lock_reached_runs(request, runs, session=session):
         run.dag = dag_bag.get_dag_for_run(run, session=session)
         verdict = judge_run(run, targets, lock=True, session=session)
         if verdict.effect is RunEffect.TASKS:
@@ -41,9 +43,7 @@ def _cancel_run(
     request: Request, run: DagRun, verdict: Verdict, after_commit: AfterCommit, session: Session
 ) -> None:
     cancel_tasks(request.id, run, verdict.changes, after_commit, session=session)
-    if not run.note:
-        delivery_id = request.delivery_id or request.place.inbound_delivery_id
-        run.note = cancelled_by(request.webhook, delivery_id)
+    note_cancel(run, cancelled_by(request.webhook, request.delivery_id or request.place.inbound_delivery_id))
     audit("webhook_cancel", request.webhook, _details(request), run=run, session=session)
     after_commit.append(functools.partial(metrics.count_cancel, request.webhook, "run"))
     if verdict.effect is RunEffect.FAILED:

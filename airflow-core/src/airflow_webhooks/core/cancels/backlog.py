@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
+from cachetools import TTLCache
 from sqlalchemy import bindparam, func, select
 
 from airflow_webhooks.core import metrics
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _IMPATIENT_SECONDS = 10
 _MOST_SECONDS_LOST = 1
+_LONGEST_RETRY_SECONDS = 30
 
 _request = webhook_cancel_request.c
 _is_pending = _request.state == RequestState.PENDING
@@ -35,6 +37,8 @@ class Backlog:
         self._after = 0
         self._patient_again_at = 0.0
         self._have_waited: set[int] = set()
+        # By request: when to try again, and the delay up to then.
+        self._retries: TTLCache[int, tuple[float, float]] = TTLCache(10_000, 10 * _LONGEST_RETRY_SECONDS)
 
     @property
     def position(self) -> dict[str, int]:
@@ -56,7 +60,7 @@ class Backlog:
                 return True
             began = time.monotonic()
             patient = began >= self._patient_again_at and request_id not in self._have_waited
-            claim = claim_and_apply(
+            claim = self.try_request(
                 request_id, RequestState.PENDING, dag_bag, patient=patient, session=session
             )
             left_some |= claim is not ClaimResult.SETTLED
@@ -66,3 +70,22 @@ class Backlog:
                     self._patient_again_at = time.monotonic() + _IMPATIENT_SECONDS
                     self._have_waited.add(request_id)
         return False
+
+    def try_request(
+        self,
+        request_id: int,
+        state: RequestState,
+        dag_bag: DBDagBag,
+        *,
+        patient: bool = True,
+        session: Session,
+    ) -> ClaimResult:
+        """One that keeps raising is tried less and less often."""
+        retry_at, delay = self._retries.get(request_id, (0.0, 0.25))
+        if time.monotonic() < retry_at:
+            return ClaimResult.RAISED
+        claim = claim_and_apply(request_id, state, dag_bag, patient=patient, session=session)
+        if claim is ClaimResult.RAISED:
+            delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+            self._retries[request_id] = time.monotonic() + delay, delay
+        return claim

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import structlog
 from airflow._shared.timezones import timezone
@@ -14,6 +15,7 @@ from sqlalchemy.exc import OperationalError
 from airflow_webhooks.core import metrics
 from airflow_webhooks.core.cancels.applying import apply_request
 from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.cancels.runs import candidate_runs
 from airflow_webhooks.core.models.cancels import RequestState, webhook_cancel_request
 from airflow_webhooks.core.models.locks import skipping_locked
 from airflow_webhooks.core.scheduler.steps import step
@@ -34,6 +36,7 @@ class ClaimResult(enum.Enum):
     SETTLED = enum.auto()
     TAKEN_BY_ANOTHER = enum.auto()
     PUT_OFF = enum.auto()
+    RAISED = enum.auto()
 
 
 def claim_and_apply(
@@ -42,34 +45,55 @@ def claim_and_apply(
     """
     Apply a request that is still in ``state``, and commit. Unless ``patient``, wait for no lock.
 
-    An ``applied`` one is taken again for the runs that have come since.
+    An ``applied`` one is taken again for the runs that have come since. If one run cannot be cancelled, the
+    others are, and the request keeps its state.
     """
     still = {"request_id": request_id, "found_in": state}
     try:
-        with step(session, patient=patient) as after_commit:
-            row = session.connection().execute(skipping_locked(_READ, session=session), still).first()
-            if row is None:
-                return ClaimResult.TAKEN_BY_ANOTHER
-            now = timezone.utcnow()
-            # Where Airflow takes no row locks, this write is the claim.
-            claim = {"state": RequestState.APPLIED, "finished_at": row.finished_at or now}
-            if not session.connection().execute(_CHANGE, still | claim).rowcount:
-                return ClaimResult.TAKEN_BY_ANOTHER
-            apply_request(Request.from_row(row), dag_bag, after_commit, session=session)
-            if state is RequestState.PENDING:
-                after_commit.append(
-                    functools.partial(metrics.time_cancel_lag, row.webhook, now - row.created_at)
-                )
+        return _apply(still, None, dag_bag, patient, session)
     except OperationalError as error:
         log.warning("A cancel request will be tried again", request_id=request_id, cause=repr(error.orig))
-        return ClaimResult.PUT_OFF
+        result, failure = ClaimResult.PUT_OFF, {}
     except Exception as error:
-        log.exception("A cancel request failed", request_id=request_id)
-        failure = {
-            "state": RequestState.FAILED,
-            "error": type(error).__name__,
-            "finished_at": timezone.utcnow(),
-        }
-        with step(session):
-            session.execute(_CHANGE, still | failure)
+        log.exception("A cancel request raised, and will be tried again", request_id=request_id)
+        result, failure = ClaimResult.RAISED, {"error": type(error).__name__}
+    with contextlib.suppress(OperationalError):
+        if failure:
+            with step(session, patient=False):
+                session.execute(_CHANGE, still | failure)
+        _apply_run_by_run(still, dag_bag, session)
+    return result
+
+
+def _apply(
+    still: dict[str, Any], only_run: int | None, dag_bag: DBDagBag, patient: bool, session: Session
+) -> ClaimResult:
+    with step(session, patient=patient) as after_commit:
+        row = session.connection().execute(skipping_locked(_READ, session=session), still).first()
+        if row is None:
+            return ClaimResult.TAKEN_BY_ANOTHER
+        now = timezone.utcnow()
+        done = {"state": RequestState.APPLIED, "finished_at": row.finished_at or now, "error": None}
+        # Where Airflow takes no row locks, this write is the claim.
+        claim = {"state": row.state} if only_run else done
+        if not session.connection().execute(_CHANGE, still | claim).rowcount:
+            return ClaimResult.TAKEN_BY_ANOTHER
+        request = Request.from_row(row)
+        runs = [only_run] if only_run else candidate_runs(request, session=session)
+        apply_request(request, runs, dag_bag, after_commit, session=session)
+        if request.state is RequestState.PENDING and not only_run:
+            after_commit.append(functools.partial(metrics.time_cancel_lag, row.webhook, now - row.created_at))
     return ClaimResult.SETTLED
+
+
+def _apply_run_by_run(still: dict[str, Any], dag_bag: DBDagBag, session: Session) -> None:
+    try:
+        row = session.execute(_READ, still).first()
+        runs = candidate_runs(Request.from_row(row), session=session) if row else set()
+    except Exception:  # Then the first try failed at this too, and has logged it.
+        return
+    finally:
+        session.rollback()
+    for run_id in sorted(runs) if len(runs) > 1 else ():
+        with contextlib.suppress(Exception):  # The request's next try meets it again, and logs it.
+            _apply(still, run_id, dag_bag, False, session)

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import delete, insert, select
+from airflow._shared.timezones import timezone
+from airflow.models.taskinstance import TaskInstance
+from sqlalchemy import Row, delete, exists, insert, select
 
+from airflow_webhooks.core.cancels.states import may_still_work
+from airflow_webhooks.core.compat import is_live_try
 from airflow_webhooks.core.models.cancels import WHOLE_DAG, dag_cancel_condition, dag_cancel_condition_key
 from airflow_webhooks.core.models.manager import is_migrated
 from airflow_webhooks.core.shapes import add_shapes
@@ -17,6 +22,18 @@ from airflow_webhooks.shared.match_index import file_pattern
 if TYPE_CHECKING:
     from airflow.serialization.serialized_objects import LazyDeserializedDAG
     from sqlalchemy.orm import Session
+
+_row, _ti = dag_cancel_condition.c, TaskInstance.__table__.c
+_instances = exists().where(_ti.dag_id == _row.dag_id, _ti.task_id == _row.task_id, is_live_try)
+
+is_in_force = _row.task_gone_at.is_(None) | _instances.where(may_still_work)
+
+
+class _Use(NamedTuple):
+    task_id: str
+    condition: SerializedWebhookMatch
+    cancel_state: str | None
+    task_gone_at: datetime | None = None
 
 
 def cancel_on_of(dag: LazyDeserializedDAG) -> CancelOn | None:
@@ -28,17 +45,34 @@ def cancel_on_of(dag: LazyDeserializedDAG) -> CancelOn | None:
 def sync_conditions(dags: Collection[LazyDeserializedDAG], *, session: Session) -> None:
     if not dags or not is_migrated(session=session):
         return
-    declared = {dag.dag_id: cancel_on_of(dag) for dag in dags}
-    row = dag_cancel_condition.c
-    stored = defaultdict(set)
-    query = select(row.dag_id, row.task_id, row.digest, row.cancel_state).where(row.dag_id.in_(declared))
-    for dag_id, *identity in session.execute(query):
-        stored[dag_id].add(tuple(identity))
-    for dag_id, cancel_on in declared.items():
-        if stored[dag_id] != {(task, c.digest, state) for task, c, state in _uses(cancel_on)}:
-            delete_conditions(dag_id, session=session)
-            if cancel_on and cancel_on.conditions:
-                _insert(dag_id, cancel_on, session)
+    stored = defaultdict(list)
+    query = select(_row.dag_id, _row.task_id, _row.digest, _row.cancel_state, _row.task_gone_at)
+    for row in session.execute(query.where(_row.dag_id.in_([dag.dag_id for dag in dags]))):
+        stored[row.dag_id].append(row)
+    for dag in dags:
+        uses = list(_uses(cancel_on_of(dag)))
+        rows = stored[dag.dag_id]
+        task_ids = {WHOLE_DAG, *(task["__var"]["task_id"] for task in dag.data["dag"]["tasks"] if rows)}
+        current = {(r.task_id, r.digest, r.cancel_state) for r in rows if not r.task_gone_at}
+        is_back = any(row.task_gone_at and row.task_id in task_ids for row in rows)
+        if is_back or current != {(use.task_id, use.condition.digest, use.cancel_state) for use in uses}:
+            uses += _of_lost_tasks(dag.dag_id, {row.task_id for row in rows} - task_ids, session)
+            delete_conditions(dag.dag_id, session=session)
+            if uses:
+                _insert(dag.dag_id, uses, session)
+
+
+def _of_lost_tasks(dag_id: str, task_ids: set[str], session: Session) -> list[_Use]:
+    """A task that is renamed or removed keeps its conditions, for the instances that it has."""
+    query = select(dag_cancel_condition).where(_row.dag_id == dag_id, _row.task_id.in_(task_ids), _instances)
+    return [
+        _Use(row.task_id, condition_of(row), row.cancel_state, row.task_gone_at or timezone.utcnow())
+        for row in (session.execute(query) if task_ids else ())
+    ]
+
+
+def condition_of(row: Row[Any]) -> SerializedWebhookMatch:
+    return SerializedWebhookMatch.checked(row.webhook, row.events, row.match, row.correlation_key_conf)
 
 
 def delete_conditions(dag_id: str, *, session: Session) -> None:
@@ -46,21 +80,22 @@ def delete_conditions(dag_id: str, *, session: Session) -> None:
         session.execute(delete(table).where(table.c.dag_id == dag_id))
 
 
-def _uses(cancel_on: CancelOn | None) -> Iterator[tuple[str, SerializedWebhookMatch, str | None]]:
+def _uses(cancel_on: CancelOn | None) -> Iterator[_Use]:
     if cancel_on:
-        yield from ((WHOLE_DAG, condition, None) for condition in cancel_on.dag)
+        yield from (_Use(WHOLE_DAG, condition, None) for condition in cancel_on.dag)
         for task_id, (conditions, state) in cancel_on.tasks.items():
-            yield from ((task_id, condition, state) for condition in conditions)
+            yield from (_Use(task_id, condition, state) for condition in conditions)
 
 
-def _insert(dag_id: str, cancel_on: CancelOn, session: Session) -> None:
+def _insert(dag_id: str, uses: list[_Use], session: Session) -> None:
     rows = [
-        {"dag_id": dag_id, "task_id": task_id, "digest": c.digest, "cancel_state": state, **c.to_json()}
-        for task_id, c, state in _uses(cancel_on)
+        {"dag_id": dag_id, "task_id": task_id, "digest": c.digest, "cancel_state": state}
+        | {"task_gone_at": gone_at, **c.to_json()}
+        for task_id, c, state, gone_at in uses
     ]
     shapes = set()
     keys: list[dict[str, Any]] = []
-    for condition in cancel_on.conditions:
+    for condition in {use.condition for use in uses}:
         shape, lookup_keys = file_pattern(condition.webhook, condition.pattern)
         shapes.add((condition.webhook, shape))
         keys += [{"lookup_key": key, "dag_id": dag_id, "digest": condition.digest} for key in lookup_keys]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
 from airflow.models.taskinstance import TaskInstance
-from sqlalchemy import and_, func, insert, select
+from sqlalchemy import and_, insert, select
 
 from airflow_webhooks.core.compat import is_live_try
 from airflow_webhooks.core.models.cancels import (
@@ -50,22 +50,6 @@ def effects_in_force(run: DagRun, *, session: Session) -> dict[int, RunEffect]:
         for row in session.execute(query.order_by(_run.request_id))
         if row.run_queued_at == run.queued_at
     }
-
-
-def outlasting_clears(run: DagRun, *, session: Session) -> list[int]:
-    """Return the requests that cancelled a run before it was cleared, if none of their tasks was."""
-    if not run.clear_number:
-        return []
-    query = (
-        select(_run.request_id)
-        .join(webhook_cancelled_task, (_task.request_id == _run.request_id) & (_task.run_id == _run.run_id))
-        .outerjoin(TaskInstance.__table__, is_as_cancelled)
-        .where(_run.dag_id == run.dag_id, _run.run_id == run.run_id)
-        .where(_run.effect.in_((RunEffect.FAILED, RunEffect.ENDING)))
-        .group_by(_run.request_id)
-        .having(func.count(_ti.id) == func.count())
-    )
-    return list(session.scalars(query))
 
 
 def result_of(request_id: int, *, session: Session) -> dict[str, Any]:

@@ -66,11 +66,9 @@ def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> 
     session.flush()  # The run that has just failed may be one of them.
     effect, task = webhook_cancelled_run.c, webhook_cancelled_task.c
     whole_run = effect.effect == RunEffect.FAILED
-    still_fails_it = (
-        exists()
-        .where(task.request_id == effect.request_id, task.run_id == effect.run_id, is_as_cancelled)
-        .where(whole_run | (task.state == TaskInstanceState.FAILED))
-    )
+    of_effect = exists().where(task.request_id == effect.request_id, task.run_id == effect.run_id)
+    still_fails_it = of_effect.where(is_as_cancelled, whole_run | (task.state == TaskInstanceState.FAILED))
+    still_fails_it |= whole_run & effect.lifted_at.is_(None) & ~of_effect
     cancelled = exists().where(
         effect.dag_id == DagRun.dag_id,
         effect.run_id == DagRun.run_id,

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import structlog
 from sqlalchemy import ColumnElement, or_, select
 from sqlalchemy.exc import OperationalError
 
+from airflow_webhooks.core.cancels.holds import Hold, holds_on
 from airflow_webhooks.core.cancels.reach import RunFacts, reached_targets
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import facts_of, is_fresh, origins_of
@@ -30,32 +32,55 @@ log = structlog.get_logger(__name__)
 _request, _effect = webhook_cancel_request.c, webhook_cancelled_run.c
 
 
-def runs_to_hold(runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, list[Request]]:
-    """Return the runs that must stay queued for now, each with the requests to apply to it first."""
+@dataclass
+class Held:
+    """Why a run stays queued. With neither, it could not be checked."""
+
+    requests: list[Request] = field(default_factory=list)
+    """To apply to it first."""
+    behind: Hold | None = None
+
+
+def runs_to_hold(runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, Held]:
     by_dag = defaultdict(list)
     for run in runs:
         by_dag[run.dag_id].append(run)
-    held: dict[DagRun, list[Request]] = {}
+    held: dict[DagRun, Held] = {}
     for dag_id, of_dag in by_dag.items():
         try:
             # On the connection, because the session's own savepoint trips the scheduler's commit guard.
             with session.connection().begin_nested():
-                held |= _owed_requests(dag_id, of_dag, session)
+                held |= held_runs(dag_id, of_dag, session=session)
         except OperationalError as error:
             log.warning("Runs stay queued until they can be checked", dag_id=dag_id, cause=repr(error.orig))
-            held |= {run: [] for run in of_dag}
+            held |= {run: Held() for run in of_dag}
         except Exception:
             log.exception("Runs start unchecked for cancel requests", dag_id=dag_id)
     return held
 
 
-def _owed_requests(dag_id: str, runs: Sequence[DagRun], session: Session) -> dict[DagRun, list[Request]]:
+def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, Held]:
     origins = origins_of([run.id for run in runs], session=session)
     facts = {run: facts_of(run, origins[run.id]) for run in runs}
+    # Requests are read first: one that is no longer pending has left its stopping runs to be seen.
+    requests = _candidates(dag_id, list(facts.values()), session)
+    held = {run: Held(owed) for run, owed in _owed_requests(dag_id, facts, requests, session).items()}
+    pending = [request for request in requests if request.state is RequestState.PENDING]
+    for run in facts.keys() - held.keys():
+        if any(facts[run].mentions(request.webhook, request.key) for request in pending):
+            held[run] = Held(behind=Hold(None, for_slot=False))
+    others = {run: facts[run] for run in runs if run not in held}
+    holds = holds_on(dag_id, others, session=session) if others else {}
+    return held | {run: Held(behind=hold) for run, hold in holds.items()}
+
+
+def _owed_requests(
+    dag_id: str, facts: dict[DagRun, RunFacts], requests: list[Request], session: Session
+) -> dict[DagRun, list[Request]]:
     reaching = [
         (run, request)
-        for request in _candidates(dag_id, list(facts.values()), session)
-        for run in runs
+        for request in requests
+        for run in facts
         if (request.state is RequestState.PENDING or is_fresh(run)) and reached_targets(request, facts[run])
     ]
     if not reaching:

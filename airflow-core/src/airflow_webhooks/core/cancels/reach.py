@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.cancels.requests import Request
     from airflow_webhooks.core.cancels.targets import Targets
     from airflow_webhooks.core.deliveries.order import Place
+    from airflow_webhooks.shared.keys import CorrelationKey
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class RunFacts:
     origins: Sequence[Origin]
     conf: Mapping[str, Any]
     queued_at: datetime | None
+
+    def mentions(self, webhook: str, key: CorrelationKey) -> bool:
+        """Tell whether the run may be about a key. Good enough to wait on, and not to cancel on."""
+        started_for = (origin.correlation_key for origin in self.origins if origin.webhook == webhook)
+        in_conf = (str(value) for value in self.conf.values() if type(value) in (str, int))
+        return any(map(key.matches, (*started_for, *in_conf)))
 
 
 class Spared(enum.StrEnum):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow._shared.timezones import timezone
 from sqlalchemy import bindparam, insert, select
 
+from airflow_webhooks.core.cancels.conditions import is_in_force
 from airflow_webhooks.core.cancels.targets import Target, Targets, decode_targets, encode_targets
 from airflow_webhooks.core.deliveries.order import Place
 from airflow_webhooks.core.models.cancels import (
@@ -34,7 +35,7 @@ _condition, _key = dag_cancel_condition.c, dag_cancel_condition_key.c
 _CANDIDATES = (
     select(dag_cancel_condition)
     .join(dag_cancel_condition_key, (_key.dag_id == _condition.dag_id) & (_key.digest == _condition.digest))
-    .where(_key.lookup_key.in_(bindparam("keys", expanding=True)))
+    .where(_key.lookup_key.in_(bindparam("keys", expanding=True)), is_in_force)
 )
 _INSERT = insert(webhook_cancel_request)
 

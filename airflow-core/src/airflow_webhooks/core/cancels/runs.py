@@ -83,9 +83,14 @@ def facts_of(run: Any, origins: list[Origin]) -> RunFacts:
     return RunFacts(origins, run.conf if isinstance(run.conf, dict) else {}, run.queued_at or run.created_at)
 
 
-def lock_reached_runs(request: Request, *, session: Session) -> list[tuple[DagRun, Targets]]:
+def candidate_runs(request: Request, *, session: Session) -> set[int]:
+    return _started_for_key(request, session) | _triggered_with_key(request, session)
+
+
+def lock_reached_runs(
+    request: Request, candidates: Collection[int], *, session: Session
+) -> list[tuple[DagRun, Targets]]:
     """Lock the runs that a request reaches and has not dealt with, and return each with its targets."""
-    candidates = _started_for_key(request, session) | _triggered_with_key(request, session)
     if not candidates:
         return []
     # Wait for a run that another scheduler holds, and judge it as that one left it.

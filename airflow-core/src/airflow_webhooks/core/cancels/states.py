@@ -1,13 +1,17 @@
-"""The state table: what a cancel makes of each task instance. Nothing here touches the database."""
+"""The state table: what a cancel makes of each task instance."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from datetime import timedelta
+from typing import Any
 
+from airflow._shared.timezones import timezone
+from airflow.configuration import conf
+from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import State, TaskInstanceState
+from sqlalchemy import bindparam, or_
 
-if TYPE_CHECKING:
-    from airflow.models.taskinstance import TaskInstance
+_NOTICE_SECONDS = 5  # For a triggerer's loop to come round, or a killed process to go.
 
 UNDER_WAY = frozenset(
     {
@@ -16,6 +20,31 @@ UNDER_WAY = frozenset(
         TaskInstanceState.AWAITING_INPUT,
         TaskInstanceState.UP_FOR_RESCHEDULE,
     }
+)
+
+
+def time_to_stop(state: object) -> timedelta | None:
+    """Return how long work in this state can go on after it is cancelled."""
+    if state in (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING):
+        seconds = conf.getint("workers", "min_heartbeat_interval")
+        seconds += conf.getint("core", "killed_task_cleanup_time")
+    elif state is TaskInstanceState.DEFERRED:
+        seconds = conf.getint("triggerer", "on_kill_timeout")
+    else:
+        return None
+    return timedelta(seconds=seconds + _NOTICE_SECONDS)
+
+
+_ti = TaskInstance.__table__.c
+_lately = bindparam(
+    "lately",
+    callable_=lambda: timezone.utcnow() - (time_to_stop(TaskInstanceState.RUNNING) or timedelta()),
+    type_=_ti.last_heartbeat_at.type,
+)
+is_unfinished = or_(_ti.state.is_(None), _ti.state.not_in(sorted(State.finished)))
+# Airflow marks a running instance as removed when its task goes, and the process works on for a while.
+may_still_work = is_unfinished | (
+    (_ti.state == TaskInstanceState.REMOVED) & _ti.end_date.is_(None) & (_ti.last_heartbeat_at > _lately)
 )
 
 
@@ -43,7 +72,8 @@ def state_when_run_is_cancelled(
 def state_when_task_is_cancelled(
     ti: TaskInstance, task: Any | None, cancel_state: str | None
 ) -> TaskInstanceState | None:
-    if cancel_state is None or ti.state in State.finished or task is None or task.is_teardown:
+    has_finished = ti.state in State.finished and ti.state != TaskInstanceState.REMOVED
+    if cancel_state is None or has_finished or (task is not None and task.is_teardown):
         return None
     return TaskInstanceState(cancel_state)
 

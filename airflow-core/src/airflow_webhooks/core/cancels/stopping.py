@@ -15,6 +15,7 @@ from airflow_webhooks.core.cancels.callbacks import request_callback
 from airflow_webhooks.core.cancels.tasks import tell_listeners
 from airflow_webhooks.core.models.cancels import webhook_cancel_request, webhook_cancelled_task
 from airflow_webhooks.core.models.manager import is_migrated
+from airflow_webhooks.core.scheduler.wake import wake_schedulers
 from airflow_webhooks.shared.cancel_notice import CancelNotice, cancelled_by
 
 if TYPE_CHECKING:
@@ -86,4 +87,6 @@ def _stop_waiting(task_instance_ids: list[UUID], previous_states: Collection[str
         _task.previous_state.in_(previous_states),
         _task.stopping_until.is_not(None),
     )
-    return bool(session.connection().execute(statement.values(stopping_until=None)).rowcount)
+    if stopped := bool(session.connection().execute(statement.values(stopping_until=None)).rowcount):
+        wake_schedulers(session=session)  # For the teardowns, and the runs that wait.
+    return stopped

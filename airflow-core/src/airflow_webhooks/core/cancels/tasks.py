@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 import structlog
 from airflow._shared.timezones import timezone
-from airflow.configuration import conf
 from airflow.listeners.listener import get_listener_manager
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.sqlalchemy import with_row_locks
-from airflow.utils.state import State, TaskInstanceState
-from sqlalchemy import Select, bindparam, or_, select
+from airflow.utils.state import TaskInstanceState
+from sqlalchemy import Select, bindparam, select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.cancels.callbacks import request_callback
-from airflow_webhooks.core.cancels.states import UNDER_WAY
+from airflow_webhooks.core.cancels.states import UNDER_WAY, is_unfinished, may_still_work, time_to_stop
 from airflow_webhooks.core.compat import public_map_index
 from airflow_webhooks.core.models.cancels import webhook_cancelled_task
 from airflow_webhooks.core.models.inserts import insert_missing
@@ -34,16 +33,14 @@ log = structlog.get_logger(__name__)
 
 Changes = Mapping[TaskInstance, TaskInstanceState]
 
-_NOTICE_SECONDS = 5  # For a triggerer's loop to come round, or a killed process to go.
-
-_UNFINISHED = (
+_OF_RUN = (
     select(TaskInstance)
     .where(TaskInstance.dag_id == bindparam("dag_id"), TaskInstance.run_id == bindparam("run_id"))
-    .where(or_(TaskInstance.state.is_(None), TaskInstance.state.not_in(State.finished)))
     .options(lazyload(TaskInstance.dag_run))
     .order_by(TaskInstance.id)
     .execution_options(populate_existing=True)
 )
+_UNFINISHED = _OF_RUN.where(is_unfinished)
 
 
 def lock_unfinished(
@@ -61,7 +58,9 @@ def read_unfinished(
 
 
 def _unfinished(task_ids: Collection[str] | None) -> Select[tuple[TaskInstance]]:
-    return _UNFINISHED if task_ids is None else _UNFINISHED.where(TaskInstance.task_id.in_(task_ids))
+    return (
+        _UNFINISHED if task_ids is None else _OF_RUN.where(may_still_work, TaskInstance.task_id.in_(task_ids))
+    )
 
 
 def cancel_tasks(
@@ -74,7 +73,9 @@ def cancel_tasks(
     rows = []
     for ti, state in changes.items():
         previous = ti.state and TaskInstanceState(ti.state)
-        time_to_stop = _time_to_stop(previous)
+        if previous is TaskInstanceState.REMOVED:
+            previous = TaskInstanceState.RUNNING
+        stops_within = time_to_stop(previous)
         rows.append(
             {
                 "task_instance_id": ti.id,
@@ -85,7 +86,7 @@ def cancel_tasks(
                 "map_index": public_map_index(ti, session=session),
                 "previous_state": previous and previous.value,
                 "state": state.value,
-                "stopping_until": time_to_stop and now + time_to_stop,
+                "stopping_until": stops_within and now + stops_within,
                 "cancelled_at": now,
             }
         )
@@ -108,18 +109,6 @@ def _finish(ti: TaskInstance, state: TaskInstanceState, now: datetime, session: 
     else:  # It would flush for each task.
         ti.state, ti.start_date = state, ti.start_date or now
         ti.duration = (now - ti.start_date).total_seconds()
-
-
-def _time_to_stop(state: object) -> timedelta | None:
-    if state in (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING):
-        seconds = conf.getint("workers", "min_heartbeat_interval") + conf.getint(
-            "core", "killed_task_cleanup_time"
-        )
-    elif state is TaskInstanceState.DEFERRED:
-        seconds = conf.getint("triggerer", "on_kill_timeout")
-    else:
-        return None
-    return timedelta(seconds=seconds + _NOTICE_SECONDS)
 
 
 def tell_listeners(ti: TaskInstance, previous: object) -> None:

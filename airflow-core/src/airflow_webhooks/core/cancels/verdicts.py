@@ -56,7 +56,7 @@ def _on_whole_run(run: DagRun, unfinished: list[TaskInstance], session: Session)
     tasks = run.get_dag().task_dict
     teardowns = [ti for ti in unfinished if ti.task_id in tasks and tasks[ti.task_id].is_teardown]
     if len(teardowns) == len(unfinished):
-        return Verdict(RunEffect.NONE)
+        return Verdict(RunEffect.TEARDOWNS_LEFT if teardowns else RunEffect.NONE)
     if teardowns and RunEffect.ENDING in effects_in_force(run, session=session).values():
         return Verdict(RunEffect.NONE)
     started = bool(teardowns) and (any(map(has_started, unfinished)) or _any_task_ran(run, session))

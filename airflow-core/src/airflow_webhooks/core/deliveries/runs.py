@@ -22,7 +22,7 @@ from airflow.serialization.definitions.assets import SerializedAssetUniqueKey
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
-from sqlalchemy import delete, exists, insert, or_, select
+from sqlalchemy import Exists, delete, exists, insert, or_, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3, batches_events, dag_is_draining
 from airflow_webhooks.core.deliveries.subscribers import subscribers_of_asset
@@ -93,11 +93,7 @@ def _queued_events(dag_id: str, deliveries: int | None, session: Session) -> Eve
         .limit(deliveries)
         .subquery()
     )
-    consumed = exists().where(
-        association_table.c.event_id == _queue.asset_event_id,
-        association_table.c.dag_run_id == DagRun.id,
-        DagRun.dag_id == dag_id,
-    )
+    consumed = is_consumed(dag_id, _queue.asset_event_id)
     events = session.execute(
         select(
             inbound_event_queue, AssetEvent.asset_id, AssetEvent.timestamp, AssetModel.name, AssetModel.uri
@@ -117,6 +113,13 @@ def _queued_events(dag_id: str, deliveries: int | None, session: Session) -> Eve
     if useless := [event for event in events if event.consumed or event.asset_id not in subscribed]:
         _dequeue(dag_id, useless, session)
     return [event for event in events if not event.consumed and event.asset_id in subscribed]
+
+
+def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
+    link = association_table.c
+    return exists().where(
+        link.event_id == asset_event_id, link.dag_run_id == DagRun.id, DagRun.dag_id == dag_id
+    )
 
 
 def _dequeue(dag_id: str, events: Events, session: Session) -> bool:

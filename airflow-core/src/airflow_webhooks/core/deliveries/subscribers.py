@@ -15,7 +15,8 @@ from airflow.models.asset import (
     DagScheduleAssetUriReference,
 )
 from airflow.models.dag import DagModel
-from sqlalchemy import CompoundSelect, false, or_, select, union_all
+from airflow.models.errors import ParseImportError
+from sqlalchemy import CompoundSelect, exists, false, or_, select, union_all
 
 from airflow_webhooks.core.compat import dag_is_draining
 from airflow_webhooks.core.models.lists import is_among
@@ -26,6 +27,12 @@ if TYPE_CHECKING:
 
 _asset: Any = AssetModel.__table__
 _dag: Any = DagModel.__table__
+_error = ParseImportError.__table__.c
+
+# Airflow calls such a Dag stale, but it will be back. The flag outlives a deleted file; the error does not.
+fails_to_import = _dag.c.has_import_errors & exists().where(
+    _error.bundle_name == _dag.c.bundle_name, _error.filename == _dag.c.relative_fileloc
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ def _subscribers_by(column: str, dialect: str) -> CompoundSelect[Any]:
         *(
             select(asset.c.id, asset.c.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused)
             .select_from(joined.join(_dag, _dag.c.dag_id == reference.c.dag_id))
-            .where(_dag.c.is_stale == false())
+            .where((_dag.c.is_stale == false()) | fails_to_import)
             for reference, joined in references
         )
     )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import select
 
+from airflow_webhooks.core.cancels.conditions import condition_of, is_in_force
 from airflow_webhooks.core.explaining.case import Case, distance, first_few, listed
 from airflow_webhooks.core.explaining.findings import Finding
 from airflow_webhooks.core.explaining.obstacles import describe_obstacle
@@ -41,16 +42,14 @@ class Use:
 
 
 def conditions_in_use(webhook: str | None = None, *, session: Session) -> list[Use]:
-    query = select(dag_cancel_condition)
+    query = select(dag_cancel_condition).where(is_in_force)
     if webhook:
         query = query.where(dag_cancel_condition.c.webhook == webhook)
     conditions, task_ids = {}, defaultdict(list)
     for row in session.execute(query):
         task_ids[row.dag_id, row.digest].append(row.task_id)
         if row.digest not in conditions:
-            conditions[row.digest] = SerializedWebhookMatch.checked(
-                row.webhook, row.events, row.match, row.correlation_key_conf
-            )
+            conditions[row.digest] = condition_of(row)
     return [
         Use(dag_id, conditions[digest], sorted(ids)) for (dag_id, digest), ids in sorted(task_ids.items())
     ]

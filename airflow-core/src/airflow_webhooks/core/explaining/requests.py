@@ -74,11 +74,16 @@ def explain_request(
             "traceback. Stop the run by hand."
         )
         return [*findings, of_dag("request_failed", message)]
+    if error:
+        message = (
+            f"Cancelling a run raised {error}, and is tried again. The scheduler's log has the traceback."
+        )
+        findings.append(of_dag("request_retrying", message))
     if request.state is RequestState.PENDING:
-        if not case.scheduler_is_alive:
+        if not case.scheduler_is_alive and not error:
             waits = case.tense("would stay", "is")
             findings.append(of_dag("no_scheduler", f"The cancel request {waits} pending. {NO_SCHEDULER}"))
-        elif not case.dry:
+        elif not case.dry and not error:
             message = (
                 "The cancel request is pending. If that lasts, check that the schedulers have this package, "
                 "and look in their logs for a lock or a backlog."

@@ -17,8 +17,10 @@ from airflow.models.asset import (
 from airflow.models.dag import DagModel
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
+from airflow.utils.state import DagRunState
 from sqlalchemy import distinct, exists, func, select
 
+from airflow_webhooks.core.cancels.latecomers import held_runs
 from airflow_webhooks.core.compat import batches_events
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.core.deliveries.runs import is_due, room_for_runs
@@ -27,7 +29,7 @@ from airflow_webhooks.core.explaining.findings import Finding
 from airflow_webhooks.core.explaining.obstacles import describe_obstacle, hindrances
 from airflow_webhooks.core.explaining.topics import Nearness, describe_nearness, nearness, subscriptions
 from airflow_webhooks.core.models.deliveries import inbound_event, inbound_event_queue
-from airflow_webhooks.core.scheduler.health import NO_SCHEDULER
+from airflow_webhooks.core.scheduler.health import NO_JOB_SCHEDULE, NO_SCHEDULER, schedulers_create_runs
 
 _event, _queue, _consumed = inbound_event.c, inbound_event_queue.c, association_table.c
 
@@ -90,7 +92,8 @@ def _given_events(case: Case, dag_id: str, entries: Entries, freed: int) -> list
     topics = listed(sorted({repr(entry["topic"]) for entry in entries}))
     if not case.dry and (run_ids := _runs_of(case, dag_id)):
         message = f"It started a run, through {topics}."
-        return [Finding("start", True, "started", message, dag_id, run_id) for run_id in run_ids]
+        started = [Finding("start", True, "started", message, dag_id, run_id) for run_id in run_ids]
+        return [*started, *_held_runs(case, dag_id, run_ids)]
     if not case.dry and not _awaits_run(case, dag_id, entries):
         message = (
             f"It recorded an event on {topics}, and no run has it now. The run or the event was deleted, or "
@@ -104,6 +107,22 @@ def _given_events(case: Case, dag_id: str, entries: Entries, freed: int) -> list
         return [Finding("start", True, "started", f"It would start a run, through {topics}.", dag_id)]
     message = f"It recorded an event on {topics}, and the scheduler is about to create the run."
     return [Finding("start", False, "run_due", message, dag_id)]
+
+
+def _held_runs(case: Case, dag_id: str, run_ids: list[str]) -> Iterator[Finding]:
+    query = select(DagRun).filter_by(dag_id=dag_id, state=DagRunState.QUEUED).order_by(DagRun.run_after)
+    queued = case.session.scalars(query).all()
+    is_queued = any(run.run_id in run_ids for run in queued)
+    for run, hold in held_runs(dag_id, queued, session=case.session).items() if is_queued else ():
+        if run.run_id not in run_ids or not hold.behind:
+            continue
+        if hold.behind.run_id is None:
+            waits_for = "a pending cancel request about the same key has been applied"
+        else:
+            relation = "whose max_active_runs slot it gets" if hold.behind.for_slot else "about the same key"
+            waits_for = f"the cancelled run {hold.behind.run_id!r}, {relation}, has stopped and torn down"
+        message = f"The run starts no task until {waits_for}."
+        yield Finding("start", False, "awaiting_cancelled_run", message, dag_id, run.run_id)
 
 
 def _runs_of(case: Case, dag_id: str) -> list[str]:
@@ -142,6 +161,8 @@ def _hold(case: Case, dag_id: str, entries: Entries, freed: int) -> tuple[str, s
         return reason, describe_obstacle(reason, dag_id)
     if not case.scheduler_is_alive:
         return "no_scheduler", NO_SCHEDULER
+    if not schedulers_create_runs():
+        return "job_schedule_off", NO_JOB_SCHEDULE
     if _is_partitioned(entries):
         return "awaiting_partition", "The Dag is partitioned, and starts when that partition is complete."
     dag = DBDagBag().get_latest_version_of_dag(dag_id, session=session)
@@ -219,7 +240,7 @@ def _near_miss(case: Case, miss: tuple[str, Nearness]) -> Iterator[Finding]:
     else:
         reason = "subscribed_since"
         message = (
-            f"The Dag schedules on {near.topic!r} today. When the delivery came, it did not yet, or it was "
-            f"stale or failed to import. {case.how_to_repeat}"
+            f"The Dag schedules on {near.topic!r} today. When the delivery came, it did not yet, or no file "
+            f"defined it. {case.how_to_repeat}"
         )
     yield Finding("start", False, reason, message.rstrip(), dag_id)

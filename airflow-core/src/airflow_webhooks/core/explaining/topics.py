@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
 
 from airflow.models.asset import (
     AssetModel,
@@ -16,7 +18,7 @@ from airflow.models.asset import (
 from sqlalchemy import false, func, or_, select
 
 from airflow_webhooks.core.explaining.case import listed
-from airflow_webhooks.shared.naming import TOPIC_GROUP
+from airflow_webhooks.shared.naming import TOPIC_GROUP, readable
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -50,7 +52,7 @@ class Nearness(NamedTuple):
     """Compares as a tuple, and the smaller is the nearer."""
 
     differing: int
-    """Segments that differ in more than letter case."""
+    """Segments that differ in more than letter case and characters outside ASCII."""
     unequal: int
     topic: str
     offered: str
@@ -61,11 +63,17 @@ def nearness(topic: str, offered: Sequence[str]) -> Nearness:
 
     def compare(other: str) -> Nearness:
         pairs = _unequal_segments(topic, other)
-        return Nearness(sum(a.lower() != b.lower() for a, b in pairs), len(pairs), topic, other)
+        loosely = _unequal_segments(_roughly(topic), _roughly(other))
+        return Nearness(min(len(loosely), len(pairs)), len(pairs), topic, other)
 
     return min(
         map(compare, offered), key=lambda near: (near.differing, near.unequal, -near.offered.count("/"))
     )
+
+
+def _roughly(topic: str) -> str:
+    plain = unicodedata.normalize("NFKD", unquote(topic)).encode("ascii", "ignore").decode().lower()
+    return "/".join(filter(None, map(str.strip, plain.split("/"))))
 
 
 def _unequal_segments(topic: str, other: str) -> list[tuple[str, str]]:
@@ -74,9 +82,12 @@ def _unequal_segments(topic: str, other: str) -> list[tuple[str, str]]:
 
 
 def describe_nearness(near: Nearness) -> str:
-    text = f"The Dag schedules on {near.topic!r}. The nearest topic of this delivery is {near.offered!r}"
-    if not near.differing:
+    topic, offered = readable(near.topic), readable(near.offered)
+    text = f"The Dag schedules on {topic!r}. The nearest topic of this delivery is {offered!r}"
+    if topic.lower() == offered.lower():
         return f"{text}, which differs only in letter case. Spell it so in the Dag."
-    pairs = _unequal_segments(near.topic, near.offered)
+    if not near.differing:
+        return f"{text}, which differs in accents, emoji or the like. If that one is meant, spell it in full."
+    pairs = _unequal_segments(topic, offered)
     differences = (f"{repr(b) if b else 'nothing'} for {repr(a) if a else 'nothing'}" for a, b in pairs)
     return f"{text}, which has {listed(differences)}."

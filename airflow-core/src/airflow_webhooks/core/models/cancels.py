@@ -26,7 +26,7 @@ WHOLE_DAG = ""
 class RequestState(enum.StrEnum):
     PENDING = "pending"
     APPLIED = "applied"
-    FAILED = "failed"
+    FAILED = "failed"  # Only in rows of the first format, which gave up on an error.
 
 
 class RunEffect(enum.StrEnum):
@@ -35,6 +35,7 @@ class RunEffect(enum.StrEnum):
     FAILED = "failed"
     ENDING = "ending"  # It fails once its teardowns have finished.
     TASKS = "tasks"
+    TEARDOWNS_LEFT = "teardowns_left"  # It is left alone, and new runs about its key wait for it.
     NONE = "none"  # There was nothing left to cancel.
     DAG_NOT_FOUND = "dag_not_found"
     DAG_HAS_TEAM = "dag_has_team"

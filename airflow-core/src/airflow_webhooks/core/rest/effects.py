@@ -9,8 +9,10 @@ from typing import Any, Literal
 
 from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
-from sqlalchemy import Select, select
+from airflow.utils.state import DagRunState
+from sqlalchemy import Select, exists, select
 
+from airflow_webhooks.core.cancels.effects import is_as_cancelled
 from airflow_webhooks.core.models.cancels import (
     RunEffect,
     webhook_cancel_request,
@@ -36,11 +38,15 @@ class Effect:
     map_index: int | None = None
     state: str | None = None
     """What a task's own ``cancel_on`` made it. The tasks of a cancelled run are not listed."""
+    rerun: bool = False
+    """Somebody has cleared or marked what it cancelled, so the cancel is over."""
 
 
 _consumed, _event, _wait = association_table.c, inbound_event.c, inbound_wait.c
 _request, _run, _task = webhook_cancel_request.c, webhook_cancelled_run.c, webhook_cancelled_task.c
 _requests_runs = webhook_cancel_request.join(webhook_cancelled_run, _run.request_id == _request.id)
+_of_run = (DagRun.dag_id == _run.dag_id) & (DagRun.run_id == _run.run_id)
+_has_succeeded = exists().where(_of_run, DagRun.state == DagRunState.SUCCESS)
 
 # Each selects the fields of an ``Effect``.
 _QUERIES: dict[Kind, Select[Any]] = {
@@ -70,6 +76,7 @@ _QUERIES: dict[Kind, Select[Any]] = {
         _run.cancelled_at.label("at"),
         _run.dag_id,
         _run.run_id,
+        (_run.lifted_at.is_not(None) | _has_succeeded).label("rerun"),
     )
     .select_from(_requests_runs)
     .where(_run.effect.in_((RunEffect.FAILED, RunEffect.ENDING))),
@@ -82,6 +89,7 @@ _QUERIES: dict[Kind, Select[Any]] = {
         _task.task_id,
         _task.map_index,
         _task.state,
+        (~exists().where(is_as_cancelled) & exists().where(_of_run)).label("rerun"),
     )
     .select_from(_requests_runs)
     .join(webhook_cancelled_task, (_task.request_id == _run.request_id) & (_task.run_id == _run.run_id))

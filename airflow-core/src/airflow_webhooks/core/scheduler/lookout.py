@@ -10,21 +10,24 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import structlog
+from airflow._shared.timezones import timezone
 from airflow.models.dag import DagModel
 from sqlalchemy import Integer, cast, exists, literal_column, null, select, union_all
 from sqlalchemy.exc import DBAPIError
 
 from airflow_webhooks.core.cancels import aftermath
 from airflow_webhooks.core.cancels.backlog import NEXT_REQUESTS, Backlog
-from airflow_webhooks.core.cancels.claiming import ClaimResult, claim_and_apply
+from airflow_webhooks.core.cancels.claiming import ClaimResult
 from airflow_webhooks.core.cancels.latecomers import runs_to_hold
 from airflow_webhooks.core.deliveries.runs import can_get_runs, start_runs
 from airflow_webhooks.core.models.cancels import RequestState, RunEffect, webhook_cancelled_run
 from airflow_webhooks.core.models.deliveries import inbound_event_queue
 from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.models.waits import OPEN_STATES, inbound_wait
+from airflow_webhooks.core.scheduler.health import schedulers_create_runs
 from airflow_webhooks.core.scheduler.steps import step
 from airflow_webhooks.core.scheduler.wake import Alarm
+from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
@@ -66,6 +69,8 @@ class Lookout:
         self._runner = runner
         self._alarm = Alarm()
         self._backlog = Backlog()
+        self._serves_webhooks = bool(get_settings().names)
+        self._creates_runs = schedulers_create_runs()
         self._due_at = 0.0
         self._remind_at = 0.0
         self._ready = False
@@ -86,7 +91,9 @@ class Lookout:
 
     def sleep(self, seconds: float) -> None:
         """Stand in for the idle scheduler's sleep, and cut it short when a look is due."""
-        if self._alarm.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
+        if not self._serves_webhooks:
+            time.sleep(seconds)
+        elif self._alarm.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
             self._due_at = 0.0
 
     def before_scheduling(self, *, session: Session) -> None:
@@ -108,7 +115,7 @@ class Lookout:
         run_ids, self._runs_to_follow_up = sorted(self._runs_to_follow_up), set()
         for request_id in request_ids:
             with _surviving("Cancelling a run that came late failed", session):
-                claim = claim_and_apply(request_id, RequestState.APPLIED, dag_bag, session=session)
+                claim = self._backlog.try_request(request_id, RequestState.APPLIED, dag_bag, session=session)
                 if claim is ClaimResult.SETTLED:
                     self._due_at = 0.0  # Its slot is free for the next delivery's run.
         for run_id in run_ids:
@@ -130,7 +137,7 @@ class Lookout:
         self.may_have_open_waits = "waits" in work
         # Cancels come first: they free the slots that new runs may be waiting for.
         more = self._backlog.apply(sorted(work["cancel"]), self._runner.scheduler_dag_bag, session=session)
-        for dag_id in work["start"]:
+        for dag_id in work["start"] if self._creates_runs else ():
             with _surviving(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
                 more |= start_runs(dag_id, self._runner, session=session)
         if more:
@@ -142,10 +149,10 @@ class Lookout:
     def runs_free_to_start(self, queued: Iterable[DagRun], *, session: Session) -> list[DagRun]:
         runs = list(queued)
         held = runs_to_hold([run for run in runs if self._has_conditions(run, session)], session=session)
-        for requests in held.values():
-            for request in requests:
-                if request.state is RequestState.APPLIED:
-                    self._requests_to_reapply.add(request.id)
+        for run, why in held.items():
+            self._requests_to_reapply |= {r.id for r in why.requests if r.state is RequestState.APPLIED}
+            if len(runs) >= run.DEFAULT_DAGRUNS_TO_EXAMINE:  # Or held runs would fill every round.
+                run.last_scheduling_decision = timezone.utcnow()
         return [run for run in runs if run not in held]
 
     def _has_conditions(self, run: DagRun, session: Session) -> bool:

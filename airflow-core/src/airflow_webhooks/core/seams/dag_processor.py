@@ -62,10 +62,12 @@ def store(
     from airflow.utils.session import create_session
 
     from airflow_webhooks.core.cancels.conditions import sync_conditions
+    from airflow_webhooks.core.deliveries.requeueing import requeueing
 
     dags = [LazyDeserializedDAG.from_dag(dag) for dag in dags]
     with contextlib.nullcontext(session) if session else create_session() as session:
-        original(cls, bundle_name, bundle_version, dags, parse_duration, session=session)
+        with requeueing(dags, session=session):
+            original(cls, bundle_name, bundle_version, dags, parse_duration, session=session)
         sync_conditions(dags, session=session)
 
 
