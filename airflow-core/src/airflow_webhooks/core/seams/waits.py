@@ -76,6 +76,19 @@ def executor_events(original: Callable[..., int], cls: type, executor: Any, *arg
 
 
 @wrap(
+    f"{_RUNNER}._enqueue_task_instances_with_queued_state",
+    feature=FEATURE,
+    reason="Keeps a resumed task from the Edge executor until the process that parked it has reported.",
+)
+def enqueue(
+    original: Callable[..., None], self: Any, task_instances: Any, executor: Any, session: Any
+) -> None:
+    from airflow_webhooks.core.executor_events import hold_back_on_edge
+
+    original(self, hold_back_on_edge(task_instances, executor, session=session), executor, session)
+
+
+@wrap(
     "airflow.models.dagrun:DagRun.update_state",
     feature=FEATURE,
     reason="Times waits out in dag.test(), which has no scheduler.",
