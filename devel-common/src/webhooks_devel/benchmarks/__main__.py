@@ -13,7 +13,17 @@ from importlib.metadata import version
 
 from webhooks_devel.benchmarks.figures import figures_of, table
 
-NAMES = ("deliveries", "bystanders", "cancels", "history", "dags", "startup", "feed", "poll_window")
+NAMES = (
+    "deliveries",
+    "bystanders",
+    "fan_out",
+    "cancels",
+    "history",
+    "dags",
+    "startup",
+    "feed",
+    "poll_window",
+)
 
 
 def main() -> int:
