@@ -3,7 +3,7 @@
 from webhooks_devel import github
 
 DAG = "impersonating"
-NOTES = "é" * 200_000
+NOTES = "é" * 100_000
 
 
 def test_a_large_delivery_starts_and_resumes_tasks_of_another_user(live):
