@@ -264,6 +264,7 @@ def test_a_bitbucket_commit_answers_to_its_hash_in_both_lengths():
         assert matches(delivery, head_sha=sha)
         assert matches(delivery, head_sha=sha[:12])
         assert not matches(delivery, head_sha=sha[:12] + "f" * 28)
+        assert delivery.description.attributes["head_sha"] == sha
 
 
 PUSH = {"ref": "refs/heads/main", "before": "a1", "after": "b2"}

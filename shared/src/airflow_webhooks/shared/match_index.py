@@ -13,7 +13,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.matching import Attributes, Pattern, values_of
+from airflow_webhooks.shared.matching import Attributes, Pattern, spellings, values_of
 
 Shape = tuple[str, ...]
 
@@ -22,7 +22,7 @@ MAX_KEYS_PER_PATTERN = 256
 
 def file_pattern(webhook: str, pattern: Pattern) -> tuple[Shape, set[str]]:
     """Return a pattern's shape and the lookup keys to file it under."""
-    tested = dict(pattern.match)
+    tested: dict[str, Collection[str]] = {name: spellings(name, values) for name, values in pattern.match}
     if pattern.events is not None:
         tested["event"] = pattern.events
     # Leaving a name out of the shape only makes the pattern a candidate more often.
@@ -34,7 +34,7 @@ def file_pattern(webhook: str, pattern: Pattern) -> tuple[Shape, set[str]]:
 
 def lookup_keys(webhook: str, shapes: Iterable[Shape], event: str, attributes: Attributes) -> set[str]:
     """Return the keys under which every pattern of these shapes that matches a delivery is filed."""
-    held = {name: values_of(attributes, name) for name in attributes} | {"event": [event]}
+    held = {name: spellings(name, values_of(attributes, name)) for name in attributes} | {"event": [event]}
     return {key for shape in shapes for key in _keys(webhook, shape, held)}
 
 

@@ -30,6 +30,17 @@ def values_of(attributes: Attributes, name: str) -> list[str]:
     return [held] if isinstance(held, str) else held
 
 
+def spellings(name: str, values: Collection[str]) -> list[str]:
+    """Return the values, and each whole commit hash also as Bitbucket's pull requests shorten it."""
+    short = [value[:12] for value in values if name == "head_sha" and len(value) == 40]
+    return list(dict.fromkeys([*values, *short]))
+
+
+def _have_common_value(name: str, wanted: list[str], found: list[str]) -> bool:
+    # One side at a time, or two whole hashes that only start alike would be equal.
+    return bool({*spellings(name, wanted)} & {*found} or {*wanted} & {*spellings(name, found)})
+
+
 def check_text(text: str, where: str) -> str:
     """Refuse the characters that are replaced in every delivery, as no database stores them."""
     if any(c == "\0" or "\ud800" <= c <= "\udfff" for c in text):
@@ -107,7 +118,7 @@ class Pattern:
         for name, wanted in self.match:
             found = [event] if name == "event" else values_of(attributes, name)
             spell = str.lower if name in caseless else str
-            if set(map(spell, wanted)).isdisjoint(map(spell, found)):
+            if not _have_common_value(name, list(map(spell, wanted)), list(map(spell, found))):
                 misses.append(Miss(name, wanted, tuple(found)))
         return misses
 

@@ -67,8 +67,8 @@ def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> 
     effect, task = webhook_cancelled_run.c, webhook_cancelled_task.c
     whole_run = effect.effect == RunEffect.FAILED
     of_effect = exists().where(task.request_id == effect.request_id, task.run_id == effect.run_id)
-    still_fails_it = of_effect.where(is_as_cancelled, whole_run | (task.state == TaskInstanceState.FAILED))
-    still_fails_it |= whole_run & effect.lifted_at.is_(None) & ~of_effect
+    by_task = of_effect.where(is_as_cancelled, whole_run | (task.state == TaskInstanceState.FAILED))
+    still_fails_it = by_task | (whole_run & effect.lifted_at.is_(None) & ~of_effect)
     cancelled = exists().where(
         effect.dag_id == DagRun.dag_id,
         effect.run_id == DagRun.run_id,

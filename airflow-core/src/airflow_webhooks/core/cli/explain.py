@@ -78,7 +78,7 @@ def _dry_run(args: Namespace, session: Session) -> _Explained:
         raise SystemExit("This is the sender's check of the URL. It would be answered, and do nothing else.")
     prediction = explain_dry_run(delivery, dag_id=args.dag_id, session=session)
     head = {"webhook": webhook.name, "inbound_delivery_id": None, "received_at": None}
-    return head | {"outcome": str(prediction.outcome)}, delivery.description, prediction.findings
+    return head | {"outcome": str(prediction.outcome)}, prediction.about, prediction.findings
 
 
 def _as_data(head: dict[str, Any], about: Description, findings: list[Finding]) -> dict[str, Any]:

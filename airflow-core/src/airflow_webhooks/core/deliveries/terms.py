@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy import ColumnElement, or_
 
 from airflow_webhooks.core.models.deliveries import inbound_delivery
-from airflow_webhooks.shared.matching import Pattern, values_of
+from airflow_webhooks.shared.matching import Pattern, spellings, values_of
 
 if TYPE_CHECKING:
     from airflow_webhooks.core.sources.description import Description
@@ -27,7 +27,8 @@ def _term(name: str, value: str) -> str:
 
 
 def terms_of(about: Description) -> str:
-    terms = (_term(name, value) for name in about.attributes for value in values_of(about.attributes, name))
+    held = {name: spellings(name, values_of(about.attributes, name)) for name in about.attributes}
+    terms = (_term(name, value) for name, values in held.items() for value in values)
     return " ".join([_term("event", about.event), *terms])
 
 
@@ -35,7 +36,7 @@ def may_match(pattern: Pattern) -> list[ColumnElement[bool]]:
     """Return filters that every record with a correlation key meets if it matches."""
     tested = [*pattern.match, ("event", pattern.events or ())]
     return [
-        or_(*(inbound_delivery.c.terms.like(f"%{_term(name, value)}%") for value in values))
+        or_(*(inbound_delivery.c.terms.like(f"%{_term(name, value)}%") for value in spellings(name, values)))
         for name, values in tested
         if 0 < len(values) <= _MAX_ALTERNATIVES
     ]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import DagRunState
-from sqlalchemy import Select, exists, select
+from sqlalchemy import exists, select
 
 from airflow_webhooks.core.cancels.effects import is_as_cancelled
 from airflow_webhooks.core.models.cancels import (
@@ -49,7 +49,7 @@ _of_run = (DagRun.dag_id == _run.dag_id) & (DagRun.run_id == _run.run_id)
 _has_succeeded = exists().where(_of_run, DagRun.state == DagRunState.SUCCESS)
 
 # Each selects the fields of an ``Effect``.
-_QUERIES: dict[Kind, Select[Any]] = {
+_QUERIES: dict[Kind, Any] = {
     "started": select(
         _event.inbound_delivery_id,
         _event.webhook,

@@ -10,7 +10,6 @@ from airflow_webhooks.core.sources.fields import attributes, kind, list_at, text
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
 
-_SHORT_HASH_LENGTH = 12
 _KEYED = ("pullrequest:", "issue:", "repo:push", "repo:commit_status", "repo:commit_comment")
 _SHAPES = {
     "pullrequest:comment": ("pullrequest", "comment"),
@@ -97,7 +96,7 @@ def _key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]
             "number": number,
             "branch": text_at(payload, "pullrequest.source.branch.name"),
             "base_branch": text_at(payload, "pullrequest.destination.branch.name"),
-            "head_sha": _in_both_lengths(text_at(payload, "pullrequest.source.commit.hash")),
+            "head_sha": text_at(payload, "pullrequest.source.commit.hash"),
             "merged": event == "pullrequest:fulfilled" or text_at(payload, "pullrequest.state") == "MERGED",
         }
     if event.startswith("issue:"):
@@ -107,10 +106,10 @@ def _key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]
     if event.startswith("repo:commit_status"):
         sha = text_at(payload, "commit_status.commit.hash")
         state, branch = text_at(payload, "commit_status.state"), text_at(payload, "commit_status.refname")
-        return marked("@", sha), {"head_sha": _in_both_lengths(sha), "conclusion": state, "branch": branch}
+        return marked("@", sha), {"head_sha": sha, "conclusion": state, "branch": branch}
     if event.startswith("repo:commit_comment"):
         sha = text_at(payload, "commit.hash")
-        return marked("@", sha), {"head_sha": _in_both_lengths(sha)}
+        return marked("@", sha), {"head_sha": sha}
     return _push(list_at(payload, "push.changes")) if event == "repo:push" else (None, {})
 
 
@@ -121,7 +120,7 @@ def _push(changes: list[object]) -> tuple[str | None, Facts]:
     deleted = {text_at(change, "new.name") is None for change in changes}
     return marked(":" if is_of_branches else "/tags/", only), {
         "branch" if is_of_branches else "tag": names,
-        "head_sha": _in_both_lengths(*texts_at(changes, "*.new.target.hash")),
+        "head_sha": texts_at(changes, "*.new.target.hash"),
         # Left out of a mixed push, or a match would take one branch's deletion for another's.
         "deleted": deleted.pop() if len(deleted) == 1 else None,
     }
@@ -141,8 +140,3 @@ def _counted(changes: list[object]) -> tuple[list[object], bool]:
         for word in ("branch", "tag")
     )
     return branches or tags, bool(branches)
-
-
-def _in_both_lengths(*hashes: str | None) -> list[str]:
-    """Pull requests name a commit by the start of its hash, so that is a second value of the whole one."""
-    return [spelled for sha in hashes if sha for spelled in (sha, sha[:_SHORT_HASH_LENGTH])]
