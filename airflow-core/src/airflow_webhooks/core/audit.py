@@ -11,6 +11,7 @@ from airflow.models.log import Log
 from sqlalchemy import String, Table, cast, insert, literal, select
 
 from airflow_webhooks.core.models.waits import inbound_wait
+from airflow_webhooks.core.waits.ids import among
 
 if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
@@ -51,7 +52,7 @@ def audit_waits(
     values["logical_date"] = select(run.logical_date).where(*of_run).scalar_subquery()
     task = ("dag_id", "run_id", "task_id", "map_index", "try_number", "task_instance_id")
     values |= {name: wait[name] for name in task if name in _log.c}  # 3.3 lacks the last.
-    entries = select(*values.values()).where(wait.id.in_(wait_ids)).order_by(wait.id)
+    entries = select(*values.values()).where(among(wait.id, wait_ids, session=session)).order_by(wait.id)
     session.connection().execute(_INSERT.from_select(list(values), entries))
 
 

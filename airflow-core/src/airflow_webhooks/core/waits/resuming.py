@@ -12,6 +12,7 @@ from airflow.utils.state import TaskInstanceState
 from sqlalchemy import Update, update
 
 from airflow_webhooks.core.models.waits import WaitState
+from airflow_webhooks.core.waits.ids import among
 from airflow_webhooks.core.waits.rows import Wait, lock_task_instance, lock_waits, move, note
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def _resumed() -> dict[str, Any]:
 def resume(waits: Collection[Wait], *, session: Session) -> None:
     """Schedule the parked tasks of these waits, which the caller has locked."""
     if ids := [wait.task_instance_id for wait in waits]:
-        change = update(_task_instance).where(_task_instance.c.id.in_(ids))
+        change = update(_task_instance).where(among(_task_instance.c.id, ids, session=session))
         session.connection().execute(change.values(_resumed()))
 
 

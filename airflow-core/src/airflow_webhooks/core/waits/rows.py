@@ -15,6 +15,7 @@ from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import public_map_index, region_of
 from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
+from airflow_webhooks.core.waits.ids import among
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.matching import Pattern, validate_match
 
@@ -92,15 +93,15 @@ def describe_task(ti: TaskInstance, *, session: Session) -> dict[str, Any]:
 
 def task_states(waits: Collection[Wait], *, session: Session) -> dict[UUID, str | None]:
     """By task instance id. A try that was retried, cleared or deleted is left out."""
-    return {row.id: row.state for row in session.execute(_states_of(waits))} if waits else {}
+    return {row.id: row.state for row in session.execute(_states_of(waits, session))} if waits else {}
 
 
-def _states_of(waits: Collection[Wait]) -> Select[Any]:
+def _states_of(waits: Collection[Wait], session: Session) -> Select:
     ids = [wait.task_instance_id for wait in waits]
-    return select(TaskInstance.id, TaskInstance.state).where(TaskInstance.id.in_(ids))
+    return select(TaskInstance.id, TaskInstance.state).where(among(TaskInstance.id, ids, session=session))
 
 
-def _lock_tasks(query: Select[Any], session: Session) -> Result[Any]:
+def _lock_tasks(query: Select, session: Session) -> Result:
     if session.get_bind().dialect.name == "sqlite":
         session.execute(_WRITE_NOTHING)  # SQLite has one lock, which the first write takes.
     return session.execute(query.order_by(TaskInstance.id).with_for_update(of=TaskInstance))
@@ -116,14 +117,16 @@ def lock_task_instance(task_instance_id: UUID, *, session: Session) -> TaskInsta
     return _lock_tasks(query, session).scalar()
 
 
-def lock_waits(ids: Collection[int], *, session: Session) -> list[Wait]:
-    query = select(inbound_wait).where(_wait.id.in_(ids)).order_by(_wait.id).with_for_update()
+def lock_waits(ids: list[int], *, session: Session) -> list[Wait]:
+    query = (
+        select(inbound_wait).where(among(_wait.id, ids, session=session)).order_by(_wait.id).with_for_update()
+    )
     return list(map(Wait.from_row, session.execute(query)))
 
 
 def lock_with_tasks(waits: Collection[Wait], *, session: Session) -> list[tuple[Wait, str | None]]:
     """Lock in the order that everybody keeps, and read each wait and its task's state afresh."""
-    states = {row.id: row.state for row in _lock_tasks(_states_of(waits), session)}
+    states = {row.id: row.state for row in _lock_tasks(_states_of(waits, session), session)}
     locked = lock_waits([wait.id for wait in waits], session=session)
     return [(wait, states.get(wait.task_instance_id)) for wait in locked]
 
@@ -135,10 +138,10 @@ def move(waits: Collection[Wait], state: WaitState, *, session: Session, **value
     connection, moved = session.connection(), 0
     for earlier in sorted({wait.state for wait in waits}):
         ids = [wait.id for wait in waits if wait.state is earlier]
-        change = update(inbound_wait).where(_wait.id.in_(ids), _wait.state == earlier)
+        change = update(inbound_wait).where(among(_wait.id, ids, session=session), _wait.state == earlier)
         moved += connection.execute(change.values(state=state, **values)).rowcount
         if earlier is WaitState.REGISTERED:
-            connection.execute(delete(inbound_wait_key).where(_key.wait_id.in_(ids)))
+            connection.execute(delete(inbound_wait_key).where(among(_key.wait_id, ids, session=session)))
     return moved
 
 
