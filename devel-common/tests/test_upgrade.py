@@ -38,6 +38,8 @@ TEARING_DOWN = "teardown#1"
 SERIAL = ["serial#1", "serial#2", "serial#3", "serial#4"]
 ROCKET = ["rocket#1", "rocket#2", "rocket#3"]
 HALF_MET = "both#1"
+BEFORE_THE_PARSE = "sparkles#1"
+AFTER_THE_PARSE = "sparkles#2"
 
 
 def use_the_release(site):
@@ -89,6 +91,7 @@ def use_this_tree(site):
     site.send(BY_HAND, "closed")
     site.send(TASK_CANCELLED_AFTERWARDS, "synchronize")
     site.send(PARKED, "merged")
+    site.send(BEFORE_THE_PARSE, "labeled", label="✨ new")
 
     airflow.cli("dags", "reserialize")
     airflow.start("scheduler-1")
@@ -98,6 +101,7 @@ def use_this_tree(site):
         site.send(pull_request, "labeled")
     for pull_request in (CLOSED_LATE, WITH_ARGUMENTS, QUEUED, *SERIAL, *ROCKET):
         site.send(pull_request, "merged")
+    site.send(AFTER_THE_PARSE, "labeled", label="✨ new")
     site.deliver("push", github.push(repository="my-org/both"))
 
 
@@ -227,10 +231,11 @@ def test_a_delivery_that_waited_for_another_topic_gets_its_run(site):
     assert [sorted(ids) for ids in site.runs("both").values()] == [[f"{HALF_MET} labeled", "push"]]
 
 
-def test_a_label_that_was_spelled_in_full_still_starts_its_dag(site):
-    site.wait_for_end(ROCKET[-1])
-    assert site.send("rocket#4", "labeled", label="🚀 deploy") == "accepted"
-    site.run_of("rocket#4")
+@pytest.mark.parametrize("pull_request", [BEFORE_THE_PARSE, AFTER_THE_PARSE])
+def test_a_label_that_was_spelled_in_full_still_starts_its_dag(site, pull_request):
+    outcome = "SELECT outcome FROM inbound_delivery WHERE delivery_id = :id"
+    assert site.select(outcome, id=f"{pull_request} labeled") == ["accepted"]
+    assert site.wait_for_end(pull_request) == ("success", {"announce": "success"})
 
 
 @pytest.mark.parametrize("what", ["labeled", "merged"])

@@ -82,9 +82,12 @@ with DAG("teardown", schedule=labeled("teardown"), cancel_on=[CLOSED]):
 with DAG("serial", schedule=labeled("serial"), cancel_on=[CLOSED], max_active_runs=1):
     merged()
 
-# The first release stored these two topics without their emoji.
+# The first release stored these three topics without their emoji.
 with DAG("rocket", schedule=WebhookTopic("github/*/pull_request/labeled/🚀 deploy"), max_active_runs=1):
     merged()
+
+with DAG("sparkles", schedule=WebhookTopic("github/*/pull_request/labeled/✨ new")):
+    EmptyOperator(task_id="announce")
 
 with DAG(
     "both",
