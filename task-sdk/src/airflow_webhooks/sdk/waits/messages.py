@@ -5,7 +5,6 @@ from __future__ import annotations
 from http import HTTPStatus
 from typing import Any, Literal
 
-import httpx
 from airflow.sdk.api.client import ServerResponseError
 from airflow.sdk.execution_time.comms import XComResult
 from pydantic import BaseModel
@@ -37,8 +36,8 @@ class GetWebhookWaitEvent(BaseModel):
         path = EVENT_ROUTE.format(task_instance_id=supervisor.id, wait_id=self.wait_id)
         try:
             return {"event": supervisor.client.get(path).json()}
-        except httpx.HTTPError as error:
-            if isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error:
+        except Exception as error:  # The two Airflow lines use different HTTP libraries.
+            if isinstance(error, ServerResponseError) and error.response.is_client_error:
                 raise
             return {"outage": str(error)}
 
