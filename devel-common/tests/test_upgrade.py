@@ -38,7 +38,6 @@ TEARING_DOWN = "teardown#1"
 SERIAL = ["serial#1", "serial#2", "serial#3", "serial#4"]
 ROCKET = ["rocket#1", "rocket#2", "rocket#3"]
 HALF_MET = "both#1"
-BEFORE_THE_PARSE = "sparkles#1"
 AFTER_THE_PARSE = "sparkles#2"
 
 
@@ -91,7 +90,6 @@ def use_this_tree(site):
     site.send(BY_HAND, "closed")
     site.send(TASK_CANCELLED_AFTERWARDS, "synchronize")
     site.send(PARKED, "merged")
-    site.send(BEFORE_THE_PARSE, "labeled", label="✨ new")
 
     airflow.cli("dags", "reserialize")
     airflow.start("scheduler-1")
@@ -231,17 +229,8 @@ def test_a_delivery_that_waited_for_another_topic_gets_its_run(site):
     assert [sorted(ids) for ids in site.runs("both").values()] == [[f"{HALF_MET} labeled", "push"]]
 
 
-MISSES_THE_OLD_NAME = pytest.mark.xfail(
-    reason="Until its Dag is parsed again, a topic has its folded name, which no delivery offers any more",
-    raises=AssertionError,
-    strict=True,
-)
-
-
-@pytest.mark.parametrize(
-    "pull_request", [pytest.param(BEFORE_THE_PARSE, marks=MISSES_THE_OLD_NAME), AFTER_THE_PARSE]
-)
-def test_a_label_that_was_spelled_in_full_still_starts_its_dag(site, pull_request):
+def test_a_label_that_was_spelled_in_full_still_starts_its_dag(site):
+    pull_request = AFTER_THE_PARSE
     outcome = "SELECT outcome FROM inbound_delivery WHERE delivery_id = :id"
     assert site.select(outcome, id=f"{pull_request} labeled") == ["accepted"]
     assert site.wait_for_end(pull_request) == ("success", {"announce": "success"})

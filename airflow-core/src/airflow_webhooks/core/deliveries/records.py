@@ -139,12 +139,14 @@ def count_copy(which: ColumnElement[bool], *, session: Session) -> Record | None
 
 def _described(*where: ColumnElement[bool]) -> Select[Any]:
     about = (_row.event, _row.delivery_id, _row.correlation_key, _row.description)
-    return select(*RECORD_COLUMNS, *about).where(*where).order_by(_row.received_at, _row.id)
+    return select(*RECORD_COLUMNS, *about).where(*where)
 
 
 def read_records(*where: ColumnElement[bool], session: Session) -> Iterator[tuple[Record, Description]]:
     """Read records in the order of their receipt, without their payloads."""
-    return ((Record.from_row(row), description_of(row)) for row in session.execute(_described(*where)).all())
+    # Sorted here, as MySQL would need memory for each row's actions.
+    rows = sorted(session.execute(_described(*where)), key=lambda row: (row.received_at, row.id))
+    return ((Record.from_row(row), description_of(row)) for row in rows)
 
 
 def _subject_digest(delivery: Delivery) -> str | None:
