@@ -1,13 +1,13 @@
 from unittest import mock
 
-from airflow_webhooks.core import metrics
+from airflow_webhooks.core import telemetry
 from webhooks_devel.dags import preview
 from webhooks_devel.github import pull_request
 
 
 def test_the_gauges_rise_and_go_back_to_zero(sync_dags, make_wait, stage, scheduler):
     def gauges():
-        with mock.patch.object(metrics, "stats") as stats:
+        with mock.patch.object(telemetry, "stats") as stats:
             scheduler.step(timers=True)
         return dict(call.args for call in stats.gauge.call_args_list)
 

@@ -5,13 +5,12 @@ import re
 
 import pytest
 
-from airflow_webhooks.core.cancels.reach import Spared
+from airflow_webhooks.core.cancels.matching import Spared
 from airflow_webhooks.core.cli.definition import COMMANDS
+from airflow_webhooks.core.db.tables import VERSION_TABLE, metadata
 from airflow_webhooks.core.deliveries.outcomes import Outcome
-from airflow_webhooks.core.deliveries.runs import HINDRANCES
-from airflow_webhooks.core.models import metadata
-from airflow_webhooks.core.models.base import VERSION_TABLE
 from airflow_webhooks.core.provider import get_provider_info
+from airflow_webhooks.core.starts.runs import BLOCKERS
 from webhooks_devel.environment import ROOT
 
 CORE = ROOT / "airflow-core" / "src" / "airflow_webhooks" / "core"
@@ -69,7 +68,7 @@ def test_every_reason(module):
         "partition_key",
         "asset_gated",
     }
-    assert {*codes, *Spared, *HINDRANCES} - set(re.findall(r"`(\w+)`", section("Reasons"))) == set()
+    assert {*codes, *Spared, *BLOCKERS} - set(re.findall(r"`(\w+)`", section("Reasons"))) == set()
 
 
 def test_the_guide_drops_every_table():

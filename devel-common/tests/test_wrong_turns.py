@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from airflow_webhooks.core.models import manager
+from airflow_webhooks.core.db import manager
 from webhooks_devel.commands import airflow
 from webhooks_devel.environment import EXAMPLE_DAGS
 from webhooks_devel.github import GitHubSender, pull_request

@@ -132,7 +132,7 @@ def main(results):
     print(json.dumps(outcome(plain)), file=results, flush=True)
     for use in USES.values():  # None works yet, but what they load need not be loaded by every fork.
         outcome(use)
-    importlib.import_module("airflow_webhooks.core.scheduler.lookout")
+    importlib.import_module("airflow_webhooks.core.scheduler")
     gc.freeze()
     for misfits in [[], seams.declared(), *([seam] for seam in seams.declared())]:
         snapshot.restore()

@@ -14,12 +14,12 @@ from airflow.utils.session import create_session
 from sqlalchemy import select, update
 from sqlalchemy.exc import OperationalError
 
-from airflow_webhooks.core import metrics
+from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels import applying
-from airflow_webhooks.core.cancels.effects import result_of
-from airflow_webhooks.core.models.cancels import webhook_cancel_request
-from airflow_webhooks.core.scheduler.lookout import Lookout
-from airflow_webhooks.core.scheduler.wake import Alarm
+from airflow_webhooks.core.cancels.runs import result_of
+from airflow_webhooks.core.db.notifications import Listener
+from airflow_webhooks.core.db.tables import webhook_cancel_request
+from airflow_webhooks.core.scheduler import SchedulerHooks
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, Work, preview
 from webhooks_devel.github import pull_request
 
@@ -175,7 +175,7 @@ def test_listeners_are_told_once_after_the_commit(start, cancel, stage, schedule
 def test_cancels_are_counted_by_webhook_and_scope(start, cancel):
     start(preview(deploy={"cancel_on": PUSHED}), 7)
     start(number=8)
-    with mock.patch.object(metrics, "stats") as stats:
+    with mock.patch.object(telemetry, "stats") as stats:
         cancel("closed", 7)
         cancel("synchronize", 8)
     assert stats.incr.call_args_list == [
@@ -206,14 +206,14 @@ def test_a_backlog_drains_oldest_first_a_few_in_each_loop(sync_dags, stage, sche
     scheduler.step()
     assert request_states(stage) == ["applied"] * 2 + ["pending"] * 3
     scheduler.runner.num_runs = 2  # Two loops in a row, far less than the timer's second apart.
-    with mock.patch("airflow_webhooks.core.scheduler.lookout.LOOK_SECONDS", 3600):
+    with mock.patch("airflow_webhooks.core.scheduler.POLL_SECONDS", 3600):
         scheduler.step()
     assert request_states(stage) == ["applied"] * 5
 
 
 def test_an_idle_scheduler_looks_once_a_second_with_one_query(scheduler, statements):
     scheduler.runner.num_runs = 3
-    with mock.patch("airflow_webhooks.core.scheduler.lookout.LOOK_SECONDS", 3600), statements() as sql:
+    with mock.patch("airflow_webhooks.core.scheduler.POLL_SECONDS", 3600), statements() as sql:
         scheduler.step()
     assert len(sql.matching("webhook_cancel")) == 1
 
@@ -259,8 +259,8 @@ def test_a_request_that_keeps_raising_is_not_tried_in_every_round(late, sync_dag
     stage.send(sent.pop())
     scheduler.runner.num_runs = 4
     with (
-        mock.patch("airflow_webhooks.core.scheduler.lookout.LOOK_SECONDS", 0),
-        mock.patch("airflow_webhooks.core.cancels.backlog.time", monotonic=lambda: 1.0),
+        mock.patch("airflow_webhooks.core.scheduler.POLL_SECONDS", 0),
+        mock.patch("airflow_webhooks.core.cancels.applying.time", monotonic=lambda: 1.0),
         mock.patch.object(applying, "record_effect", side_effect=KeyError) as tries,
     ):
         scheduler.step()
@@ -274,10 +274,10 @@ def test_an_idle_scheduler_sleeps_its_full_time_unless_a_webhook_is_served(
     names, longest, scheduler, settings, session
 ):
     settings(names=names)
-    lookout = Lookout(scheduler.runner)
-    with mock.patch("time.sleep") as sleep, mock.patch.object(Alarm, "wait", return_value=False) as wait:
-        lookout.before_scheduling(session=session)
-        lookout.sleep(30)
+    hooks = SchedulerHooks(scheduler.runner)
+    with mock.patch("time.sleep") as sleep, mock.patch.object(Listener, "wait", return_value=False) as wait:
+        hooks.before_scheduling(session=session)
+        hooks.sleep(30)
     assert longest - 1 <= (wait if names else sleep).call_args.args[0] <= longest
 
 

@@ -9,8 +9,8 @@ from airflow.sdk import DAG, WebhookMatch
 from airflow.serialization.serialized_objects import DagSerialization
 from sqlalchemy import select
 
-from airflow_webhooks.core.cancels import parsing, requests
-from airflow_webhooks.core.models.cancels import dag_cancel_condition, dag_cancel_condition_key
+from airflow_webhooks.core.cancels import conditions, requests
+from airflow_webhooks.core.db.tables import dag_cancel_condition, dag_cancel_condition_key
 from airflow_webhooks.shared import seams
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
@@ -127,7 +127,7 @@ def test_a_doubtful_condition_is_a_warning_until_it_is_mended(
     monkeypatch.setenv(
         "AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps({"conn_type": "inbound_webhook", "password": "s"})
     )
-    parsing._recent_webhook.cache_clear()
+    conditions._recent_webhook.cache_clear()
     sync_dags(preview(**arguments))
     assert warning in DAGWarningResponse.model_validate(session.scalars(select(DagWarning)).one()).message
     sync_dags(preview(schedule=LABELED | SYNCHRONIZED))

@@ -2,8 +2,8 @@
 
 import pytest
 
-from airflow_webhooks.core.cancels.doubts import never_given, never_matching
-from airflow_webhooks.core.survey import survey
+from airflow_webhooks.core.connections.validation import never_given, never_matching
+from airflow_webhooks.core.diagnostics.check import check_installation
 from airflow_webhooks.sdk import WebhookMatch
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
 from webhooks_devel.dags import preview
@@ -11,7 +11,7 @@ from webhooks_devel.senders import make_webhook
 
 
 @pytest.mark.parametrize(
-    ("source", "extra", "events", "match", "doubt"),
+    ("source", "extra", "events", "match", "problem"),
     [
         ("github", {}, ["merge_group", "release", "deployment_status"], None, None),
         ("github", {}, None, {"action": "closed"}, None),
@@ -27,11 +27,11 @@ from webhooks_devel.senders import make_webhook
         ("hmac_json", {"correlation_key_field": None}, None, {"status": "ok"}, "Set correlation_key_field"),
     ],
 )
-def test_events_without_a_key_are_named(settings, source, extra, events, match, doubt):
+def test_events_without_a_key_are_named(settings, source, extra, events, match, problem):
     settings(names=source)
     condition = SerializedWebhookMatch.checked(source, events, match, None)
     found = never_matching([condition], lambda _: make_webhook(source, **extra))
-    assert [doubt in message for message in found] == ([True] if doubt else [])
+    assert [problem in message for message in found] == ([True] if problem else [])
 
 
 def test_a_wait_needs_no_key():
@@ -43,5 +43,7 @@ def test_check_calls_it_a_problem(settings, monkeypatch, sync_dags, session):
     settings(names="github")
     monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@")
     sync_dags(preview(cancel_on=WebhookMatch("github", events=["star"])))
-    [problem] = [r for r in survey(session=session) if r.dag_id == "preview" and r.level == "problem"]
+    [problem] = [
+        r for r in check_installation(session=session) if r.dag_id == "preview" and r.level == "problem"
+    ]
     assert "'star' events to 'github' have no correlation key" in problem.message

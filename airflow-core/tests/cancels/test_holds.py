@@ -12,7 +12,7 @@ from airflow.sdk import DAG
 
 from airflow_webhooks.core.cancels import applying
 from airflow_webhooks.core.cancels.stopping import process_has_gone
-from airflow_webhooks.core.explaining.stored import explain_stored
+from airflow_webhooks.core.diagnostics.explain import explain_stored
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
 

@@ -9,8 +9,8 @@ from airflow.sdk import DAG, Asset, PartitionedAssetTimetable
 from sqlalchemy import event
 from sqlalchemy.exc import OperationalError
 
-from airflow_webhooks.core.cancels.effects import result_of
-from airflow_webhooks.core.models.cancels import webhook_cancel_request
+from airflow_webhooks.core.cancels.runs import result_of
+from airflow_webhooks.core.db.tables import webhook_cancel_request
 from webhooks_devel.dags import LABELED, PUSHED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
 

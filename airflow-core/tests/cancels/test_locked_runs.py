@@ -6,7 +6,7 @@ import pytest
 from airflow.models import DagRun
 from sqlalchemy import select
 
-from airflow_webhooks.core.models.cancels import webhook_cancel_request
+from airflow_webhooks.core.db.tables import webhook_cancel_request
 from webhooks_devel.dags import preview
 from webhooks_devel.github import pull_request
 
@@ -21,8 +21,8 @@ def lock_waits(scheduler, database, statements):
         scheduler.runner.num_runs = loops
         with (
             database.begin() as holder,
-            mock.patch("airflow_webhooks.core.scheduler.lookout.LOOK_SECONDS", look_seconds),
-            mock.patch("airflow_webhooks.core.cancels.backlog._IMPATIENT_SECONDS", impatient_seconds),
+            mock.patch("airflow_webhooks.core.scheduler.POLL_SECONDS", look_seconds),
+            mock.patch("airflow_webhooks.core.cancels.applying._IMPATIENT_SECONDS", impatient_seconds),
             statements() as sql,
         ):
             holder.execute(select(DagRun.id).where(DagRun.id.in_(locked_ids)).with_for_update())

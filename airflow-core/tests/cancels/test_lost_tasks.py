@@ -4,8 +4,8 @@ import pytest
 from airflow.sdk import DAG
 
 from airflow_webhooks.core.cancels.stopping import notice_for
-from airflow_webhooks.core.explaining.conditions import conditions_in_use
-from airflow_webhooks.core.models.cancels import dag_cancel_condition
+from airflow_webhooks.core.db.tables import dag_cancel_condition
+from airflow_webhooks.core.diagnostics.conditions import conditions_in_use
 from webhooks_devel.dags import LABELED, PUSHED, Work
 
 

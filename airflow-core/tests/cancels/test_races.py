@@ -14,10 +14,9 @@ from airflow.utils.types import DagRunTriggeredByType
 from fastapi import HTTPException
 from sqlalchemy import update
 
-from airflow_webhooks.core.deliveries.processing import process_delivery
-from airflow_webhooks.core.models.cancels import webhook_cancel_request
-from airflow_webhooks.core.models.deliveries import inbound_delivery
-from airflow_webhooks.core.scheduler.wake import Alarm
+from airflow_webhooks.core.db.notifications import Listener
+from airflow_webhooks.core.db.tables import inbound_delivery, webhook_cancel_request
+from airflow_webhooks.core.dispatch import process_delivery
 from webhooks_devel.dags import Work, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.races import ROUNDS, after, before, before_commit
@@ -199,12 +198,12 @@ def test_a_scheduler_dies_in_the_middle_of_applying(
 def test_the_sweep_of_paused_dags_does_not_call_a_cancelled_run_a_success(
     race, start, stage, scheduler, other, session
 ):
-    from airflow_webhooks.core.scheduler.lookout import Lookout
+    from airflow_webhooks.core.scheduler import SchedulerHooks
 
     def sweep(_):
-        lookout = Lookout(scheduler.runner)
-        with lookout.on_duty():
-            lookout.before_scheduling(session=_)
+        hooks = SchedulerHooks(scheduler.runner)
+        with hooks.attached():
+            hooks.before_scheduling(session=_)
             scheduler.runner._update_dag_run_state_for_paused_dags()
 
     run = start()
@@ -221,7 +220,7 @@ def test_the_sweep_of_paused_dags_does_not_call_a_cancelled_run_a_success(
 
 @pytest.mark.postgres
 def test_a_request_wakes_idle_schedulers_and_nothing_else_does(stage):
-    alarm = Alarm()
+    alarm = Listener()
     try:
         assert not alarm.wait(0)
         stage.send(pull_request("labeled", 7))

@@ -22,7 +22,7 @@ from airflow.sdk.exceptions import (
 )
 from airflow.sdk.execution_time.supervisor import run_task_in_process
 
-from airflow_webhooks.core.models.cancels import webhook_cancelled_task
+from airflow_webhooks.core.db.tables import webhook_cancelled_task
 from airflow_webhooks.sdk.stopping import supervisor
 from webhooks_devel.dags import CLOSED, LABELED
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from airflow_webhooks.core.cancels.claiming import claim_and_apply
-from airflow_webhooks.core.models.cancels import RequestState, webhook_cancel_request
+from airflow_webhooks.core.cancels.applying import claim_and_apply
+from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
 from airflow_webhooks.sdk import WebhookMatch
 from webhooks_devel.dags import CLOSED, preview
 from webhooks_devel.github import pull_request
@@ -38,7 +38,7 @@ def test_a_delivery_that_starts_a_dag(start, stage, statements):
 
 
 def test_a_delivery_that_cancels(start, stage, statements, monkeypatch):
-    monkeypatch.setattr("airflow_webhooks.core.waits.cap._counted_at", {})
+    monkeypatch.setattr("airflow_webhooks.core.waits.early._counted_at", {})
     start(preview())
     stage.send(pull_request("closed", 8))  # The first also counts for the cap on early deliveries.
     with statements() as sql:

@@ -8,7 +8,7 @@ from airflow._shared.timezones import timezone
 from airflow.sdk import DAG
 from sqlalchemy import update
 
-from airflow_webhooks.core.models.cancels import webhook_cancelled_task
+from airflow_webhooks.core.db.tables import webhook_cancelled_task
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, Work, ignore
 
 

@@ -10,9 +10,8 @@ from airflow.models.asset import AssetEvent, AssetModel
 from airflow.sdk import WebhookMatch, WebhookTopic
 from sqlalchemy import delete, select
 
-from airflow_webhooks.core.cancels.effects import result_of
-from airflow_webhooks.core.models.cancels import webhook_cancel_request
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.cancels.runs import result_of
+from airflow_webhooks.core.db.tables import inbound_delivery, webhook_cancel_request
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request, push
 
@@ -312,7 +311,7 @@ def test_a_dag_that_joined_a_team_since_the_delivery_is_skipped(
 def test_a_key_with_many_runs_is_treated_as_one_with_few(
     few_runs, sync_dags, start, cancel, stage, scheduler, monkeypatch
 ):
-    monkeypatch.setattr("airflow_webhooks.core.cancels.runs._FEW_RUNS", few_runs)
+    monkeypatch.setattr("airflow_webhooks.core.cancels.matching._FEW_RUNS", few_runs)
     sync_dags(preview(), preview("bystander", cancel_on=None))
     for again, number in enumerate([7, 7, 7, 8]):
         start(number=number, title=str(again))

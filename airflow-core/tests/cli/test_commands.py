@@ -8,9 +8,9 @@ from airflow.models.asset import AssetEvent
 from airflow.sdk import Asset, PartitionedAssetTimetable, WebhookMatch, WebhookTopic
 from sqlalchemy import select, update
 
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.connections.loading import load_webhook
+from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.sources.registry import BUILT_IN
-from airflow_webhooks.core.webhooks.loading import load_webhook
 from airflow_webhooks.shared import seams
 from webhooks_devel.commands import airflow
 from webhooks_devel.components import beside

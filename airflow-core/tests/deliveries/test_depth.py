@@ -7,7 +7,7 @@ from airflow.models.xcom import XComModel
 from airflow.sdk.serde import serialize
 from sqlalchemy import select
 
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.sources.payloads import KEPT_DEPTH, MAX_DEPTH
 from airflow_webhooks.sdk import WebhookDelivery
 from webhooks_devel.dags import preview

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sqlalchemy import delete, select
 
-from airflow_webhooks.core.deliveries.order import Place
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.deliveries.order import Position
 from webhooks_devel.dags import PUSHED, SYNCHRONIZED, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.races import ROUNDS, before_commit
@@ -41,8 +41,8 @@ def order_of(stage, history, skew=0):
         ids.append(stage.send(payload, received_at=NOW + timedelta(seconds=index)).inbound_delivery_id)
     row = inbound_delivery.c
     query = select(row.id.label("inbound_delivery_id"), row.happened_at, row.tiebreak_at, row.received_at)
-    places = sorted(map(Place.from_row, stage.session.execute(query.where(row.id.in_(ids)))))
-    return [ids.index(place.inbound_delivery_id) for place in places]
+    positions = sorted(map(Position.from_row, stage.session.execute(query.where(row.id.in_(ids)))))
+    return [ids.index(position.inbound_delivery_id) for position in positions]
 
 
 steps = st.tuples(st.none() | st.integers(-4, 4), st.none() | st.text("abc", min_size=2, max_size=2))

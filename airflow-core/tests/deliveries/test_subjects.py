@@ -6,11 +6,11 @@ from datetime import timedelta
 import pytest
 from airflow._shared.timezones import timezone
 
-from airflow_webhooks.core.deliveries.processing import process_delivery
+from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.deliveries.subjects import REMEMBERED
-from airflow_webhooks.core.explaining.dry_run import explain_dry_run
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.diagnostics.explain import explain_dry_run
+from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from webhooks_devel import github
 from webhooks_devel.components import beside

@@ -6,9 +6,9 @@ from urllib.parse import urlencode
 
 import pytest
 
+from airflow_webhooks.core.connections.loading import UnknownSourceError
 from airflow_webhooks.core.sources import registry
 from airflow_webhooks.core.sources.request import MalformedError
-from airflow_webhooks.core.webhooks.errors import UnknownSourceError
 from webhooks_devel.environment import ROOT
 from webhooks_devel.senders import MOMENT, TYPICAL, make_webhook, read
 

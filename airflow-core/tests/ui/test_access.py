@@ -2,14 +2,14 @@ import re
 
 import pytest
 
-from airflow_webhooks.core.explaining.case import FEW, MANY
-from airflow_webhooks.core.models.manager import NOT_MIGRATED
-from airflow_webhooks.core.rest import access, api
+from airflow_webhooks.core.db.manager import NOT_MIGRATED
+from airflow_webhooks.core.diagnostics.findings import FEW, MANY
+from airflow_webhooks.core.rest_api import access, router
 from airflow_webhooks.core.ui import browse, tabs
 from airflow_webhooks.core.ui.app import create_app
 from webhooks_devel import dags, github
 
-API_PATHS = [*create_app().openapi()["paths"], f"{api.PREFIX}/openapi.json"]
+API_PATHS = [*create_app().openapi()["paths"], f"{router.PREFIX}/openapi.json"]
 PATHS = [*API_PATHS, *(route.path for router in (browse.router, tabs.router) for route in router.routes)]
 
 

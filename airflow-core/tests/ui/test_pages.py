@@ -10,7 +10,7 @@ from airflow.models.hitl import HITLDetail
 from airflow.sdk import DAG
 from sqlalchemy import delete
 
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.ui import tabs
 from airflow_webhooks.core.ui.lanes import MAX_TASKS
 from webhooks_devel import dags, github

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from airflow_webhooks.core.feed import RECORDED_OUTCOMES
+from airflow_webhooks.core.diagnostics.feed import RECORDED_OUTCOMES
 from airflow_webhooks.core.ui.wording import OUTCOMES
 from webhooks_devel import github
 

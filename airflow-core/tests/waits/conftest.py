@@ -50,7 +50,7 @@ def gate(start):
 @pytest.fixture
 def record(stage):
     """Reads a delivery's record afresh."""
-    from airflow_webhooks.core.models.deliveries import inbound_delivery
+    from airflow_webhooks.core.db.tables import inbound_delivery
 
     def read(receipt):
         stage.session.rollback()

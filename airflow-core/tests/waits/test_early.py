@@ -11,8 +11,8 @@ from airflow.models import TaskInstance
 from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 
+from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries import records
-from airflow_webhooks.core.models.deliveries import inbound_delivery
 from airflow_webhooks.core.waits import early
 from airflow_webhooks.core.waits.sweep import sweep_waits
 from airflow_webhooks.sdk import WebhookTopic

@@ -8,7 +8,7 @@ from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import TaskAwaitingInput
 from airflow.sdk.execution_time import task_runner
 
-from airflow_webhooks.core.deliveries import transactions
+from airflow_webhooks.core.db import transactions
 from airflow_webhooks.sdk import WebhookWaitError
 from airflow_webhooks.sdk.waits.messages import answer
 from airflow_webhooks.shared.waits import RESUME_METHOD

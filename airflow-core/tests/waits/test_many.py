@@ -7,7 +7,7 @@ import pytest
 from airflow.models import TaskInstance
 from sqlalchemy import select
 
-from airflow_webhooks.core.deliveries import processing
+from airflow_webhooks.core import dispatch
 from airflow_webhooks.core.waits import early
 from webhooks_devel.github import pull_request
 from webhooks_devel.stage import github_delivery
@@ -38,7 +38,7 @@ def test_the_statements_of_a_delivery_do_not_grow_with_its_waits(start, stage, s
 def test_nor_do_those_of_its_second_look(may_take, start, stage, statements):
     def count_statements(number, dags):
         delivery = github_delivery(pull_request("closed", number))
-        with mock.patch.object(processing, "look_again", return_value=False):
+        with mock.patch.object(dispatch, "look_again", return_value=False):
             record_id = stage.send(delivery).inbound_delivery_id
         with mock.patch.object(early, "read_records", return_value=[]):  # The registrations miss it.
             pairs = [

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from airflow.models.dag import DagModel
 
-from airflow_webhooks.core.deliveries.processing import process_delivery
-from airflow_webhooks.core.models.cancels import webhook_cancel_request
+from airflow_webhooks.core.db.tables import webhook_cancel_request
+from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.sdk import WebhookTopic
 from webhooks_devel.dags import preview
 from webhooks_devel.github import pull_request

@@ -7,10 +7,14 @@ from airflow._shared.timezones import timezone
 from airflow.models.dagbag import DBDagBag
 from sqlalchemy import event, func, select, update
 
-from airflow_webhooks.core.cancels.claiming import ClaimResult, claim_and_apply
-from airflow_webhooks.core.deliveries.processing import process_delivery
-from airflow_webhooks.core.models.cancels import RequestState, webhook_cancel_request
-from airflow_webhooks.core.models.waits import inbound_wait, inbound_wait_key
+from airflow_webhooks.core.cancels.applying import ClaimResult, claim_and_apply
+from airflow_webhooks.core.db.tables import (
+    RequestState,
+    inbound_wait,
+    inbound_wait_key,
+    webhook_cancel_request,
+)
+from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.waits.sweep import sweep_waits
 from airflow_webhooks.sdk import WebhookMatch
 from webhooks_devel.github import pull_request

@@ -8,8 +8,8 @@ from airflow._shared.timezones import timezone
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from airflow_webhooks.core.deliveries import transactions
-from airflow_webhooks.core.models.waits import inbound_wait
+from airflow_webhooks.core.db import transactions
+from airflow_webhooks.core.db.tables import inbound_wait
 from airflow_webhooks.sdk.waits.messages import RegisterWebhookWait, answer
 from webhooks_devel.waits import wait_request
 

@@ -11,10 +11,10 @@ from airflow._shared.timezones import timezone
 from airflow.models.hitl import HITLDetail
 from sqlalchemy import insert
 
+from airflow_webhooks.core.db.tables import inbound_wait, inbound_wait_key
+from airflow_webhooks.core.deliveries.index import add_shapes
 from airflow_webhooks.core.deliveries.outcomes import Actions
-from airflow_webhooks.core.deliveries.plans import plan_delivery
-from airflow_webhooks.core.models.waits import inbound_wait, inbound_wait_key
-from airflow_webhooks.core.shapes import add_shapes
+from airflow_webhooks.core.dispatch import plan_delivery
 from airflow_webhooks.core.waits.rows import Wait
 from airflow_webhooks.shared.match_index import file_pattern
 from airflow_webhooks.shared.matching import validate_match

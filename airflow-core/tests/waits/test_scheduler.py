@@ -8,9 +8,9 @@ import time_machine
 from airflow._shared.timezones import timezone
 from airflow.models import TaskInstance
 
-from airflow_webhooks.core import metrics
+from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.compat import AIRFLOW_3_3
-from airflow_webhooks.core.models.waits import inbound_wait_key
+from airflow_webhooks.core.db.tables import inbound_wait_key
 from airflow_webhooks.core.waits import early
 from airflow_webhooks.core.waits.sweep import sweep_waits
 from webhooks_devel.github import pull_request
@@ -54,7 +54,7 @@ def test_the_waits_of_stopped_tries_end_by_themselves(start, stage):
     cleared.park(), parked.park()
     stage.clear(stage.runs()[0], "a")
     failed.retry()
-    with mock.patch.object(metrics.stats, "gauge") as gauge:
+    with mock.patch.object(telemetry.stats, "gauge") as gauge:
         sweep_waits(), sweep_waits()
     assert [task.wait.state for task in (cleared, running, failed, parked)] == ["ended", "registered"] * 2
     assert len(stage.rows(inbound_wait_key)) == 2

@@ -10,9 +10,9 @@ from typing import Any
 from sqlalchemy import insert, text
 from sqlalchemy.orm import Session
 
+from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions
-from airflow_webhooks.core.feed import Cursor
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.diagnostics.feed import Cursor
 from airflow_webhooks.shared.keys import key_digest
 
 _DESCRIPTION = {

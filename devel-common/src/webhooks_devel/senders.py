@@ -11,8 +11,8 @@ from webhooks_devel import github
 from webhooks_devel.github import REPOSITORY, Json
 
 if TYPE_CHECKING:
+    from airflow_webhooks.core.connections.webhook import Webhook
     from airflow_webhooks.core.deliveries.delivery import Delivery
-    from airflow_webhooks.core.webhooks.webhook import Webhook
 
 TIME = "2026-03-04T05:06:07Z"
 MOMENT = datetime.fromisoformat(TIME)
@@ -164,7 +164,7 @@ def secret_of(source_type: str) -> str:
 
 def make_webhook(source_type: str, secret: str | None = None, **extra: Any) -> Webhook:
     """Return a webhook that is named after its source."""
-    from airflow_webhooks.core.webhooks.loading import build_webhook
+    from airflow_webhooks.core.connections.loading import build_webhook
 
     return build_webhook(source_type, secret or secret_of(source_type), EXTRAS.get(source_type, {}) | extra)
 
@@ -178,8 +178,8 @@ def read(
     headers: Mapping[str, str] | None = None,
 ) -> Delivery:
     """Sign, verify and read a delivery."""
+    from airflow_webhooks.core.connections.webhook import read_delivery
     from airflow_webhooks.core.deliveries.delivery import Delivery
-    from airflow_webhooks.core.webhooks.reading import read_delivery
 
     webhook = make_webhook(webhook) if isinstance(webhook, str) else webhook
     body = payload if isinstance(payload, bytes) else json.dumps(payload).encode()

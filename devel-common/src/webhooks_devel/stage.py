@@ -14,11 +14,11 @@ from airflow.utils.state import State
 from sqlalchemy import Row, Table, select
 from sqlalchemy.orm import Session
 
+from airflow_webhooks.core.connections.loading import build_webhook
+from airflow_webhooks.core.connections.webhook import read_delivery
 from airflow_webhooks.core.deliveries.delivery import Delivery
-from airflow_webhooks.core.deliveries.processing import Receipt, process_delivery
+from airflow_webhooks.core.dispatch import Receipt, process_delivery
 from airflow_webhooks.core.sources.request import Request
-from airflow_webhooks.core.webhooks.loading import build_webhook
-from airflow_webhooks.core.webhooks.reading import read_delivery
 from webhooks_devel import github
 from webhooks_devel.components import beside
 

@@ -17,7 +17,7 @@ from airflow.models.dagbag import DBDagBag
 from airflow.utils.session import create_session
 from sqlalchemy import select
 
-from airflow_webhooks.core.models.waits import inbound_wait
+from airflow_webhooks.core.db.tables import inbound_wait
 from airflow_webhooks.core.waits.events import read_event
 from airflow_webhooks.core.waits.registering import WaitRequest, register_wait
 from airflow_webhooks.core.waits.rows import Wait, read_waits

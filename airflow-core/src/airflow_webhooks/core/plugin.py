@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow.plugins_manager import AirflowPlugin
 
-from airflow_webhooks.core.api.serving import serve_webhooks
+from airflow_webhooks.core.ingress.serving import serve_webhooks
 from airflow_webhooks.core.ui import views
 
 

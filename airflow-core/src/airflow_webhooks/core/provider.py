@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from airflow_webhooks.core.connections.connection_type import describe_connection_type
 from airflow_webhooks.core.settings import SECTION, Settings
-from airflow_webhooks.core.webhooks.connection_type import describe_connection_type
 
 _OPTION_TYPES: dict[object, str] = {int: "integer", float: "float"}
 
@@ -29,7 +29,7 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Signed webhooks that start, resume and cancel runs.",
         "cli": ["airflow_webhooks.core.cli.definition.get_commands"],
         "connection-types": [describe_connection_type()],
-        "db-managers": ["airflow_webhooks.core.models.manager.WebhooksDBManager"],
+        "db-managers": ["airflow_webhooks.core.db.manager.WebhooksDBManager"],
         "task-decorators": [
             {"name": "webhook_wait", "class-name": "airflow_webhooks.sdk.waits.decorator.webhook_wait_task"}
         ],

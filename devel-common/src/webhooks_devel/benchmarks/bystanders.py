@@ -45,8 +45,8 @@ def _add_conditions(count: int, session: Session) -> None:
 
 
 def _add_waits(count: int, session: Session) -> None:
-    from airflow_webhooks.core.models.waits import WaitState, inbound_wait, inbound_wait_key
-    from airflow_webhooks.core.shapes import add_shapes
+    from airflow_webhooks.core.db.tables import WaitState, inbound_wait, inbound_wait_key
+    from airflow_webhooks.core.deliveries.index import add_shapes
     from airflow_webhooks.shared.match_index import file_pattern
     from airflow_webhooks.shared.matching import validate_match
 

@@ -57,7 +57,7 @@ with DAG("other", **labeled("other")):
 _DEAF = """
 import wrapt
 
-@wrapt.when_imported("airflow_webhooks.core.scheduler.wake")
+@wrapt.when_imported("airflow_webhooks.core.db.notifications")
 def deafen(wake):
     wake._CHANNEL += "_unheard"
 """

@@ -37,8 +37,8 @@ def _park_all(number: int) -> None:
     from airflow.models import TaskInstance
     from airflow.utils.session import create_session
 
-    from airflow_webhooks.core.models.waits import WaitState, inbound_wait, inbound_wait_key
-    from airflow_webhooks.core.shapes import add_shapes
+    from airflow_webhooks.core.db.tables import WaitState, inbound_wait, inbound_wait_key
+    from airflow_webhooks.core.deliveries.index import add_shapes
     from airflow_webhooks.shared.match_index import file_pattern
     from airflow_webhooks.shared.matching import validate_match
     from airflow_webhooks.shared.waits import RESUME_METHOD

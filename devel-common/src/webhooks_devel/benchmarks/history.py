@@ -76,8 +76,8 @@ def run() -> list[Figure]:
         import_airflow_as(original)
         from airflow.models.dagbag import DBDagBag
 
-        from airflow_webhooks.core.cancels.claiming import claim_and_apply
-        from airflow_webhooks.core.models.cancels import RequestState
+        from airflow_webhooks.core.cancels.applying import claim_and_apply
+        from airflow_webhooks.core.db.tables import RequestState
 
         _leave_requests_pending()
         urls = {side: rig.copy(original.database_url, side) for side in _SIDES}

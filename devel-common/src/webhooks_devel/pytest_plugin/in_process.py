@@ -111,8 +111,8 @@ def _forget_configuration() -> None:
     from airflow.configuration import conf
     from airflow.sdk.configuration import conf as sdk_conf
 
+    from airflow_webhooks.core.db.teams import has_teams
     from airflow_webhooks.core.settings import get_settings
-    from airflow_webhooks.core.teams import has_teams
 
     conf.invalidate_cache()
     sdk_conf.invalidate_cache()

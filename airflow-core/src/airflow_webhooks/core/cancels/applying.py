@@ -1,20 +1,34 @@
-"""Applying a request to the runs that it reaches. No Dag code runs here."""
+"""
+Applying requests, in the scheduler. No Dag code runs here.
+
+Each has a transaction of its own, so two schedulers apply it once and a bad one holds up no other.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import functools
+import time
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from airflow_webhooks.core import metrics
-from airflow_webhooks.core.audit import audit
-from airflow_webhooks.core.cancels.clears import note_cancel
-from airflow_webhooks.core.cancels.effects import record_effect
-from airflow_webhooks.core.cancels.failing import fail_run
-from airflow_webhooks.core.cancels.runs import lock_reached_runs
+import structlog
+from airflow._shared.timezones import timezone
+from cachetools import TTLCache
+from sqlalchemy import bindparam, func, select, update
+from sqlalchemy.exc import OperationalError
+
+from airflow_webhooks.core import telemetry
+from airflow_webhooks.core.cancels.matching import candidate_runs, lock_reached_runs
+from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.cancels.running_runs import note_cancel
+from airflow_webhooks.core.cancels.runs import Verdict, fail_run, judge_run, record_effect
 from airflow_webhooks.core.cancels.tasks import Changes, cancel_tasks
-from airflow_webhooks.core.cancels.verdicts import Verdict, judge_run
-from airflow_webhooks.core.models.cancels import RunEffect
+from airflow_webhooks.core.db.tables import RequestState, RunEffect, webhook_cancel_request
+from airflow_webhooks.core.db.transactions import skipping_locked, step
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.telemetry import audit
 from airflow_webhooks.shared.cancel_notice import cancelled_by
 
 if TYPE_CHECKING:
@@ -22,8 +36,154 @@ if TYPE_CHECKING:
     from airflow.models.dagrun import DagRun
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.core.cancels.requests import Request
-    from airflow_webhooks.core.deliveries.events import AfterCommit
+    from airflow_webhooks.core.db.transactions import AfterCommit
+
+_IMPATIENT_SECONDS = 10
+_MOST_SECONDS_LOST = 1
+_LONGEST_RETRY_SECONDS = 30
+
+_request = webhook_cancel_request.c
+_is_pending = _request.state == RequestState.PENDING
+NEXT_REQUESTS = (
+    select(_request.id, _request.dag_id)
+    .where(_is_pending, _request.id > bindparam("after"))
+    .order_by(_request.id)
+    .limit(bindparam("limit"))
+)
+
+log = structlog.get_logger(__name__)
+_still = (_request.id == bindparam("request_id")) & (_request.state == bindparam("found_in"))
+_READ = select(webhook_cancel_request).where(_still)
+_CHANGE = update(webhook_cancel_request).where(_still)
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._limit = get_settings().cancel_requests_per_loop
+        self._after = 0
+        self._patient_again_at = 0.0
+        self._have_waited: set[int] = set()
+        # By request: when to try again, and the delay up to then.
+        self._retries: TTLCache[int, tuple[float, float]] = TTLCache(10_000, 10 * _LONGEST_RETRY_SECONDS)
+
+    @property
+    def position(self) -> dict[str, int]:
+        """The parameters of ``NEXT_REQUESTS``."""
+        return {"after": self._after, "limit": self._limit + 1}
+
+    def apply(self, request_ids: list[int], dag_bag: DBDagBag, *, session: Session) -> bool:
+        """Apply what ``NEXT_REQUESTS`` found. Return whether to go on in the next loop."""
+        sees_all = not self._after and len(request_ids) <= self._limit
+        pending = len(request_ids) if sees_all else session.scalar(select(func.count()).where(_is_pending))
+        telemetry.gauge_pending_cancels(pending or 0)
+        if sees_all:
+            self._have_waited.intersection_update(request_ids)
+        self._after, seconds_lost, left_some = 0, 0.0, False
+        for done, request_id in enumerate(request_ids):
+            if done == self._limit or seconds_lost > _MOST_SECONDS_LOST:
+                # Those that are still pending would fill the next look too.
+                self._after = request_id - 1 if left_some else 0
+                return True
+            began = time.monotonic()
+            patient = began >= self._patient_again_at and request_id not in self._have_waited
+            claim = self.try_request(
+                request_id, RequestState.PENDING, dag_bag, patient=patient, session=session
+            )
+            left_some |= claim is not ClaimResult.SETTLED
+            if claim is ClaimResult.PUT_OFF:
+                seconds_lost += time.monotonic() - began
+                if patient:  # Whoever holds one lock for that long may hold many.
+                    self._patient_again_at = time.monotonic() + _IMPATIENT_SECONDS
+                    self._have_waited.add(request_id)
+        return False
+
+    def try_request(
+        self,
+        request_id: int,
+        state: RequestState,
+        dag_bag: DBDagBag,
+        *,
+        patient: bool = True,
+        session: Session,
+    ) -> ClaimResult:
+        """One that keeps raising is tried less and less often."""
+        retry_at, delay = self._retries.get(request_id, (0.0, 0.25))
+        if time.monotonic() < retry_at:
+            return ClaimResult.RAISED
+        claim = claim_and_apply(request_id, state, dag_bag, patient=patient, session=session)
+        if claim is ClaimResult.RAISED:
+            delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+            self._retries[request_id] = time.monotonic() + delay, delay
+        return claim
+
+
+class ClaimResult(enum.Enum):
+    SETTLED = enum.auto()
+    TAKEN_BY_ANOTHER = enum.auto()
+    PUT_OFF = enum.auto()
+    RAISED = enum.auto()
+
+
+def claim_and_apply(
+    request_id: int, state: RequestState, dag_bag: DBDagBag, *, patient: bool = True, session: Session
+) -> ClaimResult:
+    """
+    Apply a request that is still in ``state``, and commit. Unless ``patient``, wait for no lock.
+
+    An ``applied`` one is taken again for the runs that have come since. If one run cannot be cancelled, the
+    others are, and the request keeps its state.
+    """
+    still = {"request_id": request_id, "found_in": state}
+    try:
+        return _apply(still, None, dag_bag, patient, session)
+    except OperationalError as error:
+        log.warning("A cancel request will be tried again", request_id=request_id, cause=repr(error.orig))
+        result, failure = ClaimResult.PUT_OFF, {}
+    except Exception as error:
+        log.exception("A cancel request raised, and will be tried again", request_id=request_id)
+        result, failure = ClaimResult.RAISED, {"error": type(error).__name__}
+    with contextlib.suppress(OperationalError):
+        if failure:
+            with step(session, patient=False):
+                session.execute(_CHANGE, still | failure)
+        _apply_run_by_run(still, dag_bag, session)
+    return result
+
+
+def _apply(
+    still: dict[str, Any], only_run: int | None, dag_bag: DBDagBag, patient: bool, session: Session
+) -> ClaimResult:
+    with step(session, patient=patient) as after_commit:
+        row = session.connection().execute(skipping_locked(_READ, session=session), still).first()
+        if row is None:
+            return ClaimResult.TAKEN_BY_ANOTHER
+        now = timezone.utcnow()
+        done = {"state": RequestState.APPLIED, "finished_at": row.finished_at or now, "error": None}
+        # Where Airflow takes no row locks, this write is the claim.
+        claim = {"state": row.state} if only_run else done
+        if not session.connection().execute(_CHANGE, still | claim).rowcount:
+            return ClaimResult.TAKEN_BY_ANOTHER
+        request = Request.from_row(row)
+        runs = [only_run] if only_run else candidate_runs(request, session=session)
+        apply_request(request, runs, dag_bag, after_commit, session=session)
+        if request.state is RequestState.PENDING and not only_run:
+            after_commit.append(
+                functools.partial(telemetry.time_cancel_lag, row.webhook, now - row.created_at)
+            )
+    return ClaimResult.SETTLED
+
+
+def _apply_run_by_run(still: dict[str, Any], dag_bag: DBDagBag, session: Session) -> None:
+    try:
+        row = session.execute(_READ, still).first()
+        runs = candidate_runs(Request.from_row(row), session=session) if row else set()
+    except Exception:  # Then the first try failed at this too, and has logged it.
+        return
+    finally:
+        session.rollback()
+    for run_id in sorted(runs) if len(runs) > 1 else ():
+        with contextlib.suppress(Exception):  # The request's next try meets it again, and logs it.
+            _apply(still, run_id, dag_bag, False, session)
 
 
 def apply_request(
@@ -43,9 +203,11 @@ def _cancel_run(
     request: Request, run: DagRun, verdict: Verdict, after_commit: AfterCommit, session: Session
 ) -> None:
     cancel_tasks(request.id, run, verdict.changes, after_commit, session=session)
-    note_cancel(run, cancelled_by(request.webhook, request.delivery_id or request.place.inbound_delivery_id))
+    note_cancel(
+        run, cancelled_by(request.webhook, request.delivery_id or request.position.inbound_delivery_id)
+    )
     audit("webhook_cancel", request.webhook, _details(request), run=run, session=session)
-    after_commit.append(functools.partial(metrics.count_cancel, request.webhook, "run"))
+    after_commit.append(functools.partial(telemetry.count_cancel, request.webhook, "run"))
     if verdict.effect is RunEffect.FAILED:
         fail_run(run, after_commit, session=session)
 
@@ -58,12 +220,12 @@ def cancel_own_tasks(
     for ti, state in changes.items():
         details = _details(request) | {"state": state.value}
         audit("webhook_cancel", request.webhook, details, ti=ti, session=session)
-        after_commit.append(functools.partial(metrics.count_cancel, request.webhook, "task"))
+        after_commit.append(functools.partial(telemetry.count_cancel, request.webhook, "task"))
 
 
 def _details(request: Request) -> dict[str, object]:
     return {
         "delivery_id": request.delivery_id,
-        "inbound_delivery_id": request.place.inbound_delivery_id,
+        "inbound_delivery_id": request.position.inbound_delivery_id,
         "correlation_key": request.key.text,
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +10,16 @@ from airflow._shared.timezones import timezone
 from sqlalchemy import bindparam, insert, select
 
 from airflow_webhooks.core.cancels.conditions import is_in_force
-from airflow_webhooks.core.cancels.targets import Target, Targets, decode_targets, encode_targets
-from airflow_webhooks.core.deliveries.order import Place
-from airflow_webhooks.core.models.cancels import (
+from airflow_webhooks.core.db.notifications import wake_schedulers
+from airflow_webhooks.core.db.tables import (
+    WHOLE_DAG,
     RequestState,
     dag_cancel_condition,
     dag_cancel_condition_key,
     webhook_cancel_request,
 )
-from airflow_webhooks.core.scheduler.wake import wake_schedulers
-from airflow_webhooks.core.teams import dags_with_team
+from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.deliveries.order import Position
 from airflow_webhooks.shared.keys import CorrelationKey
 from airflow_webhooks.shared.matching import validate_match
 
@@ -40,6 +40,38 @@ _CANDIDATES = (
 _INSERT = insert(webhook_cancel_request)
 
 
+@dataclass
+class Target:
+    cancel_state: str | None
+    conf_keys: set[str] = field(default_factory=set)
+    """The ``correlation_key_conf`` of each of its conditions that matched."""
+
+
+Targets = dict[str, Target]
+"""By task id, with ``WHOLE_DAG`` for the run itself."""
+
+
+def encode_targets(targets: Targets) -> dict[str, Any]:
+    run = targets.get(WHOLE_DAG)
+    return {
+        "run": run and {"correlation_key_confs": sorted(run.conf_keys)},
+        "tasks": [
+            {"task_id": task_id, "cancel_state": t.cancel_state, "correlation_key_confs": sorted(t.conf_keys)}
+            for task_id, t in sorted(targets.items())
+            if task_id != WHOLE_DAG
+        ],
+    }
+
+
+def decode_targets(data: dict[str, Any]) -> Targets:
+    targets = {
+        t["task_id"]: Target(t["cancel_state"], set(t["correlation_key_confs"])) for t in data["tasks"]
+    }
+    if data["run"] is not None:
+        targets[WHOLE_DAG] = Target(None, set(data["run"]["correlation_key_confs"]))
+    return targets
+
+
 @dataclass(frozen=True)
 class Request:
     id: int
@@ -47,7 +79,7 @@ class Request:
     webhook: str
     delivery_id: str | None
     key: CorrelationKey
-    place: Place
+    position: Position
     targets: Targets
     state: RequestState
     created_at: datetime
@@ -60,7 +92,7 @@ class Request:
             webhook=row.webhook,
             delivery_id=row.delivery_id,
             key=CorrelationKey(row.correlation_key, row.caseless_prefix),
-            place=Place.from_row(row),
+            position=Position.from_row(row),
             targets=decode_targets(row.targets),
             state=RequestState(row.state),
             created_at=row.created_at,
@@ -90,7 +122,7 @@ def insert_requests(
     key = delivery.description.correlation_key
     if not cancels or key is None:
         return
-    shared = record.place(delivery.description)._asdict() | {
+    shared = record.position(delivery.description)._asdict() | {
         "webhook": delivery.webhook,
         "delivery_id": delivery.description.delivery_id,
         "correlation_key": key.text,

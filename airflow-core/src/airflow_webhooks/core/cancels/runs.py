@@ -1,122 +1,215 @@
-"""Reading what a cancel needs to know about runs."""
+"""Cancelling a run: deciding what becomes of it, recording that, and failing it."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection
+import functools
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from airflow.models.asset import association_table
+from airflow._shared.timezones import timezone
+from airflow.callbacks.database_callback_sink import DatabaseCallbackSink
+from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
-from airflow.utils.sqlalchemy import with_row_locks
-from airflow.utils.state import DagRunState, State
-from sqlalchemy import Row, Text, bindparam, cast, exists, func, select
-from sqlalchemy.orm import joinedload
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.state import DagRunState, TaskInstanceState
+from sqlalchemy import and_, bindparam, case, exists, func, insert, select, tuple_
 
-from airflow_webhooks.core.cancels.reach import Origin, RunFacts, reached_targets
-from airflow_webhooks.core.deliveries.order import Place
-from airflow_webhooks.core.models.cancels import RequestState, webhook_cancelled_run
-from airflow_webhooks.core.models.deliveries import inbound_event
+from airflow_webhooks.core.cancels.tasks import (
+    Changes,
+    has_started,
+    lock_unfinished,
+    read_unfinished,
+    state_when_run_is_cancelled,
+    state_when_task_is_cancelled,
+)
+from airflow_webhooks.core.compat import is_live_try, produce_dag_callback
+from airflow_webhooks.core.db.tables import (
+    WHOLE_DAG,
+    RunEffect,
+    webhook_cancel_request,
+    webhook_cancelled_run,
+    webhook_cancelled_task,
+)
+from airflow_webhooks.core.db.teams import dags_with_team
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.core.cancels.requests import Request
-    from airflow_webhooks.core.cancels.targets import Targets
+    from airflow_webhooks.core.cancels.requests import Targets
+    from airflow_webhooks.core.db.transactions import AfterCommit
 
-_consumed, _event, _effect = association_table.c, inbound_event.c, webhook_cancelled_run.c
-_consumed_events = association_table.join(inbound_event, _event.asset_event_id == _consumed.event_id)
-_is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
+_run, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
+_ti = TaskInstance.__table__.c
+is_as_cancelled = and_(_ti.id == _task.task_instance_id, _ti.state == _task.state, is_live_try)
+"""Joins a cancelled task to its task instance, unless someone has cleared or marked that since."""
 
-_ORIGINS = (
-    select(_consumed.dag_run_id, inbound_event)
-    .select_from(_consumed_events)
-    .where(_consumed.dag_run_id.in_(bindparam("run_ids")), _event.correlation_key.is_not(None))
-)
-_of_key = _event.key_digest == bindparam("key_digest")
-_is_candidate = (DagRun.dag_id == bindparam("dag_id")) & _is_active
-# A burst outruns the database's statistics, and a join would then read every active run for each request.
-# So a key with few runs, as most have, gets a query that can only start from the key.
-_FEW_RUNS = 50
-_RUNS_OF_KEY = (
-    select(
-        _consumed.dag_run_id, select(_is_candidate).where(DagRun.id == _consumed.dag_run_id).scalar_subquery()
+_INSERT = insert(webhook_cancelled_run)
+
+REASON = "cancelled"
+
+_IS_FULL = select(DagModel.exceeds_max_non_backfill).where(DagModel.dag_id == bindparam("dag_id"))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    effect: RunEffect
+    changes: Changes = field(default_factory=dict)
+
+
+def judge_run(run: DagRun, targets: Targets, *, lock: bool, session: Session) -> Verdict:
+    """``run.dag`` is the run's own version of its Dag, or None. To act on the verdict, ``lock``."""
+    if dags_with_team([run.dag_id], session=session):
+        return Verdict(RunEffect.DAG_HAS_TEAM)
+    if run.dag is None:
+        return Verdict(RunEffect.DAG_NOT_FOUND)
+    read = lock_unfinished if lock else read_unfinished
+    if WHOLE_DAG in targets:
+        return _on_whole_run(run, read(run, session=session), session)
+    tasks = run.dag.task_dict
+    changes = {
+        ti: state
+        for ti in read(run, targets, session=session)
+        if (
+            state := state_when_task_is_cancelled(ti, tasks.get(ti.task_id), targets[ti.task_id].cancel_state)
+        )
+    }
+    return Verdict(RunEffect.TASKS if changes else RunEffect.NONE, changes)
+
+
+def _on_whole_run(run: DagRun, unfinished: list[TaskInstance], session: Session) -> Verdict:
+    tasks = run.get_dag().task_dict
+    teardowns = [ti for ti in unfinished if ti.task_id in tasks and tasks[ti.task_id].is_teardown]
+    if len(teardowns) == len(unfinished):
+        return Verdict(RunEffect.TEARDOWNS_LEFT if teardowns else RunEffect.NONE)
+    if teardowns and RunEffect.ENDING in effects_in_force(run, session=session).values():
+        return Verdict(RunEffect.NONE)
+    started = bool(teardowns) and (any(map(has_started, unfinished)) or _any_task_ran(run, session))
+    changes = {
+        ti: state
+        for ti in unfinished
+        if (state := state_when_run_is_cancelled(ti, tasks.get(ti.task_id), run_has_started=started))
+    }
+    return Verdict(RunEffect.ENDING if len(changes) < len(unfinished) else RunEffect.FAILED, changes)
+
+
+def _any_task_ran(run: DagRun, session: Session) -> bool:
+    query = select(TaskInstance.id).where(
+        TaskInstance.dag_id == run.dag_id,
+        TaskInstance.run_id == run.run_id,
+        # A task that was skipped or cancelled before it was scheduled has had no try.
+        (TaskInstance.state == TaskInstanceState.SUCCESS)
+        | (
+            TaskInstance.state.in_((TaskInstanceState.FAILED, TaskInstanceState.SKIPPED))
+            & (TaskInstance.try_number > 0)
+        ),
     )
-    .select_from(_consumed_events)
-    .where(_of_key)
-    .limit(_FEW_RUNS + 1)
-)
-_ACTIVE_RUNS_OF_KEY = (
-    select(DagRun.id)
-    .select_from(_consumed_events.join(DagRun, DagRun.id == _consumed.dag_run_id))
-    .where(_of_key, _is_candidate)
-)
-_dealt_with = exists().where(_effect.request_id == bindparam("request_id"), _effect.run_id == DagRun.run_id)
-_STILL_TO_REACH = (
-    select(DagRun)
-    .where(DagRun.id.in_(bindparam("run_ids")), ~_dealt_with)
-    .options(joinedload(DagRun.dag_run_note))
-    .order_by(DagRun.id)
-    .execution_options(populate_existing=True)
-)
+    return session.scalar(query.limit(1)) is not None
 
 
-def is_fresh(run: DagRun | Row[Any]) -> bool:
-    """
-    Tell whether a request that was applied before can still reach this run.
-
-    It can if the run has come since, which shows in its never having left ``queued``. One that somebody
-    cleared is out of reach: rerunning by hand always works.
-    """
-    return run.state == DagRunState.QUEUED and not run.clear_number
-
-
-def origins_of(run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
-    origins = defaultdict(list)
-    for row in session.connection().execute(_ORIGINS, {"run_ids": list(run_ids)}):
-        origins[row.dag_run_id].append(Origin(row.webhook, row.correlation_key, Place.from_row(row)))
-    return origins
+def record_effect(request_id: int, run: DagRun, effect: RunEffect, *, session: Session) -> None:
+    row = {
+        "request_id": request_id,
+        "dag_id": run.dag_id,
+        "run_id": run.run_id,
+        "run_queued_at": run.queued_at,
+        "effect": effect,
+        "cancelled_at": timezone.utcnow(),
+    }
+    session.connection().execute(_INSERT, row)
 
 
-def facts_of(run: Any, origins: list[Origin]) -> RunFacts:
-    """``run`` is a ``DagRun``, or a row of its ``conf``, ``queued_at`` and ``created_at``."""
-    return RunFacts(origins, run.conf if isinstance(run.conf, dict) else {}, run.queued_at or run.created_at)
-
-
-def candidate_runs(request: Request, *, session: Session) -> set[int]:
-    return _started_for_key(request, session) | _triggered_with_key(request, session)
-
-
-def lock_reached_runs(
-    request: Request, candidates: Collection[int], *, session: Session
-) -> list[tuple[DagRun, Targets]]:
-    """Lock the runs that a request reaches and has not dealt with, and return each with its targets."""
-    if not candidates:
-        return []
-    # Wait for a run that another scheduler holds, and judge it as that one left it.
-    query = with_row_locks(_STILL_TO_REACH, session, of=DagRun)
-    locked = session.scalars(query, {"run_ids": list(candidates), "request_id": request.id})
-    is_pending = request.state is RequestState.PENDING
-    runs = [
-        run for run in locked if run.state in State.unfinished_dr_states and (is_pending or is_fresh(run))
-    ]
-    origins = origins_of([run.id for run in runs], session=session)
-    reached = ((run, reached_targets(request, facts_of(run, origins[run.id]))) for run in runs)
-    return [(run, targets) for run, targets in reached if targets]
-
-
-def _started_for_key(request: Request, session: Session) -> set[int]:
-    about = {"key_digest": request.key.digest, "dag_id": request.dag_id}
-    runs = session.connection().execute(_RUNS_OF_KEY, about).all()
-    if len(runs) > _FEW_RUNS:
-        return set(session.connection().scalars(_ACTIVE_RUNS_OF_KEY, about))
-    return {run_id for run_id, is_candidate in runs if is_candidate}
-
-
-def _triggered_with_key(request: Request, session: Session) -> set[int]:
-    if not any(target.conf_keys for target in request.targets.values()):
-        return set()
-    query = select(DagRun.id, DagRun.conf, DagRun.queued_at, DagRun.created_at).where(
-        DagRun.dag_id == request.dag_id, _is_active, func.length(cast(DagRun.conf, Text)) > len("{}")
+def effects_in_force(run: DagRun, *, session: Session) -> dict[int, RunEffect]:
+    """Return, by request id, what was done to a run since it was last cleared."""
+    query = select(_run.request_id, _run.effect, _run.run_queued_at).where(
+        _run.dag_id == run.dag_id, _run.run_id == run.run_id
     )
-    return {row.id for row in session.execute(query) if reached_targets(request, facts_of(row, []))}
+    return {
+        row.request_id: RunEffect(row.effect)
+        for row in session.execute(query.order_by(_run.request_id))
+        if row.run_queued_at == run.queued_at
+    }
+
+
+def result_of(request_id: int, *, session: Session) -> dict[str, Any]:
+    """Return what a request has done so far. It grows as it reaches runs that come later."""
+    request = webhook_cancel_request.c
+    runs = session.execute(
+        select(_run.run_id, _run.effect).where(_run.request_id == request_id).order_by(_run.cancelled_at)
+    ).all()
+    tasks = session.execute(
+        select(_task.run_id, _task.task_id, _task.map_index, _task.previous_state, _task.state)
+        .where(_task.request_id == request_id)
+        .order_by(_task.cancelled_at, _task.task_id, _task.map_index)
+    )
+    return {
+        "dag_runs": [run_id for run_id, effect in runs if effect in (RunEffect.FAILED, RunEffect.ENDING)],
+        "task_instances": [task._asdict() for task in tasks],
+        "skipped_runs": [
+            {"run_id": run_id, "reason": effect}
+            for run_id, effect in runs
+            if effect in (RunEffect.DAG_NOT_FOUND, RunEffect.DAG_HAS_TEAM)
+        ],
+        "error": session.scalar(select(request.error).where(request.id == request_id)),
+    }
+
+
+def fail_run(run: DagRun, after_commit: AfterCommit, *, session: Session) -> None:
+    run.set_state(DagRunState.FAILED)
+    # The REST API of 3.3 cannot list asset events while one of them has a run without a start date.
+    run.start_date = run.start_date or run.end_date
+    session.flush()
+    _free_slot(run.dag_id, session)
+    dag = run.get_dag()
+    if dag.has_on_failure_callback:
+        callback = produce_dag_callback(
+            run, dag=dag, success=False, relevant_ti=_last_task(run, session), reason=REASON, session=session
+        )
+        if callback:
+            DatabaseCallbackSink().send(callback, session=session)
+    after_commit.append(functools.partial(run.notify_dagrun_state_changed, msg=REASON))
+
+
+def _free_slot(dag_id: str, session: Session) -> None:
+    if session.connection().scalar(_IS_FULL, {"dag_id": dag_id}) and (dag := session.get(DagModel, dag_id)):
+        active = DagRun.active_runs_of_dags(dag_ids=[dag_id], exclude_backfill=True, session=session)
+        dag.exceeds_max_non_backfill = active.get(dag_id, 0) >= (dag.max_active_runs or 0)
+
+
+def _last_task(run: DagRun, session: Session) -> TaskInstance | None:
+    """Pick the task instance whose context the callback gets: one that was stopped, if there is one."""
+    query = (
+        select(TaskInstance)
+        .where(TaskInstance.dag_id == run.dag_id, TaskInstance.run_id == run.run_id)
+        .where(TaskInstance.state != TaskInstanceState.REMOVED, TaskInstance.end_date.is_not(None))
+        .order_by(
+            case((TaskInstance.state == TaskInstanceState.FAILED, 0), else_=1), TaskInstance.end_date.desc()
+        )
+    )
+    return session.scalar(query.limit(1))
+
+
+def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> int | None:
+    """Return how many of a Dag's latest runs hold ``limit`` that no cancel failed, or None if none do."""
+    session.flush()  # The run that has just failed may be one of them.
+    effect, task = webhook_cancelled_run.c, webhook_cancelled_task.c
+    whole_run = effect.effect == RunEffect.FAILED
+    of_effect = exists().where(task.request_id == effect.request_id, task.run_id == effect.run_id)
+    by_task = of_effect.where(is_as_cancelled, whole_run | (task.state == TaskInstanceState.FAILED))
+    still_fails_it = by_task | (whole_run & effect.lifted_at.is_(None) & ~of_effect)
+    cancelled = exists().where(
+        effect.dag_id == DagRun.dag_id,
+        effect.run_id == DagRun.run_id,
+        (whole_run & effect.run_queued_at.is_not_distinct_from(DagRun.queued_at)) | still_fails_it,
+        DagRun.state == DagRunState.FAILED,
+    )
+    oldest = session.execute(
+        select(DagRun.run_after, DagRun.id)
+        .where(DagRun.dag_id == dag_id, ~cancelled)
+        .order_by(DagRun.run_after.desc(), DagRun.id.desc())
+        .offset(limit - 1)
+        .limit(1)
+    ).first()
+    if oldest is None:
+        return None
+    since = tuple_(DagRun.run_after, DagRun.id) >= tuple(oldest)
+    return session.scalar(select(func.count()).where(DagRun.dag_id == dag_id, since))

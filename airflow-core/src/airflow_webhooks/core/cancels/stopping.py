@@ -11,11 +11,10 @@ from airflow.utils.session import create_session
 from airflow.utils.state import TaskInstanceState
 from sqlalchemy import select, update
 
-from airflow_webhooks.core.cancels.callbacks import request_callback
-from airflow_webhooks.core.cancels.tasks import tell_listeners
-from airflow_webhooks.core.models.cancels import webhook_cancel_request, webhook_cancelled_task
-from airflow_webhooks.core.models.manager import is_migrated
-from airflow_webhooks.core.scheduler.wake import wake_schedulers
+from airflow_webhooks.core.cancels.tasks import request_callback, tell_listeners
+from airflow_webhooks.core.db.manager import is_migrated
+from airflow_webhooks.core.db.notifications import wake_schedulers
+from airflow_webhooks.core.db.tables import webhook_cancel_request, webhook_cancelled_task
 from airflow_webhooks.shared.cancel_notice import CancelNotice, cancelled_by
 
 if TYPE_CHECKING:

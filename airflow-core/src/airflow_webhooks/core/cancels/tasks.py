@@ -1,33 +1,47 @@
-"""Giving task instances the state that a cancel has decided on."""
+"""Cancelling task instances: the state that each gets, writing it, and its callback and listeners."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
-from datetime import datetime
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Mapping
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any
 
 import structlog
 from airflow._shared.timezones import timezone
+from airflow.api_fastapi.execution_api.datamodels.taskinstance import DagRun as DagRunData
+from airflow.api_fastapi.execution_api.datamodels.taskinstance import TIRunContext
+from airflow.callbacks.callback_requests import TaskCallbackRequest
+from airflow.callbacks.database_callback_sink import DatabaseCallbackSink
+from airflow.configuration import conf
 from airflow.listeners.listener import get_listener_manager
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.sqlalchemy import with_row_locks
-from airflow.utils.state import TaskInstanceState
-from sqlalchemy import Select, bindparam, select
+from airflow.utils.state import State, TaskInstanceState
+from sqlalchemy import Select, bindparam, or_, select
 from sqlalchemy.orm import lazyload
 
-from airflow_webhooks.core.cancels.callbacks import request_callback
-from airflow_webhooks.core.cancels.states import UNDER_WAY, is_unfinished, may_still_work, time_to_stop
-from airflow_webhooks.core.compat import public_map_index
-from airflow_webhooks.core.models.cancels import webhook_cancelled_task
-from airflow_webhooks.core.models.inserts import insert_missing
+from airflow_webhooks.core.compat import public_map_index, task_callback_address
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import webhook_cancelled_task
 from airflow_webhooks.core.waits.rows import end_waits_of
 
 if TYPE_CHECKING:
     from airflow.models.dagrun import DagRun
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.core.deliveries.events import AfterCommit
+    from airflow_webhooks.core.db.transactions import AfterCommit
+
+_NOTICE_SECONDS = 5  # For a triggerer's loop to come round, or a killed process to go.
+
+UNDER_WAY = frozenset(
+    {
+        TaskInstanceState.RUNNING,
+        TaskInstanceState.DEFERRED,
+        TaskInstanceState.AWAITING_INPUT,
+        TaskInstanceState.UP_FOR_RESCHEDULE,
+    }
+)
 
 log = structlog.get_logger(__name__)
 
@@ -40,6 +54,70 @@ _OF_RUN = (
     .order_by(TaskInstance.id)
     .execution_options(populate_existing=True)
 )
+
+
+def time_to_stop(state: object) -> timedelta | None:
+    """Return how long work in this state can go on after it is cancelled."""
+    if state in (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING):
+        seconds = conf.getint("workers", "min_heartbeat_interval")
+        seconds += conf.getint("core", "killed_task_cleanup_time")
+    elif state is TaskInstanceState.DEFERRED:
+        seconds = conf.getint("triggerer", "on_kill_timeout")
+    else:
+        return None
+    return timedelta(seconds=seconds + _NOTICE_SECONDS)
+
+
+_ti = TaskInstance.__table__.c
+
+_lately = bindparam(
+    "lately",
+    callable_=lambda: timezone.utcnow() - (time_to_stop(TaskInstanceState.RUNNING) or timedelta()),
+    type_=_ti.last_heartbeat_at.type,
+)
+
+is_unfinished = or_(_ti.state.is_(None), _ti.state.not_in(sorted(State.finished)))
+
+# Airflow marks a running instance as removed when its task goes, and the process works on for a while.
+may_still_work = is_unfinished | (
+    (_ti.state == TaskInstanceState.REMOVED) & _ti.end_date.is_(None) & (_ti.last_heartbeat_at > _lately)
+)
+
+
+def has_started(ti: TaskInstance) -> bool:
+    """Tell whether an unfinished task instance has run any of its code, in this try or an earlier one."""
+    if ti.state in (TaskInstanceState.SCHEDULED, TaskInstanceState.QUEUED):
+        return ti.start_date is not None or ti.try_number > 1
+    return ti.state is not None
+
+
+def state_when_run_is_cancelled(
+    ti: TaskInstance, task: Any | None, *, run_has_started: bool
+) -> TaskInstanceState | None:
+    """Return a task instance's new state, or None to leave it. ``task`` is None if the Dag has lost it."""
+    if ti.state in State.finished:
+        return None
+    if task is not None and task.is_teardown and run_has_started:
+        return None
+    # A teardown runs only after its setup has succeeded, so stopping the setup would leak what it made.
+    if task is not None and task.is_setup and has_started(ti) and _has_teardown(task):
+        return None
+    return TaskInstanceState.FAILED if ti.state in UNDER_WAY else TaskInstanceState.SKIPPED
+
+
+def state_when_task_is_cancelled(
+    ti: TaskInstance, task: Any | None, cancel_state: str | None
+) -> TaskInstanceState | None:
+    has_finished = ti.state in State.finished and ti.state != TaskInstanceState.REMOVED
+    if cancel_state is None or has_finished or (task is not None and task.is_teardown):
+        return None
+    return TaskInstanceState(cancel_state)
+
+
+def _has_teardown(setup: Any) -> bool:
+    return any(downstream.is_teardown for downstream in setup.downstream_list)
+
+
 _UNFINISHED = _OF_RUN.where(is_unfinished)
 
 
@@ -120,3 +198,38 @@ def tell_listeners(ti: TaskInstance, previous: object) -> None:
             hook.on_task_instance_skipped(previous_state=previous, task_instance=ti)
     except Exception:
         log.exception("A listener failed on a cancelled task", dag_id=ti.dag_id, task_id=ti.task_id)
+
+
+def request_callback(ti: TaskInstance, *, session: Session) -> None:
+    """Have the Dag processor call the callback that suits ``ti.state``, if ``ti.task`` has one."""
+    state = TaskInstanceState(ti.state)
+    flag = "has_on_failure_callback" if state is TaskInstanceState.FAILED else "has_on_skipped_callback"
+    if not getattr(ti.task, flag, False) or ti.dag_version_id is None:
+        return
+    # Airflow's model takes a relationship that is not loaded yet for an empty one.
+    _ = ti.dag_run.consumed_asset_events
+    run = DagRunData.model_validate(ti.dag_run, from_attributes=True)
+    request = TaskCallbackRequest(
+        filepath=ti.dag_model.relative_fileloc or "",
+        msg="cancelled",
+        task_callback_type=state,
+        context_from_server=TIRunContext(
+            dag_run=run, max_tries=ti.max_tries, variables=[], connections=[], xcom_keys_to_clear=[]
+        ),
+        **task_callback_address(ti, session=session),
+    )
+    DatabaseCallbackSink().send(request, session=session)
+
+
+def call_skipped_callback(
+    dagbag: Any, request: TaskCallbackRequest, airflow_calls: Callable[[TaskCallbackRequest], None]
+) -> None:
+    """The Dag processor knows only failure callbacks, so for a moment this one is the task's."""
+    from airflow.dag_processing.processor import _get_dag_with_task
+
+    task: Any = _get_dag_with_task(dagbag, request.ti.dag_id, request.ti.task_id)[1]
+    own, task.on_failure_callback = task.on_failure_callback, task.on_skipped_callback
+    try:
+        airflow_calls(request.model_copy(update={"task_callback_type": TaskInstanceState.FAILED}))
+    finally:
+        task.on_failure_callback = own

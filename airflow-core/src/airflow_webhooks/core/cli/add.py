@@ -12,15 +12,20 @@ from typing import Any
 from airflow.models import Connection
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
 
-from airflow_webhooks.core.cancels.doubts import nearest
 from airflow_webhooks.core.cli.arguments import webhook_url
 from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data
 from airflow_webhooks.core.cli.running import audited, database
+from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
+from airflow_webhooks.core.connections.loading import (
+    BadOptionError,
+    NoConnectionError,
+    WebhookError,
+    build_webhook,
+    find_connection,
+)
+from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.registry import source_names
-from airflow_webhooks.core.webhooks.connection_type import CONNECTION_TYPE
-from airflow_webhooks.core.webhooks.errors import BadOptionError, NoConnectionError, WebhookError
-from airflow_webhooks.core.webhooks.loading import build_webhook, find_connection
 from airflow_webhooks.shared.naming import check_webhook_name, connection_id
 
 _SENDER_MAKES_SECRET = ("slack", "stripe", "dbt_cloud", "standard_webhooks")

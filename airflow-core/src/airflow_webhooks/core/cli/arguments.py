@@ -12,11 +12,10 @@ from urllib.parse import urlsplit
 from airflow.configuration import conf
 from airflow.exceptions import AirflowConfigException
 
+from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
+from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.sources.base import Header
 from airflow_webhooks.core.sources.request import MalformedError, Request
-from airflow_webhooks.core.webhooks.errors import WebhookError
-from airflow_webhooks.core.webhooks.loading import load_webhook
-from airflow_webhooks.core.webhooks.webhook import Webhook
 
 _HEADER = re.compile(r"\s*([\w-]+)\s*:(.*)", re.ASCII)
 

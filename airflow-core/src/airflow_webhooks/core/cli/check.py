@@ -10,19 +10,19 @@ from airflow.utils.providers_configuration_loader import providers_configuration
 
 from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data, say
 from airflow_webhooks.core.cli.running import database
-from airflow_webhooks.core.survey import survey
+from airflow_webhooks.core.diagnostics.check import check_installation
 
 
 @providers_configuration_loaded
 def check(args: Namespace) -> None:
     with database(needs_tables=False) as session:
-        remarks = survey(args.names, session=session)
+        results = check_installation(args.names, session=session)
     if args.output in FOR_PROGRAMS:
-        print_data(list(map(asdict, remarks)), args.output)
+        print_data(list(map(asdict, results)), args.output)
     else:
-        for webhook, group in itertools.groupby(remarks, lambda remark: remark.webhook):
+        for webhook, group in itertools.groupby(results, lambda result: result.webhook):
             say(f"Webhook {webhook}" if webhook else "Airflow")
-            for remark in group:
-                say(f"  {remark.level:<9}{f'{remark.dag_id}: ' if remark.dag_id else ''}{remark.message}")
-    if problems := sum(remark.level == "problem" for remark in remarks):
+            for result in group:
+                say(f"  {result.level:<9}{f'{result.dag_id}: ' if result.dag_id else ''}{result.message}")
+    if problems := sum(result.level == "problem" for result in results):
         raise SystemExit(f"Found {problems} {'problem' if problems == 1 else 'problems'}.")

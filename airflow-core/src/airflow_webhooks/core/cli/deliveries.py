@@ -7,10 +7,10 @@ from argparse import Namespace
 
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
 
-from airflow_webhooks.core.cancels.doubts import not_served
 from airflow_webhooks.core.cli.output import print_rows
 from airflow_webhooks.core.cli.running import database
-from airflow_webhooks.core.feed import list_deliveries
+from airflow_webhooks.core.connections.validation import not_served
+from airflow_webhooks.core.diagnostics.feed import list_deliveries
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.payloads import safe_text
 

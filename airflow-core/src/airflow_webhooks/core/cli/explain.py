@@ -13,18 +13,17 @@ from airflow.utils.providers_configuration_loader import providers_configuration
 from airflow_webhooks.core.cli.arguments import signed_request, webhook_named
 from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data, print_findings, say
 from airflow_webhooks.core.cli.running import database, deliveries_with_id
-from airflow_webhooks.core.explaining.dry_run import explain_dry_run
-from airflow_webhooks.core.explaining.stored import explain_stored
+from airflow_webhooks.core.connections.webhook import read_delivery
+from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Handshake
 from airflow_webhooks.core.sources.request import MalformedError
-from airflow_webhooks.core.webhooks.reading import read_delivery
 from airflow_webhooks.shared.matching import values_of
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.core.explaining.findings import Finding
+    from airflow_webhooks.core.diagnostics.findings import Finding
     from airflow_webhooks.core.sources.description import Description
 
 _Explained = tuple[dict[str, Any], "Description", list["Finding"]]

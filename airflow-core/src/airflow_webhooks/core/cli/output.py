@@ -11,7 +11,7 @@ import yaml
 from airflow.cli.simple_table import AirflowConsole
 
 if TYPE_CHECKING:
-    from airflow_webhooks.core.explaining.findings import Finding
+    from airflow_webhooks.core.diagnostics.findings import Finding
 
 FOR_PROGRAMS = ("json", "yaml")
 

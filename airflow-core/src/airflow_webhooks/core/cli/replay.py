@@ -13,16 +13,16 @@ from sqlalchemy import select
 from airflow_webhooks.core.cli.arguments import webhook_named
 from airflow_webhooks.core.cli.output import print_findings, say
 from airflow_webhooks.core.cli.running import audited, database, deliveries_with_id
+from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Outcome
-from airflow_webhooks.core.deliveries.processing import process_delivery
-from airflow_webhooks.core.explaining.stored import explain_stored
-from airflow_webhooks.core.models.deliveries import inbound_delivery
+from airflow_webhooks.core.diagnostics.explain import explain_stored
+from airflow_webhooks.core.dispatch import process_delivery
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.core.feed import ListedDelivery
+    from airflow_webhooks.core.diagnostics.feed import ListedDelivery
 
 
 @audited

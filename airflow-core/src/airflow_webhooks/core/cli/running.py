@@ -14,10 +14,10 @@ from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.cli.output import as_text
-from airflow_webhooks.core.deliveries.transactions import NotRecordedError
-from airflow_webhooks.core.feed import ListedDelivery, get_deliveries
-from airflow_webhooks.core.models.deliveries import inbound_delivery
-from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.db.transactions import NotRecordedError
+from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries
 from airflow_webhooks.core.sources.payloads import safe_text
 
 if TYPE_CHECKING:

@@ -16,14 +16,13 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_webhooks.core.cli.arguments import signed_request, webhook_named, webhook_url
 from airflow_webhooks.core.cli.output import print_findings, say
-from airflow_webhooks.core.explaining.stored import explain_stored
-from airflow_webhooks.core.models.deliveries import inbound_delivery
-from airflow_webhooks.core.models.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.connections.webhook import Webhook, read_delivery
+from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Handshake
 from airflow_webhooks.core.sources.request import MalformedError, Request
-from airflow_webhooks.core.webhooks.reading import read_delivery
-from airflow_webhooks.core.webhooks.webhook import Webhook
 from airflow_webhooks.shared.naming import connection_id
 
 TIMEOUT_SECONDS = 30

@@ -1,1 +1,1 @@
-"""From a verified delivery to its record and the runs that it starts."""
+"""A delivery's record, its place in the order, and its outcome."""

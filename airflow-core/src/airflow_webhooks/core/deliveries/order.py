@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Table, bindparam, select, union_all
 
-from airflow_webhooks.core.models.cancels import webhook_cancel_request
-from airflow_webhooks.core.models.deliveries import inbound_delivery, inbound_event
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, webhook_cancel_request
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.digests import digest
 
@@ -31,8 +30,8 @@ LINKED_PUSHES = 100
 _CLOCK_ERROR = timedelta(days=1)
 
 
-class Place(NamedTuple):
-    """Places compare as tuples, and the smaller is the older."""
+class Position(NamedTuple):
+    """Positions compare as tuples, and the smaller is the older."""
 
     happened_at: datetime
     """On the sender's clock."""
@@ -42,13 +41,13 @@ class Place(NamedTuple):
     received_at: datetime
 
     @classmethod
-    def from_row(cls, row: Any) -> Place:
+    def from_row(cls, row: Any) -> Position:
         tiebreak_at = row.tiebreak_at or row.received_at
         return cls(row.happened_at, tiebreak_at, row.inbound_delivery_id, row.received_at)
 
 
 class Push(NamedTuple):
-    place: Place
+    position: Position
     before: str | None
     after: str | None
 
@@ -65,10 +64,10 @@ def revision_digests(about: Description) -> tuple[str, str] | tuple[None, None]:
     return (digest(about.revisions[0]), digest(about.revisions[1])) if about.revisions else (None, None)
 
 
-def overtaken_by(before: str, after: str, known: Sequence[Push]) -> Place | None:
+def overtaken_by(before: str, after: str, known: Sequence[Push]) -> Position | None:
     """Return the place of the push that followed this one, if that came first."""
-    child = max((push.place for push in known if push.before == after), default=None)
-    parent = max((push.place for push in known if push.after == before), default=None)
+    child = max((push.position for push in known if push.before == after), default=None)
+    parent = max((push.position for push in known if push.after == before), default=None)
     # A forced push can go back to a commit that an earlier push started from.
     return child if child and (parent is None or parent < child) else None
 
@@ -96,7 +95,7 @@ _PUSHES = (
 _PUSHES_OF_SECOND = _PUSHES.where(_row.happened_at == bindparam("second"))
 
 
-def find_place(
+def find_position(
     webhook: str, about: Description, received_at: datetime, *, session: Session
 ) -> tuple[datetime, datetime]:
     """Return a new delivery's ``happened_at`` and ``tiebreak_at``."""
@@ -108,7 +107,7 @@ def find_place(
     before, after = revision_digests(about)
     if before and after:
         rows = connection.execute(_PUSHES_OF_SECOND if second else _PUSHES, of_key | {"second": second})
-        known = [Push(Place.from_row(row), row.before_digest, row.after_digest) for row in rows]
+        known = [Push(Position.from_row(row), row.before_digest, row.after_digest) for row in rows]
         if child := overtaken_by(before, after, known):
             return child.happened_at, child.tiebreak_at - timedelta(microseconds=1)
     # Without a time, it comes just after the newest that is known for its key.

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, Select, insert, select, update
 
-from airflow_webhooks.core.deliveries.order import Place, find_place, revision_digests, sender_time
+from airflow_webhooks.core.db.statements import insert_or_lock, payload_parameter
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_key_lock
+from airflow_webhooks.core.deliveries.index import terms_of
+from airflow_webhooks.core.deliveries.order import Position, find_position, revision_digests, sender_time
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
-from airflow_webhooks.core.deliveries.terms import terms_of
-from airflow_webhooks.core.models.deliveries import inbound_delivery, inbound_key_lock
-from airflow_webhooks.core.models.inserts import insert_or_lock
-from airflow_webhooks.core.models.payloads import payload_parameter
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.shared.digests import digest
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
-    from airflow_webhooks.core.deliveries.plans import Plan
+    from airflow_webhooks.core.dispatch import Plan
 
 _INSERT = insert(inbound_delivery).values(
     {name: payload_parameter(name) for name in ("payload", "description", "actions")}
@@ -55,17 +54,17 @@ class Record:
         did = Outcome(row.outcome), Actions(**row.actions)
         return cls(row.id, row.received_at, row.retain_until, *did, row.happened_at, row.tiebreak_at)
 
-    def place(self, about: Description) -> Place:
+    def position(self, about: Description) -> Position:
         happened_at = self.happened_at or sender_time(about, self.received_at) or self.received_at
-        return Place(happened_at, self.tiebreak_at or self.received_at, self.id, self.received_at)
+        return Position(happened_at, self.tiebreak_at or self.received_at, self.id, self.received_at)
 
 
 def new_record(delivery: Delivery, record_id: int, *, session: Session) -> Record:
     """Return the record of a delivery that has done nothing yet, in its place in the order."""
     received_at = delivery.received_at
     retain_until = received_at + timedelta(seconds=get_settings().delivery_retention)
-    place = find_place(delivery.webhook, delivery.description, received_at, session=session)
-    return Record(record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), *place)
+    position = find_position(delivery.webhook, delivery.description, received_at, session=session)
+    return Record(record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), *position)
 
 
 def lock_key(key: CorrelationKey, *, session: Session) -> None:
@@ -158,7 +157,7 @@ def read_records_of_subject(
     delivery: Delivery, limit: int, *, session: Session
 ) -> list[tuple[Record, Description]]:
     """Read the last records that have a delivery's subject, in the order in which they were written."""
-    query = _described(_row.subject_digest == _subject_digest(delivery)).order_by(None)
+    query = _described(_row.subject_digest == _subject_digest(delivery))
     rows = session.connection().execute(query.order_by(_row.id.desc()).limit(limit)).all()
     return [(Record.from_row(row), description_of(row)) for row in reversed(rows)]
 

@@ -14,7 +14,7 @@ from airflow_webhooks.shared.seams import wrap
     reason="Plugins load only with the core app, and their middleware runs behind Airflow's own.",
 )
 def create_app(original: Callable[..., Any], apps: str = "all") -> Any:
-    from airflow_webhooks.core.api.serving import arrange_app
+    from airflow_webhooks.core.ingress.serving import arrange_app
 
     app = original(apps)
     arrange_app(app, apps)

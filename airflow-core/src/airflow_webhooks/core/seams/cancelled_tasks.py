@@ -18,7 +18,7 @@ _TRIGGER = "airflow.models.trigger:Trigger"
     lines=("3.3",),
 )
 def queueing(original: Callable[..., Any], self: Any, max_tis: int, session: Any) -> Any:
-    from airflow_webhooks.core.cancels.revivals import only_scheduled_tasks
+    from airflow_webhooks.core.cancels.guards import only_scheduled_tasks
 
     with only_scheduled_tasks(session):
         return original(self, max_tis, session)
@@ -30,7 +30,7 @@ def queueing(original: Callable[..., Any], self: Any, max_tis: int, session: Any
     reason="Keeps a scheduler from scheduling a stuck task again that another has just cancelled.",
 )
 def stuck_task(original: Callable[..., None], self: Any, *, ti: Any, session: Any, executor: Any) -> None:
-    from airflow_webhooks.core.cancels.revivals import lock_if_unfinished
+    from airflow_webhooks.core.cancels.guards import lock_if_unfinished
 
     if lock_if_unfinished(ti, session=session):
         original(self, ti=ti, session=session, executor=executor)
@@ -45,7 +45,7 @@ def stuck_task(original: Callable[..., None], self: Any, *, ti: Any, session: An
 def trigger_ends(
     original: Callable[..., None], cls: type, trigger_id: int, *args: Any, **kwargs: Any
 ) -> None:
-    from airflow_webhooks.core.cancels.revivals import deferred_tasks_locked
+    from airflow_webhooks.core.cancels.guards import deferred_tasks_locked
 
     with deferred_tasks_locked(trigger_id, kwargs.pop("session", None)) as session:
         original(cls, trigger_id, *args, session=session, **kwargs)
@@ -57,7 +57,7 @@ def trigger_ends(
     reason="Lets a worker ask whether its task is cancelled, and say that it has stopped.",
 )
 def worker_routes(execution_api_router: Any) -> None:
-    from airflow_webhooks.core.cancels.worker_routes import router
+    from airflow_webhooks.core.cancels.routes import router
 
     execution_api_router.include_router(router)
 
@@ -84,6 +84,6 @@ def skipped_callback(original: Callable[..., None], dagbag: Any, request: Any, l
     if request.task_callback_type != "skipped":
         original(dagbag, request, log)
         return
-    from airflow_webhooks.core.cancels.callbacks import call_skipped_callback
+    from airflow_webhooks.core.cancels.tasks import call_skipped_callback
 
     call_skipped_callback(dagbag, request, lambda as_failure: original(dagbag, as_failure, log))

@@ -29,7 +29,7 @@ def one_table(
     session: Any,
     **kwargs: Any,
 ) -> None:
-    from airflow_webhooks.core.cleaning import filters_for, keeps_whole_table
+    from airflow_webhooks.core.db.cleaning import filters_for, keeps_whole_table
 
     if not keeps_whole_table(orm_model.name, dag_ids):
         ours = filters_for(orm_model.name, clean_before_timestamp, session=session)
@@ -47,7 +47,7 @@ def one_table(
 def orphans(
     original: Callable[..., None], *, dry_run: bool = False, session: Any = None, **kwargs: Any
 ) -> None:
-    from airflow_webhooks.core.cleaning import delete_orphans
+    from airflow_webhooks.core.db.cleaning import delete_orphans
 
     with _given_or_new(session) as session:
         original(dry_run=dry_run, session=session, **kwargs)
@@ -61,7 +61,7 @@ def orphans(
     reason="Lists our tables for clean, export-archived and drop-archived.",
 )
 def tables(config_dict: dict[str, Any]) -> None:
-    from airflow_webhooks.core.cleaning import AGING
+    from airflow_webhooks.core.db.cleaning import AGING
 
     require("db clean")  # Declared last: without the two above, rows that are still needed would go.
     cleanup = sys.modules[_CLEANUP]
@@ -78,7 +78,7 @@ def tables(config_dict: dict[str, Any]) -> None:
 def dag(
     original: Callable[..., int], dag_id: str, keep_records_in_log: bool = True, *, session: Any = None
 ) -> int:
-    from airflow_webhooks.core.cleaning import delete_rows_of_dag
+    from airflow_webhooks.core.db.cleaning import delete_rows_of_dag
 
     with _given_or_new(session) as session:
         deleted = original(dag_id, keep_records_in_log, session=session)

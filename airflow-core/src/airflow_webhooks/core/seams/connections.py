@@ -13,7 +13,7 @@ _ROUTES = "airflow.api_fastapi.execution_api.routes.connections"
 
 
 def _guarded(original: Callable[..., Any], **arguments: Any) -> Any:
-    from airflow_webhooks.core.webhooks.task_access import refuse_if_unreadable
+    from airflow_webhooks.core.connections.task_access import refuse_if_unreadable
 
     connection = original(**arguments)
     refuse_if_unreadable(connection)

@@ -15,7 +15,7 @@ from airflow_webhooks.shared.seams import extend, problems, wrap
     feature=DECLARED_IN_DAGS,
     reason="Tries the other components' seams, so that the parsers which it forks know of any misfit.",
 )
-def survey(original: Callable[..., None], self: Any) -> None:
+def check_installation(original: Callable[..., None], self: Any) -> None:
     original(self)
     for feature in DECLARED_IN_DAGS:
         problems(feature)
@@ -37,7 +37,7 @@ def vet(
     session: Any,
     **kwargs: Any,
 ) -> None:
-    from airflow_webhooks.core.cancels.parsing import vet_dags
+    from airflow_webhooks.core.cancels.conditions import vet_dags
 
     dags, warnings = vet_dags(bundle_name, dags, import_errors, warnings, session=session)
     original(bundle_name, bundle_version, dags, import_errors, parse_duration, warnings, session, **kwargs)
@@ -62,7 +62,7 @@ def store(
     from airflow.utils.session import create_session
 
     from airflow_webhooks.core.cancels.conditions import sync_conditions
-    from airflow_webhooks.core.deliveries.requeueing import requeueing
+    from airflow_webhooks.core.starts.requeueing import requeueing
 
     dags = [LazyDeserializedDAG.from_dag(dag) for dag in dags]
     with contextlib.nullcontext(session) if session else create_session() as session:

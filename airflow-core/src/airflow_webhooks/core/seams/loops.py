@@ -15,6 +15,6 @@ from airflow_webhooks.shared.seams import wrap
     lines=("3.4",),
 )
 def last_tasks(original: Callable[..., set[Any]], self: Any, *, dag: Any, tis: Any) -> set[Any]:
-    from airflow_webhooks.core.loops import lost_gates
+    from airflow_webhooks.core.cancels.loops import lost_gates
 
     return original(self, dag=dag, tis=tis) | lost_gates(dag, tis)

@@ -14,14 +14,14 @@ from airflow_webhooks.shared.seams import extend, fits, wrap
 _RUNNER = "airflow.jobs.scheduler_job_runner:SchedulerJobRunner"
 
 
-@wrap(f"{_RUNNER}._run_scheduler_loop", feature=(CANCEL_ON, TOPICS), reason="Gives the loop its lookout.")
+@wrap(f"{_RUNNER}._run_scheduler_loop", feature=(CANCEL_ON, TOPICS), reason="Gives the loop its hooks.")
 def loop(original: Callable[..., None], self: Any) -> None:
-    if not fits(CANCEL_ON) and not fits(TOPICS):  # The lookout may rely on what is missing.
+    if not fits(CANCEL_ON) and not fits(TOPICS):  # The hooks may rely on what is missing.
         original(self)
         return
-    from airflow_webhooks.core.scheduler.lookout import Lookout
+    from airflow_webhooks.core.scheduler import SchedulerHooks
 
-    with Lookout(self).on_duty():
+    with SchedulerHooks(self).attached():
         original(self)
 
 
@@ -31,26 +31,26 @@ def loop(original: Callable[..., None], self: Any) -> None:
     reason="Applies cancel requests and creates deliveries' runs between rounds of scheduling.",
 )
 def scheduling(original: Callable[..., int], self: Any, session: Any) -> int:
-    from airflow_webhooks.core.scheduler.lookout import current_lookout
+    from airflow_webhooks.core.scheduler import current_hooks
 
-    if not (lookout := current_lookout()):
+    if not (hooks := current_hooks()):
         return original(self, session)
-    lookout.before_scheduling(session=session)
+    hooks.before_scheduling(session=session)
     queued = original(self, session)
-    lookout.after_scheduling(session=session)
+    hooks.after_scheduling(session=session)
     return queued
 
 
-class _WakefulTime:
+class _InterruptibleTime:
     """The ``time`` module as the scheduler's module sees it. It sleeps in one place only: the idle loop."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(time, name)
 
     def sleep(self, seconds: float) -> None:
-        from airflow_webhooks.core.scheduler.lookout import current_lookout
+        from airflow_webhooks.core.scheduler import current_hooks
 
-        (current_lookout() or time).sleep(seconds)
+        (current_hooks() or time).sleep(seconds)
 
 
 @extend(
@@ -62,7 +62,7 @@ def idle_sleep(runner_class: Any) -> None:
     module: Any = sys.modules[runner_class.__module__]
     if module.time is not time:
         raise TypeError("its module does not sleep through `time`")
-    module.time = _WakefulTime()
+    module.time = _InterruptibleTime()
 
 
 @wrap(
@@ -71,11 +71,11 @@ def idle_sleep(runner_class: Any) -> None:
     reason="Keeps a run queued until the requests that reach it have been applied to it.",
 )
 def leaving_queued(original: Callable[..., Any], cls: type, session: Any) -> Any:
-    from airflow_webhooks.core.scheduler.lookout import current_lookout
+    from airflow_webhooks.core.scheduler import current_hooks
 
     runs = original(cls, session)
-    lookout = current_lookout()
-    return lookout.runs_free_to_start(runs, session=session) if lookout else runs
+    hooks = current_hooks()
+    return hooks.runs_free_to_start(runs, session=session) if hooks else runs
 
 
 @wrap(
@@ -84,12 +84,12 @@ def leaving_queued(original: Callable[..., Any], cls: type, session: Any) -> Any
     reason="Fails a cancelled run after its teardowns, and carries a cancel into later loop passes.",
 )
 def run_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    from airflow_webhooks.core.scheduler.lookout import current_lookout
+    from airflow_webhooks.core.scheduler import current_hooks
 
-    lookout = current_lookout()
-    if not lookout or not lookout.may_be_cancelled(self.dag) or "session" not in kwargs:
+    hooks = current_hooks()
+    if not hooks or not hooks.may_be_cancelled(self.dag) or "session" not in kwargs:
         return original(self, *args, **kwargs)
-    return lookout.update_state(self, lambda: original(self, *args, **kwargs), session=kwargs["session"])
+    return hooks.update_state(self, lambda: original(self, *args, **kwargs), session=kwargs["session"])
 
 
 @wrap(
@@ -100,11 +100,11 @@ def run_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
 def consecutive_failures(
     original: Callable[..., None], self: Any, dag_id: str, max_consecutive_failed_dag_runs: int, session: Any
 ) -> None:
-    from airflow_webhooks.core.cancels.failing import runs_to_check_for_failures
-    from airflow_webhooks.core.scheduler.lookout import current_lookout
+    from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures
+    from airflow_webhooks.core.scheduler import current_hooks
 
     runs: int | None = max_consecutive_failed_dag_runs
-    if (lookout := current_lookout()) and lookout.may_be_cancelled(self.dag):
+    if (hooks := current_hooks()) and hooks.may_be_cancelled(self.dag):
         runs = runs_to_check_for_failures(dag_id, max_consecutive_failed_dag_runs, session=session)
     if runs:
         original(self, dag_id, runs, session)
@@ -117,8 +117,8 @@ def consecutive_failures(
     lines=("3.3",),
 )
 def other_assets_runs(original: Callable[..., None], self: Any, *, dag_models: Any, session: Any) -> None:
-    from airflow_webhooks.core.deliveries.hiding import without_deliveries
-    from airflow_webhooks.core.models.manager import is_migrated
+    from airflow_webhooks.core.db.manager import is_migrated
+    from airflow_webhooks.core.starts.event_window import without_deliveries
 
     with without_deliveries(session) if is_migrated(session=session) else contextlib.nullcontext():
         original(self, dag_models=dag_models, session=session)

@@ -14,7 +14,7 @@ _RUNNER = "airflow.jobs.scheduler_job_runner:SchedulerJobRunner"
 
 @extend(f"{_ROUTES}:execution_api_router", feature=FEATURE, reason="Lets a task register a wait.")
 def worker_routes(execution_api_router: Any) -> None:
-    from airflow_webhooks.core.waits.worker_routes import router
+    from airflow_webhooks.core.waits.routes import router
 
     execution_api_router.include_router(router)
 
@@ -44,7 +44,7 @@ def parking(
 def lost_try(original: Callable[..., None], self: Any) -> None:
     # A worker that reports its try's end does not come this way.
     if self.next_method == RESUME_METHOD:
-        from airflow_webhooks.core.waits.retries import undo_resume
+        from airflow_webhooks.core.waits.registering import undo_resume
 
         undo_resume(self)
     original(self)
@@ -56,11 +56,11 @@ def lost_try(original: Callable[..., None], self: Any) -> None:
     reason="Times waits out, and ends those of stopped tries, on the timer of Airflow's own sweep.",
 )
 def sweep(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    from airflow_webhooks.core.scheduler.lookout import current_lookout
+    from airflow_webhooks.core.scheduler import current_hooks
     from airflow_webhooks.core.waits.sweep import sweep_waits
 
-    lookout = current_lookout()
-    sweep_waits(may_be_open=not lookout or lookout.may_have_open_waits)
+    hooks = current_hooks()
+    sweep_waits(may_be_open=not hooks or hooks.may_have_open_waits)
     original(self, *args, **kwargs)
 
 
@@ -70,9 +70,9 @@ def sweep(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
     reason="Keeps the exit of the process that parked a task, with a wait or a poll window, from failing it.",
 )
 def executor_events(original: Callable[..., int], cls: type, executor: Any, *args: Any, **kwargs: Any) -> int:
-    from airflow_webhooks.core.executor_events import MindfulOfResumes
+    from airflow_webhooks.core.waits.executors import ResumeAwareExecutor
 
-    return original(cls, MindfulOfResumes(executor), *args, **kwargs)
+    return original(cls, ResumeAwareExecutor(executor), *args, **kwargs)
 
 
 @wrap(
@@ -83,7 +83,7 @@ def executor_events(original: Callable[..., int], cls: type, executor: Any, *arg
 def enqueue(
     original: Callable[..., None], self: Any, task_instances: Any, executor: Any, session: Any
 ) -> None:
-    from airflow_webhooks.core.executor_events import hold_back_on_edge
+    from airflow_webhooks.core.waits.executors import hold_back_on_edge
 
     original(self, hold_back_on_edge(task_instances, executor, session=session), executor, session)
 
@@ -97,9 +97,9 @@ def test_run(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any)
     from airflow.utils.types import DagRunTriggeredByType
 
     if self.triggered_by == DagRunTriggeredByType.TEST:
-        from airflow_webhooks.core.scheduler.lookout import current_lookout
+        from airflow_webhooks.core.scheduler import current_hooks
         from airflow_webhooks.core.waits.sweep import sweep_run
 
-        if not current_lookout():
+        if not current_hooks():
             sweep_run(self.dag_id, self.run_id)
     return original(self, *args, **kwargs)

@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from airflow_webhooks.core.rest import api
+from airflow_webhooks.core.rest_api import router
 from airflow_webhooks.core.ui import browse, tabs
 from airflow_webhooks.core.ui.rendering import VERSION, render
 
@@ -18,7 +18,7 @@ from airflow_webhooks.core.ui.rendering import VERSION, render
 def create_app() -> FastAPI:
     # FastAPI's own OpenAPI route takes no login, and its viewers load from other hosts.
     app = FastAPI(title="airflow-webhooks", version=VERSION, openapi_url=None)
-    app.include_router(api.router)
+    app.include_router(router.router)
     app.include_router(browse.router, include_in_schema=False)
     app.include_router(tabs.router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
@@ -28,7 +28,7 @@ def create_app() -> FastAPI:
 
 
 def _wants_json(request: Request) -> bool:
-    return request.url.path.removeprefix(request.scope["root_path"]).startswith(api.PREFIX)
+    return request.url.path.removeprefix(request.scope["root_path"]).startswith(router.PREFIX)
 
 
 async def _refuse(request: Request, error: HTTPException) -> Response:

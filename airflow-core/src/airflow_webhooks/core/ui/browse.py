@@ -9,11 +9,11 @@ from airflow._shared.timezones import timezone
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from airflow_webhooks.core.rest.access import ViewerDep
-from airflow_webhooks.core.rest.deliveries import DeliveryFilters, find_deliveries, get_delivery
-from airflow_webhooks.core.rest.effects import effects_of
-from airflow_webhooks.core.rest.parameters import RowId
-from airflow_webhooks.core.rest.webhooks import find_webhooks
+from airflow_webhooks.core.rest_api.access import ViewerDep
+from airflow_webhooks.core.rest_api.deliveries import DeliveryFilters, find_deliveries, get_delivery
+from airflow_webhooks.core.rest_api.effects import effects_of
+from airflow_webhooks.core.rest_api.parameters import RowId
+from airflow_webhooks.core.rest_api.webhooks import find_webhooks
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.ui.drawing import draw
 from airflow_webhooks.core.ui.lanes import read_lanes

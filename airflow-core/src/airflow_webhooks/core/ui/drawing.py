@@ -15,8 +15,8 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from airflow_webhooks.core.rest.deliveries import Delivery
-    from airflow_webhooks.core.rest.effects import Effect
+    from airflow_webhooks.core.rest_api.deliveries import Delivery
+    from airflow_webhooks.core.rest_api.effects import Effect
     from airflow_webhooks.core.ui.lanes import Lane
 
 # The style sheet has the same heights.

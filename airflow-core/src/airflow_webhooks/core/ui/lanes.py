@@ -12,8 +12,8 @@ from sqlalchemy import case, select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import public_map_index
-from airflow_webhooks.core.rest.access import Viewer
-from airflow_webhooks.core.rest.effects import Effect
+from airflow_webhooks.core.rest_api.access import Viewer
+from airflow_webhooks.core.rest_api.effects import Effect
 
 MAX_RUNS = 12
 MAX_TASKS = 8

@@ -14,14 +14,14 @@ from sqlalchemy import select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import at_public_map_index, region_of
-from airflow_webhooks.core.models.waits import WaitState
+from airflow_webhooks.core.db.tables import WaitState
 from airflow_webhooks.core.poll_window import polling_request
-from airflow_webhooks.core.rest.access import Viewer, ViewerDep
-from airflow_webhooks.core.rest.conditions import ConditionFilters, find_conditions
-from airflow_webhooks.core.rest.deliveries import readable_deliveries
-from airflow_webhooks.core.rest.effects import Effect, effects_on
-from airflow_webhooks.core.rest.parameters import MAX_PAGE_SIZE
-from airflow_webhooks.core.rest.waits import WaitFilters, find_waits
+from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
+from airflow_webhooks.core.rest_api.conditions import ConditionFilters, find_conditions
+from airflow_webhooks.core.rest_api.deliveries import readable_deliveries
+from airflow_webhooks.core.rest_api.effects import Effect, effects_on
+from airflow_webhooks.core.rest_api.parameters import MAX_PAGE_SIZE
+from airflow_webhooks.core.rest_api.waits import WaitFilters, find_waits
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.ui.answers import fields_of
 from airflow_webhooks.core.ui.rendering import render

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from airflow_webhooks.core.rest.deliveries import Delivery
+    from airflow_webhooks.core.rest_api.deliveries import Delivery
 
 OUTCOMES = {
     "accepted": "It recorded events, which start runs.",

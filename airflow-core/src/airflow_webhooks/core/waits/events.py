@@ -13,8 +13,7 @@ import msgspec
 from airflow.models.taskinstance import TaskInstance
 from sqlalchemy import Text, cast, select
 
-from airflow_webhooks.core.models.deliveries import inbound_delivery
-from airflow_webhooks.core.models.waits import WaitState, inbound_wait
+from airflow_webhooks.core.db.tables import WaitState, inbound_delivery, inbound_wait
 from airflow_webhooks.core.waits.rows import describe_task, read_waits
 
 if TYPE_CHECKING:

@@ -1,29 +1,95 @@
-"""Parking a task for its wait, and resuming it. It then fetches its event: see ``events``."""
+"""Parking a task, handing a delivery to the waits that it finds open, and resuming their tasks."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
+from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import TaskInstanceState
-from sqlalchemy import Update, update
+from sqlalchemy import String, Update, cast, literal, select, update
 
-from airflow_webhooks.core.models.waits import WaitState
-from airflow_webhooks.core.waits.ids import among
-from airflow_webhooks.core.waits.rows import Wait, lock_task_instance, lock_waits, move, note
+from airflow_webhooks.core.db.statements import among
+from airflow_webhooks.core.db.tables import WaitState, inbound_delivery, inbound_wait
+from airflow_webhooks.core.telemetry import _INSERT, _log, audit_row
+from airflow_webhooks.core.waits.rows import (
+    Wait,
+    lock_task_instance,
+    lock_waits,
+    lock_with_tasks,
+    move,
+    note,
+    task_states,
+    waits_filed_under,
+)
+from airflow_webhooks.core.waits.verdicts import Verdict, judge
 
 if TYPE_CHECKING:
     from uuid import UUID
 
     from sqlalchemy.orm import Session
 
+    from airflow_webhooks.core.deliveries.delivery import Delivery
+
 # Airflow's own sweep is the backstop, for schedulers that lack this package.
 _BACKSTOP = timedelta(minutes=10)
 
 _task_instance: Any = TaskInstance.__table__
+
+
+@dataclass(frozen=True)
+class Claim:
+    wait: Wait
+    verdict: Verdict
+
+    @property
+    def writes(self) -> bool:
+        return self.verdict.takes or self.verdict is Verdict.TASK_STOPPED
+
+
+def find_claims(delivery: Delivery, lookup_keys: list[str], *, session: Session) -> list[Claim]:
+    """Judge the waits that a delivery can match. Takes no lock."""
+    waits = waits_filed_under(lookup_keys, session=session)
+    states = task_states(waits, session=session)
+    about, received_at = delivery.description, delivery.received_at
+    return [Claim(w, judge(w, about, received_at, states.get(w.task_instance_id))) for w in waits]
+
+
+def lock_claims(delivery: Delivery, claims: list[Claim], *, session: Session) -> list[Claim]:
+    """Lock the waits that the delivery would change, and judge those again."""
+    if not (waits := [claim.wait for claim in claims if claim.writes]):
+        return []
+    return [
+        Claim(wait, judge(wait, delivery.description, delivery.received_at, task_state))
+        for wait, task_state in lock_with_tasks(waits, session=session)
+    ]
+
+
+def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, session: Session) -> None:
+    """
+    Carry out the verdicts on locked waits. The delivery's record is written by now.
+
+    Other deliveries may be waiting for these locks, so no statement here is repeated for each wait.
+    """
+    stopped, running, parked = (
+        [claim.wait for claim in claims if claim.verdict is verdict]
+        for verdict in (Verdict.TASK_STOPPED, Verdict.MARK, Verdict.RESUME)
+    )
+    move(stopped, WaitState.ENDED, session=session)
+    if not (takers := running + parked):
+        return
+    for waits, state in ((running, WaitState.RECEIVED), (parked, WaitState.RESUMED)):
+        if move(waits, state, inbound_delivery_id=inbound_delivery_id, session=session) != len(waits):
+            raise RuntimeError("A wait changed while it was locked")
+    resume(parked, session=session)
+    record = inbound_delivery.c
+    delivery_id = session.scalar(select(record.delivery_id).where(record.id == inbound_delivery_id))
+    ids = {"delivery_id": delivery_id, "inbound_delivery_id": inbound_delivery_id}
+    audit_waits("webhook_delivery", takers[0].webhook, ids, [wait.id for wait in takers], session=session)
 
 
 def _resumed() -> dict[str, Any]:
@@ -56,3 +122,19 @@ def park(
         move([wait], WaitState.RESUMED, session=session)
     values |= {"next_method": next_method, "next_kwargs": next_kwargs, "trigger_id": None}
     return update(TaskInstance).where(TaskInstance.id == task_instance_id).values(values), values["state"]
+
+
+def audit_waits(
+    event: str, webhook: str, details: dict[str, Any], wait_ids: list[int], *, session: Session
+) -> None:
+    """Write an entry for each wait's task, with ``wait_id`` added to the details, in one statement."""
+    wait, run = inbound_wait.c, DagRun.__table__.c
+    _, alike = audit_row(event, webhook, details | {"wait_id": None})
+    values: dict[str, Any] = {name: literal(value, _log.c[name].type) for name, value in alike.items()}
+    values["extra"] = literal(alike["extra"].removesuffix("null}")) + cast(wait.id, String) + "}"
+    of_run = (run.dag_id == wait.dag_id, run.run_id == wait.run_id)
+    values["logical_date"] = select(run.logical_date).where(*of_run).scalar_subquery()
+    task = ("dag_id", "run_id", "task_id", "map_index", "try_number", "task_instance_id")
+    values |= {name: wait[name] for name in task if name in _log.c}  # 3.3 lacks the last.
+    entries = select(*values.values()).where(among(wait.id, wait_ids, session=session)).order_by(wait.id)
+    session.connection().execute(_INSERT.from_select(list(values), entries))

@@ -14,8 +14,8 @@ from sqlalchemy import ColumnElement, bindparam, delete, exists, false, select, 
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import public_map_index, region_of
-from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
-from airflow_webhooks.core.waits.ids import among
+from airflow_webhooks.core.db.statements import among
+from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.matching import Pattern, validate_match
 

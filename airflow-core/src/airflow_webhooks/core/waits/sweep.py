@@ -12,11 +12,11 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import TaskInstanceState
 from sqlalchemy import ColumnElement, exists, func, select
 
-from airflow_webhooks.core import metrics
+from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.compat import is_live_try
-from airflow_webhooks.core.deliveries.transactions import in_transaction
-from airflow_webhooks.core.models.manager import NOT_MIGRATED
-from airflow_webhooks.core.models.waits import OPEN_STATES, WaitState, inbound_wait
+from airflow_webhooks.core.db.manager import NOT_MIGRATED
+from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait
+from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.waits.early import pair_early
 from airflow_webhooks.core.waits.resuming import resume
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, move, note, read_waits
@@ -45,7 +45,7 @@ _has_stopped = ~exists().where(
 def sweep_waits(*, may_be_open: bool = True) -> None:
     """The scheduler's sweep. It never raises, and costs at most one statement while no wait is open."""
     if not may_be_open:
-        metrics.gauge_open_waits(0)
+        telemetry.gauge_open_waits(0)
     elif _guarded(_count_open, takes_locks=False):
         _sweep()
 
@@ -74,14 +74,14 @@ def _guarded(work: Callable[[Session], _T], *, takes_locks: bool = True) -> _T |
     try:
         return in_transaction(work, takes_locks=takes_locks)
     except Exception as error:
-        if str(error) != NOT_MIGRATED:  # The scheduler's lookout reports that.
+        if str(error) != NOT_MIGRATED:  # The scheduler's hooks reports that.
             log.exception("Sweeping webhook waits failed")
         return None
 
 
 def _count_open(session: Session) -> int:
     count = session.scalar(select(func.count()).where(_is_open)) or 0
-    metrics.gauge_open_waits(count)
+    telemetry.gauge_open_waits(count)
     return count
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from airflow.utils.state import TaskInstanceState
 
+from airflow_webhooks.core.db.tables import WaitState
 from airflow_webhooks.core.deliveries.outcomes import Outcome
-from airflow_webhooks.core.models.waits import WaitState
 
 if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.records import Record

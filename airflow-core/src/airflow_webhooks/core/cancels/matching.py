@@ -1,0 +1,192 @@
+"""Which runs a request reaches: the rule, then the queries that find and lock them."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.asset import association_table
+from airflow.models.dagrun import DagRun
+from airflow.utils.sqlalchemy import with_row_locks
+from airflow.utils.state import DagRunState, State
+from sqlalchemy import Row, Text, bindparam, cast, exists, func, select
+from sqlalchemy.orm import joinedload
+
+from airflow_webhooks.core.db.tables import RequestState, inbound_event, webhook_cancelled_run
+from airflow_webhooks.core.deliveries.order import Position
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.cancels.requests import Request, Targets
+    from airflow_webhooks.shared.keys import CorrelationKey
+
+_consumed, _event, _effect = association_table.c, inbound_event.c, webhook_cancelled_run.c
+_consumed_events = association_table.join(inbound_event, _event.asset_event_id == _consumed.event_id)
+_is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
+
+_ORIGINS = (
+    select(_consumed.dag_run_id, inbound_event)
+    .select_from(_consumed_events)
+    .where(_consumed.dag_run_id.in_(bindparam("run_ids")), _event.correlation_key.is_not(None))
+)
+_of_key = _event.key_digest == bindparam("key_digest")
+_is_candidate = (DagRun.dag_id == bindparam("dag_id")) & _is_active
+# A burst outruns the database's statistics, and a join would then read every active run for each request.
+# So a key with few runs, as most have, gets a query that can only start from the key.
+_FEW_RUNS = 50
+_RUNS_OF_KEY = (
+    select(
+        _consumed.dag_run_id, select(_is_candidate).where(DagRun.id == _consumed.dag_run_id).scalar_subquery()
+    )
+    .select_from(_consumed_events)
+    .where(_of_key)
+    .limit(_FEW_RUNS + 1)
+)
+_ACTIVE_RUNS_OF_KEY = (
+    select(DagRun.id)
+    .select_from(_consumed_events.join(DagRun, DagRun.id == _consumed.dag_run_id))
+    .where(_of_key, _is_candidate)
+)
+_dealt_with = exists().where(_effect.request_id == bindparam("request_id"), _effect.run_id == DagRun.run_id)
+_STILL_TO_REACH = (
+    select(DagRun)
+    .where(DagRun.id.in_(bindparam("run_ids")), ~_dealt_with)
+    .options(joinedload(DagRun.dag_run_note))
+    .order_by(DagRun.id)
+    .execution_options(populate_existing=True)
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A delivery whose event a run consumed, as our own records have it."""
+
+    webhook: str
+    correlation_key: str
+    position: Position
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    origins: Sequence[Origin]
+    conf: Mapping[str, Any]
+    queued_at: datetime | None
+
+    def mentions(self, webhook: str, key: CorrelationKey) -> bool:
+        """Tell whether the run may be about a key. Good enough to wait on, and not to cancel on."""
+        started_for = (origin.correlation_key for origin in self.origins if origin.webhook == webhook)
+        in_conf = (str(value) for value in self.conf.values() if type(value) in (str, int))
+        return any(map(key.matches, (*started_for, *in_conf)))
+
+
+class Spared(enum.StrEnum):
+    """Why a run is not about a request's key."""
+
+    OWN_EVENT = "own_event"
+    NEWER_RUN = "newer_run"
+    QUEUED_AFTER = "queued_after_delivery"
+    ANOTHER_KEY = "another_key"
+    CONF_DIFFERS = "conf_differs"
+    NO_CONF_KEY = "no_correlation_key_conf"
+
+
+def reached_targets(request: Request, run: RunFacts) -> Targets:
+    """Return the targets that apply to a run of the request's Dag: none unless it is about the key."""
+    found = reach(request, run)
+    return {} if isinstance(found, Spared) else found
+
+
+def reach(request: Request, run: RunFacts) -> Targets | Spared:
+    positions = [
+        origin.position
+        for origin in run.origins
+        if origin.webhook == request.webhook and request.key.matches(origin.correlation_key)
+    ]
+    if any(position.inbound_delivery_id == request.position.inbound_delivery_id for position in positions):
+        return Spared.OWN_EVENT
+    if any(position < request.position for position in positions):
+        return request.targets
+    by_conf = {
+        task_id: target
+        for task_id, target in request.targets.items()
+        if any(_is_key(run.conf.get(name), request) for name in target.conf_keys)
+    }
+    if by_conf and run.queued_at is not None and run.queued_at < request.position.received_at:
+        return by_conf
+    if positions:
+        return Spared.NEWER_RUN
+    if by_conf:
+        return Spared.QUEUED_AFTER
+    if run.origins:
+        return Spared.ANOTHER_KEY
+    return Spared.CONF_DIFFERS if any(t.conf_keys for t in request.targets.values()) else Spared.NO_CONF_KEY
+
+
+def _is_key(value: object, request: Request) -> bool:
+    return type(value) in (str, int) and request.key.matches(str(value))
+
+
+def is_fresh(run: DagRun | Row[Any]) -> bool:
+    """
+    Tell whether a request that was applied before can still reach this run.
+
+    It can if the run has come since, which shows in its never having left ``queued``. One that somebody
+    cleared is out of reach: rerunning by hand always works.
+    """
+    return run.state == DagRunState.QUEUED and not run.clear_number
+
+
+def origins_of(run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
+    origins = defaultdict(list)
+    for row in session.connection().execute(_ORIGINS, {"run_ids": list(run_ids)}):
+        origins[row.dag_run_id].append(Origin(row.webhook, row.correlation_key, Position.from_row(row)))
+    return origins
+
+
+def facts_of(run: Any, origins: list[Origin]) -> RunFacts:
+    """``run`` is a ``DagRun``, or a row of its ``conf``, ``queued_at`` and ``created_at``."""
+    return RunFacts(origins, run.conf if isinstance(run.conf, dict) else {}, run.queued_at or run.created_at)
+
+
+def candidate_runs(request: Request, *, session: Session) -> set[int]:
+    return _started_for_key(request, session) | _triggered_with_key(request, session)
+
+
+def lock_reached_runs(
+    request: Request, candidates: Collection[int], *, session: Session
+) -> list[tuple[DagRun, Targets]]:
+    """Lock the runs that a request reaches and has not dealt with, and return each with its targets."""
+    if not candidates:
+        return []
+    # Wait for a run that another scheduler holds, and judge it as that one left it.
+    query = with_row_locks(_STILL_TO_REACH, session, of=DagRun)
+    locked = session.scalars(query, {"run_ids": list(candidates), "request_id": request.id})
+    is_pending = request.state is RequestState.PENDING
+    runs = [
+        run for run in locked if run.state in State.unfinished_dr_states and (is_pending or is_fresh(run))
+    ]
+    origins = origins_of([run.id for run in runs], session=session)
+    reached = ((run, reached_targets(request, facts_of(run, origins[run.id]))) for run in runs)
+    return [(run, targets) for run, targets in reached if targets]
+
+
+def _started_for_key(request: Request, session: Session) -> set[int]:
+    about = {"key_digest": request.key.digest, "dag_id": request.dag_id}
+    runs = session.connection().execute(_RUNS_OF_KEY, about).all()
+    if len(runs) > _FEW_RUNS:
+        return set(session.connection().scalars(_ACTIVE_RUNS_OF_KEY, about))
+    return {run_id for run_id, is_candidate in runs if is_candidate}
+
+
+def _triggered_with_key(request: Request, session: Session) -> set[int]:
+    if not any(target.conf_keys for target in request.targets.values()):
+        return set()
+    query = select(DagRun.id, DagRun.conf, DagRun.queued_at, DagRun.created_at).where(
+        DagRun.dag_id == request.dag_id, _is_active, func.length(cast(DagRun.conf, Text)) > len("{}")
+    )
+    return {row.id for row in session.execute(query) if reached_targets(request, facts_of(row, []))}

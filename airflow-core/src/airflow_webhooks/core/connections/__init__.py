@@ -1,0 +1,1 @@
+"""A served webhook: its connection, its options and its secret."""

@@ -1,0 +1,203 @@
+"""From a name to a ``Webhook``, in any process that has the metadata database."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, field_validator
+
+from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE, FORM_FIELDS
+from airflow_webhooks.core.connections.webhook import Webhook
+from airflow_webhooks.core.deliveries.delivery import AssetRoute
+from airflow_webhooks.core.settings import StorePayload, get_settings
+from airflow_webhooks.core.sources.base import Name, Options, Source, from_json_text
+from airflow_webhooks.core.sources.fields import MASK
+from airflow_webhooks.core.sources.registry import SourceLookupError, source_class
+from airflow_webhooks.shared.naming import connection_id, topic_from_name
+
+if TYPE_CHECKING:
+    from airflow.models import Connection
+
+_O = TypeVar("_O", bound=Options)
+
+
+class WebhookError(Exception):
+    """The base of the errors below."""
+
+
+class NotListedError(WebhookError):
+    """The name is not in ``[webhooks] names``."""
+
+
+class BackendError(WebhookError):
+    """A secrets backend failed, so the connection may well exist."""
+
+
+class NoConnectionError(WebhookError):
+    """No secrets backend has the connection."""
+
+
+class WrongConnectionTypeError(WebhookError):
+    """The connection is not of the type ``inbound_webhook``."""
+
+
+class BadSecretError(WebhookError):
+    """The secret is empty, or not one that the sender issues."""
+
+
+class BadOptionError(WebhookError):
+    """An extra of the connection is missing, misspelled or has a bad value."""
+
+
+class UnknownSourceError(WebhookError):
+    """No usable source has the name in ``source_type``."""
+
+
+class RouteOptions(Options):
+    model_config = ConfigDict(extra="forbid")
+
+    topic: str
+    asset: Name
+    partition_key_field: Name | None = None
+
+    @field_validator("topic")
+    @classmethod
+    def _spell_topic(cls, topic: str) -> str:
+        return topic_from_name(topic)
+
+
+class WebhookOptions(Options):
+    source_type: Name | None = None
+    previous_secret: Annotated[str, StringConstraints(strip_whitespace=True)] = Field("", repr=False)
+    max_body_bytes: int | None = Field(None, ge=1)
+    store_payload: StorePayload | None = None
+    readable_by_tasks: bool = False
+    asset_routes: Annotated[tuple[RouteOptions, ...], BeforeValidator(from_json_text)] = ()
+
+
+def load_webhook(name: str) -> Webhook:
+    """Read a served webhook's connection, or raise a ``WebhookError``. Leaves any open session alone."""
+    if name not in get_settings().names:
+        raise NotListedError(
+            f"The webhook {name!r} is not served. Add it to [webhooks] names, and restart Airflow."
+        )
+    connection = find_connection(name)
+    if connection.conn_type != CONNECTION_TYPE:
+        raise WrongConnectionTypeError(
+            f"The connection {connection_id(name)} has the type {connection.conn_type!r}. "
+            f"Change it to {CONNECTION_TYPE!r}."
+        )
+    try:
+        extra = json.loads(connection.extra or "{}")
+    except ValueError:
+        extra = None
+    if not isinstance(extra, dict):
+        raise BadOptionError(f"The extra of the connection {connection_id(name)} must be a JSON object.")
+    return build_webhook(name, connection.password, extra)
+
+
+def find_connection(name: str) -> Connection:
+    # Airflow's own lookup reports a backend that is down as a missing connection, and it would commit and
+    # close the session that the scheduler or the Dag processor has open on this thread.
+    from airflow.configuration import ensure_secrets_loaded
+    from airflow.secrets.metastore import MetastoreBackend
+    from airflow.utils.session import create_session
+
+    conn_id = connection_id(name)
+    failure = None
+    for backend in ensure_secrets_loaded():
+        try:
+            if isinstance(backend, MetastoreBackend):
+                with create_session(scoped=False) as session:
+                    connection = backend.get_connection(conn_id, session=session)
+            else:
+                connection = backend.get_connection(conn_id=conn_id)
+        except Exception as error:
+            # Only the error's type is named, as its text may quote the connection.
+            failure = failure or f"{type(backend).__name__} raised {type(error).__name__}"
+            if isinstance(error, PermissionError):  # Airflow tries no further backend after a denial.
+                break
+        else:
+            if connection:
+                return connection
+    if failure:
+        raise BackendError(
+            f"The connection {conn_id} could not be read: {failure}. "
+            f"Check that the backend is up, and try `airflow connections get {conn_id}`."
+        )
+    raise NoConnectionError(
+        f"The webhook {name!r} has no connection {conn_id}. Create it with `airflow webhooks add {name}`."
+    )
+
+
+def build_webhook(name: str, password: str | None, extra: Mapping[str, Any]) -> Webhook:
+    """Check a connection's password and extras, or raise a ``WebhookError``."""
+    where = f"In the connection {connection_id(name)}"
+    # The connection form saves its empty fields too.
+    given = {key: value for key, value in extra.items() if value not in (None, "", [], {})}
+    options = _validate(WebhookOptions, given, where)
+    source_type = options.source_type or name
+    try:
+        cls = source_class(source_type)
+    except SourceLookupError as error:
+        raise UnknownSourceError(f"{where}, {error}.") from None
+    ignored = _ignored_options(given, {*WebhookOptions.model_fields, *cls.options_model.model_fields}, where)
+    source = cls(_validate(cls.options_model, given, where))
+    settings = get_settings()
+    return Webhook(
+        name=name,
+        source_type=source_type,
+        source=source,
+        secrets=_secrets(source, (password or "").strip(), options.previous_secret, where),
+        max_body_bytes=options.max_body_bytes or settings.max_body_bytes,
+        store_payload=options.store_payload or settings.store_payload,
+        asset_routes=_asset_routes(name, options, where),
+        ignored_options=ignored,
+    )
+
+
+def _validate(model: type[_O], given: Mapping[str, Any], where: str) -> _O:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        causes = []
+        for e in error.errors():  # Never their input, which may be a secret.
+            option = ".".join(map(str, e["loc"])) or "the extra"
+            causes.append(f"{option}: {e['msg'].removeprefix('Value error, ').rstrip('.')}")
+        raise BadOptionError(f"{where}, mend {'; '.join(causes)}.") from None
+
+
+def _ignored_options(given: Mapping[str, Any], known: set[str], where: str) -> tuple[str, ...]:
+    """Let notes and other sources' options be, and refuse what looks like a slip of the pen."""
+    ignored = tuple(key for key in given if key not in known)
+    for key in ignored:
+        if key not in FORM_FIELDS and (meant := difflib.get_close_matches(key.lower(), known, 1, 0.85)):
+            raise BadOptionError(f"{where}, the extra {key!r} is no option. Did you mean {meant[0]!r}?")
+    return ignored
+
+
+def _secrets(source: Source, current: str, previous: str, where: str) -> tuple[str, ...]:
+    if not current:
+        raise BadSecretError(f"{where}, the password is empty. Set it to the webhook's secret.")
+    secrets = {"the password": current} | ({"previous_secret": previous} if previous else {})
+    for label, secret in secrets.items():
+        try:
+            if secret == MASK:  # Anybody could sign with it.
+                raise ValueError("it is the mask that Airflow shows in a secret's place")
+            source.check_secret(secret)
+        except ValueError as error:
+            raise BadSecretError(f"{where}, {label} is not a usable secret: {error}.") from None
+    return tuple(secrets.values())
+
+
+def _asset_routes(name: str, options: WebhookOptions, where: str) -> tuple[AssetRoute, ...]:
+    for route in options.asset_routes:
+        if not route.topic.startswith(f"{name}/"):
+            raise BadOptionError(
+                f"{where}, asset_routes has the topic {route.topic!r}, which this webhook never offers. "
+                f"Start it with '{name}/'."
+            )
+    return tuple(dict.fromkeys(AssetRoute(**route.model_dump()) for route in options.asset_routes))

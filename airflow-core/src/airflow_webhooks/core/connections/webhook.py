@@ -1,0 +1,171 @@
+"""A webhook that is ready to take requests, and reading one as a ``Delivery``, with no database."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from airflow_webhooks.core.deliveries.delivery import AssetRoute, Delivery
+from airflow_webhooks.core.settings import StorePayload
+from airflow_webhooks.core.sources import fields
+from airflow_webhooks.core.sources.base import Field, Handshake, Header, Source
+from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.payloads import safe_text
+from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
+from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.limits import DELIVERY_ID_LENGTH, EVENT_LENGTH, TOPIC_LENGTH
+from airflow_webhooks.shared.matching import values_of
+
+TEXT_LENGTH = 1024
+"""Of a correlation key, a path and an attribute's value."""
+PATH_SEGMENTS = 32
+MAX_VALUES = 100
+"""Of one attribute, and of a delivery's kinds."""
+
+
+@dataclass(frozen=True)
+class Webhook:
+    name: str
+    source_type: str
+    source: Source
+    secrets: tuple[str, ...] = field(repr=False)
+    """The current secret, then the previous one during a rotation."""
+    max_body_bytes: int
+    store_payload: StorePayload
+    asset_routes: tuple[AssetRoute, ...] = ()
+    ignored_options: tuple[str, ...] = ()
+    """Extras of the connection that mean nothing to this source."""
+
+    @property
+    def attribute_names(self) -> frozenset[str]:
+        """Every name that a ``match`` on this webhook can test."""
+        return self.source.attribute_names | {"event"}
+
+    def verify(self, request: Request) -> None:
+        """Raise ``NotVerifiedError`` unless a holder of one of the secrets made the request."""
+        failures = []
+        for secret in self.secrets:
+            try:
+                return self.source.signature.verify(request, secret)
+            except NotVerifiedError as failure:
+                failures.append(str(failure))
+        raise NotVerifiedError(" ".join(dict.fromkeys(failures)))
+
+    def signed_request(
+        self,
+        body: bytes,
+        *,
+        event: str | None = None,
+        delivery_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Request:
+        """
+        Make the request that the sender would make. ``headers`` override what it would send.
+
+        The body stays as it is, except that an event or id goes into it if the sender has them there.
+        """
+        sent = {"Content-Type": "application/json"}
+        if isinstance(self.source.delivery_id_at, Header):
+            delivery_id = delivery_id or str(uuid.uuid4())
+        elif delivery_id and not self.source.delivery_id_at:
+            raise MalformedError(f"The webhook {self.name!r} has no field or header for a delivery id.")
+        for place, value in ((self.source.event_at, event), (self.source.delivery_id_at, delivery_id)):
+            if value and isinstance(place, Header):
+                sent[place.names[0]] = value
+            elif value and isinstance(place, Field):
+                body = self._with_field(Request({**sent, **(headers or {})}, body), place, value)
+        given = Request(headers or {}, body).headers
+        signature = self.source.signature.sign(Request(sent | given, body), self.secrets[0])
+        return Request(sent | signature | given, body)
+
+    def _with_field(self, request: Request, place: Field, value: str) -> bytes:
+        payload = self.source.parse(request)
+        if (present := place.read(request, payload)) == value:
+            return request.body
+        if present and place is self.source.event_at:
+            raise MalformedError(
+                f"The body names its event, {present!r}, in the {place}. Give no other event."
+            )
+        *parents, name = place.paths[0].split(".")
+        target = payload
+        for key in parents:
+            if not isinstance(target := target.setdefault(key, {}), dict):
+                raise MalformedError(f"The {place} cannot be set, as {key!r} is not an object.")
+        target[name] = value
+        return json.dumps(payload).encode()
+
+
+def read_delivery(webhook: Webhook, request: Request, received_at: datetime) -> Delivery | Handshake:
+    """Raises ``MalformedError``. Verifying the request, with ``Webhook.verify``, comes first."""
+    source = webhook.source
+    payload = source.parse(request)
+    if handshake := source.handshake(payload):
+        return handshake
+    fields.mask(payload, source.secret_fields)
+    event = _within(EVENT_LENGTH, "event's name", source.event(request, payload))
+    delivery_id = source.delivery_id_at.read(request, payload) if source.delivery_id_at else None
+    description = _bounded(source.describe(event, payload), delivery_id)
+    return Delivery(
+        webhook=webhook.name,
+        source_type=webhook.source_type,
+        description=description,
+        received_at=received_at,
+        repeat_key=_repeat_key(source, request, description),
+        payload=payload,
+        payload_bytes=len(request.document),
+        summarize=source.summarize,
+        store_payload=webhook.store_payload,
+        asset_routes=webhook.asset_routes,
+    )
+
+
+def _within(limit: int, what: str, text: str) -> str:
+    """Refuse text that is too long: cut short, it could stand for something else."""
+    if len(text) > limit:
+        raise MalformedError(f"The {what} is longer than {limit} characters.")
+    return safe_text(text)
+
+
+def _bounded(about: Description, delivery_id: str | None) -> Description:
+    """Hold a description to what the tables and the indexes take, whichever source made it."""
+    path, key, subject = about.path, about.correlation_key, about.subject
+    if path and path.count("/") >= PATH_SEGMENTS:
+        raise MalformedError(f"The path has more than {PATH_SEGMENTS} segments.")
+    values: dict[str, str | bool | list[str] | None] = {
+        name: [
+            safe_text(value)
+            for value in values_of(about.attributes, name)[:MAX_VALUES]
+            if len(value) <= TEXT_LENGTH
+        ]
+        for name in about.attributes
+    }
+    return replace(
+        about,
+        event=_within(EVENT_LENGTH, "event's name", about.event),
+        attributes=fields.attributes(**values),
+        path=path and _within(TEXT_LENGTH, "path", path),
+        kinds=tuple(
+            tuple(safe_text(segment) if len(segment) <= TOPIC_LENGTH else "" for segment in kind)
+            for kind in about.kinds[:MAX_VALUES]
+        ),
+        delivery_id=delivery_id and _within(DELIVERY_ID_LENGTH, "delivery id", delivery_id),
+        correlation_key=key and replace(key, text=_within(TEXT_LENGTH, "correlation key", key.text)),
+        subject=subject and replace(subject, id=_within(TEXT_LENGTH, "subject's id", subject.id)),
+    )
+
+
+def _repeat_key(source: Source, request: Request, about: Description) -> str | None:
+    if about.delivery_id and source.signs_delivery_id(request):
+        return digest("id", about.delivery_id)
+    # The JSON rather than the body, as Gitea's signature holds for either encoding of it.
+    content = hashlib.sha256(request.document).hexdigest()
+    if about.occurred_at:
+        # Its time sets this body apart from every other event's, so a replay under a new id is a repeat.
+        return digest("event", about.event, content)
+    if (marks := source.repeat_marks(request)) is not None:
+        return digest("event", about.event, content, *marks)
+    return digest("id and body", about.delivery_id, content) if about.delivery_id else None

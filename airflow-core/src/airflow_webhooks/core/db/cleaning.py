@@ -1,0 +1,141 @@
+"""
+What ``airflow db clean`` and ``airflow dags delete`` do to our tables.
+
+Records age, and Airflow archives and deletes those. The other rows only point at something, and go once
+that has gone, as they would under a foreign key.
+"""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.asset import AssetEvent, association_table
+from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
+from airflow.utils.state import DagRunState, State
+from sqlalchemy import ColumnElement, Table, delete, exists, literal_column
+
+from airflow_webhooks.core.db.manager import is_migrated
+from airflow_webhooks.core.db.tables import (
+    OPEN_STATES,
+    RequestState,
+    dag_cancel_condition,
+    dag_cancel_condition_key,
+    inbound_delivery,
+    inbound_event,
+    inbound_event_queue,
+    inbound_wait,
+    inbound_wait_key,
+    metadata,
+    webhook_cancel_request,
+    webhook_cancelled_run,
+    webhook_cancelled_task,
+)
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+AGING = (
+    {"table_name": inbound_delivery.name, "recency_column_name": "retain_until"},
+    {
+        "table_name": webhook_cancel_request.name,
+        "recency_column_name": "retain_until",
+        "dag_id_column_name": "dag_id",
+    },
+    {"table_name": inbound_wait.name, "recency_column_name": "deadline", "dag_id_column_name": "dag_id"},
+)
+"""Arguments for Airflow's ``_TableConfig``."""
+
+_delivery, _event, _queue = inbound_delivery.c, inbound_event.c, inbound_event_queue.c
+_request, _wait, _consumed = webhook_cancel_request.c, inbound_wait.c, association_table.c
+_run, _dag, _asset_event = DagRun.__table__.c, DagModel.__table__.c, AssetEvent.__table__.c
+_is_active = _run.state.in_(sorted(State.unfinished_dr_states))
+_consuming_run = (_consumed.event_id == _event.asset_event_id) & (_consumed.dag_run_id == _run.id)
+
+
+def _old(column: str) -> ColumnElement[Any]:
+    """A column of the table being cleaned, under the alias that Airflow gives it."""
+    return literal_column(f"base.{column}")
+
+
+def keeps_whole_table(table_name: str, dag_ids: list[str] | None) -> bool:
+    """A delivery belongs to no Dag, so cleaning some Dags must not take every Dag's deliveries."""
+    return table_name == inbound_delivery.name and bool(dag_ids)
+
+
+def filters_for(table_name: str, before: datetime, *, session: Session) -> list[ColumnElement[bool]]:
+    """Return what an old row must also meet to go: nothing that is under way may need it."""
+    if table_name == inbound_delivery.name:
+        # A wait holds its delivery for its task to fetch as it resumes, or for the task's next try.
+        is_held = _wait.inbound_delivery_id == _old("id")
+        return [
+            ~exists().where(is_held, _run.dag_id == _wait.dag_id, _run.run_id == _wait.run_id, _is_active)
+        ]
+    if table_name == inbound_wait.name:
+        return [
+            _old("state").not_in([state.value for state in OPEN_STATES]),
+            ~exists().where(_run.dag_id == _old("dag_id"), _run.run_id == _old("run_id"), _is_active),
+        ]
+    if table_name == webhook_cancel_request.name:
+        # A run that has yet to start is checked against the requests when it does.
+        of_key = _event.key_digest == _old("key_digest")
+        return [
+            _old("state") != RequestState.PENDING.value,
+            ~exists().where(
+                of_key, _queue.asset_event_id == _event.asset_event_id, _queue.dag_id == _old("dag_id")
+            ),
+            ~exists().where(
+                of_key, _consuming_run, _run.dag_id == _old("dag_id"), _run.state == DagRunState.QUEUED.value
+            ),
+        ]
+    if table_name == AssetEvent.__tablename__ and is_migrated(session=session):
+        # Without its event, a run has no payload and is about no key. A delivery that waits for a run is
+        # given up only if its record has aged and its Dag is not working through a backlog.
+        is_queued = _queue.asset_event_id == _old("id")
+        return [
+            ~exists().where(_event.asset_event_id == _old("id"), _consuming_run, _is_active),
+            ~exists().where(is_queued, _run.dag_id == _queue.dag_id, _is_active),
+            ~exists().where(
+                is_queued, _delivery.id == _queue.inbound_delivery_id, _delivery.retain_until >= before
+            ),
+        ]
+    return []
+
+
+def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
+    def lacks_event(table: Table) -> ColumnElement[bool]:
+        return ~exists().where(_asset_event.id == table.c.asset_event_id)
+
+    def lacks_dag(table: Table) -> ColumnElement[bool]:
+        return ~exists().where(_dag.dag_id == table.c.dag_id)
+
+    def lacks_request_and_run(table: Table) -> ColumnElement[bool]:
+        return ~exists().where(_request.id == table.c.request_id) & ~exists().where(
+            _run.dag_id == table.c.dag_id, _run.run_id == table.c.run_id
+        )
+
+    return [
+        (inbound_event, lacks_event(inbound_event)),
+        (inbound_event_queue, lacks_event(inbound_event_queue) | lacks_dag(inbound_event_queue)),
+        (inbound_wait_key, ~exists().where(_wait.id == inbound_wait_key.c.wait_id)),
+        (dag_cancel_condition, lacks_dag(dag_cancel_condition)),
+        (dag_cancel_condition_key, lacks_dag(dag_cancel_condition_key)),
+        # A clear, and max_consecutive_failed_dag_runs, have to know of any run what was cancelled in it.
+        (webhook_cancelled_run, lacks_request_and_run(webhook_cancelled_run)),
+        (webhook_cancelled_task, lacks_request_and_run(webhook_cancelled_task)),
+    ]
+
+
+def delete_orphans(*, session: Session) -> None:
+    if is_migrated(session=session):
+        for table, is_orphan in _orphans():
+            session.execute(delete(table).where(is_orphan))
+            session.commit()
+
+
+def delete_rows_of_dag(dag_id: str, *, session: Session) -> int:
+    if not is_migrated(session=session):
+        return 0
+    tables = [table for table in metadata.tables.values() if "dag_id" in table.c]
+    return sum(session.connection().execute(delete(t).where(t.c.dag_id == dag_id)).rowcount for t in tables)

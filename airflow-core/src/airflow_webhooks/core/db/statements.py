@@ -1,0 +1,171 @@
+"""Building statements that work alike on every database, and adding to Airflow's own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+from sqlalchemy import (
+    ARRAY,
+    JSON,
+    BindParameter,
+    ColumnElement,
+    Dialect,
+    Select,
+    any_,
+    bindparam,
+    event,
+    insert,
+    literal,
+    select,
+)
+from sqlalchemy.dialects import mysql, postgresql, sqlite
+from sqlalchemy.types import UserDefinedType
+
+if TYPE_CHECKING:
+    from sqlalchemy import CTE, Connection, Insert, Table
+    from sqlalchemy.orm import ORMExecuteState, Session
+
+Rows = list[tuple["Table", dict[str, Any]]]
+
+_MOST_IN_ONE_STATEMENT = 8
+
+
+class IdOf(NamedTuple):
+    """A value in ``Rows``: the id that the database gives to the nearest row of this table above."""
+
+    table: Table
+
+
+def insert_together(rows: Rows, *, session: Session) -> None:
+    """PostgreSQL takes a few rows in one statement, and statements are most of what a delivery costs."""
+    connection = session.connection()
+    if connection.dialect.name != "postgresql" or not 1 < len(rows) <= _MOST_IN_ONE_STATEMENT:
+        _insert_in_turn(rows, connection)
+        return
+    layout = tuple(
+        (table, tuple((name, value if isinstance(value, IdOf) else None) for name, value in row.items()))
+        for table, row in rows
+    )
+    values = {
+        f"{name}_{n}": value
+        for n, (_, row) in enumerate(rows)
+        for name, value in row.items()
+        if not isinstance(value, IdOf)
+    }
+    connection.execute(_chained(layout), values)
+
+
+def _insert_in_turn(rows: Rows, connection: Connection) -> None:
+    referred_to = {value.table for _, row in rows for value in row.values() if isinstance(value, IdOf)}
+    ids: dict[Table, int] = {}
+    for table, alike in itertools.groupby(rows, lambda entry: entry[0]):
+        batch = [{k: ids[v.table] if isinstance(v, IdOf) else v for k, v in row.items()} for _, row in alike]
+        statement = insert(table).values({name: _parameter(table, name, name) for name in batch[0]})
+        if table not in referred_to:
+            connection.execute(statement, batch)
+            continue
+        for row in batch:
+            (ids[table],) = connection.execute(statement, row).inserted_primary_key  # type: ignore[misc]
+
+
+@functools.lru_cache
+def _chained(layout: tuple[tuple[Table, tuple[tuple[str, IdOf | None], ...]], ...]) -> Insert:
+    referred_to = {id_of.table for _, columns in layout for _, id_of in columns if id_of}
+    steps: list[CTE] = []
+    ids: dict[Table, Any] = {}
+    for n, (table, columns) in enumerate(layout):
+        values = {
+            name: ids[id_of.table] if id_of else _parameter(table, name, f"{name}_{n}")
+            for name, id_of in columns
+        }
+        statement = insert(table).inline().values(values)
+        if table in referred_to:
+            steps.append(statement.returning(table.c.id).cte())
+            ids[table] = select(steps[-1].c.id).scalar_subquery()
+        else:
+            steps.append(statement.cte())
+    return statement.add_cte(*steps[:-1])
+
+
+def _parameter(table: Table, column: str, name: str) -> Any:
+    return payload_parameter(name) if isinstance(table.c[column].type, JSON) else bindparam(name)
+
+
+def insert_missing(table: Table, rows: list[dict[str, Any]], *, session: Session) -> None:
+    session.connection().execute(_statement(table, session.get_bind().dialect.name), rows)
+
+
+def insert_or_lock(table: Table, row: dict[str, Any], *, session: Session) -> None:
+    """Hold a row until the transaction ends, whether or not it was there."""
+    session.connection().execute(_statement(table, session.get_bind().dialect.name, locks=True), row)
+
+
+@functools.cache
+def _statement(table: Table, dialect: str, *, locks: bool = False) -> Insert:
+    key = next(iter(table.primary_key))
+    if dialect == "mysql":
+        return mysql.insert(table).on_duplicate_key_update({key.name: key})
+    statement = postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+    if locks:
+        return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_={key.name: key})
+    return statement.on_conflict_do_nothing()
+
+
+class _JsonText(UserDefinedType[Any]):
+    cache_ok = True
+
+    def bind_processor(self, dialect: Dialect) -> Callable[[Any], str | None]:
+        return _encode
+
+
+def _encode(value: Any) -> str | None:
+    if value is None:
+        return None
+    encoded = msgspec.json.encode(value)
+    # msgspec cannot escape other characters, and escapes pass whatever character set the database has.
+    return encoded.decode() if encoded.isascii() else json.dumps(value)
+
+
+def payload_parameter(name: str) -> BindParameter[Any]:
+    """Stands for a JSON column's value in a statement. None is stored as NULL."""
+    return bindparam(name, None, type_=_JsonText())
+
+
+def is_among(column: ColumnElement[Any], parameter: str, dialect: str) -> ColumnElement[bool]:
+    """For ``IN``, SQLAlchemy rewrites the statement at each use. PostgreSQL takes an array instead."""
+    if dialect == "postgresql":
+        return column == any_(bindparam(parameter))
+    return column.in_(bindparam(parameter, expanding=True))
+
+
+def among(column: Any, ids: list[Any], *, session: Session) -> ColumnElement[bool]:
+    """On PostgreSQL a parameter for each id costs more than the statement does, and 65,535 is the most."""
+    if session.get_bind().dialect.name == "postgresql":
+        return column == any_(literal(ids, ARRAY(column.type)))
+    return column.in_(ids)
+
+
+@contextlib.contextmanager
+def rewriting(
+    model: Any, change: Callable[[Select[Any]], Select[Any]], *, session: Session
+) -> Iterator[None]:
+    """Pass the block's queries for whole objects of ``model`` through ``change``."""
+
+    def rewrite(state: ORMExecuteState) -> None:
+        query = state.statement
+        if not isinstance(query, Select) or state.is_relationship_load or state.is_column_load:
+            return
+        if [column["expr"] is model for column in query.column_descriptions] == [True]:
+            state.statement = change(query)
+
+    event.listen(session, "do_orm_execute", rewrite)
+    try:
+        yield
+    finally:
+        event.remove(session, "do_orm_execute", rewrite)

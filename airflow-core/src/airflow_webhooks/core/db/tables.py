@@ -1,0 +1,308 @@
+"""
+Our tables in Airflow's metadata database.
+
+None has a foreign key: one to Airflow's tables would break ``airflow db reset``, and ours each age alone.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from airflow.models.base import StringID
+from airflow.utils.sqlalchemy import UtcDateTime
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    Text,
+    UniqueConstraint,
+    Uuid,
+)
+from sqlalchemy.dialects import mysql
+from sqlalchemy.types import TypeEngine
+
+from airflow_webhooks.shared.digests import DIGEST_LENGTH
+from airflow_webhooks.shared.limits import (
+    CONF_KEY_LENGTH,
+    DELIVERY_ID_LENGTH,
+    EVENT_LENGTH,
+    WEBHOOK_NAME_LENGTH,
+)
+
+VERSION_TABLE = "alembic_version_webhooks"
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "%(table_name)s_pkey",
+        "ix": "idx_%(table_name)s_%(column_0_N_name)s",
+        "uq": "%(table_name)s_%(column_0_name)s_uq",
+    }
+)
+
+# Rows to lock, each for all the keys whose digests start alike.
+inbound_key_lock = Table(
+    "inbound_key_lock", metadata, Column("stripe", Integer, primary_key=True, autoincrement=False)
+)
+
+WHOLE_DAG = ""
+"""The ``task_id`` of a condition on the Dag itself."""
+
+
+def exact_string(length: int) -> TypeEngine[Any]:
+    """Text that keeps emoji and compares letter case, which MySQL's defaults do not promise."""
+    return String(length).with_variant(String(length, collation="utf8mb4_bin"), "mysql")
+
+
+# SQLite numbers rows only in a column declared INTEGER.
+RowId = BigInteger().with_variant(Integer(), "sqlite")
+
+ExactText = Text().with_variant(mysql.LONGTEXT(collation="utf8mb4_bin"), "mysql")
+
+Digest = exact_string(DIGEST_LENGTH)
+
+WebhookName = exact_string(WEBHOOK_NAME_LENGTH)
+
+Word = exact_string(32)
+
+
+inbound_delivery = Table(
+    "inbound_delivery",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("webhook", WebhookName, nullable=False),
+    Column("source_type", exact_string(255), nullable=False),
+    Column("delivery_id", exact_string(DELIVERY_ID_LENGTH)),
+    Column("repeat_key", Digest),
+    Column("event", exact_string(EVENT_LENGTH), nullable=False),
+    Column("correlation_key", ExactText),
+    Column("key_digest", Digest),
+    Column("description", JSON, nullable=False),
+    Column("terms", ExactText),  # Only with a correlation key. See ``deliveries.terms``.
+    Column("outcome", Word, nullable=False),
+    Column("actions", JSON, nullable=False),
+    Column("payload", JSON(none_as_null=True)),
+    Column("payload_form", Word),  # "full" or "summary", when there is a payload.
+    Column("copies", Integer, nullable=False),
+    Column("received_at", UtcDateTime, nullable=False),  # Of the first copy.
+    Column("retain_until", UtcDateTime, nullable=False),
+    # Its place in the order, which records of the first format lack. See ``deliveries.order``.
+    Column("happened_at", UtcDateTime),
+    Column("tiebreak_at", UtcDateTime),
+    Column("before_digest", Digest),
+    Column("after_digest", Digest),
+    Column("subject_digest", Digest),  # See ``deliveries.subjects``.
+    Index(None, "subject_digest", "id"),
+    Index("idx_inbound_delivery_order", "key_digest", "webhook", "happened_at", "id"),
+    UniqueConstraint("repeat_key", "webhook"),
+    Index(None, "webhook", "outcome", "received_at", "id"),
+    Index(None, "key_digest", "webhook", "outcome", "received_at", "id"),
+    Index(None, "delivery_id"),
+    Index(None, "retain_until"),
+    sqlite_autoincrement=True,
+)
+
+
+# Which delivery recorded an asset event. Anyone can write an event's ``extra``, but only we write this. It
+# repeats what a cancel needs to know, because a run can outlive its delivery's record.
+inbound_event = Table(
+    "inbound_event",
+    metadata,
+    Column("asset_event_id", Integer, primary_key=True, autoincrement=False),
+    Column("inbound_delivery_id", RowId, nullable=False),
+    Column("webhook", WebhookName, nullable=False),
+    Column("correlation_key", ExactText),
+    Column("key_digest", Digest),
+    Column("happened_at", UtcDateTime, nullable=False),
+    Column("received_at", UtcDateTime, nullable=False),
+    Column("tiebreak_at", UtcDateTime),
+    Index(None, "inbound_delivery_id"),
+    Index("idx_inbound_event_order", "key_digest", "webhook", "happened_at"),
+)
+
+
+# The events that a Dag has yet to get a run for.
+inbound_event_queue = Table(
+    "inbound_event_queue",
+    metadata,
+    Column("dag_id", StringID(), primary_key=True),
+    Column("inbound_delivery_id", RowId, primary_key=True, autoincrement=False),
+    Column("asset_event_id", Integer, primary_key=True, autoincrement=False),
+)
+
+
+class RequestState(enum.StrEnum):
+    PENDING = "pending"
+    APPLIED = "applied"
+    FAILED = "failed"  # Only in rows of the first format, which gave up on an error.
+
+
+class RunEffect(enum.StrEnum):
+    """What a request did to a run that it reached."""
+
+    FAILED = "failed"
+    ENDING = "ending"  # It fails once its teardowns have finished.
+    TASKS = "tasks"
+    TEARDOWNS_LEFT = "teardowns_left"  # It is left alone, and new runs about its key wait for it.
+    NONE = "none"  # There was nothing left to cancel.
+    DAG_NOT_FOUND = "dag_not_found"
+    DAG_HAS_TEAM = "dag_has_team"
+
+
+dag_cancel_condition = Table(
+    "dag_cancel_condition",
+    metadata,
+    Column("dag_id", StringID(), primary_key=True),
+    Column("digest", Digest, primary_key=True),
+    Column("task_id", StringID(), primary_key=True),
+    Column("cancel_state", Word),
+    Column("webhook", WebhookName, nullable=False),
+    Column("events", JSON(none_as_null=True)),
+    Column("match", JSON, nullable=False),
+    Column("correlation_key_conf", exact_string(CONF_KEY_LENGTH)),
+    # The Dag has lost the task, and the condition holds only for instances that are left.
+    Column("task_gone_at", UtcDateTime),
+    Index(None, "webhook"),
+)
+
+
+dag_cancel_condition_key = Table(
+    "dag_cancel_condition_key",
+    metadata,
+    Column("lookup_key", Digest, primary_key=True),
+    Column("dag_id", StringID(), primary_key=True),
+    Column("digest", Digest, primary_key=True),
+    Index(None, "dag_id"),
+)
+
+
+webhook_cancel_request = Table(
+    "webhook_cancel_request",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("inbound_delivery_id", RowId, nullable=False),
+    Column("dag_id", StringID(), nullable=False),
+    Column("webhook", WebhookName, nullable=False),
+    Column("delivery_id", exact_string(DELIVERY_ID_LENGTH)),
+    Column("correlation_key", ExactText, nullable=False),
+    Column("caseless_prefix", Integer, nullable=False),
+    Column("key_digest", Digest, nullable=False),
+    Column("happened_at", UtcDateTime, nullable=False),
+    Column("received_at", UtcDateTime, nullable=False),
+    Column("tiebreak_at", UtcDateTime),
+    Column("targets", JSON, nullable=False),
+    Column("state", Word, nullable=False),
+    Column("error", ExactText),
+    Column("created_at", UtcDateTime, nullable=False),
+    Column("finished_at", UtcDateTime),
+    Column("retain_until", UtcDateTime, nullable=False),
+    UniqueConstraint("inbound_delivery_id", "dag_id"),
+    Index(None, "state", "id"),
+    Index("idx_webhook_cancel_request_order", "key_digest", "webhook", "happened_at"),
+    Index(None, "dag_id", "received_at"),
+    Index(None, "retain_until"),
+    sqlite_autoincrement=True,
+)
+
+
+webhook_cancelled_run = Table(
+    "webhook_cancelled_run",
+    metadata,
+    Column("request_id", RowId, primary_key=True, autoincrement=False),
+    Column("run_id", StringID(), primary_key=True),
+    Column("dag_id", StringID(), nullable=False),
+    # Clearing a run queues it anew, so the effect is in force only while the run still has this time.
+    Column("run_queued_at", UtcDateTime),
+    Column("effect", Word, nullable=False),
+    Column("cancelled_at", UtcDateTime, nullable=False),
+    Column("lifted_at", UtcDateTime),  # When somebody's rerun of the cancelled work was noticed.
+    Index(None, "dag_id", "run_id"),
+    Index(None, "effect"),
+)
+
+
+webhook_cancelled_task = Table(
+    "webhook_cancelled_task",
+    metadata,
+    Column("task_instance_id", Uuid, primary_key=True),
+    Column("request_id", RowId, primary_key=True, autoincrement=False),
+    Column("dag_id", StringID(), nullable=False),
+    Column("run_id", StringID(), nullable=False),
+    Column("task_id", StringID(), nullable=False),
+    Column("map_index", Integer, nullable=False),
+    Column("previous_state", Word),
+    Column("state", Word, nullable=False),
+    # Teardowns wait until then. Null once the work is known to have stopped, or if none was under way.
+    Column("stopping_until", UtcDateTime),
+    Column("cancelled_at", UtcDateTime, nullable=False),
+    Index(None, "request_id", "run_id"),
+    Index(None, "dag_id", "stopping_until"),
+)
+
+
+class WaitState(enum.StrEnum):
+    REGISTERED = "registered"
+    RECEIVED = "received"  # It holds a delivery, and its task has yet to park.
+    RESUMED = "resumed"
+    TIMED_OUT = "timed_out"
+    ENDED = "ended"
+
+
+OPEN_STATES = (WaitState.REGISTERED, WaitState.RECEIVED)
+
+
+inbound_wait = Table(
+    "inbound_wait",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("task_instance_id", Uuid, nullable=False),
+    Column("token", Uuid, nullable=False),  # Chosen by the task, so that a request sent twice is one wait.
+    Column("dag_id", StringID(), nullable=False),
+    Column("run_id", StringID(), nullable=False),
+    Column("task_id", StringID(), nullable=False),
+    Column("map_index", Integer, nullable=False),
+    Column("try_number", Integer, nullable=False),
+    Column("task_digest", Digest, nullable=False),  # Shared by the tries of one map index and loop pass.
+    Column("webhook", WebhookName, nullable=False),
+    Column("events", JSON(none_as_null=True)),
+    Column("match", JSON, nullable=False),
+    Column("state", Word, nullable=False),
+    Column("inbound_delivery_id", RowId),
+    Column("created_at", UtcDateTime, nullable=False),
+    Column("takes_since", UtcDateTime, nullable=False),  # It takes no delivery received before this.
+    Column("deadline", UtcDateTime, nullable=False),
+    Column("recheck_at", UtcDateTime),  # When the scheduler is to look for a delivery that was missed.
+    Column("parked_at", UtcDateTime),
+    Column("finished_at", UtcDateTime),
+    UniqueConstraint("task_instance_id", "token"),
+    Index(None, "task_digest"),
+    Index(None, "state", "deadline"),
+    Index(None, "dag_id", "run_id"),
+    Index(None, "inbound_delivery_id"),
+    sqlite_autoincrement=True,
+)
+
+
+# Only a wait that is ``registered`` has keys. See ``shared.match_index``.
+inbound_wait_key = Table(
+    "inbound_wait_key",
+    metadata,
+    Column("lookup_key", Digest, primary_key=True),
+    Column("wait_id", RowId, primary_key=True, autoincrement=False),
+    Column("dag_id", StringID(), nullable=False),
+    Index(None, "wait_id"),
+)
+
+
+inbound_match_shape = Table(
+    "inbound_match_shape",
+    metadata,
+    Column("webhook", WebhookName, primary_key=True),
+    Column("digest", Digest, primary_key=True),
+    Column("names", JSON, nullable=False),
+)

@@ -1,0 +1,179 @@
+"""Transactions that are quick to give up on a lock: the endpoint's, and the scheduler's steps."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import structlog
+from airflow import settings
+from airflow.utils.sqlalchemy import with_row_locks
+from sqlalchemy import Select, select, text
+from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
+
+from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+    from sqlalchemy.orm import Session
+
+
+LOCK_WAIT_SECONDS = 2
+
+# By whether to wait at all. To PostgreSQL 0 means for ever, and MySQL 8 makes it 1 s.
+_CAP_POSTGRES = {
+    True: text(f"SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s'"),
+    False: text("SET LOCAL lock_timeout = '1ms'"),
+}
+_CAP_MYSQL = {
+    True: text(f"SET SESSION innodb_lock_wait_timeout = {LOCK_WAIT_SECONDS}"),
+    False: text("SET SESSION innodb_lock_wait_timeout = 0"),
+}
+_UNCAP_MYSQL = text("SET SESSION innodb_lock_wait_timeout = DEFAULT")
+
+_locking: dict[tuple[Select[Any], str], Select[Any]] = {}
+
+AfterCommit = list[Callable[[], None]]
+
+_T = TypeVar("_T")
+
+TRIES = 3  # With the cap on each lock wait, that fits in the ten seconds that GitHub gives.
+
+log = structlog.get_logger(__name__)
+
+
+def takes_row_locks(session: Session) -> bool:
+    """Airflow takes none on SQLite or MariaDB, or if it is told not to."""
+    query = select()
+    return session.get_bind().dialect.name != "sqlite" and with_row_locks(query, session) is not query
+
+
+def skipping_locked(query: Select[Any], *, session: Session) -> Select[Any]:
+    """Return a constant query with its lock. Making that anew costs more than running it."""
+    key = query, session.get_bind().dialect.name
+    if key not in _locking:
+        _locking[key] = with_row_locks(query, session, skip_locked=True)
+    return _locking[key]
+
+
+@contextlib.contextmanager
+def short_lock_waits(session: Session, *, patient: bool = True) -> Iterator[None]:
+    """Past the cap a statement raises ``OperationalError``. Commit after this block, not in it."""
+    connection = session.connection()
+    if connection.dialect.name == "postgresql":
+        connection.execute(_CAP_POSTGRES[patient])
+    if connection.dialect.name != "mysql":
+        yield
+        return
+    # MySQL's setting outlives the transaction, and the connection goes back to Airflow's pool.
+    connection.execute(_CAP_MYSQL[patient])
+    try:
+        yield
+    finally:
+        if not connection.closed and not connection.invalidated:
+            connection.execute(_UNCAP_MYSQL)
+
+
+class NotRecordedError(Exception):
+    """The database did not take a delivery. The message names the cause, and holds none of the payload."""
+
+
+_spare: ContextVar[list[Connection] | None] = ContextVar("spare_connection", default=None)
+
+
+@contextlib.contextmanager
+def one_connection() -> Iterator[None]:
+    """Have the block's transactions follow each other on one connection, with no trip to the pool between."""
+    spare: list[Connection] = []
+    token = _spare.set(spare)
+    try:
+        yield
+    finally:
+        _spare.reset(token)
+        for connection in spare:
+            connection.close()
+
+
+@contextlib.contextmanager
+def _connect() -> Iterator[Connection]:
+    """The block must end its transaction."""
+    spare = _spare.get()
+    with contextlib.ExitStack() as closing:
+        connection = closing.enter_context(spare.pop() if spare else settings.get_engine().connect())
+        yield connection
+        if spare is not None:
+            closing.pop_all()
+            spare.append(connection)
+
+
+@contextlib.contextmanager
+def for_reading() -> Iterator[Connection]:
+    """For a statement that needs no transaction. On PostgreSQL that saves two round trips in three."""
+    with _connect() as connection:
+        driver: Any = connection.connection.driver_connection
+        is_free = connection.dialect.name == "postgresql"
+        try:
+            if is_free:
+                driver.autocommit = True
+            with connection.begin():
+                yield connection
+            if is_free:
+                driver.autocommit = False
+        except BaseException:
+            connection.invalidate()  # Or the pool would hand it out in autocommit.
+            raise
+
+
+def in_transaction(
+    work: Callable[[Session], _T], *, retry_on: tuple[type[Exception], ...] = (), takes_locks: bool = True
+) -> _T:
+    """Run ``work`` and commit. After a deadlock, a lock time-out or a lost connection, run it again."""
+    give_up_at = time.monotonic() + LOCK_WAIT_SECONDS * TRIES
+    tries_left = TRIES
+    while True:
+        tries_left -= 1
+        try:
+            with _connect() as connection, _session_on(connection) as session:
+                if not is_migrated(session=session):
+                    raise NotRecordedError(NOT_MIGRATED)
+                with short_lock_waits(session) if takes_locks else contextlib.nullcontext():
+                    result = work(session)
+                session.commit()
+                return result
+        except SQLAlchemyError as error:
+            may_pass = isinstance(error, (OperationalError, *retry_on))
+            if not may_pass or not tries_left or time.monotonic() > give_up_at:
+                raise NotRecordedError(_cause(error)) from None
+
+
+def _session_on(connection: Connection) -> Session:
+    # By default a session would not commit a transaction that one of the engine's listeners had begun.
+    return settings.NonScopedSession(bind=connection, join_transaction_mode="control_fully")  # type: ignore[misc]
+
+
+def _cause(error: SQLAlchemyError) -> str:
+    # SQLAlchemy's own message quotes the statement's parameters, and the driver's later lines can too.
+    cause = error.orig if isinstance(error, DBAPIError) else error
+    return f"The database failed: {type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+
+
+@contextlib.contextmanager
+def step(session: Session, *, patient: bool = True) -> Iterator[AfterCommit]:
+    """Commit the block alone, and then make the calls that it has listed."""
+    after_commit: AfterCommit = []
+    try:
+        with short_lock_waits(session, patient=patient):
+            yield after_commit
+            session.flush()
+        session.commit()
+        for call in after_commit:
+            try:
+                call()
+            except Exception:
+                log.exception("Announcing a committed change failed")
+    finally:
+        session.rollback()
+        session.expunge_all()

@@ -1,0 +1,101 @@
+"""
+Finding the conditions and waits that a delivery can match, and the records that a wait can.
+
+Patterns are filed by shape: see ``shared.match_index``. An index of attributes would cost each delivery a row
+per attribute, so a record has them as one line of short hashes, its *terms*. Both ignore letter case and can
+collide: they find candidates, and the pattern decides.
+"""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Select, bindparam, func, or_, select
+
+from airflow_webhooks.core.db.statements import insert_missing, is_among
+from airflow_webhooks.core.db.tables import (
+    dag_cancel_condition_key,
+    inbound_delivery,
+    inbound_match_shape,
+    inbound_wait_key,
+)
+from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.match_index import Shape, lookup_keys
+from airflow_webhooks.shared.matching import Pattern, spellings, values_of
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.sources.description import Description
+
+# By webhook. Only ever a guess, which each lookup holds against the table.
+_last_shapes: dict[str, set[Shape]] = {}
+
+_MAX_ALTERNATIVES = 32
+
+
+def add_shapes(shapes: Collection[tuple[str, Shape]], *, session: Session) -> None:
+    """Note the shapes in use, by webhook. They are few and never removed, so no removal can race a use."""
+    rows = [
+        {"webhook": webhook, "digest": digest(names), "names": names} for webhook, names in sorted(shapes)
+    ]
+    insert_missing(inbound_match_shape, rows, session=session)
+
+
+class Lookup(NamedTuple):
+    """Whatever matches a delivery is filed under one of these keys. Where nothing is, there are none."""
+
+    wait_keys: list[str]
+    condition_keys: list[str]
+
+
+@functools.cache
+def _shapes_and_finds(dialect: str) -> Select[Any]:
+    # Counts, because for EXISTS PostgreSQL would scan a table of middling size in the hope of an early find.
+    waits, conditions = (
+        select(func.count()).where(is_among(table.c.lookup_key, "keys", dialect))
+        for table in (inbound_wait_key, dag_cancel_condition_key)
+    )
+    return select(
+        waits.label("finds_waits"), conditions.label("finds_conditions"), inbound_match_shape.c.names
+    ).where(inbound_match_shape.c.webhook == bindparam("webhook"))
+
+
+def look_up(webhook: str, about: Description, *, connection: Connection) -> Lookup:
+    """One statement reads the shapes and tries the keys of those seen last time, which seldom differ."""
+    shapes = _last_shapes.get(webhook, set())
+    query = _shapes_and_finds(connection.dialect.name)
+    while True:
+        keys = list(lookup_keys(webhook, shapes, about.event, about.attributes))
+        rows = connection.execute(query, {"webhook": webhook, "keys": keys}).all()
+        guessed, shapes = shapes, {tuple(row.names) for row in rows}
+        _last_shapes[webhook] = shapes
+        if not rows:
+            return Lookup([], [])
+        if shapes <= guessed:
+            return Lookup(keys if rows[0].finds_waits else [], keys if rows[0].finds_conditions else [])
+
+
+def _term(name: str, value: str) -> str:
+    """Terms are stored, so changing this takes a migration."""
+    return format(zlib.crc32(f"{name}={value.lower()}".encode()), "08x")
+
+
+def terms_of(about: Description) -> str:
+    held = {name: spellings(name, values_of(about.attributes, name)) for name in about.attributes}
+    terms = (_term(name, value) for name, values in held.items() for value in values)
+    return " ".join([_term("event", about.event), *terms])
+
+
+def may_match(pattern: Pattern) -> list[ColumnElement[bool]]:
+    """Return filters that every record with a correlation key meets if it matches."""
+    tested = [*pattern.match, ("event", pattern.events or ())]
+    return [
+        or_(*(inbound_delivery.c.terms.like(f"%{_term(name, value)}%") for value in spellings(name, values)))
+        for name, values in tested
+        if 0 < len(values) <= _MAX_ALTERNATIVES
+    ]

@@ -1,0 +1,1 @@
+"""Reading and explaining: ``explain``, ``check`` and the list of deliveries. Nothing here writes."""

@@ -1,0 +1,196 @@
+"""Checking the whole installation: Airflow, each webhook, and what the Dags expect of them."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from airflow.models import Connection
+from sqlalchemy import select
+
+from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
+from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
+from airflow_webhooks.core.connections.validation import never_matching, not_served, readable_webhook
+from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.diagnostics.blockers import (
+    NO_JOB_SCHEDULE,
+    NO_SCHEDULER,
+    blockers,
+    describe_blocker,
+    scheduler_is_alive,
+)
+from airflow_webhooks.core.diagnostics.conditions import Use, conditions_in_use
+from airflow_webhooks.core.diagnostics.findings import MANY, listed
+from airflow_webhooks.core.diagnostics.topics import subscriptions
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.starts.runs import schedulers_create_runs
+from airflow_webhooks.core.starts.subscribers import subscribers_of_topics
+from airflow_webhooks.shared import seams
+from airflow_webhooks.shared.naming import connection_id
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.connections.webhook import Webhook
+
+Level = Literal["problem", "warning", "ok"]
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    level: Level
+    message: str
+    webhook: str | None = None
+    dag_id: str | None = None
+
+
+def check_installation(names: Collection[str] = (), *, session: Session) -> list[CheckResult]:
+    """Check these webhooks, or all that are served, have a connection or are named by a Dag."""
+    results = [CheckResult("problem", problem) for problem in seams.problems()]
+    if not is_migrated(session=session):
+        return [*results, CheckResult("problem", NOT_MIGRATED)]
+    results.append(CheckResult("ok", "The tables are up to date."))
+    alive = scheduler_is_alive(session=session)
+    results.append(
+        CheckResult("ok", "A scheduler is running.") if alive else CheckResult("problem", NO_SCHEDULER)
+    )
+    if not schedulers_create_runs():
+        results.append(CheckResult("warning", NO_JOB_SCHEDULE))
+
+    served = get_settings().names
+    connected = _connected(session)
+    blocked = blockers(session=session)
+    # A Dag that is gone from its file keeps its rows, and nobody could mend them.
+    gone = {dag_id for dag_id, reason in blocked.items() if reason == "dag_stale"}
+    topics: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for topic, dag_ids in subscriptions({*served, *connected}, session=session).items():
+        if present := [dag_id for dag_id in dag_ids if dag_id not in gone]:
+            topics[topic.partition("/")[0]][topic] = present
+    uses = defaultdict(list)
+    for use in conditions_in_use(session=session):
+        if use.dag_id not in gone:
+            uses[use.condition.webhook].append(use)
+
+    if not served:
+        message = "[webhooks] names is empty. Run `airflow webhooks add NAME`, and list the name there."
+        results.append(CheckResult("problem", message))
+    for name in dict.fromkeys(names or [*served, *sorted({*connected, *topics, *uses})]):
+        is_needed = bool(names) or name in served or name in topics or name in uses
+        webhook = readable_webhook(name)
+        found = [
+            *_on_webhook(name, webhook, "problem" if is_needed else "warning", session),
+            *_on_topics(name, webhook, topics.get(name, {}), blocked, session),
+            *_on_conditions(name, webhook, uses.get(name, []), session),
+        ]
+        results += _bounded(name, found)
+    return results
+
+
+def _connected(session: Session) -> set[str]:
+    """Only the database's connections can be listed."""
+    prefix = connection_id("")
+    conn_ids = session.scalars(select(Connection.conn_id).where(Connection.conn_type == CONNECTION_TYPE))
+    return {conn_id.removeprefix(prefix) for conn_id in conn_ids if conn_id.startswith(prefix)}
+
+
+def _on_webhook(name: str, webhook: Webhook | None, level: Level, session: Session) -> Iterator[CheckResult]:
+    yield from (
+        CheckResult(level, problem, name) for problem in check_webhook(name, session=session).problems
+    )
+    if webhook:
+        yield CheckResult("ok", f"Takes deliveries from {webhook.source_type} at /webhooks/{name}.", name)
+        for route in webhook.asset_routes:
+            yield CheckResult("ok", f"Routes {route.topic} to the asset {route.asset}.", name)
+
+
+def _on_topics(
+    name: str,
+    webhook: Webhook | None,
+    topics: dict[str, list[str]],
+    blocked: dict[str, str],
+    session: Session,
+) -> Iterator[CheckResult]:
+    blockers = {
+        subscriber.dag_id: subscriber.blocker_for_topics
+        for subscriber in subscribers_of_topics(topics, session=session)
+    }
+    for topic, dag_ids in topics.items():
+        cause = not_served(name) if name not in get_settings().names else _never_offered(topic, webhook)
+        for dag_id in dag_ids:
+            if cause:
+                yield CheckResult("problem", f"{topic} can never start it: {cause}", name, dag_id)
+            elif reason := blocked.get(dag_id) or blockers.get(dag_id):
+                level: Level = "warning" if reason in ("dag_paused", "dag_draining") else "problem"
+                message = f"{topic} does not start it. {describe_blocker(reason, dag_id)}"
+                yield CheckResult(level, message, name, dag_id)
+            else:
+                yield CheckResult("ok", f"Starts on {topic}.", name, dag_id)
+
+
+def _never_offered(topic: str, webhook: Webhook | None) -> str | None:
+    # Nothing marks which segment is the event, so only one with its sender's prefix can be told apart.
+    for segment in topic.split("/") if webhook else ():
+        if webhook and segment.startswith(f"{webhook.source_type}:"):
+            spelled = webhook.source.spell_event(segment)
+            if segment.endswith(f":{spelled}"):
+                return f"deliveries have no event {segment!r}. Did you mean {spelled!r}?"
+    return None
+
+
+def _on_conditions(
+    name: str, webhook: Webhook | None, uses: list[Use], session: Session
+) -> Iterator[CheckResult]:
+    of_teams = dags_with_team({use.dag_id for use in uses}, session=session)
+    problems_of = functools.cache(lambda condition: never_matching([condition], lambda _: webhook))
+    for use in uses:
+        problems = problems_of(use.condition)
+        if use.dag_id in of_teams:
+            problems = [f"cancel_on does nothing. {describe_blocker('dag_has_team', use.dag_id)}"]
+        yield from (CheckResult("problem", problem, name, use.dag_id) for problem in problems)
+        if not problems:
+            pattern = use.condition.pattern
+            events = listed(pattern.events, "or") if pattern.events else "any event"
+            tests = " and ".join(f"{key} is {listed(values, 'or')}" for key, values in pattern.match)
+            message = f"Cancels {use.owner} on {events}{tests and f', if {tests}'}."
+            yield CheckResult("ok", message, name, use.dag_id)
+
+
+def _bounded(name: str, results: list[CheckResult]) -> Iterator[CheckResult]:
+    level: Level
+    for level in ("problem", "warning", "ok"):
+        alike = [result for result in dict.fromkeys(results) if result.level == level]
+        yield from alike[:MANY]
+        if rest := len(alike[MANY:]):
+            yield CheckResult(level, f"And {rest:,} more.", name)
+
+
+@dataclass(frozen=True)
+class WebhookStatus:
+    name: str
+    source_type: str | None
+    """None if the connection cannot be used."""
+    problems: tuple[str, ...]
+    """Each names a cause and the next step, and holds no secret and no Dag."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def check_webhook(name: str, *, session: Session) -> WebhookStatus:
+    """Check one webhook's settings and connection."""
+    problems = [] if is_migrated(session=session) else [NOT_MIGRATED]
+    try:
+        webhook = load_webhook(name)
+    except WebhookError as error:
+        return WebhookStatus(name, None, (*problems, str(error)))
+    problems += [
+        f"In the connection {connection_id(name)}, the extra {option!r} means nothing to the source "
+        f"{webhook.source_type!r}. Remove it, or set source_type."
+        for option in webhook.ignored_options
+    ]
+    return WebhookStatus(name, webhook.source_type, tuple(problems))

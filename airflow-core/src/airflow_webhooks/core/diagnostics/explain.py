@@ -1,0 +1,170 @@
+"""Explaining what a delivery did, or would do if it came now. Nothing here writes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from sqlalchemy import select
+
+from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
+from airflow_webhooks.core.deliveries.outcomes import IGNORED, Outcome
+from airflow_webhooks.core.deliveries.records import RECORD_COLUMNS, Record, is_copy_of, new_record
+from airflow_webhooks.core.deliveries.subjects import Recalled, recall
+from airflow_webhooks.core.diagnostics.cancels import explain_request
+from airflow_webhooks.core.diagnostics.conditions import explain_conditions
+from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries
+from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, Reader, first_few
+from airflow_webhooks.core.diagnostics.starts import explain_starts
+from airflow_webhooks.core.diagnostics.waits import predicted_waits, recorded_waits
+from airflow_webhooks.core.dispatch import Plan, plan_delivery
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.delivery import Delivery
+    from airflow_webhooks.core.sources.description import Description
+
+_NEXT_ID = 2**63 - 1  # Comes after every record, as a new one would.
+
+
+def explain_stored(
+    inbound_delivery_id: int, *, dag_id: str | None = None, reader: Reader | None = None, session: Session
+) -> list[Finding]:
+    """Return what a delivery did and nearly did, to every Dag or to one. Without a record, nothing."""
+    if not (found := get_deliveries([inbound_delivery_id], session=session)):
+        return []
+    (listed,) = found
+    record = Record(listed.id, listed.received_at, listed.retain_until, listed.outcome, listed.actions)
+    context = ExplainContext(
+        webhook=listed.webhook,
+        about=listed.description,
+        position=record.position(listed.description),
+        actions=listed.actions,
+        dry=False,
+        how_to_repeat=_how_to_repeat(listed),
+        only_dag=dag_id,
+        session=session,
+        reader=reader,
+    )
+    return [
+        *explain_starts(context, {}),
+        *_duplicates(listed),
+        *recorded_waits(context, record),
+        *_recorded_cancels(context),
+    ]
+
+
+def _how_to_repeat(delivery: ListedDelivery) -> str:
+    if delivery.outcome.is_final:
+        return "As this delivery has acted, a repeat of it is a duplicate: it takes a new event."
+    if delivery.payload_form:
+        return f"To process the delivery again, run `airflow webhooks replay record:{delivery.id}`."
+    return "To process the delivery again, redeliver it at the sender: its payload is not stored."
+
+
+def _duplicates(delivery: ListedDelivery) -> list[Finding]:
+    if delivery.copies == 1 or not delivery.outcome.is_final:
+        return []
+    message = (
+        f"It came {delivery.copies:,} times, replays included. Any copy after the one that acted was a "
+        "duplicate, and did nothing."
+    )
+    return [Finding("start", False, "duplicate", message)]
+
+
+def _recorded_cancels(context: ExplainContext) -> list[Finding]:
+    column = webhook_cancel_request.c
+    query = select(webhook_cancel_request).where(
+        column.inbound_delivery_id == context.position.inbound_delivery_id
+    )
+    rows = {row.dag_id: row for row in context.session.execute(query)}
+    requests = {dag_id: Request.from_row(row) for dag_id, row in rows.items()}
+    dag_ids = context.dags_with_requests
+
+    def explain(dag_id: str) -> list[Finding]:
+        if row := rows.get(dag_id):
+            return explain_request(context, requests[dag_id], row.finished_at, row.error)
+        message = "It made a cancel request, which was cleaned up or deleted with the Dag."
+        return [Finding("cancel", False, "request_gone", message, dag_id)]
+
+    targets = {dag_id: requests[dag_id].targets if dag_id in requests else None for dag_id in dag_ids}
+    return [
+        *first_few(dag_ids, explain, "cancel", "Dags that got a cancel request", limit=MANY, happened=True),
+        *explain_conditions(context, targets),
+    ]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    outcome: Outcome | Literal["ignored"]
+    findings: list[Finding]
+    about: Description
+    """As it would be recorded, which earlier deliveries have a part in."""
+
+
+def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: Session) -> Prediction:
+    if reason := delivery.description.ignored_because:
+        return Prediction(IGNORED, [Finding("start", False, IGNORED, reason)], delivery.description)
+    recalled = recall(delivery, is_copy_of(delivery), session=session)
+    delivery = recalled.delivery
+    earlier = _record_of_copy(delivery, session)
+    if earlier and earlier.outcome.is_final:
+        message = (
+            "It repeats a delivery that has already acted, so it would do nothing. See what that one did "
+            f"with `airflow webhooks explain record:{earlier.id}`. To act again, it needs another id and "
+            "another body."
+        )
+        return Prediction(
+            Outcome.DUPLICATE, [Finding("start", False, "duplicate", message)], delivery.description
+        )
+    record = earlier or new_record(delivery, _NEXT_ID, session=session)
+    plan = plan_delivery(delivery, record.actions, session=session)
+    context = ExplainContext(
+        webhook=delivery.webhook,
+        about=delivery.description,
+        position=record.position(delivery.description),
+        actions=plan.actions,
+        dry=True,
+        how_to_repeat="",
+        only_dag=dag_id,
+        session=session,
+    )
+    cancels = _predicted_cancels(context, plan, recalled)
+    freed = Counter(str(finding.dag_id) for finding in cancels if finding.reason == "run_cancelled")
+    waits = predicted_waits(context, plan.claims, delivery.received_at)
+    return Prediction(plan.outcome, [*explain_starts(context, freed), *waits, *cancels], delivery.description)
+
+
+def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:
+    same = is_copy_of(delivery)
+    row: Any = None if same is None else session.execute(select(*RECORD_COLUMNS).where(same)).first()
+    return Record.from_row(row) if row else None
+
+
+def _predicted_cancels(context: ExplainContext, plan: Plan, recalled: Recalled) -> list[Finding]:
+    dag_ids = context.dags_with_requests
+
+    def explain(dag_id: str) -> list[Finding]:
+        if dag_id not in plan.new_cancels or not (key := recalled.cancel_key(dag_id)):
+            message = "An earlier copy of this delivery made its cancel request, and nothing happens twice."
+            return [Finding("cancel", False, "duplicate", message, dag_id)]
+        request = Request(
+            id=_NEXT_ID,
+            dag_id=dag_id,
+            webhook=context.webhook,
+            delivery_id=context.about.delivery_id,
+            key=key,
+            position=context.position,
+            targets=plan.new_cancels[dag_id],
+            state=RequestState.PENDING,
+            created_at=context.position.received_at,
+        )
+        return explain_request(context, request)
+
+    return [
+        *first_few(dag_ids, explain, "cancel", "Dags that would get a request", limit=MANY, happened=True),
+        *explain_conditions(context, {dag_id: plan.new_cancels.get(dag_id) for dag_id in dag_ids}),
+    ]

@@ -1,0 +1,152 @@
+"""What ``explain`` reports, the delivery that it is about, and the wording that all findings share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+
+from airflow_webhooks.core.connections.validation import nearest
+from airflow_webhooks.core.diagnostics.blockers import scheduler_is_alive
+from airflow_webhooks.shared.naming import offered_topics
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.order import Position
+    from airflow_webhooks.core.deliveries.outcomes import Actions
+    from airflow_webhooks.core.sources.description import Description
+    from airflow_webhooks.shared.matching import Miss, Pattern
+
+Kind = Literal["start", "route", "wait", "cancel"]
+
+_T = TypeVar("_T")
+
+FEW = 10
+MANY = 50
+"""Of the Dags or waits that a delivery acted on."""
+
+TODAY = " (Judged by the Dag as it is today.)"
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    happened: bool
+    """In a dry run, whether it would happen."""
+    reason: str
+    """A stable code. ``docs/reference.md`` lists them."""
+    message: str
+    """The cause and the next step. It names no Dag but ``dag_id``, so callers can filter by permission."""
+    dag_id: str | None = None
+    run_id: str | None = None
+    task_id: str | None = None
+    map_index: int | None = None
+
+
+class Reader(Protocol):
+    """One who may not read every Dag."""
+
+    def may(self, dag_id: str) -> bool: ...
+
+    def sees_tasks(self, dag_id: str) -> bool: ...
+
+
+@dataclass(frozen=True)
+class ExplainContext:
+    webhook: str
+    about: Description
+    position: Position
+    actions: Actions
+    """As recorded, or as planned."""
+    dry: bool
+    how_to_repeat: str
+    """A sentence on having this delivery processed again, once an blocker is gone."""
+    only_dag: str | None
+    session: Session
+    reader: Reader | None = None
+    """What is hidden from them is left out before lists are cut, so it takes no place and is not counted."""
+
+    @cached_property
+    def topics(self) -> list[str]:
+        about = self.about
+        return offered_topics(self.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
+
+    @cached_property
+    def scheduler_is_alive(self) -> bool:
+        return scheduler_is_alive(session=self.session)
+
+    @cached_property
+    def dags_with_requests(self) -> list[str]:
+        return sorted(filter(self.asks_about, {entry["dag_id"] for entry in self.actions.cancel_requests}))
+
+    @property
+    def today(self) -> str:
+        """What ends a finding that no record backs: Dags are stored as they are now, not as they were."""
+        return "" if self.dry else TODAY
+
+    def tense(self, would: str, did: str) -> str:
+        return would if self.dry else did
+
+    def asks_about(self, dag_id: str) -> bool:
+        return self.only_dag in (None, dag_id) and (not self.reader or self.reader.may(dag_id))
+
+    def asks_about_tasks(self, dag_id: str) -> bool:
+        return self.asks_about(dag_id) and (not self.reader or self.reader.sees_tasks(dag_id))
+
+    def no(self, thing: str) -> str:
+        """Begin a sentence that is true whatever is hidden from the reader."""
+        return f"No {thing} that you may read" if self.reader else f"No {thing}"
+
+    def misses(self, pattern: Pattern) -> list[Miss]:
+        return pattern.misses(self.about.event, self.about.attributes, self.about.caseless_attributes)
+
+    def describe_misses(self, misses: Sequence[Miss]) -> str:
+        # Another event has other attributes, so their differences would only be noise.
+        shown = misses[:1] if misses[0].attribute == "event" else misses
+        return " ".join(map(self._describe_miss, shown))
+
+    def _describe_miss(self, miss: Miss) -> str:
+        wants = f"It wants {miss.attribute} to be {listed(map(repr, miss.wanted), 'or')}"
+        if not miss.found:
+            hint = nearest(miss.attribute, self.about.attributes, otherwise="")
+            return f"{wants}, and the delivery has no attribute {miss.attribute!r}.{hint}"
+        hint = " Letter case counts." if _is_in_case_only(miss) else ""
+        return f"{wants}, and the delivery has {listed(map(repr, miss.found))}.{hint}"
+
+
+def distance(misses: Sequence[Miss]) -> tuple[bool, int, int]:
+    """Order patterns that a delivery misses, the nearest first."""
+    other_event = any(miss.attribute == "event" and not _is_in_case_only(miss) for miss in misses)
+    slips = sum(not miss.found or _is_in_case_only(miss) for miss in misses)
+    return other_event, len(misses), -slips
+
+
+def _is_in_case_only(miss: Miss) -> bool:
+    return not set(map(str.lower, miss.wanted)).isdisjoint(map(str.lower, miss.found))
+
+
+def listed(words: Iterable[str], conjunction: str = "and") -> str:
+    *others, last = words
+    if len(others) >= FEW:
+        others, last = others[:FEW], f"{len(others) + 1 - FEW:,} more"
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def first_few(
+    items: Sequence[_T],
+    explain: Callable[[_T], Iterable[Finding]],
+    kind: Kind,
+    what: str,
+    *,
+    limit: int = FEW,
+    happened: bool = False,
+    dag_id: str | None = None,
+    run_id: str | None = None,
+) -> list[Finding]:
+    """Explain the first items, and count the rest. So cost and output stay small however many there are."""
+    findings = [finding for item in items[:limit] for finding in explain(item)]
+    if rest := len(items[limit:]):
+        findings.append(Finding(kind, happened, "more", f"{what}: {rest:,} more.", dag_id, run_id))
+    return findings

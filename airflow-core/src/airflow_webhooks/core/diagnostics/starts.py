@@ -1,0 +1,258 @@
+"""Why a Dag did, or did not, get a run for a delivery."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from airflow.models.asset import (
+    AssetDagRunQueue,
+    AssetEvent,
+    AssetModel,
+    AssetPartitionDagRun,
+    association_table,
+)
+from airflow.models.dag import DagModel
+from airflow.models.dagbag import DBDagBag
+from airflow.models.dagrun import DagRun
+from airflow.utils.state import DagRunState
+from sqlalchemy import distinct, exists, func, select
+
+from airflow_webhooks.core.cancels.queued_runs import held_runs
+from airflow_webhooks.core.compat import batches_events
+from airflow_webhooks.core.db.tables import inbound_event, inbound_event_queue
+from airflow_webhooks.core.deliveries.outcomes import Entries
+from airflow_webhooks.core.diagnostics.blockers import (
+    NO_JOB_SCHEDULE,
+    NO_SCHEDULER,
+    blockers,
+    describe_blocker,
+)
+from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, first_few, listed
+from airflow_webhooks.core.diagnostics.topics import (
+    TopicDistance,
+    describe_distance,
+    subscriptions,
+    topic_distance,
+)
+from airflow_webhooks.core.starts.runs import is_due, room_for_runs, schedulers_create_runs
+
+_event, _queue, _consumed = inbound_event.c, inbound_event_queue.c, association_table.c
+
+_IDLE_ROUTES = {
+    "asset_not_active": "no active asset has that URI or name. Name one that a live Dag uses",
+    "asset_is_topic": "that is a topic. Name a data asset",
+    "dag_has_team": "only teams' Dags schedule on it, and webhooks have no team",
+    "partition_key_missing": (
+        "its Dags are partitioned, and the route gave no key. Set partition_key_field to a field that the "
+        "payload has"
+    ),
+    "partition_key_invalid": (
+        "the value at partition_key_field is no usable key. Name a field that holds an integer, or up to "
+        "250 characters without emoji"
+    ),
+    "dag_paused": "the Dags that schedule on it are paused or draining. Unpause one",
+    "no_subscribers": "no Dag schedules on it, or the route gives a key and no Dag is partitioned",
+}
+
+
+def explain_starts(context: ExplainContext, freed_slots: Mapping[str, int]) -> list[Finding]:
+    """``freed_slots`` counts, by Dag, the runs that a dry run's own cancels would end."""
+    given: dict[str, Entries] = defaultdict(list)
+    for entry in context.actions.asset_events + context.actions.asset_routes:
+        for dag_id in filter(context.asks_about, entry["dag_ids"]):
+            given[dag_id].append(entry)
+    skipped = {e["dag_id"]: e["reason"] for e in context.actions.skipped_subscribers}
+    passed_over = sorted(dag_id for dag_id in skipped.keys() - given.keys() if context.asks_about(dag_id))
+    findings = [
+        *first_few(
+            sorted(given),
+            lambda dag_id: _given_events(context, dag_id, given[dag_id], freed_slots.get(dag_id, 0)),
+            "start",
+            "Dags that get its events",
+            limit=MANY,
+            happened=True,
+        ),
+        *first_few(
+            passed_over, lambda d: [_passed_over(context, d, skipped[d])], "start", "Dags passed over"
+        ),
+        *_near_misses(context, given.keys() | skipped.keys()),
+    ]
+    if not findings:
+        who = "The Dag schedules on no" if context.only_dag else f"{context.no('Dag')} schedules on a"
+        offers = (
+            f" The delivery offers {max(context.topics, key=len)!r}, among others." if context.topics else ""
+        )
+        message = f"{who} topic of the webhook {context.webhook!r}.{offers}{context.today}"
+        findings.append(Finding("start", False, "no_subscribers", message, context.only_dag))
+    return [*findings, *_routes(context)]
+
+
+def _routes(context: ExplainContext) -> Iterator[Finding]:
+    for route in context.actions.asset_routes:
+        verb = context.tense("would record", "recorded")
+        yield Finding("route", True, "routed", f"An asset route {verb} an event on {route['asset']!r}.")
+    for route in context.actions.skipped_asset_routes:
+        verb = context.tense("would do", "did")
+        message = f"The asset route to {route['asset']!r} {verb} nothing: {_IDLE_ROUTES[route['reason']]}."
+        yield Finding("route", False, route["reason"], message)
+
+
+def _given_events(context: ExplainContext, dag_id: str, entries: Entries, freed: int) -> list[Finding]:
+    topics = listed(sorted({repr(entry["topic"]) for entry in entries}))
+    if not context.dry and (run_ids := _runs_of(context, dag_id)):
+        message = f"It started a run, through {topics}."
+        started = [Finding("start", True, "started", message, dag_id, run_id) for run_id in run_ids]
+        return [*started, *_held_runs(context, dag_id, run_ids)]
+    if not context.dry and not _awaits_run(context, dag_id, entries):
+        message = (
+            f"It recorded an event on {topics}, and no run has it now. The run or the event was deleted, or "
+            "the Dag dropped the topic before its run was due."
+        )
+        return [Finding("start", False, "run_gone", message, dag_id)]
+    if hold := _hold(context, dag_id, entries, freed):
+        waits = context.tense("Its event would wait for a run.", "Its event is waiting for a run.")
+        return [Finding("start", False, hold[0], f"{waits} {hold[1]}", dag_id)]
+    if context.dry:
+        return [Finding("start", True, "started", f"It would start a run, through {topics}.", dag_id)]
+    message = f"It recorded an event on {topics}, and the scheduler is about to create the run."
+    return [Finding("start", False, "run_due", message, dag_id)]
+
+
+def _held_runs(context: ExplainContext, dag_id: str, run_ids: list[str]) -> Iterator[Finding]:
+    query = select(DagRun).filter_by(dag_id=dag_id, state=DagRunState.QUEUED).order_by(DagRun.run_after)
+    queued = context.session.scalars(query).all()
+    is_queued = any(run.run_id in run_ids for run in queued)
+    for run, hold in held_runs(dag_id, queued, session=context.session).items() if is_queued else ():
+        if run.run_id not in run_ids or not hold.behind:
+            continue
+        if hold.behind.run_id is None:
+            waits_for = "a pending cancel request about the same key has been applied"
+        else:
+            relation = "whose max_active_runs slot it gets" if hold.behind.for_slot else "about the same key"
+            waits_for = f"the cancelled run {hold.behind.run_id!r}, {relation}, has stopped and torn down"
+        message = f"The run starts no task until {waits_for}."
+        yield Finding("start", False, "awaiting_cancelled_run", message, dag_id, run.run_id)
+
+
+def _runs_of(context: ExplainContext, dag_id: str) -> list[str]:
+    query = (
+        select(DagRun.run_id)
+        .join(association_table, _consumed.dag_run_id == DagRun.id)
+        .join(inbound_event, _event.asset_event_id == _consumed.event_id)
+        .where(_event.inbound_delivery_id == context.position.inbound_delivery_id, DagRun.dag_id == dag_id)
+    )
+    return sorted(set(context.session.scalars(query)))
+
+
+def _awaits_run(context: ExplainContext, dag_id: str, entries: Entries) -> bool:
+    ours = exists().where(
+        _queue.dag_id == dag_id, _queue.inbound_delivery_id == context.position.inbound_delivery_id
+    )
+    if _is_partitioned(entries):
+        pending = AssetPartitionDagRun
+        airflows = exists().where(pending.target_dag_id == dag_id, pending.created_dag_run_id.is_(None))
+    else:
+        airflows = exists().where(
+            AssetDagRunQueue.target_dag_id == dag_id,
+            AssetDagRunQueue.asset_id.in_([entry["asset_id"] for entry in entries]),
+        )
+    return any(context.session.execute(select(ours, airflows)).one())
+
+
+def _is_partitioned(entries: Entries) -> bool:
+    return any(entry.get("partition_key") for entry in entries)
+
+
+def _hold(context: ExplainContext, dag_id: str, entries: Entries, freed: int) -> tuple[str, str] | None:
+    """Ask what the scheduler asks before it gives queued events a run."""
+    session = context.session
+    if reason := blockers([dag_id], session=session).get(dag_id):
+        return reason, describe_blocker(reason, dag_id)
+    if not context.scheduler_is_alive:
+        return "no_scheduler", NO_SCHEDULER
+    if not schedulers_create_runs():
+        return "job_schedule_off", NO_JOB_SCHEDULE
+    if _is_partitioned(entries):
+        return "awaiting_partition", "The Dag is partitioned, and starts when that partition is complete."
+    dag = DBDagBag().get_latest_version_of_dag(dag_id, session=session)
+    if dag is None:
+        return "dag_not_found", "The Dag has no serialized version. See the Dag processor's log."
+    earlier = (_queue.dag_id == dag_id) & (_queue.inbound_delivery_id < context.position.inbound_delivery_id)
+    if not batches_events(dag.timetable):
+        ahead = session.scalar(select(func.count(distinct(_queue.inbound_delivery_id))).where(earlier)) or 0
+    elif is_due(dag, _updated_assets(context, dag_id, entries), session):
+        ahead = 0
+        if getattr(dag.timetable, "asset_gated", False):
+            return "awaiting_schedule", "The Dag takes its events at the next time that its schedule gives."
+    else:
+        return "awaiting_other_assets", (
+            "The Dag's schedule also needs other assets, as & or a list asks for all of them. To start on "
+            "any one, join them with |."
+        )
+    limit = session.scalar(select(DagModel.max_active_runs).where(DagModel.dag_id == dag_id))
+    if room_for_runs(dag_id, limit, session=session) + freed <= ahead:
+        queue = f", and earlier deliveries wait too ({ahead:,})" if ahead else ""
+        return "max_active_runs", (
+            f"The Dag is at its max_active_runs of {limit}{queue}. Let a run end, or raise the limit."
+        )
+    return None
+
+
+def _updated_assets(context: ExplainContext, dag_id: str, entries: Entries) -> list[Any]:
+    ours = select(AssetEvent.asset_id).join(inbound_event_queue, _queue.asset_event_id == AssetEvent.id)
+    airflows = select(AssetDagRunQueue.asset_id).where(AssetDagRunQueue.target_dag_id == dag_id)
+    query = select(AssetModel.name, AssetModel.uri).where(
+        AssetModel.id.in_([entry["asset_id"] for entry in entries])
+        | AssetModel.id.in_(ours.where(_queue.dag_id == dag_id))
+        | AssetModel.id.in_(airflows)
+    )
+    return list(context.session.execute(query))
+
+
+def _passed_over(context: ExplainContext, dag_id: str, reason: str) -> Finding:
+    message = describe_blocker(reason, dag_id)
+    if reason == "dag_paused":  # The record says so of a draining Dag too.
+        now = blockers([dag_id], session=context.session).get(dag_id)
+        if now in ("dag_paused", "dag_draining"):
+            reason, message = now, describe_blocker(now, dag_id)
+        else:
+            message = "The Dag was paused or draining when the delivery came, and is not now."
+    return Finding("start", False, reason, f"{message} {context.how_to_repeat}".rstrip(), dag_id)
+
+
+def _near_misses(context: ExplainContext, explained: set[str]) -> list[Finding]:
+    best: dict[str, TopicDistance] = {}
+    subscribed = subscriptions([context.webhook], session=context.session) if context.topics else {}
+    for topic, dag_ids in subscribed.items():
+        near = topic_distance(topic, context.topics)
+        # Another webhook's topic is worth a word only if nothing else is wrong with it.
+        if near.differing <= 1 or topic.lower().startswith(f"{context.webhook}/"):
+            for dag_id in dag_ids:
+                if dag_id not in explained and context.asks_about(dag_id):
+                    best[dag_id] = min(near, best.get(dag_id, near))
+    ranked = sorted(best.items(), key=lambda item: (item[1][:2], item[0]))
+    return first_few(ranked, functools.partial(_near_miss, context), "start", "Dags on topics further off")
+
+
+def _near_miss(context: ExplainContext, miss: tuple[str, TopicDistance]) -> Iterator[Finding]:
+    dag_id, near = miss
+    if near.unequal:
+        reason, message = "topic_differs", describe_distance(near) + context.today
+    elif blocker := blockers([dag_id], session=context.session).get(dag_id):
+        reason, message = (
+            blocker,
+            f"{describe_blocker(blocker, dag_id)}{context.today} {context.how_to_repeat}",
+        )
+    elif context.dry:
+        reason = "asset_not_active"
+        message = f"The Dag refers to {near.topic!r} with Asset.ref, and no Dag defines it. Use WebhookTopic."
+    else:
+        reason = "subscribed_since"
+        message = (
+            f"The Dag schedules on {near.topic!r} today. When the delivery came, it did not yet, or no file "
+            f"defined it. {context.how_to_repeat}"
+        )
+    yield Finding("start", False, reason, message.rstrip(), dag_id)

@@ -1,0 +1,180 @@
+"""
+The way of one verified delivery: one transaction records it, starts runs, resumes waits and requests cancels.
+
+A ``Plan`` is made without writing, so a dry run and the real thing cannot disagree.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import structlog
+from sqlalchemy.exc import IntegrityError
+
+from airflow_webhooks.core.cancels.requests import find_targets, insert_requests
+from airflow_webhooks.core.db.statements import Rows, insert_together
+from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
+from airflow_webhooks.core.deliveries.index import Lookup, look_up
+from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
+from airflow_webhooks.core.deliveries.records import (
+    Record,
+    count_copy,
+    insert_record,
+    is_copy_of,
+    lock_key,
+    update_record,
+)
+from airflow_webhooks.core.deliveries.subjects import Recalled, recall
+from airflow_webhooks.core.starts.events import record_events
+from airflow_webhooks.core.starts.subscribers import plan_routes, plan_topics
+from airflow_webhooks.core.telemetry import audit_row
+from airflow_webhooks.core.waits.early import UNUSED, enforce_cap, look_again
+from airflow_webhooks.core.waits.resuming import Claim, find_claims, lock_claims, settle_claims
+from airflow_webhooks.shared.keys import CorrelationKey
+
+if TYPE_CHECKING:
+    from sqlalchemy import ColumnElement
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.cancels.requests import Targets
+    from airflow_webhooks.core.deliveries.delivery import Delivery
+
+
+log = structlog.get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    inbound_delivery_id: int
+    outcome: Outcome
+
+
+def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Receipt:
+    """
+    Act on a delivery and commit, or raise ``NotRecordedError`` and leave nothing that blocks a redelivery.
+
+    :param repeats: The id of a record to process again, even if it has no repeat key.
+    """
+    after_commit: AfterCommit = []
+    is_first_try = True
+
+    def attempt(session: Session) -> tuple[Delivery, Receipt]:
+        nonlocal is_first_try
+        after_commit.clear()
+        # Nearly every delivery is new, so look for a record only once inserting one has failed.
+        earlier, is_first_try = None if is_first_try else is_copy_of(delivery), False
+        if repeats is not None:
+            earlier = inbound_delivery.c.id == repeats
+        if subject := delivery.description.subject:
+            lock_key(CorrelationKey(subject.id), session=session)
+        recalled = recall(delivery, earlier, session=session)
+        return recalled.delivery, _process(recalled, earlier, after_commit, session)
+
+    as_recorded, receipt = in_transaction(attempt, retry_on=(IntegrityError,))
+    record_id = receipt.inbound_delivery_id
+    for call in after_commit:
+        with _already_recorded(receipt):
+            call()
+    # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
+    with _already_recorded(receipt):  # The scheduler's sweep pairs what this misses.
+        if look_again(as_recorded, record_id):
+            return Receipt(record_id, Outcome.RESUMED_WAIT)
+    with _already_recorded(receipt):
+        if receipt.outcome in UNUSED and record_id in enforce_cap(delivery.webhook, record_id):
+            return Receipt(record_id, Outcome.EXPIRED)
+    return receipt
+
+
+@contextlib.contextmanager
+def _already_recorded(receipt: Receipt) -> Iterator[None]:
+    """Whatever fails after the commit, the sender has to hear that the delivery is safe."""
+    try:
+        yield
+    except Exception as error:
+        # Another error's text may quote the payload.
+        cause = str(error) if isinstance(error, NotRecordedError) else type(error).__name__
+        log.error("A step after a delivery's commit failed", record=receipt.inbound_delivery_id, cause=cause)
+
+
+def _process(
+    recalled: Recalled, is_earlier: ColumnElement[bool] | None, after_commit: AfterCommit, session: Session
+) -> Receipt:
+    delivery = recalled.delivery
+    lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
+    claims = lock_claims(delivery, find_claims(delivery, lookup.wait_keys, session=session), session=session)
+    earlier = None if is_earlier is None else count_copy(is_earlier, session=session)
+    if earlier and earlier.outcome.is_final:
+        return Receipt(earlier.id, Outcome.DUPLICATE)
+    plan = plan_with_claims(
+        delivery, earlier.actions if earlier else Actions(), lookup, claims, session=session
+    )
+    if earlier:
+        record = update_record(earlier, delivery, plan, session=session)
+    else:
+        record = insert_record(delivery, plan, session=session)
+    rows = record_events(delivery, record, after_commit, session=session)
+    insert_together(rows + _audit_rows(delivery, record, plan), session=session)
+    settle_claims(plan.claims, record.id, session=session)
+    _request_cancels(recalled, record, plan, session)
+    return Receipt(record.id, record.outcome)
+
+
+def _request_cancels(recalled: Recalled, record: Record, plan: Plan, session: Session) -> None:
+    delivery = recalled.delivery
+    for key in dict.fromkeys(map(recalled.cancel_key, plan.new_cancels)):
+        cancels = {dag_id: t for dag_id, t in plan.new_cancels.items() if recalled.cancel_key(dag_id) == key}
+        about = replace(delivery.description, correlation_key=key)
+        insert_requests(replace(delivery, description=about), record, cancels, session=session)
+
+
+def _audit_rows(delivery: Delivery, record: Record, plan: Plan) -> Rows:
+    news = {
+        "asset_events": [event["topic"] for event in plan.actions.asset_events],
+        "asset_routes": [route["asset"] for route in plan.actions.asset_routes],
+        "cancel_requests": list(plan.new_cancels),
+    }
+    ids = {"delivery_id": delivery.description.delivery_id, "inbound_delivery_id": record.id}
+    return [audit_row("webhook_delivery", delivery.webhook, ids | news)] if any(news.values()) else []
+
+
+@dataclass(frozen=True)
+class Plan:
+    actions: Actions
+    """All that the record will list, with what earlier copies did."""
+    outcome: Outcome
+    new_cancels: dict[str, Targets]
+    """By Dag id."""
+    claims: list[Claim]
+    """The open waits that the delivery can match, each with its verdict."""
+
+
+def plan_delivery(delivery: Delivery, earlier: Actions, *, session: Session) -> Plan:
+    """Decide what to do, given what earlier copies did. Those at most made cancel requests."""
+    lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
+    claims = find_claims(delivery, lookup.wait_keys, session=session)
+    return plan_with_claims(delivery, earlier, lookup, claims, session=session)
+
+
+def plan_with_claims(
+    delivery: Delivery, earlier: Actions, lookup: Lookup, claims: list[Claim], *, session: Session
+) -> Plan:
+    """The same, for a caller that has locked the waits in between."""
+    about = delivery.description
+    asset_events, skipped_subscribers = plan_topics(delivery, session)
+    asset_routes, skipped_routes = plan_routes(delivery, session=session)
+    cancels = find_targets(about, lookup.condition_keys, session=session) if about.correlation_key else {}
+    for request in earlier.cancel_requests:
+        cancels.pop(request["dag_id"], None)
+    actions = Actions(
+        asset_events=asset_events,
+        skipped_subscribers=skipped_subscribers,
+        asset_routes=asset_routes,
+        skipped_asset_routes=skipped_routes,
+        waits=[claim.wait.to_entry() for claim in claims if claim.verdict.takes],
+        cancel_requests=earlier.cancel_requests + [{"dag_id": dag_id} for dag_id in cancels],
+    )
+    return Plan(actions, actions.outcome(has_key=about.correlation_key is not None), cancels, claims)

@@ -1,0 +1,1 @@
+"""The endpoint that senders post to."""

@@ -1,0 +1,204 @@
+"""
+``POST /webhooks/<name>`` and ``GET /webhooks/_health``.
+
+This is plain ASGI middleware, so that it can answer ahead of Airflow's own, which senders have no use for.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import traceback
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import msgspec
+import structlog
+from airflow._shared.timezones import timezone
+from airflow.configuration import conf
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from airflow_webhooks.core import telemetry
+from airflow_webhooks.core.connections.cache import CachedWebhook
+from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
+from airflow_webhooks.core.connections.webhook import Webhook, read_delivery
+from airflow_webhooks.core.db.transactions import NotRecordedError
+from airflow_webhooks.core.deliveries.outcomes import IGNORED
+from airflow_webhooks.core.dispatch import process_delivery
+from airflow_webhooks.core.ingress.bodies import SMALL_BODY_BYTES, Bodies
+from airflow_webhooks.core.ingress.recorders import Recorders
+from airflow_webhooks.core.ingress.refusals import RateLimit, Refusal, RefusalLog, unavailable
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.sources.base import Handshake
+from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
+from airflow_webhooks.shared.naming import UNKNOWN_WEBHOOK
+
+PREFIX = "/webhooks/"
+HEALTH = "_health"
+
+_Headers = list[tuple[bytes, bytes]]
+
+log = structlog.get_logger(__name__)
+
+
+class Endpoint:
+    def __init__(self, app: ASGIApp) -> None:
+        settings = get_settings()
+        bodies = Bodies(settings.max_body_bytes)
+        # With more threads than pooled connections, each burst would open and close connections.
+        threads = max(conf.getint("database", "sql_alchemy_pool_size", fallback=5), 2)
+        recorders = Recorders(threads)
+        self._app = app
+        self._receivers = {name: Receiver(name, bodies, recorders) for name in settings.names}
+        self._refusals = RefusalLog()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        name = _webhook_name(scope)
+        if name is None:
+            return await self._app(scope, receive, send)
+        if name == HEALTH and scope["method"] in ("GET", "HEAD"):
+            return await _send(send, Answer(200, {"status": "healthy"}), [])
+        headers = {key.decode("latin-1"): value.decode(errors="replace") for key, value in scope["headers"]}
+        length = _declared_length(headers)
+        extra: _Headers = []
+        try:
+            answer = await self._receiver(name, scope["method"]).receive(headers, length, receive)
+        except Exception as error:
+            refusal = error if isinstance(error, Refusal) else unavailable(_describe_fault(error))
+            self._refusals.add(name if name in self._receivers else UNKNOWN_WEBHOOK, refusal)
+            answer = Answer(refusal.status, {"detail": refusal.detail})
+            extra = _refusal_headers(refusal, name, length)
+            del refusal  # Its traceback holds this frame and the body.
+        return await _send(send, answer, extra)
+
+    def _receiver(self, name: str, method: str) -> Receiver:
+        if name != HEALTH and name not in self._receivers:
+            raise Refusal(404, "No such webhook.", cause="The name in the URL is not in [webhooks] names.")
+        if name == HEALTH or method != "POST":
+            raise Refusal(405, "Send deliveries with POST, and health checks with GET.")
+        return self._receivers[name]
+
+
+def _webhook_name(scope: Scope) -> str | None:
+    if scope["type"] != "http":
+        return None
+    # A proxy may or may not strip the path of [api] base_url.
+    for prefix in (scope.get("root_path", "") + PREFIX, PREFIX):
+        if scope["path"].startswith(prefix):
+            return scope["path"][len(prefix) :].removesuffix("/")
+    return None
+
+
+def _declared_length(headers: dict[str, str]) -> int | None:
+    try:
+        return int(headers["content-length"])
+    except (KeyError, ValueError):
+        return None
+
+
+def _describe_fault(error: Exception) -> str:
+    """Name a fault of ours or of another package's source, without its text, which may quote a secret."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"Unexpected {type(error).__name__} at {frame.filename}:{frame.lineno}, in {frame.name}."
+
+
+def _refusal_headers(refusal: Refusal, name: str, length: int | None) -> _Headers:
+    headers = []
+    if refusal.retry_after:
+        headers.append((b"retry-after", b"%d" % refusal.retry_after))
+    if refusal.status == 405:
+        headers.append((b"allow", b"GET, HEAD" if name == HEALTH else b"POST"))
+    if length is None or length > SMALL_BODY_BYTES or refusal.status == 408:
+        headers.append((b"connection", b"close"))  # Or the server would read the rest, however long.
+    return headers
+
+
+async def _send(send: Send, answer: Answer, headers: _Headers) -> None:
+    body = b""
+    if answer.content is not None:
+        body = msgspec.json.encode(answer.content)
+        headers.append((b"content-type", b"application/json"))
+    headers.append((b"content-length", b"%d" % len(body)))
+    await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    content: dict[str, Any] | None
+
+
+class Receiver:
+    def __init__(self, name: str, bodies: Bodies, recorders: Recorders) -> None:
+        settings = get_settings()
+        self._webhook = CachedWebhook(self._load, settings.connection_cache_ttl)
+        self._rate_limit = RateLimit(settings.rate_limit_per_minute)
+        self._bodies = bodies
+        self._recorders = recorders
+        self._name = name
+        self._ignored_options: tuple[str, ...] = ()
+
+    def _load(self) -> Webhook:
+        webhook = load_webhook(self._name)
+        if webhook.ignored_options not in ((), self._ignored_options):
+            self._ignored_options = ignored = webhook.ignored_options
+            log.warning(
+                "These extras mean nothing to the webhook's source", webhook=self._name, extras=ignored
+            )
+        return webhook
+
+    async def receive(self, headers: dict[str, str], length: int | None, receive: Receive) -> Answer:
+        """Raises ``Refusal``."""
+        try:
+            webhook = await self._webhook.get()
+            async with self._bodies.hold(receive, length, webhook.max_body_bytes) as body:
+                request, received_at = Request(headers, body), timezone.utcnow()
+                webhook = await self._verified(webhook, request)
+                self._rate_limit.take()
+                return await self._recorders.run(lambda: _record(webhook, request, received_at))
+        except NotVerifiedError as error:
+            raise Refusal(401, "The request is not verified.", cause=str(error)) from None
+        except MalformedError as error:
+            raise Refusal(400, str(error)) from None
+        except (WebhookError, NotRecordedError) as error:
+            raise unavailable(str(error)) from None
+
+    async def _verified(self, webhook: Webhook, request: Request) -> Webhook:
+        if cause := await _why_not_verified(webhook, request):
+            latest = await self._webhook.get_after_failed_signature()
+            if latest is webhook or (cause := await _why_not_verified(latest, request)):
+                raise NotVerifiedError(cause)
+            return latest
+        return webhook
+
+
+async def _why_not_verified(webhook: Webhook, request: Request) -> str | None:
+    # Returned, not raised: an exception that crosses a future forms a cycle, which would keep the body
+    # in memory until the garbage collector runs.
+    def verify() -> str | None:
+        try:
+            webhook.verify(request)
+        except NotVerifiedError as error:
+            return str(error)
+        return None
+
+    # A small body is hashed in less time than a thread takes to wake.
+    return verify() if len(request.body) <= SMALL_BODY_BYTES else await asyncio.to_thread(verify)
+
+
+def _record(webhook: Webhook, request: Request, received_at: datetime) -> Answer:
+    delivery = read_delivery(webhook, request, received_at)
+    if isinstance(delivery, Handshake):
+        return Answer(200, delivery.answer)
+    if reason := delivery.description.ignored_because:
+        telemetry.count_delivery(webhook.name, IGNORED)
+        content = {"delivery_id": delivery.description.delivery_id, "outcome": IGNORED, "detail": reason}
+        return Answer(200, content)
+    outcome = str(process_delivery(delivery).outcome)
+    telemetry.count_delivery(webhook.name, outcome)
+    telemetry.time_delivery(webhook.name, timezone.utcnow() - received_at)
+    status = 200 if outcome == "duplicate" else webhook.source.success_status
+    if delivery.description.event in webhook.source.events_answered_empty:
+        return Answer(status, None)
+    return Answer(status, {"delivery_id": delivery.description.delivery_id, "outcome": outcome})

@@ -1,0 +1,56 @@
+"""Putting the endpoint into Airflow's API server. Plugins load in every process, so this imports late."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+    from starlette.types import ASGIApp
+
+APP_NAME = "webhooks"
+
+
+def serve_webhooks(app: ASGIApp) -> ASGIApp:
+    """The root middleware. Until a webhook is listed, it adds nothing."""
+    from airflow_webhooks.core.settings import get_settings
+
+    if not get_settings().names:
+        return app
+    from airflow_webhooks.core.ingress.endpoint import Endpoint
+
+    return Endpoint(app)
+
+
+def _say_if_not_migrated() -> None:
+    import structlog
+    from airflow.utils.session import create_session
+    from sqlalchemy.exc import SQLAlchemyError
+
+    from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+
+    # A database that is down must not keep the server from starting.
+    with contextlib.suppress(SQLAlchemyError), create_session(scoped=False) as session:
+        if not is_migrated(session=session):
+            structlog.get_logger(__name__).error(NOT_MIGRATED)
+
+
+def arrange_app(app: FastAPI, apps: str) -> None:
+    """Serve the endpoint if ``--apps`` asks for it, and ahead of all other middleware."""
+    from airflow.exceptions import AirflowConfigException
+
+    from airflow_webhooks.core.settings import get_settings
+
+    names = get_settings().names  # A bad setting stops the server here, rather than failing each request.
+    if names:
+        _say_if_not_migrated()
+    asked = set(apps.split(",")) if apps else set()
+    if asked == {APP_NAME}:
+        if not names:
+            raise AirflowConfigException("--apps webhooks has nothing to serve. Set [webhooks] names.")
+        app.router.routes.clear()  # The API's documentation.
+    others = [middleware for middleware in app.user_middleware if middleware.cls is not serve_webhooks]
+    if APP_NAME in asked or others != app.user_middleware:
+        app.user_middleware = others
+        app.add_middleware(serve_webhooks)

@@ -1,0 +1,190 @@
+"""Deliveries, with only those Dags, runs and tasks in them that the viewer may read."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException, Query
+from pydantic import BaseModel, Field
+from sqlalchemy import select
+
+from airflow_webhooks.core.cancels.runs import result_of
+from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
+from airflow_webhooks.core.deliveries.outcomes import Actions, Entries, Outcome
+from airflow_webhooks.core.diagnostics.explain import explain_stored
+from airflow_webhooks.core.diagnostics.feed import Cursor, ListedDelivery, get_deliveries, list_deliveries
+from airflow_webhooks.core.diagnostics.findings import Finding
+from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
+from airflow_webhooks.core.rest_api.effects import Effect, effects_of
+from airflow_webhooks.core.rest_api.parameters import Filters, RowId, Time, TimeCursor, in_utc_unless_given
+from airflow_webhooks.shared.naming import offered_topics
+
+router = APIRouter(tags=["Deliveries"])
+
+RecordedOutcome = Literal[
+    "resumed_wait", "accepted", "cancel_requested", "early", "dag_paused", "no_subscribers", "expired"
+]
+
+
+class DeliveryFilters(Filters):
+    webhook: str | None = None
+    outcome: RecordedOutcome | None = None
+    delivery_id: str | None = Field(default=None, description="The sender's id.")
+    correlation_key: str | None = Field(default=None, description="The whole key, in any letter case.")
+    since: Time | None = Field(
+        default=None, description="First received at or after. Without an offset, in UTC."
+    )
+    until: Time | None = Field(default=None, description="First received before.")
+    cursor: TimeCursor | None = Field(default=None, description="The `next_cursor` of the page before.")
+
+
+class Delivery(BaseModel):
+    delivery_id: str | None = Field(description="The sender's id.")
+    inbound_delivery_id: int
+    webhook: str
+    source_type: str
+    event: str
+    path: str | None
+    kinds: list[list[str]]
+    attributes: dict[str, Any]
+    correlation_key: str | None
+    outcome: Outcome
+    actions: Actions
+    copies: int
+    payload_form: str | None = Field(description="What is stored: `full`, `summary` or nothing.")
+    occurred_at: datetime | None
+    received_at: datetime
+    retain_until: datetime
+
+
+class Deliveries(BaseModel):
+    deliveries: list[Delivery]
+    next_cursor: str | None
+
+
+class CancelRequest(BaseModel):
+    id: int
+    dag_id: str
+    state: RequestState
+    targets: dict[str, Any]
+    result: dict[str, Any]
+    created_at: datetime
+    finished_at: datetime | None
+
+
+class DeliveryDetails(Delivery):
+    topics: list[str] = Field(description="Every name that a Dag can schedule on to get this delivery.")
+    effects: list[Effect]
+    requests: list[CancelRequest]
+    explanation: list[Finding]
+
+
+@router.get("/deliveries")
+def find_deliveries(filters: Annotated[DeliveryFilters, Query()], viewer: ViewerDep) -> Deliveries:
+    """List the deliveries of the webhooks whose connections you may read, newest first."""
+    page = list_deliveries(
+        webhooks=[name for name in viewer.webhooks if filters.webhook in (None, name)],
+        outcome=filters.outcome,
+        delivery_id=filters.delivery_id,
+        correlation_key=filters.correlation_key,
+        since=in_utc_unless_given(filters.since),
+        until=in_utc_unless_given(filters.until),
+        cursor=Cursor.parse(filters.cursor) if filters.cursor else None,
+        limit=filters.limit,
+        session=viewer.session,
+    )
+    return Deliveries(
+        deliveries=[_shown(record, viewer) for record in page.deliveries],
+        next_cursor=str(page.next_cursor) if page.next_cursor else None,
+    )
+
+
+@router.get("/deliveries/{inbound_delivery_id}", responses={404: {"description": "None that you may read"}})
+def get_delivery(inbound_delivery_id: RowId, viewer: ViewerDep, dag_id: str = "") -> DeliveryDetails:
+    """Get a delivery, with what it did and why. With `dag_id`, the explanation is about that Dag alone."""
+    found = get_deliveries([inbound_delivery_id], session=viewer.session)
+    if not found or found[0].webhook not in viewer.webhooks:
+        raise HTTPException(
+            404,
+            f"There is no delivery {inbound_delivery_id} that you may read. Its record may have been "
+            "cleaned, or you lack read access to its webhook's connection.",
+        )
+    [record] = found
+    about = record.description
+    return DeliveryDetails(
+        **dict(_shown(record, viewer)),
+        topics=offered_topics(record.webhook, about.path, about.kinds, caseless_path=about.caseless_path),
+        effects=effects_of([record.id], viewer),
+        requests=_requests(record.id, viewer),
+        explanation=_explanation(record.id, dag_id.strip(), viewer),
+    )
+
+
+def readable_deliveries(ids: set[int], viewer: Viewer) -> dict[int, Delivery]:
+    records = get_deliveries(ids, session=viewer.session)
+    return {record.id: _shown(record, viewer) for record in records if record.webhook in viewer.webhooks}
+
+
+def _shown(record: ListedDelivery, viewer: Viewer) -> Delivery:
+    about = record.description
+    own = {
+        "inbound_delivery_id": record.id,
+        "actions": _visible_actions(record.actions, viewer),
+        "path": about.path,
+        "kinds": about.kinds,
+        "attributes": about.attributes,
+        "occurred_at": about.occurred_at,
+    }
+    return Delivery.model_validate(vars(record) | own)
+
+
+def _visible_actions(actions: Actions, viewer: Viewer) -> Actions:
+    def of_one_dag(entries: Entries) -> Entries:
+        return [e for e in entries if viewer.sees(e["dag_id"], e.get("run_id"), e.get("task_id"))]
+
+    def of_many_dags(entries: Entries) -> Entries:
+        return [entry | {"dag_ids": list(filter(viewer.may, entry["dag_ids"]))} for entry in entries]
+
+    return Actions(
+        # A topic is there only because a Dag schedules on it. Routes come from the connection.
+        asset_events=[event for event in of_many_dags(actions.asset_events) if event["dag_ids"]],
+        skipped_subscribers=of_one_dag(actions.skipped_subscribers),
+        asset_routes=of_many_dags(actions.asset_routes),
+        skipped_asset_routes=actions.skipped_asset_routes,
+        waits=of_one_dag(actions.waits),
+        cancel_requests=of_one_dag(actions.cancel_requests),
+    )
+
+
+def _explanation(inbound_delivery_id: int, dag_id: str, viewer: Viewer) -> list[Finding]:
+    readable = viewer.ask_about_every_dag()
+    if dag_id and dag_id not in readable:
+        raise HTTPException(404, f"There is no Dag {dag_id!r} that you may read. Check its spelling.")
+
+    def is_visible(finding: Finding) -> bool:
+        if finding.dag_id is None:
+            return True
+        if finding.reason == "more":  # It counts runs or tasks that it does not name.
+            return viewer.sees_tasks(finding.dag_id)
+        return viewer.sees(finding.dag_id, finding.run_id, finding.task_id)
+
+    findings = explain_stored(
+        inbound_delivery_id, dag_id=dag_id or None, reader=viewer, session=viewer.session
+    )
+    return list(filter(is_visible, findings))
+
+
+def _requests(inbound_delivery_id: int, viewer: Viewer) -> list[CancelRequest]:
+    request = webhook_cancel_request.c
+    query = select(webhook_cancel_request).where(request.inbound_delivery_id == inbound_delivery_id)
+    requests = []
+    for row in viewer.session.execute(query.order_by(request.dag_id)).all():
+        if viewer.may(row.dag_id):
+            result = result_of(row.id, session=viewer.session)
+            if not viewer.sees_runs(row.dag_id):
+                result |= {"dag_runs": [], "skipped_runs": []}
+            if not viewer.sees_tasks(row.dag_id):
+                result |= {"task_instances": []}
+            requests.append(CancelRequest.model_validate(row._asdict() | {"result": result}))
+    return requests

@@ -1,0 +1,118 @@
+"""The runs and task instances that deliveries started, resumed or stopped."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from airflow.models.asset import association_table
+from airflow.models.dagrun import DagRun
+from airflow.utils.state import DagRunState
+from sqlalchemy import exists, select
+
+from airflow_webhooks.core.cancels.runs import is_as_cancelled
+from airflow_webhooks.core.db.tables import (
+    RunEffect,
+    WaitState,
+    inbound_event,
+    inbound_wait,
+    webhook_cancel_request,
+    webhook_cancelled_run,
+    webhook_cancelled_task,
+)
+from airflow_webhooks.core.rest_api.access import Viewer
+
+Kind = Literal["started", "resumed", "cancelled_run", "cancelled_task"]
+
+
+@dataclass(frozen=True)
+class Effect:
+    kind: Kind
+    inbound_delivery_id: int
+    webhook: str
+    at: datetime
+    dag_id: str
+    run_id: str
+    task_id: str | None = None
+    map_index: int | None = None
+    state: str | None = None
+    """What a task's own ``cancel_on`` made it. The tasks of a cancelled run are not listed."""
+    rerun: bool = False
+    """Somebody has cleared or marked what it cancelled, so the cancel is over."""
+
+
+_consumed, _event, _wait = association_table.c, inbound_event.c, inbound_wait.c
+_request, _run, _task = webhook_cancel_request.c, webhook_cancelled_run.c, webhook_cancelled_task.c
+_requests_runs = webhook_cancel_request.join(webhook_cancelled_run, _run.request_id == _request.id)
+_of_run = (DagRun.dag_id == _run.dag_id) & (DagRun.run_id == _run.run_id)
+_has_succeeded = exists().where(_of_run, DagRun.state == DagRunState.SUCCESS)
+
+# Each selects the fields of an ``Effect``.
+_QUERIES: dict[Kind, Any] = {
+    "started": select(
+        _event.inbound_delivery_id,
+        _event.webhook,
+        DagRun.created_at.label("at"),
+        DagRun.dag_id,
+        DagRun.run_id,
+    )
+    .select_from(inbound_event)
+    .join(association_table, _consumed.event_id == _event.asset_event_id)
+    .join(DagRun, DagRun.id == _consumed.dag_run_id)
+    .distinct(),
+    "resumed": select(
+        _wait.inbound_delivery_id,
+        _wait.webhook,
+        _wait.finished_at.label("at"),
+        _wait.dag_id,
+        _wait.run_id,
+        _wait.task_id,
+        _wait.map_index,
+    ).where(_wait.state == WaitState.RESUMED),
+    "cancelled_run": select(
+        _request.inbound_delivery_id,
+        _request.webhook,
+        _run.cancelled_at.label("at"),
+        _run.dag_id,
+        _run.run_id,
+        (_run.lifted_at.is_not(None) | _has_succeeded).label("rerun"),
+    )
+    .select_from(_requests_runs)
+    .where(_run.effect.in_((RunEffect.FAILED, RunEffect.ENDING))),
+    "cancelled_task": select(
+        _request.inbound_delivery_id,
+        _request.webhook,
+        _task.cancelled_at.label("at"),
+        _run.dag_id,
+        _run.run_id,
+        _task.task_id,
+        _task.map_index,
+        _task.state,
+        (~exists().where(is_as_cancelled) & exists().where(_of_run)).label("rerun"),
+    )
+    .select_from(_requests_runs)
+    .join(webhook_cancelled_task, (_task.request_id == _run.request_id) & (_task.run_id == _run.run_id))
+    .where(_run.effect == RunEffect.TASKS),
+}
+
+
+def effects_of(inbound_delivery_ids: Collection[int], viewer: Viewer) -> list[Effect]:
+    """Return what these deliveries did, oldest first."""
+    return _read(viewer, inbound_delivery_id=inbound_delivery_ids) if inbound_delivery_ids else []
+
+
+def effects_on(dag_id: str, run_id: str, viewer: Viewer) -> list[Effect]:
+    """Return what deliveries did to a run, whether or not the viewer may read those deliveries."""
+    return _read(viewer, dag_id=[dag_id], run_id=[run_id])
+
+
+def _read(viewer: Viewer, **wanted: Collection[object]) -> list[Effect]:
+    def every() -> Iterator[Effect]:
+        for kind, query in _QUERIES.items():
+            chosen = (query.selected_columns[name].in_(values) for name, values in wanted.items())
+            yield from (Effect(kind, **row._asdict()) for row in viewer.session.execute(query.where(*chosen)))
+
+    effects = sorted(every(), key=lambda e: (e.at, e.dag_id, e.task_id or "", e.map_index or 0))
+    return [effect for effect in effects if viewer.sees(effect.dag_id, effect.run_id, effect.task_id)]

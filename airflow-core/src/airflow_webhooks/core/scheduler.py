@@ -1,0 +1,192 @@
+"""Our part of the scheduler's loop: applying cancel requests and creating deliveries' runs, once a second."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import structlog
+from airflow._shared.timezones import timezone
+from airflow.models.dag import DagModel
+from sqlalchemy import Integer, cast, exists, literal_column, null, select, union_all
+from sqlalchemy.exc import DBAPIError
+
+from airflow_webhooks.core.cancels import running_runs
+from airflow_webhooks.core.cancels.applying import NEXT_REQUESTS, Backlog, ClaimResult
+from airflow_webhooks.core.cancels.queued_runs import runs_to_hold
+from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.db.notifications import Listener
+from airflow_webhooks.core.db.tables import (
+    OPEN_STATES,
+    RequestState,
+    RunEffect,
+    inbound_event_queue,
+    inbound_wait,
+    webhook_cancelled_run,
+)
+from airflow_webhooks.core.db.transactions import step
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.starts.runs import can_get_runs, schedulers_create_runs, start_runs
+
+if TYPE_CHECKING:
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+    from airflow.models.dagrun import DagRun
+    from airflow.models.taskinstance import TaskInstance
+    from sqlalchemy.orm import Session
+
+log = structlog.get_logger(__name__)
+
+POLL_SECONDS = 1.0
+_REMINDER_SECONDS = 60
+
+_effect, _queue = webhook_cancelled_run.c, inbound_event_queue.c
+_no_id = cast(null(), Integer)
+_WORK: Any = union_all(
+    select(literal_column("'cancel'"), NEXT_REQUESTS.subquery()),
+    select(literal_column("'start'"), _no_id, _queue.dag_id)
+    .join(DagModel.__table__, DagModel.dag_id == _queue.dag_id)
+    .where(can_get_runs)
+    .distinct(),
+    select(literal_column("'ending'"), _no_id, _effect.dag_id)
+    .where(_effect.effect == RunEffect.ENDING)
+    .distinct(),
+    select(literal_column("'waits'"), _no_id, null()).where(
+        exists().where(inbound_wait.c.state.in_(OPEN_STATES))
+    ),
+)
+
+_current: ContextVar[SchedulerHooks | None] = ContextVar("hooks", default=None)
+
+
+def current_hooks() -> SchedulerHooks | None:
+    """Return the hooks of the scheduler loop that is calling, if one is."""
+    return _current.get()
+
+
+class SchedulerHooks:
+    def __init__(self, runner: SchedulerJobRunner) -> None:
+        self._runner = runner
+        self._listener = Listener()
+        self._backlog = Backlog()
+        self._serves_webhooks = bool(get_settings().names)
+        self._creates_runs = schedulers_create_runs()
+        self._due_at = 0.0
+        self._remind_at = 0.0
+        self._ready = False
+        self.may_have_open_waits = True
+        # A run's own version may lack cancel_on, or the serialized Dag may lag behind its conditions.
+        self._dags_seen: set[str] = set()
+        self._requests_to_reapply: set[int] = set()
+        self._runs_to_follow_up: set[int] = set()
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            self._listener.close()
+
+    def sleep(self, seconds: float) -> None:
+        """Stand in for the idle scheduler's sleep, and cut it short when a look is due."""
+        if not self._serves_webhooks:
+            time.sleep(seconds)
+        elif self._listener.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
+            self._due_at = 0.0
+
+    def before_scheduling(self, *, session: Session) -> None:
+        self.sleep(0)  # A busy scheduler never sleeps, and would miss the alarm.
+        if time.monotonic() < self._due_at:
+            return
+        self._due_at = time.monotonic() + POLL_SECONDS
+        with _logging_errors("Looking for webhook work failed", session):
+            self._poll(session)
+
+    def after_scheduling(self, *, session: Session) -> None:
+        """Write what runs and tasks were held back for. If that is lost, the next round finds it again."""
+        if not self._requests_to_reapply and not self._runs_to_follow_up:
+            return
+        session.commit()
+        session.expunge_all()
+        dag_bag = self._runner.scheduler_dag_bag
+        request_ids, self._requests_to_reapply = sorted(self._requests_to_reapply), set()
+        run_ids, self._runs_to_follow_up = sorted(self._runs_to_follow_up), set()
+        for request_id in request_ids:
+            with _logging_errors("Cancelling a run that came late failed", session):
+                claim = self._backlog.try_request(request_id, RequestState.APPLIED, dag_bag, session=session)
+                if claim is ClaimResult.SETTLED:
+                    self._due_at = 0.0  # Its slot is free for the next delivery's run.
+        for run_id in run_ids:
+            with (
+                _logging_errors("Following up on a cancelled run failed", session),
+                step(session) as after_commit,
+            ):
+                running_runs.follow_up(run_id, dag_bag, after_commit, session=session)
+
+    def _poll(self, session: Session) -> None:
+        self.may_have_open_waits = True
+        self._ready = is_migrated(session=session)
+        if not self._ready:
+            if time.monotonic() > self._remind_at:
+                self._remind_at = time.monotonic() + _REMINDER_SECONDS
+                log.error(NOT_MIGRATED)
+            return
+        work = defaultdict(list)
+        for kind, request_id, dag_id in session.execute(_WORK, self._backlog.position):
+            work[kind].append(request_id or dag_id)
+            self._dags_seen.add(dag_id)
+        self.may_have_open_waits = "waits" in work
+        # Cancels come first: they free the slots that new runs may be waiting for.
+        more = self._backlog.apply(sorted(work["cancel"]), self._runner.scheduler_dag_bag, session=session)
+        for dag_id in work["start"] if self._creates_runs else ():
+            with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
+                more |= start_runs(dag_id, self._runner, session=session)
+        if more:
+            self._due_at = 0.0
+
+    def may_be_cancelled(self, dag: Any) -> bool:
+        return self._ready and dag is not None and (dag.has_cancel_on or dag.dag_id in self._dags_seen)
+
+    def runs_free_to_start(self, queued: Iterable[DagRun], *, session: Session) -> list[DagRun]:
+        runs = list(queued)
+        held = runs_to_hold([run for run in runs if self._has_conditions(run, session)], session=session)
+        for run, why in held.items():
+            self._requests_to_reapply |= {r.id for r in why.requests if r.state is RequestState.APPLIED}
+            if len(runs) >= run.DEFAULT_DAGRUNS_TO_EXAMINE:  # Or held runs would fill every round.
+                run.last_scheduling_decision = timezone.utcnow()
+        return [run for run in runs if run not in held]
+
+    def _has_conditions(self, run: DagRun, session: Session) -> bool:
+        if not self._ready or run.created_dag_version_id is None:
+            return False
+        try:
+            # Cached by version, so a Dag without conditions costs no statement.
+            dag = self._runner.scheduler_dag_bag.get_dag(run.created_dag_version_id, session=session)
+        except DBAPIError:
+            raise
+        except Exception:  # Airflow is about to load it too, and reports that.
+            return run.dag_id in self._dags_seen
+        return self.may_be_cancelled(dag)
+
+    def update_state(
+        self, run: DagRun, airflow_decides: Callable[[], tuple[list[TaskInstance], Any]], *, session: Session
+    ) -> tuple[list[TaskInstance], Any]:
+        decision = running_runs.decide(run, airflow_decides, session=session)
+        if decision.needs_follow_up:
+            self._runs_to_follow_up.add(run.id)
+        return decision.schedulable, decision.callback
+
+
+@contextlib.contextmanager
+def _logging_errors(failure: str, session: Session) -> Iterator[None]:
+    """Nothing that goes wrong with one webhook may stop the scheduler."""
+    try:
+        yield
+    except Exception:
+        log.exception(failure)
+        session.rollback()

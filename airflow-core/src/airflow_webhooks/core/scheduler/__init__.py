@@ -1,1 +1,0 @@
-"""Our part of the scheduler's loop."""

@@ -1,0 +1,1 @@
+"""From a delivery to the runs that it starts."""

@@ -1,0 +1,96 @@
+"""Recording a delivery's asset events, and queueing them for the Dags that they start."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from airflow._shared.observability.metrics import stats
+from airflow._shared.timezones import timezone
+from airflow.assets.manager import asset_manager
+from airflow.listeners.listener import get_listener_manager
+from airflow.listeners.types import AssetEvent as ListenerAssetEvent
+from airflow.models.asset import AssetEvent, AssetModel
+
+from airflow_webhooks.core.db.statements import IdOf, Rows
+from airflow_webhooks.core.db.tables import inbound_event, inbound_event_queue
+from airflow_webhooks.core.db.transactions import AfterCommit
+from airflow_webhooks.core.settings import get_settings
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.delivery import Delivery
+    from airflow_webhooks.core.deliveries.records import Record
+
+_asset_event: Any = AssetEvent.__table__
+
+
+def record_events(delivery: Delivery, record: Record, after_commit: AfterCommit, *, session: Session) -> Rows:
+    """Return the events, and the rows that tie them to the delivery and queue them, to be inserted."""
+    planned = record.actions.asset_events + record.actions.asset_routes
+    if not planned:
+        return []
+    extra = _extra(delivery, record)
+    key = delivery.description.correlation_key
+    origin = record.position(delivery.description)._asdict() | {
+        "webhook": delivery.webhook,
+        "correlation_key": key and key.text,
+        "key_digest": key and key.digest,
+    }
+    rows: Rows = []
+    for entry in planned:
+        if partition_key := entry.get("partition_key"):
+            event_id = _record_partitioned(entry["asset_id"], extra, partition_key, after_commit, session)
+            rows.append((inbound_event, origin | {"asset_event_id": event_id}))
+            continue
+        # Past Airflow's own queue, which can neither keep deliveries apart nor one together.
+        event = {"asset_id": entry["asset_id"], "extra": extra, "timestamp": timezone.utcnow()}
+        of_event = {"asset_event_id": IdOf(_asset_event), "inbound_delivery_id": record.id}
+        rows += [(_asset_event, event), (inbound_event, origin | of_event)]
+        rows += [(inbound_event_queue, of_event | {"dag_id": dag_id}) for dag_id in entry["dag_ids"]]
+        _announce(entry["asset_id"], extra, after_commit, session)
+    return rows
+
+
+def _extra(delivery: Delivery, record: Record) -> dict[str, Any]:
+    about = delivery.description
+    too_large = delivery.payload_bytes > get_settings().max_event_payload_bytes
+    truncated = too_large and delivery.store_payload == "full"
+    return {
+        "from_webhook": True,
+        "webhook": delivery.webhook,
+        "source": delivery.webhook,  # As Dags written for airflow-provider-inbound-webhooks know it.
+        "source_type": delivery.source_type,
+        "event": about.event,
+        "path": about.path,
+        "attributes": about.attributes,
+        "delivery_id": about.delivery_id,
+        "inbound_delivery_id": record.id,
+        "correlation_key": about.correlation_key and about.correlation_key.text,
+        "payload": delivery.summary if truncated else delivery.stored_payload,
+        "payload_truncated": truncated,
+    }
+
+
+def _announce(asset_id: int, extra: dict[str, Any], after_commit: AfterCommit, session: Session) -> None:
+    after_commit.append(functools.partial(stats.incr, "asset.updates"))
+    if get_listener_manager().has_listeners:
+        asset = session.get_one(AssetModel, asset_id).to_serialized()
+        event = ListenerAssetEvent(asset, extra, None, None, None, -1, [], None)
+        after_commit.append(functools.partial(asset_manager.notify_asset_changed, asset=asset))
+        after_commit.append(functools.partial(asset_manager.nofity_asset_event_emitted, asset_event=event))
+
+
+def _record_partitioned(
+    asset_id: int, extra: dict[str, Any], partition_key: str, after_commit: AfterCommit, session: Session
+) -> int:
+    event = asset_manager.register_asset_change(
+        asset=session.get_one(AssetModel, asset_id),
+        extra=extra,
+        partition_key=partition_key,
+        source_is_api=True,  # With no teams given, this keeps the event from every team's Dags.
+        callback_sink=after_commit,
+        session=session,
+    )
+    return event.id  # type: ignore[union-attr]

@@ -1,0 +1,101 @@
+"""When a Dag's topics change, its queued deliveries move to the topics that they also offer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.asset import AssetDagRunQueue, AssetEvent, DagScheduleAssetReference
+from sqlalchemy import Select, delete, exists, select
+
+from airflow_webhooks.core.compat import AIRFLOW_3_3
+from airflow_webhooks.core.db.manager import is_migrated
+from airflow_webhooks.core.db.statements import IdOf, insert_together
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, inbound_event_queue
+from airflow_webhooks.core.deliveries.records import read_records
+from airflow_webhooks.core.starts.runs import is_consumed
+from airflow_webhooks.core.starts.subscribers import subscribers_of_asset, subscribers_of_topics
+from airflow_webhooks.shared.naming import offered_topics
+
+if TYPE_CHECKING:
+    from airflow.serialization.serialized_objects import LazyDeserializedDAG
+    from sqlalchemy import Row
+    from sqlalchemy.orm import Session
+
+_asset_event: Any = AssetEvent.__table__
+_event, _queue, _reference = inbound_event.c, inbound_event_queue.c, DagScheduleAssetReference.__table__.c
+
+# Each with its column for the Dag. 3.4 holds the deliveries that are to share a run.
+_QUEUES: list[tuple[Any, str]] = [(inbound_event_queue, "dag_id")]
+if not AIRFLOW_3_3:
+    _QUEUES.append((AssetDagRunQueue.__table__, "target_dag_id"))
+
+
+@contextlib.contextmanager
+def requeueing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Iterator[None]:
+    """The block writes the Dags' references to assets."""
+    dag_ids = [dag.dag_id for dag in dags if "asset_condition" in dag.data["dag"]["timetable"]["__var"]]
+    if not dag_ids or not is_migrated(session=session):
+        yield
+        return
+    # Airflow deletes these rows with the reference.
+    rows = [row for queue in _QUEUES[1:] for row in session.execute(_queued(*queue, dag_ids))]
+    yield
+    session.flush()
+    referenced = exists().where(
+        _reference.dag_id == _queue.dag_id, _reference.asset_id == _asset_event.c.asset_id
+    )
+    rows += session.execute(_queued(*_QUEUES[0], dag_ids).where(~referenced))
+    subscribed = {
+        (subscriber.dag_id, asset_id)
+        for asset_id in {row.asset_id for row in rows}
+        for subscriber in subscribers_of_asset(asset_id, session=session)
+    }
+    for row in rows:
+        if (row.dag_id, row.asset_id) not in subscribed:
+            old = delete(inbound_event_queue).filter_by(dag_id=row.dag_id, asset_event_id=row.asset_event_id)
+            session.execute(old)
+            if not session.scalar(select(is_consumed(row.dag_id, row.asset_event_id))):
+                _queue_anew(row, session)
+
+
+def _queued(queue: Any, dag_column: str, dag_ids: list[str]) -> Select[Any]:
+    return (
+        select(queue.c[dag_column].label("dag_id"), _asset_event.c.asset_id, inbound_event)
+        .join_from(queue, inbound_event, _event.asset_event_id == queue.c.asset_event_id)
+        .join(_asset_event, _asset_event.c.id == _event.asset_event_id)
+        .where(queue.c[dag_column].in_(dag_ids))
+    )
+
+
+def _queue_anew(old: Row[Any], session: Session) -> None:
+    topics = [
+        topic
+        for _, about in read_records(inbound_delivery.c.id == old.inbound_delivery_id, session=session)
+        for topic in offered_topics(old.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
+    ]
+    subscribers = subscribers_of_topics(topics, session=session) if topics else []
+    wanted = {s.asset_id for s in subscribers if s.dag_id == old.dag_id and not s.partitioned}
+    for queue, dag_column in _QUEUES:
+        wanted.difference_update(
+            session.scalars(
+                select(_asset_event.c.asset_id)
+                .join_from(inbound_event, _asset_event, _asset_event.c.id == _event.asset_event_id)
+                .join(queue, queue.c.asset_event_id == _event.asset_event_id)
+                .where(
+                    _event.inbound_delivery_id == old.inbound_delivery_id, queue.c[dag_column] == old.dag_id
+                )
+            )
+        )
+    content = select(_asset_event.c.extra, _asset_event.c.timestamp)
+    content = content.where(_asset_event.c.id == old.asset_event_id)
+    origin = {name: old._mapping[name] for name in _event.keys()}  # noqa: SIM118
+    for asset_id in sorted(wanted):
+        new = {"asset_event_id": IdOf(_asset_event), "inbound_delivery_id": old.inbound_delivery_id}
+        rows = [
+            (_asset_event, session.execute(content).one()._asdict() | {"asset_id": asset_id}),
+            (inbound_event, origin | new),
+            (inbound_event_queue, new | {"dag_id": old.dag_id}),
+        ]
+        insert_together(rows, session=session)

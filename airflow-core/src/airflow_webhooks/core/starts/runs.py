@@ -1,0 +1,200 @@
+"""
+Creating one run for each queued delivery.
+
+Airflow's own queue cannot: 3.3 keeps one row per asset, so deliveries share runs or are stranded, and 3.4
+keeps one per event, so a delivery with two events gets two runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow._shared.observability.metrics import stats
+from airflow._shared.timezones import timezone
+from airflow.assets.evaluation import AssetEvaluator
+from airflow.configuration import conf
+from airflow.models.asset import AssetDagRunQueue, AssetEvent, AssetModel, association_table
+from airflow.models.dag import DagModel
+from airflow.models.dag_version import DagVersion
+from airflow.models.dagrun import DagRun
+from airflow.serialization.definitions.assets import SerializedAssetUniqueKey
+from airflow.utils.sqlalchemy import with_row_locks
+from airflow.utils.state import DagRunState
+from airflow.utils.types import DagRunTriggeredByType, DagRunType
+from sqlalchemy import Exists, delete, exists, insert, or_, select
+
+from airflow_webhooks.core.compat import AIRFLOW_3_3, batches_events, dag_is_draining
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import inbound_event_queue
+from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
+
+if TYPE_CHECKING:
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+    from airflow.serialization.definitions.dag import SerializedDAG
+    from sqlalchemy import Row
+    from sqlalchemy.orm import Session
+
+    Events = Sequence[Row[Any]]
+
+RUNS_PER_POLL = 20
+
+_queue, _dag = inbound_event_queue.c, DagModel.__table__.c
+BLOCKERS = {
+    "dag_has_import_errors": _dag.has_import_errors,  # Before the next, as these make a Dag stale too.
+    "dag_stale": _dag.is_stale,
+    "dag_paused": _dag.is_paused,
+    "dag_draining": dag_is_draining,
+}
+can_get_runs = ~or_(*BLOCKERS.values())
+
+
+def schedulers_create_runs() -> bool:
+    return conf.getboolean("scheduler", "use_job_schedule", fallback=True)
+
+
+def start_runs(dag_id: str, runner: SchedulerJobRunner, *, session: Session) -> bool:
+    """Give a Dag's queued deliveries their runs, as far as there is room. Return whether to go on at once."""
+    # Airflow takes the same lock to create a Dag's runs, so the count of active ones holds.
+    query = select(_dag.max_active_runs).where(_dag.dag_id == dag_id, can_get_runs)
+    locked = session.execute(with_row_locks(query, session, skip_locked=True)).first()
+    if locked is None:
+        return False
+    room = min(room_for_runs(dag_id, locked.max_active_runs, session=session), RUNS_PER_POLL)
+    version = DagVersion.get_latest_version(dag_id, session=session) if room > 0 else None
+    dag = version and runner.scheduler_dag_bag.get_dag(version.id, session=session)
+    if not dag:
+        return False
+    if batches_events(dag.timetable):
+        events = _queued_events(dag_id, None, session)
+        if events and AIRFLOW_3_3:
+            _start_batch_on_3_3(dag, events, runner, session)
+        elif events:
+            _hand_to_airflow(dag_id, events, session)
+        return False
+    started = 0
+    for _, group in itertools.groupby(_queued_events(dag_id, room, session), lambda e: e.inbound_delivery_id):
+        events = list(group)
+        # If not, the serialized Dag is older than the subscription, and will catch up.
+        if is_due(dag, events, session) and _dequeue(dag_id, events, session):
+            _consume(_create_run(dag, events, runner, session), events, session)
+            started += 1
+    return started == RUNS_PER_POLL
+
+
+def room_for_runs(dag_id: str, max_active_runs: int | None, *, session: Session) -> int:
+    active = DagRun.active_runs_of_dags(dag_ids=[dag_id], exclude_backfill=True, session=session)
+    return (max_active_runs or 0) - active.get(dag_id, 0)
+
+
+def _queued_events(dag_id: str, deliveries: int | None, session: Session) -> Events:
+    """Read the events of the first so many deliveries, and drop those that the Dag has no more use for."""
+    first = (
+        select(_queue.inbound_delivery_id)
+        .where(_queue.dag_id == dag_id)
+        .distinct()
+        .order_by(_queue.inbound_delivery_id)
+        .limit(deliveries)
+        .subquery()
+    )
+    consumed = is_consumed(dag_id, _queue.asset_event_id)
+    events = session.execute(
+        select(
+            inbound_event_queue, AssetEvent.asset_id, AssetEvent.timestamp, AssetModel.name, AssetModel.uri
+        )
+        .add_columns(consumed.label("consumed"))  # With catchup, 3.4 takes events that it was not given.
+        .join(first, first.c.inbound_delivery_id == _queue.inbound_delivery_id)
+        .outerjoin(AssetEvent, AssetEvent.id == _queue.asset_event_id)
+        .outerjoin(AssetModel, AssetModel.id == AssetEvent.asset_id)
+        .where(_queue.dag_id == dag_id)
+        .order_by(_queue.inbound_delivery_id)
+    ).all()
+    subscribed = {
+        asset_id
+        for asset_id in {event.asset_id for event in events} - {None}
+        if any(s.dag_id == dag_id for s in subscribers_of_asset(asset_id, session=session))
+    }
+    if useless := [event for event in events if event.consumed or event.asset_id not in subscribed]:
+        _dequeue(dag_id, useless, session)
+    return [event for event in events if not event.consumed and event.asset_id in subscribed]
+
+
+def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
+    link = association_table.c
+    return exists().where(
+        link.event_id == asset_event_id, link.dag_run_id == DagRun.id, DagRun.dag_id == dag_id
+    )
+
+
+def _dequeue(dag_id: str, events: Events, session: Session) -> bool:
+    """Where Airflow takes no row locks, deleting the rows is what claims them."""
+    rows = delete(inbound_event_queue).where(
+        _queue.dag_id == dag_id,
+        _queue.inbound_delivery_id.in_({event.inbound_delivery_id for event in events}),
+        _queue.asset_event_id.in_([event.asset_event_id for event in events]),
+    )
+    return session.connection().execute(rows).rowcount > 0
+
+
+def is_due(dag: SerializedDAG, assets: Events, session: Session) -> bool:
+    condition = dag.timetable.asset_condition
+    updated = {SerializedAssetUniqueKey(name=asset.name, uri=asset.uri): True for asset in assets}
+    return bool(condition) and AssetEvaluator(session).run(condition, updated)
+
+
+def _create_run(dag: SerializedDAG, events: Events, runner: SchedulerJobRunner, session: Session) -> int:
+    run_after = timezone.coerce_datetime(max(event.timestamp for event in events))
+    run = dag.create_dagrun(
+        run_id=DagRun.generate_run_id(run_type=DagRunType.ASSET_TRIGGERED, run_after=run_after),
+        run_after=run_after,
+        run_type=DagRunType.ASSET_TRIGGERED,
+        triggered_by=DagRunTriggeredByType.ASSET,
+        state=DagRunState.QUEUED,
+        creating_job_id=runner.job.id,
+        session=session,
+    )
+    stats.incr("asset.triggered_dagruns")
+    return run.id
+
+
+def _consume(run_id: int, events: Events, session: Session) -> None:
+    session.execute(
+        insert(association_table), [{"dag_run_id": run_id, "event_id": e.asset_event_id} for e in events]
+    )
+
+
+def _hand_to_airflow(dag_id: str, events: Events, session: Session) -> None:
+    """Where a run is to take several deliveries, the queue of 3.4 does just what is wanted."""
+    if _dequeue(dag_id, events, session):
+        rows = [
+            {"target_dag_id": dag_id, "asset_id": e.asset_id, "asset_event_id": e.asset_event_id}
+            for e in events
+        ]
+        insert_missing(AssetDagRunQueue.__table__, rows, session=session)
+
+
+def _start_batch_on_3_3(
+    dag: SerializedDAG, events: Events, runner: SchedulerJobRunner, session: Session
+) -> None:
+    """Start one run for all queued deliveries and whatever Airflow has queued, once they meet the ``&``."""
+    theirs = session.execute(
+        select(AssetModel.name, AssetModel.uri)
+        .join(AssetDagRunQueue, AssetDagRunQueue.asset_id == AssetModel.id)
+        .where(AssetDagRunQueue.target_dag_id == dag.dag_id)
+    ).all()
+    if not is_due(dag, [*events, *theirs], session) or not _dequeue(dag.dag_id, events, session):
+        return
+    if not theirs:
+        _consume(_create_run(dag, events, runner, session), events, session)
+        return
+    own_runs = select(DagRun.id).where(DagRun.dag_id == dag.dag_id, DagRun.creating_job_id == runner.job.id)
+    newest = own_runs.order_by(DagRun.id.desc()).limit(1)
+    before = session.scalar(newest)
+    runner._create_dag_runs_asset_triggered(
+        dag_models=[session.get_one(DagModel, dag.dag_id)], session=session
+    )
+    run_id = session.scalar(newest)
+    if run_id is None or run_id == before:
+        raise RuntimeError("Airflow created no run. The deliveries stay queued.")
+    _consume(run_id, events, session)

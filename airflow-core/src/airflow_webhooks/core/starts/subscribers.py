@@ -1,0 +1,184 @@
+"""Deciding which Dags a delivery starts: those on its topics, and those on the data assets of its routes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.asset import (
+    AssetActive,
+    AssetModel,
+    DagScheduleAssetNameReference,
+    DagScheduleAssetReference,
+    DagScheduleAssetUriReference,
+)
+from airflow.models.base import ID_LEN
+from airflow.models.dag import DagModel
+from airflow.models.errors import ParseImportError
+from sqlalchemy import CompoundSelect, exists, false, or_, select, union_all
+
+from airflow_webhooks.core.compat import dag_is_draining
+from airflow_webhooks.core.db.statements import is_among
+from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.deliveries.outcomes import Entries
+from airflow_webhooks.core.sources.fields import value_at
+from airflow_webhooks.shared.naming import TOPIC_GROUP
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.delivery import AssetRoute, Delivery
+
+_asset: Any = AssetModel.__table__
+_dag: Any = DagModel.__table__
+_error = ParseImportError.__table__.c
+
+# Airflow calls such a Dag stale, but it will be back. The flag outlives a deleted file; the error does not.
+fails_to_import = _dag.c.has_import_errors & exists().where(
+    _error.bundle_name == _dag.c.bundle_name, _error.filename == _dag.c.relative_fileloc
+)
+
+
+@dataclass(frozen=True)
+class Subscriber:
+    asset_id: int
+    asset_name: str
+    dag_id: str
+    partitioned: bool
+    blocker: str | None
+    """Why the Dag gets no events now: ``dag_has_team`` or ``dag_paused``."""
+
+    @property
+    def blocker_for_topics(self) -> str | None:
+        """A topic's events have no partition key. A partitioned Dag takes an asset route."""
+        return self.blocker or ("partition_key_missing" if self.partitioned else None)
+
+
+@functools.cache
+def _subscribers_by(column: str, dialect: str) -> CompoundSelect[Any]:
+    direct: Any = DagScheduleAssetReference.__table__
+    by_name: Any = DagScheduleAssetNameReference.__table__
+    by_uri: Any = DagScheduleAssetUriReference.__table__
+    active: Any = AssetActive.__table__
+    chosen = is_among(_asset.c[column], "wanted", dialect)
+    asset = select(_asset.c.id, _asset.c.name, _asset.c.uri).where(chosen).cte("chosen")
+    # Asset.ref() means the active asset of that name or URI.
+    active_asset = asset.join(active, (active.c.name == asset.c.name) & (active.c.uri == asset.c.uri))
+    references = (
+        (direct, asset.join(direct, direct.c.asset_id == asset.c.id)),
+        (by_name, active_asset.join(by_name, by_name.c.name == asset.c.name)),
+        (by_uri, active_asset.join(by_uri, by_uri.c.uri == asset.c.uri)),
+    )
+    paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
+    return union_all(
+        *(
+            select(asset.c.id, asset.c.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused)
+            .select_from(joined.join(_dag, _dag.c.dag_id == reference.c.dag_id))
+            .where((_dag.c.is_stale == false()) | fails_to_import)
+            for reference, joined in references
+        )
+    )
+
+
+def subscribers_of_topics(topics: Collection[str], *, session: Session) -> list[Subscriber]:
+    return _read("name", topics, session)
+
+
+def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]:
+    return _read("id", [asset_id], session)
+
+
+def _read(column: str, wanted: Collection[object], session: Session) -> list[Subscriber]:
+    connection = session.connection()
+    query = _subscribers_by(column, connection.dialect.name)
+    rows: list[Any] = sorted(set(connection.execute(query, {"wanted": list(wanted)})))
+    of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
+    return [
+        Subscriber(
+            asset_id,
+            name,
+            dag_id,
+            bool(partitioned),
+            "dag_has_team" if dag_id in of_teams else "dag_paused" if paused else None,
+        )
+        for asset_id, name, dag_id, partitioned, paused in rows
+    ]
+
+
+def plan_topics(delivery: Delivery, session: Session) -> tuple[Entries, Entries]:
+    events: dict[int, dict[str, Any]] = {}
+    skipped = []
+    for subscriber in subscribers_of_topics(delivery.topics, session=session):
+        topic, asset_id = subscriber.asset_name, subscriber.asset_id
+        if reason := subscriber.blocker_for_topics:
+            skipped.append({"topic": topic, "dag_id": subscriber.dag_id, "reason": reason})
+        else:
+            event = events.setdefault(asset_id, {"topic": topic, "asset_id": asset_id, "dag_ids": []})
+            event["dag_ids"].append(subscriber.dag_id)
+    return list(events.values()), skipped
+
+
+class _SkippedError(Exception):
+    """A route does nothing, for the reason given."""
+
+
+def plan_routes(delivery: Delivery, *, session: Session) -> tuple[Entries, Entries]:
+    """Return the routes that record an event, and those that do nothing with the reason for each."""
+    taken: dict[tuple[int, str | None], dict[str, Any]] = {}
+    skipped = []
+    for route in delivery.asset_routes:
+        if route.topic not in delivery.topics:
+            continue
+        entry: dict[str, Any] = {"topic": route.topic, "asset": route.asset}
+        try:
+            asset_id = _data_asset_id(route, delivery, session)
+            key = _partition_key(route, delivery.payload)
+            dag_ids = _dags_to_start(asset_id, key, session)
+        except _SkippedError as reason:
+            skipped.append(entry | {"reason": str(reason)})
+        else:
+            # Two routes to one place record one event.
+            entry |= {"asset_id": asset_id, "partition_key": key, "dag_ids": dag_ids}
+            taken.setdefault((asset_id, key), entry)
+    return list(taken.values()), skipped
+
+
+def _data_asset_id(route: AssetRoute, delivery: Delivery, session: Session) -> int:
+    asset = session.execute(
+        select(AssetModel.id, AssetModel.name, AssetModel.group)
+        .join(AssetModel.active)
+        .where(or_(AssetModel.uri == route.asset, AssetModel.name == route.asset))
+        .order_by((AssetModel.uri == route.asset).desc())
+    ).first()
+    if asset is None:
+        raise _SkippedError("asset_not_active")
+    if asset.group == TOPIC_GROUP or asset.name in delivery.topics:
+        raise _SkippedError("asset_is_topic")
+    return asset.id
+
+
+def _partition_key(route: AssetRoute, payload: Any) -> str | None:
+    if route.partition_key_field is None:
+        return None
+    value = value_at(payload, route.partition_key_field)
+    if value is None:
+        raise _SkippedError("partition_key_missing")
+    key = str(value)
+    # On MySQL the column holds three-byte characters only, and a key must mean the same everywhere.
+    if type(value) not in (str, int) or not key.strip() or len(key) > ID_LEN or max(key) > "\uffff":
+        raise _SkippedError("partition_key_invalid")
+    return key
+
+
+def _dags_to_start(asset_id: int, partition_key: str | None, session: Session) -> list[str]:
+    everyone = subscribers_of_asset(asset_id, session=session)
+    # Airflow gives events with a partition key to partitioned Dags, and those without one to the others.
+    suited = [subscriber for subscriber in everyone if subscriber.partitioned == (partition_key is not None)]
+    if not suited:
+        raise _SkippedError("partition_key_missing" if everyone and not partition_key else "no_subscribers")
+    blockers = {subscriber.blocker for subscriber in suited}
+    if None not in blockers:
+        raise _SkippedError("dag_paused" if "dag_paused" in blockers else "dag_has_team")
+    return [subscriber.dag_id for subscriber in suited if not subscriber.blocker]

@@ -1,0 +1,76 @@
+"""Metrics and audit entries. Tags hold only names that the configuration lists, never a sender's text."""
+
+from __future__ import annotations
+
+import json
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow._shared.observability.metrics import stats
+from airflow._shared.timezones import timezone
+from airflow.models.dagrun import DagRun
+from airflow.models.log import Log
+from sqlalchemy import Table, insert
+
+if TYPE_CHECKING:
+    from airflow.models.taskinstance import TaskInstance
+    from sqlalchemy.orm import Session
+
+_log: Any = Log.__table__
+_INSERT = insert(_log)
+
+
+def count_delivery(webhook: str, outcome: str) -> None:
+    stats.incr("webhooks.deliveries", tags={"webhook": webhook, "outcome": outcome})
+
+
+def count_rejection(webhook: str, status: int) -> None:
+    stats.incr("webhooks.rejections", tags={"webhook": webhook, "status": str(status)})
+
+
+def time_delivery(webhook: str, duration: timedelta) -> None:
+    stats.timing("webhooks.delivery_duration", duration, tags={"webhook": webhook})
+
+
+def count_cancel(webhook: str, scope: str) -> None:
+    stats.incr("webhooks.cancels", tags={"webhook": webhook, "scope": scope})
+
+
+def time_cancel_lag(webhook: str, lag: timedelta) -> None:
+    stats.timing("webhooks.cancel_lag", lag, tags={"webhook": webhook})
+
+
+def gauge_pending_cancels(count: int) -> None:
+    stats.gauge("webhooks.pending_cancels", count)
+
+
+def gauge_open_waits(count: int) -> None:
+    stats.gauge("webhooks.open_waits", count)
+
+
+def audit(
+    event: str,
+    webhook: str,
+    details: dict[str, Any],
+    *,
+    run: DagRun | None = None,
+    ti: TaskInstance | None = None,
+    session: Session,
+) -> None:
+    if ti:
+        session.add(Log(task_instance=ti, **_entry(event, webhook, details)))
+    else:
+        # These come in bursts, and the ORM would cost more than the insert does.
+        _, row = audit_row(event, webhook, details)
+        session.connection().execute(
+            _INSERT, row | {"dag_id": run.dag_id, "run_id": run.run_id} if run else row
+        )
+
+
+def audit_row(event: str, webhook: str, details: dict[str, Any]) -> tuple[Table, dict[str, Any]]:
+    """For a caller that has other rows to insert."""
+    return _log, _entry(event, webhook, details) | {"dttm": timezone.utcnow()}
+
+
+def _entry(event: str, webhook: str, details: dict[str, Any]) -> dict[str, Any]:
+    return {"event": event, "owner": f"webhook:{webhook}", "extra": json.dumps(details)}

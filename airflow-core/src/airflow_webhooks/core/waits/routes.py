@@ -1,0 +1,55 @@
+"""The Execution API's routes for a wait and its event. A task's token reaches only its own."""
+
+from http import HTTPStatus
+from typing import Annotated, Any
+from uuid import UUID
+
+from airflow.api_fastapi.execution_api.security import ExecutionAPIRoute, require_auth
+from cadwyn import VersionedAPIRouter
+from fastapi import Body, HTTPException, Security
+from fastapi.responses import StreamingResponse
+
+from airflow_webhooks.core.connections.loading import BackendError
+from airflow_webhooks.core.db.manager import NOT_MIGRATED
+from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
+from airflow_webhooks.core.waits.events import read_event
+from airflow_webhooks.core.waits.registering import WaitRefusedError, WaitRequest, register_wait
+from airflow_webhooks.shared.waits import EVENT_ROUTE, REFUSED, ROUTE
+
+router = VersionedAPIRouter(
+    route_class=ExecutionAPIRoute,
+    dependencies=[Security(require_auth, scopes=["ti:self"])],
+    include_in_schema=False,
+)
+
+
+@router.post(f"/{ROUTE}", response_model=None)
+def create_wait(
+    task_instance_id: UUID,
+    token: Annotated[UUID, Body()],
+    webhook: Annotated[str, Body()],
+    takes_early: Annotated[bool, Body()],
+    events: Annotated[Any, Body()] = None,
+    match: Annotated[Any, Body()] = None,
+    timeout: Annotated[float | None, Body()] = None,
+) -> dict[str, Any]:
+    try:
+        wait = register_wait(
+            task_instance_id, WaitRequest(token, webhook, events, match, timeout, takes_early)
+        )
+    except (WaitRefusedError, BackendError, NotRecordedError) as error:
+        is_final = isinstance(error, WaitRefusedError) or str(error) == NOT_MIGRATED
+        # The worker's client sends the request again after a 5xx.
+        status = HTTPStatus.CONFLICT if is_final else HTTPStatus.SERVICE_UNAVAILABLE
+        raise HTTPException(status, {"reason": REFUSED, "message": str(error)}) from None
+    return {"id": wait.id, "deadline": wait.deadline.isoformat()}
+
+
+@router.get(f"/{EVENT_ROUTE}", response_model=None)
+def get_event(task_instance_id: UUID, wait_id: int) -> StreamingResponse:
+    try:
+        event = in_transaction(lambda s: read_event(task_instance_id, wait_id, session=s), takes_locks=False)
+    except NotRecordedError as error:
+        raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
+    # Cadwyn would encode any other response's body again.
+    return StreamingResponse([event], media_type="application/json")

@@ -1,1 +1,0 @@
-"""A served webhook: its connection and options, and reading its requests."""

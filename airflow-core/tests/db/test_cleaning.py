@@ -1,0 +1,230 @@
+"""``db clean``, ``db reset`` and ``dags delete``: nothing stays for ever, and nothing goes that is needed."""
+
+from datetime import timedelta
+
+import pytest
+from airflow._shared.timezones import timezone
+from airflow.models import DagModel, DagRun
+from airflow.models.asset import AssetEvent
+from sqlalchemy import delete, func, inspect, select, update
+from sqlalchemy.orm import close_all_sessions
+
+from airflow_webhooks.core.db import manager
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_wait, metadata, webhook_cancel_request
+from webhooks_devel.commands import airflow
+from webhooks_devel.components import beside
+from webhooks_devel.dags import LABELED, SYNCHRONIZED, preview
+from webhooks_devel.github import pull_request
+
+OURS = "inbound_delivery,webhook_cancel_request,inbound_wait,asset_event"
+
+
+@pytest.fixture
+def run(session):
+    def run(*arguments):
+        with beside(session):
+            result = airflow(*arguments)
+        assert result.failure == ""
+        return result.out
+
+    return run
+
+
+@pytest.fixture
+def clean(run):
+    def clean(*arguments, days=8, tables=OURS, archive=False):
+        before = timezone.utcnow() + timedelta(days=days)
+        options = [*(["--tables", tables] if tables else []), *([] if archive else ["--skip-archive"])]
+        run(
+            "db",
+            "clean",
+            "-y",
+            "--error-on-cleanup-failure",
+            "--clean-before-timestamp",
+            before,
+            *options,
+            *arguments,
+        )
+
+    return clean
+
+
+@pytest.fixture
+def filled(session):
+    """Names our tables that hold rows, but for the shapes, which are few."""
+
+    def filled():
+        tables = (table for name, table in metadata.tables.items() if name != "inbound_match_shape")
+        return {table.name for table in tables if session.scalar(select(func.count()).select_from(table))}
+
+    return filled
+
+
+@pytest.fixture
+def send(stage, scheduler):
+    def send(action, number=7):
+        stage.send(pull_request(action, number, label="preview"))
+        scheduler.step()
+
+    return send
+
+
+def test_records_go_after_their_retention_and_in_the_end_nothing_is_left(
+    sync_dags, send, clean, filled, session
+):
+    sync_dags(preview())
+    send("labeled")
+    send("closed")
+    before = filled()
+    clean(days=6, tables="inbound_delivery,webhook_cancel_request")
+    clean("--dry-run")
+    assert filled() == before
+    clean()
+    # The run is still there, and clears and max_consecutive_failed_dag_runs must know what was cancelled.
+    assert filled() == {
+        "dag_cancel_condition",
+        "dag_cancel_condition_key",
+        "webhook_cancelled_run",
+        "webhook_cancelled_task",
+    }
+    session.execute(delete(DagRun))
+    clean(tables="dag")
+    assert filled() == set()
+
+
+def test_an_active_run_can_still_be_cancelled(sync_dags, send, clean, stage):
+    sync_dags(preview())
+    send("labeled")
+    clean()
+    assert stage.rows(inbound_delivery) == []
+    send("closed")
+    assert stage.run_states() == ["failed"]
+
+
+def test_a_pending_request_stays(sync_dags, send, clean, stage, scheduler):
+    sync_dags(preview())
+    send("labeled")
+    stage.send(pull_request("closed", 7))
+    clean()
+    scheduler.step()
+    assert stage.run_states() == ["failed"]
+
+
+def test_a_backlog_keeps_its_deliveries_and_their_cancels(sync_dags, send, clean, stage, scheduler):
+    sync_dags(preview(max_active_runs=1))
+    for number in (1, 2, 3):
+        send("labeled", number)
+    send("closed", 2)
+    clean()
+    stage.put(stage.runs()[0], {"deploy": "success", "e2e": "success"})
+    scheduler.step(4)
+    assert stage.run_states() == ["success", "failed", "running"]
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_an_event_that_no_run_comes_for_lasts_as_long_as_its_record(
+    paused, sync_dags, stage, scheduler, clean, filled, session
+):
+    sync_dags(preview(schedule=LABELED & SYNCHRONIZED, cancel_on=None))
+    stage.send(pull_request("labeled", 7, label="preview"))
+    session.execute(update(DagModel).values(is_paused=paused))
+    clean(days=1)
+    assert filled() == {"inbound_delivery", "inbound_event", "inbound_event_queue"}
+    clean()
+    assert (filled(), session.scalars(select(AssetEvent)).all()) == (set(), [])
+
+
+def test_waits_and_the_delivery_that_one_holds_stay_until_their_run_ends(
+    make_wait, send, clean, stage, scheduler, filled
+):
+    runs = make_wait(match={"number": 8}), make_wait(parked=False)
+    send("closed")
+    clean()
+    assert [wait.state for wait in stage.rows(inbound_wait)] == ["registered", "received"]
+    assert filled() == {"inbound_wait", "inbound_wait_key", "inbound_delivery"}
+    for run in runs:
+        stage.put(run, {"deploy": "failed", "e2e": "failed"})
+    scheduler.step(timers=True)
+    clean()
+    assert filled() == set()
+
+
+def test_a_delivery_stays_for_a_resumed_task_to_fetch(make_wait, send, clean, stage, filled):
+    run = make_wait()
+    send("closed")
+    clean()
+    assert stage.task_states(run)["deploy"] == "queued"
+    assert filled() == {"inbound_wait", "inbound_delivery"}
+
+
+def test_dag_ids_choose_requests_and_leave_deliveries(sync_dags, send, clean, stage):
+    sync_dags(preview("a"), preview("b"), preview("c"))
+    send("closed")
+    tables = (
+        "inbound_delivery,webhook_cancel_request"  # Airflow 3.3 itself fails on asset_event with Dag ids.
+    )
+    clean("--dag-ids", "a", tables=tables)
+    assert ([r.dag_id for r in stage.rows(webhook_cancel_request)], len(stage.rows(inbound_delivery))) == (
+        ["b", "c"],
+        1,
+    )
+    clean("--exclude-dag-ids", "b", tables=tables)
+    assert ([r.dag_id for r in stage.rows(webhook_cancel_request)], stage.rows(inbound_delivery)) == (
+        ["b"],
+        [],
+    )
+
+
+def test_archives_are_exported_and_dropped(sync_dags, send, clean, run, session, tmp_path):
+    def archives():
+        session.commit()
+        names = inspect(session.get_bind()).get_table_names()
+        return {name.split("__")[1] for name in names if name.startswith("_airflow_deleted__")}
+
+    sync_dags(preview())
+    send("closed")
+    clean("--batch-size", 1, archive=True)
+    try:
+        assert archives() == {"inbound_delivery", "webhook_cancel_request"}
+        run("db", "export-archived", "--output-path", tmp_path)
+        assert "Add a search box" in next(tmp_path.glob("*inbound_delivery*")).read_text()
+    finally:
+        run("db", "drop-archived", "-y")
+    assert archives() == set()
+
+
+def test_deleting_a_dag_removes_its_rows_alone(sync_dags, send, stage, run, make_wait):
+    sync_dags(preview("gone", max_active_runs=1), preview("kept", max_active_runs=1))
+    send("labeled")
+    send("closed")
+    send("labeled", 8)
+    send("labeled", 9)
+    for dag_id in ("gone", "kept"):
+        make_wait(stage.runs(dag_id)[-1], match={"number": 1})
+    of_dags = [table for table in metadata.tables.values() if "dag_id" in table.c and stage.rows(table)]
+    run("dags", "delete", "-y", "gone")
+    assert [{row.dag_id for row in stage.rows(table)} for table in of_dags] == [{"kept"}] * 8
+
+
+def test_the_commands_work_before_the_migration(sync_dags, session, clean, run, monkeypatch):
+    sync_dags(preview(cancel_on=None))
+    manager.WebhooksDBManager(session).drop_tables(session.connection())
+    monkeypatch.setattr(manager, "_migrated", False)
+    try:
+        clean(days=-1, tables=None)
+        run("dags", "delete", "-y", "preview")
+        with pytest.raises(TimeoutError, match="unapplied migrations"):
+            run("db", "check-migrations", "-t", 1)
+    finally:
+        close_all_sessions()
+        run("db", "migrate")
+    run("db", "check-migrations", "-t", 1)
+
+
+def test_a_reset_empties_our_tables(sync_dags, send, filled, run):
+    sync_dags(preview())
+    send("labeled")
+    send("closed")
+    run("db", "reset", "-y")
+    assert filled() == set()
+    run("db", "check-migrations", "-t", 1)
