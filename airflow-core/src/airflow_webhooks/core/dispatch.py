@@ -113,9 +113,9 @@ def _process(
         delivery, earlier.actions if earlier else Actions(), lookup, claims, session=session
     )
     if earlier:
-        record = update_record(earlier, delivery, plan, session=session)
+        record = update_record(earlier, delivery, plan.actions, session=session)
     else:
-        record = insert_record(delivery, plan, session=session)
+        record = insert_record(delivery, plan.actions, session=session)
     rows = record_events(delivery, record, after_commit, session=session)
     insert_together(rows + _audit_rows(delivery, record, plan), session=session)
     settle_claims(plan.claims, record.id, session=session)
@@ -164,7 +164,7 @@ def plan_with_claims(
 ) -> Plan:
     """The same, for a caller that has locked the waits in between."""
     about = delivery.description
-    asset_events, skipped_subscribers = plan_topics(delivery, session)
+    asset_events, skipped_subscribers = plan_topics(delivery, session=session)
     asset_routes, skipped_routes = plan_routes(delivery, session=session)
     cancels = find_targets(about, lookup.condition_keys, session=session) if about.correlation_key else {}
     for request in earlier.cancel_requests:

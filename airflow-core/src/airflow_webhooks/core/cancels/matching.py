@@ -47,11 +47,12 @@ _RUNS_OF_KEY = (
     .where(_of_key)
     .limit(_FEW_RUNS + 1)
 )
-_ACTIVE_RUNS_OF_KEY = (
+_EVERY_RUN_OF_KEY = (
     select(DagRun.id)
     .select_from(_consumed_events.join(DagRun, DagRun.id == _consumed.dag_run_id))
-    .where(_of_key, _is_candidate)
+    .where(_of_key, DagRun.dag_id == bindparam("dag_id"))
 )
+_ACTIVE_RUNS_OF_KEY = _EVERY_RUN_OF_KEY.where(_is_active)
 _dealt_with = exists().where(_effect.request_id == bindparam("request_id"), _effect.run_id == DagRun.run_id)
 _STILL_TO_REACH = (
     select(DagRun)
@@ -175,8 +176,17 @@ def lock_reached_runs(
     return [(run, targets) for run, targets in reached if targets]
 
 
+def runs_started_for(request: Request, *, session: Session) -> list[int]:
+    """Return the Dag's runs, in any state, that deliveries about the request's key started."""
+    return list(session.connection().scalars(_EVERY_RUN_OF_KEY, _parameters(request)))
+
+
+def _parameters(request: Request) -> dict[str, str]:
+    return {"key_digest": request.key.digest, "dag_id": request.dag_id}
+
+
 def _started_for_key(request: Request, session: Session) -> set[int]:
-    about = {"key_digest": request.key.digest, "dag_id": request.dag_id}
+    about = _parameters(request)
     runs = session.connection().execute(_RUNS_OF_KEY, about).all()
     if len(runs) > _FEW_RUNS:
         return set(session.connection().scalars(_ACTIVE_RUNS_OF_KEY, about))

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
-    from airflow_webhooks.core.dispatch import Plan
 
 _INSERT = insert(inbound_delivery).values(
     {name: payload_parameter(name) for name in ("payload", "description", "actions")}
@@ -72,13 +71,14 @@ def lock_key(key: CorrelationKey, *, session: Session) -> None:
     insert_or_lock(inbound_key_lock, {"stripe": int(key.digest[:4], 16)}, session=session)
 
 
-def insert_record(delivery: Delivery, plan: Plan, *, session: Session) -> Record:
+def insert_record(delivery: Delivery, actions: Actions, *, session: Session) -> Record:
     """Raises ``IntegrityError`` if a copy of the delivery has a record."""
     about, key = delivery.description, delivery.description.correlation_key
     if key and about.revisions:
         lock_key(key, session=session)
     record = new_record(delivery, 0, session=session)
     before, after = revision_digests(about)
+    done = _what_it_did(delivery, actions)
     values = {
         "webhook": delivery.webhook,
         "source_type": delivery.source_type,
@@ -97,17 +97,16 @@ def insert_record(delivery: Delivery, plan: Plan, *, session: Session) -> Record
         "before_digest": before,
         "after_digest": after,
         "subject_digest": _subject_digest(delivery),
-        **_planned_values(delivery, plan),
+        **done,
     }
     (record_id,) = session.connection().execute(_INSERT, values).inserted_primary_key  # type: ignore[misc]
-    return replace(record, id=record_id, outcome=plan.outcome, actions=plan.actions)
+    return replace(record, id=record_id, outcome=done["outcome"], actions=actions)
 
 
-def update_record(record: Record, delivery: Delivery, plan: Plan, *, session: Session) -> Record:
-    session.execute(
-        update(inbound_delivery).where(_row.id == record.id).values(_planned_values(delivery, plan))
-    )
-    return replace(record, outcome=plan.outcome, actions=plan.actions)
+def update_record(record: Record, delivery: Delivery, actions: Actions, *, session: Session) -> Record:
+    done = _what_it_did(delivery, actions)
+    session.execute(update(inbound_delivery).where(_row.id == record.id).values(done))
+    return replace(record, outcome=done["outcome"], actions=actions)
 
 
 def update_actions(record: Record, actions: Actions, *, has_key: bool, session: Session) -> None:
@@ -115,9 +114,10 @@ def update_actions(record: Record, actions: Actions, *, has_key: bool, session: 
     session.execute(update(inbound_delivery).where(_row.id == record.id).values(values))
 
 
-def _planned_values(delivery: Delivery, plan: Plan) -> dict[str, Any]:
-    values: dict[str, Any] = {"outcome": plan.outcome, "actions": plan.actions.to_json()}
-    if plan.outcome.stores_payload and delivery.store_payload != "none":
+def _what_it_did(delivery: Delivery, actions: Actions) -> dict[str, Any]:
+    outcome = actions.outcome(has_key=delivery.description.correlation_key is not None)
+    values: dict[str, Any] = {"outcome": outcome, "actions": actions.to_json()}
+    if outcome.stores_payload and delivery.store_payload != "none":
         values |= {"payload": delivery.stored_payload, "payload_form": delivery.store_payload}
     return values
 

@@ -22,6 +22,7 @@ from airflow_webhooks.core.cancels.matching import (
     origins_of,
     reach,
     reached_targets,
+    runs_started_for,
 )
 from airflow_webhooks.core.cancels.runs import judge_run
 from airflow_webhooks.core.compat import public_map_index
@@ -120,18 +121,14 @@ def _runs_around(context: ExplainContext, request: Request, finished_at: datetim
     """Read the runs that are about the key, and the others that were active when the request was applied."""
     session, received_at = context.session, request.position.received_at
     of_dag = select(DagRun.id).where(DagRun.dag_id == request.dag_id)
-    for_key = (
-        of_dag.join(association_table, _consumed.dag_run_id == DagRun.id)
-        .join(inbound_event, _event.asset_event_id == _consumed.event_id)
-        .where(_event.key_digest == request.key.digest)
-    )
+    for_key = runs_started_for(request, session=session)
     # No index finds a finished run by its conf, so look among the last few.
     lately = of_dag.where(DagRun.created_at < received_at).order_by(DagRun.id.desc()).limit(MANY)
     then_active = (DagRun.end_date >= received_at) & (DagRun.created_at <= (finished_at or received_at))
     chosen = of_dag.where(
         DagRun.state.in_(State.unfinished_dr_states)
         | then_active
-        | DagRun.id.in_([*session.scalars(for_key), *session.scalars(lately)])
+        | DagRun.id.in_([*for_key, *session.scalars(lately)])
     )
     origins = origins_of(session.scalars(chosen).all(), session=session)
     times = (DagRun.queued_at, DagRun.created_at, DagRun.end_date)

@@ -25,10 +25,9 @@ from airflow_webhooks.core.diagnostics.blockers import (
 )
 from airflow_webhooks.core.diagnostics.conditions import Use, conditions_in_use
 from airflow_webhooks.core.diagnostics.findings import MANY, listed
-from airflow_webhooks.core.diagnostics.topics import subscriptions
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import schedulers_create_runs
-from airflow_webhooks.core.starts.subscribers import subscribers_of_topics
+from airflow_webhooks.core.starts.subscribers import subscribers_of_topics, subscriptions
 from airflow_webhooks.shared import seams
 from airflow_webhooks.shared.naming import connection_id
 

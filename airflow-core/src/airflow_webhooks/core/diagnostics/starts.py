@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from airflow.models.asset import (
@@ -14,14 +14,12 @@ from airflow.models.asset import (
     AssetPartitionDagRun,
     association_table,
 )
-from airflow.models.dag import DagModel
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import DagRunState
 from sqlalchemy import distinct, exists, func, select
 
 from airflow_webhooks.core.cancels.queued_runs import held_runs
-from airflow_webhooks.core.compat import batches_events
 from airflow_webhooks.core.db.tables import inbound_event, inbound_event_queue
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.core.diagnostics.blockers import (
@@ -34,10 +32,10 @@ from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Fin
 from airflow_webhooks.core.diagnostics.topics import (
     TopicDistance,
     describe_distance,
-    subscriptions,
     topic_distance,
 )
-from airflow_webhooks.core.starts.runs import is_due, room_for_runs, schedulers_create_runs
+from airflow_webhooks.core.starts.runs import assets_in_airflows_queue, open_queue, schedulers_create_runs
+from airflow_webhooks.core.starts.subscribers import subscriptions
 
 _event, _queue, _consumed = inbound_event.c, inbound_event_queue.c, association_table.c
 
@@ -55,6 +53,18 @@ _IDLE_ROUTES = {
     ),
     "dag_paused": "the Dags that schedule on it are paused or draining. Unpause one",
     "no_subscribers": "no Dag schedules on it, or the route gives a key and no Dag is partitioned",
+}
+_WAITING = {
+    "awaiting_partition": "The Dag is partitioned, and starts when that partition is complete.",
+    "dag_not_found": "The Dag has no serialized version. See the Dag processor's log.",
+    "awaiting_schedule": "The Dag takes its events at the next time that its schedule gives.",
+    "awaiting_other_assets": (
+        "The Dag's schedule also needs other assets, as & or a list asks for all of them. To start on any "
+        "one, join them with |."
+    ),
+    "max_active_runs": (
+        "The Dag is at its max_active_runs of {limit}{behind}. Let a run end, or raise the limit."
+    ),
 }
 
 
@@ -112,7 +122,7 @@ def _given_events(context: ExplainContext, dag_id: str, entries: Entries, freed:
             "the Dag dropped the topic before its run was due."
         )
         return [Finding("start", False, "run_gone", message, dag_id)]
-    if hold := _hold(context, dag_id, entries, freed):
+    if hold := _why_waiting(context, dag_id, entries, freed):
         waits = context.tense("Its event would wait for a run.", "Its event is waiting for a run.")
         return [Finding("start", False, hold[0], f"{waits} {hold[1]}", dag_id)]
     if context.dry:
@@ -166,50 +176,37 @@ def _is_partitioned(entries: Entries) -> bool:
     return any(entry.get("partition_key") for entry in entries)
 
 
-def _hold(context: ExplainContext, dag_id: str, entries: Entries, freed: int) -> tuple[str, str] | None:
-    """Ask what the scheduler asks before it gives queued events a run."""
+def _why_waiting(
+    context: ExplainContext, dag_id: str, entries: Entries, freed: int
+) -> tuple[str, str] | None:
     session = context.session
-    if reason := blockers([dag_id], session=session).get(dag_id):
+    if not (queue := open_queue(dag_id, DBDagBag(), lock=False, session=session)):
+        reason = blockers([dag_id], session=session).get(dag_id, "dag_stale")
         return reason, describe_blocker(reason, dag_id)
     if not context.scheduler_is_alive:
         return "no_scheduler", NO_SCHEDULER
     if not schedulers_create_runs():
         return "job_schedule_off", NO_JOB_SCHEDULE
     if _is_partitioned(entries):
-        return "awaiting_partition", "The Dag is partitioned, and starts when that partition is complete."
-    dag = DBDagBag().get_latest_version_of_dag(dag_id, session=session)
-    if dag is None:
-        return "dag_not_found", "The Dag has no serialized version. See the Dag processor's log."
-    earlier = (_queue.dag_id == dag_id) & (_queue.inbound_delivery_id < context.position.inbound_delivery_id)
-    if not batches_events(dag.timetable):
-        ahead = session.scalar(select(func.count(distinct(_queue.inbound_delivery_id))).where(earlier)) or 0
-    elif is_due(dag, _updated_assets(context, dag_id, entries), session):
-        ahead = 0
-        if getattr(dag.timetable, "asset_gated", False):
-            return "awaiting_schedule", "The Dag takes its events at the next time that its schedule gives."
+        return "awaiting_partition", _WAITING["awaiting_partition"]
+    of_dag, ahead = _queue.dag_id == dag_id, 0
+    assets: Any = AssetModel.id.in_([entry["asset_id"] for entry in entries])
+    others: Sequence[Any] = ()
+    if queue.dag and queue.shares_runs:
+        queued = select(AssetEvent.asset_id).join(inbound_event_queue, _queue.asset_event_id == AssetEvent.id)
+        assets |= AssetModel.id.in_(queued.where(of_dag))
+        others = assets_in_airflows_queue(dag_id, session=session)
     else:
-        return "awaiting_other_assets", (
-            "The Dag's schedule also needs other assets, as & or a list asks for all of them. To start on "
-            "any one, join them with |."
+        earlier = _queue.inbound_delivery_id < context.position.inbound_delivery_id
+        ahead = (
+            session.scalar(select(func.count(distinct(_queue.inbound_delivery_id))).where(of_dag, earlier))
+            or 0
         )
-    limit = session.scalar(select(DagModel.max_active_runs).where(DagModel.dag_id == dag_id))
-    if room_for_runs(dag_id, limit, session=session) + freed <= ahead:
-        queue = f", and earlier deliveries wait too ({ahead:,})" if ahead else ""
-        return "max_active_runs", (
-            f"The Dag is at its max_active_runs of {limit}{queue}. Let a run end, or raise the limit."
-        )
-    return None
-
-
-def _updated_assets(context: ExplainContext, dag_id: str, entries: Entries) -> list[Any]:
-    ours = select(AssetEvent.asset_id).join(inbound_event_queue, _queue.asset_event_id == AssetEvent.id)
-    airflows = select(AssetDagRunQueue.asset_id).where(AssetDagRunQueue.target_dag_id == dag_id)
-    query = select(AssetModel.name, AssetModel.uri).where(
-        AssetModel.id.in_([entry["asset_id"] for entry in entries])
-        | AssetModel.id.in_(ours.where(_queue.dag_id == dag_id))
-        | AssetModel.id.in_(airflows)
-    )
-    return list(context.session.execute(query))
+    own = session.execute(select(AssetModel.name, AssetModel.uri).where(assets))
+    if not (why := queue.why_waiting([*own, *others], ahead=ahead - freed)):
+        return None
+    behind = f", and earlier deliveries wait too ({ahead:,})" if ahead else ""
+    return why, _WAITING[why].format(limit=queue.max_active_runs, behind=behind)
 
 
 def _passed_over(context: ExplainContext, dag_id: str, reason: str) -> Finding:

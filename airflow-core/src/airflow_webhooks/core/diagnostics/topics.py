@@ -1,51 +1,15 @@
-"""The topics that Dags schedule on, and how near each comes to one that a delivery offers."""
+"""How near a Dag's topic comes to one that a delivery offers."""
 
 from __future__ import annotations
 
 import itertools
 import unicodedata
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 from urllib.parse import unquote
 
-from airflow.models.asset import (
-    AssetModel,
-    DagScheduleAssetNameReference,
-    DagScheduleAssetReference,
-    DagScheduleAssetUriReference,
-)
-from sqlalchemy import false, func, or_, select
-
 from airflow_webhooks.core.diagnostics.findings import listed
-from airflow_webhooks.shared.naming import TOPIC_GROUP, readable
-
-if TYPE_CHECKING:
-    from sqlalchemy.orm import Session
-
-
-def subscriptions(webhooks: Collection[str], *, session: Session) -> dict[str, list[str]]:
-    """Return the Dags, live or not, of every ``WebhookTopic`` and of plain assets under these webhooks."""
-
-    def under_webhooks(name: Any) -> Any:
-        return or_(false(), *(func.lower(name).startswith(f"{w}/", autoescape=True) for w in webhooks))
-
-    direct, by_name, by_uri = (
-        DagScheduleAssetReference,
-        DagScheduleAssetNameReference,
-        DagScheduleAssetUriReference,
-    )
-    queries = (
-        select(AssetModel.name, direct.dag_id)
-        .join(direct, direct.asset_id == AssetModel.id)
-        .where((AssetModel.group == TOPIC_GROUP) | under_webhooks(AssetModel.name)),
-        select(by_name.name, by_name.dag_id).where(under_webhooks(by_name.name)),
-        select(by_uri.uri, by_uri.dag_id).where(under_webhooks(by_uri.uri)),
-    )
-    found = defaultdict(list)
-    for topic, dag_id in sorted({tuple(row) for query in queries for row in session.execute(query)}):
-        found[topic].append(dag_id)
-    return found
+from airflow_webhooks.shared.naming import readable
 
 
 class TopicDistance(NamedTuple):

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.observability.metrics import stats
@@ -32,11 +34,11 @@ from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 
 if TYPE_CHECKING:
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+    from airflow.models.dagbag import DBDagBag
     from airflow.serialization.definitions.dag import SerializedDAG
-    from sqlalchemy import Row
     from sqlalchemy.orm import Session
 
-    Events = Sequence[Row[Any]]
+    Events = Sequence[Any]
 
 RUNS_PER_POLL = 20
 
@@ -54,38 +56,79 @@ def schedulers_create_runs() -> bool:
     return conf.getboolean("scheduler", "use_job_schedule", fallback=True)
 
 
+@dataclass
+class RunQueue:
+    """What decides whether a Dag's queued deliveries get runs now. ``explain`` asks it too."""
+
+    dag_id: str
+    max_active_runs: int | None
+    dag_bag: DBDagBag
+    session: Session
+
+    @cached_property
+    def free_slots(self) -> int:
+        active = DagRun.active_runs_of_dags(
+            dag_ids=[self.dag_id], exclude_backfill=True, session=self.session
+        )
+        return (self.max_active_runs or 0) - active.get(self.dag_id, 0)
+
+    @cached_property
+    def dag(self) -> Any:
+        version = DagVersion.get_latest_version(self.dag_id, session=self.session)
+        return version and self.dag_bag.get_dag(version.id, session=self.session)
+
+    @property
+    def shares_runs(self) -> bool:
+        return batches_events(self.dag.timetable)
+
+    def why_waiting(self, assets: Events, *, ahead: int = 0) -> str | None:
+        """Return why events of these assets get no run now, when so many runs are to come before theirs."""
+        if not self.dag:
+            return "dag_not_found"
+        condition = self.dag.timetable.asset_condition
+        updated = {SerializedAssetUniqueKey(name=asset.name, uri=asset.uri): True for asset in assets}
+        if not condition or not AssetEvaluator(self.session).run(condition, updated):
+            return "awaiting_other_assets"
+        if getattr(self.dag.timetable, "asset_gated", False):
+            return "awaiting_schedule"
+        return "max_active_runs" if self.free_slots <= ahead else None
+
+
+def open_queue(dag_id: str, dag_bag: DBDagBag, *, lock: bool, session: Session) -> RunQueue | None:
+    """Return None for a Dag with one of the ``BLOCKERS``, or that another scheduler has locked."""
+    query = select(_dag.max_active_runs).where(_dag.dag_id == dag_id, can_get_runs)
+    # Airflow takes the same lock to create a Dag's runs, so the count of active ones holds.
+    found = session.execute(with_row_locks(query, session, skip_locked=True) if lock else query).first()
+    return RunQueue(dag_id, found.max_active_runs, dag_bag, session) if found else None
+
+
 def start_runs(dag_id: str, runner: SchedulerJobRunner, *, session: Session) -> bool:
     """Give a Dag's queued deliveries their runs, as far as there is room. Return whether to go on at once."""
-    # Airflow takes the same lock to create a Dag's runs, so the count of active ones holds.
-    query = select(_dag.max_active_runs).where(_dag.dag_id == dag_id, can_get_runs)
-    locked = session.execute(with_row_locks(query, session, skip_locked=True)).first()
-    if locked is None:
+    queue = open_queue(dag_id, runner.scheduler_dag_bag, lock=True, session=session)
+    if not queue or queue.free_slots <= 0 or not queue.dag:
         return False
-    room = min(room_for_runs(dag_id, locked.max_active_runs, session=session), RUNS_PER_POLL)
-    version = DagVersion.get_latest_version(dag_id, session=session) if room > 0 else None
-    dag = version and runner.scheduler_dag_bag.get_dag(version.id, session=session)
-    if not dag:
-        return False
-    if batches_events(dag.timetable):
+    if queue.shares_runs:
         events = _queued_events(dag_id, None, session)
         if events and AIRFLOW_3_3:
-            _start_batch_on_3_3(dag, events, runner, session)
+            _start_batch_on_3_3(queue, events, runner, session)
         elif events:
             _hand_to_airflow(dag_id, events, session)
         return False
-    started = 0
-    for _, group in itertools.groupby(_queued_events(dag_id, room, session), lambda e: e.inbound_delivery_id):
+    started, most = 0, min(queue.free_slots, RUNS_PER_POLL)
+    for _, group in itertools.groupby(_queued_events(dag_id, most, session), lambda e: e.inbound_delivery_id):
         events = list(group)
-        # If not, the serialized Dag is older than the subscription, and will catch up.
-        if is_due(dag, events, session) and _dequeue(dag_id, events, session):
-            _consume(_create_run(dag, events, runner, session), events, session)
+        # It can wait because the serialized Dag is older than the subscription. That will catch up.
+        if not queue.why_waiting(events, ahead=started) and _dequeue(dag_id, events, session):
+            _consume(_create_run(queue.dag, events, runner, session), events, session)
             started += 1
     return started == RUNS_PER_POLL
 
 
-def room_for_runs(dag_id: str, max_active_runs: int | None, *, session: Session) -> int:
-    active = DagRun.active_runs_of_dags(dag_ids=[dag_id], exclude_backfill=True, session=session)
-    return (max_active_runs or 0) - active.get(dag_id, 0)
+def assets_in_airflows_queue(dag_id: str, *, session: Session) -> Events:
+    query = select(AssetModel.name, AssetModel.uri).join(
+        AssetDagRunQueue, AssetDagRunQueue.asset_id == AssetModel.id
+    )
+    return session.execute(query.where(AssetDagRunQueue.target_dag_id == dag_id)).all()
 
 
 def _queued_events(dag_id: str, deliveries: int | None, session: Session) -> Events:
@@ -137,12 +180,6 @@ def _dequeue(dag_id: str, events: Events, session: Session) -> bool:
     return session.connection().execute(rows).rowcount > 0
 
 
-def is_due(dag: SerializedDAG, assets: Events, session: Session) -> bool:
-    condition = dag.timetable.asset_condition
-    updated = {SerializedAssetUniqueKey(name=asset.name, uri=asset.uri): True for asset in assets}
-    return bool(condition) and AssetEvaluator(session).run(condition, updated)
-
-
 def _create_run(dag: SerializedDAG, events: Events, runner: SchedulerJobRunner, session: Session) -> int:
     run_after = timezone.coerce_datetime(max(event.timestamp for event in events))
     run = dag.create_dagrun(
@@ -175,15 +212,11 @@ def _hand_to_airflow(dag_id: str, events: Events, session: Session) -> None:
 
 
 def _start_batch_on_3_3(
-    dag: SerializedDAG, events: Events, runner: SchedulerJobRunner, session: Session
+    queue: RunQueue, events: Events, runner: SchedulerJobRunner, session: Session
 ) -> None:
     """Start one run for all queued deliveries and whatever Airflow has queued, once they meet the ``&``."""
-    theirs = session.execute(
-        select(AssetModel.name, AssetModel.uri)
-        .join(AssetDagRunQueue, AssetDagRunQueue.asset_id == AssetModel.id)
-        .where(AssetDagRunQueue.target_dag_id == dag.dag_id)
-    ).all()
-    if not is_due(dag, [*events, *theirs], session) or not _dequeue(dag.dag_id, events, session):
+    dag, theirs = queue.dag, assets_in_airflows_queue(queue.dag_id, session=session)
+    if queue.why_waiting([*events, *theirs]) or not _dequeue(dag.dag_id, events, session):
         return
     if not theirs:
         _consume(_create_run(dag, events, runner, session), events, session)

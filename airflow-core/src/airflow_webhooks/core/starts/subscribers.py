@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from airflow.models.asset import (
 from airflow.models.base import ID_LEN
 from airflow.models.dag import DagModel
 from airflow.models.errors import ParseImportError
-from sqlalchemy import CompoundSelect, exists, false, or_, select, union_all
+from sqlalchemy import CompoundSelect, exists, false, func, or_, select, union_all
 
 from airflow_webhooks.core.compat import dag_is_draining
 from airflow_webhooks.core.db.statements import is_among
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
 
 _asset: Any = AssetModel.__table__
 _dag: Any = DagModel.__table__
+_direct: Any = DagScheduleAssetReference.__table__
+_by_name: Any = DagScheduleAssetNameReference.__table__
+_by_uri: Any = DagScheduleAssetUriReference.__table__
 _error = ParseImportError.__table__.c
 
 # Airflow calls such a Dag stale, but it will be back. The flag outlives a deleted file; the error does not.
@@ -58,18 +62,15 @@ class Subscriber:
 
 @functools.cache
 def _subscribers_by(column: str, dialect: str) -> CompoundSelect[Any]:
-    direct: Any = DagScheduleAssetReference.__table__
-    by_name: Any = DagScheduleAssetNameReference.__table__
-    by_uri: Any = DagScheduleAssetUriReference.__table__
     active: Any = AssetActive.__table__
     chosen = is_among(_asset.c[column], "wanted", dialect)
     asset = select(_asset.c.id, _asset.c.name, _asset.c.uri).where(chosen).cte("chosen")
     # Asset.ref() means the active asset of that name or URI.
     active_asset = asset.join(active, (active.c.name == asset.c.name) & (active.c.uri == asset.c.uri))
     references = (
-        (direct, asset.join(direct, direct.c.asset_id == asset.c.id)),
-        (by_name, active_asset.join(by_name, by_name.c.name == asset.c.name)),
-        (by_uri, active_asset.join(by_uri, by_uri.c.uri == asset.c.uri)),
+        (_direct, asset.join(_direct, _direct.c.asset_id == asset.c.id)),
+        (_by_name, active_asset.join(_by_name, _by_name.c.name == asset.c.name)),
+        (_by_uri, active_asset.join(_by_uri, _by_uri.c.uri == asset.c.uri)),
     )
     paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
     return union_all(
@@ -90,6 +91,25 @@ def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]
     return _read("id", [asset_id], session)
 
 
+def subscriptions(webhooks: Collection[str], *, session: Session) -> dict[str, list[str]]:
+    """Return the Dags, live or not, of every ``WebhookTopic`` and of plain assets under these webhooks."""
+
+    def under_webhooks(name: Any) -> Any:
+        return or_(false(), *(func.lower(name).startswith(f"{w}/", autoescape=True) for w in webhooks))
+
+    queries = (
+        select(_asset.c.name, _direct.c.dag_id)
+        .join(_direct, _direct.c.asset_id == _asset.c.id)
+        .where((_asset.c.group == TOPIC_GROUP) | under_webhooks(_asset.c.name)),
+        select(_by_name.c.name, _by_name.c.dag_id).where(under_webhooks(_by_name.c.name)),
+        select(_by_uri.c.uri, _by_uri.c.dag_id).where(under_webhooks(_by_uri.c.uri)),
+    )
+    found = defaultdict(list)
+    for topic, dag_id in sorted({tuple(row) for query in queries for row in session.execute(query)}):
+        found[topic].append(dag_id)
+    return found
+
+
 def _read(column: str, wanted: Collection[object], session: Session) -> list[Subscriber]:
     connection = session.connection()
     query = _subscribers_by(column, connection.dialect.name)
@@ -107,7 +127,7 @@ def _read(column: str, wanted: Collection[object], session: Session) -> list[Sub
     ]
 
 
-def plan_topics(delivery: Delivery, session: Session) -> tuple[Entries, Entries]:
+def plan_topics(delivery: Delivery, *, session: Session) -> tuple[Entries, Entries]:
     events: dict[int, dict[str, Any]] = {}
     skipped = []
     for subscriber in subscribers_of_topics(delivery.topics, session=session):
