@@ -52,7 +52,7 @@ def test_every_outcome_and_audit_entry():
     assert rows("Outcomes").keys() == set(Outcome)
     commands = {f"cli_webhooks_{name}" for name in in_source(r"@audited\n(?:@.*\n)*def (\w+)")}
     listed = set(re.findall(r"`((?:cli_)?webhooks?_\w+)`", section("Audit entries")))
-    assert listed == in_source(r'\baudit\(\s*"(\w+)"') | commands
+    assert listed == in_source(r'\baudit\w*\(\s*"(\w+)"') | commands
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Uploads that stall give way to those that wait for their budget."""
+"""Uploads that stall give way to those that wait for their memory."""
 
 import asyncio
 from unittest import mock

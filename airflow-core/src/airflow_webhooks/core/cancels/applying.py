@@ -22,8 +22,7 @@ from sqlalchemy.exc import OperationalError
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels.matching import candidate_runs, lock_reached_runs
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.cancels.running_runs import note_cancel
-from airflow_webhooks.core.cancels.runs import Verdict, fail_run, judge_run, record_effect
+from airflow_webhooks.core.cancels.runs import Verdict, fail_run, judge_run, note_cancel, record_effect
 from airflow_webhooks.core.cancels.tasks import Changes, cancel_tasks
 from airflow_webhooks.core.db.tables import RequestState, RunEffect, webhook_cancel_request
 from airflow_webhooks.core.db.transactions import skipping_locked, step

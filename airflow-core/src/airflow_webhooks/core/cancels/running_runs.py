@@ -20,7 +20,7 @@ from sqlalchemy import func, select, update
 
 from airflow_webhooks.core.cancels.applying import cancel_own_tasks
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.cancels.runs import effects_in_force, fail_run, is_as_cancelled
+from airflow_webhooks.core.cancels.runs import effects_in_force, fail_run, is_as_cancelled, note_rerun
 from airflow_webhooks.core.cancels.tasks import (
     cancel_tasks,
     lock_unfinished,
@@ -35,7 +35,6 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_cancelled_task,
 )
-from airflow_webhooks.shared.cancel_notice import CANCELLED_BY
 
 if TYPE_CHECKING:
     from airflow.models.dagbag import DBDagBag
@@ -44,8 +43,6 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.db.transactions import AfterCommit
 
 _task, _effect = webhook_cancelled_task.c, webhook_cancelled_run.c
-
-_RERUN = "Cleared and run again. It had been cancelled by webhook"
 
 
 @dataclass(frozen=True)
@@ -183,15 +180,6 @@ def _cancel_later_passes(
                 cancel_tasks(request_id, run, {ti: state}, after_commit, session=session)
 
 
-def note_cancel(run: DagRun, note: str) -> None:
-    if not run.note or _has_our_note(run):
-        run.note = note
-
-
-def _has_our_note(run: DagRun) -> bool:
-    return bool(run.note) and run.dag_run_note.user_id is None and run.note.startswith((CANCELLED_BY, _RERUN))
-
-
 def review_clears(run: DagRun, *, session: Session) -> list[int]:
     """Lift the cancels whose work somebody has cleared, and return the requests of those that hold."""
     if not run.clear_number:
@@ -218,8 +206,8 @@ def review_clears(run: DagRun, *, session: Session) -> list[int]:
     if lifted:
         lift = update(webhook_cancelled_run).where(*of_run, _effect.request_id.in_(lifted))
         session.execute(lift.values(lifted_at=timezone.utcnow()))
-        if not holding and _has_our_note(run):
-            run.note = run.note.replace(CANCELLED_BY, _RERUN, 1)
+        if not holding:
+            note_rerun(run)
     return holding
 
 

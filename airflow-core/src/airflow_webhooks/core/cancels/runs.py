@@ -31,6 +31,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_task,
 )
 from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.shared.cancel_notice import CANCELLED_BY
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -46,6 +47,7 @@ is_as_cancelled = and_(_ti.id == _task.task_instance_id, _ti.state == _task.stat
 _INSERT = insert(webhook_cancelled_run)
 
 REASON = "cancelled"
+_RERUN = "Cleared and run again. It had been cancelled by webhook"
 
 _IS_FULL = select(DagModel.exceeds_max_non_backfill).where(DagModel.dag_id == bindparam("dag_id"))
 
@@ -151,6 +153,20 @@ def result_of(request_id: int, *, session: Session) -> dict[str, Any]:
         ],
         "error": session.scalar(select(request.error).where(request.id == request_id)),
     }
+
+
+def note_cancel(run: DagRun, note: str) -> None:
+    if not run.note or _has_our_note(run):
+        run.note = note
+
+
+def note_rerun(run: DagRun) -> None:
+    if _has_our_note(run):
+        run.note = run.note.replace(CANCELLED_BY, _RERUN, 1)
+
+
+def _has_our_note(run: DagRun) -> bool:
+    return bool(run.note) and run.dag_run_note.user_id is None and run.note.startswith((CANCELLED_BY, _RERUN))
 
 
 def fail_run(run: DagRun, after_commit: AfterCommit, *, session: Session) -> None:

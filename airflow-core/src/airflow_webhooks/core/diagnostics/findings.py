@@ -62,7 +62,7 @@ class ExplainContext:
     """As recorded, or as planned."""
     dry: bool
     how_to_repeat: str
-    """A sentence on having this delivery processed again, once an blocker is gone."""
+    """A sentence on having this delivery processed again, once a blocker is gone."""
     only_dag: str | None
     session: Session
     reader: Reader | None = None

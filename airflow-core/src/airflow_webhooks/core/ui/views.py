@@ -1,12 +1,8 @@
-"""Where the pages appear in Airflow. Plugins load in every process, so this imports late."""
+"""Where the pages appear in Airflow. Plugins load in every process, so this stays light."""
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from starlette.types import ASGIApp, Receive, Scope, Send
+from typing import Any
 
 URL_PREFIX = "/inbound-webhooks"
 BROWSE_ROUTE = "webhook-deliveries"
@@ -29,16 +25,3 @@ def external_views() -> list[Any]:
             for on, page in _TABS.items()
         ),
     ]
-
-
-class LazyApp:
-    """Builds the application at its first request."""
-
-    @functools.cached_property
-    def _app(self) -> ASGIApp:
-        from airflow_webhooks.core.ui.app import create_app
-
-        return create_app()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)

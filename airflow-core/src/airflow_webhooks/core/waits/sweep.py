@@ -74,7 +74,7 @@ def _guarded(work: Callable[[Session], _T], *, takes_locks: bool = True) -> _T |
     try:
         return in_transaction(work, takes_locks=takes_locks)
     except Exception as error:
-        if str(error) != NOT_MIGRATED:  # The scheduler's hooks reports that.
+        if str(error) != NOT_MIGRATED:  # The scheduler's hooks report that.
             log.exception("Sweeping webhook waits failed")
         return None
 
