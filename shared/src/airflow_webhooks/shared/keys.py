@@ -17,6 +17,8 @@ class CorrelationKey:
     text: str
     caseless_prefix: int = 0
     """How many leading characters are a repository's path, in which code hosts ignore letter case."""
+    stable: str | None = None
+    """The whole key, spelled with the sender's id that survives a rename or a move, such as ``7#42``."""
 
     @property
     def digest(self) -> str:

@@ -172,10 +172,12 @@ def _encode(about: Description) -> dict[str, Any]:
     return {
         "attributes": about.attributes,
         "caseless_attributes": sorted(about.caseless_attributes),
+        "partial_attributes": sorted(about.partial_attributes),
         "path": about.path,
         "caseless_path": about.caseless_path,
         "kinds": about.kinds,
         "caseless_prefix": about.correlation_key.caseless_prefix if about.correlation_key else 0,
+        "stable_key": about.correlation_key and about.correlation_key.stable,
         "occurred_at": about.occurred_at and about.occurred_at.isoformat(),
         "subject": about.subject and asdict(about.subject),
     }
@@ -184,16 +186,17 @@ def _encode(about: Description) -> dict[str, Any]:
 def description_of(row: Row[Any]) -> Description:
     """Rebuild what the source said from its record, which need not include the payload."""
     rest = row.description
-    has_key = row.correlation_key is not None
+    key = CorrelationKey(row.correlation_key, rest["caseless_prefix"], rest.get("stable_key"))
     return Description(
         event=row.event,
         attributes=rest["attributes"],
         caseless_attributes=frozenset(rest["caseless_attributes"]),
+        partial_attributes=frozenset(rest.get("partial_attributes", ())),
         path=rest["path"],
         caseless_path=rest["caseless_path"],
         kinds=tuple(map(tuple, rest["kinds"])),
         delivery_id=row.delivery_id,
-        correlation_key=CorrelationKey(row.correlation_key, rest["caseless_prefix"]) if has_key else None,
+        correlation_key=key if row.correlation_key is not None else None,
         occurred_at=rest["occurred_at"] and datetime.fromisoformat(rest["occurred_at"]),
         subject=Subject(**rest["subject"]) if rest.get("subject") else None,
     )

@@ -41,3 +41,5 @@ class Description:
     subject: Subject | None = None
     ignored_because: str | None = None
     """If set, the delivery is answered with this. It is not recorded, and does nothing."""
+    partial_attributes: frozenset[str] = frozenset()
+    """The attributes that may have more values than are listed, even if none is."""
