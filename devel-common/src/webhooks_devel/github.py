@@ -7,7 +7,7 @@ import hmac
 import json
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
@@ -54,7 +54,8 @@ def _links(url: str, names: str, padded: bool) -> Json:
 
 
 def _user(login: str, padded: bool) -> Json:
-    user = {"login": login, "id": _id(login), "type": "User", "site_admin": False}
+    user_type = "Bot" if login.endswith("[bot]") else "User"
+    user = {"login": login, "id": _id(login), "type": user_type, "site_admin": False}
     return (
         user
         | {"html_url": f"https://github.com/{login}"}
@@ -62,10 +63,10 @@ def _user(login: str, padded: bool) -> Json:
     )
 
 
-def _repository(full_name: str, padded: bool) -> Json:
+def _repository(full_name: str, padded: bool, repository_id: int | None = None) -> Json:
     owner, name = full_name.split("/")
     return {
-        "id": _id(full_name.lower()),
+        "id": repository_id or _id(full_name.lower()),
         "name": name,
         "full_name": full_name,
         "private": True,
@@ -86,7 +87,12 @@ def pull_request(
     number: int = 1,
     *,
     repository: str = REPOSITORY,
+    repository_id: int | None = None,
     label: str | None = None,
+    labels: Sequence[str] = (),
+    draft: bool = False,
+    fork: bool = False,
+    association: str = "MEMBER",
     sha: str | None = None,
     merged: bool = False,
     updated_at: Time = None,
@@ -97,7 +103,9 @@ def pull_request(
     """``updated_at`` is now by default, in whole seconds. ``padded`` gives a real size, about 26 KB."""
     time = _stamp(updated_at)
     sha = sha or _sha(repository, number)
-    repo, user = _repository(repository, padded), _user(sender, padded)
+    repo, user = _repository(repository, padded, repository_id), _user(sender, padded)
+    head = _repository(f"a-stranger/{repo['name']}", padded) if fork else repo
+    names = dict.fromkeys([*labels, label] if label and action != "unlabeled" else labels)
     reviewers = [_user(f"reviewer-{n}", padded) for n in range(8 if padded else 0)]
     closed = action == "closed"
     event: Json = {
@@ -110,8 +118,9 @@ def pull_request(
             "title": title,
             "body": "Readers can now search the manual from any page.\r\n" * (88 if padded else 1),
             "user": user,
-            "draft": False,
-            "labels": [_label(label)] if label and action != "unlabeled" else [],
+            "author_association": association,
+            "draft": draft,
+            "labels": list(map(_label, names)),
             "requested_reviewers": reviewers,
             "created_at": "2024-01-15T09:00:00Z",
             "updated_at": time,
@@ -119,7 +128,7 @@ def pull_request(
             "merged": merged,
             "merged_at": time if merged else None,
             "merge_commit_sha": _sha(sha, "merge") if merged else None,
-            "head": {"ref": f"change-{number}", "sha": sha, "user": repo["owner"], "repo": repo},
+            "head": {"ref": f"change-{number}", "sha": sha, "user": head["owner"], "repo": head},
             "base": {"ref": "main", "sha": _sha(repository), "user": repo["owner"], "repo": repo},
             "html_url": f"{repo['html_url']}/pull/{number}",
             **_links(f"{repo['url']}/pulls/{number}", _PULL_REQUEST_LINKS, padded),
@@ -142,6 +151,7 @@ def review(state: str = "approved", number: int = 1, *, submitted_at: Time = Non
     event["review"] = {
         "id": _id(event["pull_request"]["id"], state, time),
         "user": event["sender"],
+        "author_association": event["pull_request"]["author_association"],
         "body": None,
         "state": state,
         "commit_id": event["pull_request"]["head"]["sha"],
@@ -150,10 +160,40 @@ def review(state: str = "approved", number: int = 1, *, submitted_at: Time = Non
     return event
 
 
+def comment(
+    body: str = "Looks good",
+    number: int = 1,
+    *,
+    action: str = "created",
+    association: str = "MEMBER",
+    updated_at: Time = None,
+    **fields: Any,
+) -> Json:
+    """An ``issue_comment`` event on a pull request. ``fields`` are those of ``pull_request``."""
+    time = _stamp(updated_at)
+    event = pull_request(action, number, updated_at=time, **fields)
+    pull = event.pop("pull_request")
+    del event["number"]
+    shared = ("number", "state", "title", "user", "author_association", "draft", "labels", "updated_at")
+    event["issue"] = {name: pull[name] for name in shared} | {"pull_request": {"url": pull["url"]}}
+    event["comment"] = {
+        "id": _id(pull["id"], body, time),
+        "user": event["sender"],
+        "author_association": association,
+        "body": body,
+        "created_at": time,
+        "updated_at": time,
+    }
+    return event
+
+
 def push(
     branch: str = "main",
     *,
     repository: str = REPOSITORY,
+    repository_id: int | None = None,
+    files: Sequence[str] = ("search.py",),
+    forced: bool = False,
     sha: str | None = None,
     deleted: bool = False,
     pushed_at: Time = None,
@@ -164,27 +204,29 @@ def push(
     sha = sha or _sha(repository, branch, moment)
     author = {"name": sender, "email": f"{sender}@example.com"}
     commit = {"id": sha, "message": "Mend the search box", "timestamp": _stamp(moment), "author": author}
+    commit |= {"added": [], "modified": list(files), "removed": []}
     return {
         "ref": f"refs/heads/{branch}",
         "before": _sha(sha, "parent"),
         "after": "0" * 40 if deleted else sha,
         "created": False,
         "deleted": deleted,
-        "forced": False,
+        "forced": forced,
         "commits": [] if deleted else [commit],
         "head_commit": None if deleted else commit,
         "pusher": author,
-        "repository": _repository(repository, padded) | {"pushed_at": int(moment.timestamp())},
+        "repository": _repository(repository, padded, repository_id) | {"pushed_at": int(moment.timestamp())},
         "sender": _user(sender, padded),
     }
 
 
 def _event_of(payload: Json | bytes) -> str:
     fields = json.loads(payload) if isinstance(payload, bytes) else payload
-    for field, event in (("review", "pull_request_review"), ("number", "pull_request"), ("pusher", "push")):
+    events = {"review": "pull_request_review", "number": "pull_request", "pusher": "push"}
+    for field, event in (events | {"comment": "issue_comment"}).items():
         if field in fields:
             return event
-    raise ValueError("Name the event of a payload that is no pull request, review or push")
+    raise ValueError("Name the event of a payload that is no pull request, review, comment or push")
 
 
 def sign(

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import accumulate
 
 from airflow_webhooks.core.deliveries.delivery import AssetRoute, Delivery
 from airflow_webhooks.core.settings import StorePayload
@@ -17,6 +18,7 @@ from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.payloads import safe_text
 from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
 from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.keys import CorrelationKey
 from airflow_webhooks.shared.limits import DELIVERY_ID_LENGTH, EVENT_LENGTH, TOPIC_LENGTH
 from airflow_webhooks.shared.matching import values_of
 
@@ -25,6 +27,9 @@ TEXT_LENGTH = 1024
 PATH_SEGMENTS = 32
 MAX_VALUES = 100
 """Of one attribute, and of a delivery's kinds."""
+MAX_FILES = 1000
+VALUES_LENGTH = MAX_VALUES * TEXT_LENGTH
+"""Of one attribute's values together, so that many files take no more room than any other list."""
 
 
 @dataclass(frozen=True)
@@ -135,27 +140,37 @@ def _bounded(about: Description, delivery_id: str | None) -> Description:
     path, key, subject = about.path, about.correlation_key, about.subject
     if path and path.count("/") >= PATH_SEGMENTS:
         raise MalformedError(f"The path has more than {PATH_SEGMENTS} segments.")
-    values: dict[str, str | bool | list[str] | None] = {
-        name: [
-            safe_text(value)
-            for value in values_of(about.attributes, name)[:MAX_VALUES]
-            if len(value) <= TEXT_LENGTH
-        ]
-        for name in about.attributes
+    given = {name: values_of(about.attributes, name) for name in about.attributes}
+    kept = {
+        name: _kept(values, MAX_FILES if name == "files" else MAX_VALUES) for name, values in given.items()
     }
+    cut = {name for name in given if len(kept[name]) < len(given[name])}
     return replace(
         about,
         event=_within(EVENT_LENGTH, "event's name", about.event),
-        attributes=fields.attributes(**values),
+        attributes=fields.attributes(**kept),
+        partial_attributes=about.partial_attributes | cut,
         path=path and _within(TEXT_LENGTH, "path", path),
         kinds=tuple(
             tuple(safe_text(segment) if len(segment) <= TOPIC_LENGTH else "" for segment in kind)
             for kind in about.kinds[:MAX_VALUES]
         ),
         delivery_id=delivery_id and _within(DELIVERY_ID_LENGTH, "delivery id", delivery_id),
-        correlation_key=key and replace(key, text=_within(TEXT_LENGTH, "correlation key", key.text)),
+        correlation_key=key and _bounded_key(key),
         subject=subject and replace(subject, id=_within(TEXT_LENGTH, "subject's id", subject.id)),
     )
+
+
+def _kept(values: list[str], most: int) -> list[str]:
+    short = [safe_text(value) for value in values[:most] if len(value) <= TEXT_LENGTH]
+    totals = accumulate(map(len, short))
+    return [value for value, total in zip(short, totals, strict=True) if total <= VALUES_LENGTH]
+
+
+def _bounded_key(key: CorrelationKey) -> CorrelationKey:
+    # Without its stable form a key is still compared by name.
+    stable = safe_text(key.stable) if key.stable and len(key.stable) <= TEXT_LENGTH else None
+    return replace(key, text=_within(TEXT_LENGTH, "correlation key", key.text), stable=stable)
 
 
 def _repeat_key(source: Source, request: Request, about: Description) -> str | None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 REMEMBERED = 20
 """How many of a subject's last deliveries are read."""
 
-_GO_WITH_KEY = ("number", "base_branch")
+_GO_WITH_KEY = ("number", "base_branch", "fork")
 
 _History = list[tuple[Record, Description]]
 
@@ -50,7 +50,11 @@ def recall(delivery: Delivery, is_earlier: ColumnElement[bool] | None, *, sessio
     if is_earlier is not None and (copies := list(read_records(is_earlier, session=session))):
         [(_, first)] = copies
         about = replace(
-            about, correlation_key=first.correlation_key, attributes=first.attributes, kinds=first.kinds
+            about,
+            correlation_key=first.correlation_key,
+            attributes=first.attributes,
+            partial_attributes=first.partial_attributes,
+            kinds=first.kinds,
         )
     elif subject.lists_labels:
         about = _with_new_labels(about, [earlier for _, earlier in history])

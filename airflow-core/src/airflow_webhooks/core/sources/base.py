@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints
 
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import pick, shorten, text_at
+from airflow_webhooks.core.sources.known import Known
 from airflow_webhooks.core.sources.payloads import Payload, parse_form, parse_json
 from airflow_webhooks.core.sources.request import MalformedError, Request
 
@@ -78,6 +79,8 @@ class Source(ABC):
     delivery_id_at: Header | Field | None = None
     attribute_names: frozenset[str] = frozenset()
     """Every attribute that ``describe`` can give, besides ``event``."""
+    known = Known()
+    """The events and values that the sender is known to use. A Dag that names another gets a warning."""
     secret_fields: tuple[str, ...] = ()
     """Masked before the payload is described or stored."""
     summary_fields: tuple[str, ...] = ()

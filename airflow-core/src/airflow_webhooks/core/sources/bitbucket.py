@@ -6,7 +6,16 @@ from airflow_webhooks.core.sources import code_hosts
 from airflow_webhooks.core.sources.base import Header, Source
 from airflow_webhooks.core.sources.code_hosts import Facts, marked
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import attributes, kind, list_at, text_at, texts_at, time_at
+from airflow_webhooks.core.sources.fields import (
+    attributes,
+    kind,
+    list_at,
+    text_at,
+    texts_at,
+    time_at,
+    value_at,
+)
+from airflow_webhooks.core.sources.known import Known, Values, words
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
 
@@ -32,6 +41,56 @@ _TIMES = {
     **dict.fromkeys(["repo:commit_status_created", "repo:commit_status_updated"], "commit_status.updated_on"),
     "pullrequest:approved": "approval.date",
 }
+_REVIEW_STATES = {
+    "pullrequest:approved": "approved",
+    "pullrequest:changes_request_created": "changes_requested",
+    **dict.fromkeys(["pullrequest:unapproved", "pullrequest:changes_request_removed"], "dismissed"),
+}
+_GITHUB_STATES = {"OPEN": "open", **dict.fromkeys(_ALL_STATES[1:], "closed")}
+_GITHUB_STATUSES = {"INPROGRESS": "pending", "SUCCESSFUL": "success", "FAILED": "failure", "STOPPED": "error"}
+
+_ACTIONS = {
+    "pullrequest": "created updated fulfilled rejected approved unapproved changes_request_created push "
+    "changes_request_removed comment_created comment_updated comment_deleted comment_resolved "
+    "comment_reopened",
+    "repo": "push fork created updated deleted imported transfer commit_comment_created "
+    "commit_status_created commit_status_updated",
+    "issue": "created updated comment_created",
+    "project": "updated",
+}
+
+
+def _actions(thing: str, action: str) -> list[str]:
+    return code_hosts.with_github_name(action, _GITHUB_ACTIONS if thing == "pullrequest" else {})
+
+
+def _known() -> Known:
+    states = {
+        "pullrequest": (*_ALL_STATES, "open", "closed"),
+        "repo": (*_GITHUB_STATUSES, *_GITHUB_STATUSES.values()),
+        "issue": ("on hold", *words("submitted new open resolved invalid duplicate wontfix closed")),
+    }
+    events: dict[str, dict[str, Values]] = {
+        f"{thing}:{action}": {"action": _actions(thing, action), "state": states.get(thing, ())}
+        for thing, actions in _ACTIONS.items()
+        for action in words(actions)
+    }
+    things = {
+        thing: [name for action in words(actions) for name in _actions(thing, action)]
+        for thing, actions in _ACTIONS.items()
+    }
+    return Known(
+        values={
+            **code_hosts.COMMON_VALUES,
+            "review_state": set(_REVIEW_STATES.values()),
+            "conclusion": tuple(_GITHUB_STATUSES),
+        },
+        events=events,
+        caseless=code_hosts.CASELESS,
+        kinds={**things, **dict.fromkeys(events, ()), "repo:push": None},
+        path_lengths=range(2, 3),
+        pathless=("project", "project:updated"),
+    )
 
 
 class Bitbucket(Source):
@@ -39,6 +98,7 @@ class Bitbucket(Source):
     event_at = Header("X-Event-Key")
     delivery_id_at = Header("X-Request-UUID")
     attribute_names = code_hosts.COMMON_ATTRIBUTES
+    known = _known()
     summary_fields = (
         *(
             "repository.uuid",
@@ -59,9 +119,10 @@ class Bitbucket(Source):
     def describe(self, event: str, payload: Payload) -> Description:
         _refuse_contradiction(event, payload)
         thing, _, action = event.partition(":")
-        actions = code_hosts.with_github_name(action, _GITHUB_ACTIONS if thing == "pullrequest" else {})
+        actions = _actions(thing, action)
         key_end, facts = _key_end_and_facts(event, payload)
         repository = text_at(payload, "repository.full_name")
+        comment = text_at(payload, "comment.content.raw") if action.endswith("comment_created") else None
         held = attributes(
             **facts,
             action=actions,
@@ -69,6 +130,9 @@ class Bitbucket(Source):
             repository_id=text_at(payload, "repository.uuid"),
             organization=(repository or "").rpartition("/")[0] or None,
             sender=text_at(payload, "actor.nickname"),
+            bot=text_at(payload, "actor.type") == "app_user" if payload.get("actor") else None,
+            review_state=_REVIEW_STATES.get(event),
+            command=code_hosts.command_in(comment),
         )
         branches = texts_at(facts, "branch") if event == "repo:push" else []
         # A topic can spell the event as ``events`` does, or as a thing and an action.
@@ -76,7 +140,11 @@ class Bitbucket(Source):
         kinds = [kind(*name, branch) for branch in branches or [""] for name in names]
         occurred_at = time_at(payload, _TIMES[event]) if event in _TIMES else None
         revisions = _revisions(list_at(payload, "push.changes")) if event == "repo:push" and key_end else None
-        return code_hosts.describe_repository_event(event, held, kinds, key_end, occurred_at, revisions)
+        # Bitbucket never lists files.
+        lacks = thing == "pullrequest" or (event == "repo:push" and facts["deleted"] is not True)
+        return code_hosts.describe_repository_event(
+            event, held, kinds, key_end, occurred_at, revisions, lacks_files=lacks
+        )
 
 
 def _refuse_contradiction(event: str, payload: Payload) -> None:
@@ -91,35 +159,53 @@ def _refuse_contradiction(event: str, payload: Payload) -> None:
 
 def _key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
     if event.startswith("pullrequest:"):
-        number = text_at(payload, "pullrequest.id")
+        number, source = text_at(payload, "pullrequest.id"), value_at(payload, "pullrequest.source")
+        target_id = text_at(payload, "pullrequest.destination.repository.uuid", "repository.uuid")
         return marked("#", number), {
             "number": number,
             "branch": text_at(payload, "pullrequest.source.branch.name"),
             "base_branch": text_at(payload, "pullrequest.destination.branch.name"),
             "head_sha": text_at(payload, "pullrequest.source.commit.hash"),
             "merged": event == "pullrequest:fulfilled" or text_at(payload, "pullrequest.state") == "MERGED",
+            "draft": value_at(payload, "pullrequest.draft") is True,
+            "fork": code_hosts.is_fork(source, "repository", text_at(source, "repository.uuid"), target_id),
+            "state": code_hosts.with_github_name(text_at(payload, "pullrequest.state"), _GITHUB_STATES),
         }
     if event.startswith("issue:"):
         # Issues are numbered apart from pull requests, so "#" would confuse the two.
         number = text_at(payload, "issue.id")
-        return marked("/issues/", number), {"number": number}
+        return marked("/issues/", number), {"number": number, "state": text_at(payload, "issue.state")}
     if event.startswith("repo:commit_status"):
         sha = text_at(payload, "commit_status.commit.hash")
         state, branch = text_at(payload, "commit_status.state"), text_at(payload, "commit_status.refname")
-        return marked("@", sha), {"head_sha": sha, "conclusion": state, "branch": branch}
+        return marked("@", sha), {
+            "head_sha": sha,
+            "conclusion": state,
+            "branch": branch,
+            "state": code_hosts.with_github_name(state, _GITHUB_STATUSES),
+            "workflow": text_at(payload, "commit_status.key"),
+        }
     if event.startswith("repo:commit_comment"):
         sha = text_at(payload, "commit.hash")
         return marked("@", sha), {"head_sha": sha}
     return _push(list_at(payload, "push.changes")) if event == "repo:push" else (None, {})
 
 
-def _push(changes: list[object]) -> tuple[str | None, Facts]:
-    changes, is_of_branches = _counted(changes)
+def _push(listed: list[object]) -> tuple[str | None, Facts]:
+    changes, is_of_branches = _counted(listed)
     names = [name for change in changes if (name := text_at(change, "new.name", "old.name"))]
     only = names[0] if len(names) == 1 else None
     deleted = {text_at(change, "new.name") is None for change in changes}
+    # Tags that came with a branch count too, unless ``deleted`` would be untrue of them.
+    tags = [
+        name
+        for change in _changes_of("tag", listed)
+        if (name := text_at(change, "new.name", "old.name"))
+        and (text_at(change, "new.name") is None) in deleted
+    ]
     return marked(":" if is_of_branches else "/tags/", only), {
-        "branch" if is_of_branches else "tag": names,
+        "branch": names if is_of_branches else None,
+        "tag": tags,
         "head_sha": texts_at(changes, "*.new.target.hash"),
         # Left out of a mixed push, or a match would take one branch's deletion for another's.
         "deleted": deleted.pop() if len(deleted) == 1 else None,
@@ -135,8 +221,9 @@ def _revisions(changes: list[object]) -> tuple[str, str] | None:
 
 def _counted(changes: list[object]) -> tuple[list[object], bool]:
     """Return a push's changes of branches, or else those of tags, and whether they are of branches."""
-    branches, tags = (
-        [change for change in changes if word in (text_at(change, "new.type", "old.type") or "")]
-        for word in ("branch", "tag")
-    )
-    return branches or tags, bool(branches)
+    branches = _changes_of("branch", changes)
+    return branches or _changes_of("tag", changes), bool(branches)
+
+
+def _changes_of(ref_type: str, changes: list[object]) -> list[object]:
+    return [change for change in changes if ref_type in (text_at(change, "new.type", "old.type") or "")]

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 
 from airflow_webhooks.core.sources.description import Description, Subject
-from airflow_webhooks.core.sources.fields import text_at
+from airflow_webhooks.core.sources.fields import list_at, text_at, texts_at, value_at
+from airflow_webhooks.core.sources.known import BOOLEANS, Values
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import MalformedError
 from airflow_webhooks.shared.keys import CorrelationKey
@@ -19,8 +20,18 @@ Facts = dict[str, str | bool | list[str] | None]
 COMMON_ATTRIBUTES = frozenset(
     {"action", "repository", "repository_id", "organization", "number", "sender"}
     | {"branch", "base_branch", "head_sha", "merged", "deleted", "conclusion", "tag"}
+    | {"draft", "fork", "bot", "review_state", "command", "files", "state", "workflow"}
 )
-_CASELESS = frozenset({"repository", "organization"})
+COMMON_VALUES: dict[str, Values] = {
+    **dict.fromkeys(["merged", "deleted", "draft", "fork", "bot"], BOOLEANS),
+    "review_state": ("approved", "changes_requested", "commented", "dismissed"),
+    "state": ("open", "closed"),
+}
+CASELESS = frozenset({"repository", "organization", "association", "review_state", "command"})
+
+# Editors leave invisible characters in blank lines.
+_COMMAND = re.compile(r"[\s\u200b\u200c\ufeff]*+(/[^\s\u200b\u200c\ufeff]+)")
+_CHANGES = ("added", "modified", "removed")
 
 
 def describe_repository_event(
@@ -31,23 +42,33 @@ def describe_repository_event(
     occurred_at: datetime | None,
     revisions: tuple[str, str] | None = None,
     subject: Subject | None = None,
+    *,
+    lacks_files: bool = False,
 ) -> Description:
     """Describe an event whose ``key_end``, such as ``#42``, follows the repository in its key."""
     repository, organization = held.get("repository"), held.get("organization")
     return Description(
         event=event,
         attributes=held,
-        caseless_attributes=_CASELESS,
+        caseless_attributes=CASELESS,
+        partial_attributes=frozenset({"files"} if lacks_files else ()),
         path=str(repository) if repository else f"{organization}/*" if organization else None,
         caseless_path=True,
         kinds=tuple(kinds),
-        correlation_key=CorrelationKey(f"{repository}{key_end}", len(repository))
-        if repository and key_end
-        else None,
+        correlation_key=_key(held, key_end),
         occurred_at=occurred_at,
         revisions=revisions,
         subject=subject,
     )
+
+
+def _key(held: Attributes, key_end: str | None) -> CorrelationKey | None:
+    repository, repository_id = text_at(held, "repository"), text_at(held, "repository_id")
+    if not repository or not key_end:
+        return None
+    # Gitea writes 0 for an id that it has not filled in.
+    stable = f"{repository_id}{key_end}" if repository_id not in (None, "0") else None
+    return CorrelationKey(f"{repository}{key_end}", len(repository), stable)
 
 
 def check_subject(event: str, check_id: str | None, held: Attributes) -> Subject | None:
@@ -79,10 +100,53 @@ def ref_name(payload: Payload, folder: str) -> str | None:
 def pushed_ref(payload: Payload) -> tuple[str | None, Facts]:
     """Return the end of a push's key, and its attributes."""
     branch, tag = ref_name(payload, "heads"), ref_name(payload, "tags")
+    deleted = _deletes_ref(payload)
+    return ref_key_end(branch, tag), {
+        "branch": branch,
+        "tag": tag,
+        "head_sha": None if deleted else text_at(payload, "after"),
+        "deleted": deleted,
+        "files": [
+            path
+            for commit in list_at(payload, "commits")
+            for change in _CHANGES
+            for path in texts_at(commit, change)
+        ],
+    }
+
+
+def _deletes_ref(payload: Payload) -> bool:
     after = text_at(payload, "after")
-    deleted = payload.get("deleted") is True or (after is not None and not after.strip("0"))
-    sha = None if deleted else after
-    return ref_key_end(branch, tag), {"branch": branch, "tag": tag, "head_sha": sha, "deleted": deleted}
+    return payload.get("deleted") is True or (after is not None and not after.strip("0"))
+
+
+def push_lacks_files(payload: Payload, most_commits: int, total: object = None) -> bool:
+    """Tell whether a push may have changed files that it does not list. ``total`` counts its commits."""
+    if _deletes_ref(payload):
+        return False
+    commits = list_at(payload, "commits")
+    is_counted = isinstance(total, int) and total >= len(commits)
+    return (
+        (total != len(commits) if is_counted else len(commits) >= most_commits)
+        # The ref was made at, or moved to, a commit that the host had already.
+        or not commits
+        # What the dropped commits had changed is undone, and listed nowhere.
+        or payload.get("forced") is True
+        or any(all(value_at(commit, change) is None for change in _CHANGES) for commit in commits)
+    )
+
+
+def command_in(comment: str | None) -> str | None:
+    """Give only a new comment: an old command must not act again when it is edited or deleted."""
+    found = _COMMAND.match(comment or "")
+    return found[1] if found else None
+
+
+def is_fork(source: object, field: str, source_id: str | None, target_id: str | None) -> bool | None:
+    """A fork that has been deleted leaves a null in the ``field`` that named it."""
+    if source_id and target_id:
+        return source_id != target_id
+    return True if isinstance(source, dict) and source.get(field, "") is None else None
 
 
 def body_shape(payload: Payload, shapes: Mapping[str, Collection[str]]) -> str | None:
@@ -97,7 +161,7 @@ def contradiction(event: str, found: str) -> MalformedError:
 
 
 def with_github_name(action: str | None, github_names: Mapping[str, str]) -> list[str]:
-    """Return an action as sent and as GitHub calls it, so that ``{"action": "closed"}`` works everywhere."""
+    """Return a word as sent and as GitHub calls it, so that ``{"action": "closed"}`` works everywhere."""
     return list(dict.fromkeys([action, github_names.get(action, action)])) if action else []
 
 

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from datetime import datetime
 
-from airflow_webhooks.core.sources import code_hosts
+from airflow_webhooks.core.sources import code_hosts, github_events
 from airflow_webhooks.core.sources.base import Header, Source
 from airflow_webhooks.core.sources.code_hosts import Facts, marked
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import attributes, kind, list_at, text_at, time_at, value_at
+from airflow_webhooks.core.sources.fields import (
+    attributes,
+    kind,
+    list_at,
+    text_at,
+    texts_at,
+    time_at,
+    value_at,
+)
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
 
@@ -52,6 +60,8 @@ _KEYED = {*_SHAPES, *_FURTHER_SHAPES, *_ALERTS} - {"alert", "ping", "repository_
 # The events that list pull requests, and the field that does.
 _CHECKS = {run: run for run in ("check_run", "check_suite", "workflow_run")}
 _CHECKS["deployment_review"] = "workflow_run"
+_MOST_COMMITS = 2048
+_ENVIRONMENT = ("deployment.environment", "check_run.deployment.environment", "environment")
 _DETAILS = {"push": "branch", "workflow_run": "workflow"}
 
 _ISSUE_CHANGES = {"opened", "edited", "closed", "reopened", "labeled", "unlabeled", "assigned", "unassigned"}
@@ -83,7 +93,8 @@ class GitHub(Source):
     signature = BodySignature("X-Hub-Signature-256", "sha256=")
     event_at = Header("X-GitHub-Event")
     delivery_id_at = Header("X-GitHub-Delivery")
-    attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "workflow", "environment", "state"}
+    attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "labels", "association", "environment"}
+    known = github_events.KNOWN
     secret_fields = ("hook.config.secret", "hook.config.url")
     summary_fields = (
         *("action", "number", "ref", "ref_type", "before", "after", "deleted", "sha", "state", "label.name"),
@@ -112,14 +123,69 @@ class GitHub(Source):
         is_known = event in _SHAPES or _has_further_shape(event, shape, payload)
         key_end, facts = key_end_and_facts(event, payload) if is_known else (None, {})
         label = text_at(payload, "label.name")
-        held = attributes(**repository_facts(payload), **facts, action=action, label=label)
+        held = attributes(
+            **repository_facts(payload),
+            **facts,
+            action=action,
+            label=label,
+            labels=_labels(payload, action, label),
+            bot=_is_bot(payload),
+            association=_association(payload),
+            review_state=_review_state(payload, action),
+            command=command(payload),
+        )
         kinds = [kind(event, action, label if action in ("labeled", "unlabeled") else detail(event, facts))]
         occurred_at, revisions = _event_time(event, payload), code_hosts.revisions_at(payload)
         check = _CHECKS.get(event) if is_known else None
         subject = code_hosts.check_subject(check, text_at(payload, f"{check}.id"), held) if check else None
+        lacks = lacks_files(event, payload, _MOST_COMMITS)
         return code_hosts.describe_repository_event(
-            event, held, kinds, key_end, occurred_at, revisions, subject
+            event, held, kinds, key_end, occurred_at, revisions, subject, lacks_files=lacks
         )
+
+
+def _labels(payload: Payload, action: str | None, changed: str | None) -> list[str]:
+    """The list is read apart from the change, and can lag behind it."""
+    listed = listed_labels(payload)
+    if changed and action == "labeled":
+        return [*listed, changed]
+    return [label for label in listed if action != "unlabeled" or label != changed]
+
+
+def listed_labels(payload: Payload) -> list[str]:
+    things = ("pull_request", "issue", "discussion")
+    return [label for thing in things for label in texts_at(payload, f"{thing}.labels.*.name")]
+
+
+def _is_bot(payload: Payload) -> bool | None:
+    login, user_type = text_at(payload, "sender.login"), text_at(payload, "sender.type")
+    return user_type == "Bot" or (login or "").endswith("[bot]") if login or user_type else None
+
+
+def _association(payload: Payload) -> str | None:
+    """A commenter never gets the standing of whoever opened the pull request."""
+    things = ("comment", "review", "thread", "pull_request", "issue", "discussion")
+    written = next((payload[thing] for thing in things if payload.get(thing) is not None), None)
+    return text_at(written, "author_association")
+
+
+def _review_state(payload: Payload, action: str | None) -> str | None:
+    """An edit of an old approval's text is no new approval."""
+    state = text_at(payload, "review.state")
+    if not state or action == "edited":
+        return None
+    return "dismissed" if action == "dismissed" else state.lower()
+
+
+def command(payload: Payload) -> str | None:
+    is_new = payload.get("action") == "created"
+    return code_hosts.command_in(text_at(payload, "comment.body")) if is_new else None
+
+
+def lacks_files(event: str, payload: Payload, most_commits: int) -> bool:
+    if event == "push":
+        return code_hosts.push_lacks_files(payload, most_commits, payload.get("total_commits"))
+    return event.startswith(("pull_request", "merge_group"))
 
 
 def _has_further_shape(event: str, shape: str | None, payload: Payload) -> bool:
@@ -157,12 +223,15 @@ def key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
             "base_branch": text_at(payload, "pull_request.base.ref"),
             "head_sha": text_at(payload, "pull_request.head.sha"),
             "merged": text_at(payload, "pull_request.merged"),
+            "draft": text_at(payload, "pull_request.draft", "issue.draft", "issue.pull_request.draft"),
+            "fork": _is_from_fork(payload, payload.get("pull_request")),
+            "state": text_at(payload, "pull_request.state", "issue.state"),
         }
     if event in _RUNS or event in _CHECKS:
         return _run(payload, payload.get(_CHECKS.get(event, event)))
     if event == "status":
-        sha = text_at(payload, "sha")
-        return marked("@", sha), {"head_sha": sha, "conclusion": text_at(payload, "state")}
+        sha, state, context = (text_at(payload, name) for name in ("sha", "state", "context"))
+        return marked("@", sha), {"head_sha": sha, "conclusion": state, "state": state, "workflow": context}
     if event == "push":
         return code_hosts.pushed_ref(payload)
     if event in ("create", "delete"):
@@ -182,12 +251,13 @@ def key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
         return marked("@", sha), {"head_sha": sha}
     if event == "release":  # By its id, as its tag can be edited.
         return marked("/releases/", text_at(payload, "release.id")), {
-            "tag": text_at(payload, "release.tag_name")
+            "tag": text_at(payload, "release.tag_name"),
+            "draft": text_at(payload, "release.draft"),
         }
     if event in _DEPLOYMENTS:
         return marked("/deployments/", text_at(payload, "deployment.id")), {
             "head_sha": text_at(payload, "deployment.sha"),
-            "environment": text_at(payload, "deployment.environment"),
+            "environment": text_at(payload, "deployment_status.environment", *_ENVIRONMENT),
             "state": text_at(payload, "deployment_status.state"),
         }
     if event.startswith("discussion"):  # Numbered together with issues and pull requests.
@@ -200,6 +270,12 @@ def key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]:
     return None, {}
 
 
+def _is_from_fork(payload: Payload, pull: object) -> bool | None:
+    source_id = text_at(pull, "head.repo.id", "head.repo_id")
+    target_id = text_at(pull, "base.repo.id", "base.repo_id") or text_at(payload, "repository.id")
+    return code_hosts.is_fork(value_at(pull, "head"), "repo", source_id, target_id)
+
+
 def _run(payload: Payload, run: object) -> tuple[str | None, Facts]:
     # The list is empty for a fork's pull request, and in a fork it names pull requests of other repositories.
     repository_id = value_at(payload, "repository.id")
@@ -207,7 +283,11 @@ def _run(payload: Payload, run: object) -> tuple[str | None, Facts]:
     pulls = [pull for pull in listed if value_at(pull, "base.repo.id") == repository_id]
     pull = pulls[0] if len(pulls) == 1 else None
     number, sha = text_at(pull, "number"), text_at(run, "head_sha")
+    ids = text_at(run, "head_repository.id"), text_at(payload, "repository.id")
+    fork = code_hosts.is_fork(run, "head_repository", *ids)
     return marked("#", number) or marked("@", sha), {
+        "fork": _is_from_fork(payload, pull) if fork is None else fork,
+        "environment": text_at(payload, *_ENVIRONMENT),
         "number": number,
         "branch": text_at(run, "head_branch", "check_suite.head_branch"),
         "base_branch": text_at(pull, "base.ref"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from datetime import datetime
 
 from airflow_webhooks.core.sources import code_hosts
@@ -9,6 +10,7 @@ from airflow_webhooks.core.sources.base import Field, Header, Source
 from airflow_webhooks.core.sources.code_hosts import Facts, marked
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, kind, text_at, texts_at, time_at
+from airflow_webhooks.core.sources.known import Known, Values, words
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import NotVerifiedError, Request
 from airflow_webhooks.core.sources.signatures import StandardSignature, Token
@@ -23,6 +25,69 @@ _NUMBERED = {
 }
 _KEYED = {"merge_request", "issue", "work_item", "note", "emoji", "push", "tag_push", "pipeline", "build"}
 _FINISHED = ("success", "failed", "canceled", "skipped")
+_MOST_COMMITS = 20
+_GITHUB_STATES = {"opened": "open", "merged": "closed", "failed": "failure", "running": "in_progress"}
+_REVIEW_STATES = {
+    **dict.fromkeys(["approval", "approved"], "approved"),
+    **dict.fromkeys(["unapproval", "unapproved"], "dismissed"),
+}
+_LABELS = ("labels", "object_attributes.labels", "merge_request.labels", "issue.labels", "work_item.labels")
+# The names that GitLab gives to the users of access tokens, and to service accounts.
+_BOT = re.compile(r"(project|group)_[0-9]+_bot([0-9]*$|_)|service_account_")
+
+_ISSUE_ACTIONS = "open opened close closed reopen reopened update labeled"
+_STATUSES = (
+    *_FINISHED,
+    *words("created waiting_for_resource preparing waiting_for_callback pending running canceling manual"),
+    "scheduled",
+)
+_DEPLOYMENT_STATUSES = (*_FINISHED, *words("created running blocked approved rejected"))
+_ACTIONS = {
+    **dict.fromkeys(words("push tag_push pipeline build deployment feature_flag vulnerability"), ""),
+    **dict.fromkeys(["issue", "work_item"], _ISSUE_ACTIONS),
+    "merge_request": f"{_ISSUE_ACTIONS} merge synchronize {' '.join(_REVIEW_STATES)}",
+    "note": "create update",
+    "emoji": "award revoke",
+    "release": "create created update edited delete deleted",
+    "milestone": "create close closed reopen reopened delete",
+    "wiki_page": "create update delete",
+}
+# Of groups and of the whole instance.
+_PATHLESS = words(
+    "access_token repository_update project_create project_destroy project_rename project_transfer "
+    "project_update group_create group_destroy group_rename subgroup_create subgroup_destroy key_create "
+    "key_destroy user_create user_destroy user_rename user_failed_login user_add_to_group "
+    "user_update_for_group user_remove_from_group user_add_to_team user_update_for_team "
+    "user_remove_from_team user_access_request_to_group user_access_request_denied_for_group "
+    "user_access_request_to_project user_access_request_revoked_for_group "
+    "user_access_request_revoked_for_project"
+)
+_EVENTS: dict[str, dict[str, Values]] = {
+    event: {"action": words(_ACTIONS.get(event, ""))} for event in (*_ACTIONS, *_PATHLESS)
+}
+_EVENTS["deployment"] |= {
+    "status": _DEPLOYMENT_STATUSES,
+    "state": (*_DEPLOYMENT_STATUSES, "failure", "in_progress"),
+}
+_KNOWN = Known(
+    values={
+        **code_hosts.COMMON_VALUES,
+        "review_state": ("approved", "dismissed"),
+        "state": words("opened open closed merged locked"),
+        "status": _STATUSES,
+        "conclusion": _FINISHED,
+    },
+    events=_EVENTS,
+    caseless=code_hosts.CASELESS,
+    kinds={
+        **{event: own["action"] for event, own in _EVENTS.items()},
+        **dict.fromkeys(["push", "tag_push"]),
+        **dict.fromkeys(["pipeline", "build"], _STATUSES),
+        "deployment": _DEPLOYMENT_STATUSES,
+    },
+    path_lengths=range(2, 33),
+    pathless=(*_PATHLESS, "work_item", "milestone", "wiki_page"),
+)
 
 
 class _SecretOrSigningToken:
@@ -48,7 +113,10 @@ class GitLab(Source):
     signature = _SecretOrSigningToken()
     event_at = Field("object_kind", "event_name")
     delivery_id_at = Header("webhook-id", "Idempotency-Key")
-    attribute_names = code_hosts.COMMON_ATTRIBUTES | {"label", "removed_label", "status", "workflow"}
+    attribute_names = code_hosts.COMMON_ATTRIBUTES.union(
+        {"label", "labels", "removed_label", "status", "environment"}
+    )
+    known = _KNOWN
     secret_fields = ("object_attributes.variables.*.value",)
     summary_fields = (
         *("object_kind", "event_name", "ref", "before", "after", "sha", "user.username", "user_username"),
@@ -80,7 +148,7 @@ class GitLab(Source):
         if action == "update" and text_at(payload, "object_attributes.oldrev"):
             actions.append("synchronize")
         status = text_at(payload, "object_attributes.status", "build_status", "status")
-        repository = _repository(payload)
+        repository, sender = _repository(payload), text_at(payload, "user.username", "user_username")
         held = attributes(
             **facts,
             action=[*actions, "labeled"] if added else actions,
@@ -89,9 +157,15 @@ class GitLab(Source):
             status=status,
             conclusion=status if status in _FINISHED else None,
             repository=repository,
-            repository_id=text_at(payload, "project.id", "project_id"),
+            repository_id=text_at(payload, "project.id", "project_id", "object_attributes.project_id"),
             organization=(repository or "").rpartition("/")[0] or None,
-            sender=text_at(payload, "user.username", "user_username"),
+            sender=sender,
+            bot=sender and bool(_BOT.match(sender)),
+            labels=[label for path in _LABELS for label in texts_at(payload, f"{path}.*.title")],
+            review_state=_REVIEW_STATES.get(action or "") if event == "merge_request" else None,
+            command=_command(payload, action) if event == "note" else None,
+            environment=text_at(payload, "environment", "environment.name"),
+            state=code_hosts.with_github_name(_state(event, payload), _GITHUB_STATES),
         )
         ref = text_at(facts, "branch", "tag") if event in ("push", "tag_push") else None
         kinds = [kind(event, name, ref) for name in actions or [status or ""]]
@@ -102,9 +176,30 @@ class GitLab(Source):
         )
         pipeline_id = text_at(payload, "object_attributes.id") if event == "pipeline" else None
         subject = code_hosts.check_subject(event, pipeline_id, held)
+        lacks = _lacks_files(event, payload)
         return code_hosts.describe_repository_event(
-            event, held, kinds, key_end, occurred_at, revisions, subject
+            event, held, kinds, key_end, occurred_at, revisions, subject, lacks_files=lacks
         )
+
+
+def _command(payload: Payload, action: str | None) -> str | None:
+    # A version that names no action sends no edits. A system note is GitLab's own.
+    is_new = action in (None, "create") and text_at(payload, "object_attributes.system") != "true"
+    return code_hosts.command_in(text_at(payload, "object_attributes.note")) if is_new else None
+
+
+def _state(event: str, payload: Payload) -> str | None:
+    if event in ("merge_request", "issue", "work_item"):
+        return text_at(payload, "object_attributes.state")
+    if event in ("note", "emoji"):
+        return text_at(payload, "merge_request.state", "issue.state", "work_item.state")
+    return text_at(payload, "status") if event == "deployment" else None
+
+
+def _lacks_files(event: str, payload: Payload) -> bool:
+    if event in ("push", "tag_push"):
+        return code_hosts.push_lacks_files(payload, _MOST_COMMITS, payload.get("total_commits_count"))
+    return event == "merge_request"
 
 
 def _without(labels: list[str], others: list[str]) -> list[str]:
@@ -154,6 +249,7 @@ def _key_end_and_facts(event: str, payload: Payload) -> tuple[str | None, Facts]
         facts = (facts if key_end else ref) | {
             "head_sha": sha,
             "workflow": text_at(run, "name", "build_name"),
+            "fork": _is_from_fork(payload.get("merge_request")),
         }
         return key_end or marked("@", sha), facts
     return None, {}
@@ -167,4 +263,11 @@ def _merge_request(request: object) -> tuple[str | None, Facts]:
         "base_branch": text_at(request, "target_branch"),
         "head_sha": text_at(request, "last_commit.id"),
         "merged": True if text_at(request, "action") == "merge" else state and state == "merged",
+        "draft": text_at(request, "draft", "work_in_progress"),
+        "fork": _is_from_fork(request),
     }
+
+
+def _is_from_fork(request: object) -> bool | None:
+    ids = text_at(request, "source_project_id"), text_at(request, "target_project_id")
+    return code_hosts.is_fork(request, "source_project_id", *ids)

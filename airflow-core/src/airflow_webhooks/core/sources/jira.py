@@ -4,11 +4,26 @@ from __future__ import annotations
 
 from airflow_webhooks.core.sources.base import Field, Header, Source
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import attributes, key_from, kind, list_at, text_at, time_at
+from airflow_webhooks.core.sources.fields import attributes, kind, list_at, text_at, time_at
+from airflow_webhooks.core.sources.known import Known, words
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
+from airflow_webhooks.shared.keys import CorrelationKey
 
 _ABOUT_NO_ISSUE = ("project_", "version_", "sprint_", "board_", "user_", "option_", "issuelink_", "worklog_")
+_EDITS = "created updated deleted"
+_CHANGES = {
+    **dict.fromkeys(words("issue comment worklog user filter issuetype component"), _EDITS),
+    **dict.fromkeys(words("attachment issuelink"), "created deleted"),
+    "issue_property": "set deleted",
+    "project": f"{_EDITS} soft_deleted restored_deleted archived restored_archived",
+    "version": f"{_EDITS} released unreleased moved merged",
+    "sprint": f"{_EDITS} started closed",
+    "board": f"{_EDITS} configuration_changed",
+    "option": "voting_changed watching_changed unassigned_issues_changed subtasks_changed "
+    "attachments_changed issuelinks_changed timetracking_changed timetracking_provider_changed",
+}
+_EVENTS = [f"{thing}_{change}" for thing, changes in _CHANGES.items() for change in words(changes)]
 
 
 class Jira(Source):
@@ -18,6 +33,13 @@ class Jira(Source):
     attribute_names = frozenset(
         {"project", "issue", "issue_id", "issue_type", "status", "status_category", "resolution"}
         | {"changed", "new_status", "label", "user"}
+    )
+    known = Known(
+        values={"status_category": words("new indeterminate done undefined")},
+        events={event: {} for event in _EVENTS},
+        kinds=dict.fromkeys(_EVENTS),
+        path_lengths=range(1, 2),
+        pathless=[event for event in _EVENTS if event not in ("issue_created", "issue_updated")],
     )
     summary_fields = (
         *("webhookEvent", "issue_event_type_name", "timestamp", "user", "changelog", "comment"),
@@ -66,6 +88,6 @@ class Jira(Source):
                 *(kind(event, field, new_status if field == "status" else None) for field in changes),
                 *((event, "labeled", label) for label in added),
             ),
-            correlation_key=key_from(issue),
+            correlation_key=CorrelationKey(issue, stable=text_at(payload, "issue.id")) if issue else None,
             occurred_at=time_at(payload, "timestamp"),
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from airflow_webhooks.core.sources.base import Field, Handshake, Source
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, key_from, kind, text_at, texts_at, time_at
+from airflow_webhooks.core.sources.known import BOOLEANS, Known
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import Request
 from airflow_webhooks.core.sources.signatures import (
@@ -48,6 +49,7 @@ class Slack(Source):
     attribute_names = frozenset(
         {"team", "channel", "user", "bot", "action", "value", "callback_id", "command", "reaction", "subtype"}
     )
+    known = Known(values={"bot": BOOLEANS})
     secret_fields = (
         *("token", "response_url", "response_urls.*.response_url", "trigger_id", "bot_access_token"),
         *("event.bot_access_token", "interactivity.interactor.secret", "interactivity.interactivity_pointer"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from airflow_webhooks.core.sources.base import Field, Options, Source
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, key_from, text_at, time_at
+from airflow_webhooks.core.sources.known import BOOLEANS, Known
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import Request
 from airflow_webhooks.core.sources.signatures import (
@@ -58,6 +59,7 @@ class Stripe(Source):
     event_at = Field("type")
     delivery_id_at = Field("id")
     attribute_names = frozenset(_ATTRIBUTES)
+    known = Known(values={"livemode": BOOLEANS})
     secret_fields = tuple(
         f"data.{part}.{field}"
         for part in ("object", "previous_attributes")
