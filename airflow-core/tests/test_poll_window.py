@@ -19,7 +19,7 @@ from fastapi import HTTPException
 from sqlalchemy.orm import object_session
 
 from airflow_webhooks.core.poll_window import polling_request
-from airflow_webhooks.shared.poll_window import XCOM_KEY
+from airflow_webhooks.shared.features import POLL_WINDOW_XCOM_KEY
 from webhooks_devel.environment import LINE
 from webhooks_devel.races import ROUNDS, before_commit
 
@@ -38,7 +38,9 @@ def ask(sync_dags, trigger_run, stage, session):
         stage.put(run, {"ask": "running"})
         [ti] = stage.task_instances(run)
         if window:
-            XComModel.set(XCOM_KEY, 30, dag_id="asking", task_id="ask", run_id=run.run_id, session=session)
+            XComModel.set(
+                POLL_WINDOW_XCOM_KEY, 30, dag_id="asking", task_id="ask", run_id=run.run_id, session=session
+            )
         session.add(HITLDetail(ti_id=ti.id, subject="Go on?", options=["Approve", "Reject"]))
         session.commit()
         session.expire_all()

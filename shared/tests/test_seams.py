@@ -37,10 +37,10 @@ def test_every_seam_fits_this_airflow():
     assert {seam.attached for seam in seams.declared()} == {True}
 
 
-def test_the_architecture_page_lists_every_seam():
+def test_the_seams_page_lists_every_seam():
     import airflow  # noqa: F401
 
-    page = (ROOT / "docs" / "architecture.md").read_text()
+    page = (ROOT / "docs" / "seams.md").read_text()
     assert [s.target for s in seams.declared() if f"`{s.target.removeprefix('airflow.')}`" not in page] == []
 
 

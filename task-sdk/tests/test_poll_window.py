@@ -196,7 +196,7 @@ def test_a_supervisor_that_cannot_read_responses_makes_the_task_park(supervisor)
 
 
 def test_a_window_that_cannot_be_opened_makes_the_task_park(supervisor, monkeypatch):
-    monkeypatch.setattr("airflow_webhooks.sdk.responses.announce_window", lambda *_: 1 / 0)
+    monkeypatch.setattr("airflow_webhooks.sdk.poll_window.announce_window", lambda *_: 1 / 0)
     supervisor.park(approval(response_poll_window=WINDOW))
     assert supervisor.messages == [(0, "CreateHITLDetailPayload")]
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from airflow_webhooks.sdk.stopping.thread_pools import abandon_thread_pools
+from airflow_webhooks.sdk.stopping.task_runner import abandon_thread_pools, tracking_thread_pools
 
 
 class Stop(BaseException):
@@ -37,7 +37,7 @@ def test_an_interrupted_task_drops_its_pools_queue_and_does_not_wait(waiting_in)
 
     earlier = signal.signal(signal.SIGUSR1, stop)
     try:
-        with pytest.raises(Stop):
+        with tracking_thread_pools(), pytest.raises(Stop):
             task()
         assert [(job.running(), job.cancelled()) for job in jobs] == [(True, False)] + [(False, True)] * 2
     finally:

@@ -55,7 +55,7 @@ def hold_before_parking(context):
 
 def read_another_tasks_response(_):
     """The API server refuses that."""
-    target = "airflow_webhooks.sdk.responses.get_hitl_detail_content_detail"
+    target = "airflow_webhooks.sdk.poll_window.get_hitl_detail_content_detail"
     mock.patch(target, side_effect=lambda _: hitl.get_hitl_detail_content_detail(uuid.uuid4())).start()
 
 

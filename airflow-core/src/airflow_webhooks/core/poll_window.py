@@ -12,7 +12,7 @@ from airflow.utils.state import TaskInstanceState
 from sqlalchemy import update
 
 from airflow_webhooks.core.compat import has_xcom
-from airflow_webhooks.shared.poll_window import XCOM_KEY
+from airflow_webhooks.shared.features import POLL_WINDOW_XCOM_KEY
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -28,7 +28,7 @@ def polling_request(ti: TaskInstance, *, session: Session) -> HITLDetail | None:
     request = session.get(HITLDetail, ti.id)
     if request is None or request.response_received or _has_timed_out(ti, request):
         return None
-    return request if has_xcom(ti, XCOM_KEY, session=session) else None
+    return request if has_xcom(ti, POLL_WINDOW_XCOM_KEY, session=session) else None
 
 
 def _has_timed_out(ti: TaskInstance, request: HITLDetail) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 import structlog
 from airflow._shared.timezones import timezone
 from airflow.models.dag import DagModel
+from airflow.utils.types import DagRunTriggeredByType
 from sqlalchemy import Integer, cast, exists, literal_column, null, select, union_all
 from sqlalchemy.exc import DBAPIError
 
 from airflow_webhooks.core.cancels import running_runs
 from airflow_webhooks.core.cancels.applying import NEXT_REQUESTS, Backlog, ClaimResult
 from airflow_webhooks.core.cancels.queued_runs import runs_to_hold
+from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.notifications import Listener
 from airflow_webhooks.core.db.tables import (
@@ -31,6 +34,7 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.db.transactions import step
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import can_get_runs, schedulers_create_runs, start_runs
+from airflow_webhooks.core.waits.sweep import sweep_run, sweep_waits
 
 if TYPE_CHECKING:
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
@@ -85,6 +89,8 @@ class SchedulerHooks:
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
+        module: Any = sys.modules["airflow.jobs.scheduler_job_runner"]
+        module.time = _InterruptibleTime()  # It can stay: outside a loop with hooks it is ``time``.
         token = _current.set(self)
         try:
             yield
@@ -180,6 +186,39 @@ class SchedulerHooks:
         if decision.needs_follow_up:
             self._runs_to_follow_up.add(run.id)
         return decision.schedulable, decision.callback
+
+
+def update_run_state(
+    run: DagRun, airflow_decides: Callable[[], tuple[list[TaskInstance], Any]], *, session: Session | None
+) -> tuple[list[TaskInstance], Any]:
+    if not (hooks := current_hooks()):
+        if run.triggered_by == DagRunTriggeredByType.TEST:  # ``dag.test()`` has no scheduler.
+            sweep_run(run.dag_id, run.run_id)
+    elif session and hooks.may_be_cancelled(run.dag):
+        return hooks.update_state(run, airflow_decides, session=session)
+    return airflow_decides()
+
+
+def failures_to_count(run: DagRun, limit: int, *, session: Session) -> int | None:
+    """Return how many of a Dag's last runs must have failed for it to be paused, or None if it may not be."""
+    if (hooks := current_hooks()) and hooks.may_be_cancelled(run.dag):
+        return runs_to_check_for_failures(run.dag_id, limit, session=session)
+    return limit
+
+
+def time_out_waits() -> None:
+    hooks = current_hooks()
+    sweep_waits(may_be_open=not hooks or hooks.may_have_open_waits)
+
+
+class _InterruptibleTime:
+    """The ``time`` module as the scheduler's module sees it. It sleeps in one place only: the idle loop."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(time, name)
+
+    def sleep(self, seconds: float) -> None:
+        (current_hooks() or time).sleep(seconds)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 ROUTE = "task-instances/{task_instance_id}/webhook-cancel"
 CANCELLED_BY = "Cancelled by webhook"
 
+QUESTION_KEY = "airflow-webhooks:cancel"
+"""A task that reads this key of its state store has its supervisor ask the server and send the notice."""
+
 
 @dataclass(frozen=True)
 class CancelNotice:
@@ -14,6 +17,10 @@ class CancelNotice:
     message: str
     announce: bool
     """Whether callbacks and listeners are still to be told. The scheduler told them of a cleared task."""
+
+
+in_process_notices: dict[object, CancelNotice] = {}
+"""By task instance id, for a task that runs in its supervisor's process, as in ``dag.test()``."""
 
 
 def cancelled_by(webhook: str, delivery_id: object) -> str:

@@ -1,10 +1,27 @@
-"""The names of features whose seams are spread over several components."""
+"""Features that are spread over several components: their names, and the little that the sides agree on."""
 
-from airflow_webhooks.shared.poll_window import ARGUMENT as POLL_WINDOW
 from airflow_webhooks.shared.waits import FEATURE as WAITS
 
 CANCEL_ON = "cancel_on"
 TOPICS = "WebhookTopic"
+POLL_WINDOW = "response_poll_window"
+RUN_AS_USER = "run_as_user"
+SECRETS = "keeping secrets from tasks"
+GET_DELIVERY = "get_webhook_delivery"
 
 DECLARED_IN_DAGS = (CANCEL_ON, TOPICS, WAITS, POLL_WINDOW)
 """A Dag file that uses one of these is an import error while one of its seams does not fit."""
+
+# A task writes this XCom before it asks. A mapped task's window is not known until it runs, so the serialized
+# Dag could not tell the API server.
+POLL_WINDOW_XCOM_KEY = "response_poll_window_seconds"
+
+KEPT_EVENTS_KEY = "airflow_webhooks.events_kept_by_supervisor"
+"""For ``run_as_user``: an XCom key that the supervisor answers, and the mark on a start-up that needs it."""
+
+
+def why_unreadable(conn_id: str) -> str:
+    return (
+        f"Dag code cannot read the connection {conn_id!r} of an inbound webhook, because its secret lets "
+        "anyone forge a delivery. To allow it, set the connection's extra readable_by_tasks to true."
+    )

@@ -9,10 +9,16 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from airflow.sdk import timezone
+from airflow.sdk.api.datamodels._generated import HITLDetailResponse
 from airflow.sdk.exceptions import TaskAwaitingInput
+from airflow.sdk.execution_time.comms import GetHITLDetailResponse, XComResult
+from airflow.sdk.execution_time.hitl import get_hitl_detail_content_detail
+from airflow.sdk.execution_time.xcom import XCom
+from airflow.sdk.serde import deserialize, serialize
 
 from airflow_webhooks.sdk.own_arguments import takes_itself
-from airflow_webhooks.shared.poll_window import ARGUMENT
+from airflow_webhooks.shared.features import POLL_WINDOW, POLL_WINDOW_XCOM_KEY
 from airflow_webhooks.shared.seams import require
 
 if TYPE_CHECKING:
@@ -27,35 +33,36 @@ _open: ContextVar[PollWindow | None] = ContextVar("poll_window", default=None)
 
 
 def check_window(task_id: str, window: object, execution_timeout: object) -> None:
-    require(ARGUMENT)
+    require(POLL_WINDOW)
     if not isinstance(window, timedelta):
         raise TypeError(
-            f"{ARGUMENT} of task {task_id!r} is {window!r}. Give a timedelta, such as timedelta(seconds=30)."
+            f"{POLL_WINDOW} of task {task_id!r} is {window!r}. Give a timedelta, such as "
+            "timedelta(seconds=30)."
         )
     if window <= timedelta(0):
         raise ValueError(
-            f"{ARGUMENT} of task {task_id!r} is {window.total_seconds():g} seconds. Give a positive "
+            f"{POLL_WINDOW} of task {task_id!r} is {window.total_seconds():g} seconds. Give a positive "
             "timedelta, or None to park the task at once."
         )
     if isinstance(execution_timeout, timedelta) and timedelta(0) < execution_timeout <= window:
         raise ValueError(
-            f"{ARGUMENT} of task {task_id!r} ({window}) must be shorter than its execution_timeout "
+            f"{POLL_WINDOW} of task {task_id!r} ({window}) must be shorter than its execution_timeout "
             f"({execution_timeout}), because the task is running while it polls."
         )
 
 
 def _is_operators_own(operator_class: type) -> bool:
-    return takes_itself(operator_class, ARGUMENT, added_to="HITLOperator")
+    return takes_itself(operator_class, POLL_WINDOW, added_to="HITLOperator")
 
 
 def _checked(
     operator_class: type, task_id: str, given: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> timedelta | None:
     """Return a task's window. What ``default_args`` have under that name may be for another operator."""
-    window = defaults.get(ARGUMENT)
+    window = defaults.get(POLL_WINDOW)
     if not isinstance(window, timedelta) or _is_operators_own(operator_class):
         window = None
-    if (window := given.get(ARGUMENT, window)) is not None:
+    if (window := given.get(POLL_WINDOW, window)) is not None:
         check_window(task_id, window, {**defaults, **given}.get("execution_timeout"))
     return window
 
@@ -63,7 +70,7 @@ def _checked(
 def take_argument(task: Any, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     """Give a new operator the window among the arguments that have reached ``HITLOperator``."""
     if (window := _checked(type(task), task.task_id, given, defaults)) is not None:
-        vars(task)[_HANDED_ON if _is_operators_own(type(task)) else ARGUMENT] = window
+        vars(task)[_HANDED_ON if _is_operators_own(type(task)) else POLL_WINDOW] = window
 
 
 def check_mapped(task: Any) -> None:
@@ -75,9 +82,14 @@ def check_mapped(task: Any) -> None:
 
 
 def window_of(task: Any) -> timedelta | None:
-    name = _HANDED_ON if _is_operators_own(type(task)) else ARGUMENT
+    name = _HANDED_ON if _is_operators_own(type(task)) else POLL_WINDOW
     window = inspect.getattr_static(task, name, None)
     return window if isinstance(window, timedelta) else None
+
+
+def with_poll_window(task: Any, execute: Callable[..., Any]) -> Callable[..., Any]:
+    window = window_of(task)
+    return execute if window is None else PollWindow(task, window, execute).execute
 
 
 def before_request() -> None:
@@ -118,8 +130,6 @@ class PollWindow:
             _open.reset(token)
 
     def announce(self) -> None:
-        from airflow_webhooks.sdk.responses import announce_window
-
         try:
             announce_window(self._ti, self._window)
         except Exception as error:
@@ -129,8 +139,6 @@ class PollWindow:
 
     def _poll(self, parking: TaskAwaitingInput) -> dict[str, Any] | None:
         """Return the arguments to resume with, or None after leaving ``parking`` the rest of its timeout."""
-        from airflow_webhooks.sdk.responses import read_resume_arguments
-
         asked_at = time.monotonic()
         window = self._window if parking.timeout is None else min(self._window, parking.timeout)
         closes_at = asked_at + window.total_seconds()
@@ -151,3 +159,45 @@ class PollWindow:
             spent = timedelta(seconds=time.monotonic() - asked_at)
             parking.timeout = max(parking.timeout - spent, timedelta(0))
         return None
+
+
+def announce_window(ti: Any, window: timedelta) -> None:
+    # Past any custom XCom backend, since the API server looks in its database.
+    XCom._set_xcom_in_db(
+        key=POLL_WINDOW_XCOM_KEY,
+        value=window.total_seconds(),
+        dag_id=ti.dag_id,
+        task_id=ti.task_id,
+        run_id=ti.run_id,
+        map_index=ti.map_index,
+    )
+
+
+def fetch_response(client: Any, request: GetHITLDetailResponse) -> XComResult:
+    """
+    Answer, in the supervisor, a request that the Task SDK defines but only the triggerer handles.
+
+    A task can decode no message of the response's own type. An XCom's carries any JSON.
+    """
+    response = client.hitl.get_detail_response(request.ti_id)
+    return XComResult(key="response", value=response.model_dump(mode="json"))
+
+
+def read_resume_arguments(ti: Any, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return what a parked task would be resumed with, or None if nobody has answered."""
+    reply: object = get_hitl_detail_content_detail(ti.id)
+    if not isinstance(reply, XComResult):
+        raise TypeError(f"The task's supervisor cannot read responses: it answered {reply!r}")
+    response = HITLDetailResponse.model_validate(reply.value)
+    if not response.responded_at:
+        return None
+    event = {
+        "chosen_options": response.chosen_options or [],
+        "params_input": response.params_input or {},
+        "responded_at": response.responded_at.astimezone(timezone.utc),
+        "responded_by_user": response.responded_by_user and response.responded_by_user.model_dump(),
+        "timedout": False,
+    }
+    # A parked task's arguments are stored and loaded, which settles their types.
+    arguments: Any = deserialize(serialize({**kwargs, "event": event}))
+    return arguments

@@ -8,7 +8,7 @@ from fastapi import HTTPException, status
 from pydantic import BaseModel, ValidationError
 
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
-from airflow_webhooks.shared.connections import why_unreadable
+from airflow_webhooks.shared.features import why_unreadable
 
 if TYPE_CHECKING:
     from airflow.api_fastapi.execution_api.datamodels.connection import ConnectionResponse

@@ -1,4 +1,4 @@
-"""A cancelled task's way to its end: in the scheduler, Execution API, triggerer and Dag processor."""
+"""A cancelled task's way to its end: in the Execution API, triggerer and Dag processor."""
 
 from __future__ import annotations
 
@@ -7,33 +7,7 @@ from typing import Any
 
 from airflow_webhooks.shared.seams import extend, wrap
 
-_RUNNER = "airflow.jobs.scheduler_job_runner:SchedulerJobRunner"
 _TRIGGER = "airflow.models.trigger:Trigger"
-
-
-@wrap(
-    f"{_RUNNER}._executable_task_instances_to_queued",
-    feature="cancel_on",
-    reason="Keeps a scheduler from queueing a task that another has just cancelled.",
-    lines=("3.3",),
-)
-def queueing(original: Callable[..., Any], self: Any, max_tis: int, session: Any) -> Any:
-    from airflow_webhooks.core.cancels.guards import only_scheduled_tasks
-
-    with only_scheduled_tasks(session):
-        return original(self, max_tis, session)
-
-
-@wrap(
-    f"{_RUNNER}._maybe_requeue_stuck_ti",
-    feature="cancel_on",
-    reason="Keeps a scheduler from scheduling a stuck task again that another has just cancelled.",
-)
-def stuck_task(original: Callable[..., None], self: Any, *, ti: Any, session: Any, executor: Any) -> None:
-    from airflow_webhooks.core.cancels.guards import lock_if_unfinished
-
-    if lock_if_unfinished(ti, session=session):
-        original(self, ti=ti, session=session, executor=executor)
 
 
 @wrap(

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.connections import FEATURE
+from airflow_webhooks.shared.features import SECRETS
 from airflow_webhooks.shared.seams import extend, wrapped
 
 _ROUTES = "airflow.api_fastapi.execution_api.routes.connections"
@@ -20,7 +20,7 @@ def _guarded(original: Callable[..., Any], **arguments: Any) -> Any:
     return connection
 
 
-@extend(f"{_ROUTES}:router", feature=FEATURE, reason="Refuses a webhook's connection to Dag code.")
+@extend(f"{_ROUTES}:router", feature=SECRETS, reason="Refuses a webhook's connection to Dag code.")
 def route(router: Any) -> None:
     handler = sys.modules[_ROUTES].get_connection
     [declared] = [route for route in router.routes if route.endpoint is handler]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.poll_window import ARGUMENT
+from airflow_webhooks.shared.features import POLL_WINDOW
 from airflow_webhooks.shared.seams import extend, wrap
 
 _ROUTES = "airflow.api_fastapi.core_api.routes.public.hitl"
@@ -14,7 +14,7 @@ _ROUTES = "airflow.api_fastapi.core_api.routes.public.hitl"
 
 @wrap(
     f"{_ROUTES}:update_hitl_detail",
-    feature=ARGUMENT,
+    feature=POLL_WINDOW,
     reason="Takes an answer to a polling task. 3.4 refuses it, and 3.3 can lose it as the task parks.",
 )
 def respond(
@@ -31,7 +31,7 @@ def respond(
 
 @extend(
     f"{_ROUTES}:task_instances_hitl_router",
-    feature=ARGUMENT,
+    feature=POLL_WINDOW,
     reason="Points the route at the wrapped handler. It took the original as it was declared.",
 )
 def route(router: Any) -> None:

@@ -1,20 +1,22 @@
-"""Applying cancels and starting deliveries' runs inside the ordinary ``airflow scheduler``."""
+"""Seams into ``airflow scheduler``, and into the models' methods that it calls."""
 
 from __future__ import annotations
 
-import contextlib
-import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
-from airflow_webhooks.shared.seams import extend, fits, wrap
+from airflow_webhooks.shared.features import CANCEL_ON, POLL_WINDOW, TOPICS, WAITS
+from airflow_webhooks.shared.seams import fits, wrap
+from airflow_webhooks.shared.waits import RESUME_METHOD
 
 _RUNNER = "airflow.jobs.scheduler_job_runner:SchedulerJobRunner"
 
 
-@wrap(f"{_RUNNER}._run_scheduler_loop", feature=(CANCEL_ON, TOPICS), reason="Gives the loop its hooks.")
+@wrap(
+    f"{_RUNNER}._run_scheduler_loop",
+    feature=(CANCEL_ON, TOPICS),
+    reason="Gives the loop its hooks, and ends its idle sleep when a poll is due or PostgreSQL says so.",
+)
 def loop(original: Callable[..., None], self: Any) -> None:
     if not fits(CANCEL_ON) and not fits(TOPICS):  # The hooks may rely on what is missing.
         original(self)
@@ -41,30 +43,6 @@ def scheduling(original: Callable[..., int], self: Any, session: Any) -> int:
     return queued
 
 
-class _InterruptibleTime:
-    """The ``time`` module as the scheduler's module sees it. It sleeps in one place only: the idle loop."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(time, name)
-
-    def sleep(self, seconds: float) -> None:
-        from airflow_webhooks.core.scheduler import current_hooks
-
-        (current_hooks() or time).sleep(seconds)
-
-
-@extend(
-    _RUNNER,
-    feature=(CANCEL_ON, TOPICS),
-    reason="Ends the idle sleep when a look is due or PostgreSQL says so.",
-)
-def idle_sleep(runner_class: Any) -> None:
-    module: Any = sys.modules[runner_class.__module__]
-    if module.time is not time:
-        raise TypeError("its module does not sleep through `time`")
-    module.time = _InterruptibleTime()
-
-
 @wrap(
     "airflow.models.dagrun:DagRun.get_queued_dag_runs_to_set_running",
     feature=CANCEL_ON,
@@ -80,16 +58,13 @@ def leaving_queued(original: Callable[..., Any], cls: type, session: Any) -> Any
 
 @wrap(
     "airflow.models.dagrun:DagRun.update_state",
-    feature=CANCEL_ON,
-    reason="Fails a cancelled run after its teardowns, and carries a cancel into later loop passes.",
+    feature=(CANCEL_ON, WAITS),
+    reason="Ends a cancelled run, carries a cancel into later loop passes, and times out dag.test()'s waits.",
 )
 def run_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    from airflow_webhooks.core.scheduler import current_hooks
+    from airflow_webhooks.core.scheduler import update_run_state
 
-    hooks = current_hooks()
-    if not hooks or not hooks.may_be_cancelled(self.dag) or "session" not in kwargs:
-        return original(self, *args, **kwargs)
-    return hooks.update_state(self, lambda: original(self, *args, **kwargs), session=kwargs["session"])
+    return update_run_state(self, lambda: original(self, *args, **kwargs), session=kwargs.get("session"))
 
 
 @wrap(
@@ -100,13 +75,9 @@ def run_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
 def consecutive_failures(
     original: Callable[..., None], self: Any, dag_id: str, max_consecutive_failed_dag_runs: int, session: Any
 ) -> None:
-    from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures
-    from airflow_webhooks.core.scheduler import current_hooks
+    from airflow_webhooks.core.scheduler import failures_to_count
 
-    runs: int | None = max_consecutive_failed_dag_runs
-    if (hooks := current_hooks()) and hooks.may_be_cancelled(self.dag):
-        runs = runs_to_check_for_failures(dag_id, max_consecutive_failed_dag_runs, session=session)
-    if runs:
+    if runs := failures_to_count(self, max_consecutive_failed_dag_runs, session=session):
         original(self, dag_id, runs, session)
 
 
@@ -117,8 +88,94 @@ def consecutive_failures(
     lines=("3.3",),
 )
 def other_assets_runs(original: Callable[..., None], self: Any, *, dag_models: Any, session: Any) -> None:
-    from airflow_webhooks.core.db.manager import is_migrated
     from airflow_webhooks.core.starts.event_window import without_deliveries
 
-    with without_deliveries(session) if is_migrated(session=session) else contextlib.nullcontext():
+    with without_deliveries(session):
         original(self, dag_models=dag_models, session=session)
+
+
+@wrap(
+    f"{_RUNNER}._executable_task_instances_to_queued",
+    feature=CANCEL_ON,
+    reason="Keeps a scheduler from queueing a task that another has just cancelled.",
+    lines=("3.3",),
+)
+def queueing(original: Callable[..., Any], self: Any, max_tis: int, session: Any) -> Any:
+    from airflow_webhooks.core.cancels.guards import only_scheduled_tasks
+
+    with only_scheduled_tasks(session):
+        return original(self, max_tis, session)
+
+
+@wrap(
+    f"{_RUNNER}._maybe_requeue_stuck_ti",
+    feature=CANCEL_ON,
+    reason="Keeps a scheduler from scheduling a stuck task again that another has just cancelled.",
+)
+def stuck_task(original: Callable[..., None], self: Any, *, ti: Any, session: Any, executor: Any) -> None:
+    from airflow_webhooks.core.cancels.guards import lock_if_unfinished
+
+    if lock_if_unfinished(ti, session=session):
+        original(self, ti=ti, session=session, executor=executor)
+
+
+@wrap(
+    "airflow.models.taskinstance:TaskInstance.clear_next_method_args",
+    feature=WAITS,
+    reason="Keeps the delivery of a resumed try that was lost with its worker or scheduler, for its retry.",
+)
+def lost_try(original: Callable[..., None], self: Any) -> None:
+    # A worker that reports its try's end does not come this way.
+    if self.next_method == RESUME_METHOD:
+        from airflow_webhooks.core.waits.registering import undo_resume
+
+        undo_resume(self)
+    original(self)
+
+
+@wrap(
+    f"{_RUNNER}.check_awaiting_input_timeouts",
+    feature=WAITS,
+    reason="Times waits out, and ends those of stopped tries, on the timer of Airflow's own sweep.",
+)
+def sweep(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    from airflow_webhooks.core.scheduler import time_out_waits
+
+    time_out_waits()
+    original(self, *args, **kwargs)
+
+
+@wrap(
+    f"{_RUNNER}.process_executor_events",
+    feature=(WAITS, POLL_WINDOW),
+    reason="Keeps the exit of the process that parked a task, with a wait or a poll window, from failing it.",
+)
+def executor_events(original: Callable[..., int], cls: type, executor: Any, *args: Any, **kwargs: Any) -> int:
+    from airflow_webhooks.core.waits.executors import ResumeAwareExecutor
+
+    return original(cls, ResumeAwareExecutor(executor), *args, **kwargs)
+
+
+@wrap(
+    f"{_RUNNER}._enqueue_task_instances_with_queued_state",
+    feature=WAITS,
+    reason="Keeps a resumed task from the Edge executor until the process that parked it has reported.",
+)
+def enqueue(
+    original: Callable[..., None], self: Any, task_instances: Any, executor: Any, session: Any
+) -> None:
+    from airflow_webhooks.core.waits.executors import hold_back_on_edge
+
+    original(self, hold_back_on_edge(task_instances, executor, session=session), executor, session)
+
+
+@wrap(
+    "airflow.models.dagrun:DagRun._tis_for_dagrun_state",
+    feature="task loops",
+    reason="In a Dag with cancel_on, fails a run whose loop has lost its gate to a rename.",
+    lines=("3.4",),
+)
+def last_tasks(original: Callable[..., set[Any]], self: Any, *, dag: Any, tis: Any) -> set[Any]:
+    from airflow_webhooks.core.cancels.loops import lost_gates
+
+    return original(self, dag=dag, tis=tis) | lost_gates(dag, tis)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from airflow.models.asset import AssetEvent, association_table
@@ -10,6 +10,7 @@ from airflow.models.dagrun import DagRun
 from sqlalchemy import exists
 from sqlalchemy.orm import with_loader_criteria
 
+from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.statements import rewriting
 from airflow_webhooks.core.db.tables import inbound_event
 
@@ -35,6 +36,8 @@ def without_deliveries(session: Session) -> AbstractContextManager[None]:
     A delivery's event would make it about that delivery's key. And if a delivery's run counted as the
     previous one, the other assets' events from before it would go to no run at all.
     """
+    if not is_migrated(session=session):
+        return nullcontext()
     return rewriting(
         AssetEvent,
         lambda query: query.where(~_FROM_DELIVERY).options(

@@ -20,7 +20,7 @@ from sqlalchemy.orm import object_session
 from wrapt import ObjectProxy
 
 from airflow_webhooks.core.compat import has_xcom
-from airflow_webhooks.shared.poll_window import XCOM_KEY
+from airflow_webhooks.shared.features import POLL_WINDOW_XCOM_KEY
 from airflow_webhooks.shared.waits import RESUME_METHOD
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class ResumeAwareExecutor(ObjectProxy):
 
 
 def _can_resume_at_once(ti: TaskInstance, session: Session) -> bool:
-    return ti.next_method == RESUME_METHOD or has_xcom(ti, XCOM_KEY, session=session)
+    return ti.next_method == RESUME_METHOD or has_xcom(ti, POLL_WINDOW_XCOM_KEY, session=session)
 
 
 def hold_back_on_edge(tasks: list[TaskInstance], executor: Any, *, session: Session) -> list[TaskInstance]:

@@ -11,18 +11,6 @@ _REASON = "Tells get_webhook_delivery() which run a callback is for."
 
 
 @wrap(
-    "airflow.sdk.execution_time.task_runner:_run_task_state_change_callbacks",
-    feature="get_webhook_delivery",
-    reason=_REASON,
-)
-def in_worker(original: Callable[..., None], task: Any, kind: str, context: Any, log: Any) -> None:
-    from airflow_webhooks.sdk.delivery import in_callback_of
-
-    with in_callback_of(context.get("dag_run")):
-        original(task, kind, context, log)
-
-
-@wrap(
     "airflow.dag_processing.processor:_execute_dag_callbacks", feature="get_webhook_delivery", reason=_REASON
 )
 @wrap(

@@ -1,1 +1,7 @@
-"""Stopping a cancelled task's work: ``supervisor`` runs in the worker, ``runner`` in the task's process."""
+"""
+Stopping a cancelled task's work: ``supervisor`` runs in the worker, ``task_runner`` in the task's process.
+
+The supervisor tells the task of a cancel back along the log's socket, before the signal. Nothing else travels
+that way, and the socket reaches a task behind ``sudo`` too. The socket for requests will not do: only the
+task starts a round trip, and a signal can land in the middle of one.
+"""

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
+import signal
+import socket
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
 from http import HTTPStatus
 from typing import Any
 
+import psutil
 import structlog
 from airflow.sdk.api.client import ServerResponseError
 from airflow.sdk.configuration import conf
@@ -22,20 +29,20 @@ from airflow.sdk.execution_time.comms import (
 )
 from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED
 
-from airflow_webhooks.sdk.stopping import notices
-from airflow_webhooks.sdk.stopping.processes import end_processes
-from airflow_webhooks.shared.cancel_notice import ROUTE, CancelNotice
+from airflow_webhooks.shared.cancel_notice import QUESTION_KEY, ROUTE, CancelNotice, in_process_notices
 
 log = structlog.get_logger(__name__)
 
 _OUTCOMES = (AwaitInputTask, DeferTask, RescheduleTask, RetryTask, SucceedTask, TaskState)
 # The last two are for a task that somebody cleared between the cancel and the heartbeat.
 _REFUSALS = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
+# Airflow's own wait wakes only for output, so it can sleep through the exit of a process with children.
+_CHECK_SECONDS = 0.05
 
 
 @dataclass
-class _Case:
-    """A task that the server has been asked about."""
+class _CancelStatus:
+    """What is known of a task that the server has been asked about."""
 
     notice: CancelNotice | None = None
     announced: str | None = None
@@ -43,15 +50,15 @@ class _Case:
 
 
 # By task instance id: a supervisor takes no new attributes.
-_cases: dict[object, _Case] = {}
+_statuses: dict[object, _CancelStatus] = {}
 
 
-def stop_if_cancelled(supervisor: Any) -> bool:
+def stop_if_cancelled(supervisor: Any, signum: int) -> bool:
     """Stand in for ``kill``, if it is called for a heartbeat that was refused because of a cancel."""
-    if not _is_refusal(sys.exception()) or not _learn(supervisor):
+    if signum != signal.SIGTERM or not _is_refusal(sys.exception()) or not _check_for_cancel(supervisor):
         return False
     seconds = conf.getint("core", "killed_task_cleanup_time")
-    if not end_processes(supervisor, seconds):
+    if not _end_processes(supervisor, seconds):
         supervisor.process_log.warning(
             f"The cancelled task had not stopped after {seconds} s ([core] killed_task_cleanup_time), "
             "and was killed"
@@ -59,25 +66,25 @@ def stop_if_cancelled(supervisor: Any) -> bool:
     return True
 
 
-def take_request(supervisor: Any, message: Any) -> bool:
+def handle_request(supervisor: Any, message: Any) -> bool:
     """Deal with the task's question, or with a cancelled task's outcome. Return whether it was either."""
-    if isinstance(message, GetTaskStateStore) and message.key == notices.QUESTION_KEY:
-        _learn(supervisor)
+    if isinstance(message, GetTaskStateStore) and message.key == QUESTION_KEY:
+        _check_for_cancel(supervisor)
         return True
-    case = _cases.get(supervisor.id)
-    if not case or not isinstance(message, _OUTCOMES):
+    status = _statuses.get(supervisor.id)
+    if not status or not isinstance(message, _OUTCOMES):
         return False
-    case.announced = case.notice.state if case.notice else message.state
-    return bool(case.notice)
+    status.announced = status.notice.state if status.notice else message.state
+    return bool(status.notice)
 
 
 def report_outcome(supervisor: Any, airflow_reports: Callable[[], None]) -> None:
     """Have the task learn of a cancel before it hears back, so that it calls no success or retry callback."""
 
     def is_cancelled() -> bool:
-        if not (notice := _learn(supervisor)):
+        if not (notice := _check_for_cancel(supervisor)):
             return False
-        _cases[supervisor.id].announced = notice.state
+        _statuses[supervisor.id].announced = notice.state
         return True
 
     try:
@@ -90,56 +97,126 @@ def report_outcome(supervisor: Any, airflow_reports: Callable[[], None]) -> None
             is_cancelled()
 
 
-def finish(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
+def report_exit(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
     """Once the process is gone, let the teardowns start."""
-    case = _cases.get(supervisor.id)
-    announced = case and case.announced  # Whatever is learned from here on, the task will not hear of it.
+    status = _statuses.get(supervisor.id)
+    announced = status and status.announced  # Whatever is learned from here on, the task will not hear of it.
     try:
-        if not (case and case.notice):
+        if not (status and status.notice):
             outcome = supervisor._terminal_state
             try:
                 airflow_finishes()
             except ServerResponseError as error:
-                if not (_is_refusal(error) and _learn(supervisor)):
+                if not (_is_refusal(error) and _check_for_cancel(supervisor)):
                     raise
             else:
                 # The server takes a report of the state that the cancel has set as a mere repeat.
-                if outcome != SERVER_TERMINATED and (case or supervisor._terminal_state == SERVER_TERMINATED):
-                    _learn(supervisor)
+                if outcome != SERVER_TERMINATED and (
+                    status or supervisor._terminal_state == SERVER_TERMINATED
+                ):
+                    _check_for_cancel(supervisor)
     finally:
-        if (case := _cases.pop(supervisor.id, None)) and case.notice:
-            _ask(supervisor, "DELETE", params={"announced": announced == case.notice.state})
-            notices.withdraw(supervisor)
+        if (status := _statuses.pop(supervisor.id, None)) and status.notice:
+            _call_server(supervisor, "DELETE", params={"announced": announced == status.notice.state})
+            del in_process_notices[supervisor.id]
 
 
 def _is_refusal(error: BaseException | None) -> bool:
     return isinstance(error, ServerResponseError) and error.response.status_code in _REFUSALS
 
 
-def _learn(supervisor: Any) -> CancelNotice | None:
+def _check_for_cancel(supervisor: Any) -> CancelNotice | None:
     """Find out whether the task is cancelled. If so, leave word for its process and take no more outcomes."""
-    case = _cases.setdefault(supervisor.id, _Case())
-    if case.notice:
-        return case.notice
-    if not (fields := _ask(supervisor, "GET")):
+    status = _statuses.setdefault(supervisor.id, _CancelStatus())
+    if status.notice:
+        return status.notice
+    if not (fields := _call_server(supervisor, "GET")):
         return None
     notice = CancelNotice(fields["state"], fields["message"], fields["announce"])
-    notices.post(supervisor, notice)
-    case.notice = notice
+    _send_notice(supervisor, notice)
+    status.notice = notice
     supervisor.process_log.info(notice.message, state=notice.state)
     supervisor._terminal_state, supervisor._pending_terminal_state_msg = SERVER_TERMINATED, None
     return notice
 
 
-def _ask(supervisor: Any, method: str, **arguments: Any) -> Any:
+def _call_server(supervisor: Any, method: str, **arguments: Any) -> Any:
     try:
         return supervisor.client.request(
             method, ROUTE.format(task_instance_id=supervisor.id), **arguments
         ).json()
-    except (
-        Exception
-    ) as error:  # Such as a server without this package. Airflow then does what it always does.
+    except Exception as error:
+        # Such as a server without this package. Airflow then does what it always does.
         log.warning(
             "The API server could not be asked about a cancel", ti_id=supervisor.id, cause=repr(error)
         )
         return None
+
+
+def _send_notice(supervisor: Any, notice: CancelNotice) -> None:
+    in_process_notices[supervisor.id] = notice
+    data = json.dumps(asdict(notice)).encode()
+    for key in supervisor.selector.get_map().values():
+        channel = key.fileobj
+        # The log's socket that a task gets after ``sudo`` has no name. Other languages' tasks log over TCP.
+        is_local = isinstance(channel, socket.socket) and channel.family == socket.AF_UNIX
+        if is_local and supervisor._open_sockets.get(channel, "logs") == "logs":
+            with contextlib.suppress(OSError):  # The process has gone.
+                channel.send(data, socket.MSG_DONTWAIT)
+
+
+def _end_processes(supervisor: Any, cleanup_seconds: float) -> bool:
+    """Send SIGTERM, and SIGKILL to what outlasts the time. Return whether all ended by themselves."""
+    deadline = time.monotonic() + cleanup_seconds
+    descendants = _descendants(supervisor.pid)
+    signalled = {process for process in descendants if _group_of(process) == supervisor.pid}
+    with contextlib.suppress(psutil.NoSuchProcess):
+        supervisor._signal_subprocess(signal.SIGTERM)
+
+    def serve() -> bool:
+        """Pass on logs and answer requests for a moment. Return whether the task's own process is alive."""
+        return supervisor._service_subprocess(_CHECK_SECONDS, expect_signal=signal.SIGTERM) is None
+
+    while serve() and time.monotonic() < deadline:
+        descendants |= _descendants(supervisor.pid)
+    # Those in a session of their own were left to on_kill, until now.
+    _signal_all(signal.SIGTERM, descendants - signalled)
+    while (
+        left := [process for process in descendants if _is_alive(process)]
+    ) and time.monotonic() < deadline:
+        serve()
+    _signal_all(signal.SIGKILL, left)
+    if supervisor._exit_code is not None:
+        return not left
+    with contextlib.suppress(psutil.NoSuchProcess):
+        supervisor._signal_subprocess(signal.SIGKILL)
+    while supervisor._service_subprocess(_CHECK_SECONDS, expect_signal=signal.SIGKILL) is None:
+        pass
+    return False
+
+
+def _descendants(pid: int) -> set[psutil.Process]:
+    try:
+        return set(psutil.Process(pid).children(recursive=True))
+    except psutil.NoSuchProcess:
+        return set()
+
+
+def _group_of(process: psutil.Process) -> int | None:
+    try:
+        return os.getpgid(process.pid)
+    except OSError:
+        return None
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _signal_all(signum: signal.Signals, processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(signum)

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
+import socket
 import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from types import FrameType
 from typing import Any, TypeVar
 
+import structlog
 from airflow.sdk import TaskInstanceState
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTerminated
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetTaskStateStore, TaskState
 
 from airflow_webhooks.sdk.cancel_on import has_conditions
-from airflow_webhooks.sdk.stopping import notices
-from airflow_webhooks.sdk.stopping.thread_pools import abandon_thread_pools
-from airflow_webhooks.shared.cancel_notice import CancelNotice
+from airflow_webhooks.shared.cancel_notice import QUESTION_KEY, CancelNotice, in_process_notices
 
 T = TypeVar("T")
 Outcome = tuple[Any, Any, BaseException | None]
@@ -32,14 +34,19 @@ _RETRY_SECONDS = 0.01
 _PARKED = (TaskInstanceState.DEFERRED, TaskInstanceState.AWAITING_INPUT, TaskInstanceState.UP_FOR_RESCHEDULE)
 # Airflow can run their callbacks before it reports them, so no refusal would come in time.
 _REPORTED_LATE = (TaskInstanceState.FAILED, TaskInstanceState.SKIPPED, TaskInstanceState.UP_FOR_RETRY)
+_MAX_NOTICE_BYTES = 65536
+
+_log_socket: socket.socket | None = None
+# The pools whose ``with`` block the main thread is in, and whether each has been abandoned.
+_open_pools: dict[ThreadPoolExecutor, bool] = {}
 
 
 class TaskCancelled(AirflowTaskTerminated):
     """Raised in a cancelled task's code. It is no ``Exception``, so ``except Exception`` lets it pass."""
 
 
-class Stopper:
-    current: Stopper | None = None
+class CancelHandler:
+    current: CancelHandler | None = None
     """That of the task which this process is running."""
 
     def __init__(self, ti: Any, log: Any) -> None:
@@ -54,7 +61,7 @@ class Stopper:
         self._stop_is_due = False
 
     def _is_cancelled(self) -> bool:
-        self._notice = self._notice or notices.read(self._ti.id)
+        self._notice = self._notice or _read_notice(self._ti.id)
         return self._notice is not None
 
     def _error(self) -> TaskCancelled:
@@ -63,11 +70,12 @@ class Stopper:
 
     def run(self, airflow_runs: Callable[[], Outcome]) -> Outcome:
         """Run the task and report its outcome. What this returns picks the callback and the listener."""
-        outer, Stopper.current = Stopper.current, self
+        outer, CancelHandler.current = CancelHandler.current, self
         try:
-            state, message, error = airflow_runs()
+            with tracking_thread_pools():
+                state, message, error = airflow_runs()
         finally:
-            Stopper.current = outer
+            CancelHandler.current = outer
         if not self._is_cancelled():
             return state, message, error
         assert self._notice
@@ -79,7 +87,7 @@ class Stopper:
         self._ti.end_date = datetime.now(UTC)
         return self._ti.state if self._notice.announce else None, message, self._error()
 
-    def work(self, airflow_works: Callable[[], Outcome]) -> Outcome:
+    def run_to_outcome(self, airflow_works: Callable[[], Outcome]) -> Outcome:
         """Run the task up to the outcome that it will report."""
         try:
             try:
@@ -90,12 +98,10 @@ class Stopper:
             return TaskInstanceState.FAILED, TaskState(state=TaskInstanceState.FAILED), error
         if outcome[0] in _REPORTED_LATE and has_conditions(self._ti.task) and not self._is_cancelled():
             with contextlib.suppress(Exception):
-                task_runner.SUPERVISOR_COMMS.send(
-                    GetTaskStateStore(ti_id=self._ti.id, key=notices.QUESTION_KEY)
-                )
+                task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=QUESTION_KEY))
         return outcome
 
-    def listen(self) -> None:
+    def handle_sigterm(self) -> None:
         """Take SIGTERM over from the handler that Airflow has just set."""
         self._airflows_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
         self._may_interrupt = True
@@ -214,3 +220,57 @@ def _waits_for_shell(task: Any) -> bool:
     """A Bash task ends with the shell that ``on_kill`` has signalled. Leaving sooner would break its trap."""
     shell = getattr(vars(task).get("subprocess_hook"), "sub_process", None)
     return shell is not None and shell.returncode is None
+
+
+def keep_log_socket() -> None:
+    """Call this in the task's process before its Dag file runs, which may set up logging anew."""
+    global _log_socket
+    # A task whose log goes elsewhere must still run.
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        log_file = structlog.get_config()["logger_factory"].io
+        duplicate = socket.fromfd(log_file.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+        duplicate.setblocking(True)  # With a default timeout, a look would wait for it.
+        _log_socket = duplicate
+
+
+def _read_notice(task_instance_id: object) -> CancelNotice | None:
+    if _log_socket is None or task_instance_id in in_process_notices:
+        return in_process_notices.get(task_instance_id)
+    try:
+        # It stays there, for the task's forks to see too.
+        return CancelNotice(
+            **json.loads(_log_socket.recv(_MAX_NOTICE_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        )
+    except (OSError, ValueError):  # There is none.
+        return None
+
+
+@contextlib.contextmanager
+def tracking_thread_pools() -> Iterator[None]:
+    """Keep track of ``with ThreadPoolExecutor()`` blocks, through the class's public methods alone."""
+    pool_class: Any = ThreadPoolExecutor
+    enter, leave = pool_class.__enter__, pool_class.__exit__
+
+    def tracked_enter(pool: ThreadPoolExecutor) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            _open_pools[pool] = False
+        return enter(pool)
+
+    def tracked_leave(pool: ThreadPoolExecutor, *error: Any) -> Any:
+        try:
+            return None if _open_pools.get(pool) else leave(pool, *error)
+        finally:  # The cancel can also come while the block waits for its threads.
+            if _open_pools.pop(pool, False):
+                ThreadPoolExecutor.shutdown(pool, wait=False, cancel_futures=True)
+
+    pool_class.__enter__, pool_class.__exit__ = tracked_enter, tracked_leave
+    try:
+        yield
+    finally:
+        pool_class.__enter__, pool_class.__exit__ = enter, leave
+
+
+def abandon_thread_pools() -> None:
+    """Have the open blocks drop their queued work and not wait. The task's clean-up can open new ones."""
+    # They do it as they end: the interrupted code may hold a pool's lock now.
+    _open_pools.update(dict.fromkeys(list(_open_pools), True))

@@ -1,0 +1,117 @@
+"""Seams into the supervisor, the worker's process that watches a task's."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from airflow_webhooks.shared.features import (
+    CANCEL_ON,
+    KEPT_EVENTS_KEY,
+    POLL_WINDOW,
+    RUN_AS_USER,
+    WAITS,
+)
+from airflow_webhooks.shared.seams import extend, wrap
+from airflow_webhooks.shared.waits import RESUME_METHOD
+
+_MODULE = "airflow.sdk.execution_time.supervisor"
+_SUPERVISOR = f"{_MODULE}:ActivitySubprocess"
+_WAIT_MESSAGES = ("RegisterWebhookWait", "GetWebhookWaitEvent")
+
+
+class _Decoder:
+    """The supervisor's decoder of requests, which knows ours too."""
+
+    def __init__(self, airflows: Any) -> None:
+        self._airflows = airflows
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._airflows, name)
+
+    def validate_python(self, body: Any, **options: Any) -> Any:
+        if not isinstance(body, dict) or body.get("type") not in _WAIT_MESSAGES:
+            return self._airflows.validate_python(body, **options)
+        from airflow_webhooks.sdk.waits import messages
+
+        return getattr(messages, body["type"]).model_validate(body)
+
+
+@extend(_SUPERVISOR, feature=WAITS, reason="Decodes a task's request to register.")
+def decoder(supervisor_class: Any) -> None:
+    supervisor_class.decoder = _Decoder(supervisor_class.decoder)
+
+
+@wrap(
+    f"{_SUPERVISOR}._handle_request",
+    feature=(CANCEL_ON, WAITS, POLL_WINDOW, RUN_AS_USER),
+    reason="Answers a task's requests of ours, and drops a cancelled task's outcome.",
+)
+def request(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id: int) -> None:
+    from airflow_webhooks.sdk.stopping.supervisor import handle_request
+
+    kind, reply = getattr(msg, "type", None), None
+    if kind in _WAIT_MESSAGES:
+        from airflow_webhooks.sdk.waits.messages import answer
+
+        reply = answer(self, msg)
+    elif kind == "GetHITLDetailResponse":
+        from airflow_webhooks.sdk.poll_window import fetch_response
+
+        reply = fetch_response(self.client, msg)
+    elif getattr(msg, "key", None) == KEPT_EVENTS_KEY:
+        from airflow_webhooks.sdk.run_as_user import keep_or_return_events
+
+        reply = keep_or_return_events(self, msg)
+    elif not handle_request(self, msg):
+        original(self, msg, log, req_id)
+        return
+    self.send_msg(reply, request_id=req_id)
+
+
+@wrap(f"{_SUPERVISOR}.kill", feature=CANCEL_ON, reason="Tells a cancel from other refused heartbeats.")
+def kill(
+    original: Callable[..., None], self: Any, signal_to_send: Any = signal.SIGINT, *args: Any, **kwargs: Any
+) -> None:
+    from airflow_webhooks.sdk.stopping.supervisor import stop_if_cancelled
+
+    if not stop_if_cancelled(self, signal_to_send):
+        original(self, signal_to_send, *args, **kwargs)
+
+
+@wrap(
+    f"{_SUPERVISOR}._send_terminal_state_msg",
+    feature=CANCEL_ON,
+    reason="Finds the cancel behind a refused outcome.",
+)
+def outcome(original: Callable[..., None], self: Any, msg: Any) -> None:
+    from airflow_webhooks.sdk.stopping.supervisor import report_outcome
+
+    report_outcome(self, lambda: original(self, msg))
+
+
+@wrap(
+    f"{_SUPERVISOR}.update_task_state_if_needed",
+    feature=CANCEL_ON,
+    reason="Reports that a cancelled task's process is gone.",
+)
+def gone(original: Callable[..., None], self: Any) -> None:
+    from airflow_webhooks.sdk.stopping.supervisor import report_exit
+
+    report_exit(self, lambda: original(self))
+
+
+@wrap(
+    f"{_MODULE}:run_task_in_process",
+    feature=WAITS,
+    reason="Keeps dag.test() from parking a task again that has already been resumed.",
+)
+def in_process(original: Callable[..., Any], ti: Any, task: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(ti, task, *args, **kwargs)
+    if getattr(result.msg, "next_method", None) == RESUME_METHOD:
+        from airflow.sdk import TaskInstanceState
+
+        # dag.test() writes this state over the server's, unless it is the one that it last wrote itself.
+        result.ti.state = TaskInstanceState.QUEUED
+    return result
