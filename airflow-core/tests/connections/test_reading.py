@@ -88,6 +88,7 @@ def test_attributes_and_the_summary_are_bounded():
     job = {"status": "x" * 100_000, "tags": list(range(10_000))}
     delivery = read("hmac_json", {"kind": "job", "job": job})
     assert delivery.description.attributes == {"tag": [str(n) for n in range(MAX_VALUES)]}
+    assert delivery.description.partial_attributes == {"tag", "status"}
     assert len(json.dumps(delivery.summary)) < 2000
     assert delivery.payload["job"] == job
 

@@ -61,6 +61,16 @@ def cancelled(stage, scheduler, dag_id=None):
     return [state == "failed" for state in stage.run_states(dag_id)]
 
 
+def test_a_record_keeps_the_stable_key_and_what_is_partial(send):
+    about = send(read("github", github.pull_request(repository_id=7), "pull_request"))
+    assert (about.correlation_key.stable, about.partial_attributes) == ("7#1", {"files"})
+
+
+def test_a_check_keeps_the_stable_key_of_its_pull_request(send):
+    send(check("requested", 7, 0))
+    assert send(check("completed", None, 5)).correlation_key.stable == f"{REPOSITORY['id']}#7"
+
+
 def test_a_destroyed_merge_group_cancels_its_run(sync_dags, stage, scheduler):
     destroyed = WebhookMatch("github", events=["merge_group"], match={"action": "destroyed"})
     sync_dags(preview(schedule=WebhookTopic("github/*/merge_group/checks_requested"), cancel_on=destroyed))

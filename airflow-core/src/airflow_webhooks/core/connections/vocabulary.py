@@ -15,7 +15,11 @@ _MOST_LISTED = 25
 def doubtful_values(
     events: Collection[str] | None, equalities: Mapping[str, Collection[str]], webhook: Webhook
 ) -> list[str]:
-    """Say which of a match's events and plain values are unknown. ``events`` is None for any event."""
+    """
+    Say which of a match's events and plain values are unknown. ``events`` is None for any event.
+
+    A name with no values is only checked for whether these events have it.
+    """
     known, spell = webhook.source.known, webhook.source.spell_event
     named = list(dict.fromkeys([*(events or ()), *equalities.get("event", ())]))
     doubts = [
@@ -30,9 +34,11 @@ def doubtful_values(
         fold = str.lower if name in known.caseless else str
         folded = set(map(fold, usual))
         where = f" in {' or '.join(map(repr, named))} events" if named else ""
+        if not usual:
+            doubts.append(f"{webhook.name!r} is not known to send any {name}{where}.")
+            continue
         doubts += [
-            f"{webhook.name!r} is not known to send the {name} {value!r}{where}."
-            + (_hint(value, usual) or f" They have no {name}.")
+            f"{webhook.name!r} is not known to send the {name} {value!r}{where}.{_hint(value, usual)}"
             for value in values
             if fold(value) not in folded
         ]
@@ -45,8 +51,9 @@ def _values(known: Known, events: Collection[str], name: str) -> Values:
         if None in sets:
             return None
     else:
-        sets = [known.values.get(name), *(own.get(name) for own in known.events.values())]
-        if not any(sets):
+        sets = [known.values_of(event, name) for event in known.events] or [known.values.get(name)]
+        # One event whose users choose the words does not excuse a misspelling that is meant for the others.
+        if not any(sets) and None in sets:
             return None
     return {value for values in sets for value in values or ()}
 

@@ -26,12 +26,14 @@ COMMON_VALUES: dict[str, Values] = {
     **dict.fromkeys(["merged", "deleted", "draft", "fork", "bot"], BOOLEANS),
     "review_state": ("approved", "changes_requested", "commented", "dismissed"),
     "state": ("open", "closed"),
+    "files": (),
 }
 CASELESS = frozenset({"repository", "organization", "association", "review_state", "command"})
 
 # Editors leave invisible characters in blank lines.
 _COMMAND = re.compile(r"[\s\u200b\u200c\ufeff]*+(/[^\s\u200b\u200c\ufeff]+)")
 _CHANGES = ("added", "modified", "removed")
+_COMMITS_READ = 2048
 
 
 def describe_repository_event(
@@ -108,7 +110,7 @@ def pushed_ref(payload: Payload) -> tuple[str | None, Facts]:
         "deleted": deleted,
         "files": [
             path
-            for commit in list_at(payload, "commits")
+            for commit in list_at(payload, "commits")[:_COMMITS_READ]
             for change in _CHANGES
             for path in texts_at(commit, change)
         ],
@@ -128,6 +130,7 @@ def push_lacks_files(payload: Payload, most_commits: int, total: object = None) 
     is_counted = isinstance(total, int) and total >= len(commits)
     return (
         (total != len(commits) if is_counted else len(commits) >= most_commits)
+        or len(commits) > _COMMITS_READ
         # The ref was made at, or moved to, a commit that the host had already.
         or not commits
         # What the dropped commits had changed is undone, and listed nowhere.

@@ -69,6 +69,7 @@ _ACTIONS = {
 }
 _STATUSES = words("pending success failure error warning skipped")
 _EVENTS: dict[str, dict[str, Values]] = {event: {"action": words(text)} for event, text in _ACTIONS.items()}
+_EVENTS["push"]["files"] = None
 _EVENTS["status"] |= {"state": _STATUSES, "conclusion": _STATUSES}
 _KNOWN = Known(
     values={

@@ -82,6 +82,7 @@ CONCLUSIONS = words(
 _STATUSES = words("pending success failure error")
 _EVENTS: dict[str, dict[str, Values]] = {event: {"action": words(text)} for event, text in _ACTIONS.items()}
 _EVENTS["repository_dispatch"] = {"action": None}
+_EVENTS["push"]["files"] = None
 _EVENTS["status"] |= {"state": _STATUSES, "conclusion": _STATUSES}
 _EVENTS["deployment_status"]["state"] = (*_STATUSES, *words("queued waiting in_progress inactive"))
 

@@ -65,6 +65,7 @@ _PATHLESS = words(
 _EVENTS: dict[str, dict[str, Values]] = {
     event: {"action": words(_ACTIONS.get(event, ""))} for event in (*_ACTIONS, *_PATHLESS)
 }
+_EVENTS["push"]["files"] = _EVENTS["tag_push"]["files"] = None
 _EVENTS["deployment"] |= {
     "status": _DEPLOYMENT_STATUSES,
     "state": (*_DEPLOYMENT_STATUSES, "failure", "in_progress"),
