@@ -114,7 +114,7 @@ def test_a_seam_that_does_not_fit_the_scheduler_is_an_import_error(sync_dags, mo
             {"deploy": {"cancel_on": WebhookMatch("github", match={"acton": "x"})}},
             "'acton'. Did you mean 'action'?",
         ),
-        ({"cancel_on": WebhookMatch("github", match={"zzz": "x"})}, "They have action, base_branch"),
+        ({"cancel_on": WebhookMatch("github", match={"zzz": "x"})}, "They have action, association"),
         ({"cancel_on": WebhookMatch("github", events=["pull_request.closed"])}, "mean 'pull_request'?"),
         ({"schedule": [LABELED, SYNCHRONIZED]}, "several deliveries in one run"),
     ],
