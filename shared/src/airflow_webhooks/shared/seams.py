@@ -89,12 +89,19 @@ def _declare(seam: Seam) -> None:
 
 
 def wrap(
-    target: str, *, feature: Features, reason: str, lines: tuple[str, ...] = SUPPORTED_LINES
+    target: str,
+    *,
+    feature: Features,
+    reason: str,
+    lines: tuple[str, ...] = SUPPORTED_LINES,
+    router: str | None = None,
 ) -> Callable[[_F], _F]:
     """
     Declare that calls to ``target`` go to the decorated function, with the original as a first argument.
 
     Its other parameters state the signature that it expects, ``self`` or ``cls`` included.
+
+    :param router: For a route's handler, the name of the router beside it, which already holds the original.
     """
 
     def declare(wrapper: _F) -> _F:
@@ -102,8 +109,12 @@ def wrap(
             member = inspect.getattr_static(owner, name)
             if isinstance(member, classmethod | staticmethod):
                 setattr(owner, name, type(member)(wrapped(member.__func__, wrapper)))
-            else:
-                setattr(owner, name, wrapped(member, wrapper))
+                return
+            stand_in = wrapped(member, wrapper)
+            if router:
+                [route] = [route for route in getattr(owner, router).routes if route.endpoint is member]
+                route.endpoint = route.dependant.call = stand_in
+            setattr(owner, name, stand_in)
 
         _declare(Seam(target, feature, reason, lines, install))
         return wrapper

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -219,17 +219,3 @@ def request_callback(ti: TaskInstance, *, session: Session) -> None:
         **task_callback_address(ti, session=session),
     )
     DatabaseCallbackSink().send(request, session=session)
-
-
-def call_skipped_callback(
-    dagbag: Any, request: TaskCallbackRequest, airflow_calls: Callable[[TaskCallbackRequest], None]
-) -> None:
-    """The Dag processor knows only failure callbacks, so for a moment this one is the task's."""
-    from airflow.dag_processing.processor import _get_dag_with_task
-
-    task: Any = _get_dag_with_task(dagbag, request.ti.dag_id, request.ti.task_id)[1]
-    own, task.on_failure_callback = task.on_failure_callback, task.on_skipped_callback
-    try:
-        airflow_calls(request.model_copy(update={"task_callback_type": TaskInstanceState.FAILED}))
-    finally:
-        task.on_failure_callback = own

@@ -1,4 +1,4 @@
-"""``cancel_on`` on a Dag, and its way into the serialized Dag."""
+"""A Dag file's way: importing our names, ``cancel_on`` on a Dag, and serializing it."""
 
 from __future__ import annotations
 
@@ -7,16 +7,27 @@ from collections.abc import Callable
 from typing import Any
 
 from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
-from airflow_webhooks.shared.seams import extend, wrap
+from airflow_webhooks.shared.seams import extend, wrap, wrapped
 
 
-@extend("airflow.sdk.definitions.dag:DAG", feature=CANCEL_ON, reason="Gives Dags a default cancel_on.")
-def dag_default(dag_class: Any) -> None:
+@wrap(
+    "airflow.sdk:__getattr__",
+    feature="importing from airflow.sdk",
+    reason="Gives airflow.sdk our public names, on first use.",
+)
+def lazy_names(original: Callable[[str], Any], name: str) -> Any:
+    from airflow_webhooks import sdk
+
+    return getattr(sdk, name) if name in sdk.__all__ else original(name)
+
+
+@extend("airflow.sdk.definitions.dag:DAG", feature=CANCEL_ON, reason="Takes a Dag's cancel_on.")
+def dag(dag_class: Any) -> None:
+    dag_class.__init__ = wrapped(dag_class.__init__, _init)
     dag_class.cancel_on = ()
 
 
-@wrap("airflow.sdk.definitions.dag:DAG.__init__", feature=CANCEL_ON, reason="Takes the Dag's cancel_on.")
-def dag_argument(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     if kwargs.pop("cancel_state", None) is not None:
         raise TypeError(
             "A Dag takes no cancel_state: its cancel_on always fails the run. Set cancel_state on a task, "
@@ -25,7 +36,7 @@ def dag_argument(original: Callable[..., None], self: Any, *args: Any, **kwargs:
     cancel_on = kwargs.pop("cancel_on", None)
     original(self, *args, **kwargs)
     # Airflow took the file of its caller, which is this one. Ours is past the seam's stand-in.
-    if self.fileloc == dag_argument.__code__.co_filename:
+    if self.fileloc == _init.__code__.co_filename:
         self.fileloc = sys._getframe(2).f_code.co_filename
     if cancel_on is not None:
         from airflow_webhooks.sdk.cancel_on import as_conditions

@@ -1,80 +1,52 @@
-"""``cancel_on`` and ``cancel_state`` on operators, mapped operators and ``@task``."""
+"""Our arguments and methods on operators, mapped operators and ``@task``."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from airflow_webhooks.shared.features import POLL_WINDOW
-from airflow_webhooks.shared.seams import extend, require, wrap, wrapped
+from airflow_webhooks.shared.features import CANCEL_ON, POLL_WINDOW, WAITS
+from airflow_webhooks.shared.seams import extend, wrap
+from airflow_webhooks.shared.waits import RESUME_METHOD
 
-_NAMES = ("cancel_on", "cancel_state")
+
+def _wait_method(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from airflow_webhooks.sdk.waits import registering
+
+        return getattr(registering, name)(self, *args, **kwargs)
+
+    return method
 
 
 @extend(
     "airflow.sdk.bases.operator:BaseOperator",
-    feature="cancel_on",
-    reason="Takes cancel_on and cancel_state wherever an operator's arguments can be given.",
+    feature=(CANCEL_ON, WAITS),
+    reason="Lets any operator wait, and take cancel_on and cancel_state wherever its arguments can be given.",
 )
-def operator_arguments(operator_class: Any) -> None:
-    from airflow_webhooks.sdk.own_arguments import Default
+def base_operator(operator_class: Any) -> None:
+    from airflow_webhooks.sdk.own_arguments import add_cancel_arguments
 
-    original = operator_class.__init__.__wrapped__
-    partial_descriptor = vars(operator_class)["partial"]
-    partial = wrapped(partial_descriptor.class_method.__func__, _operator_partial)
-
-    @functools.wraps(original)
-    def init(self: Any, **kwargs: Any) -> None:
-        given = {name: kwargs.pop(name) for name in _NAMES if name in kwargs}
-        if POLL_WINDOW in kwargs:  # Airflow is about to refuse it, perhaps because its seam does not fit.
-            require(POLL_WINDOW)
-        original(self, **kwargs)
-        if given or "cancel_on" in kwargs["default_args"]:
-            from airflow_webhooks.sdk.cancel_on import take_arguments
-
-            take_arguments(self, given, kwargs["default_args"])
-
-    with_defaults = type(operator_class)._apply_defaults(init)
-    # For partial(). In the signature, they would be filled from anybody's default_args.
-    with_defaults._BaseOperatorMeta__param_names.update(_NAMES)
-    operator_class.__init__ = with_defaults
-    partial_descriptor.class_method = classmethod(partial)
-    # On the class, because every attribute of a new instance becomes a serialized field.
-    operator_class.cancel_on = Default(operator_class, "cancel_on", ())
-    operator_class.cancel_state = Default(operator_class, "cancel_state", None)
-
-
-def _operator_partial(original: Callable[..., Any], operator_class: type, **kwargs: Any) -> Any:
-    partial = original(operator_class, **kwargs)
-    if any(name in partial.kwargs for name in _NAMES):
-        from airflow_webhooks.sdk.cancel_on import inherit_when_mapped
-
-        inherit_when_mapped(operator_class, partial.kwargs, kwargs, dict(partial.kwargs))
-    return partial
+    operator_class.wait_for_webhook = _wait_method("wait_for_webhook")
+    operator_class.register_webhook_wait = _wait_method("register_webhook_wait")
+    setattr(operator_class, RESUME_METHOD, _wait_method("resume"))
+    add_cancel_arguments(operator_class)
 
 
 @extend(
     "airflow.sdk.definitions.mappedoperator:MappedOperator",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Shows a mapped operator's cancel_on and cancel_state, which it keeps in partial_kwargs.",
 )
 def mapped_attributes(mapped_class: Any) -> None:
-    def partial_argument(name: str, default: object) -> property:
-        def read(self: Any) -> Any:
-            if name in self.template_fields:  # The operator's own, which Airflow would serialize from here.
-                raise AttributeError(name)
-            return self.partial_kwargs.get(name, default)
+    from airflow_webhooks.sdk.own_arguments import add_mapped_cancel_arguments
 
-        return property(read, lambda self, value: self.partial_kwargs.update({name: value}))
-
-    mapped_class.cancel_on = partial_argument("cancel_on", ())
-    mapped_class.cancel_state = partial_argument("cancel_state", None)
+    add_mapped_cancel_arguments(mapped_class)
 
 
 @wrap(
     "airflow.sdk.definitions.mappedoperator:OperatorPartial.expand",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Refuses to map our arguments.",
 )
 def operator_expand(original: Callable[..., Any], self: Any, **mapped: Any) -> Any:
@@ -86,7 +58,7 @@ def operator_expand(original: Callable[..., Any], self: Any, **mapped: Any) -> A
 
 @wrap(
     "airflow.sdk.bases.decorator:_TaskDecorator.expand",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Refuses to map our arguments, which a function with **kwargs would swallow.",
 )
 def task_expand(original: Callable[..., Any], self: Any, **mapped: Any) -> Any:
@@ -98,25 +70,20 @@ def task_expand(original: Callable[..., Any], self: Any, **mapped: Any) -> Any:
 
 @wrap(
     "airflow.sdk.bases.decorator:_TaskDecorator._expand",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Gives a mapped @task our arguments from default_args.",
 )
 def task_defaults(original: Callable[..., Any], self: Any, expand_input: Any, *, strict: bool) -> Any:
-    from airflow_webhooks.sdk.cancel_on import inherit_when_mapped
+    from airflow_webhooks.sdk.own_arguments import inherit_in_mapped_task
 
     result = original(self, expand_input, strict=strict)
-    task = result.operator
-    defaults: dict[str, Any] = {}
-    for owner in (task.dag, task.task_group):
-        defaults.update(getattr(owner, "default_args", None) or {})
-    defaults.update(self.kwargs.get("default_args") or {})
-    inherit_when_mapped(self.operator_class, task.partial_kwargs, self.kwargs, defaults)
+    inherit_in_mapped_task(self, result.operator)
     return result
 
 
 @wrap(
     "airflow.sdk.bases.decorator:_TaskDecorator.partial",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Hands our arguments to the operator, not to the function.",
 )
 def task_partial(original: Callable[..., Any], self: Any, **kwargs: Any) -> Any:
@@ -128,7 +95,7 @@ def task_partial(original: Callable[..., Any], self: Any, **kwargs: Any) -> Any:
 
 @wrap(
     "airflow.sdk.definitions.mappedoperator:MappedOperator._get_unmap_kwargs",
-    feature="cancel_on",
+    feature=CANCEL_ON,
     reason="Fails a task that gets our arguments through expand_kwargs().",
 )
 def unmap(original: Callable[..., Any], self: Any, mapped_kwargs: Mapping[str, Any], *, strict: bool) -> Any:
@@ -136,3 +103,28 @@ def unmap(original: Callable[..., Any], self: Any, mapped_kwargs: Mapping[str, A
 
     refuse_as_unmapped(self, mapped_kwargs)
     return original(self, mapped_kwargs, strict=strict)
+
+
+@extend(
+    "airflow.providers.standard.operators.hitl:HITLOperator",
+    feature=POLL_WINDOW,
+    reason="Takes response_poll_window wherever the operator's arguments can be given.",
+)
+def hitl_operator(operator_class: Any) -> None:
+    from airflow_webhooks.sdk.own_arguments import add_poll_window_argument
+
+    add_poll_window_argument(operator_class)
+
+
+@wrap(
+    "airflow.sdk.definitions.mappedoperator:OperatorPartial._expand",
+    feature=POLL_WINDOW,
+    reason="Checks a mapped task's window at parse time. Its operator is not created until it runs.",
+)
+def mapped_poll_window(original: Callable[..., Any], self: Any, expand_input: Any, *, strict: bool) -> Any:
+    task = original(self, expand_input, strict=strict)
+    if hasattr(self.operator_class, "_has_poll_window_argument"):
+        from airflow_webhooks.sdk.poll_window import check_mapped
+
+        check_mapped(task)
+    return task
