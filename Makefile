@@ -11,7 +11,7 @@ COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-head
 BASELINE = $(UV) venv --quiet --clear --python .venvs/uv/bin/python $(@D) \
 	&& $(INSTALL) --python $(@D) $(addprefix -r ,$^) && touch $@
 
-.PHONY: venv bench demo soak test check pins
+.PHONY: venv bench demo soak test check pins digests
 .PRECIOUS: .venvs/%/.ready
 
 venv: $(VENV)/.ready $(if $(filter mariadb,$(DB)),$(VENV)/.mariadb)
@@ -52,6 +52,11 @@ pins: $(UV)
 	$(COMPILE) $(ARGS) $(PINS)/3.3.in -o $(PINS)/3.3.txt
 	$(COMPILE) $(ARGS) $(PINS)/3.4.in -o $(PINS)/3.4.txt --override $(PINS)/3.4.overrides
 	$(COMPILE) $(ARGS) $(PINS)/mariadb.in -o $(PINS)/mariadb.txt
+
+# After adding a seam or moving Airflow's pins. One line after the other, as both write the same file.
+digests: .venvs/3.3/.ready .venvs/3.4/.ready
+	.venvs/3.3/bin/python -m webhooks_devel.seam_digests
+	.venvs/3.4/bin/python -m webhooks_devel.seam_digests
 
 $(UV):
 	$(PYTHON) -m venv .venvs/uv

@@ -37,6 +37,13 @@ def test_every_seam_fits_this_airflow():
     assert {seam.attached for seam in seams.declared()} == {True}
 
 
+def test_a_target_has_one_seam():
+    import airflow  # noqa: F401
+
+    targets = [seam.target for seam in seams.declared()]
+    assert [target for target in targets if targets.count(target) > 1] == []
+
+
 def test_the_seams_page_lists_every_seam():
     import airflow  # noqa: F401
 

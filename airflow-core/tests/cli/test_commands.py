@@ -201,3 +201,15 @@ def test_replay_needs_the_payload_and_one_delivery(github, webhooks, stage):
     for name in ("github", "mirror"):
         stage.send(labeled(8), delivery_id="twice", webhook=name)
     assert "(to mirror), record:" in webhooks("replay", "twice").failure
+
+
+def test_check_warns_of_an_airflow_release_that_was_not_tested(github, webhooks, monkeypatch):
+    def warnings():
+        results = webhooks("check", "-o", "json").json()
+        return [r["message"] for r in results if r["level"] == "warning" and "tested" in r["message"]]
+
+    assert warnings() == []
+    release = f"{seams.airflow_line()}.99"
+    monkeypatch.setattr("airflow.__version__", release)
+    [warning] = warnings()
+    assert f"not on {release}" in warning

@@ -11,6 +11,7 @@ from fastapi.testclient import TestClient
 from airflow_webhooks.core.db import transactions
 from airflow_webhooks.core.db.tables import inbound_wait
 from airflow_webhooks.sdk.waits.messages import RegisterWebhookWait, answer
+from airflow_webhooks.shared import seams
 from webhooks_devel.waits import wait_request
 
 
@@ -88,3 +89,9 @@ def test_a_task_cannot_register_a_wait_for_another(ask, start, stage):
     a, b = start()
     assert "answered 403" in ask(b, as_task=a)["refusal"]
     assert stage.rows(inbound_wait) == []
+
+
+def test_a_misfit_in_a_module_that_this_process_has_not_imported_is_named(ask, gate, monkeypatch):
+    monkeypatch.setattr(seams, "_seams", seams.declared())
+    seams.extend("another_components_module:Runner", feature="waiting for a webhook", reason="")(print)
+    assert "could not attach to another_components_module:Runner" in ask(gate)["refusal"]

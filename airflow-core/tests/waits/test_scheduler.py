@@ -13,6 +13,7 @@ from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.tables import inbound_wait_key
 from airflow_webhooks.core.waits import early
 from airflow_webhooks.core.waits.sweep import sweep_waits
+from airflow_webhooks.shared import seams
 from webhooks_devel.github import pull_request
 
 
@@ -103,3 +104,16 @@ def test_only_the_exit_of_a_process_that_parked_is_harmless(
     scheduler.executor.change_state(ti.key, exit_state)
     scheduler.step()
     assert stage.task_states(stage.runs()[0])["a"] == after
+
+
+def test_a_delivery_that_comes_while_seams_are_off_resumes_its_task_afterwards(gate, stage, monkeypatch):
+    gate.register(timeout=10).park()
+    with monkeypatch.context() as off:
+        off.setenv(seams.OFF_SWITCH, "1")
+        stage.send(pull_request("closed", 7), delivery_id="meanwhile")
+    assert gate.states == ("awaiting_input", "received")
+    assert stage.task_instances(stage.runs()[0], "a")[0].trigger_timeout is None  # Airflow would end it.
+    stage.session.commit()
+    with later(seconds=3600):
+        sweep_waits()
+    assert (gate.states, gate.event["delivery_id"]) == (("scheduled", "resumed"), "meanwhile")

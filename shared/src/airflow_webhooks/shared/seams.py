@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import logging
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -14,6 +15,12 @@ from typing import Any, TypeVar
 from wrapt import register_post_import_hook
 
 SUPPORTED_LINES = ("3.3", "3.4")
+
+OFF_SWITCH = "AIRFLOW_WEBHOOKS_DISABLE_SEAMS"
+SWITCHED_OFF = (
+    f"airflow-webhooks is switched off by {OFF_SWITCH}, so Dags cannot use it. Deliveries are recorded, and "
+    "act once it is back. Unset the variable and restart every Airflow component."
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +37,10 @@ class SeamError(RuntimeError):
 def airflow_line() -> str:
     """Return the major and minor version of the Airflow that this process has imported."""
     return ".".join(sys.modules["airflow"].__version__.split(".")[:2])
+
+
+def is_switched_off() -> bool:
+    return os.environ.get(OFF_SWITCH, "").strip().lower() not in ("", "0", "f", "false", "no", "off")
 
 
 class Seam:
@@ -78,9 +89,12 @@ class Seam:
 _seams: list[Seam] = []
 
 
-def _declare(seam: Seam) -> None:
+def _declare(seam: Seam, *, stays_on: bool = False) -> None:
     line = airflow_line()
-    if line not in SUPPORTED_LINES:
+    if is_switched_off() and not stays_on:
+        _seams.append(seam)
+        seam.problem = SWITCHED_OFF
+    elif line not in SUPPORTED_LINES:
         _seams.append(seam)
         seam.fail(f"only {' and '.join(SUPPORTED_LINES)} are supported")
     elif line in seam.lines:
@@ -95,6 +109,7 @@ def wrap(
     reason: str,
     lines: tuple[str, ...] = SUPPORTED_LINES,
     router: str | None = None,
+    stays_on: bool = False,
 ) -> Callable[[_F], _F]:
     """
     Declare that calls to ``target`` go to the decorated function, with the original as a first argument.
@@ -102,6 +117,7 @@ def wrap(
     Its other parameters state the signature that it expects, ``self`` or ``cls`` included.
 
     :param router: For a route's handler, the name of the router beside it, which already holds the original.
+    :param stays_on: Attach in spite of the off switch. Only for what the switch itself needs.
     """
 
     def declare(wrapper: _F) -> _F:
@@ -116,7 +132,7 @@ def wrap(
                 route.endpoint = route.dependant.call = stand_in
             setattr(owner, name, stand_in)
 
-        _declare(Seam(target, feature, reason, lines, install))
+        _declare(Seam(target, feature, reason, lines, install), stays_on=stays_on)
         return wrapper
 
     return declare
@@ -174,12 +190,17 @@ def problems(feature: str | None = None) -> list[str]:
                 importlib.import_module(seam.module)
             except Exception as error:
                 seam.fail(f"{type(error).__name__}: {error}")
-    return [seam.problem for seam in seams if seam.problem]
+    return list(dict.fromkeys(seam.problem for seam in seams if seam.problem))
 
 
 def fits(feature: str) -> bool:
     """Tell whether no seam of this feature has failed to attach in this process. Imports nothing."""
     return not any(seam.problem and feature in seam.features for seam in _seams)
+
+
+def require_switched_on() -> None:
+    if is_switched_off():
+        raise SeamError(SWITCHED_OFF)
 
 
 def require(feature: str) -> None:

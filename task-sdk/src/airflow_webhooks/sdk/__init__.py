@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from airflow_webhooks.shared.seams import require_switched_on
+
 if TYPE_CHECKING:
     from airflow_webhooks.sdk.conditions import WebhookMatch
     from airflow_webhooks.sdk.delivery import WebhookDelivery, get_webhook_delivery
@@ -40,4 +42,5 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_switched_on()
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

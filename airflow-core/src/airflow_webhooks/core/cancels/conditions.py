@@ -123,7 +123,7 @@ def cancel_on_of(dag: LazyDeserializedDAG) -> CancelOn | None:
 
 
 def sync_conditions(dags: Collection[LazyDeserializedDAG], *, session: Session) -> None:
-    if not dags or not is_migrated(session=session):
+    if not dags:
         return
     stored = defaultdict(list)
     query = select(_row.dag_id, _row.task_id, _row.digest, _row.cancel_state, _row.task_gone_at)

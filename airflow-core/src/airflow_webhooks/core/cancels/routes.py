@@ -9,6 +9,7 @@ from cadwyn import VersionedAPIRouter
 from fastapi import Security
 
 from airflow_webhooks.core.cancels.stopping import notice_for, process_has_gone
+from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.shared.cancel_notice import ROUTE, CancelNotice
 
 router = VersionedAPIRouter(
@@ -20,10 +21,10 @@ router = VersionedAPIRouter(
 
 @router.get(f"/{ROUTE}", response_model=None)
 def read_cancel(task_instance_id: UUID, session: SessionDep) -> CancelNotice | None:
-    return notice_for(task_instance_id, session=session)
+    return notice_for(task_instance_id, session=session) if is_migrated(session=session) else None
 
 
 @router.delete(f"/{ROUTE}")
 def close_cancel(task_instance_id: UUID, announced: bool, session: SessionDep, dag_bag: DagBagDep) -> None:
-    """The worker's word that the task's process is gone."""
+    """The worker's word that the task's process is gone. It comes only after a notice."""
     process_has_gone(task_instance_id, announced, dag_bag, session=session)

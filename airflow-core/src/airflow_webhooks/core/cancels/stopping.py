@@ -30,8 +30,6 @@ _WITH_A_PROCESS = (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING)
 
 
 def notice_for(task_instance_id: UUID, *, session: Session) -> CancelNotice | None:
-    if not is_migrated(session=session):
-        return None
     query = (
         select(
             _task.state,

@@ -28,7 +28,7 @@ from airflow_webhooks.core.diagnostics.findings import MANY, listed
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import schedulers_create_runs
 from airflow_webhooks.core.starts.subscribers import subscribers_of_topics, subscriptions
-from airflow_webhooks.shared import seams
+from airflow_webhooks.shared import drift, seams
 from airflow_webhooks.shared.naming import connection_id
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ class CheckResult:
 def check_installation(names: Collection[str] = (), *, session: Session) -> list[CheckResult]:
     """Check these webhooks, or all that are served, have a connection or are named by a Dag."""
     results = [CheckResult("problem", problem) for problem in seams.problems()]
+    if untested := drift.why_untested():
+        results.append(CheckResult("warning", untested))
     if not is_migrated(session=session):
         return [*results, CheckResult("problem", NOT_MIGRATED)]
     results.append(CheckResult("ok", "The tables are up to date."))
@@ -81,7 +83,7 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         is_needed = bool(names) or name in served or name in topics or name in uses
         webhook = readable_webhook(name)
         found = [
-            *_on_webhook(name, webhook, "problem" if is_needed else "warning", session),
+            *_on_webhook(name, webhook, "problem" if is_needed else "warning"),
             *_on_topics(name, webhook, topics.get(name, {}), blocked, session),
             *_on_conditions(name, webhook, uses.get(name, []), session),
         ]
@@ -96,10 +98,8 @@ def _connected(session: Session) -> set[str]:
     return {conn_id.removeprefix(prefix) for conn_id in conn_ids if conn_id.startswith(prefix)}
 
 
-def _on_webhook(name: str, webhook: Webhook | None, level: Level, session: Session) -> Iterator[CheckResult]:
-    yield from (
-        CheckResult(level, problem, name) for problem in check_webhook(name, session=session).problems
-    )
+def _on_webhook(name: str, webhook: Webhook | None, level: Level) -> Iterator[CheckResult]:
+    yield from (CheckResult(level, problem, name) for problem in check_webhook(name).problems)
     if webhook:
         yield CheckResult("ok", f"Takes deliveries from {webhook.source_type} at /webhooks/{name}.", name)
         for route in webhook.asset_routes:
@@ -180,14 +180,13 @@ class WebhookStatus:
         return not self.problems
 
 
-def check_webhook(name: str, *, session: Session) -> WebhookStatus:
+def check_webhook(name: str) -> WebhookStatus:
     """Check one webhook's settings and connection."""
-    problems = [] if is_migrated(session=session) else [NOT_MIGRATED]
     try:
         webhook = load_webhook(name)
     except WebhookError as error:
-        return WebhookStatus(name, None, (*problems, str(error)))
-    problems += [
+        return WebhookStatus(name, None, (str(error),))
+    problems = [
         f"In the connection {connection_id(name)}, the extra {option!r} means nothing to the source "
         f"{webhook.source_type!r}. Remove it, or set source_type."
         for option in webhook.ignored_options

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
+from airflow_webhooks.shared.seams import is_switched_off
+
 if TYPE_CHECKING:
     from fastapi import FastAPI
     from starlette.types import ASGIApp
@@ -42,10 +44,12 @@ def arrange_app(app: FastAPI, apps: str) -> None:
 
     from airflow_webhooks.core.settings import get_settings
 
+    asked = set(apps.split(",")) if apps else set()
+    if is_switched_off() and APP_NAME not in asked:
+        return  # The plugin serves the endpoint, behind Airflow's middleware.
     names = get_settings().names  # A bad setting stops the server here, rather than failing each request.
     if names:
         _say_if_not_migrated()
-    asked = set(apps.split(",")) if apps else set()
     if asked == {APP_NAME}:
         if not names:
             raise AirflowConfigException("--apps webhooks has nothing to serve. Set [webhooks] names.")

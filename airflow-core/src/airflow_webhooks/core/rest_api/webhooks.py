@@ -36,7 +36,7 @@ def find_webhooks(request: Request, viewer: ViewerDep) -> Webhooks:
     webhooks = []
     for name in viewer.webhooks:
         if name in get_settings().names:
-            status = check_webhook(name, session=viewer.session)
+            status = check_webhook(name)
             newest = list_deliveries(webhooks=[name], limit=1, session=viewer.session).deliveries
             webhooks.append(
                 Webhook(

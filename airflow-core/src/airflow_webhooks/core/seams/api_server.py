@@ -18,6 +18,7 @@ _HITL = "airflow.api_fastapi.core_api.routes.public.hitl"
     "airflow.api_fastapi.app:create_app",
     feature="--apps webhooks",
     reason="Plugins load only with the core app, and their middleware runs behind Airflow's own.",
+    stays_on=True,  # Or --apps webhooks would answer 404, and deliveries would be lost.
 )
 def create_app(original: Callable[..., Any], apps: str = "all") -> Any:
     from airflow_webhooks.core.ingress.serving import arrange_app

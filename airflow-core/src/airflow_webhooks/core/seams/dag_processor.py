@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -62,12 +63,19 @@ def store(
     from airflow.utils.session import create_session
 
     from airflow_webhooks.core.cancels.conditions import sync_conditions
+    from airflow_webhooks.core.db.manager import is_migrated
     from airflow_webhooks.core.starts.requeueing import requeueing
 
     dags = [LazyDeserializedDAG.from_dag(dag) for dag in dags]
     with contextlib.nullcontext(session) if session else create_session() as session:
+        write = functools.partial(
+            original, cls, bundle_name, bundle_version, dags, parse_duration, session=session
+        )
+        if not is_migrated(session=session):
+            write()
+            return
         with requeueing(dags, session=session):
-            original(cls, bundle_name, bundle_version, dags, parse_duration, session=session)
+            write()
         sync_conditions(dags, session=session)
 
 

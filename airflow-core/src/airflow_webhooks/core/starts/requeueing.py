@@ -10,7 +10,6 @@ from airflow.models.asset import AssetDagRunQueue, AssetEvent, DagScheduleAssetR
 from sqlalchemy import Select, delete, exists, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
-from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.statements import IdOf, insert_together
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, inbound_event_queue
 from airflow_webhooks.core.deliveries.records import read_records
@@ -36,7 +35,7 @@ if not AIRFLOW_3_3:
 def requeueing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Iterator[None]:
     """The block writes the Dags' references to assets."""
     dag_ids = [dag.dag_id for dag in dags if "asset_condition" in dag.data["dag"]["timetable"]["__var"]]
-    if not dag_ids or not is_migrated(session=session):
+    if not dag_ids:
         yield
         return
     # Airflow deletes these rows with the reference.

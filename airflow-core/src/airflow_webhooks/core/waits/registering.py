@@ -72,8 +72,10 @@ def register_wait(task_instance_id: UUID, request: WaitRequest) -> Wait:
 
 
 def _check(request: WaitRequest) -> tuple[Pattern, timedelta]:
+    # The scheduler's seams too. The first wait pays for importing their targets.
+    if misfits := seams.problems(FEATURE):
+        raise WaitRefusedError(" ".join(misfits))
     try:
-        seams.require(FEATURE)
         pattern = validate_match(request.events, request.match)
         seconds = check_timeout(request.timeout) or check_timeout(get_settings().default_wait_timeout)
         webhook = load_webhook(request.webhook)
@@ -81,7 +83,7 @@ def _check(request: WaitRequest) -> tuple[Pattern, timedelta]:
         raise
     except NotListedError:
         raise WaitRefusedError(not_served(request.webhook)) from None
-    except (ValueError, WebhookError, seams.SeamError) as error:
+    except (ValueError, WebhookError) as error:
         raise WaitRefusedError(str(error)) from None
     if seconds is None:
         raise WaitRefusedError("it has no timeout. Pass timeout=, or set [webhooks] default_wait_timeout.")

@@ -27,6 +27,7 @@ from airflow_webhooks.core.waits.rows import (
     waits_filed_under,
 )
 from airflow_webhooks.core.waits.verdicts import Verdict, judge
+from airflow_webhooks.shared.seams import is_switched_off
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -82,6 +83,10 @@ def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, sessio
     move(stopped, WaitState.ENDED, session=session)
     if not (takers := running + parked):
         return
+    if parked and is_switched_off():
+        # Their Dags cannot be imported, so they would fail and use the delivery up. The sweep resumes them.
+        _update_tasks(parked, {"trigger_timeout": None}, session)
+        running, parked = takers, []
     for waits, state in ((running, WaitState.RECEIVED), (parked, WaitState.RESUMED)):
         if move(waits, state, inbound_delivery_id=inbound_delivery_id, session=session) != len(waits):
             raise RuntimeError("A wait changed while it was locked")
@@ -98,9 +103,13 @@ def _resumed() -> dict[str, Any]:
 
 def resume(waits: Collection[Wait], *, session: Session) -> None:
     """Schedule the parked tasks of these waits, which the caller has locked."""
+    _update_tasks(waits, _resumed(), session)
+
+
+def _update_tasks(waits: Collection[Wait], values: dict[str, Any], session: Session) -> None:
     if ids := [wait.task_instance_id for wait in waits]:
         change = update(_task_instance).where(among(_task_instance.c.id, ids, session=session))
-        session.connection().execute(change.values(_resumed()))
+        session.connection().execute(change.values(values))
 
 
 def park(

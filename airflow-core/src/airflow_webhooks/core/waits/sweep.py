@@ -34,6 +34,8 @@ BATCH = 100
 
 _wait = inbound_wait.c
 _is_open, _is_registered = _wait.state.in_(OPEN_STATES), _wait.state == WaitState.REGISTERED
+# Its delivery came while the seams were switched off.
+_is_held = (_wait.state == WaitState.RECEIVED) & _wait.parked_at.is_not(None)
 _ti = TaskInstance.__table__.c
 _has_stopped = ~exists().where(
     _ti.id == _wait.task_instance_id,
@@ -60,7 +62,7 @@ def _sweep(*scope: ColumnElement[bool]) -> None:
         now = timezone.utcnow()
         kinds = (
             _is_registered & (_wait.deadline < now),
-            _is_open & _has_stopped,
+            _is_open & (_has_stopped | _is_held),
             _is_registered & (_wait.recheck_at < now),
         )
         due = {w.id: w for kind in kinds for w in read_waits(kind, *scope, limit=BATCH, session=session)}
@@ -92,6 +94,9 @@ def _attend(seen: Wait, session: Session) -> None:
         verdict = judge_task(wait, task_state)
         if verdict is Verdict.TASK_STOPPED:
             move([wait], WaitState.ENDED, session=session)
+        elif wait.state is WaitState.RECEIVED and verdict is Verdict.RESUME:
+            move([wait], WaitState.RESUMED, session=session)
+            resume([wait], session=session)
         elif wait.state is WaitState.RECEIVED or pair_early(wait, session=session):
             return
         elif wait.deadline < timezone.utcnow():

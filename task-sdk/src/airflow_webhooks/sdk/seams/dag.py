@@ -14,6 +14,7 @@ from airflow_webhooks.shared.seams import extend, wrap, wrapped
     "airflow.sdk:__getattr__",
     feature="importing from airflow.sdk",
     reason="Gives airflow.sdk our public names, on first use.",
+    stays_on=True,  # So that importing one of them names the switch.
 )
 def lazy_names(original: Callable[[str], Any], name: str) -> Any:
     from airflow_webhooks import sdk
