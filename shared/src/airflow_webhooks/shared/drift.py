@@ -22,7 +22,7 @@ def recorded() -> dict[str, dict[str, str]]:
 
 def installed() -> dict[str, str]:
     """Digest the source of each target that is a function or a class. Imports them all."""
-    digests = {}
+    digests: dict[str, str] = {}
     for seam in seams.declared():
         path = seam.target.partition(":")[2].split(".")
         target = functools.reduce(getattr, path, importlib.import_module(seam.module))
