@@ -36,8 +36,10 @@ else
 endif
 
 # ONLY=name runs one benchmark. The sources get bytecode first, as an installed package has.
-bench: venv $(foreach side,stock installed peer,.venvs/$(side)-$(AIRFLOW)/.baseline)
-	@$(INSTALL) --no-build-isolation --reinstall --python .venvs/installed-$(AIRFLOW) .
+AIRFLOWS := $(if $(filter-out latency,$(or $(ONLY),all)),$(addsuffix -$(AIRFLOW),stock installed peer))
+PREFECT := $(if $(filter latency,$(or $(ONLY),latency)),prefect)
+bench: venv $(foreach side,$(AIRFLOWS) $(PREFECT),.venvs/$(side)/.baseline)
+	@$(if $(AIRFLOWS),$(INSTALL) --no-build-isolation --reinstall --python .venvs/installed-$(AIRFLOW) .)
 	@$(VENV)/bin/python -m compileall -q */src
 	@$(VENV)/bin/python -m webhooks_devel.benchmarks $(ONLY)
 
@@ -52,6 +54,7 @@ pins: $(UV)
 	$(COMPILE) $(ARGS) $(PINS)/3.3.in -o $(PINS)/3.3.txt
 	$(COMPILE) $(ARGS) $(PINS)/3.4.in -o $(PINS)/3.4.txt --override $(PINS)/3.4.overrides
 	$(COMPILE) $(ARGS) $(PINS)/mariadb.in -o $(PINS)/mariadb.txt
+	$(COMPILE) $(ARGS) $(PINS)/prefect.in -o $(PINS)/prefect.txt
 
 # After adding a seam or moving Airflow's pins. One line after the other, as both write the same file.
 digests: .venvs/3.3/.ready .venvs/3.4/.ready
@@ -73,7 +76,7 @@ $(UV):
 	$(INSTALL) --python $(@D) -r $<
 	touch $@
 
-# What the benchmarks compare with: the same Airflow alone, with our wheel, and with the other webhook provider.
+# What the benchmarks compare with: the same Airflow alone, with our wheel, with the other webhook provider, and Prefect.
 .venvs/stock-%/.baseline: $(PINS)/%.txt | $(UV)
 	$(BASELINE)
 
@@ -81,4 +84,7 @@ $(UV):
 	$(BASELINE)
 
 .venvs/peer-%/.baseline: $(PINS)/%.txt $(PINS)/peer.txt | $(UV)
+	$(BASELINE)
+
+.venvs/prefect/.baseline: $(PINS)/prefect.txt | $(UV)
 	$(BASELINE)

@@ -45,7 +45,7 @@ def airflow(database_server, redis_url, tmp_path):
             ("celery", "result_backend"): redis_url,
             ("celery", "operation_timeout"): 30,
             ("celery", "sync_parallelism"): 1,
-            ("workers", "min_heartbeat_interval"): 1,
+            ("workers", "min_heartbeat_interval"): 100,  # So that only a push is in time.
         },
         home=tmp_path / "airflow",
     )
@@ -90,6 +90,8 @@ def test_a_worker_without_the_database_runs_waits_and_stops(airflow, database_se
     assert airflow.wait_for_run("preview", closed)["state"] == "failed"
     airflow.wait_for_log("preview", closed, "serve", "Taking down the preview of my-org/web#1")
     airflow.wait_until("the cancelled tasks to exit", lambda: not any(map(psutil.pid_exists, pids)))
+    for task_id in ("serve", "e2e"):
+        assert "shouldn't be running anymore" not in airflow.task_log("preview", closed, task_id)
     airflow.wait_for_callback_log("preview.py", "The preview of my-org/web#1 ended: cancelled")
 
     send("closed", 3, merged=True)

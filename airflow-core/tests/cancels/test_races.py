@@ -14,7 +14,6 @@ from airflow.utils.types import DagRunTriggeredByType
 from fastapi import HTTPException
 from sqlalchemy import update
 
-from airflow_webhooks.core.db.notifications import Listener
 from airflow_webhooks.core.db.tables import inbound_delivery, webhook_cancel_request
 from airflow_webhooks.core.dispatch import process_delivery
 from webhooks_devel.dags import Work, preview
@@ -216,20 +215,6 @@ def test_the_sweep_of_paused_dags_does_not_call_a_cancelled_run_a_success(
     sweeping.result()
     session.expire_all()
     assert run.state == "failed"
-
-
-@pytest.mark.postgres
-def test_a_request_wakes_idle_schedulers_and_nothing_else_does(stage):
-    alarm = Listener()
-    try:
-        assert not alarm.wait(0)
-        stage.send(pull_request("labeled", 7))
-        assert not alarm.wait(0)
-        stage.send(pull_request("closed", 7))
-        assert alarm.wait(60)
-        assert not alarm.wait(0)
-    finally:
-        alarm.close()
 
 
 def test_a_request_comes_as_another_scheduler_adds_tasks_to_its_run(

@@ -66,7 +66,7 @@ def test_applying_a_request_to_a_run_of_two_tasks(start, stage, scheduler, sessi
     with statements() as sql:
         claim_and_apply(request.id, RequestState.PENDING, scheduler.runner.scheduler_dag_bag, session=session)
     assert stage.run_states() == ["failed"]
-    assert len(sql) == 18, outline(sql)
+    assert len(sql) == 19, outline(sql)
 
 
 def test_an_idle_scheduler_whose_timers_are_due(scheduler, statements):

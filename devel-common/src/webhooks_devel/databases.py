@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -12,6 +13,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +24,8 @@ from webhooks_devel.waiting import wait_until
 
 # Neither server should run as root, and PostgreSQL refuses to.
 _USER = "nobody" if os.geteuid() == 0 else ""
+
+PGBOUNCER = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin") or ""
 
 
 class DatabaseServer(abc.ABC):
@@ -173,6 +177,28 @@ class Postgres(_NetworkServer):
 
     def _create(self, database: str) -> None:
         self._execute(f'CREATE DATABASE "{database}"')
+
+    @contextlib.contextmanager
+    def behind_pgbouncer(self, url: str) -> Iterator[str]:
+        """Give the URL of the same database through PgBouncer in transaction mode."""
+        port = reserve_port()
+        options = {
+            "listen_addr": HOST,
+            "listen_port": port,
+            "unix_socket_dir": "",
+            "pool_mode": "transaction",
+        }
+        users = self._write("pgbouncer.users", f'"airflow" "{self._password}"\n')
+        options |= {"auth_type": "plain", "auth_file": users}
+        lines = ["[databases]", f"* = host={HOST} port={self.port}", "[pgbouncer]"]
+        ini = self._write("pgbouncer.ini", "\n".join([*lines, *(f"{k} = {v}" for k, v in options.items())]))
+        pooler = Process([PGBOUNCER, ini], log=self.folder / f"pgbouncer-{port}.log", user=_USER)
+        pooler.start()
+        try:
+            wait_until("PgBouncer to start", lambda: "process up" in pooler.tail(), interval=0.05)
+            yield sa.make_url(url).set(port=port).render_as_string(hide_password=False)
+        finally:
+            pooler.stop()
 
     def _initialize(self) -> None:
         self._run(

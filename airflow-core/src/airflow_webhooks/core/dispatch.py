@@ -15,6 +15,7 @@ import structlog
 from sqlalchemy.exc import IntegrityError
 
 from airflow_webhooks.core.cancels.requests import find_targets, insert_requests
+from airflow_webhooks.core.db.notifications import announce_delivery
 from airflow_webhooks.core.db.statements import Rows, insert_together
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
@@ -76,12 +77,16 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
 
     as_recorded, receipt = in_transaction(attempt, retry_on=(IntegrityError,))
     record_id = receipt.inbound_delivery_id
+    if receipt.outcome.is_final:  # It has started a run or resumed a task.
+        after_commit.insert(0, announce_delivery)
     for call in after_commit:
         with _already_recorded(receipt):
             call()
     # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
     with _already_recorded(receipt):  # The scheduler's sweep pairs what this misses.
         if look_again(as_recorded, record_id):
+            with _already_recorded(receipt):
+                announce_delivery()
             return Receipt(record_id, Outcome.RESUMED_WAIT)
     with _already_recorded(receipt):
         if receipt.outcome in UNUSED and record_id in enforce_cap(delivery.webhook, record_id):

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from airflow_webhooks.core.connections.connection_type import describe_connection_type
 from airflow_webhooks.core.settings import SECTION, Settings
 
-_OPTION_TYPES: dict[object, str] = {int: "integer", float: "float"}
+_OPTION_TYPES: dict[object, str] = {int: "integer", float: "float", bool: "boolean"}
 
 
 def _describe_option(field: FieldInfo) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Our part of the scheduler's loop: applying cancel requests and creating deliveries' runs, once a second."""
+"""Our part of the scheduler's loop: applying cancel requests and creating deliveries' runs, and waking it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 from airflow._shared.timezones import timezone
+from airflow.models.asset import association_table
 from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType
-from sqlalchemy import Integer, cast, exists, literal_column, null, select, union_all
+from sqlalchemy import Integer, bindparam, cast, exists, func, literal_column, null, select, union_all
 from sqlalchemy.exc import DBAPIError
 
 from airflow_webhooks.core.cancels import running_runs
@@ -22,11 +26,12 @@ from airflow_webhooks.core.cancels.applying import NEXT_REQUESTS, Backlog, Claim
 from airflow_webhooks.core.cancels.queued_runs import runs_to_hold
 from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
-from airflow_webhooks.core.db.notifications import Listener
+from airflow_webhooks.core.db.notifications import BURST_SECONDS, DELIVERY, SCHEDULERS, Listener, are_used
 from airflow_webhooks.core.db.tables import (
     OPEN_STATES,
     RequestState,
     RunEffect,
+    inbound_event,
     inbound_event_queue,
     inbound_wait,
     webhook_cancelled_run,
@@ -37,9 +42,9 @@ from airflow_webhooks.core.starts.runs import can_get_runs, schedulers_create_ru
 from airflow_webhooks.core.waits.sweep import sweep_run, sweep_waits
 
 if TYPE_CHECKING:
+    from uuid import UUID
+
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
-    from airflow.models.dagrun import DagRun
-    from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
 log = structlog.get_logger(__name__)
@@ -63,6 +68,19 @@ _WORK: Any = union_all(
     ),
 )
 
+_ti, _run, _consumed = TaskInstance.__table__.c, DagRun.__table__.c, association_table.c
+_WAKE_AFTER_TASK = select(func.pg_notify(SCHEDULERS, "")).where(
+    _ti.id == bindparam("id"),
+    exists().where(
+        _run.dag_id == _ti.dag_id,
+        _run.run_id == _ti.run_id,
+        _consumed.dag_run_id == _run.id,
+        _consumed.event_id == inbound_event.c.asset_event_id,
+    )
+    | exists().where(inbound_wait.c.dag_id == _ti.dag_id, inbound_wait.c.run_id == _ti.run_id)
+    | exists().where(_effect.dag_id == _ti.dag_id, _effect.run_id == _ti.run_id),
+)
+
 _current: ContextVar[SchedulerHooks | None] = ContextVar("hooks", default=None)
 
 
@@ -74,16 +92,21 @@ def current_hooks() -> SchedulerHooks | None:
 class SchedulerHooks:
     def __init__(self, runner: SchedulerJobRunner) -> None:
         self._runner = runner
-        self._listener = Listener()
+        self._listener = Listener(SCHEDULERS)
         self._backlog = Backlog()
         self._serves_webhooks = bool(get_settings().names)
         self._creates_runs = schedulers_create_runs()
         self._due_at = 0.0
+        self._burst_ends_at = 0.0
+        self._has_delivery = self._is_short_round = False
         self._remind_at = 0.0
         self._ready = False
         self.may_have_open_waits = True
         # A run's own version may lack cancel_on, or the serialized Dag may lag behind its conditions.
         self._dags_seen: set[str] = set()
+        self._dags_with_deliveries: set[str] = set()
+        self._scheduled: set[object] = set()
+        self._scheduled_before: set[object] = set()
         self._requests_to_reapply: set[int] = set()
         self._runs_to_follow_up: set[int] = set()
 
@@ -102,14 +125,18 @@ class SchedulerHooks:
         """Stand in for the idle scheduler's sleep, and cut it short when a look is due."""
         if not self._serves_webhooks:
             time.sleep(seconds)
-        elif self._listener.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
+        elif payloads := self._listener.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
             self._due_at = 0.0
+            if DELIVERY in payloads:
+                self._has_delivery, self._burst_ends_at = True, time.monotonic() + BURST_SECONDS
 
     def before_scheduling(self, *, session: Session) -> None:
         self.sleep(0)  # A busy scheduler never sleeps, and would miss the alarm.
-        if time.monotonic() < self._due_at:
+        self._is_short_round, self._has_delivery = self._has_delivery and not self._is_short_round, False
+        self._scheduled_before, self._scheduled = self._scheduled, set()
+        if (now := time.monotonic()) < self._due_at:
             return
-        self._due_at = time.monotonic() + POLL_SECONDS
+        self._due_at = self._burst_ends_at if now < self._burst_ends_at else now + POLL_SECONDS
         with _logging_errors("Looking for webhook work failed", session):
             self._poll(session)
 
@@ -147,6 +174,7 @@ class SchedulerHooks:
             work[kind].append(request_id or dag_id)
             self._dags_seen.add(dag_id)
         self.may_have_open_waits = "waits" in work
+        self._dags_with_deliveries = set(work["start"])
         # Cancels come first: they free the slots that new runs may be waiting for.
         more = self._backlog.apply(sorted(work["cancel"]), self._runner.scheduler_dag_bag, session=session)
         for dag_id in work["start"] if self._creates_runs else ():
@@ -167,6 +195,14 @@ class SchedulerHooks:
                 run.last_scheduling_decision = timezone.utcnow()
         return [run for run in runs if run not in held]
 
+    def runs_to_examine(self, running: Iterable[DagRun]) -> list[DagRun]:
+        """
+        Airflow queues tasks only after examining these, so right after a delivery it gets the new ones alone.
+
+        The next round is a whole one, and follows within ``BURST_SECONDS``.
+        """
+        return [run for run in running if not self._is_short_round or run.last_scheduling_decision is None]
+
     def _has_conditions(self, run: DagRun, session: Session) -> bool:
         if not self._ready or run.created_dag_version_id is None:
             return False
@@ -185,6 +221,12 @@ class SchedulerHooks:
         decision = running_runs.decide(run, airflow_decides, session=session)
         if decision.needs_follow_up:
             self._runs_to_follow_up.add(run.id)
+        # Airflow sleeps unless it has queued a task, though an empty one has cleared the way for the next.
+        scheduled = {ti.id for ti in decision.schedulable}
+        self._scheduled |= scheduled
+        frees_slot = run.state != DagRunState.RUNNING and run.dag_id in self._dags_with_deliveries
+        if frees_slot or scheduled - self._scheduled_before:  # One that fails must not keep the loop awake.
+            self._due_at = 0.0
         return decision.schedulable, decision.callback
 
 
@@ -204,6 +246,12 @@ def failures_to_count(run: DagRun, limit: int, *, session: Session) -> int | Non
     if (hooks := current_hooks()) and hooks.may_be_cancelled(run.dag):
         return runs_to_check_for_failures(run.dag_id, limit, session=session)
     return limit
+
+
+def wake_after_task(task_instance_id: UUID, *, session: Session) -> None:
+    """In the API server: once a task's end is committed, have a run that a delivery is part of go on."""
+    if get_settings().names and are_used() and is_migrated(session=session):
+        session.connection().execute(_WAKE_AFTER_TASK, {"id": task_instance_id})
 
 
 def time_out_waits() -> None:

@@ -50,6 +50,9 @@ class Settings(BaseModel):
     cancel_requests_per_loop: int = Field(
         100, ge=1, description="How many cancel requests a scheduler applies before it schedules again."
     )
+    use_notifications: bool = Field(
+        True, description="Whether PostgreSQL's notifications wake schedulers and workers. False only polls."
+    )
 
     @field_validator("names", mode="before")
     @classmethod

@@ -18,6 +18,7 @@ NAMES = (
     "bystanders",
     "fan_out",
     "cancels",
+    "latency",
     "history",
     "dags",
     "startup",

@@ -15,10 +15,10 @@ from webhooks_devel.benchmarks import load
 from webhooks_devel.benchmarks.figures import Figure, check, ms, percentile
 from webhooks_devel.benchmarks.rig import Rig, connect, sql
 from webhooks_devel.live import LiveAirflow
-from webhooks_devel.waiting import wait_until
+from webhooks_devel.waiting import TIMEOUT, wait_until
 
 SAMPLES, PROCESSES, BACKLOG, IDLE_SECONDS = 20, 4, 1000, 15
-HEARTBEAT_SECONDS = 5  # Airflow's default.
+_DEFAULTS: dict[tuple[str, str], object] = {("core", "min_serialized_dag_update_interval"): 30}
 
 _DAGS = """
 import time
@@ -51,15 +51,6 @@ with DAG("working", cancel_on=on("locked"), **labeled("working")):
     work()
 with DAG("other", **labeled("other")):
     EmptyOperator(task_id="done")
-"""
-
-# Listening on the wrong channel leaves a scheduler with its timer alone, as on MySQL.
-_DEAF = """
-import wrapt
-
-@wrapt.when_imported("airflow_webhooks.core.db.notifications")
-def deafen(wake):
-    wake._CHANNEL += "_unheard"
 """
 
 _HELD = "SELECT count(*) FROM dag_run WHERE dag_id = 'held' AND state = 'running'"
@@ -101,27 +92,18 @@ def _until_run_fails(live: LiveAirflow, name: str, at_most: float, pause: float)
 
 
 def _until_process_exits(live: LiveAirflow) -> Figure:
-    numbers = load.new_numbers(2 * PROCESSES)
+    numbers, seconds = load.new_numbers(2 * PROCESSES), []
     load.send(live.url, load.pull_requests("labeled", numbers, "working"))
-    pids = {number: live.wait_for_mark(str(number))[0] for number in numbers}
-    due = {number: time.perf_counter() + n * HEARTBEAT_SECONDS / len(pids) for n, number in enumerate(pids)}
-    answered_at, seconds = {}, {}
-
-    def all_ended() -> bool:
-        for number, pid in pids.items():
-            if number not in answered_at and time.perf_counter() >= due[number]:
-                check("The task's process lives", psutil.pid_exists(pid), True)
-                answered_at[number] = _cancel(live, [number], "locked")
-            elif number in answered_at and number not in seconds and not psutil.pid_exists(pid):
-                seconds[number] = time.perf_counter() - answered_at[number]
-        return len(seconds) == len(pids)
-
-    wait_until("the tasks' processes to end", all_ended, interval=0.02)
-    first, again = (max(seconds[number] for number in numbers[start::2]) for start in (0, 1))
-    name = f"Answer to the process's exit, most of {PROCESSES}"
-    return Figure(
-        name, first, again, HEARTBEAT_SECONDS + 2, "{:.1f} s", f"least {min(seconds.values()):.1f} s"
-    )
+    pids = [live.wait_for_mark(str(number))[0] for number in numbers]
+    for n, (number, pid) in enumerate(zip(numbers, pids, strict=True)):
+        time.sleep(n / len(pids))  # Deliveries fall anywhere in the scheduler's second.
+        process = psutil.Process(pid)
+        answered_at = _cancel(live, [number], "locked")
+        process.wait(TIMEOUT)
+        seconds.append(time.perf_counter() - answered_at)
+    first, again = (max(seconds[start::2]) for start in (0, 1))
+    name = f"Answer to the process's exit, most of {PROCESSES}, polling"
+    return Figure(name, first, again, 1.5, "{:.2f} s", f"least {min(seconds):.2f} s")
 
 
 def _drain(live: LiveAirflow) -> tuple[float, int]:
@@ -180,20 +162,20 @@ def _idle(rig: Rig, live: LiveAirflow) -> Figure:
 
 def run() -> list[Figure]:
     with Rig() as rig:
-        live = rig.airflow_with_dag(
-            _DAGS, config={("core", "min_serialized_dag_update_interval"): 30}
-        )  # The default.
+        live = rig.airflow_with_dag(_DAGS, config=_DEFAULTS)
         sql(
             live.database_url,
             "INSERT INTO slot_pool (pool, slots, include_deferred) VALUES ('closed', 0, false)",
         )
         live.start("api-server", "scheduler-1")
-        woken = _until_run_fails(live, "early wake", 200, pause=0.5)
-        figures = [_idle(rig, live), _until_process_exits(live), _backlog(live)]
-        (live.home / "config").mkdir(exist_ok=True)
-        (live.home / "config" / "airflow_local_settings.py").write_text(_DEAF)
-        live.restart("scheduler-1")
-        on_timer = _until_run_fails(live, "timer alone", 1200, pause=1)
+        woken = _until_run_fails(live, "notified", 200, pause=0.5)
+        figures = [_idle(rig, live), _backlog(live)]
+        live.stop()
+        live = rig.airflow(live.database_url, config=_DEFAULTS | {("webhooks", "use_notifications"): False})
+        (live.dags_folder / "benchmark.py").write_text(_DAGS)
+        live.start("api-server", "scheduler-1")
+        on_timer = _until_run_fails(live, "polling", 1200, pause=1)
+        figures.insert(0, _until_process_exits(live))
         failed = sql(live.database_url, "SELECT count(*) FROM dag_run WHERE state = 'failed'")
         check("Failed runs", failed, 4 * SAMPLES + 2 * PROCESSES + 2 * BACKLOG)
     return [woken, on_timer, *figures]

@@ -18,6 +18,7 @@ STOCK = ROOT / ".venvs" / f"stock-{LINE}"
 INSTALLED = ROOT / ".venvs" / f"installed-{LINE}"
 """Differs from ``STOCK`` by our wheel alone. A development install adds folders that imports search."""
 PEER = ROOT / ".venvs" / f"peer-{LINE}"
+PREFECT = ROOT / ".venvs" / "prefect"
 
 # A plain asset, which the peer understands too.
 _DAG = """

@@ -222,6 +222,14 @@ def has_conditions(task: Any) -> bool:
     return bool(_arguments_of(task)[0] or (task.has_dag() and _of_dag(task.dag)))
 
 
+def can_be_cancelled(task: Any) -> bool:
+    """Tell whether a condition can stop a task that is running. A Dag's spare its teardowns' setups."""
+    if task.is_teardown or not has_conditions(task):
+        return False
+    is_spared = task.is_setup and any(downstream.is_teardown for downstream in task.downstream_list)
+    return not is_spared or bool(_arguments_of(task)[0])
+
+
 def gather(dag: DAG) -> CancelOn | None:
     """Return all of a Dag's conditions, as they stand after ``as_teardown()`` and cluster policies."""
     tasks: dict[str, tuple[Conditions, str]] = {}

@@ -6,11 +6,12 @@ from airflow.api_fastapi.common.dagbag import DagBagDep
 from airflow.api_fastapi.common.db.common import SessionDep
 from airflow.api_fastapi.execution_api.security import ExecutionAPIRoute, require_auth
 from cadwyn import VersionedAPIRouter
-from fastapi import Security
+from fastapi import Request, Security
 
+from airflow_webhooks.core.cancels.pushing import HeldRequests
 from airflow_webhooks.core.cancels.stopping import notice_for, process_has_gone
 from airflow_webhooks.core.db.manager import is_migrated
-from airflow_webhooks.shared.cancel_notice import ROUTE, CancelNotice
+from airflow_webhooks.shared.cancel_notice import ROUTE, WAIT_ROUTE, CancelNotice
 
 router = VersionedAPIRouter(
     route_class=ExecutionAPIRoute,
@@ -18,10 +19,21 @@ router = VersionedAPIRouter(
     include_in_schema=False,
 )
 
+held_requests = HeldRequests()
+
 
 @router.get(f"/{ROUTE}", response_model=None)
 def read_cancel(task_instance_id: UUID, session: SessionDep) -> CancelNotice | None:
     return notice_for(task_instance_id, session=session) if is_migrated(session=session) else None
+
+
+@router.get(f"/{WAIT_ROUTE}", response_model=None)
+async def wait_for_cancel(task_instance_id: UUID, request: Request) -> CancelNotice | None:
+    async def hung_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    return await held_requests.hold(task_instance_id, hung_up)
 
 
 @router.delete(f"/{ROUTE}")

@@ -9,11 +9,12 @@ import structlog
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.session import create_session
 from airflow.utils.state import TaskInstanceState
-from sqlalchemy import select, update
+from sqlalchemy import exists, select, update
 
-from airflow_webhooks.core.cancels.tasks import request_callback, tell_listeners
+from airflow_webhooks.core.cancels.tasks import WITH_A_PROCESS, request_callback, tell_listeners
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.notifications import wake_schedulers
+from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import webhook_cancel_request, webhook_cancelled_task
 from airflow_webhooks.shared.cancel_notice import CancelNotice, cancelled_by
 
@@ -26,7 +27,19 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 _task, _request = webhook_cancelled_task.c, webhook_cancel_request.c
-_WITH_A_PROCESS = (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING)
+_ti = TaskInstance.__table__.c
+
+
+def cancelled_among(task_instance_ids: Collection[UUID], *, session: Session) -> set[UUID]:
+    """Return those whose process has to stop. One that Airflow has since started again does not."""
+    if not is_migrated(session=session):
+        return set()
+    query = select(_task.task_instance_id).where(
+        among(_task.task_instance_id, list(task_instance_ids), session=session),
+        _task.previous_state.in_(WITH_A_PROCESS),
+        ~exists().where(_ti.id == _task.task_instance_id, _ti.state == TaskInstanceState.RUNNING),
+    )
+    return set(session.connection().scalars(query))
 
 
 def notice_for(task_instance_id: UUID, *, session: Session) -> CancelNotice | None:
@@ -39,7 +52,7 @@ def notice_for(task_instance_id: UUID, *, session: Session) -> CancelNotice | No
             _request.inbound_delivery_id,
         )
         .outerjoin_from(webhook_cancelled_task, webhook_cancel_request, _request.id == _task.request_id)
-        .where(_task.task_instance_id == task_instance_id, _task.previous_state.in_(_WITH_A_PROCESS))
+        .where(_task.task_instance_id == task_instance_id, _task.previous_state.in_(WITH_A_PROCESS))
     )
     if not (row := session.execute(query.order_by(_task.cancelled_at.desc())).first()):
         return None
@@ -52,7 +65,7 @@ def process_has_gone(task_instance_id: UUID, announced: bool, dag_bag: DBDagBag,
     """Commits. ``announced`` is false for a process that was killed, or had not yet loaded its Dag."""
     notice = notice_for(task_instance_id, session=session)
     # Only the first report counts: the worker repeats one whose answer it did not get.
-    if not notice or not _stop_waiting([task_instance_id], _WITH_A_PROCESS, session):
+    if not notice or not _stop_waiting([task_instance_id], WITH_A_PROCESS, session):
         return
     ti = session.get(TaskInstance, task_instance_id) if notice.announce and not announced else None
     if ti is None or ti.state != notice.state:

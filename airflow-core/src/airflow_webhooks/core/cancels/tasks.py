@@ -22,6 +22,7 @@ from sqlalchemy import Select, bindparam, or_, select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import public_map_index, task_callback_address
+from airflow_webhooks.core.db.notifications import wake_workers
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import webhook_cancelled_task
 from airflow_webhooks.core.waits.rows import end_waits_of
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 _NOTICE_SECONDS = 5  # For a triggerer's loop to come round, or a killed process to go.
 
+WITH_A_PROCESS = (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING)
 UNDER_WAY = frozenset(
     {
         TaskInstanceState.RUNNING,
@@ -58,7 +60,7 @@ _OF_RUN = (
 
 def time_to_stop(state: object) -> timedelta | None:
     """Return how long work in this state can go on after it is cancelled."""
-    if state in (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING):
+    if state in WITH_A_PROCESS:
         seconds = conf.getint("workers", "min_heartbeat_interval")
         seconds += conf.getint("core", "killed_task_cleanup_time")
     elif state is TaskInstanceState.DEFERRED:
@@ -176,6 +178,9 @@ def cancel_tasks(
             if previous in UNDER_WAY:
                 request_callback(ti, session=session)
     insert_missing(webhook_cancelled_task, rows, session=session)
+    wake_workers(
+        [r["task_instance_id"] for r in rows if r["previous_state"] in WITH_A_PROCESS], session=session
+    )
     end_waits_of(changes, session=session)
 
 

@@ -14,6 +14,7 @@ from sqlalchemy import select
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
 from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
 from airflow_webhooks.core.connections.validation import never_matching, not_served, readable_webhook
+from airflow_webhooks.core.db import notifications
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.diagnostics.blockers import (
@@ -61,6 +62,7 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
     )
     if not schedulers_create_runs():
         results.append(CheckResult("warning", NO_JOB_SCHEDULE))
+    results.append(_on_notifications())
 
     served = get_settings().names
     connected = _connected(session)
@@ -89,6 +91,17 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         ]
         results += _bounded(name, found)
     return results
+
+
+def _on_notifications() -> CheckResult:
+    polling = "Polling is in effect, so starts, resumes and cancels take about a second longer."
+    if not get_settings().use_notifications:
+        return CheckResult("ok", f"{polling} [webhooks] use_notifications is False.")
+    if not notifications.are_used():
+        return CheckResult("ok", f"{polling} Only PostgreSQL has notifications.")
+    if not notifications.do_arrive():
+        return CheckResult("warning", f"{polling} {notifications.NOT_HEARD}")
+    return CheckResult("ok", "Notifications are in effect: PostgreSQL wakes schedulers and workers at once.")
 
 
 def _connected(session: Session) -> set[str]:

@@ -44,11 +44,15 @@ def worker_routes(execution_api_router: Any) -> None:
 @wrap(
     f"{_ROUTES}.task_instances:_create_ti_state_update_query_and_update_state",
     feature=WAITS,
-    reason="Resumes a task as it parks, if its wait is already over.",
+    reason="Resumes a task as it parks, if its wait is over, and wakes schedulers as a delivery's task ends.",
 )
 def parking(
     original: Callable[..., Any], *, ti_patch_payload: Any, task_instance_id: Any, session: Any, **rest: Any
 ) -> Any:
+    if ti_patch_payload.state in ("success", "failed", "skipped"):
+        from airflow_webhooks.core.scheduler import wake_after_task
+
+        wake_after_task(task_instance_id, session=session)
     if getattr(ti_patch_payload, "next_method", None) != RESUME_METHOD:
         return original(
             ti_patch_payload=ti_patch_payload, task_instance_id=task_instance_id, session=session, **rest

@@ -57,6 +57,19 @@ def leaving_queued(original: Callable[..., Any], cls: type, session: Any) -> Any
 
 
 @wrap(
+    "airflow.models.dagrun:DagRun.get_running_dag_runs_to_examine",
+    feature=(TOPICS, WAITS),
+    reason="Has a delivery's task queued first, by leaving older runs to the next round.",
+)
+def examining(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+    from airflow_webhooks.core.scheduler import current_hooks
+
+    runs = original(cls, *args, **kwargs)
+    hooks = current_hooks()
+    return hooks.runs_to_examine(runs) if hooks else runs
+
+
+@wrap(
     "airflow.models.dagrun:DagRun.update_state",
     feature=(CANCEL_ON, WAITS),
     reason="Ends a cancelled run, carries a cancel into later loop passes, and times out dag.test()'s waits.",

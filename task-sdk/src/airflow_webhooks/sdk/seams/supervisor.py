@@ -81,6 +81,19 @@ def kill(
 
 
 @wrap(
+    f"{_SUPERVISOR}._service_subprocess",
+    feature=CANCEL_ON,
+    reason="Stops the task as soon as the API server tells of its cancel.",
+)
+def wait(original: Callable[..., int | None], self: Any, *args: Any, **kwargs: Any) -> int | None:
+    from airflow_webhooks.sdk.stopping.supervisor import stop_if_told
+
+    original(self, *args, **kwargs)
+    stop_if_told(self)
+    return self._exit_code
+
+
+@wrap(
     f"{_SUPERVISOR}._send_terminal_state_msg",
     feature=CANCEL_ON,
     reason="Finds the cancel behind a refused outcome.",

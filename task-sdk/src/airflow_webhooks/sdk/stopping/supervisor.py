@@ -1,4 +1,4 @@
-"""The worker's side of a cancel. It asks the server only when something hints at one."""
+"""The worker's side of a cancel. It hears of one from its ``Watch``, or asks when something hints at one."""
 
 from __future__ import annotations
 
@@ -27,9 +27,16 @@ from airflow.sdk.execution_time.comms import (
     SucceedTask,
     TaskState,
 )
-from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED
+from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED, InProcessTestSupervisor
 
-from airflow_webhooks.shared.cancel_notice import QUESTION_KEY, ROUTE, CancelNotice, in_process_notices
+from airflow_webhooks.sdk.stopping.watch import Watch
+from airflow_webhooks.shared.cancel_notice import (
+    QUESTION_KEY,
+    ROUTE,
+    WATCH_KEY,
+    CancelNotice,
+    in_process_notices,
+)
 
 log = structlog.get_logger(__name__)
 
@@ -37,7 +44,8 @@ _OUTCOMES = (AwaitInputTask, DeferTask, RescheduleTask, RetryTask, SucceedTask, 
 # The last two are for a task that somebody cleared between the cancel and the heartbeat.
 _REFUSALS = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
 # Airflow's own wait wakes only for output, so it can sleep through the exit of a process with children.
-_CHECK_SECONDS = 0.05
+_CHECK_SECONDS = 0.01
+_LIST_SECONDS = 0.05  # Listing descendants reads every process of the machine.
 
 
 @dataclass
@@ -51,23 +59,52 @@ class _CancelStatus:
 
 # By task instance id: a supervisor takes no new attributes.
 _statuses: dict[object, _CancelStatus] = {}
+_watches: dict[object, Watch] = {}
 
 
 def stop_if_cancelled(supervisor: Any, signum: int) -> bool:
     """Stand in for ``kill``, if it is called for a heartbeat that was refused because of a cancel."""
     if signum != signal.SIGTERM or not _is_refusal(sys.exception()) or not _check_for_cancel(supervisor):
         return False
+    _stop(supervisor)
+    return True
+
+
+def stop_if_told(supervisor: Any) -> None:
+    """
+    Call this after each wait of the supervisor's.
+
+    That includes those in Airflow's ``kill``, in which the code of a task that was removed works on.
+    """
+    watch = _watches.get(supervisor.id)
+    if not watch:
+        return
+    status = _statuses.get(supervisor.id)
+    # Past its outcome, a cancel may be meant for the task's next process.
+    has_outcome = supervisor._terminal_state not in (None, SERVER_TERMINATED)
+    is_over = supervisor._exit_code is not None or has_outcome or (status and status.notice)
+    if is_over or watch.answer:
+        _watches.pop(supervisor.id).close()
+        if not is_over and watch.answer:
+            _take_notice(supervisor, watch.answer)
+            _stop(supervisor)
+
+
+def _stop(supervisor: Any) -> None:
     seconds = conf.getint("core", "killed_task_cleanup_time")
     if not _end_processes(supervisor, seconds):
         supervisor.process_log.warning(
             f"The cancelled task had not stopped after {seconds} s ([core] killed_task_cleanup_time), "
             "and was killed"
         )
-    return True
 
 
 def handle_request(supervisor: Any, message: Any) -> bool:
-    """Deal with the task's question, or with a cancelled task's outcome. Return whether it was either."""
+    """Deal with a request about cancels, or a cancelled task's outcome. Return whether it was either."""
+    if isinstance(message, GetTaskStateStore) and message.key == WATCH_KEY:
+        if not isinstance(supervisor, InProcessTestSupervisor) and supervisor.id not in _watches:
+            _watches[supervisor.id] = Watch(supervisor)
+        return True
     if isinstance(message, GetTaskStateStore) and message.key == QUESTION_KEY:
         _check_for_cancel(supervisor)
         return True
@@ -126,18 +163,19 @@ def _is_refusal(error: BaseException | None) -> bool:
 
 
 def _check_for_cancel(supervisor: Any) -> CancelNotice | None:
-    """Find out whether the task is cancelled. If so, leave word for its process and take no more outcomes."""
     status = _statuses.setdefault(supervisor.id, _CancelStatus())
-    if status.notice:
-        return status.notice
-    if not (fields := _call_server(supervisor, "GET")):
-        return None
+    if not status.notice and (fields := _call_server(supervisor, "GET")):
+        _take_notice(supervisor, fields)
+    return status.notice
+
+
+def _take_notice(supervisor: Any, fields: dict[str, Any]) -> None:
+    """Leave word for the task's process, and take no more outcomes."""
     notice = CancelNotice(fields["state"], fields["message"], fields["announce"])
     _send_notice(supervisor, notice)
-    status.notice = notice
+    _statuses.setdefault(supervisor.id, _CancelStatus()).notice = notice
     supervisor.process_log.info(notice.message, state=notice.state)
     supervisor._terminal_state, supervisor._pending_terminal_state_msg = SERVER_TERMINATED, None
-    return notice
 
 
 def _call_server(supervisor: Any, method: str, **arguments: Any) -> Any:
@@ -177,8 +215,11 @@ def _end_processes(supervisor: Any, cleanup_seconds: float) -> bool:
         """Pass on logs and answer requests for a moment. Return whether the task's own process is alive."""
         return supervisor._service_subprocess(_CHECK_SECONDS, expect_signal=signal.SIGTERM) is None
 
+    listed_at = time.monotonic()
     while serve() and time.monotonic() < deadline:
-        descendants |= _descendants(supervisor.pid)
+        if time.monotonic() - listed_at >= _LIST_SECONDS:
+            descendants |= _descendants(supervisor.pid)
+            listed_at = time.monotonic()
     # Those in a session of their own were left to on_kill, until now.
     _signal_all(signal.SIGTERM, descendants - signalled)
     while (

@@ -23,8 +23,8 @@ from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTerminated
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetTaskStateStore, TaskState
 
-from airflow_webhooks.sdk.cancel_on import has_conditions
-from airflow_webhooks.shared.cancel_notice import QUESTION_KEY, CancelNotice, in_process_notices
+from airflow_webhooks.sdk.cancel_on import can_be_cancelled, has_conditions
+from airflow_webhooks.shared.cancel_notice import QUESTION_KEY, WATCH_KEY, CancelNotice, in_process_notices
 
 T = TypeVar("T")
 Outcome = tuple[Any, Any, BaseException | None]
@@ -108,6 +108,9 @@ class CancelHandler:
         if self._is_cancelled():
             self._may_interrupt = False
             raise self._error()
+        if can_be_cancelled(self._ti.task):
+            with contextlib.suppress(Exception):  # The heartbeat is still there.
+                task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=WATCH_KEY))
 
     def execute(self, airflow_executes: Callable[[], T]) -> T:
         """However the operator ends after a cancel, Airflow gets no result to push and no error to retry."""

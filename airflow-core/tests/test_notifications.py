@@ -1,0 +1,185 @@
+"""What wakes a scheduler, and what it does once it is awake."""
+
+import contextlib
+import math
+from unittest import mock
+
+import pytest
+import sqlalchemy as sa
+from airflow import settings as airflow_settings
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.sdk import DAG
+
+from airflow_webhooks.core import scheduler as hooks
+from airflow_webhooks.core.db import notifications
+from airflow_webhooks.core.db.notifications import BURST_SECONDS, DELIVERY, SCHEDULERS, Listener
+from airflow_webhooks.core.diagnostics.check import check_installation
+from webhooks_devel.dags import LABELED, Work, preview
+from webhooks_devel.databases import PGBOUNCER
+from webhooks_devel.github import pull_request
+from webhooks_devel.waiting import TIMEOUT
+
+
+def label(number=7):
+    return pull_request("labeled", number, label="preview")
+
+
+@pytest.fixture
+def heard(session, monkeypatch):
+    """Returns the payloads sent since its last call, and ends the burst."""
+
+    def heard():
+        session.execute(sa.select(sa.func.pg_notify(SCHEDULERS, "end")))
+        session.commit()
+        payloads = []
+        while "end" not in payloads:
+            payloads += listener.wait(TIMEOUT)
+        monkeypatch.setattr(notifications, "_burst_began_at", -math.inf)
+        return payloads[:-1]
+
+    with contextlib.closing(Listener(SCHEDULERS)) as listener:
+        listener.wait(TIMEOUT)
+        assert listener.is_listening
+        heard()
+        yield heard
+
+
+@pytest.mark.postgres
+def test_only_a_delivery_with_work_wakes_schedulers(heard, sync_dags, stage, make_wait):
+    sync_dags(preview())
+    stage.send(pull_request("edited", 7))
+    assert heard() == []
+    stage.send(label())
+    assert heard() == [DELIVERY]
+    stage.send(pull_request("closed", 7))
+    assert heard() == [""]
+    make_wait(match={"action": "reopened"})
+    heard()
+    stage.send(pull_request("reopened", 7))
+    assert heard() == [DELIVERY]
+
+
+@pytest.mark.postgres
+def test_a_burst_of_deliveries_shares_a_notification(heard, sync_dags, stage):
+    sync_dags(preview())
+    for number, (now, expected) in enumerate([(0, 1), (BURST_SECONDS * 0.9, 0), (BURST_SECONDS, 1)]):
+        with mock.patch.object(notifications, "time", monotonic=lambda now=now: now):
+            stage.send(label(number + 1))
+        began_at = notifications._burst_began_at
+        assert len(heard()) == expected
+        notifications._burst_began_at = began_at
+
+
+@pytest.mark.postgres
+def test_a_tasks_end_wakes_schedulers_only_in_a_deliverys_run(
+    heard, sync_dags, stage, scheduler, trigger_run, make_wait, session
+):
+    sync_dags(preview())
+    stage.send(label())
+    scheduler.step()
+    started, by_hand, waiting = stage.runs()[0], trigger_run("preview"), make_wait()
+    heard()
+    for run, expected in ((started, [""]), (by_hand, []), (waiting, [""])):
+        hooks.wake_after_task(stage.task_instances(run, "deploy")[0].id, session=session)
+        assert heard() == expected
+
+
+@pytest.mark.postgres
+def test_the_setting_leaves_only_polling(heard, settings, sync_dags, stage, scheduler):
+    settings(use_notifications=False)
+    sync_dags(preview())
+    stage.send(label())
+    scheduler.step()
+    stage.send(pull_request("closed", 7))
+    scheduler.step()
+    assert (heard(), stage.run_states()) == ([], ["failed"])
+
+
+def verdict(session):
+    [result] = [r for r in check_installation(session=session) if " in effect" in r.message]
+    return result.level, result.message.split()[0]
+
+
+def test_check_says_which_is_in_effect(session, database_server, settings, monkeypatch):
+    monkeypatch.setattr(notifications, "PROBE_SECONDS", TIMEOUT)
+    assert verdict(session) == ("ok", "Notifications" if database_server.name == "postgres" else "Polling")
+    settings(use_notifications=False)
+    assert verdict(session) == ("ok", "Polling")
+
+
+@pytest.mark.postgres
+@pytest.mark.ci_only
+@pytest.mark.skipif(not PGBOUNCER, reason="pgbouncer is not installed")
+def test_behind_pgbouncer_check_warns_and_no_pooled_connection_listens(session, database_server, monkeypatch):
+    with database_server.behind_pgbouncer(session.get_bind().url) as url:
+        pooled = sa.create_engine(url, poolclass=sa.NullPool)
+        monkeypatch.setattr(airflow_settings, "get_engine", lambda: pooled)
+        assert verdict(session) == ("warning", "Polling")
+        with pooled.connect() as first, pooled.connect() as second:
+            channels = [c.scalars(sa.text("SELECT pg_listening_channels()")).all() for c in (first, second)]
+        assert any(channels)
+        assert all(SCHEDULERS not in found for found in channels)
+
+
+@pytest.fixture
+def rounds(scheduler, stage):
+    """Plays rounds of one loop, each after the given payloads. Returns how long it would sleep after each."""
+
+    def play(*payloads):
+        coming, sleeps = list(payloads), []
+        real_sleep = hooks.SchedulerHooks.sleep
+
+        def sleep(self, seconds):
+            self._listener = mock.Mock(wait=lambda _: coming.pop(0))
+            real_sleep(self, seconds)
+
+        def idle(self, seconds):
+            sleeps.append(round(max(0.0, hooks.current_hooks()._due_at - 100), 3))
+
+        scheduler.runner.num_runs = len(payloads)
+        with (
+            mock.patch.object(hooks.SchedulerHooks, "sleep", sleep),
+            mock.patch.object(hooks._InterruptibleTime, "sleep", idle),
+            mock.patch.object(hooks, "time", monotonic=lambda: 100.0),
+        ):
+            scheduler.step()
+        scheduler.runner.num_runs = 1
+        return sleeps
+
+    return play
+
+
+def test_an_idle_scheduler_sleeps_a_second_and_a_woken_one_until_the_burst_ends(rounds):
+    assert rounds([], [""], [DELIVERY]) == [1, 1, BURST_SECONDS]
+
+
+def test_a_new_run_is_queued_ahead_of_older_ones_and_those_follow(rounds, sync_dags, stage, scheduler):
+    sync_dags(preview())
+    stage.send(label(1))
+    scheduler.step()
+    stage.put(stage.runs()[0], {"deploy": "success"})
+    stage.send(label(2))
+    rounds([DELIVERY])
+    assert scheduler.executor.task_ids == ["deploy", "deploy"]
+    rounds([DELIVERY], [DELIVERY])
+    assert scheduler.executor.task_ids == ["deploy", "deploy", "e2e"]
+
+
+def test_no_sleep_follows_an_empty_task(rounds, sync_dags, stage, scheduler):
+    with DAG("d", schedule=LABELED) as dag:
+        EmptyOperator(task_id="begin") >> Work(task_id="work")
+    sync_dags(dag)
+    stage.send(label())
+    assert rounds([], [], []) == [0, 1]  # Airflow itself does not sleep after the round that queues.
+    assert scheduler.executor.task_ids == ["work"]
+
+
+def test_no_sleep_follows_a_run_whose_slot_a_delivery_waits_for(rounds, sync_dags, stage, scheduler):
+    sync_dags(preview(max_active_runs=1))
+    stage.send(label(1))
+    stage.send(label(2))
+    scheduler.step()
+    assert rounds([]) == [1]
+    stage.put(stage.runs()[0], {"deploy": "success", "e2e": "success"})
+    assert rounds([], []) == [0]
+    assert stage.run_states() == ["success", "running"]

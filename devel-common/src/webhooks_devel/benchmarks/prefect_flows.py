@@ -1,0 +1,29 @@
+"""What ``latency`` has Prefect serve. It runs in Prefect's own environment."""
+
+import os
+import time
+
+from prefect import flow, task
+from prefect.events import DeploymentEventTrigger
+from prefect.runtime import flow_run
+
+from webhooks_devel import marks
+
+
+@task
+def work(name: str) -> None:
+    try:
+        marks.leave(name, {"first line": time.time(), "pid": os.getpid(), "run": flow_run.id})
+        time.sleep(600)
+    finally:
+        marks.leave(f"{name} finally", time.time())
+
+
+@flow
+def working(name: str) -> None:
+    work(name)
+
+
+if __name__ == "__main__":
+    labeled = DeploymentEventTrigger(expect={"labeled"}, parameters={"name": "{{ event.resource.id }}"})
+    working.serve("working", triggers=[labeled])
