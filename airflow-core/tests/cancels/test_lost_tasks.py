@@ -6,11 +6,11 @@ from airflow.sdk import DAG
 from airflow_webhooks.core.cancels.stopping import notice_for
 from airflow_webhooks.core.db.tables import dag_cancel_condition
 from airflow_webhooks.core.diagnostics.conditions import conditions_in_use
-from webhooks_devel.dags import LABELED, PUSHED, Work
+from webhooks_devel.dags import CLOSED, LABELED, PUSHED, Work
 
 
-def version(*cancellable, plain=("lint",)):
-    with DAG("d", schedule=LABELED) as dag:
+def version(*cancellable, plain=("lint",), **options):
+    with DAG("d", schedule=LABELED, **options) as dag:
         for task_id in cancellable:
             Work(task_id=task_id, cancel_on=PUSHED, cancel_state="skipped")
         for task_id in plain:
@@ -32,6 +32,19 @@ def test_a_running_instance_is_still_cancelled(
     assert stage.task_states(run)["e2e"] == ("running" if bundle_version else "removed")
     cancel("synchronize")
     assert notice_for(stage.task_instances(run, "e2e")[0].id, session=session).state == "skipped"
+
+
+def test_the_dags_condition_stops_a_removed_instance_that_still_runs(
+    start, cancel, stage, sync_dags, scheduler, session
+):
+    run = start(version(plain=["e2e", "lint", "not_begun"], cancel_on=CLOSED))
+    stage.put(run, {"e2e": "running"})
+    sync_dags(version(cancel_on=CLOSED))
+    scheduler.step()
+    assert stage.task_states(run)["e2e"] == "removed"
+    cancel()
+    assert stage.task_states(run) == {"e2e": "failed", "lint": "skipped", "not_begun": "removed"}
+    assert notice_for(stage.task_instances(run, "e2e")[0].id, session=session).state == "failed"
 
 
 def test_the_conditions_count_only_while_an_instance_is_left(start, cancel, stage, sync_dags, session):

@@ -97,6 +97,8 @@ def state_when_run_is_cancelled(
     ti: TaskInstance, task: Any | None, *, run_has_started: bool
 ) -> TaskInstanceState | None:
     """Return a task instance's new state, or None to leave it. ``task`` is None if the Dag has lost it."""
+    if ti.state == TaskInstanceState.REMOVED:  # Callers pass one only if it ``may_still_work``.
+        return TaskInstanceState.FAILED
     if ti.state in State.finished:
         return None
     if task is not None and task.is_teardown and run_has_started:
@@ -120,7 +122,7 @@ def _has_teardown(setup: Any) -> bool:
     return any(downstream.is_teardown for downstream in setup.downstream_list)
 
 
-_UNFINISHED = _OF_RUN.where(is_unfinished)
+_UNFINISHED = _OF_RUN.where(may_still_work)
 
 
 def lock_unfinished(
@@ -138,9 +140,7 @@ def read_unfinished(
 
 
 def _unfinished(task_ids: Collection[str] | None) -> Select[tuple[TaskInstance]]:
-    return (
-        _UNFINISHED if task_ids is None else _OF_RUN.where(may_still_work, TaskInstance.task_id.in_(task_ids))
-    )
+    return _UNFINISHED if task_ids is None else _UNFINISHED.where(TaskInstance.task_id.in_(task_ids))
 
 
 def cancel_tasks(
