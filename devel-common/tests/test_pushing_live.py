@@ -2,11 +2,12 @@
 
 import os
 import signal
+import uuid
 
 import pytest
 import sqlalchemy as sa
 
-from airflow_webhooks.shared.cancel_notice import HOLD_SECONDS
+from airflow_webhooks.shared.cancel_notice import HOLD_SECONDS, WAIT_ROUTE
 from webhooks_devel import github
 from webhooks_devel.databases import PGBOUNCER
 from webhooks_devel.environment import TEST_DAGS
@@ -25,6 +26,11 @@ def start(live, number):
     run_id = live.wait_for_run_of("pushed", send(live, "labeled", number))
     live.wait_for_mark(f"pushed {number}")
     return run_id
+
+
+def test_the_route_needs_a_tasks_token(live):
+    path = f"/execution/{WAIT_ROUTE.format(task_instance_id=uuid.uuid4())}"
+    assert (live.github.http.get(path).status_code, live.api.http.get(path).status_code) == (401, 403)
 
 
 @pytest.mark.airflow("3.4")  # 3.3 kills the task after 5 s, which a loaded machine cannot be sure to beat.

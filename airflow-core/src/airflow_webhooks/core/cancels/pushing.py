@@ -35,24 +35,26 @@ _Answer = asyncio.Future[CancelNotice | None]
 
 class HeldRequests:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # Only the event loop changes ``_answers``.
         self._answers: dict[UUID, set[_Answer]] = {}
         self._new: set[UUID] = set()
-        self._thread: threading.Thread | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
 
     async def hold(
         self, task_instance_id: UUID, hung_up: Callable[[], Awaitable[None]]
     ) -> CancelNotice | None:
         """Return None if the time is up, the worker has hung up, or the server is shutting down."""
-        answer: _Answer = asyncio.get_running_loop().create_future()
+        if not self._loop:
+            self._loop = asyncio.get_running_loop()
+            self._close_on_signals()
+            threading.Thread(target=self._serve, name="webhook-cancels", daemon=True).start()
+        if self._closed:
+            return None
+        answer: _Answer = self._loop.create_future()
         with self._lock:
             self._answers.setdefault(task_instance_id, set()).add(answer)
             self._new.add(task_instance_id)
-            if not self._thread:
-                self._close_on_signals()
-                self._thread = threading.Thread(target=self._serve, name="webhook-cancels", daemon=True)
-                self._thread.start()
         hanging_up = asyncio.ensure_future(hung_up())
         try:
             either: list[asyncio.Future[Any]] = [answer, hanging_up]
@@ -68,6 +70,8 @@ class HeldRequests:
     def close(self) -> None:
         """Answer what is held, and from now on hold nothing. A signal handler may call this."""
         self._closed = True
+        if self._loop:
+            self._loop.call_soon_threadsafe(lambda: self._answer(self._answers, None))
 
     def _close_on_signals(self) -> None:
         """A server waits for its requests before it tells the application of a shutdown."""
@@ -105,22 +109,16 @@ class HeldRequests:
                     is_failing = True
                 if is_failing or not listener.is_listening:
                     backstop_at = 0.0
-        with self._lock:
-            held, self._thread = set(self._answers), None
-        for task_instance_id in held:
-            self._answer(task_instance_id, None)
 
     def _answer_cancelled(self, task_instance_ids: Collection[UUID]) -> None:
+        assert self._loop
         with create_session(scoped=False) as session:
             for task_instance_id in cancelled_among(task_instance_ids, session=session):
-                self._answer(task_instance_id, notice_for(task_instance_id, session=session))
+                notice = notice_for(task_instance_id, session=session)
+                self._loop.call_soon_threadsafe(self._answer, [task_instance_id], notice)
 
-    def _answer(self, task_instance_id: UUID, notice: CancelNotice | None) -> None:
-        with self._lock:
+    def _answer(self, task_instance_ids: Collection[UUID], notice: CancelNotice | None) -> None:
+        for task_instance_id in task_instance_ids:
             for answer in self._answers.get(task_instance_id, ()):
-                answer.get_loop().call_soon_threadsafe(_settle, answer, notice)
-
-
-def _settle(answer: _Answer, notice: CancelNotice | None) -> None:
-    if not answer.done():
-        answer.set_result(notice)
+                if not answer.done():
+                    answer.set_result(notice)

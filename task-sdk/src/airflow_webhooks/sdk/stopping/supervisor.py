@@ -29,6 +29,8 @@ from airflow.sdk.execution_time.comms import (
 )
 from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED, InProcessTestSupervisor
 
+# Every task's process needs these, and those that this one forks from now on inherit them.
+from airflow_webhooks.sdk import cancel_on, delivery  # noqa: F401
 from airflow_webhooks.sdk.stopping.watch import Watch
 from airflow_webhooks.shared.cancel_notice import (
     QUESTION_KEY,
@@ -84,10 +86,15 @@ def stop_if_told(supervisor: Any) -> None:
     has_outcome = supervisor._terminal_state not in (None, SERVER_TERMINATED)
     is_over = supervisor._exit_code is not None or has_outcome or (status and status.notice)
     if is_over or watch.answer:
-        _watches.pop(supervisor.id).close()
+        _end_watch(supervisor)
         if not is_over and watch.answer:
             _take_notice(supervisor, watch.answer)
             _stop(supervisor)
+
+
+def _end_watch(supervisor: Any) -> None:
+    if watch := _watches.pop(supervisor.id, None):
+        watch.close()
 
 
 def _stop(supervisor: Any) -> None:
@@ -102,7 +109,8 @@ def _stop(supervisor: Any) -> None:
 def handle_request(supervisor: Any, message: Any) -> bool:
     """Deal with a request about cancels, or a cancelled task's outcome. Return whether it was either."""
     if isinstance(message, GetTaskStateStore) and message.key == WATCH_KEY:
-        if not isinstance(supervisor, InProcessTestSupervisor) and supervisor.id not in _watches:
+        if not isinstance(supervisor, InProcessTestSupervisor):
+            _end_watch(supervisor)
             _watches[supervisor.id] = Watch(supervisor)
         return True
     if isinstance(message, GetTaskStateStore) and message.key == QUESTION_KEY:
@@ -136,6 +144,7 @@ def report_outcome(supervisor: Any, airflow_reports: Callable[[], None]) -> None
 
 def report_exit(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
     """Once the process is gone, let the teardowns start."""
+    _end_watch(supervisor)
     status = _statuses.get(supervisor.id)
     announced = status and status.announced  # Whatever is learned from here on, the task will not hear of it.
     try:
