@@ -55,18 +55,15 @@ def test_every_outcome_and_audit_entry():
     assert listed == in_source(r'\baudit\w*\(\s*"(\w+)"') | commands
 
 
-@pytest.mark.parametrize(
-    "module", ["starts", "waits", "conditions", "requests", "effects", "stored", "dry_run"]
-)
+@pytest.mark.parametrize("module", ["starts", "waits", "conditions", "cancels", "explain"])
 def test_every_reason(module):
-    tree = ast.parse((CORE / "explaining" / f"{module}.py").read_text())
+    tree = ast.parse((CORE / "diagnostics" / f"{module}.py").read_text())
     keys = {node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)}
     texts = {
         str(node.value) for node in ast.walk(tree) if isinstance(node, ast.Constant) and node not in keys
     }
     codes = {text for text in texts if re.fullmatch("[a-z]+(_[a-z]+)+", text)} - {
         "partition_key",
-        "asset_gated",
     }
     assert {*codes, *Spared, *BLOCKERS} - set(re.findall(r"`(\w+)`", section("Reasons"))) == set()
 

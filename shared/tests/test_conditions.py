@@ -5,9 +5,12 @@ import pytest
 from airflow_webhooks.shared.conditions import CancelOn, SerializedWebhookMatch
 from airflow_webhooks.shared.keys import CorrelationKey
 from airflow_webhooks.shared.match_index import file_pattern
+from airflow_webhooks.shared.matching import validate_match
 
-CLOSED = SerializedWebhookMatch.checked("github", ["pull_request"], {"action": "closed"}, "pr")
-ANY = SerializedWebhookMatch.checked("github", None, None, None)
+CLOSED = SerializedWebhookMatch.checked(
+    "github", validate_match(["pull_request"], {"action": "closed"}), "pr", None
+)
+ANY = SerializedWebhookMatch.checked("github", validate_match(None, None), None, None)
 STORED = {
     "conditions": [
         {

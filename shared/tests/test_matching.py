@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_webhooks.shared.match_index import MAX_KEYS_PER_PATTERN, file_pattern, lookup_keys
-from airflow_webhooks.shared.matching import MatchError, Miss, validate_match
+from airflow_webhooks.shared.matching import Facts, Miss, validate_match
+from airflow_webhooks.shared.predicates import MatchError
 
 # Few names and values, so that patterns and deliveries often meet.
 names = st.sampled_from(["action", "label", "repository", "event"])
@@ -32,7 +33,7 @@ def test_a_pattern_matches_when_every_name_has_a_wanted_value(events, match, eve
         any(spelled(value) in listed(held.get(name, [])) for value in listed(wanted))
         for name, wanted in match.items()
     )
-    assert validate_match(events, match).matches(event, attributes) == expected
+    assert validate_match(events, match).matches(Facts(event, attributes)) == expected
 
 
 @given(events, matches, st.randoms())
@@ -51,7 +52,7 @@ def test_the_index_finds_every_pattern_that_matches(events, match, event, attrib
     pattern = validate_match(events, match)
     shape, filed = file_pattern("github", pattern)
     found = bool(filed & lookup_keys("github", [shape], event, attributes))
-    assert found >= pattern.matches(event, attributes, caseless)
+    assert found >= pattern.matches(Facts(event, attributes, caseless))
     assert not filed & lookup_keys("gitlab", [shape], event, attributes)
 
 
@@ -71,7 +72,7 @@ def test_a_pattern_with_many_combinations_is_filed_under_few_keys_and_still_foun
 def test_letter_case_counts_except_where_the_sender_ignores_it():
     pattern = validate_match(None, {"repository": "my-org/WEB", "label": "Bug"})
     held = {"repository": "My-Org/Web", "label": "bug"}
-    assert pattern.misses("x", held, {"repository"}) == [Miss("label", ("Bug",), ("bug",))]
+    assert pattern.misses(Facts("x", held, {"repository"})) == [Miss("label", ("Bug",), ("bug",))]
 
 
 def test_a_string_enum_stands_for_its_value():

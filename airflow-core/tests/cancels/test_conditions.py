@@ -9,11 +9,14 @@ from airflow.sdk import DAG, WebhookMatch
 from airflow.serialization.serialized_objects import DagSerialization
 from sqlalchemy import select
 
-from airflow_webhooks.core.cancels import conditions, requests
+from airflow_webhooks.core import dag_processor
 from airflow_webhooks.core.db.tables import dag_cancel_condition, dag_cancel_condition_key
 from airflow_webhooks.shared import seams
+from airflow_webhooks.shared.matching import Pattern
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
+
+READS_CONDITIONS = "FROM dag_cancel_condition JOIN"
 
 
 def stored(stage):
@@ -58,26 +61,18 @@ def test_a_delivery_evaluates_each_candidate_once_and_no_other_condition(sync_da
             Work(task_id=f"t{number}")
     sync_dags(dag)
     with (
-        mock.patch.object(requests, "validate_match", wraps=requests.validate_match) as read,
+        mock.patch.object(Pattern, "matches", autospec=True, side_effect=Pattern.matches) as read,
         statements() as sql,
     ):
         assert stage.send(pull_request("closed", 7)).outcome == "cancel_requested"
-    assert (
-        read.call_count,
-        len(sql.matching("FROM dag_cancel_condition ")),
-        sql.matching(r"\bdag_run\b"),
-    ) == (
-        1,
-        1,
-        [],
-    )
+    assert (read.call_count, len(sql.matching(READS_CONDITIONS)), sql.matching(r"\bdag_run\b")) == (1, 1, [])
 
 
 def test_a_delivery_without_a_key_reads_no_conditions(sync_dags, stage, statements):
     sync_dags(preview(cancel_on=WebhookMatch("github")))
     with statements() as sql:
         assert stage.send({"zen": "Keep it simple."}, "ping").outcome == "no_subscribers"
-    assert sql.matching("FROM dag_cancel_condition ") == []
+    assert sql.matching(READS_CONDITIONS) == []
 
 
 def test_a_field_from_another_sdk_is_an_import_error_for_that_dag_alone(sync_dags, stage):
@@ -127,7 +122,7 @@ def test_a_doubtful_condition_is_a_warning_until_it_is_mended(
     monkeypatch.setenv(
         "AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps({"conn_type": "inbound_webhook", "password": "s"})
     )
-    conditions._recent_webhook.cache_clear()
+    dag_processor._recent_webhook.cache_clear()
     sync_dags(preview(**arguments))
     assert warning in DAGWarningResponse.model_validate(session.scalars(select(DagWarning)).one()).message
     sync_dags(preview(schedule=LABELED | SYNCHRONIZED))

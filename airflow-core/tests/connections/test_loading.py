@@ -36,7 +36,7 @@ def test_a_connection_uri_gives_the_same_as_json(monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", uri)
     for webhook in (load_webhook("github"), build_webhook("github", "a/b+c", extra)):
         assert (webhook.secrets, webhook.max_body_bytes) == (("a/b+c", "123"), 100)
-        assert webhook.asset_routes == (AssetRoute("github/My-Org/web/push", "s3://b/k"),)
+        assert webhook.asset_routes == (AssetRoute("github/My-Org/w%C3%A9b/push", "s3://b/k"),)
 
 
 def test_an_unlisted_name_and_a_missing_connection_say_what_to_do(session):

@@ -21,7 +21,7 @@ def key(delivery):
 
 def matches(delivery, **match):
     about = delivery.description
-    return validate_match(None, match).matches(about.event, about.attributes, about.caseless_attributes)
+    return validate_match(None, match).matches(about.facts)
 
 
 def test_a_repository_in_mixed_case_answers_to_lower_case():

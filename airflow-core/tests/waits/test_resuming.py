@@ -14,6 +14,7 @@ from sqlalchemy import insert
 from airflow_webhooks.core.db.tables import inbound_wait, inbound_wait_key
 from airflow_webhooks.core.deliveries.index import add_shapes
 from airflow_webhooks.core.deliveries.outcomes import Actions
+from airflow_webhooks.core.deliveries.subjects import Recalled
 from airflow_webhooks.core.dispatch import plan_delivery
 from airflow_webhooks.core.waits.rows import Wait
 from airflow_webhooks.shared.match_index import file_pattern
@@ -157,7 +158,7 @@ def test_a_plan_gives_each_verdict_without_a_lock_or_a_write(start, stage, sessi
     first.register(match={"action": "CLOSED"})
     failed.report("failed", end_date=timezone.utcnow())
     with statements() as sql:
-        plan = plan_delivery(delivery, Actions(), session=session)
+        plan = plan_delivery(Recalled(delivery), Actions(), session=session)
     assert [claim.verdict for claim in plan.claims] == [
         "resume",
         "mark",

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import structlog
 from sqlalchemy.exc import IntegrityError
 
-from airflow_webhooks.core.cancels.requests import find_targets, insert_requests
+from airflow_webhooks.core.cancels.requests import Cancel, find_cancels, insert_requests
 from airflow_webhooks.core.db.notifications import announce_delivery
 from airflow_webhooks.core.db.statements import Rows, insert_together
 from airflow_webhooks.core.db.tables import inbound_delivery
@@ -31,7 +31,7 @@ from airflow_webhooks.core.deliveries.records import (
 )
 from airflow_webhooks.core.deliveries.subjects import Recalled, recall
 from airflow_webhooks.core.starts.events import record_events
-from airflow_webhooks.core.starts.subscribers import plan_routes, plan_topics
+from airflow_webhooks.core.starts.subscribers import Subscriber, plan_routes, plan_topics, subscribers_taking
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.core.waits.early import UNUSED, enforce_cap, look_again
 from airflow_webhooks.core.waits.resuming import Claim, find_claims, lock_claims, settle_claims
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     from sqlalchemy import ColumnElement
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.core.cancels.requests import Targets
     from airflow_webhooks.core.deliveries.delivery import Delivery
 
 
@@ -114,33 +113,23 @@ def _process(
     earlier = None if is_earlier is None else count_copy(is_earlier, session=session)
     if earlier and earlier.outcome.is_final:
         return Receipt(earlier.id, Outcome.DUPLICATE)
-    plan = plan_with_claims(
-        delivery, earlier.actions if earlier else Actions(), lookup, claims, session=session
-    )
+    plan = _plan(recalled, earlier.actions if earlier else Actions(), lookup, claims, session)
     if earlier:
         record = update_record(earlier, delivery, plan.actions, session=session)
     else:
         record = insert_record(delivery, plan.actions, session=session)
-    rows = record_events(delivery, record, after_commit, session=session)
+    rows = record_events(delivery, record, plan.subscribers, lookup, after_commit, session=session)
     insert_together(rows + _audit_rows(delivery, record, plan), session=session)
     settle_claims(plan.claims, record.id, session=session)
-    _request_cancels(recalled, record, plan, session)
+    insert_requests(delivery, record, plan.new_cancels, session=session)
     return Receipt(record.id, record.outcome)
-
-
-def _request_cancels(recalled: Recalled, record: Record, plan: Plan, session: Session) -> None:
-    delivery = recalled.delivery
-    for key in dict.fromkeys(map(recalled.cancel_key, plan.new_cancels)):
-        cancels = {dag_id: t for dag_id, t in plan.new_cancels.items() if recalled.cancel_key(dag_id) == key}
-        about = replace(delivery.description, correlation_key=key)
-        insert_requests(replace(delivery, description=about), record, cancels, session=session)
 
 
 def _audit_rows(delivery: Delivery, record: Record, plan: Plan) -> Rows:
     news = {
         "asset_events": [event["topic"] for event in plan.actions.asset_events],
         "asset_routes": [route["asset"] for route in plan.actions.asset_routes],
-        "cancel_requests": list(plan.new_cancels),
+        "cancel_requests": list(dict.fromkeys(cancel.dag_id for cancel in plan.new_cancels)),
     }
     ids = {"delivery_id": delivery.description.delivery_id, "inbound_delivery_id": record.id}
     return [audit_row("webhook_delivery", delivery.webhook, ids | news)] if any(news.values()) else []
@@ -151,35 +140,38 @@ class Plan:
     actions: Actions
     """All that the record will list, with what earlier copies did."""
     outcome: Outcome
-    new_cancels: dict[str, Targets]
-    """By Dag id."""
+    subscribers: list[Subscriber]
+    new_cancels: list[Cancel]
     claims: list[Claim]
     """The open waits that the delivery can match, each with its verdict."""
 
 
-def plan_delivery(delivery: Delivery, earlier: Actions, *, session: Session) -> Plan:
+def plan_delivery(recalled: Recalled, earlier: Actions, *, session: Session) -> Plan:
     """Decide what to do, given what earlier copies did. Those at most made cancel requests."""
+    delivery = recalled.delivery
     lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
     claims = find_claims(delivery, lookup.wait_keys, session=session)
-    return plan_with_claims(delivery, earlier, lookup, claims, session=session)
+    return _plan(recalled, earlier, lookup, claims, session)
 
 
-def plan_with_claims(
-    delivery: Delivery, earlier: Actions, lookup: Lookup, claims: list[Claim], *, session: Session
+def _plan(
+    recalled: Recalled, earlier: Actions, lookup: Lookup, claims: list[Claim], session: Session
 ) -> Plan:
     """The same, for a caller that has locked the waits in between."""
-    about = delivery.description
-    asset_events, skipped_subscribers = plan_topics(delivery, session=session)
+    delivery, about = recalled.delivery, recalled.delivery.description
+    subscribers = subscribers_taking(delivery.webhook, about, delivery.topics, lookup, session=session)
+    asset_events, skipped_subscribers = plan_topics(subscribers)
     asset_routes, skipped_routes = plan_routes(delivery, session=session)
-    cancels = find_targets(about, lookup.condition_keys, session=session) if about.correlation_key else {}
-    for request in earlier.cancel_requests:
-        cancels.pop(request["dag_id"], None)
+    found = find_cancels(recalled, lookup, session=session)
+    cancels = [cancel for cancel in found if cancel.to_entry() not in earlier.cancel_requests]
     actions = Actions(
         asset_events=asset_events,
         skipped_subscribers=skipped_subscribers,
         asset_routes=asset_routes,
         skipped_asset_routes=skipped_routes,
         waits=[claim.wait.to_entry() for claim in claims if claim.verdict.takes],
-        cancel_requests=earlier.cancel_requests + [{"dag_id": dag_id} for dag_id in cancels],
+        cancel_requests=earlier.cancel_requests + [cancel.to_entry() for cancel in cancels],
     )
-    return Plan(actions, actions.outcome(has_key=about.correlation_key is not None), cancels, claims)
+    return Plan(
+        actions, actions.outcome(has_key=about.correlation_key is not None), subscribers, cancels, claims
+    )

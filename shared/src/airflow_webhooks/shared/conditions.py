@@ -7,7 +7,8 @@ Under the Dag's ``cancel_on`` key::
      "dag": [index, ...],
      "tasks": [{"task_ids": [...], "conditions": [index, ...], "cancel_state"}, ...]}
 
-Each distinct condition stands once, and tasks that are cancelled alike share an entry.
+A condition with a ``key`` has that field too. Each distinct condition stands once,
+and tasks that are cancelled alike share an entry.
 """
 
 from __future__ import annotations
@@ -20,9 +21,11 @@ from functools import cached_property
 from typing import Any
 
 from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.keys import KeyNames, check_key
 from airflow_webhooks.shared.limits import CONF_KEY_LENGTH
-from airflow_webhooks.shared.matching import MatchError, Pattern, check_text, validate_match
+from airflow_webhooks.shared.matching import Pattern
 from airflow_webhooks.shared.naming import check_webhook_name
+from airflow_webhooks.shared.predicates import MatchError, check_text
 
 SERIALIZED_KEY = "cancel_on"
 CANCEL_STATES = ("failed", "skipped")
@@ -35,20 +38,29 @@ class SerializedWebhookMatch:
     webhook: str
     pattern: Pattern
     correlation_key_conf: str | None
+    key: KeyNames | None = None
 
     @classmethod
     def checked(
-        cls, webhook: object, events: object, match: object, correlation_key_conf: object
+        cls, webhook: object, pattern: Pattern, correlation_key_conf: object, key: object
     ) -> SerializedWebhookMatch:
         return cls(
-            check_webhook_name(webhook), validate_match(events, match), _check_conf_key(correlation_key_conf)
+            check_webhook_name(webhook), pattern, _check_conf_key(correlation_key_conf), check_key(key)
         )
+
+    @classmethod
+    def from_json(cls, data: Any) -> SerializedWebhookMatch:
+        webhook, events, match, conf_key, key = read_fields(
+            {"key": None, **data}, "webhook", "events", "match", "correlation_key_conf", "key"
+        )
+        return cls.checked(webhook, Pattern.from_json(events, match), conf_key, key)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "webhook": self.webhook,
             **self.pattern.to_json(),
             "correlation_key_conf": self.correlation_key_conf,
+            **({"key": list(self.key)} if self.key else {}),
         }
 
     @cached_property
@@ -99,17 +111,12 @@ class CancelOn:
     @classmethod
     def from_json(cls, data: object) -> CancelOn:
         """Decode what any version of the SDK wrote, or raise ``ValueError``."""
-        encoded, of_dag, of_tasks = _fields(data, "conditions", "dag", "tasks")
+        encoded, of_dag, of_tasks = read_fields(data, "conditions", "dag", "tasks")
         try:
-            by_index = {
-                position: SerializedWebhookMatch.checked(
-                    *_fields(condition, "webhook", "events", "match", "correlation_key_conf")
-                )
-                for position, condition in enumerate(encoded)
-            }
+            by_index = dict(enumerate(map(SerializedWebhookMatch.from_json, encoded)))
             tasks: dict[str, tuple[Conditions, str]] = {}
             for entry in of_tasks:
-                task_ids, indexes, state = _fields(entry, "task_ids", "conditions", "cancel_state")
+                task_ids, indexes, state = read_fields(entry, "task_ids", "conditions", "cancel_state")
                 if state not in CANCEL_STATES or not all(isinstance(id_, str) and id_ for id_ in task_ids):
                     raise MatchError(f"The serialized cancel_on has the malformed entry {entry!r}.")
                 tasks |= dict.fromkeys(task_ids, (frozenset(by_index[i] for i in indexes), state))
@@ -118,11 +125,11 @@ class CancelOn:
             raise MatchError(f"The serialized cancel_on is malformed: {error!r}.") from error
 
 
-def _fields(data: object, *names: str) -> list[Any]:
+def read_fields(data: object, *names: str) -> list[Any]:
     # A field that we do not know may narrow the condition, and without it we would cancel the wrong runs.
     if not isinstance(data, Mapping) or set(data) != set(names):
         raise MatchError(
-            f"The serialized cancel_on has {data!r} where the fields {', '.join(names)} belong. Install "
+            f"The serialized Dag has {data!r} where the fields {', '.join(names)} belong. Install "
             "the same version of airflow-webhooks on every Airflow component."
         )
     return [data[name] for name in names]

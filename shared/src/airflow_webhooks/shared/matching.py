@@ -1,28 +1,36 @@
-"""The match grammar: which deliveries a ``cancel_on`` condition or a wait is about."""
+"""The match grammar: which deliveries a topic, a ``cancel_on`` condition or a wait is about."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-MatchValue = str | int | bool
+from airflow_webhooks.shared.paths import compile_path, is_path, nodes_at
+from airflow_webhooks.shared.predicates import (
+    LISTS,
+    Glob,
+    MatchError,
+    MatchValue,
+    Not,
+    Present,
+    Range,
+    Wanted,
+    as_text,
+    check_text,
+    decode_value,
+    encode_value,
+    normalize_values,
+)
+
 Attributes = Mapping[str, str | list[str]]
 """A delivery's attributes. A list holds several values, of which any may match."""
+Match = Mapping[str, MatchValue | Collection[MatchValue]]
 
-_LISTS = (list, tuple, set, frozenset)
-
-
-class MatchError(ValueError):
-    """A condition is malformed. The message says how to mend it."""
-
-
-def as_text(value: object) -> str:
-    """Spell a value as conditions and attributes are compared."""
-    if isinstance(value, enum.Enum):
-        value = value.value
-    return str(value).lower() if isinstance(value, bool) else str(value)
+FILES = "files"
+_FOUND_SHOWN = 20
 
 
 def values_of(attributes: Attributes, name: str) -> list[str]:
@@ -36,62 +44,91 @@ def spellings(name: str, values: Collection[str]) -> list[str]:
     return list(dict.fromkeys([*values, *short]))
 
 
-def _have_common_value(name: str, wanted: list[str], found: list[str]) -> bool:
-    # One side at a time, or two whole hashes that only start alike would be equal.
-    return bool({*spellings(name, wanted)} & {*found} or {*wanted} & {*spellings(name, found)})
+class Gap(enum.Enum):
+    """Why not all of a name's values are known."""
+
+    NO_SUCH_ATTRIBUTE = enum.auto()
+    CUT_SHORT = enum.auto()
+    PAYLOAD_NOT_STORED = enum.auto()
 
 
-def check_text(text: str, where: str) -> str:
-    """Refuse the characters that are replaced in every delivery, as no database stores them."""
-    if any(c == "\0" or "\ud800" <= c <= "\udfff" for c in text):
-        raise MatchError(f"{where} holds a NUL or half a surrogate pair, in {text!r}. Remove it.")
-    return text
+@dataclass(frozen=True)
+class Found:
+    """What a delivery has under one name."""
+
+    name: str
+    values: Collection[str]
+    is_present: bool
+    caseless: bool = False
+    gap: Gap | None = None
+
+    @cached_property
+    def _compared(self) -> Collection[str]:
+        return dict.fromkeys(map(str.lower, self.values) if self.caseless else self.values)
+
+    def meets(self, wanted: Wanted) -> bool:
+        """What is not known meets nothing, and neither does it meet a ``Not``."""
+        match wanted:
+            case str():
+                return self._has(wanted.lower() if self.caseless else wanted)
+            case Glob():
+                return wanted.fits_any(self._compared, caseless=self.caseless)
+            case Range():
+                return any(map(wanted.holds, self._compared))
+            case Present():
+                return self.is_present
+        return self.gap is None and not any(map(self.meets, wanted.values))
+
+    def _has(self, text: str) -> bool:
+        if self.name != "head_sha":
+            return text in self._compared
+        # One side at a time, or two whole hashes that only start alike would be equal.
+        short = any(spelled in self._compared for spelled in spellings(self.name, [text]))
+        return short or text in spellings(self.name, self._compared)
 
 
-def normalize_events(events: object) -> tuple[str, ...] | None:
-    if events is None:
-        return None
-    if isinstance(events, str):
-        raise MatchError(f"events must be a list, not a string. Write events=[{events!r}].")
-    if not isinstance(events, _LISTS):
-        raise MatchError(f"events must be a list of event names, or None for any event, not {events!r}.")
-    if not events:
-        raise MatchError("events is empty, so nothing could match. Name an event, or leave events out.")
-    for event in events:
-        if not isinstance(event, str) or not event:
-            raise MatchError(f"events holds {event!r}. Give event names, such as 'pull_request'.")
-    return tuple(sorted({check_text(as_text(event), "events") for event in events}))
+@dataclass(frozen=True)
+class Facts:
+    """A delivery, as patterns and keys read it. Each name is looked up once."""
 
+    event: str
+    attributes: Attributes
+    caseless: Collection[str] = ()
+    partial: Collection[str] = ()
+    attribute_names: Collection[str] | None = None
+    """All that the source can give, if that is known."""
+    read_payload: Callable[[], Any] = lambda: None
+    """Gives the whole payload, or None if it is not at hand."""
+    _found: dict[str, Found] = field(default_factory=dict, init=False, compare=False)
 
-def normalize_match(match: object) -> tuple[tuple[str, tuple[str, ...]], ...]:
-    if match is None:
-        return ()
-    if not isinstance(match, Mapping):
-        raise MatchError(f"match must be a dict such as {{'action': 'closed'}}, not {match!r}.")
-    for name in match:
-        if not isinstance(name, str) or not name:
-            raise MatchError(f"match has the key {name!r}. Its keys are attribute names, such as 'action'.")
-    return tuple(
-        sorted((check_text(as_text(name), "match"), _normalize_values(name, match[name])) for name in match)
-    )
+    def __getitem__(self, name: str) -> Found:
+        if name not in self._found:
+            self._found[name] = self._at_path(name) if is_path(name) else self._attribute(name)
+        return self._found[name]
 
+    @property
+    def has_read_payload(self) -> bool:
+        return any(map(is_path, self._found))
 
-def _normalize_values(name: str, given: object) -> tuple[str, ...]:
-    where = f"match[{name!r}]"
-    values = given if isinstance(given, _LISTS) else [given]
-    if not values:
-        raise MatchError(f"{where} is empty, so nothing could match. Give a value, or leave {name!r} out.")
-    for value in values:
-        if value is None:
-            raise MatchError(f"{where} holds None. To accept any value, leave {name!r} out.")
-        if isinstance(value, float):
-            raise MatchError(f"{where} holds the float {value!r}. Write it as an integer or a string.")
-        if not isinstance(value, MatchValue):
-            raise MatchError(
-                f"{where} holds {value!r}. Attributes are flat: give a string, an integer or a boolean, "
-                "or a list of them."
-            )
-    return tuple(sorted({check_text(as_text(value), where) for value in values}))
+    @cached_property
+    def _payload(self) -> Any:
+        return self.read_payload()
+
+    def _attribute(self, name: str) -> Found:
+        values = [self.event] if name == "event" else values_of(self.attributes, name)
+        gap = Gap.CUT_SHORT if name in self.partial else None
+        if not values and self.attribute_names is not None and name not in self.attribute_names:
+            gap = Gap.NO_SUCH_ATTRIBUTE
+        return Found(name, values, bool(values), name in self.caseless, gap)
+
+    def _at_path(self, path: str) -> Found:
+        if self._payload is None:
+            return Found(path, (), is_present=False, gap=Gap.PAYLOAD_NOT_STORED)
+        held: list[Any] = [node.value for node in nodes_at(self._payload, path) if node.value is not None]
+        items = (item for value in held for item in (value if isinstance(value, list) else [value]))
+        return Found(
+            path, [as_text(item) for item in items if isinstance(item, str | int | float)], bool(held)
+        )
 
 
 @dataclass(frozen=True)
@@ -99,8 +136,9 @@ class Miss:
     """One reason why a delivery does not match."""
 
     attribute: str
-    wanted: tuple[str, ...]
+    wanted: tuple[Wanted, ...]
     found: tuple[str, ...]
+    gap: Gap | None = None
 
 
 @dataclass(frozen=True)
@@ -108,29 +146,115 @@ class Pattern:
     """``events`` and ``match`` in canonical form. Make one with ``validate_match``."""
 
     events: tuple[str, ...] | None
-    match: tuple[tuple[str, tuple[str, ...]], ...]
+    match: tuple[tuple[str, tuple[Wanted, ...]], ...]
 
-    def misses(self, event: str, attributes: Attributes, caseless: Collection[str] = ()) -> list[Miss]:
-        """Say how a delivery differs. In the ``caseless`` attributes, letter case does not count."""
-        misses = []
-        if self.events is not None and event not in self.events:
-            misses.append(Miss("event", self.events, (event,)))
-        for name, wanted in self.match:
-            found = [event] if name == "event" else values_of(attributes, name)
-            spell = str.lower if name in caseless else str
-            if not _have_common_value(name, list(map(spell, wanted)), list(map(spell, found))):
-                misses.append(Miss(name, wanted, tuple(found)))
-        return misses
-
-    def matches(self, event: str, attributes: Attributes, caseless: Collection[str] = ()) -> bool:
-        return not self.misses(event, attributes, caseless)
+    @classmethod
+    def from_json(cls, events: object, match: object) -> Pattern:
+        if isinstance(match, Mapping):
+            match = {name: decode_value(values) for name, values in match.items()}
+        return validate_match(events, match)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "events": None if self.events is None else list(self.events),
-            "match": {name: list(values) for name, values in self.match},
+            "match": {name: list(map(encode_value, values)) for name, values in self.match},
         }
+
+    @property
+    def equalities(self) -> dict[str, Any]:
+        """The attributes that must equal one of a list of values. Candidates are found by these."""
+        return {
+            name: values
+            for name, values in self.match
+            if not is_path(name) and name != FILES and all(isinstance(value, str) for value in values)
+        }
+
+    @property
+    def plain_values(self) -> dict[str, list[str]]:
+        """Each attribute with the values that it is compared with, under a ``Not`` too."""
+        return {
+            name: [
+                v
+                for value in values
+                for v in (value.values if isinstance(value, Not) else [value])
+                if isinstance(v, str)
+            ]
+            for name, values in self.match
+            if not is_path(name)
+        }
+
+    @property
+    def paths(self) -> list[str]:
+        return [name for name, _ in self.match if is_path(name)]
+
+    def matches(self, facts: Facts, *, for_start: bool = False) -> bool:
+        if self.events is not None and facts.event not in self.events:
+            return False
+        # Paths sort first, and cost most.
+        return all(_holds(wanted, facts[name], for_start) for name, wanted in reversed(self.match))
+
+    def misses(self, facts: Facts, *, for_start: bool = False) -> list[Miss]:
+        misses = []
+        if self.events is not None and facts.event not in self.events:
+            misses.append(Miss("event", self.events, (facts.event,)))
+        for name, wanted in self.match:
+            if not _holds(wanted, found := facts[name], for_start):
+                misses.append(Miss(name, wanted, tuple(found.values)[:_FOUND_SHOWN], found.gap))
+        return misses
+
+
+def _holds(wanted: tuple[Wanted, ...], found: Found, for_start: bool) -> bool:
+    # A spare run is better than a missed one.
+    may_be_among_the_rest = for_start and found.name == FILES and found.gap is Gap.CUT_SHORT
+    return any(
+        found.meets(value) or (may_be_among_the_rest and not isinstance(value, Not)) for value in wanted
+    )
 
 
 def validate_match(events: object, match: object) -> Pattern:
-    return Pattern(normalize_events(events), normalize_match(match))
+    return Pattern(_normalize_events(events), _normalize_match(match))
+
+
+def check_name(name: str, where: str) -> str:
+    """Return an attribute's name or a path, as it is stored."""
+    name = check_text(as_text(name), where)
+    if is_path(name):
+        try:
+            compile_path(name)
+        except ValueError as error:
+            raise MatchError(f"In {where}: {error}") from None
+    return name
+
+
+def _normalize_events(events: object) -> tuple[str, ...] | None:
+    if events is None:
+        return None
+    if isinstance(events, str):
+        raise MatchError(f"events must be a list, not a string. Write events=[{events!r}].")
+    if not isinstance(events, LISTS):
+        raise MatchError(f"events must be a list of event names, or None for any event, not {events!r}.")
+    if not events:
+        raise MatchError("events is empty, so nothing could match. Name an event, or leave events out.")
+    for event in events:
+        if not isinstance(event, str) or not event:
+            raise MatchError(
+                f"events holds {event!r}. Give event names, such as 'pull_request', or test 'event' in match."
+            )
+    return tuple(sorted({check_text(as_text(event), "events") for event in events}))
+
+
+def _normalize_match(match: object) -> tuple[tuple[str, tuple[Wanted, ...]], ...]:
+    if match is None:
+        return ()
+    if not isinstance(match, Mapping):
+        raise MatchError(f"match must be a dict such as {{'action': 'closed'}}, not {match!r}.")
+    for name in match:
+        if not isinstance(name, str) or not name:
+            raise MatchError(
+                f"match has the key {name!r}. Its keys are attribute names, such as 'action', or paths."
+            )
+    tests = {
+        check_name(name, "match"): normalize_values(given, f"match[{name!r}]", repr(name))
+        for name, given in match.items()
+    }
+    return tuple((name, tests[name]) for name in sorted(tests))

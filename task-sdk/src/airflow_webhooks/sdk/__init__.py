@@ -1,4 +1,4 @@
-"""What Dag authors import. Each name is also given to ``airflow.sdk``."""
+"""What Dag authors import. Each name with "webhook" in it is also given to ``airflow.sdk``."""
 
 from __future__ import annotations
 
@@ -14,8 +14,13 @@ if TYPE_CHECKING:
     from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitTimeoutError
     from airflow_webhooks.sdk.waits.operator import WaitForWebhookOperator
     from airflow_webhooks.sdk.waits.registering import WebhookWait
+    from airflow_webhooks.shared.predicates import Glob, Not, Present, Range
 
 __all__ = [
+    "Glob",
+    "Not",
+    "Present",
+    "Range",
     "WaitForWebhookOperator",
     "WebhookDelivery",
     "WebhookMatch",
@@ -28,14 +33,15 @@ __all__ = [
 
 # Loaded on first use: ``import airflow`` imports this package, and these modules import Airflow.
 _MODULES = {
-    "WaitForWebhookOperator": "waits.operator",
-    "WebhookDelivery": "delivery",
-    "WebhookMatch": "conditions",
-    "WebhookTopic": "topics",
-    "WebhookWait": "waits.registering",
-    "WebhookWaitError": "waits.errors",
-    "WebhookWaitTimeoutError": "waits.errors",
-    "get_webhook_delivery": "delivery",
+    **dict.fromkeys(("Glob", "Not", "Present", "Range"), "shared.predicates"),
+    "WaitForWebhookOperator": "sdk.waits.operator",
+    "WebhookDelivery": "sdk.delivery",
+    "WebhookMatch": "sdk.conditions",
+    "WebhookTopic": "sdk.topics",
+    "WebhookWait": "sdk.waits.registering",
+    "WebhookWaitError": "sdk.waits.errors",
+    "WebhookWaitTimeoutError": "sdk.waits.errors",
+    "get_webhook_delivery": "sdk.delivery",
 }
 
 
@@ -43,4 +49,4 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_switched_on()
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"airflow_webhooks.{_MODULES[name]}"), name)

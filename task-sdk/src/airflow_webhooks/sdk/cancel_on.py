@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_webhooks.sdk.conditions import WebhookMatch
 from airflow_webhooks.sdk.own_arguments import Default, takes_itself
+from airflow_webhooks.sdk.topics import gather_filters
+from airflow_webhooks.shared import topics
 from airflow_webhooks.shared.conditions import CANCEL_STATES, SERIALIZED_KEY, CancelOn, Conditions
 from airflow_webhooks.shared.features import CANCEL_ON
-from airflow_webhooks.shared.matching import as_text
+from airflow_webhooks.shared.predicates import as_text
 from airflow_webhooks.shared.seams import require
 
 if TYPE_CHECKING:
@@ -254,9 +256,11 @@ def _serialized(conditions: Iterable[WebhookMatch]) -> Conditions:
 
 
 def add_to_serialized(dag: DAG, serialized: dict[str, Any]) -> None:
-    """Put a Dag's conditions under one key, and take out the copies that Airflow made of our arguments."""
+    """Add a Dag's conditions and filters, and take out the copies that Airflow made of our arguments."""
     if cancel_on := gather(dag):
         serialized[SERIALIZED_KEY] = cancel_on.to_json()
+    if filters := gather_filters(dag):
+        serialized[topics.SERIALIZED_KEY] = [way.to_json() for way in filters]
     defaults = dag.default_args
     if cancel_on or holds_match(defaults.get("cancel_on")):
         ours = {"cancel_on": holds_match, "cancel_state": _is_state}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
 from airflow_webhooks.shared.features import CANCEL_ON
-from airflow_webhooks.shared.matching import MatchValue
+from airflow_webhooks.shared.matching import Match, validate_match
+from airflow_webhooks.shared.predicates import Wanted
 from airflow_webhooks.shared.seams import require
 
 
@@ -20,7 +21,9 @@ class WebhookMatch:
 
     :param webhook: A name listed in ``[webhooks] names``.
     :param events: The events to take, or None for any.
-    :param match: Attributes that the delivery must have, each with a value or a list of values.
+    :param match: Attributes or payload paths, each with what it must be: a value, a ``Glob``, ``Range``,
+        ``Present`` or ``Not``, or a list of them.
+    :param key: What the delivery is about, in place of its correlation key: a name, or a list of names.
     :param correlation_key_conf: For runs that no delivery started: the conf key that holds their subject.
     """
 
@@ -31,13 +34,16 @@ class WebhookMatch:
         webhook: str,
         *,
         events: Collection[str] | None = None,
-        match: Mapping[str, MatchValue | Collection[MatchValue]] | None = None,
+        match: Match | None = None,
+        key: str | Sequence[str] | None = None,
         correlation_key_conf: str | None = None,
     ) -> None:
         import airflow  # noqa: F401  Declares the seams.
 
         require(CANCEL_ON)
-        checked = SerializedWebhookMatch.checked(webhook, events, match, correlation_key_conf)
+        checked = SerializedWebhookMatch.checked(
+            webhook, validate_match(events, match), correlation_key_conf, key
+        )
         object.__setattr__(self, "serialized", checked)
 
     @property
@@ -49,8 +55,12 @@ class WebhookMatch:
         return self.serialized.pattern.events
 
     @property
-    def match(self) -> dict[str, tuple[str, ...]]:
+    def match(self) -> dict[str, tuple[Wanted, ...]]:
         return dict(self.serialized.pattern.match)
+
+    @property
+    def key(self) -> tuple[str, ...] | None:
+        return self.serialized.key
 
     @property
     def correlation_key_conf(self) -> str | None:
@@ -60,6 +70,6 @@ class WebhookMatch:
         return self
 
     def __repr__(self) -> str:
-        given = self.serialized.to_json()
+        given = self.serialized.to_json() | {"match": {name: list(v) for name, v in self.match.items()}}
         arguments = [repr(given.pop("webhook")), *(f"{k}={v!r}" for k, v in given.items() if v)]
         return f"WebhookMatch({', '.join(arguments)})"

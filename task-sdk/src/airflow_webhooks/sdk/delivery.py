@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
-from airflow_webhooks.shared.matching import Attributes
+from airflow_webhooks.shared.matching import Attributes, values_of
+from airflow_webhooks.shared.predicates import as_number
 from airflow_webhooks.shared.seams import require
 
 _runs_in_callbacks: list[Any] = []
@@ -30,6 +31,25 @@ class WebhookDelivery:
     payload: Any
     payload_truncated: bool
     """Whether the payload was too large, and ``payload`` holds its summary."""
+
+    def flag(self, name: str) -> bool:
+        """Return a yes-or-no attribute, such as ``merged``. One that the delivery lacks is false."""
+        values = self.values(name)
+        if values not in ([], ["true"], ["false"]):
+            raise ValueError(f"The attribute {name!r} is {self.attributes[name]!r}, not true or false.")
+        return values == ["true"]
+
+    def number(self, name: str) -> int | float | None:
+        """Return a numeric attribute, such as ``number``, or None if the delivery lacks it."""
+        if not (values := self.values(name)):
+            return None
+        if values[1:] or (number := as_number(values[0])) is None:
+            raise ValueError(f"The attribute {name!r} is {self.attributes[name]!r}, not a number.")
+        return number
+
+    def values(self, name: str) -> list[str]:
+        """Return an attribute, such as ``labels``, as a list, whether it has no value, one or several."""
+        return list(values_of(self.attributes, name))
 
 
 def get_webhook_delivery() -> WebhookDelivery | None:

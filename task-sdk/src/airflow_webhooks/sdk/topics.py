@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow.sdk import Asset
+from airflow.sdk import Asset, AssetAll
 
 from airflow_webhooks.shared.features import TOPICS
+from airflow_webhooks.shared.keys import check_key
+from airflow_webhooks.shared.matching import Match, validate_match
 from airflow_webhooks.shared.naming import TOPIC_GROUP, topic_from_name, topic_from_parts
 from airflow_webhooks.shared.seams import require
+from airflow_webhooks.shared.topics import TopicFilter
 
 if TYPE_CHECKING:
     from airflow.sdk import DAG
@@ -25,6 +30,9 @@ class WebhookTopic(Asset):
                      detail="deploy-preview")
 
     ``path`` may end in ``*``. Leave out ``detail``, or ``action`` too, to take any.
+
+    :param match: What a delivery must have to start this Dag, as in ``WebhookMatch``.
+    :param key: What the runs are about, for conditions with a ``key``: a name, or a list of names.
     """
 
     asset_type: ClassVar[str] = TOPIC_GROUP
@@ -39,6 +47,8 @@ class WebhookTopic(Asset):
         event: str | None = None,
         action: str | None = None,
         detail: str | None = None,
+        match: Match | None = None,
+        key: str | Sequence[str] | None = None,
         **asset_arguments: Any,
     ) -> None:
         require(TOPICS)
@@ -58,6 +68,44 @@ class WebhookTopic(Asset):
         if uri not in (None, name) or asset_arguments.get("watchers"):
             raise ValueError(f"The topic {name!r} cannot have a uri or watchers. Remove them.")
         super().__init__(name, name, **asset_arguments)
+        self.filter = TopicFilter(name, validate_match(None, match), check_key(key))
+
+    # An asset's state is its own fields alone, so a copy would take every delivery.
+    def __getstate__(self) -> Any:
+        return super().__getstate__(), self.filter
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state[0])  # type: ignore[misc]
+        self.filter = state[1]
+
+
+def gather_filters(dag: DAG) -> list[TopicFilter]:
+    """Return each way in which the Dag schedules on a topic that it filters, or gives a key."""
+    ways = set(_ways(getattr(dag.timetable, "asset_condition", None)))
+    listed = {way.topic for way in ways if not way.is_plain}
+    return sorted((way for way in ways if way.topic in listed), key=TopicFilter.to_text)
+
+
+def _ways(condition: Any) -> list[TopicFilter]:
+    if isinstance(condition, WebhookTopic):
+        return [condition.filter]
+    if isinstance(condition, Asset):
+        return [TopicFilter.plain(condition.name)]
+    ways = [way for part in getattr(condition, "objects", ()) for way in _ways(part)]
+    if _joins(condition):
+        for topic, count in Counter(way.topic for way in set(ways)).items():
+            if count > 1:
+                raise ValueError(
+                    f"The schedule has {topic!r} with two different filters or keys, and & or a list. To "
+                    "Airflow that is one asset, so either would count for both. Join them with | alone, or "
+                    "use two topics."
+                )
+    return ways
+
+
+def _joins(condition: Any) -> bool:
+    parts = getattr(condition, "objects", ())
+    return (isinstance(condition, AssetAll) and len(parts) > 1) or any(map(_joins, parts))
 
 
 def refuse_topic_outlets(dag: DAG) -> None:

@@ -13,46 +13,69 @@ from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState, State
-from sqlalchemy import Row, Text, bindparam, cast, exists, func, select
+from sqlalchemy import ColumnElement, Row, Table, Text, bindparam, cast, exists, func, select
 from sqlalchemy.orm import joinedload
 
-from airflow_webhooks.core.db.tables import RequestState, inbound_event, webhook_cancelled_run
+from airflow_webhooks.core.db.tables import (
+    RequestState,
+    inbound_event,
+    inbound_event_key,
+    webhook_cancelled_run,
+)
 from airflow_webhooks.core.deliveries.order import Position
+from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.cancels.requests import Request, Targets
-    from airflow_webhooks.shared.keys import CorrelationKey
 
 _consumed, _event, _effect = association_table.c, inbound_event.c, webhook_cancelled_run.c
 _consumed_events = association_table.join(inbound_event, _event.asset_event_id == _consumed.event_id)
 _is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
 
+_custom = inbound_event_key.c
 _ORIGINS = (
-    select(_consumed.dag_run_id, inbound_event)
+    select(_consumed.dag_run_id, inbound_event, _custom.custom_key, _custom.is_of_topic)
+    .add_columns(_custom.happened_at.label("custom_happened_at"))
     .select_from(_consumed_events)
-    .where(_consumed.dag_run_id.in_(bindparam("run_ids")), _event.correlation_key.is_not(None))
-)
-_of_key = _event.key_digest == bindparam("key_digest")
-_is_candidate = (DagRun.dag_id == bindparam("dag_id")) & _is_active
-# A burst outruns the database's statistics, and a join would then read every active run for each request.
-# So a key with few runs, as most have, gets a query that can only start from the key.
-_FEW_RUNS = 50
-_RUNS_OF_KEY = (
-    select(
-        _consumed.dag_run_id, select(_is_candidate).where(DagRun.id == _consumed.dag_run_id).scalar_subquery()
+    .outerjoin(
+        inbound_event_key,
+        (_custom.asset_event_id == _event.asset_event_id) & (_custom.dag_id == bindparam("dag_id")),
     )
-    .select_from(_consumed_events)
-    .where(_of_key)
-    .limit(_FEW_RUNS + 1)
+    .where(_consumed.dag_run_id.in_(bindparam("run_ids")))
 )
-_EVERY_RUN_OF_KEY = (
-    select(DagRun.id)
-    .select_from(_consumed_events.join(DagRun, DagRun.id == _consumed.dag_run_id))
-    .where(_of_key, DagRun.dag_id == bindparam("dag_id"))
-)
-_ACTIVE_RUNS_OF_KEY = _EVERY_RUN_OF_KEY.where(_is_active)
+_is_candidate = (DagRun.dag_id == bindparam("dag_id")) & _is_active
+_FEW_RUNS = 50
+
+
+class _RunsOfKey:
+    def __init__(self, events: Table, of_key: ColumnElement[bool]) -> None:
+        consumed = association_table.join(events, events.c.asset_event_id == _consumed.event_id)
+        with_runs = select(DagRun.id).select_from(consumed.join(DagRun, DagRun.id == _consumed.dag_run_id))
+        self.every = with_runs.where(of_key, DagRun.dag_id == bindparam("dag_id"))
+        self.active = self.every.where(_is_active)
+        # A burst outruns the database's statistics, and a join would then read every active run for each
+        # request. So a key with few runs, as most have, gets a query that can only start from the key.
+        is_candidate = select(_is_candidate).where(DagRun.id == _consumed.dag_run_id).scalar_subquery()
+        self.few = (
+            select(_consumed.dag_run_id, is_candidate)
+            .select_from(consumed)
+            .where(of_key)
+            .limit(_FEW_RUNS + 1)
+        )
+
+
+_RUNS_OF = {
+    CorrelationKey: _RunsOfKey(
+        inbound_event,
+        (_event.key_digest == bindparam("key_digest")) | (_event.stable_digest == bindparam("stable_digest")),
+    ),
+    CustomKey: _RunsOfKey(
+        inbound_event_key,
+        (_custom.key_digest == bindparam("key_digest")) & (_custom.dag_id == bindparam("dag_id")),
+    ),
+}
 _dealt_with = exists().where(_effect.request_id == bindparam("request_id"), _effect.run_id == DagRun.run_id)
 _STILL_TO_REACH = (
     select(DagRun)
@@ -65,11 +88,20 @@ _STILL_TO_REACH = (
 
 @dataclass(frozen=True)
 class Origin:
-    """A delivery whose event a run consumed, as our own records have it."""
+    """A key of a delivery whose event a run consumed, as our own records have it."""
 
     webhook: str
-    correlation_key: str
+    key: Key
     position: Position
+    is_of_topic: bool = False
+
+    def is_compared_with(self, webhook: str, key: Key) -> bool:
+        if isinstance(key, CustomKey) and isinstance(self.key, CustomKey):
+            return self.is_of_topic or (self.webhook, self.key.names) == (webhook, key.names)
+        return self.webhook == webhook and type(self.key) is type(key)
+
+    def is_about(self, webhook: str, key: Key) -> bool:
+        return self.is_compared_with(webhook, key) and key.is_same(self.key)
 
 
 @dataclass(frozen=True)
@@ -78,11 +110,10 @@ class RunFacts:
     conf: Mapping[str, Any]
     queued_at: datetime | None
 
-    def mentions(self, webhook: str, key: CorrelationKey) -> bool:
+    def mentions(self, webhook: str, key: Key) -> bool:
         """Tell whether the run may be about a key. Good enough to wait on, and not to cancel on."""
-        started_for = (origin.correlation_key for origin in self.origins if origin.webhook == webhook)
-        in_conf = (str(value) for value in self.conf.values() if type(value) in (str, int))
-        return any(map(key.matches, (*started_for, *in_conf)))
+        started_for = any(origin.is_about(webhook, key) for origin in self.origins)
+        return started_for or any(map(key.is_in_conf, self.conf.values()))
 
 
 class Spared(enum.StrEnum):
@@ -103,33 +134,28 @@ def reached_targets(request: Request, run: RunFacts) -> Targets:
 
 
 def reach(request: Request, run: RunFacts) -> Targets | Spared:
-    positions = [
-        origin.position
-        for origin in run.origins
-        if origin.webhook == request.webhook and request.key.matches(origin.correlation_key)
-    ]
-    if any(position.inbound_delivery_id == request.position.inbound_delivery_id for position in positions):
+    own = request.position
+    about = [origin for origin in run.origins if origin.is_about(request.webhook, request.key)]
+    if about and any(
+        origin.position.inbound_delivery_id == own.inbound_delivery_id for origin in run.origins
+    ):
         return Spared.OWN_EVENT
-    if any(position < request.position for position in positions):
+    if any(origin.position.is_before(own, same_clock=origin.webhook == request.webhook) for origin in about):
         return request.targets
     by_conf = {
         task_id: target
         for task_id, target in request.targets.items()
-        if any(_is_key(run.conf.get(name), request) for name in target.conf_keys)
+        if any(request.key.is_in_conf(run.conf.get(name)) for name in target.conf_keys)
     }
     if by_conf and run.queued_at is not None and run.queued_at < request.position.received_at:
         return by_conf
-    if positions:
+    if about:
         return Spared.NEWER_RUN
     if by_conf:
         return Spared.QUEUED_AFTER
     if run.origins:
         return Spared.ANOTHER_KEY
     return Spared.CONF_DIFFERS if any(t.conf_keys for t in request.targets.values()) else Spared.NO_CONF_KEY
-
-
-def _is_key(value: object, request: Request) -> bool:
-    return type(value) in (str, int) and request.key.matches(str(value))
 
 
 def is_fresh(run: DagRun | Row[Any]) -> bool:
@@ -142,10 +168,24 @@ def is_fresh(run: DagRun | Row[Any]) -> bool:
     return run.state == DagRunState.QUEUED and not run.clear_number
 
 
-def origins_of(run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
+def origins_of(dag_id: str, run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
+    found = []
+    for row in session.connection().execute(_ORIGINS, {"dag_id": dag_id, "run_ids": list(run_ids)}):
+        position = Position.from_row(row)
+        if row.correlation_key is not None:
+            key = CorrelationKey(row.correlation_key, stable=row.stable_key)
+            found.append((row.dag_run_id, Origin(row.webhook, key, position)))
+        if row.custom_key:
+            position = position._replace(happened_at=row.custom_happened_at)
+            found.append(
+                (
+                    row.dag_run_id,
+                    Origin(row.webhook, CustomKey.from_json(row.custom_key), position, row.is_of_topic),
+                )
+            )
     origins = defaultdict(list)
-    for row in session.connection().execute(_ORIGINS, {"run_ids": list(run_ids)}):
-        origins[row.dag_run_id].append(Origin(row.webhook, row.correlation_key, Position.from_row(row)))
+    for run_id, origin in dict.fromkeys(found):
+        origins[run_id].append(origin)
     return origins
 
 
@@ -171,25 +211,26 @@ def lock_reached_runs(
     runs = [
         run for run in locked if run.state in State.unfinished_dr_states and (is_pending or is_fresh(run))
     ]
-    origins = origins_of([run.id for run in runs], session=session)
+    origins = origins_of(request.dag_id, [run.id for run in runs], session=session)
     reached = ((run, reached_targets(request, facts_of(run, origins[run.id]))) for run in runs)
     return [(run, targets) for run, targets in reached if targets]
 
 
 def runs_started_for(request: Request, *, session: Session) -> list[int]:
     """Return the Dag's runs, in any state, that deliveries about the request's key started."""
-    return list(session.connection().scalars(_EVERY_RUN_OF_KEY, _parameters(request)))
+    return list(session.connection().scalars(_RUNS_OF[type(request.key)].every, _parameters(request)))
 
 
-def _parameters(request: Request) -> dict[str, str]:
-    return {"key_digest": request.key.digest, "dag_id": request.dag_id}
+def _parameters(request: Request) -> dict[str, Any]:
+    stable = request.key.stable_digest if isinstance(request.key, CorrelationKey) else None
+    return {"key_digest": request.key.digest, "stable_digest": stable, "dag_id": request.dag_id}
 
 
 def _started_for_key(request: Request, session: Session) -> set[int]:
-    about = _parameters(request)
-    runs = session.connection().execute(_RUNS_OF_KEY, about).all()
+    queries, about = _RUNS_OF[type(request.key)], _parameters(request)
+    runs = session.connection().execute(queries.few, about).all()
     if len(runs) > _FEW_RUNS:
-        return set(session.connection().scalars(_ACTIVE_RUNS_OF_KEY, about))
+        return set(session.connection().scalars(queries.active, about))
     return {run_id for run_id, is_candidate in runs if is_candidate}
 
 

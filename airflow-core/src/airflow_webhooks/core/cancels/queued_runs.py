@@ -21,7 +21,7 @@ from sqlalchemy import ColumnElement, bindparam, func, or_, select, union
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.cancels.matching import RunFacts, facts_of, is_fresh, origins_of, reached_targets
-from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.cancels.requests import Request, key_of
 from airflow_webhooks.core.db.tables import (
     RequestState,
     RunEffect,
@@ -29,7 +29,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_cancelled_task,
 )
-from airflow_webhooks.shared.keys import CorrelationKey, key_digest
+from airflow_webhooks.shared.keys import CorrelationKey, Key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -58,7 +58,12 @@ _UNDER_WAY = union(
     .where(_run.state != DagRunState.QUEUED),
 ).subquery()
 _STOPPING = select(
-    _UNDER_WAY, _request.webhook, _request.correlation_key, _request.caseless_prefix
+    _UNDER_WAY,
+    _request.webhook,
+    _request.correlation_key,
+    _request.caseless_prefix,
+    _request.stable_key,
+    _request.custom_key,
 ).outerjoin(webhook_cancel_request, _request.id == _UNDER_WAY.c.request_id)
 _FREE_SLOTS = select(
     DagModel.max_active_runs
@@ -94,7 +99,7 @@ def runs_to_hold(runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, He
 
 
 def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, Held]:
-    origins = origins_of([run.id for run in runs], session=session)
+    origins = origins_of(dag_id, [run.id for run in runs], session=session)
     facts = {run: facts_of(run, origins[run.id]) for run in runs}
     # Requests are read first: one that is no longer pending has left its stopping runs to be seen.
     requests = _candidates(dag_id, list(facts.values()), session)
@@ -132,8 +137,10 @@ def _owed_requests(
 
 def _candidates(dag_id: str, runs: Sequence[RunFacts], session: Session) -> list[Request]:
     ways: list[ColumnElement[bool]] = []
-    if digests := {key_digest(origin.correlation_key) for run in runs for origin in run.origins}:
-        ways.append(_request.key_digest.in_(digests))
+    if keys := [origin.key for run in runs for origin in run.origins]:
+        ways.append(_request.key_digest.in_({key.digest for key in keys}))
+    if stable := {key.stable_digest for key in keys if isinstance(key, CorrelationKey) and key.stable}:
+        ways.append(_request.stable_digest.in_(stable))
     if queued := [run.queued_at for run in runs if run.conf and run.queued_at]:
         ways.append(_request.received_at > min(queued))
     if not ways:
@@ -149,7 +156,7 @@ class StoppingRun:
     run_id: str
     has_ended: bool
     """Airflow counts its slot as free, though a process of it still works."""
-    keys: Sequence[tuple[str, CorrelationKey]]
+    keys: Sequence[tuple[str, Key]]
     """With their webhooks."""
 
 
@@ -180,10 +187,16 @@ def _stopping_runs(dag_id: str, session: Session) -> list[StoppingRun]:
     rows = session.connection().execute(_STOPPING, {"dag_id": dag_id, "now": timezone.utcnow()}).all()
     if not rows:
         return []
-    origins = origins_of({row.id for row in rows}, session=session)
-    keys = {row.id: [(o.webhook, CorrelationKey(o.correlation_key)) for o in origins[row.id]] for row in rows}
+    origins = origins_of(dag_id, {row.id for row in rows}, session=session)
+    # Not the keys of its Dag's other conditions, which can be as wide as a repository.
+    keys = {
+        row.id: [
+            (o.webhook, o.key) for o in origins[row.id] if o.is_of_topic or isinstance(o.key, CorrelationKey)
+        ]
+        for row in rows
+    }
     for row in rows:
         if row.webhook:
-            keys[row.id].append((row.webhook, CorrelationKey(row.correlation_key, row.caseless_prefix)))
+            keys[row.id].append((row.webhook, key_of(row)))
     runs = {row.id: StoppingRun(row.run_id, row.state != DagRunState.RUNNING, keys[row.id]) for row in rows}
     return [runs[run_id] for run_id in sorted(runs)]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import bindparam, insert, select
+from sqlalchemy import Text, bindparam, cast, insert, select
 
 from airflow_webhooks.core.cancels.conditions import is_in_force
 from airflow_webhooks.core.db.notifications import wake_schedulers
@@ -19,21 +21,32 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancel_request,
 )
 from airflow_webhooks.core.db.teams import dags_with_team
-from airflow_webhooks.core.deliveries.order import Position
-from airflow_webhooks.shared.keys import CorrelationKey
-from airflow_webhooks.shared.matching import validate_match
+from airflow_webhooks.core.deliveries.order import Position, position_under
+from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key, KeyNames
+from airflow_webhooks.shared.matching import Pattern
 
 if TYPE_CHECKING:
     from sqlalchemy import Row
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
+    from airflow_webhooks.core.deliveries.index import Lookup
     from airflow_webhooks.core.deliveries.records import Record
+    from airflow_webhooks.core.deliveries.subjects import Recalled
     from airflow_webhooks.core.sources.description import Description
 
 _condition, _key = dag_cancel_condition.c, dag_cancel_condition_key.c
+# As text, so that a pattern that has been decoded before need not be again.
+_TESTS = [cast(_condition[name], Text).label(name) for name in ("events", "match", "key")]
 _CANDIDATES = (
-    select(dag_cancel_condition)
+    select(
+        _condition.dag_id,
+        _condition.task_id,
+        _condition.cancel_state,
+        _condition.correlation_key_conf,
+        *_TESTS,
+    )
     .join(dag_cancel_condition_key, (_key.dag_id == _condition.dag_id) & (_key.digest == _condition.digest))
     .where(_key.lookup_key.in_(bindparam("keys", expanding=True)), is_in_force)
 )
@@ -78,7 +91,7 @@ class Request:
     dag_id: str
     webhook: str
     delivery_id: str | None
-    key: CorrelationKey
+    key: Key
     position: Position
     targets: Targets
     state: RequestState
@@ -91,7 +104,7 @@ class Request:
             dag_id=row.dag_id,
             webhook=row.webhook,
             delivery_id=row.delivery_id,
-            key=CorrelationKey(row.correlation_key, row.caseless_prefix),
+            key=key_of(row),
             position=Position.from_row(row),
             targets=decode_targets(row.targets),
             state=RequestState(row.state),
@@ -99,39 +112,83 @@ class Request:
         )
 
 
-def find_targets(about: Description, lookup_keys: list[str], *, session: Session) -> dict[str, Targets]:
-    """Return what a delivery cancels, by Dag id."""
-    if not lookup_keys:
-        return {}
-    verdicts: dict[str, bool] = {}
-    found: dict[str, Targets] = {}
-    for row in session.connection().execute(_CANDIDATES, {"keys": lookup_keys}):
-        if row.digest not in verdicts:
-            pattern = validate_match(row.events, row.match)
-            verdicts[row.digest] = pattern.matches(about.event, about.attributes, about.caseless_attributes)
-        if verdicts[row.digest]:
-            target = found.setdefault(row.dag_id, {}).setdefault(row.task_id, Target(row.cancel_state))
-            if row.correlation_key_conf:
-                target.conf_keys.add(row.correlation_key_conf)
-    return {dag_id: found[dag_id] for dag_id in sorted(found.keys() - dags_with_team(found, session=session))}
+def key_of(row: Any) -> Key:
+    if row.custom_key:
+        return CustomKey.from_json(row.custom_key)
+    return CorrelationKey(row.correlation_key, row.caseless_prefix, row.stable_key)
 
 
-def insert_requests(
-    delivery: Delivery, record: Record, cancels: dict[str, Targets], *, session: Session
-) -> None:
-    key = delivery.description.correlation_key
-    if not cancels or key is None:
+@dataclass(frozen=True)
+class Cancel:
+    """A request that is yet to be made. A Dag gets one for each key that its matching conditions name."""
+
+    dag_id: str
+    key: Key
+    targets: Targets
+
+    def to_entry(self) -> dict[str, Any]:
+        """As a record's ``actions`` list it."""
+        names = {"key": list(self.key.names)} if self.key.names else {}
+        return {"dag_id": self.dag_id, **names}
+
+    def position(self, webhook: str, about: Description, own: Position, *, session: Session) -> Position:
+        if isinstance(self.key, CustomKey):
+            return position_under(self.key, webhook, about, own, session=session)
+        return own
+
+
+@functools.lru_cache(maxsize=4096)
+def _decode(events: str | None, match: str, key: str | None) -> tuple[Pattern, KeyNames]:
+    return Pattern.from_json(json.loads(events or "null"), json.loads(match)), tuple(json.loads(key or "[]"))
+
+
+def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> list[Cancel]:
+    about = recalled.delivery.description
+    if not lookup.condition_keys or not (about.correlation_key or lookup.has_conditions_with_keys):
+        return []
+    facts = about.facts
+    found: dict[tuple[str, KeyNames], Targets] = {}
+    holds = functools.cache(lambda pattern: pattern.matches(facts))
+    candidates = session.connection().execute(_CANDIDATES, {"keys": lookup.condition_keys}).all()
+    for dag_id, task_id, state, conf_key, *tests in candidates:
+        pattern, names = _decode(*tests)
+        if holds(pattern):
+            target = found.setdefault((dag_id, names), {}).setdefault(task_id, Target(state))
+            if conf_key:
+                target.conf_keys.add(conf_key)
+    of_teams = dags_with_team({dag_id for dag_id, _ in found}, session=session)
+    return [
+        Cancel(dag_id, key, found[dag_id, names])
+        for dag_id, names in sorted(found)
+        if dag_id not in of_teams
+        and (key := CustomKey.of(facts, names) if names else recalled.cancel_key(dag_id))
+    ]
+
+
+def insert_requests(delivery: Delivery, record: Record, cancels: list[Cancel], *, session: Session) -> None:
+    if not cancels:
         return
-    shared = record.position(delivery.description)._asdict() | {
+    about, own = delivery.description, record.position(delivery.description)
+    alike = {
         "webhook": delivery.webhook,
-        "delivery_id": delivery.description.delivery_id,
-        "correlation_key": key.text,
-        "caseless_prefix": key.caseless_prefix,
-        "key_digest": key.digest,
+        "delivery_id": about.delivery_id,
         "state": RequestState.PENDING,
         "created_at": timezone.utcnow(),
         "retain_until": record.retain_until,
     }
-    rows = [shared | {"dag_id": dag_id, "targets": encode_targets(t)} for dag_id, t in cancels.items()]
+    of_key = {
+        key: _columns_of(key) | cancel.position(delivery.webhook, about, own, session=session)._asdict()
+        for key, cancel in {cancel.key: cancel for cancel in cancels}.items()
+    }
+    rows = [
+        alike | of_key[c.key] | {"dag_id": c.dag_id, "targets": encode_targets(c.targets)} for c in cancels
+    ]
     session.connection().execute(_INSERT, rows)
     wake_schedulers(session=session)
+
+
+def _columns_of(key: Key) -> dict[str, Any]:
+    if isinstance(key, CorrelationKey):
+        return key.columns | {"caseless_prefix": key.caseless_prefix, "custom_key": None, "names_digest": ""}
+    shown = CorrelationKey(key.text).columns | {"caseless_prefix": 0}
+    return shown | {"key_digest": key.digest, "custom_key": key.to_json(), "names_digest": digest(key.names)}

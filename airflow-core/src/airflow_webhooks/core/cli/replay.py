@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from airflow._shared.timezones import timezone
@@ -60,7 +61,11 @@ def _copy_of(stored: ListedDelivery, session: Session) -> Delivery:
     return Delivery(
         webhook=stored.webhook,
         source_type=stored.source_type,
-        description=stored.description,
+        description=replace(
+            stored.description,
+            attribute_names=webhook.attribute_names,
+            read_payload=lambda: None if is_summary else payload,
+        ),
         received_at=timezone.utcnow(),
         repeat_key=repeat_key,
         payload=payload,

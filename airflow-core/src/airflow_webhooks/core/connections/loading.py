@@ -13,7 +13,7 @@ from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE, F
 from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.deliveries.delivery import AssetRoute
 from airflow_webhooks.core.settings import StorePayload, get_settings
-from airflow_webhooks.core.sources.base import Name, Options, Source, from_json_text
+from airflow_webhooks.core.sources.base import FieldPath, Name, Options, Source, from_json_text
 from airflow_webhooks.core.sources.fields import MASK
 from airflow_webhooks.core.sources.registry import SourceLookupError, source_class
 from airflow_webhooks.shared.naming import connection_id, topic_from_name
@@ -61,7 +61,7 @@ class RouteOptions(Options):
 
     topic: str
     asset: Name
-    partition_key_field: Name | None = None
+    partition_key_field: FieldPath | None = None
 
     @field_validator("topic")
     @classmethod

@@ -1,17 +1,26 @@
-"""Finding patterns that are well formed, but that no delivery to their webhook can match."""
+"""Finding topics and conditions that are well formed, but that no delivery is likely to match."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
+from airflow_webhooks.core.connections.vocabulary import doubtful_topic, doubtful_values
 from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
 from airflow_webhooks.shared.matching import Pattern
+from airflow_webhooks.shared.naming import readable
+from airflow_webhooks.shared.paths import is_path
+from airflow_webhooks.shared.topics import TopicFilter
 
-WebhookNamed = Callable[[str], Webhook | None]
+
+class Mistake(NamedTuple):
+    message: str
+    """With how to mend it."""
+    is_certain: bool
 
 
 def readable_webhook(name: str) -> Webhook | None:
@@ -22,15 +31,64 @@ def readable_webhook(name: str) -> Webhook | None:
         return None
 
 
-def never_matching(conditions: Iterable[SerializedWebhookMatch], webhook_named: WebhookNamed) -> list[str]:
-    """Say which conditions no delivery can match, and how to mend each."""
-    found = set()
-    for condition in conditions:
-        if condition.webhook not in get_settings().names:
-            found.add(not_served(condition.webhook))
-        elif webhook := webhook_named(condition.webhook):
-            found.update(never_given(condition.pattern, webhook), _never_keyed(condition.pattern, webhook))
-    return sorted(f"cancel_on can never match: {cause}" for cause in found)
+def on_condition(
+    condition: SerializedWebhookMatch, webhook: Webhook | None, topics: Collection[TopicFilter] = ()
+) -> list[Mistake]:
+    """``topics`` are all that start the condition's Dag, if that is known."""
+    if condition.webhook not in get_settings().names:
+        return [Mistake(f"cancel_on can never match: {not_served(condition.webhook)}", is_certain=True)]
+    if not webhook:
+        return []
+    pattern = condition.pattern
+    never = [*never_given(pattern, webhook), *_unknown_names(condition.key or (), webhook)]
+    never += () if condition.key else _never_keyed(pattern, webhook)
+    unusual = [
+        *doubtful_values(pattern.events, pattern.plain_values, webhook),
+        *_never_compared(condition, topics),
+    ]
+    return [
+        *(Mistake(f"cancel_on can never match: {cause}", is_certain=True) for cause in sorted(set(never))),
+        *(Mistake(f"cancel_on may do nothing: {cause}", is_certain=False) for cause in unusual),
+    ]
+
+
+def on_topic(way: TopicFilter, webhook: Webhook | None) -> list[Mistake]:
+    if not webhook:
+        return []
+    topic = readable(way.topic)
+    # A repository or a label can be named like an event, and then it is not plain which one is meant.
+    events = set(way.topic.split("/")[1:]).intersection(webhook.source.known.events)
+    unusual = [
+        *doubtful_topic(way.topic, webhook),
+        *doubtful_values(events if len(events) == 1 else None, way.pattern.plain_values, webhook),
+    ]
+    return [
+        *(
+            Mistake(f"The match of {topic} can never hold: {cause}", is_certain=True)
+            for cause in never_given(way.pattern, webhook)
+        ),
+        *(
+            Mistake(f"The key of {topic} never has a value: {cause}", is_certain=True)
+            for cause in _unknown_names(way.key or (), webhook)
+        ),
+        *(Mistake(f"{topic} may start nothing: {cause}", is_certain=False) for cause in unusual),
+    ]
+
+
+def _never_compared(condition: SerializedWebhookMatch, topics: Collection[TopicFilter]) -> Iterator[str]:
+    if not topics or condition.correlation_key_conf:
+        return
+    same_webhook = [way for way in topics if way.webhook == condition.webhook]
+    if not condition.key:
+        if not same_webhook:
+            yield f"no topic of {condition.webhook!r} starts the Dag. Give the topic and the condition a key."
+    elif all(way.key for way in same_webhook) and len(condition.key) not in {
+        len(way.key or ()) for way in topics
+    }:
+        yield (
+            f"its key, {list(condition.key)}, is compared with no topic's. Give the topic a key with as many "
+            "parts."
+        )
 
 
 def not_served(name: str) -> str:
@@ -39,19 +97,25 @@ def not_served(name: str) -> str:
     )
 
 
-def never_given(pattern: Pattern, webhook: Webhook) -> Iterator[str]:
-    known, lack = webhook.attribute_names, f"deliveries to {webhook.name!r} have no"
-    for name, _ in pattern.match:
-        if name not in known:
+def _unknown_names(names: Iterable[str], webhook: Webhook) -> Iterator[str]:
+    known = webhook.attribute_names
+    for name in names:
+        if name not in known and not is_path(name):
             hint = nearest(name, known, otherwise=f" They have {', '.join(sorted(known))}.")
-            yield f"{lack} attribute {name!r}.{hint}"
+            if "." in name:
+                hint = f" For a field of the payload, write '$.{name}'."
+            yield f"deliveries to {webhook.name!r} have no attribute {name!r}.{hint}"
+
+
+def never_given(pattern: Pattern, webhook: Webhook) -> Iterator[str]:
+    yield from _unknown_names(dict(pattern.match), webhook)
     for event in _events_of(pattern):
         if (spelled := webhook.source.spell_event(event)) != event:
-            yield f"{lack} event {event!r}. Did you mean {spelled!r}?"
+            yield f"deliveries to {webhook.name!r} have no event {event!r}. Did you mean {spelled!r}?"
 
 
 def _events_of(pattern: Pattern) -> tuple[str, ...]:
-    return (*(pattern.events or ()), *dict(pattern.match).get("event", ()))
+    return (*(pattern.events or ()), *pattern.equalities.get("event", ()))
 
 
 def _never_keyed(pattern: Pattern, webhook: Webhook) -> Iterator[str]:

@@ -95,7 +95,7 @@ class Webhook:
             raise MalformedError(
                 f"The body names its event, {present!r}, in the {place}. Give no other event."
             )
-        *parents, name = place.paths[0].split(".")
+        *parents, name = fields.keys_of(place.paths[0])
         target = payload
         for key in parents:
             if not isinstance(target := target.setdefault(key, {}), dict):
@@ -114,6 +114,7 @@ def read_delivery(webhook: Webhook, request: Request, received_at: datetime) -> 
     event = _within(EVENT_LENGTH, "event's name", source.event(request, payload))
     delivery_id = source.delivery_id_at.read(request, payload) if source.delivery_id_at else None
     description = _bounded(source.describe(event, payload), delivery_id)
+    description = replace(description, attribute_names=webhook.attribute_names, read_payload=lambda: payload)
     return Delivery(
         webhook=webhook.name,
         source_type=webhook.source_type,

@@ -22,8 +22,10 @@ from airflow_webhooks.core.db.tables import (
     RequestState,
     dag_cancel_condition,
     dag_cancel_condition_key,
+    dag_topic,
     inbound_delivery,
     inbound_event,
+    inbound_event_key,
     inbound_event_queue,
     inbound_wait,
     inbound_wait_key,
@@ -79,25 +81,30 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
         ]
     if table_name == webhook_cancel_request.name:
         # A run that has yet to start is checked against the requests when it does.
-        of_key = _event.key_digest == _old("key_digest")
+        custom = inbound_event_key.c
+        of_custom_key = (custom.asset_event_id == _event.asset_event_id) & (
+            custom.key_digest == _old("key_digest")
+        )
+        of_keys = (
+            _event.key_digest == _old("key_digest"),
+            _event.stable_digest == _old("stable_digest"),
+            of_custom_key,
+        )
+        is_queued = (_queue.asset_event_id == _event.asset_event_id) & (_queue.dag_id == _old("dag_id"))
+        has_run = _consuming_run & (_run.dag_id == _old("dag_id")) & (_run.state == DagRunState.QUEUED.value)
         return [
             _old("state") != RequestState.PENDING.value,
-            ~exists().where(
-                of_key, _queue.asset_event_id == _event.asset_event_id, _queue.dag_id == _old("dag_id")
-            ),
-            ~exists().where(
-                of_key, _consuming_run, _run.dag_id == _old("dag_id"), _run.state == DagRunState.QUEUED.value
-            ),
+            *(~exists().where(of_key, is_coming) for of_key in of_keys for is_coming in (is_queued, has_run)),
         ]
     if table_name == AssetEvent.__tablename__ and is_migrated(session=session):
         # Without its event, a run has no payload and is about no key. A delivery that waits for a run is
         # given up only if its record has aged and its Dag is not working through a backlog.
-        is_queued = _queue.asset_event_id == _old("id")
+        is_waiting = _queue.asset_event_id == _old("id")
         return [
             ~exists().where(_event.asset_event_id == _old("id"), _consuming_run, _is_active),
-            ~exists().where(is_queued, _run.dag_id == _queue.dag_id, _is_active),
+            ~exists().where(is_waiting, _run.dag_id == _queue.dag_id, _is_active),
             ~exists().where(
-                is_queued, _delivery.id == _queue.inbound_delivery_id, _delivery.retain_until >= before
+                is_waiting, _delivery.id == _queue.inbound_delivery_id, _delivery.retain_until >= before
             ),
         ]
     return []
@@ -117,6 +124,8 @@ def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
 
     return [
         (inbound_event, lacks_event(inbound_event)),
+        (inbound_event_key, lacks_event(inbound_event_key)),
+        (dag_topic, lacks_dag(dag_topic)),
         (inbound_event_queue, lacks_event(inbound_event_queue) | lacks_dag(inbound_event_queue)),
         (inbound_wait_key, ~exists().where(_wait.id == inbound_wait_key.c.wait_id)),
         (dag_cancel_condition, lacks_dag(dag_cancel_condition)),

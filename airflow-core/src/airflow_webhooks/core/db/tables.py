@@ -14,6 +14,7 @@ from airflow.utils.sqlalchemy import UtcDateTime
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     Index,
     Integer,
@@ -122,7 +123,42 @@ inbound_event = Table(
     Column("received_at", UtcDateTime, nullable=False),
     Column("tiebreak_at", UtcDateTime),
     Index(None, "inbound_delivery_id"),
+    Column("stable_key", ExactText),
+    Column("stable_digest", Digest),
     Index("idx_inbound_event_order", "key_digest", "webhook", "happened_at"),
+    Index("idx_inbound_event_stable_order", "stable_digest", "webhook", "happened_at"),
+)
+
+# What an event is about to one Dag, under a ``key=``. The key is null where the delivery lacks it.
+inbound_event_key = Table(
+    "inbound_event_key",
+    metadata,
+    Column("asset_event_id", Integer, primary_key=True, autoincrement=False),
+    Column("dag_id", StringID(), primary_key=True),
+    Column("names_digest", Digest, primary_key=True),
+    Column("is_of_topic", Boolean, primary_key=True),  # Otherwise the names are those of a condition.
+    Column("webhook", WebhookName, nullable=False),
+    Column("custom_key", JSON(none_as_null=True)),
+    Column("key_digest", Digest),
+    Column("happened_at", UtcDateTime, nullable=False),  # In the order of this key.
+    Column("received_at", UtcDateTime, nullable=False),
+    Index("idx_inbound_event_key_order", "key_digest", "webhook", "happened_at"),
+    Index(None, "dag_id"),
+)
+
+UNFILTERED = ""
+"""The lookup key and digest of a Dag that takes all of an asset's deliveries."""
+
+# Dags' references to assets, filed by their filters. Airflow's own table would have a delivery read them all.
+dag_topic = Table(
+    "dag_topic",
+    metadata,
+    Column("asset_id", Integer, primary_key=True, autoincrement=False),
+    Column("lookup_key", Digest, primary_key=True),
+    Column("dag_id", StringID(), primary_key=True),
+    Column("digest", Digest, primary_key=True),
+    Column("topic_filter", ExactText),  # See ``shared.topics``.
+    Index(None, "dag_id"),
 )
 
 
@@ -167,7 +203,9 @@ dag_cancel_condition = Table(
     Column("correlation_key_conf", exact_string(CONF_KEY_LENGTH)),
     # The Dag has lost the task, and the condition holds only for instances that are left.
     Column("task_gone_at", UtcDateTime),
-    Index(None, "webhook"),
+    Column("key", JSON(none_as_null=True)),
+    Column("names_digest", Digest),  # Of the key.
+    Index(None, "webhook", "names_digest"),
 )
 
 
@@ -201,7 +239,13 @@ webhook_cancel_request = Table(
     Column("created_at", UtcDateTime, nullable=False),
     Column("finished_at", UtcDateTime),
     Column("retain_until", UtcDateTime, nullable=False),
-    UniqueConstraint("inbound_delivery_id", "dag_id"),
+    Column("stable_key", ExactText),
+    Column("stable_digest", Digest),
+    # For conditions with a ``key``. Then ``correlation_key`` is only what anybody may be shown of it.
+    Column("custom_key", JSON(none_as_null=True)),
+    Column("names_digest", Digest, nullable=False, server_default=""),
+    UniqueConstraint("inbound_delivery_id", "dag_id", "names_digest"),
+    Index("idx_webhook_cancel_request_stable_order", "stable_digest", "webhook", "happened_at"),
     Index(None, "state", "id"),
     Index("idx_webhook_cancel_request_order", "key_digest", "webhook", "happened_at"),
     Index(None, "dag_id", "received_at"),

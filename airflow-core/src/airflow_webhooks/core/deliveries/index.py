@@ -17,6 +17,7 @@ from sqlalchemy import ColumnElement, Select, bindparam, func, or_, select
 
 from airflow_webhooks.core.db.statements import insert_missing, is_among
 from airflow_webhooks.core.db.tables import (
+    dag_cancel_condition,
     dag_cancel_condition_key,
     inbound_delivery,
     inbound_match_shape,
@@ -24,7 +25,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.match_index import Shape, lookup_keys
-from airflow_webhooks.shared.matching import Pattern, spellings, values_of
+from airflow_webhooks.shared.matching import FILES, Pattern, spellings, values_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -51,6 +52,9 @@ class Lookup(NamedTuple):
 
     wait_keys: list[str]
     condition_keys: list[str]
+    topic_keys: list[str]
+    shape_count: int
+    has_conditions_with_keys: bool
 
 
 @functools.cache
@@ -60,8 +64,13 @@ def _shapes_and_finds(dialect: str) -> Select[Any]:
         select(func.count()).where(is_among(table.c.lookup_key, "keys", dialect))
         for table in (inbound_wait_key, dag_cancel_condition_key)
     )
+    condition = dag_cancel_condition.c
+    keyed = select(func.max(condition.names_digest)).where(condition.webhook == bindparam("webhook"))
     return select(
-        waits.label("finds_waits"), conditions.label("finds_conditions"), inbound_match_shape.c.names
+        waits.label("finds_waits"),
+        conditions.label("finds_conditions"),
+        keyed.label("keyed"),
+        inbound_match_shape.c.names,
     ).where(inbound_match_shape.c.webhook == bindparam("webhook"))
 
 
@@ -75,9 +84,12 @@ def look_up(webhook: str, about: Description, *, connection: Connection) -> Look
         guessed, shapes = shapes, {tuple(row.names) for row in rows}
         _last_shapes[webhook] = shapes
         if not rows:
-            return Lookup([], [])
+            return Lookup([], [], [], 0, False)
         if shapes <= guessed:
-            return Lookup(keys if rows[0].finds_waits else [], keys if rows[0].finds_conditions else [])
+            waits, conditions = (
+                keys if finds else [] for finds in (rows[0].finds_waits, rows[0].finds_conditions)
+            )
+            return Lookup(waits, conditions, keys, len(rows), rows[0].keyed is not None)
 
 
 def _term(name: str, value: str) -> str:
@@ -86,14 +98,16 @@ def _term(name: str, value: str) -> str:
 
 
 def terms_of(about: Description) -> str:
-    held = {name: spellings(name, values_of(about.attributes, name)) for name in about.attributes}
+    held = {
+        name: spellings(name, values_of(about.attributes, name)) for name in about.attributes if name != FILES
+    }
     terms = (_term(name, value) for name, values in held.items() for value in values)
     return " ".join([_term("event", about.event), *terms])
 
 
 def may_match(pattern: Pattern) -> list[ColumnElement[bool]]:
     """Return filters that every record with a correlation key meets if it matches."""
-    tested = [*pattern.match, ("event", pattern.events or ())]
+    tested = [*pattern.equalities.items(), ("event", pattern.events or ())]
     return [
         or_(*(inbound_delivery.c.terms.like(f"%{_term(name, value)}%") for value in spellings(name, values)))
         for name, values in tested

@@ -13,7 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Table, bindparam, select, union_all
 
-from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, webhook_cancel_request
+from airflow_webhooks.core.db.tables import (
+    inbound_delivery,
+    inbound_event,
+    inbound_event_key,
+    webhook_cancel_request,
+)
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.digests import digest
 
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.sources.description import Description
+    from airflow_webhooks.shared.keys import CustomKey
 
 BEGINNING = datetime(1970, 1, 2, tzinfo=UTC)
 """Older than any sender's time, and still a time that MySQL stores."""
@@ -39,6 +45,11 @@ class Position(NamedTuple):
     """The receipt, or for a push that was overtaken, just before that of the next push."""
     inbound_delivery_id: int
     received_at: datetime
+
+    def is_before(self, other: Position, *, same_clock: bool) -> bool:
+        if same_clock:
+            return self < other
+        return (self.received_at, self.inbound_delivery_id) < (other.received_at, other.inbound_delivery_id)
 
     @classmethod
     def from_row(cls, row: Any) -> Position:
@@ -72,17 +83,29 @@ def overtaken_by(before: str, after: str, known: Sequence[Push]) -> Position | N
     return child if child and (parent is None or parent < child) else None
 
 
-def _newest_in(table: Table, *columns: Any) -> Any:
-    of_key = (table.c.key_digest == bindparam("key"), table.c.webhook == bindparam("webhook"))
+def _newest_in(table: Table, *columns: Any, by: str = "key_digest") -> Any:
+    of_key = (table.c[by] == bindparam(by), table.c.webhook == bindparam("webhook"))
     query = select(table.c.happened_at, *columns).where(*of_key, table.c.happened_at.is_not(None))
     return query.order_by(table.c.happened_at.desc())
 
 
-# Events and requests can outlive their delivery's record.
-_NEWEST = union_all(
+def _firsts(*queries: Any) -> Any:
+    return union_all(*(select(query.limit(1).subquery()) for query in queries))
+
+
+# Events and requests can outlive their delivery's record, and the key's name.
+_NEWEST = _firsts(
+    _newest_in(inbound_delivery),
     *(
-        select(_newest_in(table).limit(1).subquery())
-        for table in (inbound_delivery, inbound_event, webhook_cancel_request)
+        _newest_in(table, by=by)
+        for table in (inbound_event, webhook_cancel_request)
+        for by in ("key_digest", "stable_digest")
+    ),
+)
+_NEWEST_OF_CUSTOM_KEY = _firsts(
+    *(
+        _newest_in(table).where(table.c.received_at <= bindparam("received_at"))
+        for table in (inbound_event_key, webhook_cancel_request)
     )
 )
 _row = inbound_delivery.c
@@ -100,10 +123,10 @@ def find_position(
 ) -> tuple[datetime, datetime]:
     """Return a new delivery's ``happened_at`` and ``tiebreak_at``."""
     second = sender_time(about, received_at)
-    if about.correlation_key is None:
+    if (key := about.correlation_key) is None:
         return second or BEGINNING, received_at
     connection = session.connection()
-    of_key = {"webhook": webhook, "key": about.correlation_key.digest}
+    of_key = {"webhook": webhook, "key_digest": key.digest, "stable_digest": key.stable_digest}
     before, after = revision_digests(about)
     if before and after:
         rows = connection.execute(_PUSHES_OF_SECOND if second else _PUSHES, of_key | {"second": second})
@@ -112,3 +135,13 @@ def find_position(
             return child.happened_at, child.tiebreak_at - timedelta(microseconds=1)
     # Without a time, it comes just after the newest that is known for its key.
     return second or max(connection.scalars(_NEWEST, of_key), default=BEGINNING), received_at
+
+
+def position_under(
+    key: CustomKey, webhook: str, about: Description, own: Position, *, session: Session
+) -> Position:
+    """Return a delivery's position among those of a ``key=``, whatever their correlation keys are."""
+    if not (second := sender_time(about, own.received_at)):
+        of_key = {"webhook": webhook, "key_digest": key.digest, "received_at": own.received_at}
+        second = max(session.connection().scalars(_NEWEST_OF_CUSTOM_KEY, of_key), default=BEGINNING)
+    return own._replace(happened_at=second)

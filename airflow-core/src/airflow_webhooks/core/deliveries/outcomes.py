@@ -48,7 +48,7 @@ class Actions:
     waits: Entries = field(default_factory=list)
     """``wait_id``, ``dag_id``, ``run_id``, ``task_id`` and ``map_index``."""
     cancel_requests: Entries = field(default_factory=list)
-    """``dag_id``."""
+    """``dag_id``, and for conditions with one, ``key``."""
 
     def to_json(self) -> dict[str, Entries]:
         return dict(vars(self))

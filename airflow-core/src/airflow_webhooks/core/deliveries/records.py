@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import ColumnElement, Select, insert, select, update
+from sqlalchemy import ColumnElement, Select, bindparam, insert, select, update
 
 from airflow_webhooks.core.db.statements import insert_or_lock, payload_parameter
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_key_lock
@@ -29,6 +29,8 @@ _INSERT = insert(inbound_delivery).values(
     {name: payload_parameter(name) for name in ("payload", "description", "actions")}
 )
 _row = inbound_delivery.c
+
+_WHOLE_PAYLOAD = select(_row.payload).where(_row.id == bindparam("record_id"), _row.payload_form == "full")
 
 RECORD_COLUMNS = (
     *(_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions),
@@ -117,7 +119,9 @@ def update_actions(record: Record, actions: Actions, *, has_key: bool, session: 
 def _what_it_did(delivery: Delivery, actions: Actions) -> dict[str, Any]:
     outcome = actions.outcome(has_key=delivery.description.correlation_key is not None)
     values: dict[str, Any] = {"outcome": outcome, "actions": actions.to_json()}
-    if outcome.stores_payload and delivery.store_payload != "none":
+    # Without its payload, nobody could be told why a test of a path turned it away.
+    is_worth_keeping = outcome.stores_payload or delivery.description.facts.has_read_payload
+    if is_worth_keeping and delivery.store_payload != "none":
         values |= {"payload": delivery.stored_payload, "payload_form": delivery.store_payload}
     return values
 
@@ -145,7 +149,9 @@ def read_records(*where: ColumnElement[bool], session: Session) -> Iterator[tupl
     """Read records in the order of their receipt, without their payloads."""
     # Sorted here, as MySQL would need memory for each row's actions.
     rows = sorted(session.execute(_described(*where)), key=lambda row: (row.received_at, row.id))
-    return ((Record.from_row(row), description_of(row)) for row in rows)
+    return (
+        (Record.from_row(row), with_payload(description_of(row), row.id, session=session)) for row in rows
+    )
 
 
 def _subject_digest(delivery: Delivery) -> str | None:
@@ -164,7 +170,12 @@ def read_records_of_subject(
 
 def lock_record(record_id: int, *, session: Session) -> tuple[Record, Description] | None:
     row = session.execute(_described(_row.id == record_id).with_for_update()).first()
-    return (Record.from_row(row), description_of(row)) if row else None
+    return (Record.from_row(row), with_payload(description_of(row), row.id, session=session)) if row else None
+
+
+def with_payload(about: Description, record_id: int, *, session: Session) -> Description:
+    """Have a recorded delivery's payload read if a path asks for it, and it is stored whole."""
+    return replace(about, read_payload=lambda: session.scalar(_WHOLE_PAYLOAD, {"record_id": record_id}))
 
 
 def _encode(about: Description) -> dict[str, Any]:

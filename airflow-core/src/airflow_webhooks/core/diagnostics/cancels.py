@@ -66,6 +66,7 @@ def explain_request(
     of_dag = functools.partial(Finding, "cancel", False, dag_id=request.dag_id)
     query = select(webhook_cancelled_run).where(_effect.request_id == request.id).order_by(_effect.run_id)
     effects = {} if context.dry else {row.run_id: row for row in context.session.execute(query)}
+    with_payload = context.shows_payload(request.dag_id)
     runs = _runs_around(context, request, finished_at)
     others = [run for run in runs.values() if run.row.run_id not in effects]
     reached = [run for run in others if run.is_active and not isinstance(run.reach, Spared)]
@@ -109,11 +110,12 @@ def explain_request(
     if not effects and not reached:
         message = (
             f"A cancel_on matches, but no queued or running run {context.tense('is', 'was')} about "
-            f"{request.key.text!r}. If an older delivery's run comes later, it is cancelled before it starts."
+            f"{request.key.show(with_payload=with_payload)}. If an older delivery's run comes later, it is "
+            "cancelled before it starts."
         )
         findings.append(of_dag("no_run", message))
     others.sort(key=lambda run: (_distance(request, run), -run.row.id))
-    explain = functools.partial(_not_reached, request)
+    explain = functools.partial(_not_reached, request, with_payload)
     return findings + some(others, explain, what="Runs further off")
 
 
@@ -130,7 +132,7 @@ def _runs_around(context: ExplainContext, request: Request, finished_at: datetim
         | then_active
         | DagRun.id.in_([*for_key, *session.scalars(lately)])
     )
-    origins = origins_of(session.scalars(chosen).all(), session=session)
+    origins = origins_of(request.dag_id, session.scalars(chosen).all(), session=session)
     times = (DagRun.queued_at, DagRun.created_at, DagRun.end_date)
     runs = {}
     for row in session.execute(
@@ -163,9 +165,9 @@ def _near_conf(request: Request, run: _Run) -> tuple[str, object] | None:
     return None
 
 
-def _not_reached(request: Request, run: _Run) -> Iterator[Finding]:
+def _not_reached(request: Request, with_payload: bool, run: _Run) -> Iterator[Finding]:
     if isinstance(run.reach, Spared) and not (run.reach is Spared.QUEUED_AFTER and run.row.clear_number):
-        reason, message = str(run.reach), _why_spared(request, run, run.reach)
+        reason, message = str(run.reach), _why_spared(request, run, run.reach, with_payload)
     elif isinstance(run.reach, Spared) or (run.is_active and run.row.clear_number):
         reason = "run_cleared"
         message = "The run was cleared after the delivery came, and a rerun by hand is never cancelled."
@@ -182,8 +184,8 @@ def _not_reached(request: Request, run: _Run) -> Iterator[Finding]:
     yield Finding("cancel", False, reason, message, request.dag_id, run.row.run_id)
 
 
-def _why_spared(request: Request, run: _Run, why: Spared) -> str:
-    key = repr(request.key.text)
+def _why_spared(request: Request, run: _Run, why: Spared, with_payload: bool) -> str:
+    key = request.key.show(with_payload=with_payload)
     if why is Spared.OWN_EVENT:
         return "This delivery started the run, and a delivery never cancels its own run."
     if why is Spared.NEWER_RUN:
@@ -191,12 +193,18 @@ def _why_spared(request: Request, run: _Run, why: Spared) -> str:
     if why is Spared.QUEUED_AFTER:
         return f"The run's conf holds {key}, but it was queued after the delivery was first received."
     if why is Spared.ANOTHER_KEY:
+        compared = [o for o in run.facts.origins if o.is_compared_with(request.webhook, request.key)]
         keys = {
-            repr(origin.correlation_key)
+            origin.key.show(with_payload=with_payload)
             + ("" if origin.webhook == request.webhook else f" of the webhook {origin.webhook!r}")
-            for origin in run.facts.origins
+            for origin in compared or run.facts.origins
         }
-        return f"The run is about {listed(sorted(keys))}, and the delivery about {key}."
+        message = f"The run is about {listed(sorted(keys))}, and the delivery about {key}."
+        if not compared and request.key.names:
+            message += (
+                " The run's delivery lacks the key that this is compared with, or its topic needs a key."
+            )
+        return message
     near = _near_conf(request, run)
     if why is Spared.NO_CONF_KEY:
         return (

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -13,7 +12,13 @@ from sqlalchemy import select
 
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
 from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
-from airflow_webhooks.core.connections.validation import never_matching, not_served, readable_webhook
+from airflow_webhooks.core.connections.validation import (
+    Mistake,
+    not_served,
+    on_condition,
+    on_topic,
+    readable_webhook,
+)
 from airflow_webhooks.core.db import notifications
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.teams import dags_with_team
@@ -27,10 +32,14 @@ from airflow_webhooks.core.diagnostics.blockers import (
 from airflow_webhooks.core.diagnostics.conditions import Use, conditions_in_use
 from airflow_webhooks.core.diagnostics.findings import MANY, listed
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import schedulers_create_runs
 from airflow_webhooks.core.starts.subscribers import subscribers_of_topics, subscriptions
 from airflow_webhooks.shared import drift, seams
-from airflow_webhooks.shared.naming import connection_id
+from airflow_webhooks.shared.keys import KeyNames
+from airflow_webhooks.shared.matching import Pattern
+from airflow_webhooks.shared.naming import connection_id, readable
+from airflow_webhooks.shared.topics import TopicFilter
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -78,6 +87,12 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         if use.dag_id not in gone:
             uses[use.condition.webhook].append(use)
 
+    filters = read_filters(session=session)
+    ways: dict[str, list[TopicFilter]] = defaultdict(list)
+    for topic, dag_ids in (item for of_webhook in topics.values() for item in of_webhook.items()):
+        for dag_id in dag_ids:
+            ways[dag_id] += filters.get((dag_id, topic)) or [TopicFilter.plain(topic)]
+
     if not served:
         message = "[webhooks] names is empty. Run `airflow webhooks add NAME`, and list the name there."
         results.append(CheckResult("problem", message))
@@ -86,8 +101,8 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         webhook = readable_webhook(name)
         found = [
             *_on_webhook(name, webhook, "problem" if is_needed else "warning"),
-            *_on_topics(name, webhook, topics.get(name, {}), blocked, session),
-            *_on_conditions(name, webhook, uses.get(name, []), session),
+            *_on_topics(name, webhook, topics.get(name, {}), ways, blocked, session),
+            *_on_conditions(name, webhook, uses.get(name, []), ways, session),
         ]
         results += _bounded(name, found)
     return results
@@ -123,6 +138,7 @@ def _on_topics(
     name: str,
     webhook: Webhook | None,
     topics: dict[str, list[str]],
+    ways: Mapping[str, list[TopicFilter]],
     blocked: dict[str, str],
     session: Session,
 ) -> Iterator[CheckResult]:
@@ -140,7 +156,9 @@ def _on_topics(
                 message = f"{topic} does not start it. {describe_blocker(reason, dag_id)}"
                 yield CheckResult(level, message, name, dag_id)
             else:
-                yield CheckResult("ok", f"Starts on {topic}.", name, dag_id)
+                for way in (way for way in ways[dag_id] if way.topic == topic):
+                    starts = f"Starts on {readable(topic)}{_tests_and_key(way.pattern, way.key)}."
+                    yield from _results(on_topic(way, webhook), starts, name, dag_id)
 
 
 def _never_offered(topic: str, webhook: Webhook | None) -> str | None:
@@ -154,21 +172,34 @@ def _never_offered(topic: str, webhook: Webhook | None) -> str | None:
 
 
 def _on_conditions(
-    name: str, webhook: Webhook | None, uses: list[Use], session: Session
+    name: str,
+    webhook: Webhook | None,
+    uses: list[Use],
+    ways: Mapping[str, list[TopicFilter]],
+    session: Session,
 ) -> Iterator[CheckResult]:
     of_teams = dags_with_team({use.dag_id for use in uses}, session=session)
-    problems_of = functools.cache(lambda condition: never_matching([condition], lambda _: webhook))
     for use in uses:
-        problems = problems_of(use.condition)
+        mistakes = on_condition(use.condition, webhook, ways.get(use.dag_id, ()))
         if use.dag_id in of_teams:
-            problems = [f"cancel_on does nothing. {describe_blocker('dag_has_team', use.dag_id)}"]
-        yield from (CheckResult("problem", problem, name, use.dag_id) for problem in problems)
-        if not problems:
-            pattern = use.condition.pattern
-            events = listed(pattern.events, "or") if pattern.events else "any event"
-            tests = " and ".join(f"{key} is {listed(values, 'or')}" for key, values in pattern.match)
-            message = f"Cancels {use.owner} on {events}{tests and f', if {tests}'}."
-            yield CheckResult("ok", message, name, use.dag_id)
+            advice = describe_blocker("dag_has_team", use.dag_id)
+            mistakes = [Mistake(f"cancel_on does nothing. {advice}", is_certain=True)]
+        pattern = use.condition.pattern
+        events = listed(pattern.events, "or") if pattern.events else "any event"
+        cancels = f"Cancels {use.owner} on {events}{_tests_and_key(pattern, use.condition.key)}."
+        yield from _results(mistakes, cancels, name, use.dag_id)
+
+
+def _tests_and_key(pattern: Pattern, key: KeyNames | None) -> str:
+    tests = " and ".join(f"{name} is {listed(map(str, values), 'or')}" for name, values in pattern.match)
+    return (tests and f", if {tests}") + (f", by the key {', '.join(key)}" if key else "")
+
+
+def _results(mistakes: list[Mistake], all_is_well: str, name: str, dag_id: str) -> Iterator[CheckResult]:
+    for mistake in mistakes:
+        yield CheckResult("problem" if mistake.is_certain else "warning", mistake.message, name, dag_id)
+    if not mistakes:
+        yield CheckResult("ok", all_is_well, name, dag_id)
 
 
 def _bounded(name: str, results: list[CheckResult]) -> Iterator[CheckResult]:

@@ -16,12 +16,16 @@ from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.diagnostics.blockers import describe_blocker
 from airflow_webhooks.core.diagnostics.findings import ExplainContext, Finding, distance, first_few, listed
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
+from airflow_webhooks.shared.keys import CustomKey, KeyNames
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.cancels.requests import Targets
     from airflow_webhooks.shared.matching import Miss
+
+Requested = Mapping[tuple[str, KeyNames], "Targets | None"]
+"""The targets of a delivery's requests, by Dag and the conditions' ``key``. None where they are not known."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,8 @@ def conditions_in_use(webhook: str | None = None, *, session: Session) -> list[U
     ]
 
 
-def explain_conditions(context: ExplainContext, requested: Mapping[str, Targets | None]) -> list[Finding]:
-    """``requested`` has the targets of the delivery's requests, or None where they are not known."""
+def explain_conditions(context: ExplainContext, requested: Requested) -> list[Finding]:
+    """Say why the conditions that made no request did not."""
     uses = [
         u for u in conditions_in_use(context.webhook, session=context.session) if context.asks_about(u.dag_id)
     ]
@@ -68,8 +72,8 @@ def explain_conditions(context: ExplainContext, requested: Mapping[str, Targets 
     return first_few(idle, functools.partial(_why_idle, context), "cancel", "Conditions further off")
 
 
-def _is_covered(use: Use, requested: Mapping[str, Targets | None]) -> bool:
-    targets = requested.get(use.dag_id, {})
+def _is_covered(use: Use, requested: Requested) -> bool:
+    targets = requested.get((use.dag_id, use.condition.key or ()), {})
     return targets is None or WHOLE_DAG in targets or targets.keys() >= set(use.task_ids)
 
 
@@ -78,12 +82,19 @@ def _why_idle(context: ExplainContext, idle: tuple[Use, list[Miss]]) -> Iterator
     subject = f"A cancel_on of {use.owner}"
     if misses:
         reason = "condition_differs"
-        message = f"{subject} does not match. {context.describe_misses(misses)}{context.today}"
-    elif context.about.correlation_key is None:
+        message = f"{subject} does not match. {context.describe_misses(misses, use.dag_id)}{context.today}"
+    elif (names := use.condition.key) and not CustomKey.of(context.about.facts, names):
+        reason = "no_key"
+        lacking = listed(name for name in names if not CustomKey.of(context.about.facts, (name,)))
+        message = (
+            f"{subject} matches, but its key needs exactly one value for {lacking}, which the delivery "
+            "lacks. So it is about no run."
+        )
+    elif not names and context.about.correlation_key is None:
         reason = "no_correlation_key"
         message = (
             f"{subject} matches, but the delivery has no correlation key, so it is about no run. Cancel on "
-            "an event that has one; for a configured source, set correlation_key_field."
+            "an event that has one, or give the condition a key."
         )
     elif dags_with_team([use.dag_id], session=context.session):
         reason, message = "dag_has_team", describe_blocker("dag_has_team", use.dag_id)

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from sqlalchemy import select
 
 from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.connections.validation import readable_webhook
 from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
 from airflow_webhooks.core.deliveries.outcomes import IGNORED, Outcome
-from airflow_webhooks.core.deliveries.records import RECORD_COLUMNS, Record, is_copy_of, new_record
-from airflow_webhooks.core.deliveries.subjects import Recalled, recall
+from airflow_webhooks.core.deliveries.records import (
+    RECORD_COLUMNS,
+    Record,
+    is_copy_of,
+    new_record,
+    with_payload,
+)
+from airflow_webhooks.core.deliveries.subjects import recall
 from airflow_webhooks.core.diagnostics.cancels import explain_request
-from airflow_webhooks.core.diagnostics.conditions import explain_conditions
+from airflow_webhooks.core.diagnostics.conditions import Requested, explain_conditions
 from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, Reader, first_few
 from airflow_webhooks.core.diagnostics.starts import explain_starts
 from airflow_webhooks.core.diagnostics.waits import predicted_waits, recorded_waits
 from airflow_webhooks.core.dispatch import Plan, plan_delivery
+from airflow_webhooks.shared.keys import KeyNames
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -38,9 +47,11 @@ def explain_stored(
         return []
     (listed,) = found
     record = Record(listed.id, listed.received_at, listed.retain_until, listed.outcome, listed.actions)
+    about = with_payload(listed.description, listed.id, session=session)
+    webhook = readable_webhook(listed.webhook)
     context = ExplainContext(
         webhook=listed.webhook,
-        about=listed.description,
+        about=replace(about, attribute_names=webhook.attribute_names if webhook else None),
         position=record.position(listed.description),
         actions=listed.actions,
         dry=False,
@@ -80,20 +91,29 @@ def _recorded_cancels(context: ExplainContext) -> list[Finding]:
     query = select(webhook_cancel_request).where(
         column.inbound_delivery_id == context.position.inbound_delivery_id
     )
-    rows = {row.dag_id: row for row in context.session.execute(query)}
-    requests = {dag_id: Request.from_row(row) for dag_id, row in rows.items()}
-    dag_ids = context.dags_with_requests
+    made = {}
+    for row in context.session.execute(query):
+        request = Request.from_row(row)
+        made[row.dag_id, request.key.names] = request, row.finished_at, row.error
 
-    def explain(dag_id: str) -> list[Finding]:
-        if row := rows.get(dag_id):
-            return explain_request(context, requests[dag_id], row.finished_at, row.error)
+    def explain(dag_id: str, names: KeyNames) -> list[Finding]:
+        if found := made.get((dag_id, names)):
+            return explain_request(context, *found)
         message = "It made a cancel request, which was cleaned up or deleted with the Dag."
         return [Finding("cancel", False, "request_gone", message, dag_id)]
 
-    targets = {dag_id: requests[dag_id].targets if dag_id in requests else None for dag_id in dag_ids}
+    targets = {which: request.targets for which, (request, *_) in made.items()}
+    return _cancels(context, explain, targets, "Dags that got a cancel request")
+
+
+def _cancels(
+    context: ExplainContext, explain: Callable[[str, KeyNames], list[Finding]], targets: Requested, what: str
+) -> list[Finding]:
+    entries = [entry for entry in context.actions.cancel_requests if context.asks_about(entry["dag_id"])]
+    requests = sorted((entry["dag_id"], tuple(entry.get("key", ()))) for entry in entries)
     return [
-        *first_few(dag_ids, explain, "cancel", "Dags that got a cancel request", limit=MANY, happened=True),
-        *explain_conditions(context, targets),
+        *first_few(requests, lambda which: explain(*which), "cancel", what, limit=MANY, happened=True),
+        *explain_conditions(context, {which: targets.get(which) for which in requests}),
     ]
 
 
@@ -121,7 +141,7 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
             Outcome.DUPLICATE, [Finding("start", False, "duplicate", message)], delivery.description
         )
     record = earlier or new_record(delivery, _NEXT_ID, session=session)
-    plan = plan_delivery(delivery, record.actions, session=session)
+    plan = plan_delivery(recalled, record.actions, session=session)
     context = ExplainContext(
         webhook=delivery.webhook,
         about=delivery.description,
@@ -132,7 +152,7 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
         only_dag=dag_id,
         session=session,
     )
-    cancels = _predicted_cancels(context, plan, recalled)
+    cancels = _predicted_cancels(context, plan)
     freed = Counter(str(finding.dag_id) for finding in cancels if finding.reason == "run_cancelled")
     waits = predicted_waits(context, plan.claims, delivery.received_at)
     return Prediction(plan.outcome, [*explain_starts(context, freed), *waits, *cancels], delivery.description)
@@ -144,11 +164,11 @@ def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:
     return Record.from_row(row) if row else None
 
 
-def _predicted_cancels(context: ExplainContext, plan: Plan, recalled: Recalled) -> list[Finding]:
-    dag_ids = context.dags_with_requests
+def _predicted_cancels(context: ExplainContext, plan: Plan) -> list[Finding]:
+    cancels = {(cancel.dag_id, cancel.key.names): cancel for cancel in plan.new_cancels}
 
-    def explain(dag_id: str) -> list[Finding]:
-        if dag_id not in plan.new_cancels or not (key := recalled.cancel_key(dag_id)):
+    def explain(dag_id: str, names: KeyNames) -> list[Finding]:
+        if not (cancel := cancels.get((dag_id, names))):
             message = "An earlier copy of this delivery made its cancel request, and nothing happens twice."
             return [Finding("cancel", False, "duplicate", message, dag_id)]
         request = Request(
@@ -156,15 +176,15 @@ def _predicted_cancels(context: ExplainContext, plan: Plan, recalled: Recalled) 
             dag_id=dag_id,
             webhook=context.webhook,
             delivery_id=context.about.delivery_id,
-            key=key,
-            position=context.position,
-            targets=plan.new_cancels[dag_id],
+            key=cancel.key,
+            position=cancel.position(
+                context.webhook, context.about, context.position, session=context.session
+            ),
+            targets=cancel.targets,
             state=RequestState.PENDING,
             created_at=context.position.received_at,
         )
         return explain_request(context, request)
 
-    return [
-        *first_few(dag_ids, explain, "cancel", "Dags that would get a request", limit=MANY, happened=True),
-        *explain_conditions(context, {dag_id: plan.new_cancels.get(dag_id) for dag_id in dag_ids}),
-    ]
+    targets = {which: cancel.targets for which, cancel in cancels.items()}
+    return _cancels(context, explain, targets, "Dags that would get a request")

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.diagnostics.blockers import scheduler_is_alive
+from airflow_webhooks.shared.matching import Gap
 from airflow_webhooks.shared.naming import offered_topics
+from airflow_webhooks.shared.paths import is_path
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -26,6 +28,8 @@ _T = TypeVar("_T")
 FEW = 10
 MANY = 50
 """Of the Dags or waits that a delivery acted on."""
+
+_SHOWN_CHARACTERS = 100
 
 TODAY = " (Judged by the Dag as it is today.)"
 
@@ -52,6 +56,8 @@ class Reader(Protocol):
 
     def sees_tasks(self, dag_id: str) -> bool: ...
 
+    def sees_asset_events(self, dag_id: str) -> bool: ...
+
 
 @dataclass(frozen=True)
 class ExplainContext:
@@ -77,10 +83,6 @@ class ExplainContext:
     def scheduler_is_alive(self) -> bool:
         return scheduler_is_alive(session=self.session)
 
-    @cached_property
-    def dags_with_requests(self) -> list[str]:
-        return sorted(filter(self.asks_about, {entry["dag_id"] for entry in self.actions.cancel_requests}))
-
     @property
     def today(self) -> str:
         """What ends a finding that no record backs: Dags are stored as they are now, not as they were."""
@@ -99,21 +101,37 @@ class ExplainContext:
         """Begin a sentence that is true whatever is hidden from the reader."""
         return f"No {thing} that you may read" if self.reader else f"No {thing}"
 
-    def misses(self, pattern: Pattern) -> list[Miss]:
-        return pattern.misses(self.about.event, self.about.attributes, self.about.caseless_attributes)
+    def shows_payload(self, dag_id: str) -> bool:
+        return not self.reader or self.reader.sees_asset_events(dag_id)
 
-    def describe_misses(self, misses: Sequence[Miss]) -> str:
+    def misses(self, pattern: Pattern, *, for_start: bool = False) -> list[Miss]:
+        return pattern.misses(self.about.facts, for_start=for_start)
+
+    def describe_misses(self, misses: Sequence[Miss], dag_id: str) -> str:
         # Another event has other attributes, so their differences would only be noise.
         shown = misses[:1] if misses[0].attribute == "event" else misses
-        return " ".join(map(self._describe_miss, shown))
+        return " ".join(
+            f"It wants {miss.attribute} to be {listed(map(repr, miss.wanted), 'or')}, and "
+            + self._found(miss, dag_id)
+            for miss in shown
+        )
 
-    def _describe_miss(self, miss: Miss) -> str:
-        wants = f"It wants {miss.attribute} to be {listed(map(repr, miss.wanted), 'or')}"
-        if not miss.found:
-            hint = nearest(miss.attribute, self.about.attributes, otherwise="")
-            return f"{wants}, and the delivery has no attribute {miss.attribute!r}.{hint}"
-        hint = " Letter case counts." if _is_in_case_only(miss) else ""
-        return f"{wants}, and the delivery has {listed(map(repr, miss.found))}.{hint}"
+    def _found(self, miss: Miss, dag_id: str) -> str:
+        if miss.gap is Gap.PAYLOAD_NOT_STORED:
+            return "the payload is not stored whole, so that cannot be told now. Try it in a dry run."
+        if is_path(miss.attribute) and not self.shows_payload(dag_id):
+            return "it is not. Seeing the payload's value takes read access to the Dag's asset events."
+        cut = " Its list is cut short, so no Not holds on it." if miss.gap is Gap.CUT_SHORT else ""
+        if miss.found:
+            found = listed(
+                f"{value[:_SHOWN_CHARACTERS]!r}{'…' * (len(value) > _SHOWN_CHARACTERS)}"
+                for value in miss.found
+            )
+            return f"the delivery has {found}.{' Letter case counts.' * _is_in_case_only(miss)}{cut}"
+        if is_path(miss.attribute):
+            return "the payload has no text, number or boolean there."
+        hint = nearest(miss.attribute, self.about.attributes, otherwise="")
+        return f"the delivery has no attribute {miss.attribute!r}.{cut or hint}"
 
 
 def distance(misses: Sequence[Miss]) -> tuple[bool, int, int]:
@@ -124,7 +142,8 @@ def distance(misses: Sequence[Miss]) -> tuple[bool, int, int]:
 
 
 def _is_in_case_only(miss: Miss) -> bool:
-    return not set(map(str.lower, miss.wanted)).isdisjoint(map(str.lower, miss.found))
+    wanted = {value.lower() for value in miss.wanted if isinstance(value, str)}
+    return not wanted.isdisjoint(map(str.lower, miss.found))
 
 
 def listed(words: Iterable[str], conjunction: str = "and") -> str:

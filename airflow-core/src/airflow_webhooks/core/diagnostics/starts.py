@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from airflow.utils.state import DagRunState
 from sqlalchemy import distinct, exists, func, select
 
 from airflow_webhooks.core.cancels.queued_runs import held_runs
-from airflow_webhooks.core.db.tables import inbound_event, inbound_event_queue
+from airflow_webhooks.core.db.tables import dag_topic, inbound_event, inbound_event_queue
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.core.diagnostics.blockers import (
     NO_JOB_SCHEDULE,
@@ -28,14 +27,24 @@ from airflow_webhooks.core.diagnostics.blockers import (
     blockers,
     describe_blocker,
 )
-from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, first_few, listed
+from airflow_webhooks.core.diagnostics.findings import (
+    MANY,
+    ExplainContext,
+    Finding,
+    distance,
+    first_few,
+    listed,
+)
 from airflow_webhooks.core.diagnostics.topics import (
     TopicDistance,
     describe_distance,
     topic_distance,
 )
+from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import assets_in_airflows_queue, open_queue, schedulers_create_runs
 from airflow_webhooks.core.starts.subscribers import subscriptions
+from airflow_webhooks.shared.matching import Miss
+from airflow_webhooks.shared.naming import readable
 
 _event, _queue, _consumed = inbound_event.c, inbound_event_queue.c, association_table.c
 
@@ -230,14 +239,36 @@ def _near_misses(context: ExplainContext, explained: set[str]) -> list[Finding]:
             for dag_id in dag_ids:
                 if dag_id not in explained and context.asks_about(dag_id):
                     best[dag_id] = min(near, best.get(dag_id, near))
-    ranked = sorted(best.items(), key=lambda item: (item[1][:2], item[0]))
-    return first_few(ranked, functools.partial(_near_miss, context), "start", "Dags on topics further off")
+    misses = _misses_of_filters(context, {dag_id for dag_id, near in best.items() if not near.unequal})
+    ranked = sorted(
+        best, key=lambda dag_id: (best[dag_id][:2], distance(misses.get(dag_id, ("", []))[1]), dag_id)
+    )
+    return first_few(
+        ranked,
+        lambda dag_id: _near_miss(context, dag_id, best[dag_id], misses.get(dag_id)),
+        "start",
+        "Dags on topics further off",
+    )
 
 
-def _near_miss(context: ExplainContext, miss: tuple[str, TopicDistance]) -> Iterator[Finding]:
-    dag_id, near = miss
+def _misses_of_filters(context: ExplainContext, dag_ids: set[str]) -> dict[str, tuple[str, list[Miss]]]:
+    """Return, by Dag, the offered topic whose filter comes nearest, and how the delivery misses that."""
+    offered = dag_topic.c.asset_id.in_(select(AssetModel.id).where(AssetModel.name.in_(context.topics)))
+    found: dict[str, list[tuple[str, list[Miss]]]] = defaultdict(list)
+    for (dag_id, topic), ways in read_filters(offered, session=context.session).items() if dag_ids else ():
+        if dag_id in dag_ids:
+            found[dag_id] += [(topic, context.misses(way.pattern, for_start=True)) for way in ways]
+    return {dag_id: min(tried, key=lambda item: distance(item[1])) for dag_id, tried in found.items()}
+
+
+def _near_miss(
+    context: ExplainContext, dag_id: str, near: TopicDistance, filtered: tuple[str, list[Miss]] | None
+) -> Iterator[Finding]:
     if near.unequal:
         reason, message = "topic_differs", describe_distance(near) + context.today
+    elif filtered and filtered[1]:
+        reason, why = "filter_differs", context.describe_misses(filtered[1], dag_id)
+        message = f"The Dag's match on {readable(filtered[0])!r} turns it away. {why}{context.today}"
     elif blocker := blockers([dag_id], session=context.session).get(dag_id):
         reason, message = (
             blocker,

@@ -131,7 +131,7 @@ def _why_not(context: ExplainContext, wait: Wait, verdict: Verdict) -> tuple[str
     if verdict is Verdict.MISMATCH:
         return (
             "wait_differs",
-            f"The wait does not match. {context.describe_misses(context.misses(wait.pattern))}",
+            f"The wait does not match. {context.describe_misses(context.misses(wait.pattern), wait.dag_id)}",
         )
     if verdict.takes:
         return "pairing_due", "The wait and the delivery crossed. The scheduler pairs them within a minute."

@@ -84,6 +84,14 @@ class Viewer:
     def sees_tasks(self, dag_id: str) -> bool:
         return self.sees_runs(dag_id) and self.may(dag_id, DagAccessEntity.TASK_INSTANCE)
 
+    @cached_property
+    def _may_read_assets(self) -> bool:
+        return get_auth_manager().is_authorized_asset(method="GET", user=self.user)
+
+    def sees_asset_events(self, dag_id: str) -> bool:
+        """What Airflow asks of those who read a run's events, which hold the payloads."""
+        return self.sees_runs(dag_id) and self._may_read_assets
+
     def sees(self, dag_id: str, run_id: str | None = None, task_id: str | None = None) -> bool:
         """Tell whether the user may read a Dag, a run of it, or a task instance of that."""
         if run_id is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
@@ -31,7 +31,10 @@ class Condition(BaseModel):
     cancel_state: str | None
     webhook: str
     events: list[str] | None
-    match: dict[str, list[str]]
+    match: dict[str, list[Any]] = Field(
+        description="A value is a string, or an object with one of `glob`, `range`, `present` and `not`."
+    )
+    key: list[str] | None
     correlation_key_conf: str | None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
@@ -40,7 +40,7 @@ class Wait(BaseModel):
     try_number: int
     webhook: str
     events: list[str] | None
-    match: dict[str, list[str]]
+    match: dict[str, list[Any]]
     state: WaitState
     inbound_delivery_id: int | None = Field(description="Null too if you may not read the connection.")
     created_at: datetime

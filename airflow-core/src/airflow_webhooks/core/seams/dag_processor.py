@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +37,7 @@ def vet(
     session: Any,
     **kwargs: Any,
 ) -> None:
-    from airflow_webhooks.core.cancels.conditions import vet_dags
+    from airflow_webhooks.core.dag_processor import vet_dags
 
     dags, warnings = vet_dags(bundle_name, dags, import_errors, warnings, session=session)
     original(bundle_name, bundle_version, dags, import_errors, parse_duration, warnings, session, **kwargs)
@@ -46,8 +45,8 @@ def vet(
 
 @wrap(
     "airflow.serialization.definitions.dag:SerializedDAG.bulk_write_to_db",
-    feature=CANCEL_ON,
-    reason="Writes a Dag's condition rows in the transaction that writes the Dag.",
+    feature=(CANCEL_ON, TOPICS),
+    reason="Writes a Dag's conditions and filters in the transaction that writes the Dag.",
 )
 def store(
     original: Callable[..., None],
@@ -62,21 +61,14 @@ def store(
     from airflow.serialization.serialized_objects import LazyDeserializedDAG
     from airflow.utils.session import create_session
 
-    from airflow_webhooks.core.cancels.conditions import sync_conditions
-    from airflow_webhooks.core.db.manager import is_migrated
-    from airflow_webhooks.core.starts.requeueing import requeueing
+    from airflow_webhooks.core.dag_processor import storing
 
     dags = [LazyDeserializedDAG.from_dag(dag) for dag in dags]
-    with contextlib.nullcontext(session) if session else create_session() as session:
-        write = functools.partial(
-            original, cls, bundle_name, bundle_version, dags, parse_duration, session=session
-        )
-        if not is_migrated(session=session):
-            write()
-            return
-        with requeueing(dags, session=session):
-            write()
-        sync_conditions(dags, session=session)
+    with (
+        contextlib.nullcontext(session) if session else create_session() as session,
+        storing(dags, session=session),
+    ):
+        original(cls, bundle_name, bundle_version, dags, parse_duration, session=session)
 
 
 @extend(
@@ -92,8 +84,9 @@ def has_cancel_on(dag_class: Any) -> None:
 @extend(
     "airflow.serialization.dag_version_diff:_DIFF_V1_DAG_FIELD_CATEGORIES",
     feature="comparing Dag versions",
-    reason="Counts a changed cancel_on as a change in execution.",
+    reason="Counts a changed cancel_on or topic filter as a change.",
     lines=("3.4",),
 )
 def version_diff(categories: dict[str, str]) -> None:
     categories["cancel_on"] = "task"
+    categories["webhook_topics"] = categories["timetable"]

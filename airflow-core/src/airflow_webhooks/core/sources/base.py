@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Protocol
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints
 
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import pick, shorten, text_at
+from airflow_webhooks.core.sources.fields import is_json_path, pick, shorten, text_at
 from airflow_webhooks.core.sources.known import Known
 from airflow_webhooks.core.sources.payloads import Payload, parse_form, parse_json
 from airflow_webhooks.core.sources.request import MalformedError, Request
+from airflow_webhooks.shared.paths import compile_path
 
 
 class Signature(Protocol):
@@ -64,6 +65,16 @@ class Options(BaseModel):
 
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+def _check_field(path: str) -> str:
+    if is_json_path(path):
+        compile_path(path)
+    return path
+
+
+FieldPath = Annotated[Name, AfterValidator(_check_field)]
+"""A dotted path or a JSONPath."""
 
 
 def from_json_text(option: object) -> object:

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, StringConstraints, field_validator, model_validator
 
-from airflow_webhooks.core.sources.base import Field, Header, Name, Options, Source, from_json_text
+from airflow_webhooks.core.sources.base import Field, FieldPath, Header, Name, Options, Source, from_json_text
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, key_from, pick, text_at, texts_at, time_at
 from airflow_webhooks.core.sources.payloads import Payload
@@ -15,14 +15,14 @@ HeaderName = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^
 
 
 class ConfiguredOptions(Options):
-    event_field: Name | None = None
+    event_field: FieldPath | None = None
     event_header: HeaderName | None = None
-    delivery_id_field: Name | None = None
+    delivery_id_field: FieldPath | None = None
     delivery_id_header: HeaderName | None = None
-    path_field: Name | None = None
-    correlation_key_field: Name | None = None
-    occurred_at_field: Name | None = None
-    attribute_paths: Annotated[dict[Name, Name], BeforeValidator(from_json_text)] = {}  # noqa: RUF012
+    path_field: FieldPath | None = None
+    correlation_key_field: FieldPath | None = None
+    occurred_at_field: FieldPath | None = None
+    attribute_paths: Annotated[dict[Name, FieldPath], BeforeValidator(from_json_text)] = {}  # noqa: RUF012
 
     @field_validator("attribute_paths")
     @classmethod

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
+from typing import Any
 
 from airflow_webhooks.shared.keys import CorrelationKey
-from airflow_webhooks.shared.matching import Attributes
+from airflow_webhooks.shared.matching import Attributes, Facts
 
 
 @dataclass(frozen=True)
@@ -43,3 +46,11 @@ class Description:
     """If set, the delivery is answered with this. It is not recorded, and does nothing."""
     partial_attributes: frozenset[str] = frozenset()
     """The attributes that may have more values than are listed, even if none is."""
+    attribute_names: frozenset[str] | None = field(default=None, compare=False)
+    """All that the source can give. Like the next, it is added to what the source says, and not stored."""
+    read_payload: Callable[[], Any] = field(default=lambda: None, compare=False, repr=False)
+
+    @cached_property
+    def facts(self) -> Facts:
+        known = (self.caseless_attributes, self.partial_attributes, self.attribute_names)
+        return Facts(self.event, self.attributes, *known, self.read_payload)

@@ -9,12 +9,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.shared.keys import CorrelationKey
-from airflow_webhooks.shared.matching import as_text
+from airflow_webhooks.shared.paths import compile_path, nodes_at
+from airflow_webhooks.shared.predicates import as_text
 
 MASK = "***"
 SUMMARY_TEXT_LENGTH = 1024
@@ -25,8 +26,23 @@ _EPOCH = re.compile(r"[0-9]{9,}(\.[0-9]+)?")
 _LEAST_MILLISECONDS = 1e11  # As seconds, this is the year 5138.
 
 
+def is_json_path(path: str) -> bool:
+    """A dotted path can start with a field such as ``$type``."""
+    return path.startswith(("$.", "$["))
+
+
+def keys_of(path: str) -> list[str]:
+    """Return the names that a path starts with, up to any index or wildcard."""
+    if not is_json_path(path):
+        return path.split(".")
+    selectors = (segment.selectors[0] for segment in compile_path(path).segments)
+    return list(takewhile(bool, (getattr(selector, "name", "") for selector in selectors))) or [""]
+
+
 def value_at(payload: Any, path: str) -> Any:
     """Return the value at a path, or None. A number picks an item of a list."""
+    if is_json_path(path):
+        return next((node.value for node in nodes_at(payload, path)), None)
     for key in path.split("."):
         if isinstance(payload, dict):
             payload = payload.get(key)
@@ -42,9 +58,7 @@ def list_at(payload: Any, path: str) -> list[Any]:
 
 
 def _spell(value: Any) -> str | None:
-    if isinstance(value, float):
-        return str(int(value) if value.is_integer() else value)
-    return as_text(value) or None if isinstance(value, str | int) else None
+    return as_text(value) or None if isinstance(value, str | int | float) else None
 
 
 def text_at(payload: Any, *paths: str) -> str | None:
@@ -56,6 +70,8 @@ def text_at(payload: Any, *paths: str) -> str | None:
 
 
 def _values_at(payload: Any, path: str) -> list[Any]:
+    if is_json_path(path):
+        return [node.value for node in nodes_at(payload, path)]
     before, star, after = f".{path}.".partition(".*.")
     if not star:
         return [value_at(payload, path)]
@@ -95,7 +111,7 @@ def pick(payload: Payload, paths: Iterable[str]) -> Payload:
     """Copy these fields, shortened, to the same places in a new payload."""
     picked: Payload = {}
     for path in paths:
-        *parents, name = path.split(".")
+        *parents, name = keys_of(path)
         source: Any = payload
         for key in parents:
             source = source.get(key) if isinstance(source, dict) else None

@@ -13,20 +13,31 @@ from airflow.listeners.types import AssetEvent as ListenerAssetEvent
 from airflow.models.asset import AssetEvent, AssetModel
 
 from airflow_webhooks.core.db.statements import IdOf, Rows
-from airflow_webhooks.core.db.tables import inbound_event, inbound_event_queue
+from airflow_webhooks.core.db.tables import inbound_event, inbound_event_key, inbound_event_queue
 from airflow_webhooks.core.db.transactions import AfterCommit
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.starts.keys import EventKeys, keys_of_conditions
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
+    from airflow_webhooks.core.deliveries.index import Lookup
     from airflow_webhooks.core.deliveries.records import Record
+    from airflow_webhooks.core.starts.subscribers import Subscriber
 
 _asset_event: Any = AssetEvent.__table__
 
 
-def record_events(delivery: Delivery, record: Record, after_commit: AfterCommit, *, session: Session) -> Rows:
+def record_events(
+    delivery: Delivery,
+    record: Record,
+    subscribers: list[Subscriber],
+    lookup: Lookup,
+    after_commit: AfterCommit,
+    *,
+    session: Session,
+) -> Rows:
     """Return the events, and the rows that tie them to the delivery and queue them, to be inserted."""
     planned = record.actions.asset_events + record.actions.asset_routes
     if not planned:
@@ -35,20 +46,32 @@ def record_events(delivery: Delivery, record: Record, after_commit: AfterCommit,
     key = delivery.description.correlation_key
     origin = record.position(delivery.description)._asdict() | {
         "webhook": delivery.webhook,
-        "correlation_key": key and key.text,
-        "key_digest": key and key.digest,
+        **(key.columns if key else {}),
     }
+    started = record.actions.dags_started
+    of_conditions = keys_of_conditions(started, session=session) if lookup.has_conditions_with_keys else {}
+    keys = EventKeys(delivery.webhook, delivery.description, record, of_conditions, session)
+    of_topics = {(subscriber.asset_id, subscriber.dag_id): subscriber.keys for subscriber in subscribers}
+
+    def key_rows(entry: dict[str, Any], event_id: object) -> Rows:
+        return [
+            (inbound_event_key, row | {"asset_event_id": event_id})
+            for dag_id in entry["dag_ids"]
+            for row in keys.rows(dag_id, of_topics.get((entry["asset_id"], dag_id), ()))
+        ]
+
     rows: Rows = []
     for entry in planned:
         if partition_key := entry.get("partition_key"):
             event_id = _record_partitioned(entry["asset_id"], extra, partition_key, after_commit, session)
-            rows.append((inbound_event, origin | {"asset_event_id": event_id}))
+            rows += [(inbound_event, origin | {"asset_event_id": event_id}), *key_rows(entry, event_id)]
             continue
         # Past Airflow's own queue, which can neither keep deliveries apart nor one together.
         event = {"asset_id": entry["asset_id"], "extra": extra, "timestamp": timezone.utcnow()}
         of_event = {"asset_event_id": IdOf(_asset_event), "inbound_delivery_id": record.id}
         rows += [(_asset_event, event), (inbound_event, origin | of_event)]
         rows += [(inbound_event_queue, of_event | {"dag_id": dag_id}) for dag_id in entry["dag_ids"]]
+        rows += key_rows(entry, IdOf(_asset_event))
         _announce(entry["asset_id"], extra, after_commit, session)
     return rows
 

@@ -12,9 +12,11 @@ from sqlalchemy import Select, delete, exists, select
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.statements import IdOf, insert_together
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, inbound_event_queue
+from airflow_webhooks.core.deliveries.index import look_up
 from airflow_webhooks.core.deliveries.records import read_records
+from airflow_webhooks.core.starts.filters import schedules_on_assets
 from airflow_webhooks.core.starts.runs import is_consumed
-from airflow_webhooks.core.starts.subscribers import subscribers_of_asset, subscribers_of_topics
+from airflow_webhooks.core.starts.subscribers import subscribers_of_asset, subscribers_taking
 from airflow_webhooks.shared.naming import offered_topics
 
 if TYPE_CHECKING:
@@ -33,8 +35,8 @@ if not AIRFLOW_3_3:
 
 @contextlib.contextmanager
 def requeueing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Iterator[None]:
-    """The block writes the Dags' references to assets."""
-    dag_ids = [dag.dag_id for dag in dags if "asset_condition" in dag.data["dag"]["timetable"]["__var"]]
+    """The block writes the Dags' references to assets, and their filters."""
+    dag_ids = [dag.dag_id for dag in dags if schedules_on_assets(dag)]
     if not dag_ids:
         yield
         return
@@ -69,12 +71,11 @@ def _queued(queue: Any, dag_column: str, dag_ids: list[str]) -> Select[Any]:
 
 
 def _queue_anew(old: Row[Any], session: Session) -> None:
-    topics = [
-        topic
-        for _, about in read_records(inbound_delivery.c.id == old.inbound_delivery_id, session=session)
-        for topic in offered_topics(old.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
-    ]
-    subscribers = subscribers_of_topics(topics, session=session) if topics else []
+    subscribers = []
+    for _, about in read_records(inbound_delivery.c.id == old.inbound_delivery_id, session=session):
+        topics = offered_topics(old.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
+        lookup = look_up(old.webhook, about, connection=session.connection())
+        subscribers = subscribers_taking(old.webhook, about, topics, lookup, session=session)
     wanted = {s.asset_id for s in subscribers if s.dag_id == old.dag_id and not s.partitioned}
     for queue, dag_column in _QUEUES:
         wanted.difference_update(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,25 +18,43 @@ from airflow.models.asset import (
 from airflow.models.base import ID_LEN
 from airflow.models.dag import DagModel
 from airflow.models.errors import ParseImportError
-from sqlalchemy import CompoundSelect, exists, false, func, or_, select, union_all
+from sqlalchemy import (
+    CompoundSelect,
+    bindparam,
+    exists,
+    false,
+    func,
+    null,
+    or_,
+    select,
+    true,
+    union_all,
+)
 
 from airflow_webhooks.core.compat import dag_is_draining
 from airflow_webhooks.core.db.statements import is_among
+from airflow_webhooks.core.db.tables import UNFILTERED, dag_topic, inbound_match_shape
 from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.deliveries.index import Lookup, look_up
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.core.sources.fields import value_at
+from airflow_webhooks.core.starts.filters import is_referenced
+from airflow_webhooks.shared.keys import KeyNames
 from airflow_webhooks.shared.naming import TOPIC_GROUP
+from airflow_webhooks.shared.topics import TopicFilter
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import AssetRoute, Delivery
+    from airflow_webhooks.core.sources.description import Description
 
 _asset: Any = AssetModel.__table__
 _dag: Any = DagModel.__table__
 _direct: Any = DagScheduleAssetReference.__table__
 _by_name: Any = DagScheduleAssetNameReference.__table__
 _by_uri: Any = DagScheduleAssetUriReference.__table__
+_NO_FILTER = null()
 _error = ParseImportError.__table__.c
 
 # Airflow calls such a Dag stale, but it will be back. The flag outlives a deleted file; the error does not.
@@ -53,6 +71,8 @@ class Subscriber:
     partitioned: bool
     blocker: str | None
     """Why the Dag gets no events now: ``dag_has_team`` or ``dag_paused``."""
+    keys: Collection[KeyNames | None] = ()
+    """The ``key`` of each of its filters that took the delivery."""
 
     @property
     def blocker_for_topics(self) -> str | None:
@@ -61,34 +81,74 @@ class Subscriber:
 
 
 @functools.cache
-def _subscribers_by(column: str, dialect: str) -> CompoundSelect[Any]:
+def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> CompoundSelect[Any]:
+    """If ``filtered``, a topic that any Dag filters is read by the delivery's lookup keys."""
     active: Any = AssetActive.__table__
-    chosen = is_among(_asset.c[column], "wanted", dialect)
-    asset = select(_asset.c.id, _asset.c.name, _asset.c.uri).where(chosen).cte("chosen")
-    # Asset.ref() means the active asset of that name or URI.
-    active_asset = asset.join(active, (active.c.name == asset.c.name) & (active.c.uri == asset.c.uri))
-    references = (
-        (_direct, asset.join(_direct, _direct.c.asset_id == asset.c.id)),
-        (_by_name, active_asset.join(_by_name, _by_name.c.name == asset.c.name)),
-        (_by_uri, active_asset.join(_by_uri, _by_uri.c.uri == asset.c.uri)),
-    )
+    asset_columns = [_asset.c.id, _asset.c.name, _asset.c.uri]
+    if filtered:
+        other = dag_topic.alias().c
+        last_key = select(func.max(other.lookup_key)).where(other.asset_id == _asset.c.id).scalar_subquery()
+        asset_columns.append((func.coalesce(last_key, UNFILTERED) != UNFILTERED).label("is_filtered"))
+    asset = select(*asset_columns).where(is_among(_asset.c[column], "wanted", dialect)).cte("chosen")
     paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
-    return union_all(
-        *(
-            select(asset.c.id, asset.c.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused)
+
+    def dags(reference: Any, joined: Any, topic_filter: Any = _NO_FILTER) -> Any:
+        return (
+            select(
+                asset.c.id, asset.c.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused, topic_filter
+            )
             .select_from(joined.join(_dag, _dag.c.dag_id == reference.c.dag_id))
             .where((_dag.c.is_stale == false()) | fails_to_import)
-            for reference, joined in references
         )
+
+    # Asset.ref() means the active asset of that name or URI.
+    active_asset = asset.join(active, (active.c.name == asset.c.name) & (active.c.uri == asset.c.uri))
+    direct = dags(_direct, asset.join(_direct, _direct.c.asset_id == asset.c.id))
+    by_reference = (
+        dags(_by_name, active_asset.join(_by_name, _by_name.c.name == asset.c.name)),
+        dags(_by_uri, active_asset.join(_by_uri, _by_uri.c.uri == asset.c.uri)),
     )
+    if not filtered:
+        return union_all(direct, *by_reference)
+    filed = asset.join(dag_topic, dag_topic.c.asset_id == asset.c.id).join(_direct, is_referenced)
+    candidates = dags(dag_topic, filed, dag_topic.c.topic_filter).where(
+        asset.c.is_filtered == true(), is_among(dag_topic.c.lookup_key, "keys", dialect)
+    )
+    # A row of nulls says that a filter has been filed in a new shape since the keys were worked out.
+    shapes = select(func.count()).where(inbound_match_shape.c.webhook == bindparam("webhook"))
+    outdated = select(*(null() for _ in direct.selected_columns)).where(
+        shapes.scalar_subquery() != bindparam("shape_count")
+    )
+    return union_all(candidates, direct.where(asset.c.is_filtered == false()), *by_reference, outdated)
 
 
 def subscribers_of_topics(topics: Collection[str], *, session: Session) -> list[Subscriber]:
+    """Return the Dags that schedule on these topics, whatever their filters are."""
     return _read("name", topics, session)
 
 
 def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]:
     return _read("id", [asset_id], session)
+
+
+def subscribers_taking(
+    webhook: str, about: Description, topics: list[str], lookup: Lookup, *, session: Session
+) -> list[Subscriber]:
+    """Return the Dags that schedule on a delivery's topics, and whose filters take it."""
+    connection = session.connection()
+    query = _subscribers_by("name", connection.dialect.name, filtered=True)
+    while True:
+        filing = {"keys": [UNFILTERED, *lookup.topic_keys], "shape_count": lookup.shape_count}
+        rows = connection.execute(query, {"wanted": topics, "webhook": webhook, **filing}).all()
+        if all(row[0] for row in rows):
+            break
+        lookup = look_up(webhook, about, connection=connection)
+    keys: dict[Any, set[KeyNames | None]] = defaultdict(set)
+    for row in rows:
+        way = row[-1] and TopicFilter.from_text(row[-1])
+        if not way or way.pattern.matches(about.facts, for_start=True):
+            keys[row[:-1]].add(way.key if way else None)
+    return _subscribers(keys, session)
 
 
 def subscriptions(webhooks: Collection[str], *, session: Session) -> dict[str, list[str]]:
@@ -112,9 +172,12 @@ def subscriptions(webhooks: Collection[str], *, session: Session) -> dict[str, l
 
 def _read(column: str, wanted: Collection[object], session: Session) -> list[Subscriber]:
     connection = session.connection()
-    query = _subscribers_by(column, connection.dialect.name)
-    rows: list[Any] = sorted(set(connection.execute(query, {"wanted": list(wanted)})))
-    of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
+    rows = connection.execute(_subscribers_by(column, connection.dialect.name), {"wanted": list(wanted)})
+    return _subscribers({row[:-1]: set() for row in rows}, session)
+
+
+def _subscribers(keys_by_row: Mapping[Any, set[KeyNames | None]], session: Session) -> list[Subscriber]:
+    of_teams = dags_with_team({dag_id for _, _, dag_id, *_ in keys_by_row}, session=session)
     return [
         Subscriber(
             asset_id,
@@ -122,15 +185,17 @@ def _read(column: str, wanted: Collection[object], session: Session) -> list[Sub
             dag_id,
             bool(partitioned),
             "dag_has_team" if dag_id in of_teams else "dag_paused" if paused else None,
+            keys,
         )
-        for asset_id, name, dag_id, partitioned, paused in rows
+        for (asset_id, name, dag_id, partitioned, paused), keys in sorted(keys_by_row.items())
     ]
 
 
-def plan_topics(delivery: Delivery, *, session: Session) -> tuple[Entries, Entries]:
+def plan_topics(subscribers: list[Subscriber]) -> tuple[Entries, Entries]:
+    """Return the events to record, and the subscribers that get none with the reason for each."""
     events: dict[int, dict[str, Any]] = {}
     skipped = []
-    for subscriber in subscribers_of_topics(delivery.topics, session=session):
+    for subscriber in subscribers:
         topic, asset_id = subscriber.asset_name, subscriber.asset_id
         if reason := subscriber.blocker_for_topics:
             skipped.append({"topic": topic, "dag_id": subscriber.dag_id, "reason": reason})

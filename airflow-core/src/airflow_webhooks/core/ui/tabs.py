@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.models import DagModel, DagRun, TaskInstance
-from airflow.models.asset import AssetModel, DagScheduleAssetReference
 from airflow.utils.state import State, TaskInstanceState
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import BeforeValidator
@@ -21,11 +20,11 @@ from airflow_webhooks.core.rest_api.conditions import ConditionFilters, find_con
 from airflow_webhooks.core.rest_api.deliveries import readable_deliveries
 from airflow_webhooks.core.rest_api.effects import Effect, effects_on
 from airflow_webhooks.core.rest_api.parameters import MAX_PAGE_SIZE
+from airflow_webhooks.core.rest_api.topics import find_topics
 from airflow_webhooks.core.rest_api.waits import WaitFilters, find_waits
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.ui.answers import fields_of
 from airflow_webhooks.core.ui.rendering import render
-from airflow_webhooks.shared.naming import TOPIC_GROUP
 
 router = APIRouter()
 
@@ -43,24 +42,16 @@ def _require(allowed: bool, what: str) -> None:
 @router.get("/dag")
 def dag_tab(request: Request, dag_id: str, viewer: ViewerDep) -> Response:
     _require(viewer.may(dag_id), "Dag")
-    served = get_settings().names
-    assets = viewer.session.execute(
-        select(AssetModel.name, AssetModel.group)
-        .join(DagScheduleAssetReference, DagScheduleAssetReference.asset_id == AssetModel.id)
-        .where(DagScheduleAssetReference.dag_id == dag_id)
-        .order_by(AssetModel.name)
-    )
-    topics = [name for name, group in assets if group == TOPIC_GROUP or name.partition("/")[0] in served]
     return render(
         request,
         "dag.html",
         in_tab=True,
         dag_id=dag_id,
         paused=viewer.session.scalar(select(DagModel.is_paused).filter_by(dag_id=dag_id)),
-        topics=[(name.partition("/")[0], name) for name in topics],
+        topics=find_topics(dag_id, viewer).topics,
         conditions=find_conditions(ConditionFilters(dag_id=dag_id, limit=MAX_PAGE_SIZE), viewer),
         waits=find_waits(WaitFilters(dag_id=dag_id, state=WaitState.REGISTERED), viewer),
-        served=served,
+        served=get_settings().names,
         readable=viewer.webhooks,
     )
 

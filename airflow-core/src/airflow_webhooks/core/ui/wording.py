@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from airflow_webhooks.shared.naming import readable
+from airflow_webhooks.shared.predicates import decode_value
 
 if TYPE_CHECKING:
     from airflow_webhooks.core.rest_api.deliveries import Delivery
@@ -33,6 +36,15 @@ def headline(delivery: Delivery) -> Headline:
     if action in _NEW_COMMIT and (sha := delivery.attributes.get("head_sha")):
         details = [f"new commit {sha[:7]}"]
     return Headline(action or None, " / ".join(details) or None)
+
+
+def wanted(values: list[Any]) -> str:
+    """Spell the stored values of a match as their author wrote them."""
+    return " or ".join(map(str, decode_value(values)))
+
+
+def topic(name: str) -> str:
+    return readable(name)
 
 
 def task_name(task_id: str, map_index: int | None) -> str:

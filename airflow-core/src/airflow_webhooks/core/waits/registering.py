@@ -34,7 +34,7 @@ from airflow_webhooks.core.waits.rows import (
 from airflow_webhooks.core.waits.verdicts import judge
 from airflow_webhooks.shared import seams
 from airflow_webhooks.shared.match_index import file_pattern
-from airflow_webhooks.shared.matching import Pattern, validate_match
+from airflow_webhooks.shared.matching import Pattern
 from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, check_timeout
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def _check(request: WaitRequest) -> tuple[Pattern, timedelta]:
     if misfits := seams.problems(FEATURE):
         raise WaitRefusedError(" ".join(misfits))
     try:
-        pattern = validate_match(request.events, request.match)
+        pattern = Pattern.from_json(request.events, request.match)
         seconds = check_timeout(request.timeout) or check_timeout(get_settings().default_wait_timeout)
         webhook = load_webhook(request.webhook)
     except BackendError:
@@ -89,6 +89,11 @@ def _check(request: WaitRequest) -> tuple[Pattern, timedelta]:
         raise WaitRefusedError("it has no timeout. Pass timeout=, or set [webhooks] default_wait_timeout.")
     if causes := list(never_given(pattern, webhook)):
         raise WaitRefusedError(" ".join(causes))
+    if pattern.paths and webhook.store_payload != "full":
+        raise WaitRefusedError(
+            f"it tests {pattern.paths[0]}, but the webhook's store_payload is {webhook.store_payload!r}, "
+            "so a delivery that came before the wait could not be tested. Test an attribute, or store 'full'."
+        )
     return pattern, timedelta(seconds=seconds)
 
 

@@ -17,7 +17,7 @@ from airflow_webhooks.core.compat import public_map_index, region_of
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.matching import Pattern, validate_match
+from airflow_webhooks.shared.matching import Pattern
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -58,7 +58,7 @@ class Wait:
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Wait:
-        decoded = {"pattern": validate_match(row.events, row.match), "state": WaitState(row.state)}
+        decoded = {"pattern": Pattern.from_json(row.events, row.match), "state": WaitState(row.state)}
         values = {**row._mapping, **decoded}
         return cls(**{field.name: values[field.name] for field in fields(cls)})
 

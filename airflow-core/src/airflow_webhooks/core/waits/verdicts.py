@@ -45,7 +45,7 @@ def judge_task(wait: Wait, task_state: str | None) -> Verdict:
 
 def judge(wait: Wait, about: Description, received_at: datetime, task_state: str | None) -> Verdict:
     """Judge a delivery to the wait's webhook that is being processed now."""
-    if not wait.pattern.matches(about.event, about.attributes, about.caseless_attributes):
+    if not wait.pattern.matches(about.facts):
         return Verdict.MISMATCH
     if received_at < wait.takes_since:
         return Verdict.TOO_EARLY

@@ -19,7 +19,7 @@ from airflow_webhooks.shared.seams import extend, wrap, wrapped
 def lazy_names(original: Callable[[str], Any], name: str) -> Any:
     from airflow_webhooks import sdk
 
-    return getattr(sdk, name) if name in sdk.__all__ else original(name)
+    return getattr(sdk, name) if name in sdk.__all__ and "webhook" in name.lower() else original(name)
 
 
 @extend("airflow.sdk.definitions.dag:DAG", feature=CANCEL_ON, reason="Takes a Dag's cancel_on.")
@@ -52,17 +52,18 @@ def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
 )
 def late_checks(original: Callable[..., None], self: Any) -> None:
     from airflow_webhooks.sdk.cancel_on import gather
-    from airflow_webhooks.sdk.topics import refuse_topic_outlets
+    from airflow_webhooks.sdk.topics import gather_filters, refuse_topic_outlets
 
     original(self)
     gather(self)
+    gather_filters(self)
     refuse_topic_outlets(self)
 
 
 @wrap(
     "airflow.serialization.serialized_objects:DagSerialization.to_dict",
-    feature=CANCEL_ON,
-    reason="Adds the conditions to the serialized Dag, after Airflow has held it to its schema.",
+    feature=(CANCEL_ON, TOPICS),
+    reason="Adds conditions and filters to the serialized Dag, after Airflow has held it to its schema.",
 )
 def serialize(original: Callable[..., dict[str, Any]], cls: type, var: Any) -> dict[str, Any]:
     from airflow_webhooks.sdk.cancel_on import add_to_serialized

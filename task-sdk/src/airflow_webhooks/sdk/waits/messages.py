@@ -19,7 +19,7 @@ class RegisterWebhookWait(BaseModel):
     token: str
     webhook: str
     events: list[str] | None
-    match: dict[str, list[str]]
+    match: dict[str, list[Any]]
     timeout: float | None
     takes_early: bool
 

@@ -12,9 +12,10 @@ from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitTimeoutError
-from airflow_webhooks.sdk.waits.registering import Match, wait_for_webhook
-from airflow_webhooks.shared.matching import validate_match
+from airflow_webhooks.sdk.waits.registering import wait_for_webhook
+from airflow_webhooks.shared.matching import Match, validate_match
 from airflow_webhooks.shared.naming import check_webhook_name
+from airflow_webhooks.shared.predicates import Glob, Not
 from airflow_webhooks.shared.seams import require
 from airflow_webhooks.shared.waits import FEATURE, check_timeout
 
@@ -30,7 +31,7 @@ class WaitForWebhookOperator(BaseOperator):
 
     :param webhook: A name listed in ``[webhooks] names``.
     :param events: The events to take, or None for any.
-    :param match: Attributes that the delivery must have, each with a value or a list of values. Templated.
+    :param match: What the delivery must have, as in ``WebhookMatch``. Templated.
     :param timeout: A ``timedelta`` or seconds, up to 365 days. Default: ``[webhooks] default_wait_timeout``.
     :param soft_fail: Skip at the deadline, rather than raise ``WebhookWaitTimeoutError``.
     """
@@ -62,6 +63,18 @@ class WaitForWebhookOperator(BaseOperator):
         given = match.items() if isinstance(match, Mapping) else ()
         self._templated = [name for name, value in given if _is_template(value)]
 
+    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
+        render = super().render_template
+        if isinstance(content, Glob):
+            return Glob(str(render(content.pattern, context, *args, **kwargs)))
+        if isinstance(content, Not):
+            rendered = [self.render_template(value, context, *args, **kwargs) for value in content.values]
+            values = [item for value in rendered for item in (value if isinstance(value, list) else [value])]
+            for value in set(values).difference(content.values):
+                _refuse_misrendered("A Not", value)
+            return Not(values)
+        return render(content, context, *args, **kwargs)
+
     def execute(self, context: Context) -> Any:
         self._wait(self.match)
 
@@ -69,18 +82,21 @@ class WaitForWebhookOperator(BaseOperator):
         if self._has_match and self.match is None:
             raise WebhookWaitError("The wait was refused: match came out as None, which any delivery meets.")
         for name in self._templated:
-            value = self.match[name]
-            if isinstance(value, str) and _NONE_OR_LIST.fullmatch(value):
-                raise WebhookWaitError(
-                    f"The wait was refused: match[{name!r}] was rendered as the text {value!r}. Give the "
-                    "template a value. For a list, set render_template_as_native_obj=True on the Dag."
-                )
+            _refuse_misrendered(f"match[{name!r}]", self.match[name])
         wait_for_webhook(self, webhook=self.webhook, events=self.events, match=match, timeout=self.timeout)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         if "error" in event:
             raise (AirflowSkipException if self.soft_fail else WebhookWaitTimeoutError)(event["error"])
         return event
+
+
+def _refuse_misrendered(where: str, value: object) -> None:
+    if isinstance(value, str) and _NONE_OR_LIST.fullmatch(value):
+        raise WebhookWaitError(
+            f"The wait was refused: {where} was rendered as the text {value!r}. Give the template a value. "
+            "For a list, set render_template_as_native_obj=True on the Dag."
+        )
 
 
 def _is_template(value: object) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from airflow.sdk.exceptions import TaskAwaitingInput
 
 from airflow_webhooks.sdk.waits.errors import WebhookWaitError
-from airflow_webhooks.shared.matching import MatchError, MatchValue, Pattern, validate_match
+from airflow_webhooks.shared.matching import Match, Pattern, validate_match
 from airflow_webhooks.shared.naming import check_webhook_name
+from airflow_webhooks.shared.predicates import Glob, MatchError, Not, Wanted, encode_value
 from airflow_webhooks.shared.seams import require
 from airflow_webhooks.shared.waits import FEATURE, RESUME_METHOD, check_timeout
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
-
-Match = Mapping[str, MatchValue | Collection[MatchValue]]
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ def _register(
             token=str(uuid.uuid4()),
             webhook=check_webhook_name(webhook),
             events=pattern.to_json()["events"],
-            match={name: _spellings(name, values) for name, values in pattern.match},
+            match={name: list(map(encode_value, _spellings(name, values))) for name, values in pattern.match},
             timeout=check_timeout(timeout),
             takes_early=takes_early,
         )
@@ -154,9 +153,10 @@ def _register(
     return wait
 
 
-def _spellings(name: str, values: tuple[str, ...]) -> list[str]:
+def _spellings(name: str, values: tuple[Wanted, ...]) -> list[Wanted]:
     """Allow for what templates make of values, and refuse what is sure to be a slip."""
-    for value in values:
+    texts = [value for value in values if isinstance(value, str)]
+    for value in (*texts, *(glob.pattern for glob in values if isinstance(glob, Glob))):
         if not value:
             raise MatchError(f"match[{name!r}] is empty, so nothing could match. Check where it comes from.")
         if "{{" in value and "}}" in value:
@@ -165,7 +165,8 @@ def _spellings(name: str, values: tuple[str, ...]) -> list[str]:
                 "Pass it through one of the operator's template_fields, or as an argument of the task."
             )
     # A template spells a boolean as Python does, and a delivery as JSON does.
-    return [*values, *(value.lower() for value in values if value in ("True", "False"))]
+    as_json = [text.lower() for text in texts if text in ("True", "False")]
+    return [*(Not(_spellings(name, v.values)) if isinstance(v, Not) else v for v in values), *as_json]
 
 
 def _describe(webhook: str, pattern: Pattern) -> str:

@@ -2,10 +2,10 @@
 
 import pytest
 
-from airflow_webhooks.core.connections.validation import never_given, never_matching
+from airflow_webhooks.core.connections.validation import never_given, on_condition
 from airflow_webhooks.core.diagnostics.check import check_installation
 from airflow_webhooks.sdk import WebhookMatch
-from airflow_webhooks.shared.conditions import SerializedWebhookMatch
+from airflow_webhooks.shared.matching import validate_match
 from webhooks_devel.dags import preview
 from webhooks_devel.senders import make_webhook
 
@@ -29,13 +29,13 @@ from webhooks_devel.senders import make_webhook
 )
 def test_events_without_a_key_are_named(settings, source, extra, events, match, problem):
     settings(names=source)
-    condition = SerializedWebhookMatch.checked(source, events, match, None)
-    found = never_matching([condition], lambda _: make_webhook(source, **extra))
+    condition = WebhookMatch(source, events=events, match=match).serialized
+    found = [m.message for m in on_condition(condition, make_webhook(source, **extra)) if m.is_certain]
     assert [problem in message for message in found] == ([True] if problem else [])
 
 
 def test_a_wait_needs_no_key():
-    pattern = SerializedWebhookMatch.checked("github", ["repository_dispatch"], None, None).pattern
+    pattern = validate_match(["repository_dispatch"], None)
     assert list(never_given(pattern, make_webhook("github"))) == []
 
 

@@ -1,0 +1,116 @@
+"""Our part of storing freshly parsed Dags: import errors, Dag warnings, and the rows that deliveries read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.dagwarning import DagWarning
+from cachetools.func import ttl_cache
+
+from airflow_webhooks.core.cancels.conditions import cancel_on_of, sync_conditions
+from airflow_webhooks.core.compat import WARNING_TYPE, batches_events
+from airflow_webhooks.core.connections import validation
+from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.starts.filters import filters_of, sync_filters
+from airflow_webhooks.core.starts.keys import add_missing_keys
+from airflow_webhooks.core.starts.requeueing import requeueing
+from airflow_webhooks.shared import conditions, topics
+from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
+from airflow_webhooks.shared.naming import TOPIC_GROUP
+from airflow_webhooks.shared.seams import problems
+
+if TYPE_CHECKING:
+    from airflow.serialization.serialized_objects import LazyDeserializedDAG
+    from sqlalchemy.orm import Session
+
+SHARED_RUNS = (
+    "This Dag's schedule puts several deliveries in one run, and cancel_on stops it for any one of them. "
+    "To give each delivery its own run, join topics with | rather than & or a list, and do not batch events."
+)
+
+# Every file is parsed again and again, and a secrets backend may charge for each read.
+_recent_webhook = ttl_cache(ttl=60)(validation.readable_webhook)
+
+
+def vet_dags(
+    bundle_name: str,
+    dags: Collection[LazyDeserializedDAG],
+    import_errors: dict[tuple[str, str], str],
+    warnings: set[DagWarning],
+    *,
+    session: Session,
+) -> tuple[list[LazyDeserializedDAG], set[DagWarning]]:
+    """Return the Dags to store and their warnings. A feature that cannot work is an import error."""
+    accepted, warnings = [], set(warnings)
+    for dag in dags:
+        try:
+            messages = _vet(dag, session)
+        except ValueError as error:
+            import_errors[bundle_name, dag.relative_fileloc] = f"Dag {dag.dag_id!r}: {error}"
+            warnings = {warning for warning in warnings if warning.dag_id != dag.dag_id}
+            continue
+        if messages:
+            _add_warning(warnings, dag.dag_id, messages)
+        accepted.append(dag)
+    return accepted, warnings
+
+
+@contextlib.contextmanager
+def storing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Iterator[None]:
+    """The block is Airflow's writing of the Dags. Our rows go into the same transaction."""
+    if not dags or not is_migrated(session=session):
+        yield
+        return
+    with requeueing(dags, session=session):
+        yield
+        changed = sync_filters(dags, session=session)
+    add_missing_keys(changed | sync_conditions(dags, session=session), session=session)
+
+
+def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
+    """Return a Dag's warnings, or raise ``ValueError``."""
+    data = dag.data["dag"]
+    assets = list(_assets(data.get("timetable")))
+    names = [asset["name"] for asset in assets if asset.get("group") == TOPIC_GROUP]
+    for key, what in (
+        (conditions.SERIALIZED_KEY, "cancel_on"),
+        (topics.SERIALIZED_KEY, "A topic's match or key"),
+    ):
+        if key in data and not is_migrated(session=session):
+            raise ValueError(f"{what} cannot work yet. {NOT_MIGRATED}")
+    for feature, is_used in ((TOPICS, names), (CANCEL_ON, conditions.SERIALIZED_KEY in data)):
+        if is_used and (misfits := problems(feature)):
+            raise ValueError("\n".join(misfits))
+
+    filters, cancel_on = filters_of(dag), cancel_on_of(dag)
+    ways = [*filters, *map(topics.TopicFilter.plain, set(names) - {way.topic for way in filters})]
+    found = {mistake for way in ways for mistake in validation.on_topic(way, _recent_webhook(way.webhook))}
+    # An asset route can bring any webhook's deliveries.
+    starts = ways if len(names) == len(assets) else []
+    for condition in cancel_on.conditions if cancel_on else ():
+        found.update(validation.on_condition(condition, _recent_webhook(condition.webhook), starts))
+    messages = sorted(mistake.message for mistake in found)
+    with contextlib.suppress(Exception):  # Airflow reports a timetable that it cannot load.
+        if cancel_on and batches_events(dag.timetable):
+            messages.append(SHARED_RUNS)
+    return messages
+
+
+def _assets(part: object) -> Iterator[dict[str, Any]]:
+    """Search a serialized timetable, as loading one can run its author's code."""
+    if isinstance(part, dict) and part.get("__type") in ("asset", "asset_ref", "asset_alias"):
+        yield part
+    elif isinstance(part, dict | list):
+        for inner in part.values() if isinstance(part, dict) else part:
+            yield from _assets(inner)
+
+
+def _add_warning(warnings: set[DagWarning], dag_id: str, messages: list[str]) -> None:
+    """A Dag has one warning of each type, so join any that Airflow has raised."""
+    ours = DagWarning(dag_id, WARNING_TYPE, "")
+    theirs = [warning.message for warning in warnings if warning == ours]
+    ours.message = "\n".join([*messages, *theirs])
+    warnings.discard(ours)
+    warnings.add(ours)

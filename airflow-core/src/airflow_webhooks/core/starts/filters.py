@@ -1,0 +1,87 @@
+"""Keeping ``dag_topic`` in step with the Dags, in the Dag processor's transaction, and reading it back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.asset import AssetModel, DagScheduleAssetReference
+from sqlalchemy import delete, insert, select
+
+from airflow_webhooks.core.db.tables import UNFILTERED, dag_topic
+from airflow_webhooks.core.deliveries.index import add_shapes
+from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.match_index import file_pattern
+from airflow_webhooks.shared.topics import SERIALIZED_KEY, TopicFilter
+
+if TYPE_CHECKING:
+    from airflow.serialization.serialized_objects import LazyDeserializedDAG
+    from sqlalchemy import ColumnElement
+    from sqlalchemy.orm import Session
+
+_topic, _reference, _asset = dag_topic.c, DagScheduleAssetReference.__table__.c, AssetModel.__table__.c
+
+# A Dag that no longer schedules on any asset keeps its rows, as other Dags' parses must not pay for a look.
+is_referenced = (_reference.dag_id == _topic.dag_id) & (_reference.asset_id == _topic.asset_id)
+
+
+def schedules_on_assets(dag: LazyDeserializedDAG) -> bool:
+    return SERIALIZED_KEY in dag.data["dag"] or "asset_condition" in dag.data["dag"]["timetable"]["__var"]
+
+
+def filters_of(dag: LazyDeserializedDAG) -> list[TopicFilter]:
+    """Decode a Dag's filters, or raise ``ValueError``."""
+    return list(map(TopicFilter.from_json, dag.data["dag"].get(SERIALIZED_KEY, ())))
+
+
+def sync_filters(dags: Collection[LazyDeserializedDAG], *, session: Session) -> set[str]:
+    """Call this once the Dags' references to assets are written. Return the Dags whose rows changed."""
+    declared = {dag.dag_id: filters_of(dag) for dag in dags if schedules_on_assets(dag)}
+    if not declared:
+        return set()
+    session.flush()
+    wanted: dict[str, dict[tuple[int, str], TopicFilter | None]] = defaultdict(dict)
+    references = select(_reference.dag_id, _asset.id, _asset.name).where(_asset.id == _reference.asset_id)
+    for dag_id, asset_id, name in session.execute(references.where(_reference.dag_id.in_(declared))):
+        ways = {(asset_id, digest(way.to_json())): way for way in declared[dag_id] if way.topic == name}
+        wanted[dag_id].update(ways)
+        if not ways:
+            wanted[dag_id][asset_id, UNFILTERED] = None
+    stored = defaultdict(set)
+    query = select(_topic.dag_id, _topic.asset_id, _topic.digest).where(_topic.dag_id.in_(declared))
+    for row in session.execute(query):
+        stored[row.dag_id].add((row.asset_id, row.digest))
+    changed = {dag_id for dag_id in declared if stored[dag_id] != wanted[dag_id].keys()}
+    for dag_id in sorted(changed):
+        session.execute(delete(dag_topic).where(_topic.dag_id == dag_id))
+        _insert(dag_id, wanted[dag_id], session)
+    return changed
+
+
+def _insert(dag_id: str, ways: dict[tuple[int, str], TopicFilter | None], session: Session) -> None:
+    rows: list[dict[str, Any]] = []
+    shapes = set()
+    for (asset_id, way_digest), way in ways.items():
+        keys = {UNFILTERED}
+        if way:
+            shape, keys = file_pattern(way.webhook, way.pattern)
+            shapes.add((way.webhook, shape))
+        alike = {"asset_id": asset_id, "dag_id": dag_id, "digest": way_digest}
+        rows += [alike | {"lookup_key": key, "topic_filter": way and way.to_text()} for key in keys]
+    if shapes:
+        add_shapes(shapes, session=session)
+    if rows:
+        session.execute(insert(dag_topic), rows)
+
+
+def read_filters(*where: ColumnElement[bool], session: Session) -> dict[tuple[str, str], list[TopicFilter]]:
+    """Return the filters and keys of Dags' topics, by Dag and topic. Plain topics are left out."""
+    query = select(_topic.dag_id, _topic.topic_filter).where(
+        is_referenced, _topic.lookup_key != UNFILTERED, *where
+    )
+    found = defaultdict(list)
+    for dag_id, text in sorted(set(map(tuple, session.execute(query)))):
+        way = TopicFilter.from_text(text)
+        found[dag_id, way.topic].append(way)
+    return dict(found)

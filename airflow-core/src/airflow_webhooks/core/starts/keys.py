@@ -1,0 +1,130 @@
+"""
+What a run is about besides its correlation key: its topic's ``key``, or else the ``key`` of its conditions.
+
+These are read as the delivery comes, since its payload may not be stored.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.asset import AssetDagRunQueue, AssetEvent, AssetModel, association_table
+from airflow.models.dagrun import DagRun
+from airflow.utils.state import State
+from sqlalchemy import select
+
+from airflow_webhooks.core.compat import AIRFLOW_3_3
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import (
+    dag_cancel_condition,
+    dag_topic,
+    inbound_delivery,
+    inbound_event,
+    inbound_event_key,
+    inbound_event_queue,
+)
+from airflow_webhooks.core.deliveries.order import position_under
+from airflow_webhooks.core.deliveries.records import read_records
+from airflow_webhooks.core.starts.filters import read_filters
+from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.keys import CustomKey, KeyNames
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.deliveries.records import Record
+    from airflow_webhooks.core.sources.description import Description
+
+_condition, _event, _queue = dag_cancel_condition.c, inbound_event.c, inbound_event_queue.c
+
+
+def keys_of_conditions(dag_ids: Collection[str], *, session: Session) -> dict[tuple[str, str], set[KeyNames]]:
+    """By Dag and webhook."""
+    query = select(_condition.dag_id, _condition.webhook, _condition["key"]).where(
+        _condition.dag_id.in_(dag_ids), _condition.names_digest.is_not(None)
+    )
+    found = defaultdict(set)
+    for dag_id, webhook, names in session.execute(query):
+        found[dag_id, webhook].add(tuple(names))
+    return found
+
+
+class EventKeys:
+    """Makes the rows of ``inbound_event_key`` for one delivery."""
+
+    def __init__(
+        self,
+        webhook: str,
+        about: Description,
+        record: Record,
+        of_conditions: Mapping[tuple[str, str], set[KeyNames]],
+        session: Session,
+    ) -> None:
+        self._webhook, self._about, self._record = webhook, about, record
+        self._of_conditions = of_conditions
+        self._session = session
+        self._read: dict[KeyNames, dict[str, Any]] = {}
+
+    def rows(self, dag_id: str, of_topic: Collection[KeyNames | None]) -> list[dict[str, Any]]:
+        """``of_topic`` has the key of each of the topic's filters that took the delivery."""
+        wanted = [(names, True) for names in of_topic if names]
+        if not of_topic or None in of_topic:
+            wanted += [(names, False) for names in self._of_conditions.get((dag_id, self._webhook), ())]
+        return [self._columns(names) | {"dag_id": dag_id, "is_of_topic": is_own} for names, is_own in wanted]
+
+    def _columns(self, names: KeyNames) -> dict[str, Any]:
+        if names not in self._read:
+            key, position = CustomKey.of(self._about.facts, names), self._record.position(self._about)
+            if key:
+                position = position_under(key, self._webhook, self._about, position, session=self._session)
+            self._read[names] = {
+                "names_digest": digest(names),
+                "webhook": self._webhook,
+                "custom_key": key and key.to_json(),
+                "key_digest": key and key.digest,
+                "happened_at": position.happened_at,
+                "received_at": position.received_at,
+            }
+        return self._read[names]
+
+
+def add_missing_keys(dag_ids: Collection[str], *, session: Session) -> None:
+    """For Dags that have changed, read any new keys from the deliveries of their active and coming runs."""
+    if not dag_ids:
+        return
+    of_conditions = keys_of_conditions(dag_ids, session=session)
+    filters = read_filters(dag_topic.c.dag_id.in_(dag_ids), session=session)
+    with_keys = {dag_id for dag_id, _ in of_conditions}
+    with_keys |= {dag_id for (dag_id, _), ways in filters.items() if any(way.key for way in ways)}
+    for dag_id in sorted(with_keys):
+        for event in _events_under_way(dag_id, session):
+            for record, about in read_records(
+                inbound_delivery.c.id == event.inbound_delivery_id, session=session
+            ):
+                ways = filters.get((dag_id, event.name), ())
+                taken = {way.key for way in ways if way.pattern.matches(about.facts, for_start=True)}
+                keys = EventKeys(event.webhook, about, record, of_conditions, session)
+                # A run that today's filter would have turned away is still about something.
+                if rows := keys.rows(dag_id, taken or {way.key for way in ways}):
+                    rows = [row | {"asset_event_id": event.asset_event_id} for row in rows]
+                    insert_missing(inbound_event_key, rows, session=session)
+
+
+def _events_under_way(dag_id: str, session: Session) -> list[Any]:
+    consumed = association_table.c
+    is_active = (DagRun.dag_id == dag_id, DagRun.state.in_(State.unfinished_dr_states))
+    sources: list[Any] = [
+        select(consumed.event_id).join(DagRun, DagRun.id == consumed.dag_run_id).where(*is_active),
+        select(_queue.asset_event_id).where(_queue.dag_id == dag_id),
+    ]
+    if not AIRFLOW_3_3:
+        sources.append(select(AssetDagRunQueue.asset_event_id).filter_by(target_dag_id=dag_id))
+    query = (
+        select(_event.asset_event_id, _event.inbound_delivery_id, _event.webhook, AssetModel.name)
+        .join_from(inbound_event, AssetEvent, AssetEvent.id == _event.asset_event_id)
+        .join(AssetModel, AssetModel.id == AssetEvent.asset_id)
+        .where(_event.asset_event_id.in_(sources[0].union(*sources[1:])))
+    )
+    return list(session.execute(query.order_by(_event.inbound_delivery_id)))
