@@ -68,6 +68,39 @@ def test_a_run_that_had_only_teardowns_left_is_waited_for(start, cancel, stage, 
     assert stage.run_states() == ["success", "running"]
 
 
+@pytest.mark.parametrize(("other_work", "state"), [("success", "queued"), ("running", "running")])
+def test_after_a_tasks_cancel_teardowns_are_waited_for_if_nothing_else_is_left(
+    other_work, state, start, cancel, stage, scheduler, stop
+):
+    with DAG("d", schedule=LABELED | SYNCHRONIZED) as dag:
+        up, down = Work(task_id="up"), Work(task_id="down")
+        up >> Work(task_id="use", cancel_on=PUSHED) >> Work(task_id="report") >> down.as_teardown(setups=up)
+        Work(task_id="other")
+    old = start(dag)
+    stage.put(old, {"up": "success", "use": "running", "other": other_work})
+    cancel("synchronize")
+    stop(old, "use")
+    assert stage.run_states() == ["running", state]
+    stage.put(old, {"down": "success"})
+    scheduler.step(2)
+    assert stage.run_states()[1] == "running"
+
+
+def test_a_new_run_under_a_deleted_runs_id_is_not_waited_for(
+    sync_dags, trigger_run, start, cancel, stage, scheduler
+):
+    sync_dags(preview())
+    trigger_run("preview", run_id="pr-7", conf={"pr": "my-org/web#7"})
+    cancel()
+    assert stage.run_states() == ["failed"]
+    stage.session.delete(stage.runs()[0])
+    stage.session.commit()
+    trigger_run("preview", run_id="pr-7", conf={"pr": "my-org/web#7"})
+    scheduler.step()
+    start(updated_at=timezone.utcnow() + timedelta(seconds=5))
+    assert stage.run_states() == ["running", "running"]
+
+
 @pytest.mark.parametrize("own", [False, True], ids=["the Dag's cancel_on", "the task's"])
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_finally_is_waited_for(own, by_hand, start, cancel, stage, scheduler, stop, trigger_run):

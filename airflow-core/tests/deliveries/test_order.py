@@ -12,9 +12,11 @@ from sqlalchemy import delete, select
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.order import Position
+from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from webhooks_devel.dags import PUSHED, SYNCHRONIZED, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.races import ROUNDS, before_commit
+from webhooks_devel.senders import bitbucket_pull_request, read
 from webhooks_devel.stage import github_delivery
 
 NOW = timezone.utcnow().replace(microsecond=0)
@@ -32,13 +34,15 @@ def event(action, second, number=7, commits=None, **fields):
     return payload
 
 
-def order_of(stage, history, skew=0):
-    """Send (second, commits) pairs a second apart, and return their indexes, oldest first."""
+def order_of(stage, history, skew=0, apart=1):
+    """Send (second, commits) pairs some seconds apart, and return their indexes, oldest first."""
     number, ids = next(numbers), []
     for index, (second, commits) in enumerate(history):
         action = "synchronize" if commits else "edited"
         payload = event(action, None if second is None else second + skew, number, commits, title=str(index))
-        ids.append(stage.send(payload, received_at=NOW + timedelta(seconds=index)).inbound_delivery_id)
+        ids.append(
+            stage.send(payload, received_at=NOW + timedelta(seconds=index * apart)).inbound_delivery_id
+        )
     row = inbound_delivery.c
     query = select(row.id.label("inbound_delivery_id"), row.happened_at, row.tiebreak_at, row.received_at)
     positions = sorted(map(Position.from_row, stage.session.execute(query.where(row.id.in_(ids)))))
@@ -83,6 +87,36 @@ def test_pushes_that_each_adjoin_a_known_one_fall_in_line(second, length, data, 
 @pytest.mark.parametrize("second", [0, None])
 def test_a_forced_push_back_to_an_earlier_commit_is_the_newest(pushes, second, stage):
     assert order_of(stage, [(second, commits) for commits in pushes]) == list(range(len(pushes)))
+
+
+@pytest.mark.parametrize(
+    ("pushes", "order"),
+    [
+        (["0a", "b0", "ab"], [0, 2, 1]),
+        (["0a", "b0"], [0, 1]),
+        (["0a", "ab", "0a"], [0, 1, 2]),
+        (["xa", "ab", "ca"], [0, 1, 2]),
+        (["ab", "0a"], [1, 0]),
+    ],
+    ids=["deleted, swapped", "deleted after a gap", "made anew", "forced back after a gap", "created late"],
+)
+def test_branches_that_come_and_go(pushes, order, stage):
+    assert order_of(stage, [(None, commits) for commits in pushes]) == order
+
+
+@pytest.mark.parametrize(("pushes", "order"), [(["ab", "ca"], [0, 1]), (["xy", "ab", "ya"], [0, 2, 1])])
+def test_hours_later_only_a_push_that_fills_a_gap_was_overtaken(pushes, order, stage):
+    assert order_of(stage, [(None, commits) for commits in pushes], apart=3600) == order
+
+
+def test_fractions_count_where_a_sender_always_gives_them(sync_dags, stage, scheduler):
+    updated = WebhookMatch("bitbucket", events=["pullrequest:updated"])
+    sync_dags(preview(schedule=WebhookTopic("bitbucket/*/pullrequest/updated"), cancel_on=updated))
+    for fraction in (0.9, 0.1):
+        payload = bitbucket_pull_request(time=(NOW + timedelta(seconds=fraction)).isoformat())
+        stage.send(read("bitbucket", payload, "pullrequest:updated"))
+    scheduler.step(3)
+    assert stage.run_states() == ["running", "failed"]
 
 
 @settings(quick, max_examples=12)

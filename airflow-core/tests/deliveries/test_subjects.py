@@ -9,12 +9,12 @@ from airflow._shared.timezones import timezone
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.deliveries.subjects import REMEMBERED
-from airflow_webhooks.core.diagnostics.explain import explain_dry_run
+from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from webhooks_devel import github
 from webhooks_devel.components import beside
-from webhooks_devel.dags import preview
+from webhooks_devel.dags import LABELED, preview
 from webhooks_devel.races import ROUNDS, before_commit
 from webhooks_devel.senders import gitea_pull_request, gitlab_merge_request, read
 
@@ -92,6 +92,24 @@ def test_a_checks_end_reaches_the_run_that_it_started(
         send(delivery)
     send(check("requested", 9, 0, check_id=2))
     assert cancelled(stage, scheduler) == [True, False]
+
+
+@pytest.mark.parametrize("second", ["in_progress", "labeled"])
+def test_a_checks_end_reaches_a_dags_runs_under_both_keys(second, sync_dags, stage, scheduler, send):
+    topics = REQUESTED | WebhookTopic("github/*/workflow_run/in_progress") | LABELED
+    sync_dags(preview(schedule=topics, cancel_on=COMPLETED))
+    send(check("requested", None, 0))
+    stage.send(
+        github.pull_request(second, 7, updated_at=at(2)) if second == "labeled" else check(second, 7, 2)
+    )
+    scheduler.step(2)
+    completed = check("completed", 7, 5)
+    predicted = explain_dry_run(completed, session=stage.session).findings
+    receipt = stage.send(completed)
+    stage.send(completed)
+    assert cancelled(stage, scheduler) == [True, True]
+    for findings in (predicted, explain_stored(receipt.inbound_delivery_id, session=stage.session)):
+        assert [finding.reason for finding in findings].count("run_cancelled") == 2
 
 
 def test_a_check_that_began_before_its_pull_request_reaches_the_run_about_that(

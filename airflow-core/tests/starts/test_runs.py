@@ -2,8 +2,9 @@
 
 import pytest
 from airflow.assets.manager import asset_manager
+from airflow.dag_processing import manager
 from airflow.models import DagModel
-from airflow.models.asset import AssetEvent, AssetModel
+from airflow.models.asset import AssetEvent, AssetModel, DagScheduleAssetReference
 from airflow.models.errors import ParseImportError
 from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, CronTriggerTimetable, WebhookTopic
 from sqlalchemy import delete, select
@@ -218,6 +219,25 @@ def test_deliveries_outlast_an_import_error(sync_dags, stage, scheduler, break_f
     scheduler.step(2)
     assert (consumed(stage), stage.run_states()) == ([["1"], ["2"], ["3"]], ["running", "failed", "running"])
     assert scheduler.executor.task_ids == ["deploy"] * 2
+
+
+@pytest.mark.parametrize(("schedule", "runs"), [(LABELED, 2), (LABELED & SYNCHRONIZED, 1)])
+def test_they_also_outlast_airflows_sweep_of_deleted_dags(
+    schedule, runs, sync_dags, stage, scheduler, break_file
+):
+    dag, deleted = preview(schedule=schedule), preview("deleted", schedule=ORDERS)
+    dag.relative_fileloc, deleted.relative_fileloc = "preview.py", "deleted.py"
+    sync_dags(dag, deleted)
+    label(stage, 1)
+    break_file(dag)
+    stage.session.get(DagModel, "deleted").is_stale = True
+    stage.session.flush()
+    manager.remove_references_to_deleted_dags(session=stage.session)
+    assert set(stage.session.scalars(select(DagScheduleAssetReference.dag_id))) == {"preview"}
+    stage.send(pull_request("synchronize", 1) if runs == 1 else pull_request("labeled", 2))
+    sync_dags(dag)
+    scheduler.step(3)
+    assert stage.run_states() == ["running"] * runs
 
 
 def test_a_broken_file_that_was_deleted_gathers_no_deliveries(sync_dags, stage, session, break_file):

@@ -6,8 +6,11 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
+from airflow.models.dag import DagModel
 from airflow.models.dagwarning import DagWarning
 from cachetools.func import ttl_cache
+from sqlalchemy import event
+from sqlalchemy.orm import with_loader_criteria
 
 from airflow_webhooks.core.cancels.conditions import cancel_on_of, sync_conditions
 from airflow_webhooks.core.compat import WARNING_TYPE, batches_events
@@ -16,6 +19,7 @@ from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.starts.filters import filters_of, sync_filters
 from airflow_webhooks.core.starts.keys import add_missing_keys
 from airflow_webhooks.core.starts.requeueing import requeueing
+from airflow_webhooks.core.starts.subscribers import fails_to_import
 from airflow_webhooks.shared import conditions, topics
 from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
 from airflow_webhooks.shared.naming import TOPIC_GROUP
@@ -23,7 +27,7 @@ from airflow_webhooks.shared.seams import problems
 
 if TYPE_CHECKING:
     from airflow.serialization.serialized_objects import LazyDeserializedDAG
-    from sqlalchemy.orm import Session
+    from sqlalchemy.orm import ORMExecuteState, Session
 
 SHARED_RUNS = (
     "This Dag's schedule puts several deliveries in one run, and cancel_on stops it for any one of them. "
@@ -67,6 +71,21 @@ def storing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Itera
         yield
         changed = sync_filters(dags, session=session)
     add_missing_keys(changed | sync_conditions(dags, session=session), session=session)
+
+
+@contextlib.contextmanager
+def hiding_broken_dags(session: Session) -> Iterator[None]:
+    """In the block, Airflow does not find the Dags that are stale only as their files fail to import."""
+
+    def hide(state: ORMExecuteState) -> None:
+        if state.is_select:
+            state.statement = state.statement.options(with_loader_criteria(DagModel, ~fails_to_import))
+
+    event.listen(session, "do_orm_execute", hide)
+    try:
+        yield
+    finally:
+        event.remove(session, "do_orm_execute", hide)
 
 
 def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:

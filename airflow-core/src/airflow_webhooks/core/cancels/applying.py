@@ -195,7 +195,7 @@ def apply_request(
             cancel_own_tasks(request, run, verdict.changes, after_commit, session=session)
         elif verdict.effect in (RunEffect.FAILED, RunEffect.ENDING):
             _cancel_run(request, run, verdict, after_commit, session)
-        record_effect(request.id, run, verdict.effect, session=session)
+        record_effect(request.id, run, verdict, session=session)
 
 
 def _cancel_run(

@@ -22,6 +22,7 @@ from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.cancels.matching import RunFacts, facts_of, is_fresh, origins_of, reached_targets
 from airflow_webhooks.core.cancels.requests import Request, key_of
+from airflow_webhooks.core.cancels.runs import is_of_run
 from airflow_webhooks.core.db.tables import (
     RequestState,
     RunEffect,
@@ -48,8 +49,9 @@ _UNDER_WAY = union(
     .join(webhook_cancelled_run, (_effect.dag_id == _run.dag_id) & (_effect.run_id == _run.run_id))
     .where(
         _is_running,
+        is_of_run(_run.queued_at, _run.clear_number, _run.created_at),
         (_effect.effect.in_((RunEffect.FAILED, RunEffect.ENDING)) & _effect.lifted_at.is_(None))
-        | ((_effect.effect == RunEffect.TEARDOWNS_LEFT) & (_effect.run_queued_at == _run.queued_at)),
+        | (_effect.tears_down & (_effect.run_queued_at == _run.queued_at)),
     ),
     select(_run.id, _run.run_id, _run.state, _task.request_id)
     .join(webhook_cancelled_task, (_task.dag_id == _run.dag_id) & (_task.run_id == _run.run_id))

@@ -125,11 +125,18 @@ class Cancel:
     dag_id: str
     key: Key
     targets: Targets
+    is_former: bool = False
+    """The key is one that the delivery's subject had before."""
+
+    @property
+    def names_digest(self) -> str:
+        """Tells it from the delivery's other requests to the Dag."""
+        return self.key.digest if self.is_former else digest(self.key.names) if self.key.names else ""
 
     def to_entry(self) -> dict[str, Any]:
         """As a record's ``actions`` list it."""
         names = {"key": list(self.key.names)} if self.key.names else {}
-        return {"dag_id": self.dag_id, **names}
+        return {"dag_id": self.dag_id, **({"former_key": self.key.text} if self.is_former else names)}
 
     def position(self, webhook: str, about: Description, own: Position, *, session: Session) -> Position:
         if isinstance(self.key, CustomKey):
@@ -157,12 +164,14 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
             if conf_key:
                 target.conf_keys.add(conf_key)
     of_teams = dags_with_team({dag_id for dag_id, _ in found}, session=session)
-    return [
-        Cancel(dag_id, key, found[dag_id, names])
-        for dag_id, names in sorted(found)
-        if dag_id not in of_teams
-        and (key := CustomKey.of(facts, names) if names else recalled.cancel_key(dag_id))
-    ]
+    cancels = []
+    for dag_id, names in sorted(which for which in found if which[0] not in of_teams):
+        targets = found[dag_id, names]
+        if key := CustomKey.of(facts, names) if names else about.correlation_key:
+            cancels.append(Cancel(dag_id, key, targets))
+        if not names:
+            cancels += [Cancel(dag_id, key, targets, is_former=True) for key in recalled.former_keys(dag_id)]
+    return cancels
 
 
 def insert_requests(delivery: Delivery, record: Record, cancels: list[Cancel], *, session: Session) -> None:
@@ -181,7 +190,10 @@ def insert_requests(delivery: Delivery, record: Record, cancels: list[Cancel], *
         for key, cancel in {cancel.key: cancel for cancel in cancels}.items()
     }
     rows = [
-        alike | of_key[c.key] | {"dag_id": c.dag_id, "targets": encode_targets(c.targets)} for c in cancels
+        alike
+        | of_key[c.key]
+        | {"dag_id": c.dag_id, "targets": encode_targets(c.targets), "names_digest": c.names_digest}
+        for c in cancels
     ]
     session.connection().execute(_INSERT, rows)
     wake_schedulers(session=session)
@@ -189,6 +201,6 @@ def insert_requests(delivery: Delivery, record: Record, cancels: list[Cancel], *
 
 def _columns_of(key: Key) -> dict[str, Any]:
     if isinstance(key, CorrelationKey):
-        return key.columns | {"caseless_prefix": key.caseless_prefix, "custom_key": None, "names_digest": ""}
+        return key.columns | {"caseless_prefix": key.caseless_prefix, "custom_key": None}
     shown = CorrelationKey(key.text).columns | {"caseless_prefix": 0}
-    return shown | {"key_digest": key.digest, "custom_key": key.to_json(), "names_digest": digest(key.names)}
+    return shown | {"key_digest": key.digest, "custom_key": key.to_json()}

@@ -20,7 +20,13 @@ from sqlalchemy import func, select, update
 
 from airflow_webhooks.core.cancels.applying import cancel_own_tasks
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.cancels.runs import effects_in_force, fail_run, is_as_cancelled, note_rerun
+from airflow_webhooks.core.cancels.runs import (
+    effects_in_force,
+    fail_run,
+    is_as_cancelled,
+    is_of_run,
+    note_rerun,
+)
 from airflow_webhooks.core.cancels.tasks import (
     cancel_tasks,
     lock_unfinished,
@@ -184,7 +190,8 @@ def review_clears(run: DagRun, *, session: Session) -> list[int]:
     """Lift the cancels whose work somebody has cleared, and return the requests of those that hold."""
     if not run.clear_number:
         return []
-    of_run = (_effect.dag_id == run.dag_id, _effect.run_id == run.run_id)
+    is_ours = is_of_run(run.queued_at, run.clear_number, run.created_at)
+    of_run = (_effect.dag_id == run.dag_id, _effect.run_id == run.run_id, is_ours)
     cancels = session.execute(
         select(_effect.request_id, func.count(_task.task_id), func.count(TaskInstance.__table__.c.id))
         .outerjoin_from(

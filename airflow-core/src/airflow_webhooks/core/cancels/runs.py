@@ -12,7 +12,7 @@ from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, TaskInstanceState
-from sqlalchemy import and_, bindparam, case, exists, func, insert, select, tuple_
+from sqlalchemy import ColumnElement, and_, bindparam, case, exists, func, insert, select, tuple_
 
 from airflow_webhooks.core.cancels.tasks import (
     Changes,
@@ -44,6 +44,13 @@ _ti = TaskInstance.__table__.c
 is_as_cancelled = and_(_ti.id == _task.task_instance_id, _ti.state == _task.state, is_live_try)
 """Joins a cancelled task to its task instance, unless someone has cleared or marked that since."""
 
+
+def is_of_run(queued_at: Any, clear_number: Any, created_at: Any) -> ColumnElement[bool]:
+    """Tell an effect on a run from one on a deleted run that had the same id."""
+    is_cleared_since = and_(clear_number > 0, _run.cancelled_at >= created_at)
+    return _run.run_queued_at.is_not_distinct_from(queued_at) | is_cleared_since
+
+
 _INSERT = insert(webhook_cancelled_run)
 
 REASON = "cancelled"
@@ -56,6 +63,7 @@ _IS_FULL = select(DagModel.exceeds_max_non_backfill).where(DagModel.dag_id == bi
 class Verdict:
     effect: RunEffect
     changes: Changes = field(default_factory=dict)
+    tears_down: bool = False
 
 
 def judge_run(run: DagRun, targets: Targets, *, lock: bool, session: Session) -> Verdict:
@@ -75,14 +83,27 @@ def judge_run(run: DagRun, targets: Targets, *, lock: bool, session: Session) ->
             state := state_when_task_is_cancelled(ti, tasks.get(ti.task_id), targets[ti.task_id].cancel_state)
         )
     }
-    return Verdict(RunEffect.TASKS if changes else RunEffect.NONE, changes)
+    effect = RunEffect.TASKS if changes else RunEffect.NONE
+    return Verdict(effect, changes, _leaves_only_teardowns(run, changes, session))
+
+
+def _leaves_only_teardowns(run: DagRun, changes: Changes, session: Session) -> bool:
+    """What follows a cancelled task seldom runs, so it does not count as work that is left."""
+    tasks = run.get_dag().task_dict
+    teardowns = {task_id for task_id, task in tasks.items() if task.is_teardown}
+    if not teardowns:
+        return False
+    left = {ti.task_id for ti in read_unfinished(run, session=session) if ti not in changes}
+    cancelled = {ti.task_id for ti in changes} & tasks.keys()
+    following = (tasks[task_id].get_flat_relative_ids(upstream=False) for task_id in cancelled)
+    return not left.isdisjoint(teardowns) and left <= teardowns.union(*following)
 
 
 def _on_whole_run(run: DagRun, unfinished: list[TaskInstance], session: Session) -> Verdict:
     tasks = run.get_dag().task_dict
     teardowns = [ti for ti in unfinished if ti.task_id in tasks and tasks[ti.task_id].is_teardown]
     if len(teardowns) == len(unfinished):
-        return Verdict(RunEffect.TEARDOWNS_LEFT if teardowns else RunEffect.NONE)
+        return Verdict(RunEffect.NONE, tears_down=bool(teardowns))
     if teardowns and RunEffect.ENDING in effects_in_force(run, session=session).values():
         return Verdict(RunEffect.NONE)
     started = bool(teardowns) and (any(map(has_started, unfinished)) or _any_task_ran(run, session))
@@ -108,13 +129,14 @@ def _any_task_ran(run: DagRun, session: Session) -> bool:
     return session.scalar(query.limit(1)) is not None
 
 
-def record_effect(request_id: int, run: DagRun, effect: RunEffect, *, session: Session) -> None:
+def record_effect(request_id: int, run: DagRun, verdict: Verdict, *, session: Session) -> None:
     row = {
         "request_id": request_id,
         "dag_id": run.dag_id,
         "run_id": run.run_id,
         "run_queued_at": run.queued_at,
-        "effect": effect,
+        "effect": verdict.effect,
+        "tears_down": verdict.tears_down,
         "cancelled_at": timezone.utcnow(),
     }
     session.connection().execute(_INSERT, row)

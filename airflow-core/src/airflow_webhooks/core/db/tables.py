@@ -184,7 +184,6 @@ class RunEffect(enum.StrEnum):
     FAILED = "failed"
     ENDING = "ending"  # It fails once its teardowns have finished.
     TASKS = "tasks"
-    TEARDOWNS_LEFT = "teardowns_left"  # It is left alone, and new runs about its key wait for it.
     NONE = "none"  # There was nothing left to cancel.
     DAG_NOT_FOUND = "dag_not_found"
     DAG_HAS_TEAM = "dag_has_team"
@@ -264,6 +263,8 @@ webhook_cancelled_run = Table(
     Column("run_queued_at", UtcDateTime),
     Column("effect", Word, nullable=False),
     Column("cancelled_at", UtcDateTime, nullable=False),
+    # It goes on only to its teardowns, so new runs about its key wait for it.
+    Column("tears_down", Boolean),
     Column("lifted_at", UtcDateTime),  # When somebody's rerun of the cancelled work was noticed.
     Index(None, "dag_id", "run_id"),
     Index(None, "effect"),

@@ -34,6 +34,7 @@ LINKED_PUSHES = 100
 """How many of a key's newest deliveries a push is held against."""
 
 _CLOCK_ERROR = timedelta(days=1)
+_OVERTAKING = timedelta(minutes=1)
 
 
 class Position(NamedTuple):
@@ -64,23 +65,33 @@ class Push(NamedTuple):
 
 
 def sender_time(about: Description, received_at: datetime) -> datetime | None:
-    """Return the end of the event's second. A time that is far off marks a saved sample, and is none."""
+    """Return a second after the event's time. One that is far off marks a saved sample, and is none."""
     tolerance = max(timedelta(seconds=get_settings().delivery_retention), _CLOCK_ERROR)
     if about.occurred_at is None or abs(about.occurred_at - received_at) > tolerance:
         return None
-    return about.occurred_at.replace(microsecond=0) + timedelta(seconds=1)
+    # Many senders give fractions in some events only, which would then seem newer than the second's others.
+    time = about.occurred_at if about.has_exact_time else about.occurred_at.replace(microsecond=0)
+    return time + timedelta(seconds=1)
 
 
 def revision_digests(about: Description) -> tuple[str, str] | tuple[None, None]:
     return (digest(about.revisions[0]), digest(about.revisions[1])) if about.revisions else (None, None)
 
 
-def overtaken_by(before: str, after: str, known: Sequence[Push]) -> Position | None:
+def overtaken_by(revisions: tuple[str, str], known: Sequence[Push], *, since: datetime) -> Position | None:
     """Return the place of the push that followed this one, if that came first."""
+    before, after = map(digest, revisions)
     child = max((push.position for push in known if push.before == after), default=None)
-    parent = max((push.position for push in known if push.after == before), default=None)
-    # A forced push can go back to a commit that an earlier push started from.
-    return child if child and (parent is None or parent < child) else None
+    if child is None:
+        return None
+    # A forced push can go back to a commit that an earlier push started from, and so can a branch made anew.
+    previous = max((push for push in known if push.position < child), key=lambda p: p.position, default=None)
+    if previous and previous.after == after:
+        return None
+    if parent := max((push.position for push in known if push.after == before), default=None):
+        return child if parent < child else None
+    is_creation, is_deletion = (not commit.strip("0") for commit in revisions)
+    return child if is_creation or (child.received_at >= since and not is_deletion) else None
 
 
 def _newest_in(table: Table, *columns: Any, by: str = "key_digest") -> Any:
@@ -127,11 +138,12 @@ def find_position(
         return second or BEGINNING, received_at
     connection = session.connection()
     of_key = {"webhook": webhook, "key_digest": key.digest, "stable_digest": key.stable_digest}
-    before, after = revision_digests(about)
-    if before and after:
+    if about.revisions:
         rows = connection.execute(_PUSHES_OF_SECOND if second else _PUSHES, of_key | {"second": second})
         known = [Push(Position.from_row(row), row.before_digest, row.after_digest) for row in rows]
-        if child := overtaken_by(before, after, known):
+        if child := overtaken_by(
+            about.revisions, known, since=BEGINNING if second else received_at - _OVERTAKING
+        ):
             return child.happened_at, child.tiebreak_at - timedelta(microseconds=1)
     # Without a time, it comes just after the newest that is known for its key.
     return second or max(connection.scalars(_NEWEST, of_key), default=BEGINNING), received_at

@@ -190,6 +190,7 @@ def _encode(about: Description) -> dict[str, Any]:
         "caseless_prefix": about.correlation_key.caseless_prefix if about.correlation_key else 0,
         "stable_key": about.correlation_key and about.correlation_key.stable,
         "occurred_at": about.occurred_at and about.occurred_at.isoformat(),
+        "has_exact_time": about.has_exact_time,
         "subject": about.subject and asdict(about.subject),
     }
 
@@ -209,5 +210,6 @@ def description_of(row: Row[Any]) -> Description:
         delivery_id=row.delivery_id,
         correlation_key=key if row.correlation_key is not None else None,
         occurred_at=rest["occurred_at"] and datetime.fromisoformat(rest["occurred_at"]),
+        has_exact_time=rest.get("has_exact_time", False),
         subject=Subject(**rest["subject"]) if rest.get("subject") else None,
     )

@@ -33,12 +33,16 @@ _History = list[tuple[Record, Description]]
 @dataclass(frozen=True)
 class Recalled:
     delivery: Delivery
-    started_under: dict[str, CorrelationKey] = field(default_factory=dict)
-    """By Dag id, the key of the last run that the subject started."""
+    started_under: dict[str, set[CorrelationKey]] = field(default_factory=dict)
+    """By Dag id, the keys of the runs that the subject has started."""
 
-    def cancel_key(self, dag_id: str) -> CorrelationKey | None:
+    def former_keys(self, dag_id: str) -> list[CorrelationKey]:
         """A check can gain a pull request after it has started a run, and must still be able to end that."""
-        return self.started_under.get(dag_id, self.delivery.description.correlation_key)
+        own = self.delivery.description.correlation_key
+        former = {
+            key.digest: key for key in self.started_under.get(dag_id, ()) if own and not own.is_same(key)
+        }
+        return [former[name] for name in sorted(former)]
 
 
 def recall(delivery: Delivery, is_earlier: ColumnElement[bool] | None, *, session: Session) -> Recalled:
@@ -60,12 +64,10 @@ def recall(delivery: Delivery, is_earlier: ColumnElement[bool] | None, *, sessio
         about = _with_new_labels(about, [earlier for _, earlier in history])
     elif history and (subject.key_is_fallback or _was_overtaken_by_cancel(about, history)):
         about = _with_key_of(about, history[-1][1])
-    started_under = {
-        dag_id: earlier.correlation_key
-        for record, earlier in history
-        for dag_id in record.actions.dags_started
-        if earlier.correlation_key and not subject.lists_labels
-    }
+    started_under: dict[str, set[CorrelationKey]] = {}
+    for record, earlier in () if subject.lists_labels else history:
+        for dag_id in record.actions.dags_started:
+            started_under.setdefault(dag_id, set()).update(filter(None, [earlier.correlation_key]))
     return Recalled(replace(delivery, description=about), started_under)
 
 

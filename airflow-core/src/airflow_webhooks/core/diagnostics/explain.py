@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from sqlalchemy import select
 
-from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.cancels.requests import Cancel, Request
 from airflow_webhooks.core.connections.validation import readable_webhook
 from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
 from airflow_webhooks.core.deliveries.outcomes import IGNORED, Outcome
@@ -91,18 +91,18 @@ def _recorded_cancels(context: ExplainContext) -> list[Finding]:
     query = select(webhook_cancel_request).where(
         column.inbound_delivery_id == context.position.inbound_delivery_id
     )
-    made = {}
-    for row in context.session.execute(query):
+    made = defaultdict(list)
+    for row in context.session.execute(query.order_by(column.id)):
         request = Request.from_row(row)
-        made[row.dag_id, request.key.names] = request, row.finished_at, row.error
+        made[row.dag_id, request.key.names].append((request, row.finished_at, row.error))
 
     def explain(dag_id: str, names: KeyNames) -> list[Finding]:
         if found := made.get((dag_id, names)):
-            return explain_request(context, *found)
+            return [finding for one in found for finding in explain_request(context, *one)]
         message = "It made a cancel request, which was cleaned up or deleted with the Dag."
         return [Finding("cancel", False, "request_gone", message, dag_id)]
 
-    targets = {which: request.targets for which, (request, *_) in made.items()}
+    targets = {which: found[0][0].targets for which, found in made.items()}
     return _cancels(context, explain, targets, "Dags that got a cancel request")
 
 
@@ -110,7 +110,7 @@ def _cancels(
     context: ExplainContext, explain: Callable[[str, KeyNames], list[Finding]], targets: Requested, what: str
 ) -> list[Finding]:
     entries = [entry for entry in context.actions.cancel_requests if context.asks_about(entry["dag_id"])]
-    requests = sorted((entry["dag_id"], tuple(entry.get("key", ()))) for entry in entries)
+    requests = sorted({(entry["dag_id"], tuple(entry.get("key", ()))) for entry in entries})
     return [
         *first_few(requests, lambda which: explain(*which), "cancel", what, limit=MANY, happened=True),
         *explain_conditions(context, {which: targets.get(which) for which in requests}),
@@ -165,15 +165,20 @@ def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:
 
 
 def _predicted_cancels(context: ExplainContext, plan: Plan) -> list[Finding]:
-    cancels = {(cancel.dag_id, cancel.key.names): cancel for cancel in plan.new_cancels}
+    cancels = defaultdict(list)
+    for cancel in plan.new_cancels:
+        cancels[cancel.dag_id, cancel.key.names].append(cancel)
 
     def explain(dag_id: str, names: KeyNames) -> list[Finding]:
-        if not (cancel := cancels.get((dag_id, names))):
+        if not (found := cancels.get((dag_id, names))):
             message = "An earlier copy of this delivery made its cancel request, and nothing happens twice."
             return [Finding("cancel", False, "duplicate", message, dag_id)]
-        request = Request(
+        return [finding for cancel in found for finding in explain_request(context, as_request(cancel))]
+
+    def as_request(cancel: Cancel) -> Request:
+        return Request(
             id=_NEXT_ID,
-            dag_id=dag_id,
+            dag_id=cancel.dag_id,
             webhook=context.webhook,
             delivery_id=context.about.delivery_id,
             key=cancel.key,
@@ -184,7 +189,6 @@ def _predicted_cancels(context: ExplainContext, plan: Plan) -> list[Finding]:
             state=RequestState.PENDING,
             created_at=context.position.received_at,
         )
-        return explain_request(context, request)
 
-    targets = {which: cancel.targets for which, cancel in cancels.items()}
+    targets = {which: found[0].targets for which, found in cancels.items()}
     return _cancels(context, explain, targets, "Dags that would get a request")

@@ -71,6 +71,18 @@ def store(
         original(cls, bundle_name, bundle_version, dags, parse_duration, session=session)
 
 
+@wrap(
+    "airflow.models.asset:remove_references_to_deleted_dags",
+    feature=TOPICS,
+    reason="Keeps the topics of a Dag whose file fails to import, so that its deliveries wait for it.",
+)
+def spare_broken_dags(original: Callable[..., None], session: Any) -> None:
+    from airflow_webhooks.core.dag_processor import hiding_broken_dags
+
+    with hiding_broken_dags(session):
+        original(session)
+
+
 @extend(
     "airflow.serialization.definitions.dag:SerializedDAG",
     feature=(CANCEL_ON, TOPICS),

@@ -143,7 +143,7 @@ class Bitbucket(Source):
         # Bitbucket never lists files.
         lacks = thing == "pullrequest" or (event == "repo:push" and facts["deleted"] is not True)
         return code_hosts.describe_repository_event(
-            event, held, kinds, key_end, occurred_at, revisions, lacks_files=lacks
+            event, held, kinds, key_end, occurred_at, revisions, lacks_files=lacks, has_exact_time=True
         )
 
 

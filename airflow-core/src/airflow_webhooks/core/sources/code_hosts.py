@@ -46,6 +46,7 @@ def describe_repository_event(
     subject: Subject | None = None,
     *,
     lacks_files: bool = False,
+    has_exact_time: bool = False,
 ) -> Description:
     """Describe an event whose ``key_end``, such as ``#42``, follows the repository in its key."""
     repository, organization = held.get("repository"), held.get("organization")
@@ -59,6 +60,7 @@ def describe_repository_event(
         kinds=tuple(kinds),
         correlation_key=_key(held, key_end),
         occurred_at=occurred_at,
+        has_exact_time=has_exact_time,
         revisions=revisions,
         subject=subject,
     )

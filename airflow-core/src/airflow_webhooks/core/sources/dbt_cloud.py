@@ -47,4 +47,5 @@ class DbtCloud(Source):
             kinds=(kind(event, facts["run_status"]),),
             correlation_key=key_from(facts["run_id"]),
             occurred_at=time_at(payload, "timestamp"),
+            has_exact_time=True,
         )

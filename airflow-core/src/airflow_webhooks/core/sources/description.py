@@ -46,6 +46,8 @@ class Description:
     """If set, the delivery is answered with this. It is not recorded, and does nothing."""
     partial_attributes: frozenset[str] = frozenset()
     """The attributes that may have more values than are listed, even if none is."""
+    has_exact_time: bool = False
+    """All of the sender's times have fractions of a second, so these count in the order."""
     attribute_names: frozenset[str] | None = field(default=None, compare=False)
     """All that the source can give. Like the next, it is added to what the source says, and not stored."""
     read_payload: Callable[[], Any] = field(default=lambda: None, compare=False, repr=False)

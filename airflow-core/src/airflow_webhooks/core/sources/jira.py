@@ -90,4 +90,5 @@ class Jira(Source):
             ),
             correlation_key=CorrelationKey(issue, stable=text_at(payload, "issue.id")) if issue else None,
             occurred_at=time_at(payload, "timestamp"),
+            has_exact_time=True,
         )

@@ -106,4 +106,5 @@ class Slack(Source):
             kinds=tuple(kind(event, detail) for detail in details),
             correlation_key=key_from(channel and thread and f"{channel}:{thread}"),
             occurred_at=time_at(payload, "event.event_ts", "actions.0.action_ts", "action_ts"),
+            has_exact_time=True,
         )

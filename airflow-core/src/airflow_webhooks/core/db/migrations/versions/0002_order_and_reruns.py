@@ -40,6 +40,7 @@ def upgrade() -> None:
     )
 
     op.add_column("dag_cancel_condition", sa.Column("task_gone_at", UtcDateTime))
+    op.add_column("webhook_cancelled_run", sa.Column("tears_down", sa.Boolean))
     op.add_column("webhook_cancelled_run", sa.Column("lifted_at", UtcDateTime))
     _index("webhook_cancelled_task", "dag_id", "stopping_until")
     op.drop_index("idx_webhook_cancelled_task_dag_id", "webhook_cancelled_task")
