@@ -36,6 +36,7 @@ _CONFIG: Config = {
     ("core", "dag_discovery_safe_mode"): False,
     ("core", "executor"): "LocalExecutor",
     ("core", "simple_auth_manager_users"): ",".join(f"{user}:{user}" for user in PASSWORDS),
+    ("email", "email_backend"): "webhooks_devel.emails.leave_mark",
     # A file is parsed when it is new or has changed, and for callbacks.
     ("dag_processor", "min_file_process_interval"): 24 * 3600,
     ("dag_processor", "print_stats_interval"): 0,

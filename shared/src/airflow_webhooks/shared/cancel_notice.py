@@ -8,12 +8,17 @@ ROUTE = "task-instances/{task_instance_id}/webhook-cancel"
 WAIT_ROUTE = f"{ROUTE}/wait"
 """Answers once the task is cancelled, or with null after at most ``HOLD_SECONDS``."""
 HOLD_SECONDS = 50  # Many proxies give up on an answer after a minute.
+DETAILS_ROUTE = f"{ROUTE}/details"
+REASON = "cancelled"
+"""What a callback finds in ``context["reason"]``."""
 CANCELLED_BY = "Cancelled by webhook"
 
 WATCH_KEY = "airflow-webhooks:watch"
 """A task that reads this key of its state store has its supervisor wait on ``WAIT_ROUTE``."""
 QUESTION_KEY = "airflow-webhooks:cancel"
 """A task that reads this key of its state store has its supervisor ask the server and send the notice."""
+DETAILS_KEY = "airflow-webhooks:cancel-details"
+"""For ``get_webhook_cancel()``: a task reads it from its state store, and a callback from the run's conf."""
 
 
 @dataclass(frozen=True)

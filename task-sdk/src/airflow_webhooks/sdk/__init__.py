@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_webhooks.shared.seams import require_switched_on
 
 if TYPE_CHECKING:
+    from airflow_webhooks.sdk.cancel import WebhookCancel, get_webhook_cancel
     from airflow_webhooks.sdk.conditions import WebhookMatch
     from airflow_webhooks.sdk.delivery import WebhookDelivery, get_webhook_delivery
     from airflow_webhooks.sdk.topics import WebhookTopic
@@ -22,12 +23,14 @@ __all__ = [
     "Present",
     "Range",
     "WaitForWebhookOperator",
+    "WebhookCancel",
     "WebhookDelivery",
     "WebhookMatch",
     "WebhookTopic",
     "WebhookWait",
     "WebhookWaitError",
     "WebhookWaitTimeoutError",
+    "get_webhook_cancel",
     "get_webhook_delivery",
 ]
 
@@ -35,12 +38,14 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(("Glob", "Not", "Present", "Range"), "shared.predicates"),
     "WaitForWebhookOperator": "sdk.waits.operator",
+    "WebhookCancel": "sdk.cancel",
     "WebhookDelivery": "sdk.delivery",
     "WebhookMatch": "sdk.conditions",
     "WebhookTopic": "sdk.topics",
     "WebhookWait": "sdk.waits.registering",
     "WebhookWaitError": "sdk.waits.errors",
     "WebhookWaitTimeoutError": "sdk.waits.errors",
+    "get_webhook_cancel": "sdk.cancel",
     "get_webhook_delivery": "sdk.delivery",
 }
 

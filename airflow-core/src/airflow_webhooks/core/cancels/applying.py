@@ -191,11 +191,11 @@ def apply_request(
     for run, targets in lock_reached_runs(request, runs, session=session):
         run.dag = dag_bag.get_dag_for_run(run, session=session)
         verdict = judge_run(run, targets, lock=True, session=session)
+        record_effect(request.id, run, verdict, session=session)  # Callbacks' requests read it.
         if verdict.effect is RunEffect.TASKS:
             cancel_own_tasks(request, run, verdict.changes, after_commit, session=session)
         elif verdict.effect in (RunEffect.FAILED, RunEffect.ENDING):
             _cancel_run(request, run, verdict, after_commit, session)
-        record_effect(request.id, run, verdict, session=session)
 
 
 def _cancel_run(

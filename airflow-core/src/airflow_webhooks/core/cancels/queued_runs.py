@@ -20,9 +20,9 @@ from airflow.utils.state import DagRunState
 from sqlalchemy import ColumnElement, bindparam, func, or_, select, union
 from sqlalchemy.exc import OperationalError
 
+from airflow_webhooks.core.cancels.effects import is_of_run
 from airflow_webhooks.core.cancels.matching import RunFacts, facts_of, is_fresh, origins_of, reached_targets
 from airflow_webhooks.core.cancels.requests import Request, key_of
-from airflow_webhooks.core.cancels.runs import is_of_run
 from airflow_webhooks.core.db.tables import (
     RequestState,
     RunEffect,

@@ -1,5 +1,6 @@
 """The Execution API's routes for a cancelled task. A task's token reaches only its own."""
 
+from typing import Any
 from uuid import UUID
 
 from airflow.api_fastapi.common.dagbag import DagBagDep
@@ -8,10 +9,11 @@ from airflow.api_fastapi.execution_api.security import ExecutionAPIRoute, requir
 from cadwyn import VersionedAPIRouter
 from fastapi import Request, Security
 
+from airflow_webhooks.core.cancels.details import details_for_worker
 from airflow_webhooks.core.cancels.pushing import HeldRequests
 from airflow_webhooks.core.cancels.stopping import notice_for, process_has_gone
 from airflow_webhooks.core.db.manager import is_migrated
-from airflow_webhooks.shared.cancel_notice import ROUTE, WAIT_ROUTE, CancelNotice
+from airflow_webhooks.shared.cancel_notice import DETAILS_ROUTE, ROUTE, WAIT_ROUTE, CancelNotice
 
 router = VersionedAPIRouter(
     route_class=ExecutionAPIRoute,
@@ -34,6 +36,13 @@ async def wait_for_cancel(task_instance_id: UUID, request: Request) -> CancelNot
             pass
 
     return await held_requests.hold(task_instance_id, hung_up)
+
+
+@router.get(f"/{DETAILS_ROUTE}", response_model=None)
+def read_details(task_instance_id: UUID, session: SessionDep, dag_bag: DagBagDep) -> dict[str, Any] | None:
+    if not is_migrated(session=session):
+        return None
+    return details_for_worker(task_instance_id, dag_bag, session=session)
 
 
 @router.delete(f"/{ROUTE}")

@@ -19,14 +19,9 @@ from airflow.utils.state import DagRunState, TaskInstanceState
 from sqlalchemy import func, select, update
 
 from airflow_webhooks.core.cancels.applying import cancel_own_tasks
+from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_of_run
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.cancels.runs import (
-    effects_in_force,
-    fail_run,
-    is_as_cancelled,
-    is_of_run,
-    note_rerun,
-)
+from airflow_webhooks.core.cancels.runs import effects_in_force, fail_run, note_rerun
 from airflow_webhooks.core.cancels.tasks import (
     cancel_tasks,
     lock_unfinished,

@@ -12,8 +12,10 @@ from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, TaskInstanceState
-from sqlalchemy import ColumnElement, and_, bindparam, case, exists, func, insert, select, tuple_
+from sqlalchemy import bindparam, case, exists, func, insert, select, tuple_
 
+from airflow_webhooks.core.cancels.details import attach_details, details_of_run
+from airflow_webhooks.core.cancels.effects import is_as_cancelled
 from airflow_webhooks.core.cancels.tasks import (
     Changes,
     has_started,
@@ -22,7 +24,7 @@ from airflow_webhooks.core.cancels.tasks import (
     state_when_run_is_cancelled,
     state_when_task_is_cancelled,
 )
-from airflow_webhooks.core.compat import is_live_try, produce_dag_callback
+from airflow_webhooks.core.compat import produce_dag_callback
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
     RunEffect,
@@ -31,7 +33,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_task,
 )
 from airflow_webhooks.core.db.teams import dags_with_team
-from airflow_webhooks.shared.cancel_notice import CANCELLED_BY
+from airflow_webhooks.shared.cancel_notice import CANCELLED_BY, REASON
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -40,20 +42,10 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.db.transactions import AfterCommit
 
 _run, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
-_ti = TaskInstance.__table__.c
-is_as_cancelled = and_(_ti.id == _task.task_instance_id, _ti.state == _task.state, is_live_try)
-"""Joins a cancelled task to its task instance, unless someone has cleared or marked that since."""
-
-
-def is_of_run(queued_at: Any, clear_number: Any, created_at: Any) -> ColumnElement[bool]:
-    """Tell an effect on a run from one on a deleted run that had the same id."""
-    is_cleared_since = and_(clear_number > 0, _run.cancelled_at >= created_at)
-    return _run.run_queued_at.is_not_distinct_from(queued_at) | is_cleared_since
 
 
 _INSERT = insert(webhook_cancelled_run)
 
-REASON = "cancelled"
 _RERUN = "Cleared and run again. It had been cancelled by webhook"
 
 _IS_FULL = select(DagModel.exceeds_max_non_backfill).where(DagModel.dag_id == bindparam("dag_id"))
@@ -203,8 +195,11 @@ def fail_run(run: DagRun, after_commit: AfterCommit, *, session: Session) -> Non
             run, dag=dag, success=False, relevant_ti=_last_task(run, session), reason=REASON, session=session
         )
         if callback:
+            attach_details(callback, details_of_run(run, session=session))
             DatabaseCallbackSink().send(callback, session=session)
     after_commit.append(functools.partial(run.notify_dagrun_state_changed, msg=REASON))
+    after_commit.append(functools.partial(run._emit_dagrun_span, state=DagRunState.FAILED))
+    after_commit.append(run._emit_duration_stats_for_finished_state)
 
 
 def _free_slot(dag_id: str, session: Session) -> None:

@@ -11,6 +11,7 @@ from airflow.utils.session import create_session
 from airflow.utils.state import TaskInstanceState
 from sqlalchemy import exists, select, update
 
+from airflow_webhooks.core.cancels.details import details_of_task
 from airflow_webhooks.core.cancels.tasks import WITH_A_PROCESS, request_callback, tell_listeners
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.notifications import wake_schedulers
@@ -73,7 +74,7 @@ def process_has_gone(task_instance_id: UUID, announced: bool, dag_bag: DBDagBag,
         return
     dag = dag_bag.get_dag_for_run(ti.dag_run, session=session)
     ti.task = dag.task_dict.get(ti.task_id) if dag else None
-    request_callback(ti, session=session)
+    request_callback(ti, lambda: details_of_task(task_instance_id, session=session), session=session)
     session.commit()
     tell_listeners(ti, TaskInstanceState.RUNNING)
 

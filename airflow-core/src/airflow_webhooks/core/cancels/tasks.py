@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +21,13 @@ from airflow.utils.state import State, TaskInstanceState
 from sqlalchemy import Select, bindparam, or_, select
 from sqlalchemy.orm import lazyload
 
+from airflow_webhooks.core.cancels.details import Details, attach_details, details_of_request
 from airflow_webhooks.core.compat import public_map_index, task_callback_address
 from airflow_webhooks.core.db.notifications import wake_workers
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import webhook_cancelled_task
 from airflow_webhooks.core.waits.rows import end_waits_of
+from airflow_webhooks.shared.cancel_notice import REASON
 
 if TYPE_CHECKING:
     from airflow.models.dagrun import DagRun
@@ -150,6 +152,7 @@ def cancel_tasks(
     if not changes:
         return
     now = timezone.utcnow()
+    details = functools.cache(lambda: details_of_request(request_id, run.run_id, session=session))
     rows = []
     for ti, state in changes.items():
         previous = ti.state and TaskInstanceState(ti.state)
@@ -176,7 +179,7 @@ def cancel_tasks(
         if previous is not TaskInstanceState.RUNNING:
             after_commit.append(functools.partial(tell_listeners, ti, previous))
             if previous in UNDER_WAY:
-                request_callback(ti, session=session)
+                request_callback(ti, details, session=session)
     insert_missing(webhook_cancelled_task, rows, session=session)
     wake_workers(
         [r["task_instance_id"] for r in rows if r["previous_state"] in WITH_A_PROCESS], session=session
@@ -198,14 +201,14 @@ def tell_listeners(ti: TaskInstance, previous: object) -> None:
     hook = get_listener_manager().hook
     try:
         if ti.state == TaskInstanceState.FAILED:
-            hook.on_task_instance_failed(previous_state=previous, task_instance=ti, error="cancelled")
+            hook.on_task_instance_failed(previous_state=previous, task_instance=ti, error=REASON)
         else:
             hook.on_task_instance_skipped(previous_state=previous, task_instance=ti)
     except Exception:
         log.exception("A listener failed on a cancelled task", dag_id=ti.dag_id, task_id=ti.task_id)
 
 
-def request_callback(ti: TaskInstance, *, session: Session) -> None:
+def request_callback(ti: TaskInstance, details: Callable[[], Details | None], *, session: Session) -> None:
     """Have the Dag processor call the callback that suits ``ti.state``, if ``ti.task`` has one."""
     state = TaskInstanceState(ti.state)
     flag = "has_on_failure_callback" if state is TaskInstanceState.FAILED else "has_on_skipped_callback"
@@ -216,11 +219,12 @@ def request_callback(ti: TaskInstance, *, session: Session) -> None:
     run = DagRunData.model_validate(ti.dag_run, from_attributes=True)
     request = TaskCallbackRequest(
         filepath=ti.dag_model.relative_fileloc or "",
-        msg="cancelled",
+        msg=REASON,
         task_callback_type=state,
         context_from_server=TIRunContext(
             dag_run=run, max_tries=ti.max_tries, variables=[], connections=[], xcom_keys_to_clear=[]
         ),
         **task_callback_address(ti, session=session),
     )
+    attach_details(request, details())
     DatabaseCallbackSink().send(request, session=session)

@@ -12,7 +12,7 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.state import DagRunState
 from sqlalchemy import exists, select
 
-from airflow_webhooks.core.cancels.runs import is_as_cancelled
+from airflow_webhooks.core.cancels.effects import is_as_cancelled
 from airflow_webhooks.core.db.tables import (
     RunEffect,
     WaitState,

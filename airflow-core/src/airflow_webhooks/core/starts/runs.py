@@ -30,6 +30,7 @@ from sqlalchemy import Exists, delete, exists, insert, or_, select
 from airflow_webhooks.core.compat import AIRFLOW_3_3, batches_events, dag_is_draining
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import inbound_event_queue
+from airflow_webhooks.core.starts.run_ids import new_run_id
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 
 if TYPE_CHECKING:
@@ -183,7 +184,7 @@ def _dequeue(dag_id: str, events: Events, session: Session) -> bool:
 def _create_run(dag: SerializedDAG, events: Events, runner: SchedulerJobRunner, session: Session) -> int:
     run_after = timezone.coerce_datetime(max(event.timestamp for event in events))
     run = dag.create_dagrun(
-        run_id=DagRun.generate_run_id(run_type=DagRunType.ASSET_TRIGGERED, run_after=run_after),
+        run_id=new_run_id(dag.dag_id, [event.asset_event_id for event in events], run_after, session=session),
         run_after=run_after,
         run_type=DagRunType.ASSET_TRIGGERED,
         triggered_by=DagRunTriggeredByType.ASSET,

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
+from airflow_webhooks.shared.cancel_notice import DETAILS_KEY
 from airflow_webhooks.shared.features import (
     CANCEL_ON,
     KEPT_EVENTS_KEY,
@@ -49,7 +50,7 @@ def decoder(supervisor_class: Any) -> None:
     reason="Answers a task's requests of ours, and drops a cancelled task's outcome.",
 )
 def request(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id: int) -> None:
-    from airflow_webhooks.sdk.stopping.supervisor import handle_request
+    from airflow_webhooks.sdk.stopping.supervisor import fetch_details, handle_request
 
     kind, reply = getattr(msg, "type", None), None
     if kind in _WAIT_MESSAGES:
@@ -64,6 +65,8 @@ def request(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id
         from airflow_webhooks.sdk.run_as_user import keep_or_return_events
 
         reply = keep_or_return_events(self, msg)
+    elif kind == "GetTaskStateStore" and msg.key == DETAILS_KEY:
+        reply = fetch_details(self)
     elif not handle_request(self, msg):
         original(self, msg, log, req_id)
         return

@@ -44,7 +44,7 @@ def parse(original: Callable[..., Any], what: Any, log: Any) -> Any:
 def run(original: Callable[..., Any], ti: Any, context: Any, log: Any) -> Any:
     from airflow_webhooks.sdk.stopping.task_runner import CancelHandler
 
-    return CancelHandler(ti, log).run(lambda: original(ti, context, log))
+    return CancelHandler(ti, log).run(context, lambda: original(ti, context, log))
 
 
 @wrap(

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from airflow.dag_processing.processor import _get_dag_with_task
 from airflow.utils.state import TaskInstanceState
 
+from airflow_webhooks.shared.cancel_notice import REASON
+
 
 @contextlib.contextmanager
-def skip_as_failure(dagbag: Any, request: Any) -> Iterator[Any]:
-    """The Dag processor knows only failure callbacks, so for the block ``on_skipped_callback`` is one."""
-    if request.task_callback_type != TaskInstanceState.SKIPPED:
+def as_failure_with_reason(dagbag: Any, request: Any) -> Iterator[Any]:
+    """The Dag processor knows only failure callbacks and gives them no reason, so stand in for those."""
+    if request.msg != REASON:
         yield request
         return
     task: Any = _get_dag_with_task(dagbag, request.ti.dag_id, request.ti.task_id)[1]
-    own, task.on_failure_callback = task.on_failure_callback, task.on_skipped_callback
+    own = task.on_failure_callback
+    due = (task.on_skipped_callback if request.task_callback_type == TaskInstanceState.SKIPPED else own) or []
+    task.on_failure_callback = [_give_reason, *(due if isinstance(due, Sequence) else [due])]
     try:
         yield request.model_copy(update={"task_callback_type": TaskInstanceState.FAILED})
     finally:
         task.on_failure_callback = own
+
+
+def _give_reason(context: Any) -> None:
+    context["reason"] = REASON  # The callbacks that follow get the same context.

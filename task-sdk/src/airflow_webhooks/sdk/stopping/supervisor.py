@@ -26,6 +26,7 @@ from airflow.sdk.execution_time.comms import (
     RetryTask,
     SucceedTask,
     TaskState,
+    XComResult,
 )
 from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED, InProcessTestSupervisor
 
@@ -33,6 +34,8 @@ from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED, InProcessTe
 from airflow_webhooks.sdk import cancel_on, delivery  # noqa: F401
 from airflow_webhooks.sdk.stopping.watch import Watch
 from airflow_webhooks.shared.cancel_notice import (
+    DETAILS_KEY,
+    DETAILS_ROUTE,
     QUESTION_KEY,
     ROUTE,
     WATCH_KEY,
@@ -121,6 +124,17 @@ def handle_request(supervisor: Any, message: Any) -> bool:
         return False
     status.announced = status.notice.state if status.notice else message.state
     return bool(status.notice)
+
+
+def fetch_details(supervisor: Any) -> XComResult:
+    """Answer ``get_webhook_cancel()``. Of the messages that a task decodes, this one holds any JSON."""
+    try:
+        value = {
+            "details": supervisor.client.get(DETAILS_ROUTE.format(task_instance_id=supervisor.id)).json()
+        }
+    except Exception as error:  # The two Airflow lines use different HTTP libraries.
+        value = {"error": repr(error)}
+    return XComResult(key=DETAILS_KEY, value=value)
 
 
 def report_outcome(supervisor: Any, airflow_reports: Callable[[], None]) -> None:

@@ -19,12 +19,20 @@ from typing import Any, TypeVar
 
 import structlog
 from airflow.sdk import TaskInstanceState
+from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTerminated
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetTaskStateStore, TaskState
 
 from airflow_webhooks.sdk.cancel_on import can_be_cancelled, has_conditions
-from airflow_webhooks.shared.cancel_notice import QUESTION_KEY, WATCH_KEY, CancelNotice, in_process_notices
+from airflow_webhooks.sdk.stopping.children import interruptible_script, let_child_finish
+from airflow_webhooks.shared.cancel_notice import (
+    QUESTION_KEY,
+    REASON,
+    WATCH_KEY,
+    CancelNotice,
+    in_process_notices,
+)
 
 T = TypeVar("T")
 Outcome = tuple[Any, Any, BaseException | None]
@@ -48,6 +56,8 @@ class TaskCancelled(AirflowTaskTerminated):
 class CancelHandler:
     current: CancelHandler | None = None
     """That of the task which this process is running."""
+    has_run = False
+    """Whether this is a task's process. Its callbacks come after ``run``."""
 
     def __init__(self, ti: Any, log: Any) -> None:
         self._ti = ti
@@ -68,9 +78,10 @@ class CancelHandler:
         assert self._notice
         return TaskCancelled(self._notice.message)
 
-    def run(self, airflow_runs: Callable[[], Outcome]) -> Outcome:
+    def run(self, context: Any, airflow_runs: Callable[[], Outcome]) -> Outcome:
         """Run the task and report its outcome. What this returns picks the callback and the listener."""
         outer, CancelHandler.current = CancelHandler.current, self
+        CancelHandler.has_run = True
         try:
             with tracking_thread_pools():
                 state, message, error = airflow_runs()
@@ -83,6 +94,8 @@ class CancelHandler:
             self._call_on_kill()
         if state == TaskInstanceState.SUCCESS and getattr(self._ti, "_state_store_clear_owed", False):
             self._ti._state_store_clear_owed = False
+        context["reason"] = REASON
+        _send_no_email(self._ti.task)
         self._ti.state = TaskInstanceState(self._notice.state)
         self._ti.end_date = datetime.now(UTC)
         return self._ti.state if self._notice.announce else None, message, self._error()
@@ -118,7 +131,8 @@ class CancelHandler:
         if not self._is_cancelled():
             self._owes_on_kill = True
             try:
-                result = airflow_executes()
+                with interruptible_script(self._ti.task, _log_socket):
+                    result = airflow_executes()
             except BaseException as error:
                 if not self._notice:
                     raise
@@ -165,6 +179,7 @@ class CancelHandler:
         abandon_thread_pools()
         if _waits_for_shell(self._ti.task):
             return
+        let_child_finish(self._log)
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
@@ -204,6 +219,13 @@ class CancelHandler:
             await asyncio.sleep(_RETRY_SECONDS)
         with self.round_trip():
             return await send()
+
+
+def _send_no_email(task: Any) -> None:
+    if isinstance(task, MappedOperator):  # It was cancelled before Airflow made its operator.
+        task.partial_kwargs["email_on_failure"] = False
+    else:
+        task.email_on_failure = False
 
 
 def _is_writing_output(frame: FrameType | None) -> bool:

@@ -1,0 +1,122 @@
+"""What ``get_webhook_cancel()`` tells Dag code: a task asks for it, and a callback's request brings it."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.state import TaskInstanceState
+from sqlalchemy import Text, case, cast, exists, func, select
+
+from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_of_run
+from airflow_webhooks.core.db.tables import (
+    RunEffect,
+    inbound_delivery,
+    webhook_cancel_request,
+    webhook_cancelled_run,
+    webhook_cancelled_task,
+)
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.shared.cancel_notice import DETAILS_KEY
+
+if TYPE_CHECKING:
+    from uuid import UUID
+
+    from airflow.models.dagbag import DBDagBag
+    from airflow.models.dagrun import DagRun
+    from sqlalchemy.orm import Session
+
+_run, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
+_request, _record = webhook_cancel_request.c, inbound_delivery.c
+_ti = TaskInstance.__table__.c
+
+Details = dict[str, Any]
+
+
+def details_of_task(task_instance_id: UUID, *, session: Session) -> Details | None:
+    """Describe the cancel that stopped a try, unless Airflow has started that again."""
+    query = select(_task.request_id, _task.run_id).where(
+        _task.task_instance_id == task_instance_id,
+        ~exists().where(_ti.id == task_instance_id, _ti.state == TaskInstanceState.RUNNING),
+    )
+    row = session.execute(query.order_by(_task.cancelled_at.desc())).first()
+    return details_of_request(row.request_id, row.run_id, session=session) if row else None
+
+
+def details_of_run(run: DagRun, *, session: Session) -> Details | None:
+    """Describe the cancel of a whole run, unless a clear has lifted it."""
+    query = select(_run.request_id).where(
+        _run.dag_id == run.dag_id,
+        _run.run_id == run.run_id,
+        is_of_run(run.queued_at, run.clear_number, run.created_at),
+        _run.effect.in_((RunEffect.FAILED, RunEffect.ENDING)),
+        _run.lifted_at.is_(None),
+    )
+    request_id = session.scalar(query.order_by(_run.cancelled_at.desc()).limit(1))
+    return None if request_id is None else _details(request_id, "run", session)
+
+
+def details_for_worker(task_instance_id: UUID, dag_bag: DBDagBag, *, session: Session) -> Details | None:
+    """Describe a task's own cancel, or else its run's, or else one that it is the teardown of."""
+    if own := details_of_task(task_instance_id, session=session):
+        return own
+    if not (ti := session.get(TaskInstance, task_instance_id)):
+        return None
+    if of_run := details_of_run(ti.dag_run, session=session):
+        return of_run
+    query = (
+        select(_task.task_id, _task.request_id)
+        .join_from(
+            webhook_cancelled_run,
+            webhook_cancelled_task,
+            (_task.request_id == _run.request_id) & (_task.run_id == _run.run_id),
+        )
+        .where(_run.dag_id == ti.dag_id, _run.run_id == ti.run_id, _run.effect == RunEffect.TASKS)
+        .where(exists().where(is_as_cancelled))
+    )
+    cancelled = session.execute(query.distinct()).all()
+    dag = dag_bag.get_dag_for_run(ti.dag_run, session=session) if cancelled else None
+    task = dag.task_dict.get(ti.task_id) if dag else None
+    if task is None or not task.is_teardown:
+        return None
+    upstream = task.get_flat_relative_ids(upstream=True)
+    request_ids = [row.request_id for row in cancelled if row.task_id in upstream]
+    return _details(max(request_ids), "task", session) if request_ids else None
+
+
+def details_of_request(request_id: int, run_id: str, *, session: Session) -> Details:
+    effect = session.scalar(select(_run.effect).where(_run.request_id == request_id, _run.run_id == run_id))
+    return _details(request_id, "task" if effect == RunEffect.TASKS else "run", session)
+
+
+def attach_details(callback_request: Any, details: Details | None) -> None:
+    """A callback can ask nobody, and the run's conf is the one free field of its request."""
+    run = callback_request.context_from_server.dag_run
+    run.conf = {**(run.conf or {}), DETAILS_KEY: details}
+
+
+def _details(request_id: int, scope: str, session: Session) -> Details:
+    return {"cause": "webhook", "scope": scope, "delivery": _delivery(request_id, session)}
+
+
+def _delivery(request_id: int, session: Session) -> dict[str, Any] | None:
+    text = cast(_record.payload, Text)
+    # Each callback's request gets a copy.
+    is_too_large = func.length(text) > get_settings().max_event_payload_bytes
+    same = (_record.webhook, _record.source_type, _record.event, _record.delivery_id, _record.correlation_key)
+    query = (
+        select(*same, _record.id, _record.description, is_too_large.label("is_too_large"))
+        .add_columns(case((~is_too_large, text)).label("payload"))
+        .join_from(webhook_cancel_request, inbound_delivery, _record.id == _request.inbound_delivery_id)
+        .where(_request.id == request_id)
+    )
+    if not (row := session.execute(query).first()):
+        return None
+    return {column.name: getattr(row, column.name) for column in same} | {
+        "inbound_delivery_id": row.id,
+        "path": row.description["path"],
+        "attributes": row.description["attributes"],
+        "payload": row.payload and json.loads(row.payload),
+        "payload_truncated": bool(row.is_too_large),
+    }

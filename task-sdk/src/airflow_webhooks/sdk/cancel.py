@@ -1,0 +1,69 @@
+"""Reading the cancel that Dag code is cleaning up after."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+from uuid import UUID
+
+from airflow_webhooks.sdk.delivery import WebhookDelivery
+from airflow_webhooks.shared.cancel_notice import DETAILS_KEY, REASON
+from airflow_webhooks.shared.features import CANCEL_ON
+from airflow_webhooks.shared.seams import require
+
+_details_in_callbacks: list[dict[str, Any] | None] = []
+
+
+@dataclass(frozen=True)
+class WebhookCancel:
+    """Why a run or a task was cancelled."""
+
+    cause: Literal["webhook", "replaced", "parent", "manual"]
+    scope: Literal["run", "task"]
+    delivery: WebhookDelivery | None
+    """The delivery that cancelled, if there is one and its record is still kept."""
+
+
+def get_webhook_cancel() -> WebhookCancel | None:
+    """
+    Return the cancel of the current task or run, or None if there is none. Experimental.
+
+    Call it in a task, its ``on_kill``, a callback or a teardown. In a task it asks the API server.
+    """
+    require(CANCEL_ON)
+    if not (details := _details_in_callbacks[-1] if _details_in_callbacks else _ask_supervisor()):
+        return None
+    delivery = details["delivery"] and WebhookDelivery(**details["delivery"])
+    return WebhookCancel(details["cause"], details["scope"], delivery)
+
+
+def _ask_supervisor() -> Any:
+    from airflow.sdk.execution_time import task_runner
+    from airflow.sdk.execution_time.comms import GetTaskStateStore
+
+    from airflow_webhooks.sdk.stopping.task_runner import CancelHandler
+
+    if not (comms := getattr(task_runner, "SUPERVISOR_COMMS", None)):  # As in dag.test()'s Dag callback.
+        return None
+    if not (CancelHandler.has_run or os.environ.get("PYTHON_OPERATORS_VIRTUAL_ENV_MODE")):
+        raise RuntimeError(
+            "get_webhook_cancel() works in tasks and callbacks, not in a trigger or while a Dag is parsed."
+        )
+    answer = comms.send(GetTaskStateStore(ti_id=UUID(int=0), key=DETAILS_KEY)).value  # It knows the id.
+    if "error" in answer:
+        raise RuntimeError(f"get_webhook_cancel() could not ask the API server: {answer['error']}")
+    return answer["details"]
+
+
+@contextlib.contextmanager
+def in_callback_for(request: Any) -> Iterator[None]:
+    """In the Dag processor, take the cancel out of the run's conf, in which the request brought it."""
+    conf = getattr(getattr(request.context_from_server, "dag_run", None), "conf", None) or {}
+    _details_in_callbacks.append(conf.pop(DETAILS_KEY, None) if request.msg == REASON else None)
+    try:
+        yield
+    finally:
+        _details_in_callbacks.pop()
