@@ -9,10 +9,10 @@ from datetime import timedelta
 import pytest
 from airflow._shared.timezones import timezone
 from airflow.models.dagbag import DBDagBag
-from airflow.sdk import DAG, WebhookMatch
+from airflow.sdk import DAG, WebhookMatch, WebhookTopic
 
 from airflow_webhooks.core.cancels.stopping import process_has_gone
-from webhooks_devel.dags import CLOSED, LABELED, SYNCHRONIZED, Work
+from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work
 from webhooks_devel.github import pull_request
 from webhooks_devel.stage import github_delivery
 
@@ -20,12 +20,14 @@ MAX_ACTIVE_RUNS = 3
 KEYS = [("my-org/web", 7), ("my-org/web", 8), ("my-org/api", 7)]
 
 
-def dag(teardowns):
-    edited = WebhookMatch("github", match={"action": "edited"}, correlation_key_conf="pr")
-    pushed = WebhookMatch("github", match={"action": "synchronize"})
-    with DAG(
-        "d", schedule=LABELED | SYNCHRONIZED, cancel_on=[CLOSED, pushed], max_active_runs=MAX_ACTIVE_RUNS
-    ) as dag:
+def dag(teardowns, key):
+    edited, closed = (
+        WebhookMatch("github", match={"action": action}, correlation_key_conf="pr", key=key)
+        for action in ("edited", "closed")
+    )
+    pushed = WebhookMatch("github", match={"action": "synchronize"}, key=key)
+    schedule = WebhookTopic(LABELED.name, key=key) | WebhookTopic(SYNCHRONIZED.name, key=key)
+    with DAG("d", schedule=schedule, cancel_on=[closed, pushed], max_active_runs=MAX_ACTIVE_RUNS) as dag:
         work = [Work(task_id="deploy"), Work(task_id="e2e", cancel_on=edited, cancel_state="skipped")]
         if teardowns:
             up = Work(task_id="up")
@@ -132,12 +134,13 @@ def observed(stage):
 
 
 @pytest.mark.parametrize("teardowns", [False, True], ids=["clears", "teardowns"])
-@pytest.mark.parametrize("seed", range(5 if os.environ.get("CI") else 2))
+@pytest.mark.parametrize("seed", range(8 if os.environ.get("CI") else 2))
 def test_airflow_agrees_with_the_rules(seed, teardowns, sync_dags, stage, trigger_run, make_scheduler):
+    own_key = ["repository", "$.ticket"] if seed % 2 else None
     chance, model, sent, started = random.Random(seed), Model(), [], set()
     schedulers = [make_scheduler(), make_scheduler()]
     senders_clock = timezone.utcnow() + timedelta(minutes=chance.choice([-60, 0, 10]))
-    sync_dags(dag(teardowns))
+    sync_dags(dag(teardowns, own_key))
 
     def settle():
         model.settle()
@@ -174,7 +177,10 @@ def test_airflow_agrees_with_the_rules(seed, teardowns, sync_dags, stage, trigge
 
     def deliver(action, key, second, tick, overtaken_by=None, **commits):
         time = senders_clock + timedelta(seconds=second or 0)
-        payload = pull_request(action, key[1], repository=key[0], title=str(tick), updated_at=time)
+        # Under key=, the correlation keys must play no part.
+        number = int(tick) + 1 if own_key else key[1]
+        payload = pull_request(action, number, repository=key[0], title=str(tick), updated_at=time)
+        payload["ticket"] = key[1]
         if second is None:
             del payload["pull_request"]["updated_at"]
         sent.append(github_delivery(payload | commits))
@@ -223,7 +229,7 @@ def test_airflow_agrees_with_the_rules(seed, teardowns, sync_dags, stage, trigge
         elif move == "copy" and sent:
             stage.send(chance.choice(sent))
         elif move == "trigger":
-            trigger_run("d", conf={"pr": f"{key[0]}#{key[1]}", "tick": str(tick)})
+            trigger_run("d", conf={"pr": list(key) if own_key else f"{key[0]}#{key[1]}", "tick": str(tick)})
             model.runs.append(Run(str(tick), key, None, queued=tick))
         elif move == "clear" and model.runs:
             run = chance.choice(model.runs)

@@ -16,6 +16,7 @@ from sqlalchemy import update
 
 from airflow_webhooks.core.db.tables import inbound_delivery, webhook_cancel_request
 from airflow_webhooks.core.dispatch import process_delivery
+from airflow_webhooks.sdk import WebhookMatch
 from webhooks_devel.dags import Work, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.races import ROUNDS, after, before, before_commit
@@ -26,9 +27,11 @@ APPLIED = before_commit("UPDATE webhook_cancel_request")
 NUMBERS = range(1, ROUNDS + 1)
 
 
-@pytest.fixture(autouse=True)
-def dag(sync_dags):
-    sync_dags(preview())
+@pytest.fixture(autouse=True, params=[None, pytest.param("number", marks=pytest.mark.ci_only)])
+def key(request, sync_dags):
+    closed = WebhookMatch("github", match={"action": "closed"}, correlation_key_conf="pr", key=request.param)
+    sync_dags(preview(cancel_on=closed))
+    return request.param
 
 
 @pytest.fixture
@@ -114,12 +117,12 @@ def test_a_runs_creation_commits_after_its_request_was_applied(
 
 
 def test_a_runs_api_transaction_commits_after_the_request_was_applied(
-    race, stage, scheduler, assert_each_cancelled_once
+    key, race, stage, scheduler, assert_each_cancelled_once
 ):
     for number in NUMBERS:
 
         def trigger(session, number=number):
-            conf, by = {"pr": f"my-org/web#{number}"}, DagRunTriggeredByType.REST_API
+            conf, by = {"pr": number if key else f"my-org/web#{number}"}, DagRunTriggeredByType.REST_API
             trigger_dag("preview", conf=conf, triggered_by=by, replace_microseconds=False, session=session)
 
         api = race.hold(trigger, before_commit("INSERT INTO dag_run "))

@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,6 +8,7 @@ from airflow_webhooks.core.diagnostics.findings import FEW, MANY
 from airflow_webhooks.core.rest_api import access, router
 from airflow_webhooks.core.ui import browse, tabs
 from airflow_webhooks.core.ui.app import create_app
+from airflow_webhooks.sdk import Glob
 from webhooks_devel import dags, github
 
 API_PATHS = [*create_app().openapi()["paths"], f"{router.PREFIX}/openapi.json"]
@@ -18,6 +20,7 @@ def everything_seen(client, story):
     about = {
         "/timeline": {"correlation_key": story.key},
         "/dag": {"dag_id": "preview"},
+        "/api/topics": {"dag_id": "preview"},
         "/run": {"dag_id": "preview", "run_id": story.run_id},
         "/task": {"dag_id": "preview", "run_id": story.run_id, "task_id": "deploy"},
     }
@@ -65,6 +68,32 @@ def test_each_user_sees_what_they_may_and_no_more(login, story):
     for user, visible in expected.items():
         text = everything_seen(login(user), story)
         assert {word for word in words if word in text} == visible, user
+
+
+def test_a_payloads_values_are_shown_only_with_the_dags_asset_events(
+    login, sync_dags, stage, scheduler, settings
+):
+    settings(names="github")
+    title = "$.pull_request.title"
+    labeled = dags.WebhookTopic(dags.LABELED.name, match={title: Glob("hush-*")}, key=title)
+    sync_dags(
+        dags.preview(
+            schedule=labeled, cancel_on=dags.WebhookMatch("github", match={"action": "closed"}, key=title)
+        )
+    )
+    sent = [("labeled", "hush-run"), ("labeled", "a hush-miss"), ("closed", "hush-close")]
+    ids = [
+        stage.send(github.pull_request(action, 7, title=text)).inbound_delivery_id for action, text in sent
+    ]
+    scheduler.step(2)
+    story = SimpleNamespace(key="my-org/web#7", run_id=stage.runs()[0].run_id, of_other_webhook=ids[0])
+    story.labeled, story.synchronize, story.closed = ids
+    seen = {user: everything_seen(login(user), story) for user in ("integrator", "no_runs")}
+    assert all("hush-*" in text for text in seen.values())
+    assert {user: [word in text for _, word in sent] for user, text in seen.items()} == {
+        "integrator": [True] * 3,
+        "no_runs": [False] * 3,
+    }
 
 
 def test_task_instances_are_left_out_for_one_who_may_not_read_them(login, story):
