@@ -49,9 +49,8 @@ def test_a_moved_issue_keeps_its_runs(sync_dags, stage, cancelled):
     deleted = WebhookMatch("jira", events=["issue_deleted"])
     sync_dags(preview(schedule=WebhookTopic("jira/*/issue_created"), cancel_on=deleted))
     for event, key, issue_id in [("created", "OPS-1", 1), ("created", "OPS-2", 2), ("deleted", "WEB-9", 1)]:
-        stage.send(
-            read("jira", {"webhookEvent": f"jira:issue_{event}", "issue": {"id": issue_id, "key": key}})
-        )
+        issue = {"id": issue_id, "key": key, "fields": {"project": {"key": key[:3]}}}
+        stage.send(read("jira", {"webhookEvent": f"jira:issue_{event}", "issue": issue}))
     assert cancelled() == [True, False]
 
 
@@ -62,6 +61,7 @@ def test_a_refund_stops_its_payments_run(sync_dags, stage, cancelled, session):
     )
     for payment in ("pi_1", "pi_2"):
         stage.send(stripe("payment_intent.succeeded", id=payment))
+    assert cancelled() == [False, False]
     receipt = stage.send(stripe("charge.refunded", id="ch_1", payment_intent="pi_2"))
     assert cancelled() == [False, True]
     findings = explain_stored(receipt.inbound_delivery_id, session=session)

@@ -82,10 +82,10 @@ def test_a_payloads_values_are_shown_only_with_the_dags_asset_events(
         )
     )
     sent = [("labeled", "hush-run"), ("labeled", "a hush-miss"), ("closed", "hush-close")]
-    ids = [
-        stage.send(github.pull_request(action, 7, title=text)).inbound_delivery_id for action, text in sent
-    ]
-    scheduler.step(2)
+    ids = []
+    for action, text in sent:
+        ids.append(stage.send(github.pull_request(action, 7, title=text)).inbound_delivery_id)
+        scheduler.step()
     story = SimpleNamespace(key="my-org/web#7", run_id=stage.runs()[0].run_id, of_other_webhook=ids[0])
     story.labeled, story.synchronize, story.closed = ids
     seen = {user: everything_seen(login(user), story) for user in ("integrator", "no_runs")}

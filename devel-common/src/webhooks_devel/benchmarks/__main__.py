@@ -16,6 +16,7 @@ from webhooks_devel.benchmarks.figures import figures_of, table
 NAMES = (
     "deliveries",
     "bystanders",
+    "large_values",
     "fan_out",
     "cancels",
     "latency",

@@ -1,4 +1,4 @@
-"""What conditions and open waits cost a delivery that matches none of them."""
+"""What conditions, filtered topics and open waits cost a delivery that matches none of them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from webhooks_devel.github import REPOSITORY
 
 ROUNDS, BATCH = 25, 30
 DAGS = 10
+_TOPIC = "github/*/pull_request"
 
 
 def _match(number: int) -> dict[str, Any]:
@@ -31,17 +32,33 @@ def _match(number: int) -> dict[str, Any]:
     ][number % 3]
 
 
-def _add_conditions(count: int, session: Session) -> None:
-    from airflow.sdk import DAG
-    from airflow.serialization.serialized_objects import LazyDeserializedDAG
+def _alike(number: int) -> dict[str, Any]:
+    """Patterns whose equalities the deliveries meet, so that each is tested."""
+    from airflow_webhooks.sdk import Glob
 
-    from airflow_webhooks.core.cancels.conditions import sync_conditions
-    from airflow_webhooks.sdk import WebhookMatch
+    tests = [{"$.pull_request.head.ref": f"topic-{number}"}, {"label": Glob(f"label-{number}*")}]
+    return {"action": "labeled"} | tests[number % 2]
 
-    conditions = [WebhookMatch("github", events=["pull_request"], match=_match(n)) for n in range(count)]
-    # Serializing Dags is slow, and the rows are the same however many hold the conditions.
-    dags = [DAG(f"dag_{n}", cancel_on=conditions[n::DAGS]) for n in range(DAGS)]  # type: ignore[call-arg]
-    sync_conditions([LazyDeserializedDAG.from_dag(dag) for dag in dags], session=session)
+
+def _store(count: int, match_of: Callable[[int], Any], session: Session, *, as_topics: bool = False) -> None:
+    from airflow.models.dag import DagModel
+    from airflow.sdk import DAG, AssetAny
+    from airflow.serialization.definitions.dag import SerializedDAG
+
+    from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
+
+    # Serializing Dags is slow, and the rows are the same however many hold the patterns.
+    dags = []
+    for n in range(DAGS):
+        matches = map(match_of, range(n, count, DAGS))
+        arguments: dict[str, Any] = (
+            {"schedule": AssetAny(*(WebhookTopic(_TOPIC, match=match) for match in matches))}
+            if as_topics
+            else {"cancel_on": [WebhookMatch("github", events=["pull_request"], match=m) for m in matches]}
+        )
+        dags.append(DAG(f"dag_{n}", **arguments))
+    SerializedDAG.bulk_write_to_db("dags-folder", None, dags, session=session)
+    session.execute(sa.update(DagModel).values(is_paused=False))
 
 
 def _add_waits(count: int, session: Session) -> None:
@@ -68,23 +85,32 @@ def _add_waits(count: int, session: Session) -> None:
     session.execute(sa.insert(inbound_wait_key), keys)
 
 
-_KINDS: dict[str, tuple[str, Callable[[int, Session], None]]] = {
-    "conditions": ("dag_cancel_condition", _add_conditions),
-    "open waits": ("inbound_wait", _add_waits),
+# With the table that gets a row for each, and the target.
+_SIDES: dict[str, tuple[str, int, float, Callable[[int, Session], None]]] = {
+    "conditions": ("dag_cancel_condition", 10_000, 1.1, lambda n, s: _store(n, _match, s)),
+    "filtered topics": ("dag_topic", 10_000, 1.1, lambda n, s: _store(n, _match, s, as_topics=True)),
+    "open waits": ("inbound_wait", 10_000, 1.1, _add_waits),
+    "alike conditions": ("dag_cancel_condition", 100, 1.5, lambda n, s: _store(n, _alike, s)),
+    "alike filtered topics": ("dag_topic", 100, 1.5, lambda n, s: _store(n, _alike, s, as_topics=True)),
 }
 
 
 def _start(rig: Rig) -> dict[str, Server]:
     original = rig.airflow_with_dag()
-    urls = {name: rig.copy(original.database_url, name) for name in ("none", "again")}
+    urls = {
+        name: rig.copy(original.database_url, name.replace(" ", "_")) for name in ("none", "again", *_SIDES)
+    }
     import_airflow_as(original)
-    for kind, (table, add) in _KINDS.items():
-        for count in (1000, 10_000):
-            url = urls[f"{count:,} {kind}"] = rig.copy(original.database_url, f"{table}_{count}")
-            with Session(sa.create_engine(url, poolclass=sa.NullPool)) as session, session.begin():
-                add(count, session)
-            check(f"Rows in {table}", sql(url, f"SELECT count(*) FROM {table}"), count)
-            sql(url, f"ANALYZE {table}, {table}_key, inbound_match_shape")
+    for name, (table, count, _, add) in _SIDES.items():
+        with Session(sa.create_engine(urls[name], poolclass=sa.NullPool)) as session, session.begin():
+            add(count, session)
+        check(
+            f"Rows in {table}",
+            sql(urls[name], f"SELECT count(*) FROM {table} WHERE dag_id != 'preview'"),
+            count,
+        )
+    for url in urls.values():
+        sql(url, "ANALYZE")
     lives = [rig.airflow(url, webhook_servers=1) for url in urls.values()]
     with ThreadPoolExecutor() as threads:
         return dict(zip(urls, threads.map(lambda live: Server.of(live, "webhooks-1"), lives), strict=True))
@@ -102,18 +128,18 @@ def run() -> list[Figure]:
             cpu[name].append(sum(meter() for meter in meters) / BATCH)
         for name, server in servers.items():
             server.check()
-            if name.endswith("conditions"):  # They are in force: one that matches makes a request.
-                load.send(server.url, load.pull_requests("labeled", [0], "label-3"), "cancel_requested")
+            # They are in force: one that matches acts.
+            if outcome := {"conditions": "cancel_requested", "topics": "accepted"}.get(name.split()[-1]):
+                load.send(server.url, load.pull_requests("labeled", [0], "label-3"), outcome)
     none, control = cpu.pop("none"), cpu.pop("again")
     return [
         Figure(
-            f"CPU per delivery beside {name}, to none",
+            f"CPU per delivery beside {count:,} {name}, to none",
             ratio(cpu[name], none),
             ratio(control, none),
-            1.1,
+            target,
             "{:.2f}x",
             f"{ms(cpu[name])}, none {ms(none)}, server and PostgreSQL together",
         )
-        for name in servers
-        if name in cpu
+        for name, (_, count, target, _) in _SIDES.items()
     ]
