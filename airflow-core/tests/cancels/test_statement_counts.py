@@ -30,7 +30,7 @@ def test_a_delivery_that_starts_a_dag(start, stage, statements):
     assert outline(sql) == [
         "SET",
         LOOK_UP,
-        "WITH asset",
+        "WITH dag_topic",
         "INSERT inbound_delivery",
         "WITH asset_event",  # And where it came from, its place in the queue, and the audit entry.
         LOOK_UP,
@@ -46,7 +46,7 @@ def test_a_delivery_that_cancels(start, stage, statements, monkeypatch):
     assert outline(sql) == [
         "SET",
         LOOK_UP,
-        "WITH asset",
+        "WITH dag_topic",
         "SELECT dag_cancel_condition",
         "INSERT inbound_delivery",
         "INSERT log",
@@ -66,7 +66,7 @@ def test_applying_a_request_to_a_run_of_two_tasks(start, stage, scheduler, sessi
     with statements() as sql:
         claim_and_apply(request.id, RequestState.PENDING, scheduler.runner.scheduler_dag_bag, session=session)
     assert stage.run_states() == ["failed"]
-    assert len(sql) == 19, outline(sql)
+    assert len(sql) == 20, outline(sql)
 
 
 def test_an_idle_scheduler_whose_timers_are_due(scheduler, statements):

@@ -17,7 +17,7 @@ from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState
-from airflow.utils.types import DagRunTriggeredByType
+from airflow.utils.types import DagRunTriggeredByType, DagRunType
 from sqlalchemy import Integer, bindparam, cast, exists, func, literal_column, null, select, union_all
 from sqlalchemy.exc import DBAPIError
 
@@ -183,8 +183,11 @@ class SchedulerHooks:
         if more:
             self._due_at = 0.0
 
-    def may_be_cancelled(self, dag: Any) -> bool:
-        return self._ready and dag is not None and (dag.has_cancel_on or dag.dag_id in self._dags_seen)
+    def may_be_cancelled(self, run: DagRun, dag: Any) -> bool:
+        if not self._ready or dag is None:
+            return False
+        is_child = self._serves_webhooks and run.run_type == DagRunType.OPERATOR_TRIGGERED
+        return is_child or dag.has_cancel_on or dag.dag_id in self._dags_seen
 
     def runs_free_to_start(self, queued: Iterable[DagRun], *, session: Session) -> list[DagRun]:
         runs = list(queued)
@@ -213,7 +216,7 @@ class SchedulerHooks:
             raise
         except Exception:  # Airflow is about to load it too, and reports that.
             return run.dag_id in self._dags_seen
-        return self.may_be_cancelled(dag)
+        return self.may_be_cancelled(run, dag)
 
     def update_state(
         self, run: DagRun, airflow_decides: Callable[[], tuple[list[TaskInstance], Any]], *, session: Session
@@ -236,14 +239,14 @@ def update_run_state(
     if not (hooks := current_hooks()):
         if run.triggered_by == DagRunTriggeredByType.TEST:  # ``dag.test()`` has no scheduler.
             sweep_run(run.dag_id, run.run_id)
-    elif session and hooks.may_be_cancelled(run.dag):
+    elif session and hooks.may_be_cancelled(run, run.dag):
         return hooks.update_state(run, airflow_decides, session=session)
     return airflow_decides()
 
 
 def failures_to_count(run: DagRun, limit: int, *, session: Session) -> int | None:
     """Return how many of a Dag's last runs must have failed for it to be paused, or None if it may not be."""
-    if (hooks := current_hooks()) and hooks.may_be_cancelled(run.dag):
+    if (hooks := current_hooks()) and hooks.may_be_cancelled(run, run.dag):
         return runs_to_check_for_failures(run.dag_id, limit, session=session)
     return limit
 

@@ -20,6 +20,7 @@ from sqlalchemy import bindparam, func, select, update
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core import telemetry
+from airflow_webhooks.core.cancels.children import cancel_children
 from airflow_webhooks.core.cancels.matching import candidate_runs, lock_reached_runs
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import Verdict, fail_run, judge_run, note_cancel, record_effect
@@ -33,6 +34,7 @@ from airflow_webhooks.shared.cancel_notice import cancelled_by
 if TYPE_CHECKING:
     from airflow.models.dagbag import DBDagBag
     from airflow.models.dagrun import DagRun
+    from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.db.transactions import AfterCommit
@@ -132,9 +134,25 @@ def claim_and_apply(
     An ``applied`` one is taken again for the runs that have come since. If one run cannot be cancelled, the
     others are, and the request keeps its state.
     """
+    children: list[int] = []
+    result = _try(request_id, state, dag_bag, patient, children, session)
+    # At once, or a child could start tasks in the round between. Their own children join the list.
+    for child in children:
+        _try(child, RequestState.PENDING, dag_bag, False, children, session)
+    return result
+
+
+def _try(
+    request_id: int,
+    state: RequestState,
+    dag_bag: DBDagBag,
+    patient: bool,
+    children: list[int],
+    session: Session,
+) -> ClaimResult:
     still = {"request_id": request_id, "found_in": state}
     try:
-        return _apply(still, None, dag_bag, patient, session)
+        return _apply(still, None, dag_bag, patient, children, session)
     except OperationalError as error:
         log.warning("A cancel request will be tried again", request_id=request_id, cause=repr(error.orig))
         result, failure = ClaimResult.PUT_OFF, {}
@@ -150,7 +168,12 @@ def claim_and_apply(
 
 
 def _apply(
-    still: dict[str, Any], only_run: int | None, dag_bag: DBDagBag, patient: bool, session: Session
+    still: dict[str, Any],
+    only_run: int | None,
+    dag_bag: DBDagBag,
+    patient: bool,
+    children: list[int],
+    session: Session,
 ) -> ClaimResult:
     with step(session, patient=patient) as after_commit:
         row = session.connection().execute(skipping_locked(_READ, session=session), still).first()
@@ -164,7 +187,8 @@ def _apply(
             return ClaimResult.TAKEN_BY_ANOTHER
         request = Request.from_row(row)
         runs = [only_run] if only_run else candidate_runs(request, session=session)
-        apply_request(request, runs, dag_bag, after_commit, session=session)
+        made = apply_request(request, runs, dag_bag, after_commit, session=session)
+        after_commit.append(functools.partial(children.extend, made))
         if request.state is RequestState.PENDING and not only_run:
             after_commit.append(
                 functools.partial(telemetry.time_cancel_lag, row.webhook, now - row.created_at)
@@ -182,20 +206,24 @@ def _apply_run_by_run(still: dict[str, Any], dag_bag: DBDagBag, session: Session
         session.rollback()
     for run_id in sorted(runs) if len(runs) > 1 else ():
         with contextlib.suppress(Exception):  # The request's next try meets it again, and logs it.
-            _apply(still, run_id, dag_bag, False, session)
+            _apply(still, run_id, dag_bag, False, [], session)
 
 
 def apply_request(
     request: Request, runs: Collection[int], dag_bag: DBDagBag, after_commit: AfterCommit, *, session: Session
-) -> None:
+) -> list[int]:
+    """Return the requests that it has made for the runs that cancelled tasks were waiting for."""
+    cancelled: list[TaskInstance] = []
     for run, targets in lock_reached_runs(request, runs, session=session):
         run.dag = dag_bag.get_dag_for_run(run, session=session)
         verdict = judge_run(run, targets, lock=True, session=session)
         record_effect(request.id, run, verdict, session=session)  # Callbacks' requests read it.
+        cancelled += [ti for ti in verdict.changes if ti.state]
         if verdict.effect is RunEffect.TASKS:
             cancel_own_tasks(request, run, verdict.changes, after_commit, session=session)
         elif verdict.effect in (RunEffect.FAILED, RunEffect.ENDING):
             _cancel_run(request, run, verdict, after_commit, session)
+    return cancel_children(request, cancelled, session=session)
 
 
 def _cancel_run(

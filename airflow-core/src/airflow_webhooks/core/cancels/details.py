@@ -97,7 +97,9 @@ def attach_details(callback_request: Any, details: Details | None) -> None:
 
 
 def _details(request_id: int, scope: str, session: Session) -> Details:
-    return {"cause": "webhook", "scope": scope, "delivery": _delivery(request_id, session)}
+    is_child = select(_request.child.is_not(None)).where(_request.id == request_id)
+    cause = "parent" if session.scalar(is_child) else "webhook"
+    return {"cause": cause, "scope": scope, "delivery": _delivery(request_id, session)}
 
 
 def _delivery(request_id: int, session: Session) -> dict[str, Any] | None:

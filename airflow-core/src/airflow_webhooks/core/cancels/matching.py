@@ -13,7 +13,7 @@ from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState, State
-from sqlalchemy import ColumnElement, Row, Table, Text, bindparam, cast, exists, func, select
+from sqlalchemy import ColumnElement, Row, Table, Text, bindparam, case, cast, exists, func, select
 from sqlalchemy.orm import joinedload
 
 from airflow_webhooks.core.db.tables import (
@@ -21,6 +21,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event,
     inbound_event_key,
     webhook_cancelled_run,
+    webhook_child_run,
 )
 from airflow_webhooks.core.deliveries.order import Position
 from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
@@ -34,14 +35,24 @@ _consumed, _event, _effect = association_table.c, inbound_event.c, webhook_cance
 _consumed_events = association_table.join(inbound_event, _event.asset_event_id == _consumed.event_id)
 _is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
 
-_custom = inbound_event_key.c
+_custom, _link = inbound_event_key.c, webhook_child_run.c
+is_link_of_run = (_link.dag_id == DagRun.dag_id) & (_link.run_id == DagRun.run_id)
+_inherits = is_link_of_run & _link.root_dag_id.is_not(None)
+_dag_of_key = case(
+    (_custom.is_of_topic, func.coalesce(_link.root_dag_id, DagRun.dag_id)), else_=DagRun.dag_id
+)
 _ORIGINS = (
     select(_consumed.dag_run_id, inbound_event, _custom.custom_key, _custom.is_of_topic)
     .add_columns(_custom.happened_at.label("custom_happened_at"))
+    .add_columns(_link.clear_number, _link.spared_until, _link.outlasting_ancestors)
     .select_from(_consumed_events)
+    .join(DagRun, DagRun.id == _consumed.dag_run_id)
+    .outerjoin(webhook_child_run, _inherits)
     .outerjoin(
         inbound_event_key,
-        (_custom.asset_event_id == _event.asset_event_id) & (_custom.dag_id == bindparam("dag_id")),
+        (_custom.asset_event_id == _event.asset_event_id)
+        & _custom.dag_id.in_([DagRun.dag_id, _link.root_dag_id])  # For the index.
+        & (_custom.dag_id == _dag_of_key),
     )
     .where(_consumed.dag_run_id.in_(bindparam("run_ids")))
 )
@@ -87,6 +98,25 @@ _STILL_TO_REACH = (
 
 
 @dataclass(frozen=True)
+class Inherited:
+    """How a child run came by its parent's deliveries."""
+
+    clear_number: int
+    """The run's, as its parent triggered or reset it."""
+    spared_until: datetime | None
+    """Deliveries received up to then are those that a teardown above it followed, or a rerun overrode."""
+    outlasting_ancestors: frozenset[str]
+    """Runs of its own Dag whose setup or teardown led to it. Cancelled or not, they may be waiting for it."""
+
+    @classmethod
+    def from_row(cls, row: Row[Any], dag_id: str) -> Inherited | None:
+        if row.clear_number is None:
+            return None
+        ancestors = frozenset(run_id for of_dag, run_id in row.outlasting_ancestors or () if of_dag == dag_id)
+        return cls(row.clear_number, row.spared_until, ancestors)
+
+
+@dataclass(frozen=True)
 class Origin:
     """A key of a delivery whose event a run consumed, as our own records have it."""
 
@@ -94,6 +124,7 @@ class Origin:
     key: Key
     position: Position
     is_of_topic: bool = False
+    inherited: Inherited | None = None
 
     def is_compared_with(self, webhook: str, key: Key) -> bool:
         if isinstance(key, CustomKey) and isinstance(self.key, CustomKey):
@@ -109,6 +140,14 @@ class RunFacts:
     origins: Sequence[Origin]
     conf: Mapping[str, Any]
     queued_at: datetime | None
+    dag_run_id: int | None = None
+
+    @property
+    def inherited(self) -> Inherited | None:
+        return self.origins[0].inherited if self.origins else None
+
+    def may_wait_for(self, run_id: str) -> bool:
+        return not self.inherited or run_id not in self.inherited.outlasting_ancestors
 
     def mentions(self, webhook: str, key: Key) -> bool:
         """Tell whether the run may be about a key. Good enough to wait on, and not to cancel on."""
@@ -125,6 +164,8 @@ class Spared(enum.StrEnum):
     ANOTHER_KEY = "another_key"
     CONF_DIFFERS = "conf_differs"
     NO_CONF_KEY = "no_correlation_key_conf"
+    TRIGGERED_AFTER = "triggered_after_cancel"
+    NOT_AWAITED = "not_awaited"
 
 
 def reached_targets(request: Request, run: RunFacts) -> Targets:
@@ -134,6 +175,9 @@ def reached_targets(request: Request, run: RunFacts) -> Targets:
 
 
 def reach(request: Request, run: RunFacts) -> Targets | Spared:
+    if child := request.child:
+        is_it = (run.dag_run_id, run.queued_at) == (child.dag_run_id, child.queued_at)
+        return request.targets if is_it else Spared.NOT_AWAITED
     own = request.position
     about = [origin for origin in run.origins if origin.is_about(request.webhook, request.key)]
     if about and any(
@@ -141,7 +185,10 @@ def reach(request: Request, run: RunFacts) -> Targets | Spared:
     ):
         return Spared.OWN_EVENT
     if any(origin.position.is_before(own, same_clock=origin.webhook == request.webhook) for origin in about):
-        return request.targets
+        until = run.inherited and run.inherited.spared_until
+        return Spared.TRIGGERED_AFTER if until and own.received_at <= until else request.targets
+    if about:  # Whatever its conf says: a child is queued long after its delivery came.
+        return Spared.NEWER_RUN
     by_conf = {
         task_id: target
         for task_id, target in request.targets.items()
@@ -149,8 +196,6 @@ def reach(request: Request, run: RunFacts) -> Targets | Spared:
     }
     if by_conf and run.queued_at is not None and run.queued_at < request.position.received_at:
         return by_conf
-    if about:
-        return Spared.NEWER_RUN
     if by_conf:
         return Spared.QUEUED_AFTER
     if run.origins:
@@ -158,31 +203,28 @@ def reach(request: Request, run: RunFacts) -> Targets | Spared:
     return Spared.CONF_DIFFERS if any(t.conf_keys for t in request.targets.values()) else Spared.NO_CONF_KEY
 
 
-def is_fresh(run: DagRun | Row[Any]) -> bool:
+def is_fresh(run: DagRun | Row[Any], facts: RunFacts) -> bool:
     """
     Tell whether a request that was applied before can still reach this run.
 
     It can if the run has come since, which shows in its never having left ``queued``. One that somebody
-    cleared is out of reach: rerunning by hand always works.
+    cleared is out of reach: rerunning by hand always works. A parent's reset is no rerun by hand.
     """
-    return run.state == DagRunState.QUEUED and not run.clear_number
+    resets = facts.inherited.clear_number if facts.inherited else 0
+    return run.state == DagRunState.QUEUED and (run.clear_number or 0) == resets
 
 
 def origins_of(dag_id: str, run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
     found = []
-    for row in session.connection().execute(_ORIGINS, {"dag_id": dag_id, "run_ids": list(run_ids)}):
-        position = Position.from_row(row)
+    for row in session.connection().execute(_ORIGINS, {"run_ids": list(run_ids)}):
+        position, inherited = Position.from_row(row), Inherited.from_row(row, dag_id)
         if row.correlation_key is not None:
             key = CorrelationKey(row.correlation_key, stable=row.stable_key)
-            found.append((row.dag_run_id, Origin(row.webhook, key, position)))
+            found.append((row.dag_run_id, Origin(row.webhook, key, position, inherited=inherited)))
         if row.custom_key:
             position = position._replace(happened_at=row.custom_happened_at)
-            found.append(
-                (
-                    row.dag_run_id,
-                    Origin(row.webhook, CustomKey.from_json(row.custom_key), position, row.is_of_topic),
-                )
-            )
+            custom = CustomKey.from_json(row.custom_key)
+            found.append((row.dag_run_id, Origin(row.webhook, custom, position, row.is_of_topic, inherited)))
     origins = defaultdict(list)
     for run_id, origin in dict.fromkeys(found):
         origins[run_id].append(origin)
@@ -190,11 +232,14 @@ def origins_of(dag_id: str, run_ids: Collection[int], *, session: Session) -> di
 
 
 def facts_of(run: Any, origins: list[Origin]) -> RunFacts:
-    """``run`` is a ``DagRun``, or a row of its ``conf``, ``queued_at`` and ``created_at``."""
-    return RunFacts(origins, run.conf if isinstance(run.conf, dict) else {}, run.queued_at or run.created_at)
+    """``run`` is a ``DagRun``, or a row of its ``id``, ``conf``, ``queued_at`` and ``created_at``."""
+    conf = run.conf if isinstance(run.conf, dict) else {}
+    return RunFacts(origins, conf, run.queued_at or run.created_at, run.id)
 
 
 def candidate_runs(request: Request, *, session: Session) -> set[int]:
+    if request.child:
+        return {request.child.dag_run_id}
     return _started_for_key(request, session) | _triggered_with_key(request, session)
 
 
@@ -208,11 +253,10 @@ def lock_reached_runs(
     query = with_row_locks(_STILL_TO_REACH, session, of=DagRun)
     locked = session.scalars(query, {"run_ids": list(candidates), "request_id": request.id})
     is_pending = request.state is RequestState.PENDING
-    runs = [
-        run for run in locked if run.state in State.unfinished_dr_states and (is_pending or is_fresh(run))
-    ]
+    runs = [run for run in locked if run.state in State.unfinished_dr_states]
     origins = origins_of(request.dag_id, [run.id for run in runs], session=session)
-    reached = ((run, reached_targets(request, facts_of(run, origins[run.id]))) for run in runs)
+    facts = ((run, facts_of(run, origins[run.id])) for run in runs)
+    reached = ((run, reached_targets(request, its)) for run, its in facts if is_pending or is_fresh(run, its))
     return [(run, targets) for run, targets in reached if targets]
 
 

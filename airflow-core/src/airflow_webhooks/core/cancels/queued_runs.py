@@ -122,7 +122,8 @@ def _owed_requests(
         (run, request)
         for request in requests
         for run in facts
-        if (request.state is RequestState.PENDING or is_fresh(run)) and reached_targets(request, facts[run])
+        if (request.state is RequestState.PENDING or is_fresh(run, facts[run]))
+        and reached_targets(request, facts[run])
     ]
     if not reaching:
         return {}
@@ -176,7 +177,8 @@ def holds_on(dag_id: str, queued: Mapping[_R, RunFacts], *, session: Session) ->
     free = (session.scalar(_FREE_SLOTS, {"dag_id": dag_id}) or 0) - len(ended) if ended else len(queued)
     holds = {}
     for run, facts in queued.items():
-        if other := next((s for s in stopping if any(facts.mentions(*key) for key in s.keys)), None):
+        others = (s for s in stopping if facts.may_wait_for(s.run_id))
+        if other := next((s for s in others if any(facts.mentions(*key) for key in s.keys)), None):
             holds[run] = Hold(other.run_id, for_slot=False)
         elif free > 0:
             free -= 1

@@ -86,6 +86,26 @@ def decode_targets(data: dict[str, Any]) -> Targets:
 
 
 @dataclass(frozen=True)
+class Child:
+    """A run that is cancelled because the task that waits for it was."""
+
+    dag_run_id: int
+    queued_at: datetime
+    """A clear queues the run anew, and then it is no longer the run that was waited for."""
+    parent_dag_id: str
+    parent_run_id: str
+    parent_task_id: str
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Child:
+        return cls(**data | {"queued_at": datetime.fromisoformat(data["queued_at"])})
+
+    def to_json(self) -> dict[str, Any]:
+        """This form is stored, so changing it takes a migration."""
+        return vars(self) | {"queued_at": self.queued_at.isoformat()}
+
+
+@dataclass(frozen=True)
 class Request:
     id: int
     dag_id: str
@@ -96,6 +116,8 @@ class Request:
     targets: Targets
     state: RequestState
     created_at: datetime
+    child: Child | None = None
+    """If set, it reaches this run alone, whatever its key."""
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Request:
@@ -109,6 +131,7 @@ class Request:
             targets=decode_targets(row.targets),
             state=RequestState(row.state),
             created_at=row.created_at,
+            child=row.child and Child.from_json(row.child),
         )
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.models.asset import AssetEvent, association_table
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, State
 from sqlalchemy import ColumnElement, Table, delete, exists, literal_column
 
@@ -30,9 +31,11 @@ from airflow_webhooks.core.db.tables import (
     inbound_wait,
     inbound_wait_key,
     metadata,
+    webhook_awaited_run,
     webhook_cancel_request,
     webhook_cancelled_run,
     webhook_cancelled_task,
+    webhook_child_run,
 )
 
 if TYPE_CHECKING:
@@ -117,10 +120,13 @@ def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
     def lacks_dag(table: Table) -> ColumnElement[bool]:
         return ~exists().where(_dag.dag_id == table.c.dag_id)
 
+    def lacks_run(table: Table) -> ColumnElement[bool]:
+        return ~exists().where(_run.dag_id == table.c.dag_id, _run.run_id == table.c.run_id)
+
     def lacks_request_and_run(table: Table) -> ColumnElement[bool]:
-        return ~exists().where(_request.id == table.c.request_id) & ~exists().where(
-            _run.dag_id == table.c.dag_id, _run.run_id == table.c.run_id
-        )
+        return ~exists().where(_request.id == table.c.request_id) & lacks_run(table)
+
+    awaiting_task = TaskInstance.__table__.c.id == webhook_awaited_run.c.task_instance_id
 
     return [
         (inbound_event, lacks_event(inbound_event)),
@@ -130,6 +136,8 @@ def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
         (inbound_wait_key, ~exists().where(_wait.id == inbound_wait_key.c.wait_id)),
         (dag_cancel_condition, lacks_dag(dag_cancel_condition)),
         (dag_cancel_condition_key, lacks_dag(dag_cancel_condition_key)),
+        (webhook_child_run, lacks_run(webhook_child_run)),
+        (webhook_awaited_run, ~exists().where(awaiting_task)),
         # A clear, and max_consecutive_failed_dag_runs, have to know of any run what was cancelled in it.
         (webhook_cancelled_run, lacks_request_and_run(webhook_cancelled_run)),
         (webhook_cancelled_task, lacks_request_and_run(webhook_cancelled_task)),

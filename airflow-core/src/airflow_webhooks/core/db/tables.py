@@ -243,6 +243,7 @@ webhook_cancel_request = Table(
     # For conditions with a ``key``. Then ``correlation_key`` is only what anybody may be shown of it.
     Column("custom_key", JSON(none_as_null=True)),
     Column("names_digest", Digest, nullable=False, server_default=""),
+    Column("child", JSON(none_as_null=True)),  # The one run that it is for. See ``cancels.requests.Child``.
     UniqueConstraint("inbound_delivery_id", "dag_id", "names_digest"),
     Index("idx_webhook_cancel_request_stable_order", "stable_digest", "webhook", "happened_at"),
     Index(None, "state", "id"),
@@ -287,6 +288,33 @@ webhook_cancelled_task = Table(
     Column("cancelled_at", UtcDateTime, nullable=False),
     Index(None, "request_id", "run_id"),
     Index(None, "dag_id", "stopping_until"),
+)
+
+
+# A run that a task triggered or reset. It consumes the events of its parent's deliveries.
+webhook_child_run = Table(
+    "webhook_child_run",
+    metadata,
+    Column("dag_id", StringID(), primary_key=True),
+    Column("run_id", StringID(), primary_key=True),
+    Column("parent_task_instance_id", Uuid, nullable=False),
+    Column("parent_dag_id", StringID(), nullable=False),
+    Column("parent_run_id", StringID(), nullable=False),
+    Column("parent_task_id", StringID(), nullable=False),
+    Column("clear_number", Integer, nullable=False),  # The run's, as its parent left it.
+    # The rest is null unless it inherited deliveries. See ``cancels.matching.Inherited``.
+    Column("root_dag_id", StringID()),  # The Dag that they started, whose topics' keys hold for the child.
+    Column("spared_until", UtcDateTime),
+    Column("outlasting_ancestors", JSON(none_as_null=True)),  # Pairs of a Dag's id and a run's.
+)
+
+# A run that a task waits for. The task can say so before it triggers the run.
+webhook_awaited_run = Table(
+    "webhook_awaited_run",
+    metadata,
+    Column("task_instance_id", Uuid, primary_key=True),
+    Column("dag_id", StringID(), primary_key=True),
+    Column("run_id", StringID(), primary_key=True),
 )
 
 

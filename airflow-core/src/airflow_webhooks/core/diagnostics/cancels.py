@@ -173,7 +173,7 @@ def _not_reached(request: Request, with_payload: bool, run: _Run) -> Iterator[Fi
         message = "The run was cleared after the delivery came, and a rerun by hand is never cancelled."
     elif not run.is_active:
         reason, message = "run_finished", f"The run had already finished, in the state {run.row.state}."
-    elif is_fresh(run.row):
+    elif is_fresh(run.row, run.facts):
         reason, message = "cancel_due", "The run came later, and is cancelled before any of its tasks starts."
     else:
         reason = "started_unchecked"

@@ -89,7 +89,7 @@ def _duplicates(delivery: ListedDelivery) -> list[Finding]:
 def _recorded_cancels(context: ExplainContext) -> list[Finding]:
     column = webhook_cancel_request.c
     query = select(webhook_cancel_request).where(
-        column.inbound_delivery_id == context.position.inbound_delivery_id
+        column.inbound_delivery_id == context.position.inbound_delivery_id, column.child.is_(None)
     )
     made = defaultdict(list)
     for row in context.session.execute(query.order_by(column.id)):

@@ -41,7 +41,12 @@ from airflow_webhooks.core.diagnostics.topics import (
     topic_distance,
 )
 from airflow_webhooks.core.starts.filters import read_filters
-from airflow_webhooks.core.starts.runs import assets_in_airflows_queue, open_queue, schedulers_create_runs
+from airflow_webhooks.core.starts.runs import (
+    assets_in_airflows_queue,
+    is_no_child,
+    open_queue,
+    schedulers_create_runs,
+)
 from airflow_webhooks.core.starts.subscribers import subscriptions
 from airflow_webhooks.shared.matching import Miss
 from airflow_webhooks.shared.naming import readable
@@ -162,6 +167,7 @@ def _runs_of(context: ExplainContext, dag_id: str) -> list[str]:
         .join(association_table, _consumed.dag_run_id == DagRun.id)
         .join(inbound_event, _event.asset_event_id == _consumed.event_id)
         .where(_event.inbound_delivery_id == context.position.inbound_delivery_id, DagRun.dag_id == dag_id)
+        .where(is_no_child)
     )
     return sorted(set(context.session.scalars(query)))
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.features import CANCEL_ON, POLL_WINDOW, SECRETS, WAITS
+from airflow_webhooks.shared.features import CANCEL_ON, GET_DELIVERY, POLL_WINDOW, SECRETS, WAITS
 from airflow_webhooks.shared.seams import extend, wrap
 from airflow_webhooks.shared.waits import RESUME_METHOD
 
@@ -35,10 +36,29 @@ def create_app(original: Callable[..., Any], apps: str = "all") -> Any:
 )
 def worker_routes(execution_api_router: Any) -> None:
     from airflow_webhooks.core.cancels.routes import router as cancels
+    from airflow_webhooks.core.children.routes import router as children
     from airflow_webhooks.core.waits.routes import router as waits
 
     execution_api_router.include_router(cancels)
+    execution_api_router.include_router(children)
     execution_api_router.include_router(waits)
+
+
+@wrap(
+    f"{_ROUTES}.dag_runs:trigger_dag_run",
+    router="router",
+    feature=(CANCEL_ON, GET_DELIVERY),
+    reason="Gives a child run its parent's deliveries, and refuses a cancelled task.",
+)
+def trigger(
+    original: Callable[..., None], dag_id: str, run_id: str, payload: Any, session: Any, token: Any
+) -> None:
+    from airflow_webhooks.core.children.triggering import trigger_child
+
+    airflow_triggers = functools.partial(original, dag_id, run_id, payload, session, token)
+    trigger_child(
+        token.id, dag_id, run_id, airflow_triggers, may_reset=payload.reset_dag_run, session=session
+    )
 
 
 @wrap(

@@ -108,6 +108,18 @@ def other_assets_runs(original: Callable[..., None], self: Any, *, dag_models: A
 
 
 @wrap(
+    "airflow.models.asset:build_consumed_by_dag_clause",
+    feature=TOPICS,
+    reason="Keeps an event for a Dag's schedule, though a child run of that Dag has inherited it.",
+    lines=("3.4",),
+)
+def consumed_by_dag(original: Callable[..., Any], dag_id: Any, event_id: Any) -> Any:
+    from airflow_webhooks.core.starts.runs import is_no_child
+
+    return original(dag_id, event_id).where(is_no_child)
+
+
+@wrap(
     f"{_RUNNER}._executable_task_instances_to_queued",
     feature=CANCEL_ON,
     reason="Keeps a scheduler from queueing a task that another has just cancelled.",

@@ -51,6 +51,8 @@ BLOCKERS = {
     "dag_draining": dag_is_draining,
 }
 can_get_runs = ~or_(*BLOCKERS.values())
+# A child has its parent's events. If its Dag schedules on them too, they are still owed a run of their own.
+is_no_child = DagRun.run_type != DagRunType.OPERATOR_TRIGGERED
 
 
 def schedulers_create_runs() -> bool:
@@ -167,7 +169,7 @@ def _queued_events(dag_id: str, deliveries: int | None, session: Session) -> Eve
 def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
     link = association_table.c
     return exists().where(
-        link.event_id == asset_event_id, link.dag_run_id == DagRun.id, DagRun.dag_id == dag_id
+        link.event_id == asset_event_id, link.dag_run_id == DagRun.id, DagRun.dag_id == dag_id, is_no_child
     )
 
 

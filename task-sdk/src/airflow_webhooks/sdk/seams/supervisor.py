@@ -50,6 +50,7 @@ def decoder(supervisor_class: Any) -> None:
     reason="Answers a task's requests of ours, and drops a cancelled task's outcome.",
 )
 def request(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id: int) -> None:
+    from airflow_webhooks.sdk.child_runs import notice_request
     from airflow_webhooks.sdk.stopping.supervisor import fetch_details, handle_request
 
     kind, reply = getattr(msg, "type", None), None
@@ -67,7 +68,7 @@ def request(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id
         reply = keep_or_return_events(self, msg)
     elif kind == "GetTaskStateStore" and msg.key == DETAILS_KEY:
         reply = fetch_details(self)
-    elif not handle_request(self, msg):
+    elif not handle_request(self, msg) and not notice_request(self, msg):
         original(self, msg, log, req_id)
         return
     self.send_msg(reply, request_id=req_id)
@@ -113,8 +114,10 @@ def outcome(original: Callable[..., None], self: Any, msg: Any) -> None:
     reason="Reports that a cancelled task's process is gone.",
 )
 def gone(original: Callable[..., None], self: Any) -> None:
+    from airflow_webhooks.sdk.child_runs import forget_children
     from airflow_webhooks.sdk.stopping.supervisor import report_exit
 
+    forget_children(self)
     report_exit(self, lambda: original(self))
 
 

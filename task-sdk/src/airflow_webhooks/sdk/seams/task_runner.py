@@ -81,6 +81,17 @@ def execute(original: Callable[..., Any], context: Any, execute: Any, task: Any)
 
 
 @wrap(
+    f"{_RUNNER}:_handle_trigger_dag_run",
+    feature=CANCEL_ON,
+    reason="Says whether the task waits for the run that it triggers, and finds the cancel behind a refusal.",
+)
+def trigger(original: Callable[..., Any], drte: Any, context: Any, ti: Any, log: Any) -> Any:
+    handler = _cancel_handler()
+    call = functools.partial(original, drte, context, ti, log)
+    return handler.trigger_run(call, waits=bool(drte.wait_for_completion)) if handler else call()
+
+
+@wrap(
     f"{_RUNNER}:_run_task_state_change_callbacks",
     feature=GET_DELIVERY,
     reason="Tells get_webhook_delivery() which run a callback is for.",

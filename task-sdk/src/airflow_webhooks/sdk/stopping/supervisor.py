@@ -31,7 +31,7 @@ from airflow.sdk.execution_time.comms import (
 from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED, InProcessTestSupervisor
 
 # Every task's process needs these, and those that this one forks from now on inherit them.
-from airflow_webhooks.sdk import cancel_on, delivery  # noqa: F401
+from airflow_webhooks.sdk import cancel_on, child_runs, delivery  # noqa: F401
 from airflow_webhooks.sdk.stopping.watch import Watch
 from airflow_webhooks.shared.cancel_notice import (
     DETAILS_KEY,

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import structlog
 from airflow.sdk import TaskInstanceState
 from airflow.sdk.definitions.mappedoperator import MappedOperator
-from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTerminated
+from airflow.sdk.exceptions import AirflowRuntimeError, AirflowSkipException, AirflowTaskTerminated
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetTaskStateStore, TaskState
 
@@ -33,6 +33,7 @@ from airflow_webhooks.shared.cancel_notice import (
     CancelNotice,
     in_process_notices,
 )
+from airflow_webhooks.shared.child_runs import AWAIT_KEY
 
 T = TypeVar("T")
 Outcome = tuple[Any, Any, BaseException | None]
@@ -109,10 +110,30 @@ class CancelHandler:
                 self._may_interrupt = False
         except TaskCancelled as error:  # It landed in one of Airflow's own ``except`` clauses.
             return TaskInstanceState.FAILED, TaskState(state=TaskInstanceState.FAILED), error
-        if outcome[0] in _REPORTED_LATE and has_conditions(self._ti.task) and not self._is_cancelled():
+        if outcome[0] in _REPORTED_LATE and (has_conditions(self._ti.task) or self._is_in_child_run()):
+            self._ask_about_cancel()
+        return outcome
+
+    def _ask_about_cancel(self) -> None:
+        if not self._is_cancelled():
             with contextlib.suppress(Exception):
                 task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=QUESTION_KEY))
-        return outcome
+
+    def _is_in_child_run(self) -> bool:
+        """Only a delivery's descendants, so that Dags which have nothing to do with webhooks make no call."""
+        run = getattr(self._ti._ti_context_from_server, "dag_run", None)
+        return bool(run and run.run_type == "operator_triggered" and run.consumed_asset_events)
+
+    def trigger_run(self, airflow_triggers: Callable[[], T], *, waits: bool) -> T:
+        if waits:
+            task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=AWAIT_KEY))
+        try:
+            return airflow_triggers()
+        except AirflowRuntimeError:
+            self._ask_about_cancel()
+            if self._is_cancelled():
+                raise self._error() from None
+            raise
 
     def handle_sigterm(self) -> None:
         """Take SIGTERM over from the handler that Airflow has just set."""
@@ -121,7 +142,7 @@ class CancelHandler:
         if self._is_cancelled():
             self._may_interrupt = False
             raise self._error()
-        if can_be_cancelled(self._ti.task):
+        if can_be_cancelled(self._ti.task) or (self._is_in_child_run() and not self._ti.task.is_teardown):
             with contextlib.suppress(Exception):  # The heartbeat is still there.
                 task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=WATCH_KEY))
 

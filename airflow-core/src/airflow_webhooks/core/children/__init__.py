@@ -1,0 +1,1 @@
+"""Runs that tasks trigger: what they inherit, and who waits for them."""

@@ -1,0 +1,132 @@
+"""
+What a child run takes from its parent.
+
+It consumes the same events, which give it their deliveries, keys and places in the order.
+"""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.asset import association_table
+from airflow.models.dagbag import DBDagBag
+from airflow.utils.types import DagRunType
+from sqlalchemy import delete, func, insert, select
+
+from airflow_webhooks.core.cancels.matching import facts_of, origins_of, reached_targets
+from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import (
+    RequestState,
+    inbound_delivery,
+    inbound_event,
+    inbound_event_key,
+    webhook_cancel_request,
+    webhook_cancelled_run,
+    webhook_child_run,
+)
+from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.deliveries.records import read_records
+from airflow_webhooks.core.starts.keys import EventKeys, keys_of_conditions
+
+if TYPE_CHECKING:
+    from airflow.models.dagrun import DagRun
+    from airflow.models.taskinstance import TaskInstance
+    from sqlalchemy.orm import Session
+
+_consumed, _event, _key = association_table.c, inbound_event.c, inbound_event_key.c
+_request, _effect = webhook_cancel_request.c, webhook_cancelled_run.c
+
+_MOST_ANCESTORS = 20  # A Dag can trigger itself for ever.
+
+
+def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
+    """A run that is reset becomes the child of the task that resets it."""
+    parent = task.dag_run
+    link = {
+        "dag_id": child.dag_id,
+        "run_id": child.run_id,
+        "parent_task_instance_id": task.id,
+        "parent_dag_id": task.dag_id,
+        "parent_run_id": task.run_id,
+        "parent_task_id": task.task_id,
+        "clear_number": child.clear_number,
+    }
+    # A run that began otherwise, and is only reset, stays about what it was.
+    if child.run_type == DagRunType.OPERATOR_TRIGGERED:
+        events = _events_of(parent, session)
+        session.execute(delete(association_table).where(_consumed.dag_run_id == child.id))
+        if events and not dags_with_team([child.dag_id], session=session):
+            link |= _inheritance(task, session)
+            rows = [{"dag_run_id": child.id, "event_id": event.asset_event_id} for event in events]
+            session.execute(insert(association_table), rows)
+            _add_keys(child.dag_id, events, parent.dag_id, link["root_dag_id"], session)
+    session.execute(delete(webhook_child_run).filter_by(dag_id=child.dag_id, run_id=child.run_id))
+    session.execute(insert(webhook_child_run), link)
+
+
+def _events_of(run: DagRun, session: Session) -> list[Any]:
+    query = select(_event.asset_event_id, _event.inbound_delivery_id, _event.webhook).join_from(
+        association_table, inbound_event, _event.asset_event_id == _consumed.event_id
+    )
+    return list(session.execute(query.where(_consumed.dag_run_id == run.id)))
+
+
+def _inheritance(task: TaskInstance, session: Session) -> dict[str, Any]:
+    run = task.dag_run
+    own = session.execute(select(webhook_child_run).filter_by(dag_id=run.dag_id, run_id=run.run_id)).first()
+    spared = [own and own.spared_until]
+    # A rerun by hand always works, and so must the runs that it triggers.
+    if run.clear_number > (own.clear_number if own else 0):
+        spared.append(run.queued_at)
+    dag = DBDagBag().get_dag_for_run(run, session=session)
+    operator = dag.task_dict.get(task.task_id) if dag else None
+    if operator and operator.is_teardown:
+        spared += _cancels_of(run, session)
+    outlasting = (own and own.outlasting_ancestors) or []
+    if operator and (operator.is_teardown or operator.is_setup):
+        outlasting = [*outlasting, [run.dag_id, run.run_id]][-_MOST_ANCESTORS:]
+    return {
+        "root_dag_id": (own and own.root_dag_id) or run.dag_id,
+        "spared_until": max(filter(None, spared), default=None),
+        "outlasting_ancestors": outlasting or None,
+    }
+
+
+def _cancels_of(run: DagRun, session: Session) -> list[datetime | None]:
+    """Return when the deliveries came that reach a run."""
+    # These first: one that is no longer pending has left its effect.
+    of_dag = select(webhook_cancel_request).filter_by(dag_id=run.dag_id, state=RequestState.PENDING)
+    pending = [Request.from_row(row) for row in session.execute(of_dag)]
+    facts = facts_of(run, origins_of(run.dag_id, [run.id], session=session)[run.id])
+    applied = select(func.max(_request.received_at)).where(
+        _effect.dag_id == run.dag_id, _effect.run_id == run.run_id, _request.id == _effect.request_id
+    )
+    return [session.scalar(applied), *(r.position.received_at for r in pending if reached_targets(r, facts))]
+
+
+def _add_keys(dag_id: str, events: list[Any], parent_dag_id: str, root_dag_id: str, session: Session) -> None:
+    """
+    File the events under the child's Dag: by the topic's key, or else by the keys of the Dag's conditions.
+
+    No row is ``is_of_topic``. That would hold for the Dag's other runs too, so the root's row says it.
+    """
+    query = select(inbound_event_key).where(
+        _key.asset_event_id.in_([event.asset_event_id for event in events]),
+        (_key.dag_id == root_dag_id) | ((_key.dag_id == parent_dag_id) & ~_key.is_of_topic),
+    )
+    known = session.execute(query).all()
+    keyed = {row.asset_event_id for row in known if row.is_of_topic}
+    # What was read as the delivery came is good even where its payload was not stored.
+    rows = [row._asdict() for row in known if row.is_of_topic or row.asset_event_id not in keyed]
+    of_conditions = keys_of_conditions([dag_id], session=session)
+    for event in events:
+        if event.asset_event_id not in keyed and (dag_id, event.webhook) in of_conditions:
+            is_its = inbound_delivery.c.id == event.inbound_delivery_id
+            for record, about in read_records(is_its, session=session):
+                keys = EventKeys(event.webhook, about, record, of_conditions, session)
+                rows += [row | {"asset_event_id": event.asset_event_id} for row in keys.rows(dag_id, ())]
+    if rows:
+        as_childs = [row | {"dag_id": dag_id, "is_of_topic": False} for row in rows]
+        insert_missing(inbound_event_key, as_childs, session=session)

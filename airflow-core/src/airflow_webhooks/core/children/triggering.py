@@ -1,0 +1,84 @@
+"""
+A task triggers a run, in the API server.
+
+The task instance is locked meanwhile, as it is by a cancel. So either the cancel sees the child, or the task
+is seen to be cancelled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from airflow.api_fastapi.common.dagbag import get_dag_for_run, resolve_run_on_latest_version
+from airflow.models.dagbag import DBDagBag
+from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
+from fastapi import HTTPException
+from sqlalchemy import select, update
+
+from airflow_webhooks.core.cancels.stopping import cancelled_among
+from airflow_webhooks.core.children.inheriting import link_child
+from airflow_webhooks.core.db.manager import is_migrated
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import webhook_awaited_run
+from airflow_webhooks.core.settings import get_settings
+
+if TYPE_CHECKING:
+    from uuid import UUID
+
+    from sqlalchemy.orm import Session
+
+_ti = TaskInstance.__table__.c
+
+
+def trigger_child(
+    task_instance_id: UUID,
+    dag_id: str,
+    run_id: str,
+    airflow_triggers: Callable[[], None],
+    *,
+    may_reset: bool,
+    session: Session,
+) -> None:
+    if not _keeps_track(session):
+        airflow_triggers()
+        return
+    # A write locks on every database.
+    lock = update(TaskInstance.__table__).where(_ti.id == task_instance_id)  # type: ignore[arg-type]
+    session.connection().execute(lock.values(state=_ti.state))
+    if cancelled_among([task_instance_id], session=session):
+        # Not a conflict, which the worker would take for a run that exists, and might clear.
+        detail = {"reason": "task_cancelled", "message": "The task was cancelled, and can trigger no run."}
+        raise HTTPException(HTTPStatus.GONE, detail)
+    if not (parent := session.get(TaskInstance, task_instance_id)):
+        airflow_triggers()
+        return
+    the_run = select(DagRun).filter_by(dag_id=dag_id, run_id=run_id)
+    try:
+        airflow_triggers()
+    except HTTPException as error:
+        if error.status_code != HTTPStatus.CONFLICT or not may_reset:
+            raise
+        # The worker would go on to ask for this, in a request that names no task and holds no lock.
+        _reset(session.scalars(the_run).one(), session)
+    session.flush()
+    link_child(parent, session.scalars(the_run).one(), session=session)
+
+
+def _reset(run: DagRun, session: Session) -> None:
+    on_latest = resolve_run_on_latest_version(None, run.dag_id, session)
+    dag = get_dag_for_run(DBDagBag(), run, session)
+    dag.clear(run_id=run.run_id, run_on_latest_version=on_latest, session=session)
+
+
+def note_awaited(task_instance_id: UUID, dag_id: str, run_id: str, *, session: Session) -> None:
+    """The run need not exist yet. This counts only for one that the same task triggers."""
+    if _keeps_track(session):
+        row = {"task_instance_id": task_instance_id, "dag_id": dag_id, "run_id": run_id}
+        insert_missing(webhook_awaited_run, [row], session=session)
+
+
+def _keeps_track(session: Session) -> bool:
+    return bool(get_settings().names) and is_migrated(session=session)
