@@ -122,25 +122,33 @@ def test_behind_pgbouncer_check_warns_and_no_pooled_connection_listens(session, 
 
 
 @pytest.fixture
-def rounds(scheduler, stage):
-    """Plays rounds of one loop, each after the given payloads. Returns how long it would sleep after each."""
+def rounds(scheduler):
+    """Plays one loop on a false clock, with payloads ahead of each round. Returns the sleeps between them."""
 
     def play(*payloads):
-        coming, sleeps = list(payloads), []
-        real_sleep = hooks.SchedulerHooks.sleep
+        coming, sleeps, clock = list(payloads), [], [100.0]
+        before_scheduling = hooks.SchedulerHooks.before_scheduling
 
-        def sleep(self, seconds):
-            self._listener = mock.Mock(wait=lambda _: coming.pop(0))
-            real_sleep(self, seconds)
+        def begin(self, *, session):
+            before_scheduling(self, session=session)
+            coming.pop(0)
 
-        def idle(self, seconds):
-            sleeps.append(round(max(0.0, hooks.current_hooks()._due_at - 100), 3))
+        def wait(_, seconds):
+            if coming and coming[0]:
+                return [coming[0].pop()]
+            clock[0] += seconds
+            return []
+
+        def idle(_, seconds):
+            sleeps.append(round(max(0.0, hooks.current_hooks()._due_at - clock[0]), 3))
+            hooks.current_hooks().sleep(1)
 
         scheduler.runner.num_runs = len(payloads)
         with (
-            mock.patch.object(hooks.SchedulerHooks, "sleep", sleep),
+            mock.patch.object(Listener, "wait", wait),
+            mock.patch.object(hooks.SchedulerHooks, "before_scheduling", begin),
             mock.patch.object(hooks._InterruptibleTime, "sleep", idle),
-            mock.patch.object(hooks, "time", monotonic=lambda: 100.0),
+            mock.patch.object(hooks, "time", monotonic=lambda: clock[0]),
         ):
             scheduler.step()
         scheduler.runner.num_runs = 1
@@ -149,15 +157,41 @@ def rounds(scheduler, stage):
     return play
 
 
-def test_an_idle_scheduler_sleeps_a_second_and_a_woken_one_until_the_burst_ends(rounds):
-    assert rounds([], [""], [DELIVERY]) == [1, 1, BURST_SECONDS]
+@pytest.fixture
+def examined():
+    """Whether each round was a whole one."""
+    wholes, runs_to_examine = [], hooks.SchedulerHooks.runs_to_examine
+
+    def note(self, running):
+        runs = list(running)
+        kept = runs_to_examine(self, runs)
+        wholes.append(kept == runs)
+        return kept
+
+    with mock.patch.object(hooks.SchedulerHooks, "runs_to_examine", note):
+        yield wholes
 
 
-def test_a_new_run_is_queued_ahead_of_older_ones_and_those_follow(rounds, sync_dags, stage, scheduler):
+@pytest.fixture
+def older_run(sync_dags, stage, scheduler):
     sync_dags(preview())
     stage.send(label(1))
     scheduler.step()
-    stage.put(stage.runs()[0], {"deploy": "success"})
+    return stage.runs()[0]
+
+
+def test_a_delivery_costs_an_idle_scheduler_two_short_rounds(older_run, rounds, examined):
+    assert rounds([], [], [DELIVERY], [], [], []) == [1, 1, BURST_SECONDS, 0.15, 1, 1]
+    assert examined == [True, True, False, False, True, True]
+
+
+def test_a_stream_of_deliveries_does_not_starve_older_runs(older_run, rounds, examined):
+    rounds([], [DELIVERY], [], [DELIVERY], [], [], [DELIVERY], [""])
+    assert examined == [True, False, False, False, False, True, False, True]
+
+
+def test_a_new_run_is_queued_ahead_of_older_ones_and_those_follow(older_run, rounds, stage, scheduler):
+    stage.put(older_run, {"deploy": "success"})
     stage.send(label(2))
     rounds([DELIVERY])
     assert scheduler.executor.task_ids == ["deploy", "deploy"]

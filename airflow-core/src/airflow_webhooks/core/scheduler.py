@@ -50,6 +50,8 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 POLL_SECONDS = 1.0
+HEAD_START_SECONDS = 0.25
+"""For this long after a delivery has woken an idle scheduler, its rounds are short."""
 _REMINDER_SECONDS = 60
 
 _effect, _queue = webhook_cancelled_run.c, inbound_event_queue.c
@@ -97,8 +99,9 @@ class SchedulerHooks:
         self._serves_webhooks = bool(get_settings().names)
         self._creates_runs = schedulers_create_runs()
         self._due_at = 0.0
-        self._burst_ends_at = 0.0
+        self._burst_ends_at = self._head_start_ends_at = 0.0
         self._has_delivery = self._is_short_round = False
+        self._new_runs: set[int] = set()
         self._remind_at = 0.0
         self._ready = False
         self.may_have_open_waits = True
@@ -128,15 +131,25 @@ class SchedulerHooks:
         elif payloads := self._listener.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
             self._due_at = 0.0
             if DELIVERY in payloads:
-                self._has_delivery, self._burst_ends_at = True, time.monotonic() + BURST_SECONDS
+                self._burst_ends_at = time.monotonic() + BURST_SECONDS
+            self._has_delivery = set(payloads) == {DELIVERY}
+            if not self._has_delivery:  # An older run has something to do.
+                self._head_start_ends_at = 0.0
+            elif seconds and not self._is_short_round:
+                self._head_start_ends_at = time.monotonic() + HEAD_START_SECONDS
 
     def before_scheduling(self, *, session: Session) -> None:
         self.sleep(0)  # A busy scheduler never sleeps, and would miss the alarm.
-        self._is_short_round, self._has_delivery = self._has_delivery and not self._is_short_round, False
+        now = time.monotonic()
+        self._is_short_round = now < self._head_start_ends_at or (
+            self._has_delivery and not self._is_short_round
+        )
+        self._has_delivery = False
         self._scheduled_before, self._scheduled = self._scheduled, set()
-        if (now := time.monotonic()) < self._due_at:
+        if now < self._due_at:
             return
-        self._due_at = self._burst_ends_at if now < self._burst_ends_at else now + POLL_SECONDS
+        ahead = (at for at in (self._burst_ends_at, self._head_start_ends_at) if at > now)
+        self._due_at = min(ahead, default=now + POLL_SECONDS)
         with _logging_errors("Looking for webhook work failed", session):
             self._poll(session)
 
@@ -200,11 +213,16 @@ class SchedulerHooks:
 
     def runs_to_examine(self, running: Iterable[DagRun]) -> list[DagRun]:
         """
-        Airflow queues tasks only after examining these, so right after a delivery it gets the new ones alone.
+        In a short round, keep only the new runs: Airflow queues tasks only after it has examined them all.
 
-        The next round is a whole one, and follows within ``BURST_SECONDS``.
+        Such rounds fall in time that it would have slept, or else alternate with whole ones.
         """
-        return [run for run in running if not self._is_short_round or run.last_scheduling_decision is None]
+        runs = list(running)
+        if not self._is_short_round:
+            self._new_runs.clear()
+            return runs
+        self._new_runs |= {run.id for run in runs if run.last_scheduling_decision is None}
+        return [run for run in runs if run.id in self._new_runs]
 
     def _has_conditions(self, run: DagRun, session: Session) -> bool:
         if not self._ready or run.created_dag_version_id is None:
