@@ -130,8 +130,9 @@ def rounds(scheduler):
         before_scheduling = hooks.SchedulerHooks.before_scheduling
 
         def begin(self, *, session):
-            before_scheduling(self, session=session)
+            is_to_schedule = before_scheduling(self, session=session)
             coming.pop(0)
+            return is_to_schedule
 
         def wait(_, seconds):
             if coming and coming[0]:
@@ -183,6 +184,13 @@ def older_run(sync_dags, stage, scheduler):
 def test_a_delivery_costs_an_idle_scheduler_two_short_rounds(older_run, rounds, examined):
     assert rounds([], [], [DELIVERY], [], [], []) == [1, 1, BURST_SECONDS, 0.15, 1, 1]
     assert examined == [True, True, False, False, True, True]
+
+
+def test_the_round_that_airflow_adds_after_a_resume_is_left_out(older_run, rounds, examined, scheduler):
+    with mock.patch.object(scheduler.runner, "_critical_section_enqueue_task_instances") as queueing:
+        queueing.side_effect = [0, 1, 0, 0]
+        assert rounds([], [DELIVERY], [], [], []) == [1, BURST_SECONDS, 0.15, 1]
+    assert examined == [True, False, False, True]
 
 
 def test_a_stream_of_deliveries_does_not_starve_older_runs(older_run, rounds, examined):

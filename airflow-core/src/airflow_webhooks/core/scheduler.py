@@ -138,7 +138,8 @@ class SchedulerHooks:
             elif seconds and not self._is_short_round:
                 self._head_start_ends_at = time.monotonic() + HEAD_START_SECONDS
 
-    def before_scheduling(self, *, session: Session) -> None:
+    def before_scheduling(self, *, session: Session) -> bool:
+        """Return whether Airflow is to schedule. In a head start it does so only after a poll."""
         self.sleep(0)  # A busy scheduler never sleeps, and would miss the alarm.
         now = time.monotonic()
         self._is_short_round = now < self._head_start_ends_at or (
@@ -147,11 +148,12 @@ class SchedulerHooks:
         self._has_delivery = False
         self._scheduled_before, self._scheduled = self._scheduled, set()
         if now < self._due_at:
-            return
+            return now >= self._head_start_ends_at
         ahead = (at for at in (self._burst_ends_at, self._head_start_ends_at) if at > now)
         self._due_at = min(ahead, default=now + POLL_SECONDS)
         with _logging_errors("Looking for webhook work failed", session):
             self._poll(session)
+        return True
 
     def after_scheduling(self, *, session: Session) -> None:
         """Write what runs and tasks were held back for. If that is lost, the next round finds it again."""

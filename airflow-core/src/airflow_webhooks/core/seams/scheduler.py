@@ -37,7 +37,8 @@ def scheduling(original: Callable[..., int], self: Any, session: Any) -> int:
 
     if not (hooks := current_hooks()):
         return original(self, session)
-    hooks.before_scheduling(session=session)
+    if not hooks.before_scheduling(session=session):
+        return 0
     queued = original(self, session)
     hooks.after_scheduling(session=session)
     return queued
