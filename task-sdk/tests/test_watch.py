@@ -7,10 +7,12 @@ import selectors
 import threading
 import types
 import uuid
+from unittest import mock
 
 import pytest
 from airflow.sdk import DAG, BaseOperator
 from airflow.sdk.api.client import BearerAuth, Client
+from airflow.sdk.execution_time.supervisor import ActivitySubprocess
 
 from airflow_webhooks.sdk.cancel_on import can_be_cancelled
 from airflow_webhooks.sdk.stopping import watch
@@ -93,3 +95,10 @@ def test_only_a_task_that_can_be_cancelled_is_watched(cancel_on, expected):
         setups = [BaseOperator(task_id="setup"), BaseOperator(task_id="own_setup", cancel_on=CLOSED)]
         BaseOperator(task_id="teardown").as_teardown(setups=setups)
     assert {task.task_id for task in dag.tasks if can_be_cancelled(task)} == expected
+
+
+@pytest.mark.parametrize(("sockets", "seconds"), [({"open": "logs"}, 5), ({}, 0.05)])
+def test_a_supervisor_does_not_sleep_through_an_exit(sockets, seconds):
+    supervisor = mock.Mock(_open_sockets=sockets, **{"selector.select.return_value": []})
+    ActivitySubprocess._service_subprocess(supervisor, max_wait_time=5)
+    supervisor.selector.select.assert_called_once_with(timeout=seconds)

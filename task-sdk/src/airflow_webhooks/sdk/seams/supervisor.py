@@ -87,12 +87,14 @@ def kill(
 @wrap(
     f"{_SUPERVISOR}._service_subprocess",
     feature=CANCEL_ON,
-    reason="Stops the task as soon as the API server tells of its cancel.",
+    reason="Stops the task as soon as the API server tells of its cancel, and sees its exit at once.",
 )
-def wait(original: Callable[..., int | None], self: Any, *args: Any, **kwargs: Any) -> int | None:
-    from airflow_webhooks.sdk.stopping.supervisor import stop_if_told
+def wait(
+    original: Callable[..., int | None], self: Any, max_wait_time: float, *args: Any, **kwargs: Any
+) -> int | None:
+    from airflow_webhooks.sdk.stopping.supervisor import longest_wait, stop_if_told
 
-    original(self, *args, **kwargs)
+    original(self, longest_wait(self, max_wait_time), *args, **kwargs)
     stop_if_told(self)
     return self._exit_code
 

@@ -50,6 +50,7 @@ _OUTCOMES = (AwaitInputTask, DeferTask, RescheduleTask, RetryTask, SucceedTask, 
 _REFUSALS = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND, HTTPStatus.GONE)
 # Airflow's own wait wakes only for output, so it can sleep through the exit of a process with children.
 _CHECK_SECONDS = 0.01
+_REAP_SECONDS = 0.05
 _LIST_SECONDS = 0.05  # Listing descendants reads every process of the machine.
 
 
@@ -73,6 +74,15 @@ def stop_if_cancelled(supervisor: Any, signum: int) -> bool:
         return False
     _stop(supervisor)
     return True
+
+
+def longest_wait(supervisor: Any, seconds: float) -> float:
+    """
+    A process's sockets close just before it can be reaped, and Airflow would then sleep until its heartbeat.
+
+    The executor counts a task that has parked as running for that long.
+    """
+    return seconds if supervisor._open_sockets else min(seconds, _REAP_SECONDS)
 
 
 def stop_if_told(supervisor: Any) -> None:
