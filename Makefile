@@ -4,6 +4,7 @@ ARGS ?=
 PYTHON ?= python3
 
 PINS := devel-common/requirements
+EXAMPLES := devel-common/dags
 VENV := .venvs/$(AIRFLOW)
 UV := .venvs/uv/bin/uv
 INSTALL := $(UV) pip install --quiet --no-deps --compile-bytecode
@@ -47,6 +48,7 @@ check: venv
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	MYPYPATH=$(EXAMPLES):$(EXAMPLES)/$(AIRFLOW) $(VENV)/bin/mypy $(wildcard $(EXAMPLES)/*.py $(EXAMPLES)/$(AIRFLOW)/*.py)
 	$(VENV)/bin/lint-imports
 
 # ARGS=--upgrade moves every pin forward.

@@ -1,46 +1,74 @@
-"""A preview of each pull request with the label ``deploy-preview``, for as long as it is open."""
+"""
+A preview of each pull request with the label ``deploy-preview``, until its close or a member's ``/cancel``.
+
+By hand: ``airflow dags trigger preview --conf '{"pr": "my-org/web#7"}'``
+"""
 
 import time
 
-from airflow.sdk import BaseOperator, WebhookMatch, WebhookTopic, dag, get_webhook_delivery, task
+from airflow.sdk import task
 
-closed = WebhookMatch("github", events=["pull_request"], match={"action": "closed"})
-pushed = WebhookMatch("github", events=["pull_request"], match={"action": "synchronize"})
+from airflow_webhooks.sdk import BaseOperator, WebhookMatch, WebhookTopic, dag, get_webhook_delivery
 
+labeled = WebhookTopic(
+    "github/my-org/web/pull_request/labeled/deploy-preview",
+    match={"draft": False, "fork": False, "bot": False},
+)
+closed = WebhookMatch(
+    "github", events=["pull_request"], match={"action": "closed"}, correlation_key_conf="pr"
+)
+pushed = WebhookMatch(
+    "github", events=["pull_request"], match={"action": "synchronize"}, correlation_key_conf="pr"
+)
+stop = WebhookMatch(
+    "github",
+    events=["issue_comment"],
+    match={"action": "created", "command": "/cancel", "association": ["OWNER", "MEMBER"]},
+    correlation_key_conf="pr",
+)
 
-def pull_request():
-    return get_webhook_delivery().correlation_key  # Such as my-org/web#7.
+# Such as my-org/web#7. A run that was triggered by hand has no delivery.
+PULL_REQUEST = "{{ webhook_delivery.correlation_key if webhook_delivery else params.pr }}"
 
 
 class ServePreview(BaseOperator):
+    template_fields = ("pr",)
+
+    def __init__(self, *, pr, **kwargs):
+        super().__init__(**kwargs)
+        self.pr = pr
+
     def execute(self, context):
-        self.log.info("Serving the preview of %s", pull_request())
+        self.log.info("Serving the preview of %s", self.pr)
         time.sleep(3600)
 
     def on_kill(self):
-        self.log.info("Taking down the preview of %s", pull_request())
+        self.log.info("Taking down the preview of %s", self.pr)
 
 
 def report(context):
-    print(f"The preview of {pull_request()} ended: {context['reason']}")
+    delivery = get_webhook_delivery()
+    about = delivery.correlation_key if delivery else context["run_id"]
+    print(f"The preview of {about} ended: {context['reason']}")
 
 
-@dag(
-    schedule=WebhookTopic("github/my-org/web/pull_request/labeled/deploy-preview"),
-    cancel_on=[closed],
-    on_failure_callback=report,
-)
+@dag(schedule=labeled, cancel_on=[closed, stop], params={"pr": "my-org/web#1"}, on_failure_callback=report)
 def preview():
     @task
-    def build():
-        print("Building", get_webhook_delivery().attributes["head_sha"])
+    def build(pr):
+        delivery = get_webhook_delivery()
+        commit = delivery.attributes["head_sha"] if delivery else f"the head of {pr}"
+        print("Building", commit)
+        return commit
 
     @task(cancel_on=[pushed], cancel_state="skipped")
-    def e2e():
-        print("Testing", pull_request())
+    def e2e(pr):
+        print("Testing", pr)
         time.sleep(600)
 
-    build() >> [e2e(), ServePreview(task_id="serve")]
+    built = build(PULL_REQUEST)
+    built >> e2e(PULL_REQUEST)
+    built >> ServePreview(task_id="serve", pr=PULL_REQUEST)
 
 
 preview()

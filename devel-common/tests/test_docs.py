@@ -7,7 +7,7 @@ import pytest
 from webhooks_devel.environment import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FOLDERS = {"core": "airflow-core", "sdk": "task-sdk", "shared": "shared"}
+FOLDERS = {"core": "airflow-core", "testing": "airflow-core", "sdk": "task-sdk", "shared": "shared"}
 
 
 def prose(page):

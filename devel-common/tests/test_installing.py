@@ -1,6 +1,8 @@
 """The package as users get it: beside a stock Airflow, in a new environment outside the checkout."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from webhooks_devel.live import LiveAirflow
 pytestmark = pytest.mark.live
 
 UV = ROOT / ".venvs" / "uv" / "bin" / "uv"
+PYRIGHT = "pyright@1.1.414"
 PINS = ROOT / "devel-common" / "requirements"
 
 HASH_A_PLAIN_DAG = """
@@ -46,10 +49,25 @@ ours = [module.__file__ for name, module in sys.modules.items() if name.startswi
 print(json.dumps([LazyDeserializedDAG.from_dag(dag).hash, ours]))
 """
 
+MISTYPED = """
+from airflow_webhooks.sdk import DAG, BaseOperator, WebhookMatch, dag
+from airflow_webhooks.sdk import WebhookMach  # Wrong.
+
+class Job(BaseOperator):
+    def execute(self, context):
+        self.register_webhook_wait(webhook="jobs", timeout=60)
+        self.wait_for_webhook(webhook=7)  # Wrong.
+
+with DAG("right", cancel_on=WebhookMatch("github"), tags=["a"]) as right:
+    Job(task_id="job", cancel_on=right.cancel_on, cancel_state="skipped")
+DAG("wrong", cancel_on="closed")  # Wrong.
+dag(cancel_on=[{"action": "closed"}])  # Wrong.
+"""
+
 
 def run(*command, **arguments):
     done = subprocess.run(command, capture_output=True, text=True, check=False, **arguments)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
@@ -61,6 +79,16 @@ def wheel(folder):
 
 def git_url(folder):
     return f"git+{ROOT.as_uri()}"
+
+
+def install(package, venv):
+    overrides = [f"--override={file}" for file in PINS.glob(f"{LINE}.overrides")]
+    run(UV, "pip", "install", "--python", venv, *overrides, package, cwd=venv.parent)
+
+
+def python_of(page):
+    [code] = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / page).read_text())
+    return code
 
 
 @pytest.fixture
@@ -83,8 +111,7 @@ def test_it_does_the_main_job_and_leaves_other_dags_hashes_alone(venv, tmp_path,
 
     stock_hash, modules = hash_and_modules()
     assert modules == []
-    overrides = [f"--override={file}" for file in PINS.glob(f"{LINE}.overrides")]
-    run(UV, "pip", "install", "--python", venv, *overrides, source(tmp_path), cwd=tmp_path)
+    install(source(tmp_path), venv)
     patched_hash, modules = hash_and_modules()
     assert patched_hash == stock_hash
     assert {module.startswith(str(venv)) for module in modules} == {True}
@@ -97,3 +124,29 @@ def test_it_does_the_main_job_and_leaves_other_dags_hashes_alone(venv, tmp_path,
         home=tmp_path / "home",
     ) as airflow:
         previews.tell(Story(airflow))
+
+
+@pytest.mark.ci_only
+def test_an_author_tests_and_type_checks_dags_as_the_manual_says(venv, tmp_path):
+    install(wheel(tmp_path), venv)
+    project = tmp_path / "project"
+    dags, tests = project / "dags", project / "tests"
+    dags.mkdir(parents=True), tests.mkdir()
+    for example in (*EXAMPLE_DAGS.glob("*.py"), *EXAMPLE_DAGS.glob(f"{LINE}/*.py")):
+        shutil.copy(example, dags)
+    (tests / "test_preview.py").write_text(python_of("how-to/test-a-dag.md"))
+    env = {name: value for name, value in os.environ.items() if "AIRFLOW" not in name}
+    env["AIRFLOW_HOME"] = str(tmp_path / "home")
+    assert " passed" in run(venv / "bin" / "pytest", "-o", "pythonpath=dags", cwd=project, env=env)
+    assert not (tmp_path / "home" / "airflow.db").exists()
+
+    (dags / "typed.py").write_text(python_of("testing.md"))
+    (dags / "mistyped.py").write_text(MISTYPED)
+    assert [file for file in dags.glob("*.py") if re.search("# *(type|pyright):", file.read_text())] == []
+    command = ["npx", "--yes", PYRIGHT, "--outputjson", "--pythonpath", venv / "bin" / "python"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False, cwd=dags).stdout)
+    found = report["generalDiagnostics"]
+    wrong = {("mistyped.py", n) for n, line in enumerate(MISTYPED.splitlines()) if line.endswith("# Wrong.")}
+    assert {(os.path.basename(each["file"]), each["range"]["start"]["line"]) for each in found} == wrong, [
+        each["message"] for each in found
+    ]

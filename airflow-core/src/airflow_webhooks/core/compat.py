@@ -63,13 +63,17 @@ def is_in_loop(task: Any) -> bool:
 
 
 def has_xcom(ti: TaskInstance, key: str, *, session: Session) -> bool:
-    """Tell whether this try has an XCom in the database. On 3.4 a loop's passes share all else but the id."""
+    return find_xcom(ti, key, session=session) is not None
+
+
+def find_xcom(ti: TaskInstance, key: str, *, session: Session) -> Any:
+    """Return the row of one of this try's XComs. On 3.4 a loop's passes share all else but the id."""
     from airflow.models import xcom
 
     if AIRFLOW_3_3:
         owner = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task_id, "map_index": ti.map_index}
-        return session.scalar(select(xcom.XComModel.key).filter_by(key=key, **owner)) is not None
-    return xcom.XComModelV2.get_for_attempt(ti.id, key, session=session) is not None
+        return session.scalar(select(xcom.XComModel).filter_by(key=key, **owner))
+    return xcom.XComModelV2.get_for_attempt(ti.id, key, session=session)
 
 
 def task_callback_address(ti: TaskInstance, *, session: Session) -> dict[str, Any]:

@@ -8,6 +8,7 @@ POLL_WINDOW = "response_poll_window"
 RUN_AS_USER = "run_as_user"
 SECRETS = "keeping secrets from tasks"
 GET_DELIVERY = "get_webhook_delivery"
+TEMPLATES = "webhook_delivery in templates"
 
 DECLARED_IN_DAGS = (CANCEL_ON, TOPICS, WAITS, POLL_WINDOW)
 """A Dag file that uses one of these is an import error while one of its seams does not fit."""

@@ -12,13 +12,18 @@ if TYPE_CHECKING:
     from airflow_webhooks.sdk.conditions import WebhookMatch
     from airflow_webhooks.sdk.delivery import WebhookDelivery, get_webhook_delivery
     from airflow_webhooks.sdk.topics import WebhookTopic
+    from airflow_webhooks.sdk.typed import DAG, BaseOperator, dag
     from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitTimeoutError
     from airflow_webhooks.sdk.waits.operator import WaitForWebhookOperator
     from airflow_webhooks.sdk.waits.registering import WebhookWait
+    from airflow_webhooks.shared.matching import Match
     from airflow_webhooks.shared.predicates import Glob, Not, Present, Range
 
 __all__ = [
+    "DAG",
+    "BaseOperator",
     "Glob",
+    "Match",
     "Not",
     "Present",
     "Range",
@@ -30,12 +35,15 @@ __all__ = [
     "WebhookWait",
     "WebhookWaitError",
     "WebhookWaitTimeoutError",
+    "dag",
     "get_webhook_cancel",
     "get_webhook_delivery",
 ]
 
 # Loaded on first use: ``import airflow`` imports this package, and these modules import Airflow.
 _MODULES = {
+    **dict.fromkeys(("DAG", "BaseOperator", "dag"), "sdk.typed"),
+    "Match": "shared.matching",
     **dict.fromkeys(("Glob", "Not", "Present", "Range"), "shared.predicates"),
     "WaitForWebhookOperator": "sdk.waits.operator",
     "WebhookCancel": "sdk.cancel",
@@ -50,8 +58,12 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_switched_on()
     return getattr(importlib.import_module(f"airflow_webhooks.{_MODULES[name]}"), name)
+
+
+if not TYPE_CHECKING:  # Or a misspelled import would pass.
+    __getattr__ = _load

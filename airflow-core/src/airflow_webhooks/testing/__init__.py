@@ -1,0 +1,22 @@
+"""
+Testing Dags without a server or a secret. Experimental.
+
+Each call plays its deliveries through the code that the endpoint and the scheduler run, in an empty database.
+"""
+
+import airflow  # noqa: F401  Declares the seams.
+
+from airflow_webhooks.testing.deliveries import SampleDelivery, make_delivery
+from airflow_webhooks.testing.runs import RunResult, run_dag
+from airflow_webhooks.testing.verdicts import CancelVerdict, Verdict, would_cancel, would_start
+
+__all__ = [
+    "CancelVerdict",
+    "RunResult",
+    "SampleDelivery",
+    "Verdict",
+    "make_delivery",
+    "run_dag",
+    "would_cancel",
+    "would_start",
+]

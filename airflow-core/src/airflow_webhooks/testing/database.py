@@ -1,0 +1,71 @@
+"""An empty SQLite database that stands in for Airflow's own, which a test must neither need nor change."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from airflow import settings
+from airflow.providers_manager import ProvidersManager
+from airflow.utils.db import initdb
+
+# All that ``configure_orm`` reads and sets.
+_ORM = ("SQL_ALCHEMY_CONN", "SQL_ALCHEMY_CONN_ASYNC", "engine", "async_engine")
+_SESSIONS = ("Session", "NonScopedSession", "AsyncSession")
+
+
+@contextlib.contextmanager
+def empty_database() -> Iterator[Path]:
+    """Have Airflow use it within the block. Gives a temporary folder."""
+    folder, orm = _migrated()
+    _copy(folder / "empty.db", folder / "airflow.db")
+    with _using(orm):
+        try:
+            yield folder
+        finally:
+            orm["Session"].remove()
+
+
+@functools.cache
+def _migrated() -> tuple[Path, dict[str, Any]]:
+    """Once for each process, as it takes seconds."""
+    temporary = tempfile.TemporaryDirectory(prefix="airflow-webhooks-")
+    atexit.register(temporary.cleanup)
+    folder = Path(temporary.name)
+    orm: dict[str, Any] = dict.fromkeys(_ORM + _SESSIONS)
+    orm["SQL_ALCHEMY_CONN"] = f"sqlite:///{folder}/airflow.db"
+    orm["SQL_ALCHEMY_CONN_ASYNC"] = f"sqlite+aiosqlite:///{folder}/airflow.db"
+    with _using(orm):
+        settings.configure_orm()
+        ProvidersManager().initialize_providers_configuration()
+        initdb()
+        orm = {name: getattr(settings, name) for name in orm}
+    _copy(folder / "airflow.db", folder / "empty.db")
+    return folder, orm
+
+
+@contextlib.contextmanager
+def _using(orm: dict[str, Any]) -> Iterator[None]:
+    variables = {
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": orm["SQL_ALCHEMY_CONN"],
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN_ASYNC": orm["SQL_ALCHEMY_CONN_ASYNC"],
+    }
+    with mock.patch.dict(os.environ, variables), mock.patch.multiple(settings, create=True, **orm):
+        yield
+
+
+def _copy(source: Path, target: Path) -> None:
+    """Through SQLite, so that open connections see the change."""
+    with (
+        contextlib.closing(sqlite3.connect(source)) as old,
+        contextlib.closing(sqlite3.connect(target)) as new,
+    ):
+        old.backup(new)

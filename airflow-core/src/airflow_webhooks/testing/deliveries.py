@@ -1,0 +1,95 @@
+"""Making a delivery from a payload, through its webhook's source."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from airflow._shared.timezones import timezone
+
+from airflow_webhooks.core.connections.loading import WebhookError, build_webhook
+from airflow_webhooks.core.connections.webhook import Webhook, read_delivery
+from airflow_webhooks.core.deliveries.delivery import Delivery
+from airflow_webhooks.core.sources.base import Handshake
+from airflow_webhooks.core.sources.request import Request
+from airflow_webhooks.shared.matching import Attributes
+from airflow_webhooks.shared.naming import check_webhook_name, readable
+
+# Nothing is verified, but some sources read a signature's headers. This form suits the strictest of them.
+STAND_IN_SECRET = "whsec_" + base64.b64encode(b"airflow_webhooks.testing").decode()
+
+
+@dataclass(frozen=True)
+class SampleDelivery:
+    """What a source made of a payload. Make one with ``make_delivery``."""
+
+    webhook: str
+    event: str
+    attributes: Attributes
+    correlation_key: str | None
+    topics: list[str] = field(repr=False)
+    """The names that it offers."""
+    extra: Mapping[str, Any] = field(repr=False)
+    """Of the webhook's connection."""
+    request: Request = field(repr=False)
+
+    def receive(self) -> Delivery:
+        """Read it as the endpoint would, if it came now."""
+        return _read(_webhook(self.webhook, self.extra), self.request)
+
+
+def make_delivery(
+    webhook: str,
+    payload: Mapping[str, Any] | bytes | Path,
+    *,
+    event: str | None = None,
+    delivery_id: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    extra: Mapping[str, Any] | None = None,
+) -> SampleDelivery:
+    """
+    Make a delivery. Raises ``ValueError`` for one that the endpoint would refuse.
+
+    :param webhook: The name that the Dag uses.
+    :param payload: A dict, the body as it is sent, or the file that holds the body.
+    :param event: The event, unless the payload names it.
+    :param delivery_id: The sender's id. Where that goes in a header, the default is a new one.
+    :param headers: Further headers that the sender sends.
+    :param extra: The extras of the webhook's connection, such as ``source_type`` if it is not the name.
+    """
+    if isinstance(payload, Mapping):
+        body = json.dumps(dict(payload)).encode()
+    elif isinstance(payload, Path | bytes):
+        body = payload.read_bytes() if isinstance(payload, Path) else payload
+    else:
+        raise TypeError(f"The payload is a {type(payload).__name__}. Give a dict, bytes or a pathlib.Path.")
+    extra = dict(extra or {})
+    ready = _webhook(check_webhook_name(webhook), extra)
+    request = ready.signed_request(body, event=event, delivery_id=delivery_id, headers=headers)
+    delivery = _read(ready, request)
+    about = delivery.description
+    key = about.correlation_key.text if about.correlation_key else None
+    topics = list(map(readable, delivery.topics))
+    return SampleDelivery(webhook, about.event, about.attributes, key, topics, extra, request)
+
+
+def _webhook(name: str, extra: Mapping[str, Any]) -> Webhook:
+    try:
+        return build_webhook(name, STAND_IN_SECRET, extra)
+    except WebhookError as error:
+        raise ValueError(f"{error} In a test, give the extras to make_delivery() as extra=.") from None
+
+
+def _read(webhook: Webhook, request: Request) -> Delivery:
+    if len(request.body) > webhook.max_body_bytes:
+        raise ValueError(f"The body is larger than max_body_bytes, {webhook.max_body_bytes:,}.")
+    delivery = read_delivery(webhook, request, timezone.utcnow())
+    if isinstance(delivery, Handshake):
+        raise ValueError(
+            "The payload is the sender's handshake. The endpoint answers it, and no Dag sees it."
+        )
+    return delivery

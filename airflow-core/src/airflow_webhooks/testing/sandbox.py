@@ -1,0 +1,178 @@
+"""An Airflow of one Dag, in which the Dag processor, the endpoint and the scheduler are called in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+from airflow._shared.timezones import timezone
+from airflow.dag_processing.bundles.manager import DagBundlesManager
+from airflow.dag_processing.collection import update_dag_parsing_results_in_db
+from airflow.jobs.job import Job
+from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+from airflow.models.asset import association_table
+from airflow.models.dag import DagModel
+from airflow.models.dagbag import DBDagBag
+from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
+from airflow.serialization.serialized_objects import DagSerialization, LazyDeserializedDAG
+from airflow.utils.session import create_session
+from airflow.utils.state import DagRunState, JobState
+from airflow.utils.types import DagRunTriggeredByType, DagRunType
+from sqlalchemy import delete, insert, select, update
+
+from airflow_webhooks.core.compat import public_map_index
+from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
+from airflow_webhooks.core.db.tables import inbound_event, inbound_event_queue
+from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
+from airflow_webhooks.core.dispatch import process_delivery
+from airflow_webhooks.core.scheduler import SchedulerHooks
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.shared.naming import connection_id
+from airflow_webhooks.testing.database import empty_database
+from airflow_webhooks.testing.deliveries import STAND_IN_SECRET, SampleDelivery
+
+if TYPE_CHECKING:
+    from airflow.sdk import DAG
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.diagnostics.findings import Finding
+
+Deliveries = SampleDelivery | Sequence[SampleDelivery] | None
+
+_BUNDLE = "testing"
+
+
+def as_list(deliveries: Deliveries) -> list[SampleDelivery]:
+    if deliveries is None:
+        return []
+    given: list[Any] = list(deliveries) if isinstance(deliveries, list | tuple) else [deliveries]
+    for delivery in given:
+        if not isinstance(delivery, SampleDelivery):
+            raise TypeError(f"A {type(delivery).__name__} is no delivery. Make one with make_delivery().")
+    return given
+
+
+@contextlib.contextmanager
+def sandbox(dag: DAG, deliveries: Sequence[SampleDelivery], others: Sequence[DAG] = ()) -> Iterator[Sandbox]:
+    """Store the Dags, and serve the webhooks of these deliveries."""
+    from airflow.sdk import DAG
+
+    for given in (dag, *others):
+        if not isinstance(given, DAG):
+            raise TypeError(f"{given!r} is no Dag. For a @dag function, call it and pass the result.")
+    with empty_database() as folder, mock.patch.dict(os.environ, _variables(folder, deliveries)):
+        get_settings.cache_clear()
+        try:
+            _store([dag, *others])
+            yield Sandbox(dag.dag_id)
+        finally:
+            get_settings.cache_clear()
+
+
+def _variables(folder: Path, deliveries: Sequence[SampleDelivery]) -> dict[str, str]:
+    extras = {delivery.webhook: delivery.extra for delivery in deliveries}
+    # ``dag.test()`` parses every bundle, so there is one without files.
+    bundle = {"name": _BUNDLE, "classpath": "airflow.dag_processing.bundles.local.LocalDagBundle"}
+    return {
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+        "AIRFLOW__CORE__MULTI_TEAM": "False",
+        "AIRFLOW__DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST": json.dumps(
+            [bundle | {"kwargs": {"path": str(folder)}}]
+        ),
+        "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "True",
+        "AIRFLOW__WEBHOOKS__NAMES": ",".join([*get_settings().names, *extras]),
+        **{
+            f"AIRFLOW_CONN_{connection_id(name).upper()}": json.dumps(
+                {"conn_type": CONNECTION_TYPE, "password": STAND_IN_SECRET, "extra": extra}
+            )
+            for name, extra in extras.items()
+        },
+    }
+
+
+def _store(dags: Sequence[DAG]) -> None:
+    parsed = []
+    for dag in dags:
+        dag.validate()
+        data = DagSerialization.to_dict(dag)
+        data["dag"]["relative_fileloc"] = dag.relative_fileloc or Path(dag.fileloc).name
+        parsed.append(LazyDeserializedDAG(data=data))
+    errors: dict[tuple[str, str], str] = {}
+    with create_session(scoped=False) as session:
+        DagBundlesManager().sync_bundles_to_db(session=session)
+        session.flush()
+        update_dag_parsing_results_in_db(_BUNDLE, None, parsed, errors, None, set(), session=session)
+        session.execute(update(DagModel).values(is_paused=False))
+    if errors:
+        raise ValueError("\n".join(errors.values()))
+
+
+class Sandbox:
+    def __init__(self, dag_id: str) -> None:
+        self.dag_id = dag_id
+        self._runner = SchedulerJobRunner(Job(), executors=[mock.Mock()])
+        self._runner.job.state = JobState.RUNNING  # ``explain`` looks for a scheduler.
+        with create_session(scoped=False) as session:
+            session.add(self._runner.job)
+
+    def predict(self, delivery: SampleDelivery) -> list[Finding]:
+        with create_session(scoped=False) as session:
+            return explain_dry_run(delivery.receive(), dag_id=self.dag_id, session=session).findings
+
+    def send(self, delivery: SampleDelivery) -> int | None:
+        """Return the id of its record, or None if the endpoint ignores it."""
+        received = delivery.receive()
+        if received.description.ignored_because:
+            return None
+        return process_delivery(received).inbound_delivery_id
+
+    def explain(self, record_id: int) -> list[Finding]:
+        with create_session(scoped=False) as session:
+            return explain_stored(record_id, dag_id=self.dag_id, session=session)
+
+    def new_hooks(self) -> SchedulerHooks:
+        """Our part of a scheduler, whose first look for work is due at once."""
+        return SchedulerHooks(self._runner)
+
+    def schedule(self) -> None:
+        with create_session(scoped=False) as session:
+            self.new_hooks().before_scheduling(session=session)
+
+    def start_run(self, conf: Mapping[str, Any] | None, *, session: Session, dag: Any = None) -> DagRun:
+        """Start one run for all deliveries so far, however long the Dag would have them wait."""
+        events = session.scalars(select(inbound_event.c.asset_event_id)).all()
+        now, run_type = timezone.utcnow(), DagRunType.ASSET_TRIGGERED if events else DagRunType.MANUAL
+        dag = dag or DBDagBag().get_latest_version_of_dag(self.dag_id, session=session)
+        run = dag.create_dagrun(
+            run_id=DagRun.generate_run_id(run_type=run_type, run_after=now),
+            run_after=now,
+            start_date=now,
+            conf=dict(conf or {}),
+            run_type=run_type,
+            state=DagRunState.RUNNING,
+            triggered_by=DagRunTriggeredByType.TEST,
+            session=session,
+        )
+        run.queued_at = now
+        for event in events:
+            session.execute(insert(association_table).values(dag_run_id=run.id, event_id=event))
+        session.execute(delete(inbound_event_queue))
+        session.commit()
+        return run
+
+
+def task_instances(run: DagRun, *, session: Session) -> dict[str, TaskInstance]:
+    """By task id, with the map index of a mapped one, as in ``load[2]``. Of a loop, the last pass."""
+    query = select(TaskInstance).filter_by(dag_id=run.dag_id, run_id=run.run_id).order_by(TaskInstance.id)
+    return {name_of(ti, session=session): ti for ti in session.scalars(query).all()}
+
+
+def name_of(ti: TaskInstance, *, session: Session) -> str:
+    index = public_map_index(ti, session=session)
+    return f"{ti.task_id}[{index}]" if index >= 0 else ti.task_id

@@ -1,0 +1,113 @@
+"""Whether a delivery starts a Dag, or cancels a run of it, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from airflow.utils.session import create_session
+
+from airflow_webhooks.core.diagnostics.findings import TODAY
+from airflow_webhooks.testing.sandbox import Deliveries, Sandbox, as_list, sandbox, task_instances
+
+if TYPE_CHECKING:
+    from airflow.sdk import DAG
+
+    from airflow_webhooks.core.diagnostics.findings import Finding
+    from airflow_webhooks.testing.deliveries import SampleDelivery
+
+# The run comes without any further delivery.
+_STARTS = {"started", "max_active_runs", "awaiting_schedule", "awaiting_partition"}
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """True if it happens. Its ``repr`` says why, so that a failed ``assert`` does."""
+
+    happens: bool
+    reasons: list[str]
+    """The codes that ``airflow webhooks explain`` gives."""
+    why: str
+
+    def __bool__(self) -> bool:
+        return self.happens
+
+    def __repr__(self) -> str:
+        return f"<{'Yes' if self else 'No'}: {self.why}>"
+
+
+@dataclass(frozen=True, repr=False)
+class CancelVerdict(Verdict):
+    """True if the run or any of its tasks is cancelled."""
+
+    whole_run: bool
+    task_states: dict[str, str]
+    """What the cancel makes of tasks that have not started."""
+
+
+def would_start(dag: DAG, delivery: SampleDelivery, *, after: Deliveries = None) -> Verdict:
+    """
+    Tell whether a delivery gets a run of the Dag, at once or when its turn comes.
+
+    :param after: Deliveries that came before it, such as the other half of ``a & b``.
+    """
+    deliveries = [*as_list(after), *as_list([delivery])]
+    with sandbox(dag, deliveries) as airflow:
+        return _send(airflow, deliveries)
+
+
+def would_cancel(
+    dag: DAG,
+    delivery: SampleDelivery,
+    *,
+    started_by: Deliveries = None,
+    conf: Mapping[str, Any] | None = None,
+) -> CancelVerdict:
+    """
+    Tell what a delivery does to a run that has just started.
+
+    :param started_by: The run's delivery, or deliveries. Raises ``ValueError`` if they would not start it.
+    :param conf: The run's conf. Without ``started_by``, the run was triggered by hand.
+    """
+    starts = as_list(started_by)
+    if not starts and conf is None:
+        raise TypeError("Say which run to cancel: give started_by=, or conf= for one triggered by hand.")
+    with sandbox(dag, [*starts, *as_list([delivery])]) as airflow:
+        require_start(airflow, starts)
+        with create_session(scoped=False) as session:
+            run = airflow.start_run(conf, session=session)
+        findings = airflow.predict(delivery)
+        if not any(f.reason in ("ignored", "duplicate") for f in findings) and (
+            sent := airflow.send(delivery)
+        ):
+            airflow.schedule()
+            findings = [finding for finding in airflow.explain(sent) if finding.kind == "cancel"]
+        with create_session(scoped=False) as session:
+            states = {name: ti.state for name, ti in task_instances(run, session=session).items() if ti.state}
+    whole_run = any(finding.reason in ("run_cancelled", "run_ending") for finding in findings)
+    return CancelVerdict(any(finding.happened for finding in findings), *_say(findings), whole_run, states)
+
+
+def require_start(airflow: Sandbox, deliveries: Sequence[SampleDelivery]) -> None:
+    if deliveries and not (verdict := _send(airflow, deliveries)):
+        raise ValueError(f"The delivery would not start {airflow.dag_id!r}. {verdict.why}")
+
+
+def _send(airflow: Sandbox, deliveries: Sequence[SampleDelivery]) -> Verdict:
+    """Send them all, and say whether the last starts a run."""
+    *earlier, last = deliveries
+    for delivery in earlier:
+        airflow.send(delivery)
+    findings = [finding for finding in airflow.predict(last) if finding.kind in ("start", "route")]
+    airflow.send(last)
+    return Verdict(any(finding.reason in _STARTS for finding in findings), *_say(findings))
+
+
+def _say(findings: Iterable[Finding]) -> tuple[list[str], str]:
+    reasons, messages = [], []
+    for finding in findings:
+        reasons.append(finding.reason)
+        message = finding.message.replace(TODAY, "")
+        messages.append(f"{finding.task_id}: {message}" if finding.task_id else message)
+    return reasons, "\n".join(messages)

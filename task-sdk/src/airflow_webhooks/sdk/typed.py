@@ -1,0 +1,49 @@
+"""
+Airflow's own ``DAG``, ``dag`` and ``BaseOperator``, as type checkers should see them with our seams attached.
+
+Airflow's signatures are closed, and Python's types cannot add a keyword to one. So its other arguments pass
+unchecked, which also keeps this true on both lines.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if not TYPE_CHECKING:
+    from airflow.sdk import DAG, BaseOperator, dag
+else:
+    from collections.abc import Callable, Collection
+    from typing import Any, Literal, overload
+
+    import airflow.sdk
+    from airflow.sdk.definitions.dag import ScheduleArg
+
+    from airflow_webhooks.sdk.conditions import WebhookMatch
+    from airflow_webhooks.sdk.waits import registering
+
+    CancelOn = WebhookMatch | Collection[WebhookMatch] | None
+
+    class DAG(airflow.sdk.DAG):
+        cancel_on: CancelOn
+
+        def __init__(
+            self, dag_id: str, *, schedule: ScheduleArg = None, cancel_on: CancelOn = None, **kwargs: Any
+        ) -> None: ...
+
+    @overload
+    def dag(
+        dag_id: str = "", *, schedule: ScheduleArg = None, cancel_on: CancelOn = None, **kwargs: Any
+    ) -> Callable[[Callable[..., Any]], Callable[..., DAG]]: ...
+    @overload
+    def dag(function: Callable[..., Any], /) -> Callable[..., DAG]: ...
+    def dag(*args: Any, **kwargs: Any) -> Any: ...
+
+    class BaseOperator(airflow.sdk.BaseOperator):
+        cancel_on: CancelOn
+        cancel_state: Literal["failed", "skipped"] | None
+
+        register_webhook_wait = registering.register_webhook_wait
+        wait_for_webhook = registering.wait_for_webhook
+
+
+__all__ = ["DAG", "BaseOperator", "dag"]
