@@ -36,7 +36,10 @@ def _alike(number: int) -> dict[str, Any]:
     """Patterns whose equalities the deliveries meet, so that each is tested."""
     from airflow_webhooks.sdk import Glob
 
-    tests = [{"$.pull_request.head.ref": f"topic-{number}"}, {"label": Glob(f"label-{number}*")}]
+    tests: list[dict[str, Any]] = [
+        {"$.pull_request.head.ref": f"topic-{number}"},
+        {"label": Glob(f"label-{number}*")},
+    ]
     return {"action": "labeled"} | tests[number % 2]
 
 
