@@ -88,7 +88,7 @@ def _add_waits(count: int, session: Session) -> None:
     session.execute(sa.insert(inbound_wait_key), keys)
 
 
-# With the table that gets a row for each, and the target.
+# With the table that holds them, their number, and the target.
 _SIDES: dict[str, tuple[str, int, float, Callable[[int, Session], None]]] = {
     "conditions": ("dag_cancel_condition", 10_000, 1.1, lambda n, s: _store(n, _match, s)),
     "filtered topics": ("dag_topic", 10_000, 1.1, lambda n, s: _store(n, _match, s, as_topics=True)),
@@ -107,11 +107,9 @@ def _start(rig: Rig) -> dict[str, Server]:
     for name, (table, count, _, add) in _SIDES.items():
         with Session(sa.create_engine(urls[name], poolclass=sa.NullPool)) as session, session.begin():
             add(count, session)
-        check(
-            f"Rows in {table}",
-            sql(urls[name], f"SELECT count(*) FROM {table} WHERE dag_id != 'preview'"),
-            count,
-        )
+        which = "id" if table == "inbound_wait" else "digest"
+        stored = sql(urls[name], f"SELECT count(DISTINCT {which}) FROM {table} WHERE dag_id != 'preview'")
+        check(f"Patterns in {table}", stored, count)
     for url in urls.values():
         sql(url, "ANALYZE")
     lives = [rig.airflow(url, webhook_servers=1) for url in urls.values()]
