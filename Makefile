@@ -25,15 +25,15 @@ demo: venv
 soak: venv
 	@$(VENV)/bin/python -m webhooks_devel.soak $(ARGS)
 
-# Without DB: everything on the best database installed, and beside that the database tests on SQLite.
+# A plain run has two halves side by side, on the best database installed.
 test: venv
-ifeq ($(DB),)
-	@$(VENV)/bin/pytest --db sqlite --again $(ARGS) >$(VENV)/sqlite.log 2>&1 & again=$$!; \
-	trap 'kill $$again' INT TERM; \
-	$(VENV)/bin/pytest $(ARGS); first=$$?; \
-	wait $$again; second=$$?; cat $(VENV)/sqlite.log; exit $$((first || second))
+ifeq ($(DB)$(ARGS),)
+	@$(VENV)/bin/pytest -m live >$(VENV)/live.log 2>&1 & live=$$!; \
+	trap 'kill $$live' INT TERM; \
+	$(VENV)/bin/pytest -m "not live"; first=$$?; \
+	wait $$live; second=$$?; cat $(VENV)/live.log; exit $$((first || second))
 else
-	$(VENV)/bin/pytest --db $(DB) $(ARGS)
+	$(VENV)/bin/pytest $(if $(DB),--db $(DB)) $(ARGS)
 endif
 
 # ONLY=name runs one benchmark. The sources get bytecode first, as an installed package has.

@@ -9,7 +9,6 @@ import pytest
 
 from webhooks_devel.databases import Postgres
 from webhooks_devel.environment import LINE, SHARED_PAYLOADS
-from webhooks_devel.pytest_plugin import DEFAULT_SERVER
 
 _MARKERS = [
     "airflow(line): applies to one Airflow line, such as '3.4'",
@@ -37,7 +36,7 @@ def _applies(item: pytest.Item) -> bool:
         return not (option.again or Postgres.is_installed())
     if option.again:
         uses_database = "database_server" in getattr(item, "fixturenames", ())
-        return option.db != DEFAULT_SERVER and uses_database and not item.get_closest_marker("live")
+        return uses_database and not item.get_closest_marker("live")
     return True
 
 
@@ -58,8 +57,6 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     option = session.config.option
-    if option.again and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-        session.exitstatus = pytest.ExitCode.OK
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if option.no_skips and reporter:
         for report in reporter.stats.get("skipped", []):
