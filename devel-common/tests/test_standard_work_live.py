@@ -31,7 +31,9 @@ def send(live, action, dag_id):
 
 def start(live, dag_id):
     run_id = live.wait_for_run_of(dag_id, send(live, "labeled", dag_id))
-    assert run_id.startswith(f"asset_triggered__{dag_id}-41:")
+    for name, start in [("run_id_pattern", ""), ("run_id_prefix_pattern", "asset_triggered__")]:
+        found = live.api.request("GET", "/dags/~/dagRuns", **{name: f"{start}{dag_id}-41:"})
+        assert [run["dag_run_id"] for run in found["dag_runs"]] == [run_id]
     return run_id, [live.wait_for_mark(f"standard_{name}", timeout=300)[0] for name in CLEANING_UP[dag_id]]
 
 
