@@ -18,6 +18,7 @@ from airflow_webhooks.sdk import (
     WebhookMatch,
     WebhookTopic,
     WebhookWaitTimeoutError,
+    get_webhook_cancel,
 )
 from airflow_webhooks.testing import make_delivery, run_dag, would_cancel, would_start
 from webhooks_devel import github
@@ -108,7 +109,13 @@ def waiting_dag():
         wait = WaitForWebhookOperator(
             task_id="wait", webhook="github", match={"action": "edited"}, timeout=timedelta(days=3)
         )
-        wait >> task(task_id="tidy")(lambda: ("done", 1))().as_teardown()
+
+        @task
+        def tidy():
+            cancel = get_webhook_cancel()
+            return cancel and (cancel.cause, cancel.delivery.attributes["action"])
+
+        wait >> tidy().as_teardown()
     return dag
 
 
@@ -129,7 +136,7 @@ def test_a_wait_gets_the_later_deliveries_and_then_times_out():
 def test_a_later_delivery_cancels_the_run_and_its_teardown_runs():
     run = run_dag(waiting_dag(), pull(), then=pull("closed"))
     assert (run.state, run.task_states, run.errors) == ("failed", {"wait": "failed", "tidy": "success"}, {})
-    assert run.returned == {"tidy": ("done", 1)}
+    assert run.returned == {"tidy": ("webhook", "closed")}
 
 
 @slow
@@ -144,6 +151,21 @@ def test_mapped_tasks_triggers_and_questions():
         ApprovalOperator(task_id="ask", subject="Go on?")
     with pytest.raises(RuntimeError, match="ask waits for a person"):
         run_dag(dag)
+
+
+@slow
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_child_has_its_parents_delivery_and_is_cancelled_with_a_task_that_waits(waits):
+    with DAG("parent", schedule=OPENED, cancel_on=CLOSED) as parent:
+        TriggerDagRunOperator(task_id="trigger", trigger_dag_id="child", wait_for_completion=waits)
+    with DAG("child") as child:
+        task(task_id="read")(lambda key: key)("{{ webhook_delivery.correlation_key }}")
+    assert run_dag(child, pull(), parent=parent).returned == {"read": "my-org/web#7"}
+    verdict = would_cancel(child, pull("closed"), started_by=pull(), parent=parent)
+    assert (bool(verdict), verdict.whole_run) == (waits, waits), verdict
+    if waits:
+        with pytest.raises(ValueError, match="trigger would wait for ever"):
+            run_dag(parent, pull(), others=[child])
 
 
 @slow

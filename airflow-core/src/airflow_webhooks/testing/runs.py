@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,15 @@ from sqlalchemy import select, update
 from airflow_webhooks.core.compat import find_xcom
 from airflow_webhooks.core.db.tables import WaitState, inbound_wait
 from airflow_webhooks.core.waits.sweep import sweep_run
-from airflow_webhooks.testing.sandbox import Deliveries, Sandbox, as_list, name_of, sandbox, task_instances
+from airflow_webhooks.testing.sandbox import (
+    Deliveries,
+    Sandbox,
+    argument_of,
+    as_list,
+    name_of,
+    sandbox,
+    task_instances,
+)
 from airflow_webhooks.testing.verdicts import require_start
 
 if TYPE_CHECKING:
@@ -53,6 +62,7 @@ def run_dag(
     *,
     then: Deliveries = None,
     conf: Mapping[str, Any] | None = None,
+    parent: DAG | None = None,
     others: Sequence[DAG] = (),
     **test_arguments: Any,
 ) -> RunResult:
@@ -64,6 +74,7 @@ def run_dag(
     :param then: Deliveries that come later, one whenever the run can only wait. After the last, waits time
         out at once.
     :param conf: The run's conf.
+    :param parent: The Dag whose task has triggered the run. Then ``started_by`` started that one.
     :param others: Dags that its tasks trigger. Their runs are created, and stay queued.
     :param test_arguments: For ``dag.test()``, such as ``mark_success_pattern``.
     """
@@ -72,7 +83,8 @@ def run_dag(
             f"run_dag() takes no {refused[0]}. It makes the run itself, from started_by and conf."
         )
     starts, later = as_list(started_by), as_list(then)
-    with sandbox(dag, starts + later, others) as airflow:
+    with sandbox(dag, starts + later, parent, others) as airflow:
+        _refuse_endless_waits(dag, test_arguments.get("mark_success_pattern"))
         require_start(airflow, starts)
         driver = _Driver(airflow, conf, later)
         module: Any = importlib.import_module("airflow.sdk.definitions.dag")
@@ -91,6 +103,16 @@ def run_dag(
             returned={name: value for name, value in returned.items() if value is not None},
             unsent=list(driver.later),
         )
+
+
+def _refuse_endless_waits(dag: DAG, left_out: re.Pattern[str] | str | None) -> None:
+    for task in dag.tasks:
+        waits = argument_of(task, "trigger_dag_id") and argument_of(task, "wait_for_completion")
+        if waits and not (left_out and re.fullmatch(left_out, task.task_id)):
+            raise ValueError(
+                f"{task.task_id} would wait for ever for the run that it triggers. Leave it out with "
+                "mark_success_pattern, and test that run with parent=."
+            )
 
 
 def _returned(ti: TaskInstance, session: Session) -> Any:

@@ -1,8 +1,9 @@
-"""An Airflow of one Dag, in which the Dag processor, the endpoint and the scheduler are called in turn."""
+"""An Airflow for one test, in which the Dag processor, the endpoint and the scheduler are called in turn."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,13 +23,15 @@ from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.serialization.serialized_objects import DagSerialization, LazyDeserializedDAG
 from airflow.utils.session import create_session
-from airflow.utils.state import DagRunState, JobState
+from airflow.utils.state import DagRunState, JobState, TaskInstanceState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
 from sqlalchemy import delete, insert, select, update
 
+from airflow_webhooks.core.children.inheriting import link_child
+from airflow_webhooks.core.children.triggering import note_awaited
 from airflow_webhooks.core.compat import public_map_index
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
-from airflow_webhooks.core.db.tables import inbound_event, inbound_event_queue
+from airflow_webhooks.core.db.tables import inbound_event_queue
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.scheduler import SchedulerHooks
@@ -59,18 +62,21 @@ def as_list(deliveries: Deliveries) -> list[SampleDelivery]:
 
 
 @contextlib.contextmanager
-def sandbox(dag: DAG, deliveries: Sequence[SampleDelivery], others: Sequence[DAG] = ()) -> Iterator[Sandbox]:
+def sandbox(
+    dag: DAG, deliveries: Sequence[SampleDelivery], parent: DAG | None = None, others: Sequence[DAG] = ()
+) -> Iterator[Sandbox]:
     """Store the Dags, and serve the webhooks of these deliveries."""
     from airflow.sdk import DAG
 
-    for given in (dag, *others):
+    dags = [dag, *others, *([] if parent is None else [parent])]
+    for given in dags:
         if not isinstance(given, DAG):
             raise TypeError(f"{given!r} is no Dag. For a @dag function, call it and pass the result.")
     with empty_database() as folder, mock.patch.dict(os.environ, _variables(folder, deliveries)):
         get_settings.cache_clear()
         try:
-            _store([dag, *others])
-            yield Sandbox(dag.dag_id)
+            _store(dags)
+            yield Sandbox(dag.dag_id, parent)
         finally:
             get_settings.cache_clear()
 
@@ -114,8 +120,10 @@ def _store(dags: Sequence[DAG]) -> None:
 
 
 class Sandbox:
-    def __init__(self, dag_id: str) -> None:
-        self.dag_id = dag_id
+    def __init__(self, dag_id: str, parent: DAG | None) -> None:
+        self.dag_id, self._parent = dag_id, parent
+        self.root_dag_id = parent.dag_id if parent else dag_id
+        """The Dag that the first deliveries start."""
         self._runner = SchedulerJobRunner(Job(), executors=[mock.Mock()])
         self._runner.job.state = JobState.RUNNING  # ``explain`` looks for a scheduler.
         with create_session(scoped=False) as session:
@@ -123,7 +131,7 @@ class Sandbox:
 
     def predict(self, delivery: SampleDelivery) -> list[Finding]:
         with create_session(scoped=False) as session:
-            return explain_dry_run(delivery.receive(), dag_id=self.dag_id, session=session).findings
+            return explain_dry_run(delivery.receive(), dag_id=self.root_dag_id, session=session).findings
 
     def send(self, delivery: SampleDelivery) -> int | None:
         """Return the id of its record, or None if the endpoint ignores it."""
@@ -146,25 +154,56 @@ class Sandbox:
 
     def start_run(self, conf: Mapping[str, Any] | None, *, session: Session, dag: Any = None) -> DagRun:
         """Start one run for all deliveries so far, however long the Dag would have them wait."""
-        events = session.scalars(select(inbound_event.c.asset_event_id)).all()
-        now, run_type = timezone.utcnow(), DagRunType.ASSET_TRIGGERED if events else DagRunType.MANUAL
-        dag = dag or DBDagBag().get_latest_version_of_dag(self.dag_id, session=session)
-        run = dag.create_dagrun(
-            run_id=DagRun.generate_run_id(run_type=run_type, run_after=now),
-            run_after=now,
-            start_date=now,
-            conf=dict(conf or {}),
-            run_type=run_type,
-            state=DagRunState.RUNNING,
-            triggered_by=DagRunTriggeredByType.TEST,
-            session=session,
-        )
-        run.queued_at = now
+        queued = select(inbound_event_queue.c.asset_event_id).filter_by(dag_id=self.root_dag_id)
+        events = session.scalars(queued).all()
+        run_type = DagRunType.ASSET_TRIGGERED if events else DagRunType.MANUAL
+        stored = functools.partial(DBDagBag().get_latest_version_of_dag, session=session)
+        dag = dag or stored(self.dag_id)
+        run = _create_run(stored(self.root_dag_id) if self._parent else dag, run_type, conf, session)
         for event in events:
             session.execute(insert(association_table).values(dag_run_id=run.id, event_id=event))
         session.execute(delete(inbound_event_queue))
+        if self._parent:
+            parent, run = run, _create_run(dag, DagRunType.OPERATOR_TRIGGERED, conf, session)
+            _adopt(self._parent, parent, run, session)
         session.commit()
         return run
+
+
+def _create_run(dag: Any, run_type: DagRunType, conf: Mapping[str, Any] | None, session: Session) -> DagRun:
+    now = timezone.utcnow()
+    run = dag.create_dagrun(
+        run_id=DagRun.generate_run_id(run_type=run_type, run_after=now),
+        run_after=now,
+        start_date=now,
+        conf=dict(conf or {}),
+        run_type=run_type,
+        state=DagRunState.RUNNING,
+        triggered_by=DagRunTriggeredByType.TEST,
+        session=session,
+    )
+    run.queued_at = now
+    return run
+
+
+def _adopt(dag: DAG, parent: DagRun, child: DagRun, session: Session) -> None:
+    """Leave things as they are once the parent's task has triggered the child."""
+    triggers = [task for task in dag.tasks if argument_of(task, "trigger_dag_id") == child.dag_id]
+    if not triggers:
+        raise ValueError(
+            f"No task of {dag.dag_id!r} has trigger_dag_id={child.dag_id!r}, so it is no parent."
+        )
+    instances = task_instances(parent, session=session).values()
+    ti = next(ti for ti in instances if ti.task_id == triggers[0].task_id)
+    ti.state = TaskInstanceState.SUCCESS
+    if argument_of(triggers[0], "wait_for_completion"):
+        ti.state = TaskInstanceState.RUNNING
+        note_awaited(ti.id, child.dag_id, child.run_id, session=session)
+    link_child(ti, child, session=session)
+
+
+def argument_of(task: Any, name: str) -> Any:
+    return task.partial_kwargs.get(name) if task.is_mapped else getattr(task, name, None)
 
 
 def task_instances(run: DagRun, *, session: Session) -> dict[str, TaskInstance]:

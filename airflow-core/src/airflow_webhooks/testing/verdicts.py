@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from airflow.utils.session import create_session
+from sqlalchemy import select
 
+from airflow_webhooks.core.db.tables import RunEffect, webhook_cancelled_run
 from airflow_webhooks.core.diagnostics.findings import TODAY
 from airflow_webhooks.testing.sandbox import Deliveries, Sandbox, as_list, sandbox, task_instances
 
@@ -63,17 +65,19 @@ def would_cancel(
     *,
     started_by: Deliveries = None,
     conf: Mapping[str, Any] | None = None,
+    parent: DAG | None = None,
 ) -> CancelVerdict:
     """
     Tell what a delivery does to a run that has just started.
 
     :param started_by: The run's delivery, or deliveries. Raises ``ValueError`` if they would not start it.
     :param conf: The run's conf. Without ``started_by``, the run was triggered by hand.
+    :param parent: The Dag whose task has triggered the run. Then ``started_by`` started that one.
     """
     starts = as_list(started_by)
     if not starts and conf is None:
         raise TypeError("Say which run to cancel: give started_by=, or conf= for one triggered by hand.")
-    with sandbox(dag, [*starts, *as_list([delivery])]) as airflow:
+    with sandbox(dag, [*starts, *as_list([delivery])], parent) as airflow:
         require_start(airflow, starts)
         with create_session(scoped=False) as session:
             run = airflow.start_run(conf, session=session)
@@ -85,13 +89,22 @@ def would_cancel(
             findings = [finding for finding in airflow.explain(sent) if finding.kind == "cancel"]
         with create_session(scoped=False) as session:
             states = {name: ti.state for name, ti in task_instances(run, session=session).items() if ti.state}
-    whole_run = any(finding.reason in ("run_cancelled", "run_ending") for finding in findings)
-    return CancelVerdict(any(finding.happened for finding in findings), *_say(findings), whole_run, states)
+            effects = session.scalars(
+                select(webhook_cancelled_run.c.effect).filter_by(dag_id=run.dag_id, run_id=run.run_id)
+            ).all()
+    whole_run = not {RunEffect.FAILED, RunEffect.ENDING}.isdisjoint(effects)
+    reasons, why = _say(findings)
+    if parent and whole_run and not any(finding.happened for finding in findings):
+        reasons, why = (
+            ["run_cancelled"],
+            f"It cancelled the task of {parent.dag_id!r} that waits for the run.",
+        )
+    return CancelVerdict(whole_run or bool(states), reasons, why, whole_run, states)
 
 
 def require_start(airflow: Sandbox, deliveries: Sequence[SampleDelivery]) -> None:
     if deliveries and not (verdict := _send(airflow, deliveries)):
-        raise ValueError(f"The delivery would not start {airflow.dag_id!r}. {verdict.why}")
+        raise ValueError(f"The delivery would not start {airflow.root_dag_id!r}. {verdict.why}")
 
 
 def _send(airflow: Sandbox, deliveries: Sequence[SampleDelivery]) -> Verdict:
