@@ -70,6 +70,7 @@ def test_a_tasks_own_cancel_takes_its_child_alone(sync_dags, trigger_run, schedu
     assert [run.state for run in runs] == ["failed", "running"]
 
 
+@pytest.mark.ci_only
 def test_a_run_that_the_task_failed_to_trigger_is_not_its_child(sync_dags, start, trigger, send):
     sync_dags(preview(), child())
     theirs = trigger(start(8), run_id="taken", waits=True)
@@ -161,6 +162,7 @@ def test_a_teardowns_runs_are_spared_the_cancel_that_it_follows(
     assert run.state == "failed"
 
 
+@pytest.mark.ci_only
 def test_a_teardowns_run_of_its_own_dag_does_not_wait_for_the_teardown(
     sync_dags, start, trigger, send, stage, scheduler
 ):
@@ -173,6 +175,7 @@ def test_a_teardowns_run_of_its_own_dag_does_not_wait_for_the_teardown(
     assert (parent.state, run.state) == ("running", "running")
 
 
+@pytest.mark.ci_only
 def test_a_child_without_conditions_tears_down_after_its_work_and_before_the_next(
     sync_dags, start, trigger, send, stage, scheduler
 ):
@@ -210,6 +213,7 @@ def test_keys_are_inherited(
     assert [run.state for run in runs] == ["failed", "running"]
 
 
+@pytest.mark.ci_only
 def test_a_child_has_the_key_of_its_own_parents_topic(sync_dags, start, trigger, send, stage):
     by_number, by_sender = (
         WebhookTopic("github/*/pull_request/labeled", key=k) for k in ("number", "sender")
@@ -224,6 +228,7 @@ def test_a_child_has_the_key_of_its_own_parents_topic(sync_dags, start, trigger,
     assert [run.state for run in runs] == ["failed", "running"]
 
 
+@pytest.mark.ci_only
 def test_a_child_is_cancelled_under_its_repositorys_new_name(sync_dags, start, trigger, stage, scheduler):
     sync_dags(preview(cancel_on=None), child(cancel_on=CLOSED))
     run = trigger(start())
@@ -235,6 +240,7 @@ def test_a_child_is_cancelled_under_its_repositorys_new_name(sync_dags, start, t
 
 
 @pytest.mark.parametrize("batches", [False, True])
+@pytest.mark.ci_only
 def test_a_dag_that_schedules_on_the_delivery_still_gets_its_own_run(
     sync_dags, start, trigger, send, stage, scheduler, batches
 ):
@@ -253,6 +259,7 @@ def test_a_dag_that_schedules_on_the_delivery_still_gets_its_own_run(
     assert set(deliveries_of(parent)) <= set(deliveries_of(own))
 
 
+@pytest.mark.ci_only
 def test_other_assets_events_are_not_inherited(sync_dags, start, trigger, session):
     from airflow.models.asset import AssetEvent
 
@@ -263,6 +270,7 @@ def test_other_assets_events_are_not_inherited(sync_dags, start, trigger, sessio
     assert trigger(parent).consumed_asset_events == [of_delivery]
 
 
+@pytest.mark.ci_only
 def test_links_are_cleaned_with_their_runs(sync_dags, start, trigger, stage, session):
     sync_dags(preview(), child())
     parents = start(7), start(8)
@@ -273,3 +281,15 @@ def test_links_are_cleaned_with_their_runs(sync_dags, start, trigger, stage, ses
     delete_orphans(session=session)
     for table in (webhook_child_run, webhook_awaited_run):
         assert [row.run_id for row in stage.rows(table)] == [kept.run_id]
+
+
+@pytest.mark.ci_only
+def test_the_conf_picks_one_of_a_parents_keys(sync_dags, send, trigger, stage, scheduler):
+    sync_dags(preview(schedule=LABELED & SYNCHRONIZED, cancel_on=None), child(cancel_on=CLOSED))
+    send("labeled", 7)
+    send("synchronize", 8)
+    scheduler.step()
+    [parent] = stage.runs()
+    runs = [trigger(parent, conf={"pr": key}) for key in (f"{REPOSITORY}#7", f"{REPOSITORY}#8", 8)]
+    send("closed", 7)
+    assert [run.state for run in runs] == ["failed", "running", "failed"]

@@ -3,47 +3,56 @@
 import pytest
 from fastapi import HTTPException
 
-from airflow_webhooks.core.db.tables import webhook_cancelled_task
+from airflow_webhooks.core.cancels.applying import claim_and_apply
+from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
+from airflow_webhooks.core.starts.runs import RUNS_PER_POLL
 from webhooks_devel.dags import preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.races import ROUNDS, before_commit
 
 
 @pytest.fixture
-def rounds(sync_dags, start, stage, session, call_trigger):
-    """Yields, for each round, a running task's trigger, while its run's cancel is pending."""
-    sync_dags(preview(), preview("child", schedule=None, cancel_on=None))
+def rounds(sync_dags, stage, scheduler, session, call_trigger):
+    """For each round: a running task's trigger, and the applying of its run's cancel."""
+    plain = {"on_failure_callback": None, "max_active_runs": ROUNDS}
+    sync_dags(preview(**plain), preview("child", schedule=None, cancel_on=None, **plain))
+    for number in range(ROUNDS):
+        stage.send(pull_request("labeled", number + 1))
+    scheduler.step(ROUNDS // RUNS_PER_POLL + 1)
+    parents = stage.runs()
+    for number, parent in enumerate(parents):
+        stage.put(parent, {"deploy": "running"})
+        stage.send(pull_request("closed", number + 1))
+    task_ids = [stage.task_instances(parent, "deploy")[0].id for parent in parents]
+    request_ids = [request.id for request in stage.rows(webhook_cancel_request)]
+    session.commit()
+    dag_bag = scheduler.runner.scheduler_dag_bag
 
-    def rounds():
-        for number in range(1, ROUNDS + 1):
-            parent = start(number)
-            stage.put(parent, {"deploy": "running"})
-            arguments = stage.task_instances(parent, "deploy")[0].id, "child", str(number)
-            stage.send(pull_request("closed", number))
-            session.commit()
-            yield lambda _, arguments=arguments: call_trigger(*arguments, waits=True)
-            session.execute(webhook_cancelled_task.update().values(stopping_until=None))
-        session.expire_all()
-        assert stage.run_states("preview") == ["failed"] * ROUNDS
+    def sides(task_id, request_id):
+        return (
+            lambda _: call_trigger(task_id, "child", str(request_id), waits=True),
+            lambda own: claim_and_apply(request_id, RequestState.PENDING, dag_bag, session=own),
+        )
 
-    return rounds()
+    return list(map(sides, task_ids, request_ids))
 
 
-def test_a_cancel_waits_for_the_child_and_takes_it(race, rounds, scheduler, stage):
-    for trigger in rounds:
+def test_a_cancel_waits_for_the_child_and_takes_it(race, rounds, stage, session):
+    for trigger, cancel in rounds:
         triggering = race.hold(trigger, before_commit("INSERT INTO webhook_child_run"))
-        cancelling = race.start(lambda _: scheduler.step()).wait_blocked()
+        cancelling = race.start(cancel).wait_blocked()
         triggering.result()
         cancelling.result()
-    assert stage.run_states("child") == ["failed"] * ROUNDS
-    assert {workload.ti.dag_id for workload in scheduler.executor.workloads} == {"preview"}
+    session.expire_all()
+    assert stage.run_states("preview") == stage.run_states("child") == ["failed"] * ROUNDS
 
 
-def test_a_trigger_waits_for_the_cancel_and_is_refused(race, rounds, scheduler, stage):
-    for trigger in rounds:
-        cancelling = race.hold(lambda _: scheduler.step(), before_commit("UPDATE webhook_cancel_request"))
+def test_a_trigger_waits_for_the_cancel_and_is_refused(race, rounds, stage, session):
+    for trigger, cancel in rounds:
+        cancelling = race.hold(cancel, before_commit("UPDATE webhook_cancel_request"))
         triggering = race.start(trigger).wait_blocked()
         cancelling.result()
         with pytest.raises(HTTPException, match="task_cancelled"):
             triggering.result()
-    assert stage.runs("child") == []
+    session.expire_all()
+    assert (stage.run_states("preview"), stage.runs("child")) == (["failed"] * ROUNDS, [])

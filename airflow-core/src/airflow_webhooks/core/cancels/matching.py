@@ -29,7 +29,7 @@ from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.core.cancels.requests import Request, Targets
+    from airflow_webhooks.core.cancels.requests import Request, Target, Targets
 
 _consumed, _event, _effect = association_table.c, inbound_event.c, webhook_cancelled_run.c
 _consumed_events = association_table.join(inbound_event, _event.asset_event_id == _consumed.event_id)
@@ -185,8 +185,7 @@ def reach(request: Request, run: RunFacts) -> Targets | Spared:
     ):
         return Spared.OWN_EVENT
     if any(origin.position.is_before(own, same_clock=origin.webhook == request.webhook) for origin in about):
-        until = run.inherited and run.inherited.spared_until
-        return Spared.TRIGGERED_AFTER if until and own.received_at <= until else request.targets
+        return _reach_of_child(request, run, run.inherited) if run.inherited else request.targets
     if about:  # Whatever its conf says: a child is queued long after its delivery came.
         return Spared.NEWER_RUN
     by_conf = {
@@ -201,6 +200,21 @@ def reach(request: Request, run: RunFacts) -> Targets | Spared:
     if run.origins:
         return Spared.ANOTHER_KEY
     return Spared.CONF_DIFFERS if any(t.conf_keys for t in request.targets.values()) else Spared.NO_CONF_KEY
+
+
+def _reach_of_child(request: Request, run: RunFacts, inherited: Inherited) -> Targets | Spared:
+    if inherited.spared_until and request.position.received_at <= inherited.spared_until:
+        return Spared.TRIGGERED_AFTER
+    # A parent with several deliveries can trigger a child for each, and say in the conf which is whose.
+    keys = [origin.key for origin in run.origins if origin.is_compared_with(request.webhook, request.key)]
+
+    def is_for_another(target: Target) -> bool:
+        values = [run.conf.get(name) for name in target.conf_keys]
+        picked = [key for key in keys if any(map(key.is_in_conf, values))]
+        return bool(picked) and not any(map(request.key.is_same, picked))
+
+    targets = {task_id: target for task_id, target in request.targets.items() if not is_for_another(target)}
+    return targets or Spared.CONF_DIFFERS
 
 
 def is_fresh(run: DagRun | Row[Any], facts: RunFacts) -> bool:

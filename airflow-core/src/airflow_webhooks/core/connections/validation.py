@@ -52,6 +52,19 @@ def on_condition(
     ]
 
 
+def on_condition_of_child(condition: SerializedWebhookMatch, webhook: Webhook | None) -> list[Mistake]:
+    """For a Dag that no topic starts. A child's keys are read as it is triggered, from what was stored."""
+    paths = [name for name in condition.key or () if is_path(name)]
+    if not paths or not webhook or webhook.store_payload == "full":
+        return []
+    message = (
+        f"cancel_on may miss runs that a task triggers: its key needs {paths[0]} of the inherited delivery, "
+        f"and store_payload is {webhook.store_payload!r}. Set it to 'full', or give the parent's topic "
+        "a key."
+    )
+    return [Mistake(message, is_certain=False)]
+
+
 def on_topic(way: TopicFilter, webhook: Webhook | None) -> list[Mistake]:
     if not webhook:
         return []

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.cancels.requests import Request, Targets
 
 _effect, _event, _consumed = webhook_cancelled_run.c, inbound_event.c, association_table.c
-_ABOUT_THE_KEY = (Spared.NEWER_RUN, Spared.QUEUED_AFTER, Spared.OWN_EVENT)
+_ABOUT_THE_KEY = (Spared.NEWER_RUN, Spared.QUEUED_AFTER, Spared.OWN_EVENT, Spared.TRIGGERED_AFTER)
 _SHOWN_CHARACTERS = 100
 
 _task = webhook_cancelled_task.c
@@ -188,6 +188,11 @@ def _why_spared(request: Request, run: _Run, why: Spared, with_payload: bool) ->
     key = request.key.show(with_payload=with_payload)
     if why is Spared.OWN_EVENT:
         return "This delivery started the run, and a delivery never cancels its own run."
+    if why is Spared.TRIGGERED_AFTER:
+        return (
+            "The run comes from a teardown that followed this cancel or a later one, or from a run that was "
+            "cleared after the delivery came. Only later deliveries reach it."
+        )
     if why is Spared.NEWER_RUN:
         return f"A newer delivery about {key} started the run, and only older deliveries' runs are cancelled."
     if why is Spared.QUEUED_AFTER:

@@ -16,6 +16,7 @@ from airflow_webhooks.core.connections.validation import (
     Mistake,
     not_served,
     on_condition,
+    on_condition_of_child,
     on_topic,
     readable_webhook,
 )
@@ -181,6 +182,8 @@ def _on_conditions(
     of_teams = dags_with_team({use.dag_id for use in uses}, session=session)
     for use in uses:
         mistakes = on_condition(use.condition, webhook, ways.get(use.dag_id, ()))
+        if use.dag_id not in ways:
+            mistakes += on_condition_of_child(use.condition, webhook)
         if use.dag_id in of_teams:
             advice = describe_blocker("dag_has_team", use.dag_id)
             mistakes = [Mistake(f"cancel_on does nothing. {advice}", is_certain=True)]

@@ -22,6 +22,11 @@ from airflow_webhooks.core.deliveries.records import (
 )
 from airflow_webhooks.core.deliveries.subjects import recall
 from airflow_webhooks.core.diagnostics.cancels import explain_request
+from airflow_webhooks.core.diagnostics.children import (
+    inheriting_children,
+    predicted_children,
+    recorded_children,
+)
 from airflow_webhooks.core.diagnostics.conditions import Requested, explain_conditions
 from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, Reader, first_few
@@ -62,9 +67,11 @@ def explain_stored(
     )
     return [
         *explain_starts(context, {}),
+        *inheriting_children(context),
         *_duplicates(listed),
         *recorded_waits(context, record),
         *_recorded_cancels(context),
+        *recorded_children(context),
     ]
 
 
@@ -191,4 +198,5 @@ def _predicted_cancels(context: ExplainContext, plan: Plan) -> list[Finding]:
         )
 
     targets = {which: found[0].targets for which, found in cancels.items()}
-    return _cancels(context, explain, targets, "Dags that would get a request")
+    children = predicted_children(context, [as_request(cancel) for cancel in plan.new_cancels])
+    return [*_cancels(context, explain, targets, "Dags that would get a request"), *children]

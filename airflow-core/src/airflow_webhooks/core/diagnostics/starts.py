@@ -129,7 +129,7 @@ def _given_events(context: ExplainContext, dag_id: str, entries: Entries, freed:
     if not context.dry and (run_ids := _runs_of(context, dag_id)):
         message = f"It started a run, through {topics}."
         started = [Finding("start", True, "started", message, dag_id, run_id) for run_id in run_ids]
-        return [*started, *_held_runs(context, dag_id, run_ids)]
+        return [*started, *explain_holds(context, dag_id, run_ids)]
     if not context.dry and not _awaits_run(context, dag_id, entries):
         message = (
             f"It recorded an event on {topics}, and no run has it now. The run or the event was deleted, or "
@@ -145,7 +145,7 @@ def _given_events(context: ExplainContext, dag_id: str, entries: Entries, freed:
     return [Finding("start", False, "run_due", message, dag_id)]
 
 
-def _held_runs(context: ExplainContext, dag_id: str, run_ids: list[str]) -> Iterator[Finding]:
+def explain_holds(context: ExplainContext, dag_id: str, run_ids: list[str]) -> Iterator[Finding]:
     query = select(DagRun).filter_by(dag_id=dag_id, state=DagRunState.QUEUED).order_by(DagRun.run_after)
     queued = context.session.scalars(query).all()
     is_queued = any(run.run_id in run_ids for run in queued)

@@ -68,6 +68,7 @@ class CancelRequest(BaseModel):
     dag_id: str
     state: RequestState
     targets: dict[str, Any]
+    through_parent: bool = Field(description="It is for one run, which a cancelled task was waiting for.")
     result: dict[str, Any]
     created_at: datetime
     finished_at: datetime | None
@@ -186,5 +187,6 @@ def _requests(inbound_delivery_id: int, viewer: Viewer) -> list[CancelRequest]:
                 result |= {"dag_runs": [], "skipped_runs": []}
             if not viewer.sees_tasks(row.dag_id):
                 result |= {"task_instances": []}
-            requests.append(CancelRequest.model_validate(row._asdict() | {"result": result}))
+            own = {"result": result, "through_parent": row.child is not None}
+            requests.append(CancelRequest.model_validate(row._asdict() | own))
     return requests

@@ -23,6 +23,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_task,
 )
 from airflow_webhooks.core.rest_api.access import Viewer
+from airflow_webhooks.core.starts.runs import is_no_child
 
 Kind = Literal["started", "resumed", "cancelled_run", "cancelled_task"]
 
@@ -41,6 +42,8 @@ class Effect:
     """What a task's own ``cancel_on`` made it. The tasks of a cancelled run are not listed."""
     rerun: bool = False
     """Somebody has cleared or marked what it cancelled, so the cancel is over."""
+    through_parent: bool = False
+    """The run inherited the delivery, or was cancelled with the task that waited for it."""
 
 
 _consumed, _event, _wait = association_table.c, inbound_event.c, inbound_wait.c
@@ -57,6 +60,7 @@ _QUERIES: dict[Kind, Any] = {
         DagRun.created_at.label("at"),
         DagRun.dag_id,
         DagRun.run_id,
+        (~is_no_child).label("through_parent"),
     )
     .select_from(inbound_event)
     .join(association_table, _consumed.event_id == _event.asset_event_id)
@@ -78,6 +82,7 @@ _QUERIES: dict[Kind, Any] = {
         _run.dag_id,
         _run.run_id,
         (_run.lifted_at.is_not(None) | _has_succeeded).label("rerun"),
+        _request.child.is_not(None).label("through_parent"),
     )
     .select_from(_requests_runs)
     .where(_run.effect.in_((RunEffect.FAILED, RunEffect.ENDING))),
