@@ -19,7 +19,7 @@ from airflow.models.base import ID_LEN
 from airflow.models.dag import DagModel
 from airflow.models.errors import ParseImportError
 from sqlalchemy import (
-    CompoundSelect,
+    Executable,
     bindparam,
     exists,
     false,
@@ -81,7 +81,7 @@ class Subscriber:
 
 
 @functools.cache
-def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> CompoundSelect[Any]:
+def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Executable:
     """If ``filtered``, a topic that any Dag filters is read by the delivery's lookup keys."""
     active: Any = AssetActive.__table__
     asset_columns = [_asset.c.id, _asset.c.name, _asset.c.uri]
@@ -90,36 +90,38 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Com
         last_key = select(func.max(other.lookup_key)).where(other.asset_id == _asset.c.id).scalar_subquery()
         asset_columns.append((func.coalesce(last_key, UNFILTERED) != UNFILTERED).label("is_filtered"))
     asset = select(*asset_columns).where(is_among(_asset.c[column], "wanted", dialect)).cte("chosen")
-    paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
 
-    def dags(reference: Any, joined: Any, topic_filter: Any = _NO_FILTER) -> Any:
-        return (
-            select(
-                asset.c.id, asset.c.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused, topic_filter
-            )
-            .select_from(joined.join(_dag, _dag.c.dag_id == reference.c.dag_id))
-            .where((_dag.c.is_stale == false()) | fails_to_import)
-        )
+    def references(reference: Any, joined: Any, topic_filter: Any = _NO_FILTER) -> Any:
+        columns = asset.c.id, asset.c.name, reference.c.dag_id, topic_filter.label("topic_filter")
+        return select(*columns).select_from(joined)
 
     # Asset.ref() means the active asset of that name or URI.
     active_asset = asset.join(active, (active.c.name == asset.c.name) & (active.c.uri == asset.c.uri))
-    direct = dags(_direct, asset.join(_direct, _direct.c.asset_id == asset.c.id))
-    by_reference = (
-        dags(_by_name, active_asset.join(_by_name, _by_name.c.name == asset.c.name)),
-        dags(_by_uri, active_asset.join(_by_uri, _by_uri.c.uri == asset.c.uri)),
-    )
+    ways = [
+        references(_direct, asset.join(_direct, _direct.c.asset_id == asset.c.id)),
+        references(_by_name, active_asset.join(_by_name, _by_name.c.name == asset.c.name)),
+        references(_by_uri, active_asset.join(_by_uri, _by_uri.c.uri == asset.c.uri)),
+    ]
+    if filtered:
+        filed = asset.join(dag_topic, dag_topic.c.asset_id == asset.c.id).join(_direct, is_referenced)
+        candidates = references(dag_topic, filed, dag_topic.c.topic_filter).where(
+            asset.c.is_filtered == true(), is_among(dag_topic.c.lookup_key, "keys", dialect)
+        )
+        ways = [candidates, ways[0].where(asset.c.is_filtered == false()), *ways[1:]]
+    # Dags are joined once, since PostgreSQL plans this at each delivery, which costs more than running it.
+    way = union_all(*ways).subquery("way").c
+    paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
+    dags = select(
+        way.id, way.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused, way.topic_filter
+    ).where(_dag.c.dag_id == way.dag_id, (_dag.c.is_stale == false()) | fails_to_import)
     if not filtered:
-        return union_all(direct, *by_reference)
-    filed = asset.join(dag_topic, dag_topic.c.asset_id == asset.c.id).join(_direct, is_referenced)
-    candidates = dags(dag_topic, filed, dag_topic.c.topic_filter).where(
-        asset.c.is_filtered == true(), is_among(dag_topic.c.lookup_key, "keys", dialect)
-    )
+        return dags
     # A row of nulls says that a filter has been filed in a new shape since the keys were worked out.
     shapes = select(func.count()).where(inbound_match_shape.c.webhook == bindparam("webhook"))
-    outdated = select(*(null() for _ in direct.selected_columns)).where(
+    outdated = select(*(null() for _ in dags.selected_columns)).where(
         shapes.scalar_subquery() != bindparam("shape_count")
     )
-    return union_all(candidates, direct.where(asset.c.is_filtered == false()), *by_reference, outdated)
+    return union_all(dags, outdated)
 
 
 def subscribers_of_topics(topics: Collection[str], *, session: Session) -> list[Subscriber]:
