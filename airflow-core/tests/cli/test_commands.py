@@ -16,6 +16,7 @@ from webhooks_devel.commands import airflow
 from webhooks_devel.components import beside
 from webhooks_devel.dags import LABELED, PUSHED, preview
 from webhooks_devel.github import pull_request
+from webhooks_devel.senders import EXTRAS, TYPICAL, WITH_SECRET, s3_record
 
 
 @pytest.fixture
@@ -52,10 +53,29 @@ def test_add_prints_the_secret_that_the_webhook_then_has(webhooks, settings, sta
 
 def test_add_makes_a_usable_secret_for_every_source(webhooks, settings):
     settings(names=",".join(BUILT_IN))
-    extra = json.dumps({"event_field": "type", "signature_header": "X-Signature", "token_header": "X-Token"})
-    made = [webhooks("add", name, "--extra", extra, "-o", "json").json() for name in BUILT_IN]
-    assert [(one["secret"],) for one in made] == [load_webhook(name).secrets for name in BUILT_IN]
-    assert len({one["secret"] for one in made}) == len(BUILT_IN)
+    made = {
+        name: webhooks("add", name, "--extra", json.dumps(EXTRAS.get(name, {})), "-o", "json").json()
+        for name in BUILT_IN
+    }
+    for name, one in made.items():
+        assert load_webhook(name).secrets == ((one["secret"],) if name in WITH_SECRET else ())
+    assert len({made[name]["secret"] for name in WITH_SECRET}) == len(WITH_SECRET)
+    assert made["sns"]["secret"] is None
+    assert made["airbyte"]["url"].endswith(f"/webhooks/airbyte?token={made['airbyte']['secret']}")
+    checked = webhooks("check").out
+    for name, (payload, event) in TYPICAL.items():
+        assert f"Takes deliveries from {name} at" in checked
+        given = ("--data", json.dumps(payload), *(("--event", event) if event else ()))
+        assert [one["outcome"] for one in webhooks("explain", name, *given, "-o", "json").json()] == ["early"]
+    assert "Only Amazon can sign" in webhooks("send-test", "sns", "--data", "{}").failure
+
+
+def test_explain_tells_of_each_event_of_a_request(webhooks, settings):
+    settings(names="s3")
+    webhooks("add", "s3")
+    body = json.dumps({"Records": [s3_record("a"), s3_record("b")]})
+    explained = webhooks("explain", "s3", "--data", body, "-o", "json").json()
+    assert [one["correlation_key"] for one in explained] == ["lake/a", "lake/b"]
 
 
 def test_add_takes_a_senders_own_secret_and_does_not_print_it(webhooks, settings, monkeypatch):

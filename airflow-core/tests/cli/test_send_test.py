@@ -116,3 +116,10 @@ def test_airflow_works_beside_the_package_that_also_defines_the_command(tmp_path
     )
     assert (done.returncode, done.stdout[:2]) == (0, "3."), done.stderr
     assert f"pip uninstall {name}" in done.stderr
+
+
+def test_a_token_in_the_url_is_not_printed(received):
+    with pytest.raises(SystemExit) as failure:
+        send_test("github", "--event", "ping", "--data", "{}", "--url", webhook_url("x") + "?token=hidden")
+    assert "did not take" in str(failure.value)
+    assert "hidden" not in str(failure.value)

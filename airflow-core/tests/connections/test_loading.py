@@ -62,7 +62,7 @@ def test_a_backend_that_fails_is_not_taken_for_a_missing_connection(session, mon
         ({"password": " \n"}, loading.BadSecretError, "the password is empty"),
         ({"extra": {"source_type": "standard_webhooks"}}, loading.BadSecretError, "must be base64"),
         ({"extra": {"previous_secret": "***"}}, loading.BadSecretError, "previous_secret .* is the mask"),
-        ({"extra": {"source_type": "os:system"}}, loading.UnknownSourceError, "one of bitbucket, dbt_cloud"),
+        ({"extra": {"source_type": "os:system"}}, loading.UnknownSourceError, "one of airbyte, alertmanager"),
         ({"extra": {"store_payload": "all"}}, loading.BadOptionError, "store_payload: .*'full', 'summary'"),
         ({"extra": {"max_body_bytes": "1 MB"}}, loading.BadOptionError, "max_body_bytes: .* integer"),
         ({"extra": {"previous_secret": [SECRET]}}, loading.BadOptionError, "previous_secret: .* string"),

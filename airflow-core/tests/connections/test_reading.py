@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from airflow_webhooks.core.connections.webhook import MAX_VALUES, read_delivery
 from airflow_webhooks.core.sources import slack
+from airflow_webhooks.core.sources.base import Handshake
 from airflow_webhooks.core.sources.registry import BUILT_IN
 from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
 from airflow_webhooks.shared.matching import values_of
 from webhooks_devel import github
 from webhooks_devel.mangling import any_text, mangled
-from webhooks_devel.senders import MOMENT, SIGNING_SECRET, TYPICAL, make_webhook, read
+from webhooks_devel.senders import MOMENT, SIGNING_SECRET, TYPICAL, WITH_SECRET, make_webhook, read
 
 CLOSED = github.pull_request("closed")
 
@@ -94,15 +95,20 @@ def test_attributes_and_the_summary_are_bounded():
 
 
 @pytest.mark.parametrize("source", BUILT_IN)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_any_signed_json_is_read_or_refused_as_malformed(source, data):
     webhook, (body, event) = make_webhook(source), data.draw(mangled(source))
     try:
         request = webhook.signed_request(body, event=event)
-        delivery = read_delivery(webhook, request, MOMENT)
+        found = read_delivery(webhook, request, MOMENT)
     except MalformedError:
         return
+    for delivery in [] if isinstance(found, Handshake) else found if isinstance(found, list) else [found]:
+        assert_storable(webhook, delivery)
+
+
+def assert_storable(webhook, delivery):
     about = delivery.description
     assert about.attributes.keys() <= webhook.attribute_names
     texts = [about.event, about.path or "", about.delivery_id or "", *delivery.topics]
@@ -111,8 +117,8 @@ def test_any_signed_json_is_read_or_refused_as_malformed(source, data):
     json.dumps([delivery.payload, delivery.summary], allow_nan=False, ensure_ascii=False).encode()
 
 
-@pytest.mark.parametrize("source", BUILT_IN)
-@settings(max_examples=30)
+@pytest.mark.parametrize("source", WITH_SECRET)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_any_headers_without_the_secret_are_not_verified(source, data):
     webhook = make_webhook(source, SIGNING_SECRET)

@@ -21,13 +21,14 @@ from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.ingress import bodies, endpoint
 from airflow_webhooks.core.ingress.endpoint import Endpoint
+from airflow_webhooks.core.sources.base import Fields
 from airflow_webhooks.core.sources.payloads import MAX_DEPTH
 from airflow_webhooks.core.sources.registry import BUILT_IN
 from airflow_webhooks.core.sources.request import MalformedError
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from webhooks_devel import github, senders
 from webhooks_devel.mangling import mangled
-from webhooks_devel.senders import EXTRAS, TYPICAL, make_webhook, secret_of
+from webhooks_devel.senders import EXTRAS, TYPICAL, WITH_SECRET, make_webhook, secret_of
 
 LABELED = github.pull_request("labeled", label="preview")
 MIB = 1024 * 1024
@@ -80,12 +81,18 @@ def subscriber(sync_dags):
 
 async def test_every_source_is_recorded_once(serve, session):
     client = serve()
-    for source, (payload, event) in TYPICAL.items():
+    for source in WITH_SECRET:
+        payload, event = TYPICAL[source]
+        given = (
+            {} if isinstance(make_webhook(source).source.delivery_id_at, Fields) else {"delivery_id": "d1"}
+        )
+        expected = senders.read(source, payload, event, **given).description.delivery_id
         for _ in range(2):
-            answer = await post_as(client, source, json.dumps(payload).encode(), event, delivery_id="d1")
-            assert answer.status_code == (200 if source == "slack" else 202)
-            assert answer.json()["delivery_id"] == "d1"
-    assert count(session) == len(BUILT_IN)
+            answer = await post_as(client, source, json.dumps(payload).encode(), event, **given)
+            assert answer.status_code == (200 if source in ("slack", "linear") else 202)
+            [entry] = answer.json().get("deliveries", [answer.json()])
+            assert entry["delivery_id"] == given.get("delivery_id", expected)
+    assert count(session) == len(WITH_SECRET)
 
 
 async def test_an_ignored_delivery_is_told_why_and_does_nothing(client, sync_dags, session):
@@ -108,7 +115,7 @@ async def test_an_ignored_delivery_is_told_why_and_does_nothing(client, sync_dag
 @hypothesis.settings(max_examples=150, suppress_health_check=list(hypothesis.HealthCheck))
 @hypothesis.given(data=st.data())
 async def test_any_signed_json_is_recorded_or_refused_as_malformed(client, subscriber, data):
-    source = data.draw(st.sampled_from(list(BUILT_IN)))
+    source = data.draw(st.sampled_from(WITH_SECRET))
     body, event = data.draw(mangled(source))
     try:
         request = make_webhook(source).signed_request(body, event=event)
@@ -273,7 +280,7 @@ async def test_a_fault_gets_a_503_and_its_text_goes_nowhere(serve, monkeypatch):
     def fail(delivery):
         raise KeyError(github.SECRET)
 
-    monkeypatch.setattr(endpoint, "process_delivery", fail)
+    monkeypatch.setattr(endpoint, "process_deliveries", fail)
     with capture_logs() as logs:
         answer = await post(serve())
     assert answer.status_code == 503

@@ -8,10 +8,9 @@ from urllib.parse import urlencode
 import pytest
 import time_machine
 
-from airflow_webhooks.core.sources.registry import BUILT_IN
 from airflow_webhooks.core.sources.request import NotVerifiedError, Request
 from webhooks_devel.github import SECRET
-from webhooks_devel.senders import SIGNING_SECRET, make_webhook
+from webhooks_devel.senders import SIGNING_SECRET, WITH_SECRET, make_webhook
 
 BODY = '{"type": "naïve", "object": "event"}'.encode()
 OTHER_SECRET = "whsec_b3RoZXI"
@@ -47,17 +46,18 @@ def test_published_vectors_verify_and_fail_with_any_byte_changed(shared_payloads
                     assert not verifies(webhook, headers | {name: changed}, body)
 
 
-@pytest.mark.parametrize("source", BUILT_IN)
+@pytest.mark.parametrize("source", WITH_SECRET)
 def test_only_the_current_and_the_previous_secret_verify(source):
     headers = make_webhook(source, SIGNING_SECRET).signed_request(BODY).headers
     assert verifies(make_webhook(source, SIGNING_SECRET), headers)
     assert verifies(make_webhook(source, OTHER_SECRET, previous_secret=f" {SIGNING_SECRET}\n"), headers)
     assert not verifies(make_webhook(source, OTHER_SECRET), headers)
     assert not verifies(make_webhook(source, SIGNING_SECRET), {})
-    assert verifies(make_webhook(source, SIGNING_SECRET), headers, BODY + b" ") == (source == "token_header")
+    sends_secret = headers.get("authorization", "").startswith("Bearer ")
+    assert verifies(make_webhook(source, SIGNING_SECRET), headers, BODY + b" ") == sends_secret
 
 
-@pytest.mark.parametrize("source", BUILT_IN)
+@pytest.mark.parametrize("source", WITH_SECRET)
 def test_an_empty_previous_secret_is_no_secret(source):
     assert make_webhook(source, SIGNING_SECRET, previous_secret=" ").secrets == (SIGNING_SECRET,)
 

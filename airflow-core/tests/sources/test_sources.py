@@ -15,6 +15,8 @@ from webhooks_devel.senders import MOMENT, TYPICAL, make_webhook, read
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 PULL = {"number": "7", "base_branch": "main", "merged": "false", "organization": "my-org"}
 JOB = ("99", "eu/*/job.done", {"path": "eu/billing", "status": "ok", "tag": ["a", "b"]})
+FILE = {"bucket": "lake", "object": "in/a b.csv", "size": "12"}
+ALERT = ("f1", "DiskFull/firing", {"labels": ["alertname=DiskFull", "severity=page", "host=db1"]})
 
 # The key, one topic, and some attributes.
 EXPECTED = {
@@ -40,6 +42,28 @@ EXPECTED = {
     "stripe": ("pi_1", "payment_intent.succeeded", {"object": "payment_intent", "livemode": "false"}),
     "dbt_cloud": ("345", "12/job.run.completed/Errored", {"job_id": "12", "run_status": "Errored"}),
     "standard_webhooks": ("u1", "user.created", {"plan": "pro"}),
+    "bitbucket_server": (
+        "MY-ORG/web#7",
+        "my-org/web/pr/opened",
+        PULL | {"organization": "MY-ORG", "fork": "false"},
+    ),
+    "sns": ("lake/in/a b.csv", "lake/in/ObjectCreated/Put", FILE | {"topic": "uploads"}),
+    "s3": ("lake/in/a b.csv", "lake/in/*/ObjectCreated", FILE | {"action": "Put"}),
+    "pubsub": ("lake/in/a b.csv", "lake/*/OBJECT_FINALIZE", FILE | {"subscription": "to-airflow"}),
+    "event_grid": (
+        "/blobServices/default/containers/lake/blobs/in/a b.csv",
+        "lake/in/Microsoft.Storage.BlobCreated",
+        FILE | {"resource": "acme"},
+    ),
+    "cloudevents": ("o7", "order.paid", {"source": "/shop"}),
+    "fivetran": ("s1", "crm/sync_end/SUCCESSFUL", {"status": "SUCCESSFUL"}),
+    "airbyte": ("9", "c1/sync/failed", {"status": "failed"}),
+    "databricks": ("345", "12/jobs.on_success", {"job_id": "12"}),
+    "alertmanager": ALERT,
+    "grafana": ALERT,
+    "pagerduty": ("Q1", "P1/incident.triggered", {"urgency": "high"}),
+    "linear": ("i1", "ENG/Issue/update/Done", {"issue": "ENG-7", "changed": "stateId"}),
+    "shopify": ("orders/7", "*/orders/paid", {"tags": ["gift", "rush"]}),
     "hmac_json": JOB,
     "token_header": JOB,
 }
@@ -53,14 +77,15 @@ def test_a_typical_delivery(source):
     assert about.correlation_key.text == key
     assert f"{source}/{topic}" in delivery.topics
     assert {name: about.attributes.get(name) for name in attributes} == attributes
-    assert about.occurred_at == MOMENT
+    assert about.occurred_at == (None if source == "databricks" else MOMENT)
     assert about.delivery_id
     assert 0 < len(json.dumps(delivery.summary)) <= len(json.dumps(delivery.payload))
 
 
 @pytest.mark.parametrize("source", registry.BUILT_IN)
 def test_the_manual_names_every_attribute(source):
-    sections = (ROOT / "docs" / "senders.md").read_text().split("\n## ")
+    pages = [ROOT / "docs" / "senders.md", *(ROOT / "docs" / "senders").glob("*.md")]
+    sections = [section for page in pages for section in page.read_text().split("\n## ")]
     mentioning = "".join(text for text in sections if f"`{source}`" in text.partition("\n")[0])
     assert mentioning
     names = make_webhook(source, attribute_paths=None).source.attribute_names

@@ -7,7 +7,7 @@ A ``Plan`` is made without writing, so a dry run and the real thing cannot disag
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,7 +26,10 @@ from airflow_webhooks.core.deliveries.records import (
     count_copy,
     insert_record,
     is_copy_of,
-    lock_key,
+    lock_stripes,
+    own_stripe,
+    recorded_repeat_keys,
+    stripe_of,
     update_record,
 )
 from airflow_webhooks.core.deliveries.subjects import Recalled, recall
@@ -35,6 +38,7 @@ from airflow_webhooks.core.starts.subscribers import Subscriber, plan_routes, pl
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.core.waits.early import UNUSED, enforce_cap, look_again
 from airflow_webhooks.core.waits.resuming import Claim, find_claims, lock_claims, settle_claims
+from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks
 from airflow_webhooks.shared.keys import CorrelationKey
 
 if TYPE_CHECKING:
@@ -69,12 +73,62 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
         earlier, is_first_try = None if is_first_try else is_copy_of(delivery), False
         if repeats is not None:
             earlier = inbound_delivery.c.id == repeats
-        if subject := delivery.description.subject:
-            lock_key(CorrelationKey(subject.id), session=session)
+        lock_stripes(_first_locks(delivery), session=session)
         recalled = recall(delivery, earlier, session=session)
         return recalled.delivery, _process(recalled, earlier, after_commit, session)
 
     as_recorded, receipt = in_transaction(attempt, retry_on=(IntegrityError,))
+    return _follow_up(as_recorded, receipt, after_commit)
+
+
+def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
+    """The same for the events of one request, in their order. All are committed, or none."""
+    if len(deliveries) < 2:
+        return list(map(process_delivery, deliveries))
+
+    def attempt(session: Session) -> list[tuple[Delivery, Receipt, AfterCommit]]:
+        _lock_for_all(deliveries, session)
+        recorded, done = recorded_repeat_keys(deliveries, session=session), []
+        for delivery in deliveries:
+            after_commit: AfterCommit = []
+            earlier = is_copy_of(delivery) if delivery.repeat_key in recorded else None
+            recalled = recall(delivery, earlier, session=session)
+            done.append((recalled.delivery, _process(recalled, earlier, after_commit, session), after_commit))
+            recorded.add(delivery.repeat_key or "")
+        return done
+
+    return [_follow_up(*one) for one in in_transaction(attempt, retry_on=(IntegrityError,))]
+
+
+def _first_locks(delivery: Delivery) -> Iterator[int]:
+    """Deliveries that are read or placed in the light of each other take turns."""
+    about = delivery.description
+    if about.subject:
+        yield stripe_of(CorrelationKey(about.subject.id))
+    if about.sequence is not None and about.correlation_key:
+        yield own_stripe(delivery.webhook, about.correlation_key.digest)
+
+
+def _lock_for_all(deliveries: Sequence[Delivery], session: Session) -> None:
+    """Taken event by event, locks would come in the sender's order, and two requests could deadlock."""
+    stripes = [stripe for delivery in deliveries for stripe in _first_locks(delivery)]
+    for delivery in deliveries:
+        if delivery.repeat_key:  # Stands for its record, which may not be there yet.
+            stripes.append(own_stripe(delivery.webhook, delivery.repeat_key))
+        if delivery.description.revisions and (key := delivery.description.correlation_key):
+            stripes.append(stripe_of(key))
+    if any(route.partition_key_field for route in deliveries[0].asset_routes):  # Airflow locks their assets.
+        stripes.append(own_stripe(deliveries[0].webhook, "0"))
+    lock_stripes(stripes, session=session)
+    waits: dict[int, Wait] = {}
+    for delivery in deliveries:
+        keys = look_up(delivery.webhook, delivery.description, connection=session.connection()).wait_keys
+        waits |= {c.wait.id: c.wait for c in find_claims(delivery, keys, session=session) if c.writes}
+    if waits:
+        lock_with_tasks(waits.values(), session=session)
+
+
+def _follow_up(delivery: Delivery, receipt: Receipt, after_commit: AfterCommit) -> Receipt:
     record_id = receipt.inbound_delivery_id
     if receipt.outcome.is_final:  # It has started a run or resumed a task.
         after_commit.insert(0, announce_delivery)
@@ -83,7 +137,7 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
             call()
     # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
     with _already_recorded(receipt):  # The scheduler's sweep pairs what this misses.
-        if look_again(as_recorded, record_id):
+        if look_again(delivery, record_id):
             with _already_recorded(receipt):
                 announce_delivery()
             return Receipt(record_id, Outcome.RESUMED_WAIT)

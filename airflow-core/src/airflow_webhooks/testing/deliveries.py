@@ -92,4 +92,8 @@ def _read(webhook: Webhook, request: Request) -> Delivery:
         raise ValueError(
             "The payload is the sender's handshake. The endpoint answers it, and no Dag sees it."
         )
-    return delivery
+    if not isinstance(delivery, list):
+        return delivery
+    if len(delivery) != 1:
+        raise ValueError(f"The payload holds {len(delivery)} events, and each is a delivery. Give just one.")
+    return delivery[0]

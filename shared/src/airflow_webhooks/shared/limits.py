@@ -5,3 +5,6 @@ CONF_KEY_LENGTH = 250
 DELIVERY_ID_LENGTH = 255
 EVENT_LENGTH = 255
 TOPIC_LENGTH = 1500  # Airflow's limit on an asset's name.
+TEXT_LENGTH = 1024
+"""Of a correlation key, a path and an attribute's value."""
+PATH_SEGMENTS = 32

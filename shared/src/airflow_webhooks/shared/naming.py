@@ -63,13 +63,20 @@ def _path_segments(path: str | None, spelling: Callable[[str], str]) -> list[str
 
 
 def offered_topics(
-    webhook: str, path: str | None, kinds: Iterable[Sequence[str]], *, caseless_path: bool = False
+    webhook: str,
+    path: str | None,
+    kinds: Iterable[Sequence[str]],
+    *,
+    caseless_path: bool = False,
+    path_is_folder: bool = False,
 ) -> list[str]:
     """Return every topic name that a delivery offers. A caseless path is offered in lower case too."""
     scopes: list[list[str]] = []
     for spelling in (path, path.lower()) if path and caseless_path else (path,):
         segments = _path_segments(spelling, spell)
-        scopes += [segments, *([*segments[:depth], "*"] for depth in reversed(range(len(segments))))]
+        # What is in a folder is under it too, so 'bucket/*' takes the files at the bucket's top.
+        depths = len(segments) + (path_is_folder and segments[-1:] != ["*"])
+        scopes += [segments, *([*segments[:depth], "*"] for depth in reversed(range(depths)))]
     names = []
     for kind in kinds:
         parts = list(map(spell, kind))

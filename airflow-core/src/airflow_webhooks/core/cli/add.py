@@ -25,10 +25,11 @@ from airflow_webhooks.core.connections.loading import (
 )
 from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.settings import get_settings
-from airflow_webhooks.core.sources.registry import source_names
+from airflow_webhooks.core.sources.registry import SourceLookupError, source_class, source_names
 from airflow_webhooks.shared.naming import check_webhook_name, connection_id
 
-_SENDER_MAKES_SECRET = ("slack", "stripe", "dbt_cloud", "standard_webhooks")
+_SENDER_MAKES_SECRET = ("slack", "stripe", "dbt_cloud", "standard_webhooks", "pagerduty", "linear", "shopify")
+_SECRET_IN_URL = ("airbyte", "event_grid")
 
 
 @audited
@@ -40,15 +41,23 @@ def add(args: Namespace) -> None:
         raise SystemExit(str(error)) from None
     extra = _extra(name, args)
     source_type = extra["source_type"]
-    secret = sys.stdin.readline().strip() if args.secret_stdin else _new_secret(source_type)
+    secret = None
+    if not (signer := _signer(source_type)):
+        secret = sys.stdin.readline().strip() if args.secret_stdin else _new_secret(source_type)
+    elif args.secret_stdin:
+        raise SystemExit(
+            f"The source {source_type} has no secret, as {signer} signs. Leave out --secret-stdin."
+        )
+    shown = None if args.secret_stdin else secret
     with database() as session:
-        steps = _steps_left(name, source_type, is_generated=not args.secret_stdin)
+        steps = _steps_left(name, source_type, is_generated=bool(shown))
         url = webhook_url(name)
+        if source_type in _SECRET_IN_URL:
+            url += f"?token={shown or '<the secret>'}"
         _refuse_if_unfit(name, secret, extra)
         session.add(
             Connection(connection_id(name), CONNECTION_TYPE, password=secret, extra=json.dumps(extra))
         )
-    shown = None if args.secret_stdin else secret
     if args.output in FOR_PROGRAMS:
         print_data({"name": name, "source_type": source_type, "url": url, "secret": shown}, args.output)
         return
@@ -75,13 +84,20 @@ def _extra(name: str, args: Namespace) -> dict[str, Any]:
     return extra | {"source_type": source_type}
 
 
+def _signer(source_type: str) -> str | None:
+    try:
+        return source_class(source_type).signed_by
+    except SourceLookupError as error:
+        raise SystemExit(f"Nothing was created: {error}.") from None
+
+
 def _new_secret(source_type: str) -> str:
     if source_type == "standard_webhooks":
         return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
     return secrets.token_hex(32)
 
 
-def _refuse_if_unfit(name: str, secret: str, extra: dict[str, Any]) -> None:
+def _refuse_if_unfit(name: str, secret: str | None, extra: dict[str, Any]) -> None:
     try:
         build_webhook(name, secret, extra)
         find_connection(name)
@@ -105,7 +121,7 @@ def _steps_left(name: str, source_type: str, *, is_generated: bool) -> list[str]
             "on every Airflow component, and restart Airflow."
         )
     address = "the URL, with the address at which the sender can reach it"
-    if not is_generated:
+    if not is_generated or source_type in _SECRET_IN_URL:
         steps.append(f"At the sender, enter {address}.")
     elif source_type in _SENDER_MAKES_SECRET:
         steps.append(

@@ -36,7 +36,7 @@ def explain(args: Namespace) -> None:
             raise SystemExit(
                 f"There is no Dag {args.dag_id!r}. If its file is new, see `airflow dags list-import-errors`."
             )
-        explained = _stored(args, session) if args.data is None else [_dry_run(args, session)]
+        explained = _stored(args, session) if args.data is None else _dry_run(args, session)
     if args.output in FOR_PROGRAMS:
         print_data([_as_data(*one) for one in explained], args.output)
         return
@@ -64,20 +64,22 @@ def _stored(args: Namespace, session: Session) -> list[_Explained]:
     ]
 
 
-def _dry_run(args: Namespace, session: Session) -> _Explained:
+def _dry_run(args: Namespace, session: Session) -> list[_Explained]:
     webhook = webhook_named(args.id)
     request = signed_request(webhook, args)
     if len(request.body) > webhook.max_body_bytes:
         raise SystemExit(f"It would get a 413: the body is over max_body_bytes, {webhook.max_body_bytes:,}.")
     try:
-        delivery = read_delivery(webhook, request, timezone.utcnow())
+        read = read_delivery(webhook, request, timezone.utcnow())
     except MalformedError as error:
-        raise SystemExit(f"It would get a 400: {error}") from None
-    if isinstance(delivery, Handshake):
+        raise SystemExit(f"It would get a {error.status}: {error}") from None
+    if isinstance(read, Handshake):
         raise SystemExit("This is the sender's check of the URL. It would be answered, and do nothing else.")
-    prediction = explain_dry_run(delivery, dag_id=args.dag_id, session=session)
+    if not (deliveries := read if isinstance(read, list) else [read]):
+        raise SystemExit("The body holds no event. It would be answered, and do nothing else.")
+    predictions = (explain_dry_run(one, dag_id=args.dag_id, session=session) for one in deliveries)
     head = {"webhook": webhook.name, "inbound_delivery_id": None, "received_at": None}
-    return head | {"outcome": str(prediction.outcome)}, prediction.about, prediction.findings
+    return [(head | {"outcome": str(one.outcome)}, one.about, one.findings) for one in predictions]
 
 
 def _as_data(head: dict[str, Any], about: Description, findings: list[Finding]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from argparse import Namespace
 from datetime import datetime
 
@@ -16,24 +17,33 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_webhooks.core.cli.arguments import signed_request, webhook_named, webhook_url
 from airflow_webhooks.core.cli.output import print_findings, say
-from airflow_webhooks.core.connections.webhook import Webhook, read_delivery
+from airflow_webhooks.core.connections.webhook import read_delivery
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Handshake
-from airflow_webhooks.core.sources.request import MalformedError, Request
+from airflow_webhooks.core.sources.request import MalformedError
 from airflow_webhooks.shared.naming import connection_id
 
 TIMEOUT_SECONDS = 30
+_TOKEN_IN_URL = re.compile("(?<=[?&])(access_)?token=[^&]*&?")
+_SHOWN_DELIVERIES = 10
 _SHOWN_CHARACTERS = 1000  # A wrong address can answer with a whole page.
 
 
 @providers_configuration_loaded
 def send_test(args: Namespace) -> None:
     webhook = webhook_named(args.name)
+    if signer := webhook.source.signed_by:
+        raise SystemExit(
+            f"Only {signer} can sign a delivery to {webhook.name!r}. Publish a message there, or see what "
+            f"one would do with `airflow webhooks explain {webhook.name} --data …`."
+        )
     request = signed_request(webhook, args)
-    url = webhook_url(webhook.name, args.url)
+    # The request is signed without it, and a token there would be printed and logged.
+    url = _TOKEN_IN_URL.sub("", webhook_url(webhook.name, args.url)).rstrip("?&")
     headers = [(os.fsencode(name), os.fsencode(value)) for name, value in request.headers.items()]
     sent_at = timezone.utcnow()
     try:
@@ -49,7 +59,10 @@ def send_test(args: Namespace) -> None:
         raise SystemExit(f"{url} did not take the delivery. {_advice(response.status_code, webhook.name)}")
     # With --url, the record can be in a database that this machine has no access to.
     with contextlib.suppress(SQLAlchemyError, MalformedError):
-        _explain(webhook, request, sent_at)
+        read = read_delivery(webhook, request, sent_at)
+        if not isinstance(read, Handshake):
+            for delivery in read[:_SHOWN_DELIVERIES] if isinstance(read, list) else [read]:
+                _explain(delivery, sent_at)
 
 
 def _advice(status: int, name: str) -> str:
@@ -77,17 +90,14 @@ def _advice(status: int, name: str) -> str:
         return "Senders follow no redirect. Give the final address with --url, and at the sender."
     return {
         400: "Mend the body or the event, as the answer says.",
-        413: "Raise max_body_bytes, or the proxy's limit.",
+        413: "Send fewer events, or raise max_body_bytes or the proxy's limit.",
         429: "Wait a minute, or raise [webhooks] rate_limit_per_minute.",
     }.get(status, "See the logs of the API server, and of any proxy in front of it.")
 
 
-def _explain(webhook: Webhook, request: Request, sent_at: datetime) -> None:
-    delivery = read_delivery(webhook, request, sent_at)
-    if isinstance(delivery, Handshake):
-        return
+def _explain(delivery: Delivery, sent_at: datetime) -> None:
     row = inbound_delivery.c
-    query = select(row.id).where(row.webhook == webhook.name, row.repeat_key == delivery.repeat_key)
+    query = select(row.id).where(row.webhook == delivery.webhook, row.repeat_key == delivery.repeat_key)
     if delivery.repeat_key is None:
         query = query.where(row.event == delivery.description.event, row.received_at >= sent_at)
     with create_session(scoped=False) as session:

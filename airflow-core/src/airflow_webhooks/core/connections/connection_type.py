@@ -37,20 +37,33 @@ FORM_FIELDS = {
         items={"type": "object"},
     ),
     "accept_test_events": _field(
-        "Accept test events", "For stripe: also act on test events of connected accounts.", "boolean"
+        "Accept test events", "For stripe and shopify: also act on test events.", "boolean"
     ),
-    "signature_header": _field("Signature header", "For hmac_json: holds the body's HMAC-SHA256."),
+    "topic_arns": _field("Topic ARNs", "For sns: the topics to take messages from, separated by commas."),
+    "service_account": _field("Service account", "For pubsub: the email of the account that pushes."),
+    "audience": _field("Audience", "For pubsub: the subscription's audience, by default its endpoint's URL."),
+    "signature_header": _field("Signature header", "For hmac_json and grafana: holds the HMAC-SHA256."),
+    "timestamp_header": _field("Timestamp header", "For grafana: as in the contact point, if it has one."),
     "signature_prefix": _field("Signature prefix", "For hmac_json: what precedes it, such as sha256=."),
     "signature_encoding": _field(
         "Signature encoding", "For hmac_json. If empty, hex.", enum=["hex", "base64"]
     ),
-    "token_header": _field("Token header", "For token_header: holds the secret, such as Authorization."),
+    "token_header": _field(
+        "Token header", "For token_header. If empty: Basic, bearer or ?token= in the URL."
+    ),
     "token_prefix": _field("Token prefix", "For token_header: what precedes it, such as Bearer."),
     "event_field": _field("Event field", f"Dotted path of the event's name. {_CONFIGURED}"),
     "event_header": _field("Event header", f"In place of an event field. {_CONFIGURED}"),
+    "event_name": _field("Event name", f"For a sender that names no event. {_CONFIGURED}"),
+    "batch_field": _field("Batch field", f"Dotted path of a list of events in the body. {_CONFIGURED}"),
+    "challenge_field": _field("Challenge field", f"Dotted path of what a handshake echoes. {_CONFIGURED}"),
+    "success_status": _field("Success status", f"From 200 to 204. If empty, 202. {_CONFIGURED}", "integer"),
     "path_field": _field("Path field", f"Dotted path of what topics have before the event. {_CONFIGURED}"),
     "delivery_id_field": _field(
         "Delivery id field", f"Dotted path of the id that a retry keeps. {_CONFIGURED}"
+    ),
+    "delivery_id_fields": _field(
+        "Delivery id fields", f"Several that make the id together, separated by commas. {_CONFIGURED}"
     ),
     "delivery_id_header": _field("Delivery id header", f"In place of a delivery id field. {_CONFIGURED}"),
     "correlation_key_field": _field(

@@ -180,6 +180,8 @@ def _ignored_options(given: Mapping[str, Any], known: set[str], where: str) -> t
 
 
 def _secrets(source: Source, current: str, previous: str, where: str) -> tuple[str, ...]:
+    if source.signed_by:
+        return ()
     if not current:
         raise BadSecretError(f"{where}, the password is empty. Set it to the webhook's secret.")
     secrets = {"the password": current} | ({"previous_secret": previous} if previous else {})

@@ -10,21 +10,26 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import accumulate
 
+import msgspec
+
 from airflow_webhooks.core.deliveries.delivery import AssetRoute, Delivery
 from airflow_webhooks.core.settings import StorePayload
 from airflow_webhooks.core.sources import fields
 from airflow_webhooks.core.sources.base import Field, Handshake, Header, Source
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.payloads import safe_text
+from airflow_webhooks.core.sources.payloads import Payload, safe_text
 from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey
-from airflow_webhooks.shared.limits import DELIVERY_ID_LENGTH, EVENT_LENGTH, TOPIC_LENGTH
+from airflow_webhooks.shared.limits import (
+    DELIVERY_ID_LENGTH,
+    EVENT_LENGTH,
+    PATH_SEGMENTS,
+    TEXT_LENGTH,
+    TOPIC_LENGTH,
+)
 from airflow_webhooks.shared.matching import values_of
 
-TEXT_LENGTH = 1024
-"""Of a correlation key, a path and an attribute's value."""
-PATH_SEGMENTS = 32
 MAX_VALUES = 100
 """Of one attribute, and of a delivery's kinds."""
 MAX_FILES = 1000
@@ -38,7 +43,7 @@ class Webhook:
     source_type: str
     source: Source
     secrets: tuple[str, ...] = field(repr=False)
-    """The current secret, then the previous one during a rotation."""
+    """The current secret, then the previous one during a rotation. Empty if the source is ``signed_by``."""
     max_body_bytes: int
     store_payload: StorePayload
     asset_routes: tuple[AssetRoute, ...] = ()
@@ -52,6 +57,8 @@ class Webhook:
 
     def verify(self, request: Request) -> None:
         """Raise ``NotVerifiedError`` unless a holder of one of the secrets made the request."""
+        if self.source.signed_by:
+            return self.source.signature.verify(request, "")
         failures = []
         for secret in self.secrets:
             try:
@@ -76,15 +83,16 @@ class Webhook:
         sent = {"Content-Type": "application/json"}
         if isinstance(self.source.delivery_id_at, Header):
             delivery_id = delivery_id or str(uuid.uuid4())
-        elif delivery_id and not self.source.delivery_id_at:
-            raise MalformedError(f"The webhook {self.name!r} has no field or header for a delivery id.")
+        elif delivery_id and not isinstance(self.source.delivery_id_at, Field):
+            raise MalformedError(f"The webhook {self.name!r} has no one field or header for a delivery id.")
         for place, value in ((self.source.event_at, event), (self.source.delivery_id_at, delivery_id)):
             if value and isinstance(place, Header):
                 sent[place.names[0]] = value
             elif value and isinstance(place, Field):
                 body = self._with_field(Request({**sent, **(headers or {})}, body), place, value)
+        body = self.source.as_sent_now(body)
         given = Request(headers or {}, body).headers
-        signature = self.source.signature.sign(Request(sent | given, body), self.secrets[0])
+        signature = self.source.signature.sign(Request(sent | given, body), next(iter(self.secrets), ""))
         return Request(sent | signature | given, body)
 
     def _with_field(self, request: Request, place: Field, value: str) -> bytes:
@@ -104,25 +112,53 @@ class Webhook:
         return json.dumps(payload).encode()
 
 
-def read_delivery(webhook: Webhook, request: Request, received_at: datetime) -> Delivery | Handshake:
-    """Raises ``MalformedError``. Verifying the request, with ``Webhook.verify``, comes first."""
+def read_delivery(
+    webhook: Webhook, request: Request, received_at: datetime
+) -> Delivery | list[Delivery] | Handshake:
+    """
+    Raises ``MalformedError``. Verifying the request, with ``Webhook.verify``, comes first.
+
+    Where a request can hold several events, each is a delivery, and the result a list.
+    """
+    content = webhook.source.unpack(request)
+    if isinstance(content, Handshake):
+        return content
+    if not isinstance(content, list):
+        return _read(webhook, request, received_at, content, request.document)
+    shares_id = len(content) > 1 and isinstance(webhook.source.delivery_id_at, Header)
+    deliveries = []
+    for number, payload in enumerate(content, 1):
+        document, id_end = msgspec.json.encode(payload), f",{number}" if shares_id else ""
+        try:
+            deliveries.append(_read(webhook, request, received_at, payload, document, id_end))
+        except MalformedError as error:
+            raise MalformedError(f"{error} That is in event {number}, and none was recorded.") from None
+    return deliveries
+
+
+def _read(
+    webhook: Webhook,
+    request: Request,
+    received_at: datetime,
+    payload: Payload,
+    document: bytes,
+    id_end: str = "",
+) -> Delivery:
     source = webhook.source
-    payload = source.parse(request)
-    if handshake := source.handshake(payload):
-        return handshake
     fields.mask(payload, source.secret_fields)
     event = _within(EVENT_LENGTH, "event's name", source.event(request, payload))
-    delivery_id = source.delivery_id_at.read(request, payload) if source.delivery_id_at else None
-    description = _bounded(source.describe(event, payload), delivery_id)
+    delivery_id = source.delivery_id(request, payload)
+    signed = source.describe(event, payload)
+    description = _bounded(source.add_unsigned(signed, request), delivery_id and delivery_id + id_end)
     description = replace(description, attribute_names=webhook.attribute_names, read_payload=lambda: payload)
     return Delivery(
         webhook=webhook.name,
         source_type=webhook.source_type,
         description=description,
         received_at=received_at,
-        repeat_key=_repeat_key(source, request, description),
+        repeat_key=_repeat_key(source, request, description, document, has_time=bool(signed.occurred_at)),
         payload=payload,
-        payload_bytes=len(request.document),
+        payload_bytes=len(document),
         summarize=source.summarize,
         store_payload=webhook.store_payload,
         asset_routes=webhook.asset_routes,
@@ -174,12 +210,14 @@ def _bounded_key(key: CorrelationKey) -> CorrelationKey:
     return replace(key, text=_within(TEXT_LENGTH, "correlation key", key.text), stable=stable)
 
 
-def _repeat_key(source: Source, request: Request, about: Description) -> str | None:
+def _repeat_key(
+    source: Source, request: Request, about: Description, document: bytes, *, has_time: bool
+) -> str | None:
     if about.delivery_id and source.signs_delivery_id(request):
         return digest("id", about.delivery_id)
     # The JSON rather than the body, as Gitea's signature holds for either encoding of it.
-    content = hashlib.sha256(request.document).hexdigest()
-    if about.occurred_at:
+    content = hashlib.sha256(document).hexdigest()
+    if has_time:
         # Its time sets this body apart from every other event's, so a replay under a new id is a repeat.
         return digest("event", about.event, content)
     if (marks := source.repeat_marks(request)) is not None:

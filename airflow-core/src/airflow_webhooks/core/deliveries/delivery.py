@@ -10,7 +10,6 @@ from typing import Any
 
 from airflow_webhooks.core.settings import StorePayload
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.shared.naming import offered_topics
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,7 @@ class Delivery:
 
     @cached_property
     def topics(self) -> list[str]:
-        about = self.description
-        return offered_topics(self.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
+        return self.description.topics(self.webhook)
 
     @cached_property
     def summary(self) -> Any:

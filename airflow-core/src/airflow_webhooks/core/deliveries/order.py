@@ -32,7 +32,10 @@ BEGINNING = datetime(1970, 1, 2, tzinfo=UTC)
 """Older than any sender's time, and still a time that MySQL stores."""
 LINKED_PUSHES = 100
 """How many of a key's newest deliveries a push is held against."""
+SEQUENCED = 20
+"""How many of a key's newest deliveries a sequence number is held against."""
 
+_STEP = timedelta(milliseconds=1)
 _CLOCK_ERROR = timedelta(days=1)
 _OVERTAKING = timedelta(minutes=1)
 
@@ -94,6 +97,20 @@ def overtaken_by(revisions: tuple[str, str], known: Sequence[Push], *, since: da
     return child if is_creation or (child.received_at >= since and not is_deletion) else None
 
 
+Place = tuple[datetime, datetime]
+"""The ``happened_at`` and ``tiebreak_at`` of a position."""
+
+
+def in_sequence(place: Place, sequence: int, known: Sequence[tuple[int, Place]]) -> Place:
+    """Move a place no further than to lie after the smaller sequence numbers, and before the greater."""
+    lower = max((other for number, other in known if number < sequence), default=None)
+    upper = min((other for number, other in known if number > sequence), default=None)
+    step = min(_STEP, (upper[1] - lower[1]) / 2) if lower and upper and lower[0] == upper[0] else _STEP
+    if lower and place <= lower:
+        return lower[0], lower[1] + step
+    return (upper[0], upper[1] - step) if upper and place >= upper else place
+
+
 def _newest_in(table: Table, *columns: Any, by: str = "key_digest") -> Any:
     of_key = (table.c[by] == bindparam(by), table.c.webhook == bindparam("webhook"))
     query = select(table.c.happened_at, *columns).where(*of_key, table.c.happened_at.is_not(None))
@@ -127,6 +144,12 @@ _PUSHES = (
     .limit(LINKED_PUSHES)
 )
 _PUSHES_OF_SECOND = _PUSHES.where(_row.happened_at == bindparam("second"))
+_SEQUENCED = (
+    _newest_in(inbound_delivery, _row.tiebreak_at, _row.correlation_key)
+    .add_columns(*(_row.description[name].as_string().label(name) for name in ("sequence", "stable_key")))
+    .order_by(_row.id.desc())
+    .limit(SEQUENCED)
+)
 
 
 def find_position(
@@ -146,7 +169,15 @@ def find_position(
         ):
             return child.happened_at, child.tiebreak_at - timedelta(microseconds=1)
     # Without a time, it comes just after the newest that is known for its key.
-    return second or max(connection.scalars(_NEWEST, of_key), default=BEGINNING), received_at
+    place = second or max(connection.scalars(_NEWEST, of_key), default=BEGINNING), received_at
+    if about.sequence is None:
+        return place
+    numbered = [
+        (int(row.sequence, 16), (row.happened_at, row.tiebreak_at))
+        for row in connection.execute(_SEQUENCED, of_key)
+        if row.sequence and (row.correlation_key, row.stable_key) == (key.text, key.stable)
+    ]
+    return in_sequence(place, about.sequence, numbered)
 
 
 def position_under(

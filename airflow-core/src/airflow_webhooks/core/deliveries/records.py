@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, insert, select, update
 
-from airflow_webhooks.core.db.statements import insert_or_lock, payload_parameter
+from airflow_webhooks.core.db.statements import among, insert_or_lock, payload_parameter
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_key_lock
 from airflow_webhooks.core.deliveries.index import terms_of
 from airflow_webhooks.core.deliveries.order import Position, find_position, revision_digests, sender_time
@@ -70,7 +70,21 @@ def new_record(delivery: Delivery, record_id: int, *, session: Session) -> Recor
 
 def lock_key(key: CorrelationKey, *, session: Session) -> None:
     """Make deliveries that have to see each other take turns."""
-    insert_or_lock(inbound_key_lock, {"stripe": int(key.digest[:4], 16)}, session=session)
+    lock_stripes([stripe_of(key)], session=session)
+
+
+def stripe_of(key: CorrelationKey) -> int:
+    return int(key.digest[:4], 16)
+
+
+def own_stripe(webhook: str, hex_digest: str) -> int:
+    """One of 4,096 for each webhook, so that a request with many events holds up no other sender."""
+    return (int(digest(webhook)[:4], 16) + 16) << 12 | int(hex_digest[:3], 16)
+
+
+def lock_stripes(stripes: Iterable[int], *, session: Session) -> None:
+    for stripe in sorted(set(stripes)):
+        insert_or_lock(inbound_key_lock, {"stripe": stripe}, session=session)
 
 
 def insert_record(delivery: Delivery, actions: Actions, *, session: Session) -> Record:
@@ -133,6 +147,13 @@ def is_copy_of(delivery: Delivery) -> ColumnElement[bool] | None:
     return (_row.webhook == delivery.webhook) & (_row.repeat_key == delivery.repeat_key)
 
 
+def recorded_repeat_keys(deliveries: Sequence[Delivery], *, session: Session) -> set[str]:
+    """The deliveries are one webhook's."""
+    keys = [delivery.repeat_key for delivery in deliveries if delivery.repeat_key]
+    where = _row.webhook == deliveries[0].webhook, among(_row.repeat_key, keys, session=session)
+    return set(session.scalars(select(_row.repeat_key).where(*where)))
+
+
 def count_copy(which: ColumnElement[bool], *, session: Session) -> Record | None:
     """Count one more copy and return the record. The write locks it on every database, SQLite too."""
     session.execute(update(inbound_delivery).where(which).values(copies=_row.copies + 1))
@@ -186,11 +207,13 @@ def _encode(about: Description) -> dict[str, Any]:
         "partial_attributes": sorted(about.partial_attributes),
         "path": about.path,
         "caseless_path": about.caseless_path,
+        "path_is_folder": about.path_is_folder,
         "kinds": about.kinds,
         "caseless_prefix": about.correlation_key.caseless_prefix if about.correlation_key else 0,
         "stable_key": about.correlation_key and about.correlation_key.stable,
         "occurred_at": about.occurred_at and about.occurred_at.isoformat(),
         "has_exact_time": about.has_exact_time,
+        "sequence": None if about.sequence is None else format(about.sequence, "x"),
         "subject": about.subject and asdict(about.subject),
     }
 
@@ -206,10 +229,12 @@ def description_of(row: Row[Any]) -> Description:
         partial_attributes=frozenset(rest.get("partial_attributes", ())),
         path=rest["path"],
         caseless_path=rest["caseless_path"],
+        path_is_folder=rest.get("path_is_folder", False),
         kinds=tuple(map(tuple, rest["kinds"])),
         delivery_id=row.delivery_id,
         correlation_key=key if row.correlation_key is not None else None,
         occurred_at=rest["occurred_at"] and datetime.fromisoformat(rest["occurred_at"]),
         has_exact_time=rest.get("has_exact_time", False),
+        sequence=int(rest["sequence"], 16) if rest.get("sequence") else None,
         subject=Subject(**rest["subject"]) if rest.get("subject") else None,
     )

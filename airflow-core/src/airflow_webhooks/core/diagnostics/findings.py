@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.diagnostics.blockers import scheduler_is_alive
 from airflow_webhooks.shared.matching import Gap
-from airflow_webhooks.shared.naming import offered_topics
 from airflow_webhooks.shared.paths import is_path
 
 if TYPE_CHECKING:
@@ -77,7 +76,7 @@ class ExplainContext:
     @cached_property
     def topics(self) -> list[str]:
         about = self.about
-        return offered_topics(self.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
+        return about.topics(self.webhook)
 
     @cached_property
     def scheduler_is_alive(self) -> bool:

@@ -1,5 +1,5 @@
 """
-``POST /webhooks/<name>`` and ``GET /webhooks/_health``.
+``POST`` and ``OPTIONS /webhooks/<name>``, and ``GET /webhooks/_health``.
 
 This is plain ASGI middleware, so that it can answer ahead of Airflow's own, which senders have no use for.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -23,18 +24,20 @@ from airflow_webhooks.core.connections.cache import CachedWebhook
 from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
 from airflow_webhooks.core.connections.webhook import Webhook, read_delivery
 from airflow_webhooks.core.db.transactions import NotRecordedError
-from airflow_webhooks.core.deliveries.outcomes import IGNORED
-from airflow_webhooks.core.dispatch import process_delivery
+from airflow_webhooks.core.deliveries.delivery import Delivery
+from airflow_webhooks.core.deliveries.outcomes import IGNORED, Outcome
+from airflow_webhooks.core.dispatch import process_deliveries
 from airflow_webhooks.core.ingress.bodies import SMALL_BODY_BYTES, Bodies
 from airflow_webhooks.core.ingress.recorders import Recorders
 from airflow_webhooks.core.ingress.refusals import RateLimit, Refusal, RefusalLog, unavailable
 from airflow_webhooks.core.settings import get_settings
-from airflow_webhooks.core.sources.base import Handshake
-from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
+from airflow_webhooks.core.sources.base import SENDERS_TEST, Handshake
+from airflow_webhooks.core.sources.request import FetchError, MalformedError, NotVerifiedError, Request
 from airflow_webhooks.shared.naming import UNKNOWN_WEBHOOK
 
 PREFIX = "/webhooks/"
 HEALTH = "_health"
+ORIGIN = "webhook-request-origin"
 
 _Headers = list[tuple[bytes, bytes]]
 
@@ -56,13 +59,21 @@ class Endpoint:
         name = _webhook_name(scope)
         if name is None:
             return await self._app(scope, receive, send)
+        # It can hold a secret, and whatever logs a request reads it from this very dict.
+        query, scope["query_string"] = scope.get("query_string", b""), b""
         if name == HEALTH and scope["method"] in ("GET", "HEAD"):
             return await _send(send, Answer(200, {"status": "healthy"}), [])
         headers = {key.decode("latin-1"): value.decode(errors="replace") for key, value in scope["headers"]}
         length = _declared_length(headers)
         extra: _Headers = []
         try:
-            answer = await self._receiver(name, scope["method"]).receive(headers, length, receive)
+            receiver = self._receiver(name)
+            if scope["method"] == "POST":
+                answer = await receiver.receive(headers, query, length, receive)
+            elif scope["method"] == "OPTIONS" and ORIGIN in headers and await receiver.consents_to_origins():
+                answer, extra = Answer(200, None), _consent(headers[ORIGIN])
+            else:
+                raise _wrong_method()
         except Exception as error:
             refusal = error if isinstance(error, Refusal) else unavailable(_describe_fault(error))
             self._refusals.add(name if name in self._receivers else UNKNOWN_WEBHOOK, refusal)
@@ -71,12 +82,26 @@ class Endpoint:
             del refusal  # Its traceback holds this frame and the body.
         return await _send(send, answer, extra)
 
-    def _receiver(self, name: str, method: str) -> Receiver:
+    def _receiver(self, name: str) -> Receiver:
         if name != HEALTH and name not in self._receivers:
             raise Refusal(404, "No such webhook.", cause="The name in the URL is not in [webhooks] names.")
-        if name == HEALTH or method != "POST":
-            raise Refusal(405, "Send deliveries with POST, and health checks with GET.")
+        if name == HEALTH:
+            raise _wrong_method()
         return self._receivers[name]
+
+
+def _wrong_method() -> Refusal:
+    return Refusal(405, "Send deliveries with POST, and health checks with GET.")
+
+
+def _consent(origin: str) -> _Headers:
+    """CloudEvents' handshake. It grants nothing: each delivery has to be verified."""
+    allowed = origin.encode() if origin and origin.isascii() and origin.isprintable() else b"*"
+    return [
+        (b"webhook-allowed-origin", allowed),
+        (b"webhook-allowed-rate", b"*"),
+        (b"allow", b"OPTIONS, POST"),
+    ]
 
 
 def _webhook_name(scope: Scope) -> str | None:
@@ -118,7 +143,8 @@ async def _send(send: Send, answer: Answer, headers: _Headers) -> None:
     if answer.content is not None:
         body = msgspec.json.encode(answer.content)
         headers.append((b"content-type", b"application/json"))
-    headers.append((b"content-length", b"%d" % len(body)))
+    if answer.status != 204:
+        headers.append((b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": answer.status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
@@ -137,6 +163,8 @@ class Receiver:
         self._bodies = bodies
         self._recorders = recorders
         self._name = name
+        # Threads of its own, so that waiting for a sender's keys holds up nothing else.
+        self._verifiers = ThreadPoolExecutor(4, "webhooks-keys")
         self._ignored_options: tuple[str, ...] = ()
 
     def _load(self) -> Webhook:
@@ -148,32 +176,42 @@ class Receiver:
             )
         return webhook
 
-    async def receive(self, headers: dict[str, str], length: int | None, receive: Receive) -> Answer:
+    async def consents_to_origins(self) -> bool:
+        try:
+            return (await self._webhook.get()).source.consents_to_origins
+        except WebhookError as error:
+            raise unavailable(str(error)) from None
+
+    async def receive(
+        self, headers: dict[str, str], query: bytes, length: int | None, receive: Receive
+    ) -> Answer:
         """Raises ``Refusal``."""
         try:
             webhook = await self._webhook.get()
             async with self._bodies.hold(receive, length, webhook.max_body_bytes) as body:
-                request, received_at = Request(headers, body), timezone.utcnow()
+                request, received_at = Request(headers, body, query), timezone.utcnow()
+                if webhook.source.is_unsigned_test(request):
+                    return Answer(200, SENDERS_TEST.answer)
                 webhook = await self._verified(webhook, request)
-                self._rate_limit.take()
+                self._rate_limit.take(webhook.source.rate_limit_status)
                 return await self._recorders.run(lambda: _record(webhook, request, received_at))
         except NotVerifiedError as error:
             raise Refusal(401, "The request is not verified.", cause=str(error)) from None
         except MalformedError as error:
-            raise Refusal(400, str(error)) from None
-        except (WebhookError, NotRecordedError) as error:
+            raise Refusal(error.status, str(error)) from None
+        except (WebhookError, NotRecordedError, FetchError) as error:
             raise unavailable(str(error)) from None
 
     async def _verified(self, webhook: Webhook, request: Request) -> Webhook:
-        if cause := await _why_not_verified(webhook, request):
+        if cause := await _why_not_verified(webhook, request, self._verifiers):
             latest = await self._webhook.get_after_failed_signature()
-            if latest is webhook or (cause := await _why_not_verified(latest, request)):
+            if latest is webhook or (cause := await _why_not_verified(latest, request, self._verifiers)):
                 raise NotVerifiedError(cause)
             return latest
         return webhook
 
 
-async def _why_not_verified(webhook: Webhook, request: Request) -> str | None:
+async def _why_not_verified(webhook: Webhook, request: Request, verifiers: ThreadPoolExecutor) -> str | None:
     # Returned, not raised: an exception that crosses a future forms a cycle, which would keep the body
     # in memory until the garbage collector runs.
     def verify() -> str | None:
@@ -183,22 +221,42 @@ async def _why_not_verified(webhook: Webhook, request: Request) -> str | None:
             return str(error)
         return None
 
+    if webhook.source.signed_by:
+        return await asyncio.wrap_future(verifiers.submit(verify))
     # A small body is hashed in less time than a thread takes to wake.
     return verify() if len(request.body) <= SMALL_BODY_BYTES else await asyncio.to_thread(verify)
 
 
 def _record(webhook: Webhook, request: Request, received_at: datetime) -> Answer:
-    delivery = read_delivery(webhook, request, received_at)
-    if isinstance(delivery, Handshake):
-        return Answer(200, delivery.answer)
-    if reason := delivery.description.ignored_because:
-        telemetry.count_delivery(webhook.name, IGNORED)
-        content = {"delivery_id": delivery.description.delivery_id, "outcome": IGNORED, "detail": reason}
-        return Answer(200, content)
-    outcome = str(process_delivery(delivery).outcome)
-    telemetry.count_delivery(webhook.name, outcome)
-    telemetry.time_delivery(webhook.name, timezone.utcnow() - received_at)
-    status = 200 if outcome == "duplicate" else webhook.source.success_status
-    if delivery.description.event in webhook.source.events_answered_empty:
+    read = read_delivery(webhook, request, received_at)
+    if isinstance(read, Handshake):
+        if read.confirm:
+            read.confirm()
+        return Answer(200, read.answer)
+    entries = _process(read if isinstance(read, list) else [read])
+    is_news = any(entry["outcome"] not in (IGNORED, Outcome.DUPLICATE) for entry in entries)
+    status = webhook.source.success_status if is_news else 200
+    if status == 204:
         return Answer(status, None)
-    return Answer(status, {"delivery_id": delivery.description.delivery_id, "outcome": outcome})
+    if isinstance(read, list):
+        return Answer(status, {"deliveries": entries})
+    return Answer(
+        status, None if read.description.event in webhook.source.events_answered_empty else entries[0]
+    )
+
+
+def _process(deliveries: list[Delivery]) -> list[dict[str, Any]]:
+    """Return what the sender is told of each."""
+    receipts = iter(process_deliveries([one for one in deliveries if not one.description.ignored_because]))
+    entries = []
+    for delivery in deliveries:
+        entry = {"delivery_id": delivery.description.delivery_id}
+        if reason := delivery.description.ignored_because:
+            entry |= {"outcome": IGNORED, "detail": reason}
+            telemetry.count_delivery(delivery.webhook, IGNORED)
+        else:
+            entry["outcome"] = outcome = str(next(receipts).outcome)
+            telemetry.count_delivery(delivery.webhook, outcome)
+            telemetry.time_delivery(delivery.webhook, timezone.utcnow() - delivery.received_at)
+        entries.append(entry)
+    return entries

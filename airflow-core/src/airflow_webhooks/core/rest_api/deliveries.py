@@ -18,7 +18,6 @@ from airflow_webhooks.core.diagnostics.findings import Finding
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.effects import Effect, effects_of
 from airflow_webhooks.core.rest_api.parameters import Filters, RowId, Time, TimeCursor, in_utc_unless_given
-from airflow_webhooks.shared.naming import offered_topics
 
 router = APIRouter(tags=["Deliveries"])
 
@@ -115,7 +114,7 @@ def get_delivery(inbound_delivery_id: RowId, viewer: ViewerDep, dag_id: str = ""
     about = record.description
     return DeliveryDetails(
         **dict(_shown(record, viewer)),
-        topics=offered_topics(record.webhook, about.path, about.kinds, caseless_path=about.caseless_path),
+        topics=about.topics(record.webhook),
         effects=effects_of([record.id], viewer),
         requests=_requests(record.id, viewer),
         explanation=_explanation(record.id, dag_id.strip(), viewer),

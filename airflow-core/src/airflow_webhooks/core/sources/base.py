@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Protocol
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints
 
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import is_json_path, pick, shorten, text_at
+from airflow_webhooks.core.sources.fields import fitted, is_json_path, pick, shorten, text_at
 from airflow_webhooks.core.sources.known import Known
 from airflow_webhooks.core.sources.payloads import Payload, parse_form, parse_json
 from airflow_webhooks.core.sources.request import MalformedError, Request
+from airflow_webhooks.shared.limits import DELIVERY_ID_LENGTH
 from airflow_webhooks.shared.paths import compile_path
 
 
@@ -51,11 +53,42 @@ class Field:
         return text_at(payload, *self.paths)
 
 
+class Fields:
+    """An id that is made of several fields. Without all of ``paths`` there is none."""
+
+    def __init__(self, *paths: str, optional: tuple[str, ...] = ()) -> None:
+        self.paths = paths
+        self.optional = optional
+
+    def read(self, request: Request, payload: Payload) -> str | None:
+        parts = [text_at(payload, path) or "" for path in (*self.paths, *self.optional)]
+        if not all(parts[: len(self.paths)]):
+            return None
+        joined = ",".join(part.replace("\\", "\\\\").replace(",", "\\;") for part in parts)
+        return fitted(joined.rstrip(","), DELIVERY_ID_LENGTH)
+
+
+class Constant:
+    """The event of a sender that names none."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def read(self, request: Request, payload: Payload) -> str:
+        return self.name
+
+
 @dataclass(frozen=True)
 class Handshake:
     """A request that only tests the endpoint. It gets this answer, and nothing is recorded."""
 
     answer: dict[str, Any]
+    confirm: Callable[[], None] | None = None
+    """The endpoint calls it before it answers. It can raise ``FetchError``."""
+
+
+IS_TEST = "It is the sender's test of the webhook."
+SENDERS_TEST = Handshake({"detail": IS_TEST})
 
 
 class Options(BaseModel):
@@ -82,12 +115,21 @@ def from_json_text(option: object) -> object:
     return json.loads(option) if isinstance(option, str) else option
 
 
+def from_list_text(option: object) -> object:
+    """The same for a list of words, which may also be separated by commas."""
+    if isinstance(option, str) and not option.lstrip().startswith("["):
+        return option.replace(",", " ").split()
+    return from_json_text(option)
+
+
 class Source(ABC):
     options_model: ClassVar[type[Options]] = Options
 
     signature: Signature
-    event_at: Header | Field
-    delivery_id_at: Header | Field | None = None
+    signed_by: ClassVar[str | None] = None
+    """Who signs with a key of their own. Then the connection has no secret, and ``verify`` may fetch keys."""
+    event_at: Header | Field | Constant
+    delivery_id_at: Header | Field | Fields | None = None
     attribute_names: frozenset[str] = frozenset()
     """Every attribute that ``describe`` can give, besides ``event``."""
     known = Known()
@@ -97,7 +139,10 @@ class Source(ABC):
     summary_fields: tuple[str, ...] = ()
     """The short form of a payload. With none, it is the top level without objects and lists."""
     takes_flat_forms = False
+    consents_to_origins = False
+    """Whether to answer the ``OPTIONS`` request by which CloudEvents asks for leave to send."""
     success_status = 202
+    rate_limit_status = 429
     events_answered_empty: frozenset[str] = frozenset()
     """Events whose answer the sender would show to a person."""
 
@@ -111,15 +156,29 @@ class Source(ABC):
     def check_secret(self, secret: str) -> None:  # noqa: B027
         """Raise ``ValueError`` if the sender cannot have issued this secret."""
 
-    def parse(self, request: Request) -> Payload:
+    def is_unsigned_test(self, request: Request) -> bool:
+        """Tell whether to answer 200, and do nothing, without verifying the request."""
+        return False
+
+    def as_sent_now(self, body: bytes) -> bytes:
+        """For a test delivery, bring a time of sending that is in the body up to date."""
+        return body
+
+    def unpack(self, request: Request) -> Payload | list[Payload] | Handshake:
+        """Return a verified request's payload, or a list with that of each of its events."""
+        payload = self.parse(request)
+        return self.handshake(payload) or payload
+
+    def is_flat_form(self, request: Request) -> bool:
         # curl labels JSON as a form unless told otherwise, so the label alone does not make one.
-        if (
+        return (
             self.takes_flat_forms
             and "x-www-form-urlencoded" in (request.header("Content-Type") or "").lower()
             and request.document[:1].isalnum()
-        ):
-            return parse_form(request.document)
-        return parse_json(request.document)
+        )
+
+    def parse(self, request: Request) -> Payload:
+        return (parse_form if self.is_flat_form(request) else parse_json)(request.document)
 
     def handshake(self, payload: Payload) -> Handshake | None:
         return None
@@ -129,12 +188,19 @@ class Source(ABC):
             return event
         raise MalformedError(f"The {self.event_at}, which names the event, is missing or empty.")
 
+    def delivery_id(self, request: Request, payload: Payload) -> str | None:
+        return self.delivery_id_at.read(request, payload) if self.delivery_id_at else None
+
+    def add_unsigned(self, about: Description, request: Request) -> Description:
+        """Add what only headers say. No signature may cover them, so it does not tell a repeat."""
+        return about
+
     def spell_event(self, event: str) -> str:
         """Return how deliveries spell the event that a Dag's author means by this name."""
         return event
 
     def signs_delivery_id(self, request: Request) -> bool:
-        return isinstance(self.delivery_id_at, Field)
+        return isinstance(self.delivery_id_at, Field | Fields)
 
     def repeat_marks(self, request: Request) -> tuple[str, ...] | None:
         """

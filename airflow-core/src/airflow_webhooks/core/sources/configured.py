@@ -4,12 +4,36 @@ from __future__ import annotations
 
 from typing import Annotated, Self
 
+import pydantic
 from pydantic import BeforeValidator, StringConstraints, field_validator, model_validator
 
-from airflow_webhooks.core.sources.base import Field, FieldPath, Header, Name, Options, Source, from_json_text
+from airflow_webhooks.core.sources.base import (
+    Constant,
+    Field,
+    FieldPath,
+    Fields,
+    Handshake,
+    Header,
+    Name,
+    Options,
+    Source,
+    from_json_text,
+    from_list_text,
+)
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import attributes, key_from, pick, text_at, texts_at, time_at
-from airflow_webhooks.core.sources.payloads import Payload
+from airflow_webhooks.core.sources.fields import (
+    attributes,
+    key_from,
+    keys_of,
+    pick,
+    text_at,
+    texts_at,
+    time_at,
+    value_at,
+)
+from airflow_webhooks.core.sources.payloads import Payload, events_from, parse_events
+from airflow_webhooks.core.sources.request import MalformedError, Request
+from airflow_webhooks.shared.limits import EVENT_LENGTH
 
 HeaderName = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[A-Za-z0-9_.-]+$")]
 
@@ -17,7 +41,12 @@ HeaderName = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^
 class ConfiguredOptions(Options):
     event_field: FieldPath | None = None
     event_header: HeaderName | None = None
+    event_name: Annotated[Name, StringConstraints(max_length=EVENT_LENGTH)] | None = None
+    batch_field: FieldPath | None = None
+    challenge_field: FieldPath | None = None
+    success_status: int = pydantic.Field(202, ge=200, le=204)
     delivery_id_field: FieldPath | None = None
+    delivery_id_fields: Annotated[tuple[FieldPath, ...], BeforeValidator(from_list_text)] = ()
     delivery_id_header: HeaderName | None = None
     path_field: FieldPath | None = None
     correlation_key_field: FieldPath | None = None
@@ -33,34 +62,54 @@ class ConfiguredOptions(Options):
 
     @model_validator(mode="after")
     def _refuse_two_places(self) -> Self:
-        for what in ("event", "delivery_id"):
-            if getattr(self, f"{what}_field") and getattr(self, f"{what}_header"):
-                raise ValueError(f"set {what}_field or {what}_header, not both")
+        for what, other in (("event", "name"), ("delivery_id", "fields")):
+            given = [name for end in ("field", "header", other) if getattr(self, name := f"{what}_{end}")]
+            if given[1:]:
+                raise ValueError(f"set {given[0]} or {given[1]}, not both")
         return self
 
 
 class EventRequired(ConfiguredOptions):
     @model_validator(mode="after")
     def _require_event(self) -> Self:
-        if not (self.event_field or self.event_header):
-            raise ValueError("set event_field or event_header, to say where the event is named")
+        if not (self.event_field or self.event_header or self.event_name):
+            raise ValueError(
+                "set event_field or event_header, to say where the event is named, or event_name"
+            )
         return self
 
 
 class ConfiguredSource(Source):
     options: ConfiguredOptions
     takes_flat_forms = True
+    consents_to_origins = True
     default_occurred_at_field: str | None = None
 
     def __init__(self, options: ConfiguredOptions) -> None:
         super().__init__(options)
-        self.event_at = _place(options.event_header, options.event_field) or self.event_at
+        constant = Constant(options.event_name) if options.event_name else None
+        self.event_at = constant or _place(options.event_header, options.event_field) or self.event_at
         self.delivery_id_at = (
             _place(options.delivery_id_header, options.delivery_id_field) or self.delivery_id_at
         )
+        if options.delivery_id_fields:
+            self.delivery_id_at = Fields(*options.delivery_id_fields)
+        self.success_status = options.success_status
         self.attribute_names = frozenset(options.attribute_paths) | (
             {"path"} if options.path_field else set()
         )
+
+    def unpack(self, request: Request) -> Payload | list[Payload] | Handshake:
+        body = self.parse(request) if self.is_flat_form(request) else parse_events(request.document)
+        if isinstance(body, list):
+            return body
+        if (field := self.options.challenge_field) and (challenge := value_at(body, field)) is not None:
+            return Handshake({keys_of(field)[-1]: challenge})
+        if not (field := self.options.batch_field):
+            return body
+        if not isinstance(events := value_at(body, field), list):
+            raise MalformedError(f"The {field} field, which holds the events, is missing or no list.")
+        return events_from(events)
 
     def describe(self, event: str, payload: Payload) -> Description:
         options = self.options

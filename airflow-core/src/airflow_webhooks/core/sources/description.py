@@ -10,6 +10,7 @@ from typing import Any
 
 from airflow_webhooks.shared.keys import CorrelationKey
 from airflow_webhooks.shared.matching import Attributes, Facts
+from airflow_webhooks.shared.naming import offered_topics
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,22 @@ class Description:
     """The attributes that may have more values than are listed, even if none is."""
     has_exact_time: bool = False
     """All of the sender's times have fractions of a second, so these count in the order."""
+    path_is_folder: bool = False
+    """The delivery is about something in the path, so the whole path and a star is offered too."""
+    sequence: int | None = None
+    """Rises with each event about the key, and counts for more than the time does."""
     attribute_names: frozenset[str] | None = field(default=None, compare=False)
     """All that the source can give. Like the next, it is added to what the source says, and not stored."""
     read_payload: Callable[[], Any] = field(default=lambda: None, compare=False, repr=False)
+
+    def topics(self, webhook: str) -> list[str]:
+        return offered_topics(
+            webhook,
+            self.path,
+            self.kinds,
+            caseless_path=self.caseless_path,
+            path_is_folder=self.path_is_folder,
+        )
 
     @cached_property
     def facts(self) -> Facts:

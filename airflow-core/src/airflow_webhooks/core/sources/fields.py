@@ -13,7 +13,9 @@ from itertools import islice, takewhile
 from typing import Any
 
 from airflow_webhooks.core.sources.payloads import Payload
+from airflow_webhooks.shared.digests import DIGEST_LENGTH, digest
 from airflow_webhooks.shared.keys import CorrelationKey
+from airflow_webhooks.shared.limits import TEXT_LENGTH
 from airflow_webhooks.shared.paths import compile_path, nodes_at
 from airflow_webhooks.shared.predicates import as_text
 
@@ -85,6 +87,12 @@ def texts_at(payload: Any, path: str) -> list[str]:
     return [text for values in found for text in map(_spell, values) if text]
 
 
+def pairs_at(payload: Any, path: str) -> list[str]:
+    """Return an object's fields as ``name=value``."""
+    held = value_at(payload, path)
+    return [f"{name}={_spell(value) or ''}" for name, value in held.items()] if isinstance(held, dict) else []
+
+
 def time_at(payload: Any, *paths: str) -> datetime | None:
     """Read ISO 8601, GitLab's ``2016-08-12 15:26:29 UTC``, or seconds or milliseconds since 1970."""
     text = text_at(payload, *paths) or ""
@@ -147,6 +155,16 @@ def attributes(**values: str | bool | list[str] | None) -> dict[str, str | list[
 
 def key_from(text: str | None) -> CorrelationKey | None:
     return CorrelationKey(text) if text else None
+
+
+def fitted(text: str, length: int) -> str:
+    """End text that is too long with its digest, so that it still stands for one thing."""
+    return text if len(text) <= length else f"{text[: length - DIGEST_LENGTH - 1]}~{digest(text)}"
+
+
+def key_of_any_length(text: str | None) -> CorrelationKey | None:
+    """For a name that the sender's users choose. To refuse it would lose the request's other events too."""
+    return key_from(text and fitted(text, TEXT_LENGTH))
 
 
 def kind(*segments: str | None) -> tuple[str, ...]:

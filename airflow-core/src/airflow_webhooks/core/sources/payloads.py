@@ -6,6 +6,8 @@ This is the one place where payloads are made safe. Everything after it may assu
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import json
 import re
 from array import array
@@ -23,6 +25,7 @@ MAX_DEPTH = 40
 KEPT_DEPTH = 28
 """What is deeper becomes JSON text. MariaDB stores 31 levels, and an event or an XCom puts some around it."""
 MAX_FORM_FIELDS = 1000
+MAX_EVENTS = 5000
 
 # Airflow's serializer refuses the first two, and reads a dict with "__var" and "__type" as an object.
 _RESERVED_KEYS = frozenset({"__classname__", "__id__", "__var"})
@@ -39,15 +42,48 @@ def safe_text(text: str) -> str:
     return _UNSTORABLE.sub("\ufffd", text)
 
 
-def parse_json(document: bytes) -> Payload:
+class TooManyEventsError(MalformedError):
+    status = 413
+
+
+def _parse(document: bytes) -> Any:
     if not document or document.isspace():
         raise MalformedError("The body is empty. Send a JSON object.")
     payload = _parse_clean(document)
-    if payload is None:
-        payload = _parse_and_mend(document)
-    if not isinstance(payload, dict):
+    return _parse_and_mend(document) if payload is None else payload
+
+
+def parse_json(document: bytes) -> Payload:
+    if not isinstance(payload := _parse(document), dict):
         raise MalformedError("The body is JSON, but not an object. Send one event as a JSON object.")
     return payload
+
+
+def parse_events(document: bytes) -> Payload | list[Payload]:
+    """Read one event, or an array of them."""
+    parsed = _parse(document)
+    return parsed if isinstance(parsed, dict) else events_from(parsed)
+
+
+def events_from(value: Any) -> list[Payload]:
+    events = value if isinstance(value, list) else [value]
+    if len(events) > MAX_EVENTS:
+        raise TooManyEventsError(f"A request holds at most {MAX_EVENTS:,} events. Send smaller batches.")
+    if not all(isinstance(event, dict) for event in events):
+        raise MalformedError("An event is JSON, but not an object. Send each event as a JSON object.")
+    return events
+
+
+def parse_inner(message: bytes) -> Any:
+    """Read what an envelope carries, to be a field of a payload: its JSON, or else its text, or else None."""
+    with contextlib.suppress(MalformedError):
+        # In an array it is as deep as in a payload.
+        if len(parsed := _parse(b"[%s]" % message.removeprefix(codecs.BOM_UTF8))) == 1:
+            return parsed[0]
+    try:
+        return safe_text(message.decode()) or None
+    except UnicodeDecodeError:
+        return None
 
 
 def parse_form(body: bytes) -> Payload:

@@ -1,10 +1,11 @@
-"""A request as a sender made it, and the two ways in which one can be wrong."""
+"""A request as a sender made it, and why one may not be taken."""
 
 from __future__ import annotations
 
 import binascii
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from urllib.parse import unquote, unquote_plus
 
 _FORM_FIELD = b"payload="
 _SLICE_BYTES = 64 * 1024
@@ -17,11 +18,23 @@ class NotVerifiedError(Exception):
 class MalformedError(ValueError):
     """The request cannot be read as a delivery. The message goes back to the sender."""
 
+    status = 400
+
+
+class FetchError(Exception):
+    """A request of ours to the sender failed. The message, for the log, quotes nothing that was sent."""
+
 
 class Request:
-    def __init__(self, headers: Mapping[str, str], body: bytes) -> None:
+    def __init__(self, headers: Mapping[str, str], body: bytes, query: bytes = b"") -> None:
         self.headers = {name.lower(): value.strip() for name, value in headers.items()}
         self.body = body
+        self._query = query
+
+    def parameters(self, *names: str) -> list[str]:
+        """Return these parameters' values in the URL. A ``+`` is read both ways, as people paste secrets."""
+        pairs = (pair.partition("=") for pair in self._query.decode(errors="replace").split("&"))
+        return [read(value) for name, _, value in pairs if name in names for read in (unquote, unquote_plus)]
 
     def header(self, *names: str) -> str | None:
         """Return the first of these headers that has a value."""

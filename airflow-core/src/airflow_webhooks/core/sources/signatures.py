@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import hashlib
 import hmac
 import re
@@ -16,6 +17,7 @@ from airflow_webhooks.core.sources.request import NotVerifiedError, Request
 
 TOLERANCE_SECONDS = 300
 
+_SEPARATORS = re.compile(r"[,\s]+")
 _TIMESTAMP = re.compile(r"[0-9]{1,12}")
 
 
@@ -66,7 +68,7 @@ def _after_prefix(value: str, header: str, prefix: str) -> str:
 
 @dataclass(frozen=True)
 class BodySignature:
-    """A header that holds the HMAC-SHA256 of the body."""
+    """A header that holds the HMAC-SHA256 of the body, or several while the sender changes its secret."""
 
     header: str
     prefix: str = ""
@@ -77,9 +79,15 @@ class BodySignature:
         return digest.hex() if self.encoding == "hex" else base64.b64encode(digest).decode()
 
     def verify(self, request: Request, secret: str) -> None:
-        offered = _after_prefix(required_header(request, self.header), self.header, self.prefix)
+        value = required_header(request, self.header)
+        if self.prefix:
+            offered = re.findall(rf"(?:^|[,\s])(?i:{re.escape(self.prefix.lstrip())})\s*+([^,\s]+)", value)
+        else:
+            offered = _SEPARATORS.split(value)
+        if not offered:
+            raise NotVerifiedError(f"The {self.header} header does not start with {self.prefix!r}.")
         require_match(
-            self._digest(request.body, secret), [offered.lower() if self.encoding == "hex" else offered]
+            self._digest(request.body, secret), map(str.lower, offered) if self.encoding == "hex" else offered
         )
 
     def sign(self, request: Request, secret: str) -> dict[str, str]:
@@ -100,6 +108,29 @@ class Token:
 
     def sign(self, request: Request, secret: str) -> dict[str, str]:
         return {self.header: self.prefix + secret}
+
+
+@dataclass(frozen=True)
+class Password:
+    """The secret as a bearer token, as the password of any user, or in one of these parameters of the URL."""
+
+    in_url: tuple[str, ...] = ()
+
+    def verify(self, request: Request, secret: str) -> None:
+        scheme, _, credentials = (request.header("Authorization") or "").partition(" ")
+        offered = request.parameters(*self.in_url) if self.in_url else []
+        if scheme.lower() == "bearer":
+            offered.append(credentials.strip())
+        elif scheme.lower() == "basic":
+            with contextlib.suppress(ValueError):
+                offered.append(base64.b64decode(credentials).decode().partition(":")[2])
+        if not offered:
+            in_url = f", and the URL no ?{self.in_url[0]}=" if self.in_url else ""
+            raise NotVerifiedError(f"The request has no Basic or bearer authentication{in_url}.")
+        require_match(secret, offered)
+
+    def sign(self, request: Request, secret: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {secret}"}
 
 
 class StandardSignature:

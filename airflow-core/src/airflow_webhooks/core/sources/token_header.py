@@ -1,13 +1,13 @@
-"""Any sender that can only put the secret itself in a header."""
+"""Any sender that can only put the secret itself in a header or the URL."""
 
 from __future__ import annotations
 
 from airflow_webhooks.core.sources.configured import ConfiguredSource, EventRequired, HeaderName
-from airflow_webhooks.core.sources.signatures import Token
+from airflow_webhooks.core.sources.signatures import Password, Token
 
 
 class TokenOptions(EventRequired):
-    token_header: HeaderName
+    token_header: HeaderName | None = None
     token_prefix: str = ""
 
 
@@ -16,4 +16,5 @@ class TokenHeader(ConfiguredSource):
 
     def __init__(self, options: TokenOptions) -> None:
         super().__init__(options)
-        self.signature = Token(options.token_header, options.token_prefix)
+        header = options.token_header
+        self.signature = Token(header, options.token_prefix) if header else Password(in_url=("token",))

@@ -17,7 +17,6 @@ from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.starts.filters import schedules_on_assets
 from airflow_webhooks.core.starts.runs import is_consumed
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset, subscribers_taking
-from airflow_webhooks.shared.naming import offered_topics
 
 if TYPE_CHECKING:
     from airflow.serialization.serialized_objects import LazyDeserializedDAG
@@ -73,7 +72,7 @@ def _queued(queue: Any, dag_column: str, dag_ids: list[str]) -> Select[Any]:
 def _queue_anew(old: Row[Any], session: Session) -> None:
     subscribers = []
     for _, about in read_records(inbound_delivery.c.id == old.inbound_delivery_id, session=session):
-        topics = offered_topics(old.webhook, about.path, about.kinds, caseless_path=about.caseless_path)
+        topics = about.topics(old.webhook)
         lookup = look_up(old.webhook, about, connection=session.connection())
         subscribers = subscribers_taking(old.webhook, about, topics, lookup, session=session)
     wanted = {s.asset_id for s in subscribers if s.dag_id == old.dag_id and not s.partitioned}

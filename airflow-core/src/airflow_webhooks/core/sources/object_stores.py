@@ -1,0 +1,52 @@
+"""What S3, Cloud Storage and Azure's Blob Storage have in common."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime
+
+from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.sources.fields import attributes, key_of_any_length
+from airflow_webhooks.shared.limits import PATH_SEGMENTS, TEXT_LENGTH
+
+ATTRIBUTES = frozenset({"bucket", "object", "size"})
+PATH_LENGTHS = range(1, PATH_SEGMENTS + 1)
+
+_HEX = re.compile("[0-9A-Fa-f]{1,128}")
+
+
+def describe_object(
+    kind: tuple[str, ...],
+    bucket: str | None,
+    name: str | None,
+    *,
+    size: str | None,
+    occurred_at: datetime | None,
+    sequence: int | None,
+    **others: str | bool | None,
+) -> Description:
+    """Describe an event, the first segment of ``kind``, of an object whose name is decoded."""
+    return Description(
+        event=kind[0],
+        attributes=attributes(bucket=bucket, object=name, size=size, **others),
+        path=_folder(bucket or "*", name or ""),
+        path_is_folder=True,
+        kinds=(kind,),
+        correlation_key=key_of_any_length(bucket and name and f"{bucket}/{name}"),
+        occurred_at=occurred_at,
+        has_exact_time=True,
+        sequence=sequence,
+    )
+
+
+def _folder(bucket: str, name: str) -> str:
+    """A store allows deeper folders than a path does. A star stands for the rest."""
+    segments = [bucket, *filter(None, name.split("/")[:-1])]
+    if len(segments) <= PATH_SEGMENTS and len(path := "/".join(segments)) <= TEXT_LENGTH:
+        return path
+    start = "/".join(segments[:PATH_SEGMENTS])[: TEXT_LENGTH - 1]
+    return start[: start.rfind("/") + 1] + "*"
+
+
+def from_hex(sequencer: str | None) -> int | None:
+    return int(sequencer, 16) if sequencer and _HEX.fullmatch(sequencer) else None
