@@ -14,8 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from airflow_webhooks.sdk.cancel_on import has_conditions
-
 _PROVIDER = "airflow.providers.standard"
 _READERS = (f"{_PROVIDER}.utils.python_virtualenv", f"{_PROVIDER}.sensors.bash")
 _CHECK_SECONDS = 0.01
@@ -27,7 +25,7 @@ def interruptible_script(task: Any, log_socket: socket.socket | None) -> Iterato
     """If the task runs its function in another interpreter, have a cancel raise there too."""
     operators = sys.modules.get(f"{_PROVIDER}.operators.python")
     kinds = (operators.PythonVirtualenvOperator, operators.ExternalPythonOperator) if operators else ()
-    if log_socket is None or not isinstance(task, kinds) or not has_conditions(task):
+    if log_socket is None or not isinstance(task, kinds):
         yield
         return
     with log_socket.dup() as inherited:  # The script sees the notice on it.

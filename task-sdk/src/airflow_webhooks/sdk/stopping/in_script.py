@@ -18,8 +18,11 @@ def interrupt_on_cancel(log_descriptor: int) -> None:
         """``except Exception`` lets it pass, and so does an event loop."""
 
     pid, is_stopping = os.getpid(), False
-    log_socket = socket.socket(fileno=log_descriptor)
-    log_socket.set_inheritable(False)
+    try:
+        log_socket = socket.socket(fileno=log_descriptor)
+        log_socket.set_inheritable(False)
+    except OSError:  # A launcher in between has closed it. The task must still run.
+        return
 
     def is_cancelled() -> bool:
         try:

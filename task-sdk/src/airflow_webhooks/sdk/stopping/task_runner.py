@@ -110,7 +110,7 @@ class CancelHandler:
                 self._may_interrupt = False
         except TaskCancelled as error:  # It landed in one of Airflow's own ``except`` clauses.
             return TaskInstanceState.FAILED, TaskState(state=TaskInstanceState.FAILED), error
-        if outcome[0] in _REPORTED_LATE and (has_conditions(self._ti.task) or self._is_in_child_run()):
+        if outcome[0] in _REPORTED_LATE and self._expects_cancels():
             self._ask_about_cancel()
         return outcome
 
@@ -118,6 +118,9 @@ class CancelHandler:
         if not self._is_cancelled():
             with contextlib.suppress(Exception):
                 task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=QUESTION_KEY))
+
+    def _expects_cancels(self) -> bool:
+        return has_conditions(self._ti.task) or self._is_in_child_run()
 
     def _is_in_child_run(self) -> bool:
         """Only a delivery's descendants, so that Dags which have nothing to do with webhooks make no call."""
@@ -152,7 +155,7 @@ class CancelHandler:
         if not self._is_cancelled():
             self._owes_on_kill = True
             try:
-                with interruptible_script(self._ti.task, _log_socket):
+                with interruptible_script(self._ti.task, _log_socket if self._expects_cancels() else None):
                     result = airflow_executes()
             except BaseException as error:
                 if not self._notice:
