@@ -99,6 +99,18 @@ def test_a_cancel_during_the_failure_callback_adds_only_what_is_missing(work, ca
     assert [row.stopping_until for row in stage.rows(webhook_cancelled_task)] == [None]
 
 
+def test_an_old_cancel_does_not_hide_the_failure_of_an_instance_that_runs_again(work, cancel, stage, session):
+    def cancel_and_restore():
+        cancel()
+        stage.put(
+            stage.runs()[0], {"work": "running"}
+        )  # A task that leaves its Dag and returns keeps its id.
+        session.commit()
+
+    run, called = work(ENDINGS["would retry"], cancel_and_restore, cancel_on=CLOSED)
+    assert (called, stage.task_states(run)) == (["retry"], {"work": "up_for_retry"})
+
+
 @pytest.mark.parametrize("how", ENDINGS | PARKINGS)
 def test_a_dag_without_conditions_makes_no_request_of_ours(work, monkeypatch, how):
     paths, send = [], Client.send

@@ -11,7 +11,7 @@ from fastapi import Request, Security
 
 from airflow_webhooks.core.cancels.details import details_for_worker
 from airflow_webhooks.core.cancels.pushing import HeldRequests
-from airflow_webhooks.core.cancels.stopping import notice_for, process_has_gone
+from airflow_webhooks.core.cancels.stopping import cancelled_among, notice_for, process_has_gone
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.shared.cancel_notice import DETAILS_ROUTE, ROUTE, WAIT_ROUTE, CancelNotice
 
@@ -26,7 +26,9 @@ held_requests = HeldRequests()
 
 @router.get(f"/{ROUTE}", response_model=None)
 def read_cancel(task_instance_id: UUID, session: SessionDep) -> CancelNotice | None:
-    return notice_for(task_instance_id, session=session) if is_migrated(session=session) else None
+    if not cancelled_among([task_instance_id], session=session):
+        return None
+    return notice_for(task_instance_id, session=session)
 
 
 @router.get(f"/{WAIT_ROUTE}", response_model=None)
