@@ -16,6 +16,7 @@ from airflow.sdk.execution_time.supervisor import ActivitySubprocess
 
 from airflow_webhooks.sdk.cancel_on import can_be_cancelled
 from airflow_webhooks.sdk.stopping import watch
+from airflow_webhooks.shared.cancel_notice import CancelNotice
 from webhooks_devel.dags import CLOSED
 from webhooks_devel.processes import HOST
 from webhooks_devel.waiting import TIMEOUT
@@ -57,8 +58,8 @@ def supervisor(server, monkeypatch):
 
 @pytest.mark.parametrize(
     "answer",
-    [None, (200, None), (504, "Timed out"), (404, {"detail": "Not Found"})],
-    ids=["dropped", "time is up", "a proxy's limit", "an older server"],
+    [None, (200, None), (504, "Timed out"), (200, {"status": "ok"}), (404, {"detail": "Not Found"})],
+    ids=["dropped", "time is up", "a proxy's limit", "a proxy's own answer", "an older server"],
 )
 def test_it_asks_again_with_the_newest_token_until_it_is_told(answer, server, supervisor, monkeypatch):
     monkeypatch.setattr(watch, "HOLD_SECONDS", 0)
@@ -71,7 +72,7 @@ def test_it_asks_again_with_the_newest_token_until_it_is_told(answer, server, su
     assert supervisor.selector.select(0) == []
     server.answers.put((200, NOTICE))
     assert supervisor.selector.select(TIMEOUT)
-    assert watching.answer == NOTICE
+    assert watching.answer == CancelNotice(**NOTICE)
     watching.close()
 
 

@@ -29,6 +29,14 @@ class CancelNotice:
     """Whether callbacks and listeners are still to be told. The scheduler told them of a cleared task."""
 
 
+def notice_in(answer: object) -> CancelNotice | None:
+    """Return None for any other JSON, such as a proxy's own."""
+    match answer:
+        case {"state": str(state), "message": str(message), "announce": bool(announce)}:
+            return CancelNotice(state, message, announce)
+    return None
+
+
 in_process_notices: dict[object, CancelNotice] = {}
 """By task instance id, for a task that runs in its supervisor's process, as in ``dag.test()``."""
 

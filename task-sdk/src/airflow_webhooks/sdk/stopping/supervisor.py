@@ -41,6 +41,7 @@ from airflow_webhooks.shared.cancel_notice import (
     WATCH_KEY,
     CancelNotice,
     in_process_notices,
+    notice_in,
 )
 
 log = structlog.get_logger(__name__)
@@ -197,14 +198,13 @@ def _is_refusal(error: BaseException | None) -> bool:
 
 def _check_for_cancel(supervisor: Any) -> CancelNotice | None:
     status = _statuses.setdefault(supervisor.id, _CancelStatus())
-    if not status.notice and (fields := _call_server(supervisor, "GET")):
-        _take_notice(supervisor, fields)
+    if not status.notice and (notice := notice_in(_call_server(supervisor, "GET"))):
+        _take_notice(supervisor, notice)
     return status.notice
 
 
-def _take_notice(supervisor: Any, fields: dict[str, Any]) -> None:
+def _take_notice(supervisor: Any, notice: CancelNotice) -> None:
     """Leave word for the task's process, and take no more outcomes."""
-    notice = CancelNotice(fields["state"], fields["message"], fields["announce"])
     _send_notice(supervisor, notice)
     _statuses.setdefault(supervisor.id, _CancelStatus()).notice = notice
     supervisor.process_log.info(notice.message, state=notice.state)

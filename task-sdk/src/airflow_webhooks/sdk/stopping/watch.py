@@ -17,7 +17,7 @@ from typing import Any
 import structlog
 from airflow.sdk.api.client import ServerResponseError
 
-from airflow_webhooks.shared.cancel_notice import HOLD_SECONDS, WAIT_ROUTE
+from airflow_webhooks.shared.cancel_notice import HOLD_SECONDS, WAIT_ROUTE, CancelNotice, notice_in
 
 log = structlog.get_logger(__name__)
 
@@ -31,7 +31,7 @@ class Watch:
     """Asks in a thread, with a client like the supervisor's, and wakes its selector with the answer."""
 
     def __init__(self, supervisor: Any) -> None:
-        self.answer: dict[str, Any] | None = None
+        self.answer: CancelNotice | None = None
         self._supervisor = supervisor
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -75,7 +75,7 @@ class Watch:
             else:
                 pause, retry = retry * random.uniform(0.5, 1), min(2 * retry, _LONGEST_RETRY_SECONDS)
 
-    def _ask(self) -> dict[str, Any] | None:
+    def _ask(self) -> CancelNotice | None:
         theirs = self._supervisor.client
         with type(theirs)(base_url=str(theirs.base_url), token=theirs.auth.token) as client:
             request = client.build_request(
@@ -84,7 +84,7 @@ class Watch:
                 extensions={"timeout": _TIMEOUTS, "trace": self._trace},
             )
             answer = client.send(request).json()  # ``request`` would retry, out of reach of ``close``.
-        return answer if isinstance(answer, dict) else None
+        return notice_in(answer)
 
     def _trace(self, event: str, details: dict[str, Any]) -> None:
         if event.endswith("connect_tcp.complete"):
