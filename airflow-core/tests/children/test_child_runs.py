@@ -61,6 +61,7 @@ def test_a_cancel_follows_the_tasks_that_wait_to_any_depth(
     assert deliveries_of(deepest) == deliveries_of(parent) != deliveries_of(other)
 
 
+@pytest.mark.ci_only
 def test_a_tasks_own_cancel_takes_its_child_alone(sync_dags, trigger_run, scheduler, trigger, send):
     sync_dags(preview(cancel_on=None, deploy={"cancel_on": CLOSED}), child())
     parent = trigger_run("preview", conf={"pr": f"{REPOSITORY}#7"})
@@ -118,6 +119,7 @@ def test_a_child_that_comes_after_its_dags_cancel_starts_no_task(
     assert stage.task_states(runs[0]) == {"deploy": "skipped", "e2e": "skipped"}
 
 
+@pytest.mark.ci_only
 def test_a_run_that_is_reset_changes_parents(sync_dags, start, trigger, send):
     sync_dags(preview(), child(cancel_on=CLOSED))
     first, second = start(7), start(8)

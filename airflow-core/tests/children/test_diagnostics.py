@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from airflow_webhooks.core.diagnostics.check import check_installation
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
 from airflow_webhooks.core.rest_api.effects import effects_on
@@ -42,6 +44,7 @@ def test_children_are_predicted_and_explained(sync_dags, send, trigger, stage, s
         assert effects == [("started", run is awaited), ("cancelled_run", run is awaited)]
 
 
+@pytest.mark.ci_only
 def test_check_warns_of_a_key_that_a_child_cannot_read(sync_dags, session, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@?store_payload=summary")
     closed = WebhookMatch("github", events=["pull_request"], key="$.pull_request.id")

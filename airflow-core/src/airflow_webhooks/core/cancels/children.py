@@ -81,7 +81,7 @@ def cancel_children(request: Request, cancelled: Collection[TaskInstance], *, se
         "created_at": timezone.utcnow(),
         "finished_at": None,
     }
-    ids = []
+    ids: list[int] = []
     for new in requests:
         assert new.child
         row = own | {

@@ -98,7 +98,8 @@ class Child:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Child:
-        return cls(**data | {"queued_at": datetime.fromisoformat(data["queued_at"])})
+        fields: dict[str, Any] = data | {"queued_at": datetime.fromisoformat(data["queued_at"])}
+        return cls(**fields)
 
     def to_json(self) -> dict[str, Any]:
         """This form is stored, so changing it takes a migration."""

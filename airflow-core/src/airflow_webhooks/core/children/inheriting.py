@@ -44,7 +44,7 @@ _MOST_ANCESTORS = 20  # A Dag can trigger itself for ever.
 def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
     """A run that is reset becomes the child of the task that resets it."""
     parent = task.dag_run
-    link = {
+    link: dict[str, Any] = {
         "dag_id": child.dag_id,
         "run_id": child.run_id,
         "parent_task_instance_id": task.id,

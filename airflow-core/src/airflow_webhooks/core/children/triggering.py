@@ -46,7 +46,7 @@ def trigger_child(
         airflow_triggers()
         return
     # A write locks on every database.
-    lock = update(TaskInstance.__table__).where(_ti.id == task_instance_id)  # type: ignore[arg-type]
+    lock = update(TaskInstance.__table__).where(_ti.id == task_instance_id)
     session.connection().execute(lock.values(state=_ti.state))
     if cancelled_among([task_instance_id], session=session):
         # Not a conflict, which the worker would take for a run that exists, and might clear.

@@ -57,7 +57,7 @@ def inheriting_children(context: ExplainContext) -> list[Finding]:
     )
     children = [row for row in context.session.execute(query.distinct()) if context.asks_about(row.dag_id)]
 
-    def explain(child: Row[Any]) -> Iterator[Finding]:
+    def explain(child: Row[str, str]) -> Iterator[Finding]:
         message = "A task triggered this run, which inherited the delivery from that task's run."
         yield Finding("start", True, "child_started", message, child.dag_id, child.run_id)
         yield from explain_holds(context, child.dag_id, [child.run_id])
@@ -153,7 +153,7 @@ def _left_running(
         "cancel_on."
     )
 
-    def explain(row: Row[Any]) -> list[Finding]:
+    def explain(row: Row[str, str]) -> list[Finding]:
         return [Finding("cancel", False, str(Spared.NOT_AWAITED), message, row.dag_id, row.run_id)]
 
     return first_few(left, explain, "cancel", "Child runs that go on")
