@@ -84,6 +84,7 @@ def test_records_go_after_their_retention_and_in_the_end_nothing_is_left(
     assert filled() == {
         "dag_cancel_condition",
         "dag_cancel_condition_key",
+        "dag_topic",
         "webhook_cancelled_run",
         "webhook_cancelled_task",
     }
@@ -129,9 +130,9 @@ def test_an_event_that_no_run_comes_for_lasts_as_long_as_its_record(
     stage.send(pull_request("labeled", 7, label="preview"))
     session.execute(update(DagModel).values(is_paused=paused))
     clean(days=1)
-    assert filled() == {"inbound_delivery", "inbound_event", "inbound_event_queue"}
+    assert filled() == {"dag_topic", "inbound_delivery", "inbound_event", "inbound_event_queue"}
     clean()
-    assert (filled(), session.scalars(select(AssetEvent)).all()) == (set(), [])
+    assert (filled(), session.scalars(select(AssetEvent)).all()) == ({"dag_topic"}, [])
 
 
 def test_waits_and_the_delivery_that_one_holds_stay_until_their_run_ends(
@@ -203,7 +204,7 @@ def test_deleting_a_dag_removes_its_rows_alone(sync_dags, send, stage, run, make
         make_wait(stage.runs(dag_id)[-1], match={"number": 1})
     of_dags = [table for table in metadata.tables.values() if "dag_id" in table.c and stage.rows(table)]
     run("dags", "delete", "-y", "gone")
-    assert [{row.dag_id for row in stage.rows(table)} for table in of_dags] == [{"kept"}] * 8
+    assert [{row.dag_id for row in stage.rows(table)} for table in of_dags] == [{"kept"}] * 9
 
 
 def test_the_commands_work_before_the_migration(sync_dags, session, clean, run, monkeypatch):

@@ -5,7 +5,8 @@ import pytest
 
 from airflow_webhooks.core.diagnostics.feed import RECORDED_OUTCOMES
 from airflow_webhooks.core.ui.wording import OUTCOMES
-from webhooks_devel import github
+from airflow_webhooks.sdk import Glob, Not
+from webhooks_devel import dags, github
 
 
 @pytest.fixture
@@ -93,9 +94,21 @@ def test_conditions_are_in_canonical_form(get, story):
             "webhook": "github",
             "events": ["pull_request"],
             "match": {"action": ["synchronize"]},
+            "key": None,
             "correlation_key_conf": None,
         }
     ]
+
+
+def test_topics_come_with_their_filters_and_keys(get, login, sync_dags):
+    filtered = dags.WebhookTopic(dags.LABELED.name, match={"sender": Not(Glob("*[bot]"))}, key="head_sha")
+    sync_dags(dags.preview("hush_dag", schedule=filtered | dags.SYNCHRONIZED))
+    assert [(t["topic"], t["match"], t["key"]) for t in get("/topics", dag_id="hush_dag")["topics"]] == [
+        (filtered.name, {"sender": [{"not": [{"glob": "*[bot]"}]}]}, ["head_sha"]),
+        (dags.SYNCHRONIZED.name, {}, None),
+    ]
+    assert "Not(Glob(" in login("admin").get("/dag", params={"dag_id": "hush_dag"}).text
+    assert login("author").get("/api/topics", params={"dag_id": "hush_dag"}).json() == {"topics": []}
 
 
 def test_webhooks_come_with_their_status_and_no_secret(get, stage, settings, monkeypatch):
