@@ -55,7 +55,9 @@ def test_every_outcome_and_audit_entry():
     assert listed == in_source(r'\baudit\w*\(\s*"(\w+)"') | commands
 
 
-@pytest.mark.parametrize("module", ["starts", "waits", "conditions", "cancels", "children", "explain"])
+@pytest.mark.parametrize(
+    "module", ["starts", "waits", "gates", "conditions", "cancels", "children", "explain"]
+)
 def test_every_reason(module):
     tree = ast.parse((CORE / "diagnostics" / f"{module}.py").read_text())
     keys = {node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)}

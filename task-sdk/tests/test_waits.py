@@ -1,10 +1,11 @@
 """What is checked of a wait when its Dag is parsed."""
 
+import json
 import re
 from datetime import timedelta
 
 import pytest
-from airflow.sdk import DAG, WaitForWebhookOperator, task
+from airflow.sdk import DAG, WaitForWebhookOperator, WebhookMatch, task
 from airflow.serialization.serialized_objects import DagSerialization
 
 MISTAKES = [
@@ -36,4 +37,39 @@ def test_a_match_can_come_from_other_tasks_and_be_mapped():
         WaitForWebhookOperator(task_id="value", match={"number": [up, 8]})
         WaitForWebhookOperator.partial(task_id="mapped", webhook="github").expand(match=up)
     loaded = DagSerialization.from_dict(DagSerialization.to_dict(dag))
+    assert loaded.get_task("up").downstream_task_ids == {"whole", "value", "mapped"}
+
+
+MERGED = WebhookMatch("github", match={"merged": True})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({}, "needs until="),
+        ({"until": []}, "until is missing or empty"),
+        ({"fail_on": MERGED}, "until is missing"),
+        ({"until": {"merged": True}}, "until must be a WebhookMatch"),
+        ({"until": MERGED, "match": {"number": 7}}, "until cannot go with match"),
+        ({"webhook": "github", "lookback": 60}, "lookback cannot go with webhook"),
+        ({"until": MERGED, "for_each": {"workflow": "lint"}}, "must be a list"),
+        ({"until": MERGED, "for_each": {"workflow": []}}, "must be a list"),
+        ({"until": MERGED, "for_each": {"sender": 0}}, "asks for 0 values"),
+        ({"until": MERGED, "for_each": {"sender": 1, "workflow": 1}}, "a dict with one name"),
+        ({"until": MERGED, "lookback": -1}, "lookback must be from zero"),
+    ],
+)
+def test_a_mistake_in_a_gate_is_an_import_error(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        WaitForWebhookOperator(task_id="gate", **arguments)
+
+
+def test_a_gates_values_can_come_from_other_tasks_and_be_mapped():
+    with DAG("d", default_args={"webhook": "github", "until": MERGED}) as dag:
+        up = task(task_id="up")(lambda: 7)()
+        WaitForWebhookOperator(task_id="whole", for_each=up)
+        WaitForWebhookOperator(task_id="value", for_each={"workflow": up})
+        WaitForWebhookOperator.partial(task_id="mapped", until=MERGED).expand(for_each=up)
+        WaitForWebhookOperator.partial(task_id="conditions").expand(until=[MERGED, [MERGED]])
+    loaded = DagSerialization.from_dict(json.loads(json.dumps(DagSerialization.to_dict(dag))))
     assert loaded.get_task("up").downstream_task_ids == {"whole", "value", "mapped"}

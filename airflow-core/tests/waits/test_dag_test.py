@@ -9,8 +9,13 @@ from airflow.sdk import DAG, BaseOperator, task
 from airflow.utils.session import create_session
 from sqlalchemy import select
 
-from airflow_webhooks.sdk import WaitForWebhookOperator, WebhookWaitError, WebhookWaitTimeoutError
-from webhooks_devel.github import pull_request
+from airflow_webhooks.sdk import (
+    WaitForWebhookOperator,
+    WebhookMatch,
+    WebhookWaitError,
+    WebhookWaitTimeoutError,
+)
+from webhooks_devel.github import pull_request, review
 from webhooks_devel.waiting import wait_until
 
 GITHUB = {"webhook": "github", "events": ["pull_request"], "timeout": timedelta(seconds=60)}
@@ -120,3 +125,40 @@ def test_what_templates_and_functions_get_wrong_fails_the_try_with_the_cause(pla
     for name, cause in causes.items():
         assert isinstance(errors[name], WebhookWaitError)
         assert cause in str(errors[name])
+
+
+def test_gates_open_fail_skip_and_time_out(sync_dags, stage):
+    def reviews(state, **key):
+        return WebhookMatch("github", match={"review_state": state}, **{"correlation_key_conf": "pr"} | key)
+
+    class Careless(BaseOperator):
+        def execute(self, context):
+            self.wait_for_webhook(until=reviews("approved"), fail_on=reviews("changes_requested"), **past)
+
+        def execute_complete(self, context, event):
+            pass
+
+    errors, past = {}, {"lookback": 60, "timeout": 60}
+    noting = {"on_failure_callback": lambda c: errors.update({c["ti"].task_id: str(c["exception"])})}
+    with DAG("tested", default_args=noting, params={"who": "ana"}) as dag:
+        approved = {"until": reviews("approved"), **past}
+        WaitForWebhookOperator(task_id="opens", for_each={"sender": ["{{ params.who }}"]}, **approved)
+        WaitForWebhookOperator(task_id="skips", skip_on=reviews("changes_requested"), **approved)
+        WaitForWebhookOperator(
+            task_id="late", for_each={"sender": ["ana", "cy"]}, **approved | {"timeout": 0.1}
+        )
+        WaitForWebhookOperator(
+            task_id="keyless", until=reviews("approved", correlation_key_conf=None), retries=9, **past
+        )
+        task.webhook_wait(task_id="decorated", **past)(lambda: {"until": reviews("approved")})()
+        Careless(task_id="refused", retries=9)
+    sync_dags(dag)
+    stage.send(review("approved", 7, sender="ana"))
+    stage.send(review("changes_requested", 7, sender="ben"), delivery_id="no")
+    run = dag.test(run_conf={"pr": "my-org/web#7"})
+    stage.session.rollback()
+    ends = {"opens": "success", "decorated": "success", "skips": "skipped"}
+    assert stage.task_states(run) == ends | dict.fromkeys(["late", "keyless", "refused"], "failed")
+    assert errors["late"].endswith("Of sender, the gate has 'ana' and lacks 'cy'.")
+    assert errors["refused"] == "The 'pull_request_review' delivery no met fail_on."
+    assert "until has no key to go by" in errors["keyless"]

@@ -187,6 +187,29 @@ def comment(
     return event
 
 
+def check_run(
+    name: str = "test",
+    conclusion: str | None = "success",
+    number: int | None = 1,
+    *,
+    completed_at: Time = None,
+    **fields: Any,
+) -> Json:
+    """Without a conclusion it has only begun. ``fields`` are those of ``pull_request``."""
+    event = pull_request("completed" if conclusion else "created", number or 0, **fields)
+    pull = event.pop("pull_request")
+    del event["number"]
+    event["check_run"] = {
+        "id": _id(uuid.uuid4()),
+        "name": name,
+        "head_sha": pull["head"]["sha"],
+        "conclusion": conclusion,
+        "completed_at": conclusion and _stamp(completed_at),
+        "pull_requests": [{part: pull[part] for part in ("number", "head", "base")}] if number else [],
+    }
+    return event
+
+
 def push(
     branch: str = "main",
     *,
@@ -223,10 +246,10 @@ def push(
 def _event_of(payload: Json | bytes) -> str:
     fields = json.loads(payload) if isinstance(payload, bytes) else payload
     events = {"review": "pull_request_review", "number": "pull_request", "pusher": "push"}
-    for field, event in (events | {"comment": "issue_comment"}).items():
+    for field, event in (events | {"comment": "issue_comment", "check_run": "check_run"}).items():
         if field in fields:
             return event
-    raise ValueError("Name the event of a payload that is no pull request, review, comment or push")
+    raise ValueError("Name the event of a payload that is no pull request, review, comment, check or push")
 
 
 def sign(

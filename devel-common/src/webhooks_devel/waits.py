@@ -19,8 +19,9 @@ from sqlalchemy import select
 
 from airflow_webhooks.core.db.tables import inbound_wait
 from airflow_webhooks.core.waits.events import read_event
-from airflow_webhooks.core.waits.registering import WaitRequest, register_wait
+from airflow_webhooks.core.waits.registering import GateRequest, WaitRequest, register_wait
 from airflow_webhooks.core.waits.rows import Wait, read_waits
+from airflow_webhooks.sdk.waits.gates import make_gate
 from airflow_webhooks.shared.waits import RESUME_METHOD
 from webhooks_devel.github import REPOSITORY
 
@@ -61,6 +62,12 @@ class Try:
 
     def register(self, number: int = 7, **fields: Any) -> Try:
         self.wait_id = register_wait(self.id, wait_request(number, **fields)).id
+        return self
+
+    def register_gate(self, timeout: float = 3600, **arguments: Any) -> Try:
+        gate = make_gate(arguments)
+        assert gate
+        self.wait_id = register_wait(self.id, GateRequest(uuid.uuid4(), gate.to_json(), timeout)).id
         return self
 
     def park(self) -> Try:

@@ -20,7 +20,8 @@ from airflow_webhooks.core.starts.filters import filters_of, sync_filters
 from airflow_webhooks.core.starts.keys import add_missing_keys
 from airflow_webhooks.core.starts.requeueing import requeueing
 from airflow_webhooks.core.starts.subscribers import fails_to_import
-from airflow_webhooks.shared import conditions, topics
+from airflow_webhooks.core.waits.gates import announce_gates
+from airflow_webhooks.shared import conditions, gates, topics
 from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.seams import problems
@@ -70,6 +71,7 @@ def storing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Itera
     with requeueing(dags, session=session):
         yield
         changed = sync_filters(dags, session=session)
+    announce_gates([gate for dag in dags for _, gate in gates.declared_in(dag.data["dag"])], session=session)
     add_missing_keys(changed | sync_conditions(dags, session=session), session=session)
 
 
@@ -110,6 +112,8 @@ def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
     starts = ways if len(names) == len(assets) else []
     for condition in cancel_on.conditions if cancel_on else ():
         found.update(validation.on_condition(condition, _recent_webhook(condition.webhook), starts))
+    for task_id, gate in gates.declared_in(data):
+        found.update(validation.on_gate(gate, _recent_webhook, f"The gate {task_id!r}"))
     messages = sorted(mistake.message for mistake in found)
     with contextlib.suppress(Exception):  # Airflow reports a timetable that it cannot load.
         if cancel_on and batches_events(dag.timetable):

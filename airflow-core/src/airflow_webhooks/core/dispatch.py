@@ -37,6 +37,7 @@ from airflow_webhooks.core.starts.events import record_events
 from airflow_webhooks.core.starts.subscribers import Subscriber, plan_routes, plan_topics, subscribers_taking
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.core.waits.early import UNUSED, enforce_cap, look_again
+from airflow_webhooks.core.waits.gates import count_delivery
 from airflow_webhooks.core.waits.resuming import Claim, find_claims, lock_claims, settle_claims
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks
 from airflow_webhooks.shared.keys import CorrelationKey
@@ -171,10 +172,11 @@ def _process(
     if earlier:
         record = update_record(earlier, delivery, plan.actions, session=session)
     else:
-        record = insert_record(delivery, plan.actions, session=session)
+        record = insert_record(delivery, plan.actions, lookup.gate_keys, session=session)
     rows = record_events(delivery, record, plan.subscribers, lookup, after_commit, session=session)
     insert_together(rows + _audit_rows(delivery, record, plan), session=session)
     settle_claims(plan.claims, record.id, session=session)
+    record = count_delivery(plan.claims, delivery.webhook, delivery.description, record, session=session)
     insert_requests(delivery, record, plan.new_cancels, session=session)
     return Receipt(record.id, record.outcome)
 

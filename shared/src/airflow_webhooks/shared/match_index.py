@@ -4,6 +4,8 @@ Finding the patterns that a delivery can match without reading the others.
 A pattern's *shape* is the attributes that it tests for equality. It is filed under one lookup key for each
 combination of its values. A delivery works out its own keys for each shape in use, and there are few shapes
 however many patterns there are. Keys ignore letter case: they find candidates, and the pattern decides.
+
+A gate is filed under its run's key instead. Its shape is a mark, an event, and the names of its ``key=``.
 """
 
 from __future__ import annotations
@@ -13,11 +15,15 @@ import math
 from collections.abc import Collection, Mapping
 
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.matching import Attributes, Pattern, spellings, values_of
+from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key, KeyNames
+from airflow_webhooks.shared.matching import Attributes, Facts, Pattern, spellings, values_of
 
 Shape = tuple[str, ...]
 
 MAX_KEYS_PER_PATTERN = 256
+
+# No attribute has such a name, so no pattern has such a shape.
+_GATE, _PAYLOAD, _ANY_EVENT = "#gate", "#payload", ""
 
 
 def file_pattern(webhook: str, pattern: Pattern) -> tuple[Shape, set[str]]:
@@ -44,3 +50,36 @@ def lookup_keys(webhook: str, shapes: Collection[Shape], event: str, attributes:
 def _keys(webhook: str, shape: Shape, values: Mapping[str, Collection[str]]) -> set[str]:
     choices = ([value.lower() for value in values.get(name, ())] for name in shape)
     return {digest(webhook, shape, combination) for combination in itertools.product(*choices)}
+
+
+def gate_shapes(events: Collection[str] | None, key: KeyNames | None) -> list[Shape]:
+    return [(_GATE, event, *(key or ())) for event in events or [_ANY_EVENT]]
+
+
+def payload_shapes(events: Collection[str] | None) -> list[Shape]:
+    """Nothing is filed under these. They say that a gate may want to read these events' payloads."""
+    return [(_PAYLOAD, event) for event in events or [_ANY_EVENT]]
+
+
+def is_payload_wanted(shapes: Collection[Shape], event: str) -> bool:
+    return any(shape in shapes for shape in payload_shapes([event, _ANY_EVENT]))
+
+
+def gate_lookup_keys(webhook: str, shape: Shape, key: Key) -> list[str]:
+    stable = [key.stable_digest] if isinstance(key, CorrelationKey) and key.stable else []
+    return [digest(webhook, shape, of_key) for of_key in (key.digest, *stable)]
+
+
+def keys_for_gates(
+    webhook: str, shapes: Collection[Shape], facts: Facts, correlation_key: CorrelationKey | None
+) -> tuple[list[str], list[str]]:
+    """Return the keys of the gates that a delivery is about: by its correlation key, and by a ``key=``."""
+    plain, custom = [], []
+    for shape in shapes:
+        if shape[:1] != (_GATE,) or shape[1] not in (facts.event, _ANY_EVENT):
+            continue
+        if shape[2:] and (key := CustomKey.of(facts, shape[2:])):
+            custom += gate_lookup_keys(webhook, shape, key)
+        elif not shape[2:] and correlation_key:
+            plain += gate_lookup_keys(webhook, shape, correlation_key)
+    return plain, custom

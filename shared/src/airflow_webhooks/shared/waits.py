@@ -8,12 +8,19 @@ FEATURE = "waiting for a webhook"
 
 ROUTE = "task-instances/{task_instance_id}/webhook-waits"
 EVENT_ROUTE = ROUTE + "/{wait_id}/event"
+GATE_ROUTE = "task-instances/{task_instance_id}/webhook-gates"
+ON_CANCEL_ROUTE = ROUTE + "/{wait_id}/on-cancel"
 REFUSED = "webhook_wait_refused"
 """The ``reason`` of an answer whose ``message`` says why a wait was not registered."""
+NO_KEY = "webhook_gate_has_no_key"
+"""The same, where no retry could help."""
 NOT_RUNNING = "the task is no longer running. It was cleared, marked or cancelled."
 
 RESUME_METHOD = "_resume_from_webhook_wait"
 """The ``next_method`` of a task that parks for a wait. Its ``next_kwargs`` hold the ``wait_id``."""
+
+ON_CANCEL_METHOD = "_cancel_webhook_wait"
+"""The ``next_method`` of a callback request that stands for a parked task's ``on_cancel``."""
 
 MAX_TIMEOUT = timedelta(days=365)
 

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
     from airflow_webhooks.sdk.delivery import WebhookDelivery, get_webhook_delivery
     from airflow_webhooks.sdk.topics import WebhookTopic
     from airflow_webhooks.sdk.typed import DAG, BaseOperator, dag
-    from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitTimeoutError
+    from airflow_webhooks.sdk.waits.errors import (
+        WebhookWaitError,
+        WebhookWaitFailedError,
+        WebhookWaitTimeoutError,
+    )
     from airflow_webhooks.sdk.waits.operator import WaitForWebhookOperator
     from airflow_webhooks.sdk.waits.registering import WebhookWait
     from airflow_webhooks.shared.matching import Match
@@ -34,6 +38,7 @@ __all__ = [
     "WebhookTopic",
     "WebhookWait",
     "WebhookWaitError",
+    "WebhookWaitFailedError",
     "WebhookWaitTimeoutError",
     "dag",
     "get_webhook_cancel",
@@ -52,6 +57,7 @@ _MODULES = {
     "WebhookTopic": "sdk.topics",
     "WebhookWait": "sdk.waits.registering",
     "WebhookWaitError": "sdk.waits.errors",
+    "WebhookWaitFailedError": "sdk.waits.errors",
     "WebhookWaitTimeoutError": "sdk.waits.errors",
     "get_webhook_cancel": "sdk.cancel",
     "get_webhook_delivery": "sdk.delivery",

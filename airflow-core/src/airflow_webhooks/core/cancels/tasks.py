@@ -28,6 +28,7 @@ from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import webhook_cancelled_task
 from airflow_webhooks.core.waits.rows import end_waits_of
 from airflow_webhooks.shared.cancel_notice import REASON
+from airflow_webhooks.shared.waits import ON_CANCEL_METHOD
 
 if TYPE_CHECKING:
     from airflow.models.dagrun import DagRun
@@ -184,7 +185,10 @@ def cancel_tasks(
     wake_workers(
         [r["task_instance_id"] for r in rows if r["previous_state"] in WITH_A_PROCESS], session=session
     )
-    end_waits_of(changes, session=session)
+    on_cancel = end_waits_of(changes, session=session)
+    for ti in changes:
+        if ti.id in on_cancel:
+            request_callback(ti, details, on_cancel=on_cancel[ti.id], session=session)
 
 
 def _finish(ti: TaskInstance, state: TaskInstanceState, now: datetime, session: Session) -> None:
@@ -208,11 +212,17 @@ def tell_listeners(ti: TaskInstance, previous: object) -> None:
         log.exception("A listener failed on a cancelled task", dag_id=ti.dag_id, task_id=ti.task_id)
 
 
-def request_callback(ti: TaskInstance, details: Callable[[], Details | None], *, session: Session) -> None:
-    """Have the Dag processor call the callback that suits ``ti.state``, if ``ti.task`` has one."""
+def request_callback(
+    ti: TaskInstance,
+    details: Callable[[], Details | None],
+    *,
+    on_cancel: dict[str, Any] | None = None,
+    session: Session,
+) -> None:
+    """Have the Dag processor call a wait's ``on_cancel``, or else any callback that suits ``ti.state``."""
     state = TaskInstanceState(ti.state)
     flag = "has_on_failure_callback" if state is TaskInstanceState.FAILED else "has_on_skipped_callback"
-    if not getattr(ti.task, flag, False) or ti.dag_version_id is None:
+    if not (on_cancel or getattr(ti.task, flag, False)) or ti.dag_version_id is None:
         return
     # Airflow's model takes a relationship that is not loaded yet for an empty one.
     _ = ti.dag_run.consumed_asset_events
@@ -226,5 +236,7 @@ def request_callback(ti: TaskInstance, details: Callable[[], Details | None], *,
         ),
         **task_callback_address(ti, session=session),
     )
+    if on_cancel and (context := request.context_from_server):
+        context.next_method, context.next_kwargs = ON_CANCEL_METHOD, on_cancel
     attach_details(request, details())
     DatabaseCallbackSink().send(request, session=session)

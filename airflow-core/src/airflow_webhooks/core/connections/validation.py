@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
@@ -11,6 +11,7 @@ from airflow_webhooks.core.connections.vocabulary import doubtful_topic, doubtfu
 from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
+from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.matching import Pattern
 from airflow_webhooks.shared.naming import readable
 from airflow_webhooks.shared.paths import is_path
@@ -63,6 +64,47 @@ def on_condition_of_child(condition: SerializedWebhookMatch, webhook: Webhook | 
         "a key."
     )
     return [Mistake(message, is_certain=False)]
+
+
+def on_gate(gate: Gate, webhooks: Callable[[str], Webhook | None], owner: str) -> list[Mistake]:
+    """``owner`` names the gate at the start of a sentence."""
+    unusual = [
+        f"{owner} may wait in vain: in {role}, {cause}"
+        for role, condition in gate.conditions
+        if (webhook := webhooks(condition.webhook))
+        for cause in doubtful_values(condition.pattern.events, condition.pattern.plain_values, webhook)
+    ]
+    return [
+        *(
+            Mistake(f"{owner} will be refused: {cause}", is_certain=True)
+            for cause in gate_refusals(gate, webhooks)
+        ),
+        *(Mistake(message, is_certain=False) for message in unusual),
+    ]
+
+
+def gate_refusals(gate: Gate, webhooks: Callable[[str], Webhook | None]) -> list[str]:
+    causes = []
+    if gate.lookback.total_seconds() > (retention := get_settings().delivery_retention):
+        causes.append(f"lookback is longer than [webhooks] delivery_retention, which is {retention} s.")
+    for role, condition in gate.conditions:
+        if condition.webhook not in get_settings().names:
+            causes.append(not_served(condition.webhook))
+        elif webhook := webhooks(condition.webhook):
+            for_each = [gate.for_each.name] if gate.for_each and role is Role.UNTIL else []
+            causes += never_given(condition.pattern, webhook)
+            causes += _unknown_names([*(condition.key or ()), *for_each], webhook)
+            causes += () if condition.key else _never_keyed(condition.pattern, webhook)
+            if (paths := gate.paths_tested(condition)) and webhook.store_payload != "full":
+                causes.append(payload_not_stored(paths[0], webhook))
+    return list(dict.fromkeys(causes))
+
+
+def payload_not_stored(path: str, webhook: Webhook) -> str:
+    return (
+        f"it tests {path}, but the webhook's store_payload is {webhook.store_payload!r}, "
+        "so a delivery that came before the wait could not be tested. Test an attribute, or store 'full'."
+    )
 
 
 def on_topic(way: TopicFilter, webhook: Webhook | None) -> list[Mistake]:
@@ -132,7 +174,7 @@ def _events_of(pattern: Pattern) -> tuple[str, ...]:
 
 
 def _never_keyed(pattern: Pattern, webhook: Webhook) -> Iterator[str]:
-    """A cancel reaches the runs about its delivery's key. A wait needs none, so this is not for waits."""
+    """A cancel reaches the runs about its delivery's key. So does a gate, but no other wait."""
     source, lack = webhook.source, "no correlation key, so no run is about them."
     if not source.can_have_key(None):
         yield f"deliveries to {webhook.name!r} have {lack} Set correlation_key_field in its connection."

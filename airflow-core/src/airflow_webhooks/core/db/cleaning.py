@@ -25,10 +25,12 @@ from airflow_webhooks.core.db.tables import (
     dag_cancel_condition_key,
     dag_topic,
     inbound_delivery,
+    inbound_delivery_key,
     inbound_event,
     inbound_event_key,
     inbound_event_queue,
     inbound_wait,
+    inbound_wait_count,
     inbound_wait_key,
     metadata,
     webhook_awaited_run,
@@ -74,8 +76,11 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
     if table_name == inbound_delivery.name:
         # A wait holds its delivery for its task to fetch as it resumes, or for the task's next try.
         is_held = _wait.inbound_delivery_id == _old("id")
+        count = inbound_wait_count.c
+        is_counted = count.inbound_delivery_id == _old("id")
         return [
-            ~exists().where(is_held, _run.dag_id == _wait.dag_id, _run.run_id == _wait.run_id, _is_active)
+            ~exists().where(is_held, _run.dag_id == _wait.dag_id, _run.run_id == _wait.run_id, _is_active),
+            ~exists().where(is_counted, _run.dag_id == count.dag_id, _run.run_id == count.run_id, _is_active),
         ]
     if table_name == inbound_wait.name:
         return [
@@ -134,6 +139,8 @@ def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
         (dag_topic, lacks_dag(dag_topic)),
         (inbound_event_queue, lacks_event(inbound_event_queue) | lacks_dag(inbound_event_queue)),
         (inbound_wait_key, ~exists().where(_wait.id == inbound_wait_key.c.wait_id)),
+        (inbound_wait_count, ~exists().where(_wait.id == inbound_wait_count.c.wait_id)),
+        (inbound_delivery_key, ~exists().where(_delivery.id == inbound_delivery_key.c.inbound_delivery_id)),
         (dag_cancel_condition, lacks_dag(dag_cancel_condition)),
         (dag_cancel_condition_key, lacks_dag(dag_cancel_condition_key)),
         (webhook_child_run, lacks_run(webhook_child_run)),

@@ -98,6 +98,8 @@ inbound_delivery = Table(
     Column("before_digest", Digest),
     Column("after_digest", Digest),
     Column("subject_digest", Digest),  # See ``deliveries.subjects``.
+    Column("stable_digest", Digest),
+    Index(None, "stable_digest", "webhook"),
     Index(None, "subject_digest", "id"),
     Index("idx_inbound_delivery_order", "key_digest", "webhook", "happened_at", "id"),
     UniqueConstraint("repeat_key", "webhook"),
@@ -106,6 +108,16 @@ inbound_delivery = Table(
     Index(None, "delivery_id"),
     Index(None, "retain_until"),
     sqlite_autoincrement=True,
+)
+
+# What a delivery is about under the ``key=`` of gates. See ``shared.match_index``.
+inbound_delivery_key = Table(
+    "inbound_delivery_key",
+    metadata,
+    Column("inbound_delivery_id", RowId, primary_key=True, autoincrement=False),
+    Column("lookup_key", Digest, primary_key=True),
+    Column("received_at", UtcDateTime, nullable=False),
+    Index(None, "lookup_key", "received_at"),
 )
 
 
@@ -352,6 +364,9 @@ inbound_wait = Table(
     Column("recheck_at", UtcDateTime),  # When the scheduler is to look for a delivery that was missed.
     Column("parked_at", UtcDateTime),
     Column("finished_at", UtcDateTime),
+    # A gate's conditions and anchors. Then ``events`` and ``match`` only repeat its first ``until``.
+    Column("gate", JSON(none_as_null=True)),
+    Column("on_cancel", JSON(none_as_null=True)),  # From parking until the task's code goes on.
     UniqueConstraint("task_instance_id", "token"),
     Index(None, "task_digest"),
     Index(None, "state", "deadline"),
@@ -372,10 +387,30 @@ inbound_wait_key = Table(
 )
 
 
+# A delivery that a gate has counted. See ``waits.counting.Count``.
+inbound_wait_count = Table(
+    "inbound_wait_count",
+    metadata,
+    Column("wait_id", RowId, primary_key=True, autoincrement=False),
+    Column("inbound_delivery_id", RowId, primary_key=True, autoincrement=False),
+    Column("dag_id", StringID(), nullable=False),
+    Column("run_id", StringID(), nullable=False),
+    Column("role", Word),
+    Column("for_values", JSON, nullable=False),
+    Column("webhook", WebhookName, nullable=False),
+    Column("happened_at", UtcDateTime, nullable=False),
+    Column("tiebreak_at", UtcDateTime, nullable=False),
+    Column("received_at", UtcDateTime, nullable=False),
+    Column("is_placed", Boolean, nullable=False),
+    Index(None, "inbound_delivery_id"),
+)
+
+
 inbound_match_shape = Table(
     "inbound_match_shape",
     metadata,
     Column("webhook", WebhookName, primary_key=True),
     Column("digest", Digest, primary_key=True),
     Column("names", JSON, nullable=False),
+    Column("created_at", UtcDateTime),
 )

@@ -10,9 +10,11 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from airflow._shared.timezones import timezone
 from sqlalchemy import ColumnElement, Select, bindparam, func, or_, select
 
 from airflow_webhooks.core.db.statements import insert_missing, is_among
@@ -24,7 +26,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_wait_key,
 )
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.match_index import Shape, lookup_keys
+from airflow_webhooks.shared.match_index import Shape, keys_for_gates, lookup_keys
 from airflow_webhooks.shared.matching import FILES, Pattern, spellings, values_of
 
 if TYPE_CHECKING:
@@ -42,9 +44,28 @@ _MAX_ALTERNATIVES = 32
 def add_shapes(shapes: Collection[tuple[str, Shape]], *, session: Session) -> None:
     """Note the shapes in use, by webhook. They are few and never removed, so no removal can race a use."""
     rows = [
-        {"webhook": webhook, "digest": digest(names), "names": names} for webhook, names in sorted(shapes)
+        {"webhook": webhook, "digest": digest(names), "names": names, "created_at": timezone.utcnow()}
+        for webhook, names in sorted(shapes)
     ]
     insert_missing(inbound_match_shape, rows, session=session)
+
+
+def read_shapes(webhook: str, *, session: Session) -> set[Shape]:
+    return set(map(tuple, session.scalars(select(inbound_match_shape.c.names).filter_by(webhook=webhook))))
+
+
+def in_use_since(webhook: str, shapes: Collection[Shape], *, session: Session) -> datetime:
+    """Return when the last of these shapes was first added, or now if one has yet to be."""
+    shape = inbound_match_shape.c
+    these = (shape.webhook == webhook, shape.digest.in_([digest(names) for names in shapes]))
+    added = session.scalars(select(shape.created_at).where(*these)).all()
+    return max(added) if len(added) == len(shapes) else timezone.utcnow()
+
+
+def may_have_key(webhook: str, about: Description) -> bool:
+    """Tell, with no statement, whether a wait that the delivery's lookup missed could take it."""
+    shapes = _last_shapes.get(webhook, ())
+    return about.correlation_key is not None or any(keys_for_gates(webhook, shapes, about.facts, None))
 
 
 class Lookup(NamedTuple):
@@ -55,6 +76,8 @@ class Lookup(NamedTuple):
     topic_keys: list[str]
     shape_count: int
     has_conditions_with_keys: bool
+    gate_keys: Sequence[str] = ()
+    """Those to file the delivery under, for gates with a ``key=`` that are yet to come."""
 
 
 @functools.cache
@@ -80,6 +103,8 @@ def look_up(webhook: str, about: Description, *, connection: Connection) -> Look
     query = _shapes_and_finds(connection.dialect.name)
     while True:
         keys = list(lookup_keys(webhook, shapes, about.event, about.attributes))
+        plain, custom = keys_for_gates(webhook, shapes, about.facts, about.correlation_key)
+        keys += plain + custom
         rows = connection.execute(query, {"webhook": webhook, "keys": keys}).all()
         guessed, shapes = shapes, {tuple(row.names) for row in rows}
         _last_shapes[webhook] = shapes
@@ -89,7 +114,7 @@ def look_up(webhook: str, about: Description, *, connection: Connection) -> Look
             waits, conditions = (
                 keys if finds else [] for finds in (rows[0].finds_waits, rows[0].finds_conditions)
             )
-            return Lookup(waits, conditions, keys, len(rows), rows[0].keyed is not None)
+            return Lookup(waits, conditions, keys, len(rows), rows[0].keyed is not None, custom)
 
 
 def _term(name: str, value: str) -> str:

@@ -46,7 +46,7 @@ class Actions:
     skipped_asset_routes: Entries = field(default_factory=list)
     """``topic``, ``asset`` and ``reason``."""
     waits: Entries = field(default_factory=list)
-    """``wait_id``, ``dag_id``, ``run_id``, ``task_id`` and ``map_index``."""
+    """``wait_id``, ``dag_id``, ``run_id``, ``task_id`` and ``map_index``, and for a gate ``is_gate``."""
     cancel_requests: Entries = field(default_factory=list)
     """``dag_id``, and for conditions with one, ``key``."""
 
@@ -58,9 +58,13 @@ class Actions:
         return {dag_id for entry in self.asset_events + self.asset_routes for dag_id in entry["dag_ids"]}
 
     @property
+    def plain_waits(self) -> Entries:
+        return [entry for entry in self.waits if not entry.get("is_gate")]
+
+    @property
     def dags_served(self) -> set[str]:
-        """The Dags in which the delivery started a run or went to a wait."""
-        return self.dags_started | {entry["dag_id"] for entry in self.waits}
+        """The Dags in which the delivery started a run or went to a wait. A gate uses nothing up."""
+        return self.dags_started | {entry["dag_id"] for entry in self.plain_waits}
 
     def outcome(self, *, has_key: bool) -> Outcome:
         if self.waits:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import ColumnElement, Select, bindparam, insert, select, update
+from sqlalchemy import ARRAY, ColumnElement, Select, String, bindparam, func, insert, select, update
 
 from airflow_webhooks.core.db.statements import among, insert_or_lock, payload_parameter
-from airflow_webhooks.core.db.tables import inbound_delivery, inbound_key_lock
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_delivery_key, inbound_key_lock
 from airflow_webhooks.core.deliveries.index import terms_of
 from airflow_webhooks.core.deliveries.order import Position, find_position, revision_digests, sender_time
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
@@ -25,9 +26,8 @@ if TYPE_CHECKING:
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
 
-_INSERT = insert(inbound_delivery).values(
-    {name: payload_parameter(name) for name in ("payload", "description", "actions")}
-)
+_JSON = ("payload", "description", "actions")
+_INSERT = insert(inbound_delivery).values({name: payload_parameter(name) for name in _JSON})
 _row = inbound_delivery.c
 
 _WHOLE_PAYLOAD = select(_row.payload).where(_row.id == bindparam("record_id"), _row.payload_form == "full")
@@ -87,14 +87,16 @@ def lock_stripes(stripes: Iterable[int], *, session: Session) -> None:
         insert_or_lock(inbound_key_lock, {"stripe": stripe}, session=session)
 
 
-def insert_record(delivery: Delivery, actions: Actions, *, session: Session) -> Record:
+def insert_record(
+    delivery: Delivery, actions: Actions, gate_keys: Sequence[str] = (), *, session: Session
+) -> Record:
     """Raises ``IntegrityError`` if a copy of the delivery has a record."""
     about, key = delivery.description, delivery.description.correlation_key
     if key and about.revisions:
         lock_key(key, session=session)
     record = new_record(delivery, 0, session=session)
     before, after = revision_digests(about)
-    done = _what_it_did(delivery, actions)
+    done = _what_it_did(delivery, actions, bool(gate_keys))
     values = {
         "webhook": delivery.webhook,
         "source_type": delivery.source_type,
@@ -103,6 +105,7 @@ def insert_record(delivery: Delivery, actions: Actions, *, session: Session) -> 
         "event": about.event,
         "correlation_key": key and key.text,
         "key_digest": key and key.digest,
+        "stable_digest": key and key.stable_digest,
         "description": _encode(about),
         "terms": terms_of(about) if key else None,
         "copies": 1,
@@ -115,8 +118,30 @@ def insert_record(delivery: Delivery, actions: Actions, *, session: Session) -> 
         "subject_digest": _subject_digest(delivery),
         **done,
     }
-    (record_id,) = session.connection().execute(_INSERT, values).inserted_primary_key  # type: ignore[misc]
+    record_id = _insert(values, gate_keys, session)
     return replace(record, id=record_id, outcome=done["outcome"], actions=actions)
+
+
+def _insert(values: dict[str, Any], gate_keys: Sequence[str], session: Session) -> int:
+    connection = session.connection()
+    if gate_keys and connection.dialect.name == "postgresql":
+        parameters = {f"{name}_": value for name, value in values.items()} | {"gate_keys": list(gate_keys)}
+        return connection.execute(_insert_with_keys(tuple(values)), parameters).scalars().all()[0]
+    (record_id,) = connection.execute(_INSERT, values).inserted_primary_key  # type: ignore[misc]
+    if gate_keys:
+        alike = {"inbound_delivery_id": record_id, "received_at": values["received_at"]}
+        connection.execute(insert(inbound_delivery_key), [alike | {"lookup_key": key} for key in gate_keys])
+    return record_id
+
+
+@functools.cache
+def _insert_with_keys(columns: tuple[str, ...]) -> Any:
+    """One statement, as they are most of what a delivery costs."""
+    values = {name: (payload_parameter if name in _JSON else bindparam)(f"{name}_") for name in columns}
+    new = insert(inbound_delivery).values(values).returning(_row.id, _row.received_at).cte()
+    keys = select(new.c.id, func.unnest(bindparam("gate_keys", type_=ARRAY(String))), new.c.received_at)
+    filing = insert(inbound_delivery_key).from_select(list(inbound_delivery_key.c), keys).add_cte(new)
+    return filing.returning(inbound_delivery_key.c.inbound_delivery_id)
 
 
 def update_record(record: Record, delivery: Delivery, actions: Actions, *, session: Session) -> Record:
@@ -130,11 +155,11 @@ def update_actions(record: Record, actions: Actions, *, has_key: bool, session: 
     session.execute(update(inbound_delivery).where(_row.id == record.id).values(values))
 
 
-def _what_it_did(delivery: Delivery, actions: Actions) -> dict[str, Any]:
+def _what_it_did(delivery: Delivery, actions: Actions, is_for_gates: bool = False) -> dict[str, Any]:
     outcome = actions.outcome(has_key=delivery.description.correlation_key is not None)
     values: dict[str, Any] = {"outcome": outcome, "actions": actions.to_json()}
     # Without its payload, nobody could be told why a test of a path turned it away.
-    is_worth_keeping = outcome.stores_payload or delivery.description.facts.has_read_payload
+    is_worth_keeping = outcome.stores_payload or is_for_gates or delivery.description.facts.has_read_payload
     if is_worth_keeping and delivery.store_payload != "none":
         values |= {"payload": delivery.stored_payload, "payload_form": delivery.store_payload}
     return values

@@ -17,6 +17,7 @@ from airflow_webhooks.core.connections.validation import (
     not_served,
     on_condition,
     on_condition_of_child,
+    on_gate,
     on_topic,
     readable_webhook,
 )
@@ -32,11 +33,13 @@ from airflow_webhooks.core.diagnostics.blockers import (
 )
 from airflow_webhooks.core.diagnostics.conditions import Use, conditions_in_use
 from airflow_webhooks.core.diagnostics.findings import MANY, listed
+from airflow_webhooks.core.diagnostics.gates import gates_in_use
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import schedulers_create_runs
 from airflow_webhooks.core.starts.subscribers import subscribers_of_topics, subscriptions
 from airflow_webhooks.shared import drift, seams
+from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.keys import KeyNames
 from airflow_webhooks.shared.matching import Pattern
 from airflow_webhooks.shared.naming import connection_id, readable
@@ -88,6 +91,11 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         if use.dag_id not in gone:
             uses[use.condition.webhook].append(use)
 
+    gates = defaultdict(list)
+    for dag_id, task_id, gate in gates_in_use(session=session):
+        for name in {condition.webhook for _, condition in gate.conditions}:
+            gates[name].append((dag_id, task_id, gate))
+
     filters = read_filters(session=session)
     ways: dict[str, list[TopicFilter]] = defaultdict(list)
     for topic, dag_ids in (item for of_webhook in topics.values() for item in of_webhook.items()):
@@ -97,13 +105,14 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
     if not served:
         message = "[webhooks] names is empty. Run `airflow webhooks add NAME`, and list the name there."
         results.append(CheckResult("problem", message))
-    for name in dict.fromkeys(names or [*served, *sorted({*connected, *topics, *uses})]):
-        is_needed = bool(names) or name in served or name in topics or name in uses
+    for name in dict.fromkeys(names or [*served, *sorted({*connected, *topics, *uses, *gates})]):
+        is_needed = bool(names) or name in served or name in topics or name in uses or name in gates
         webhook = readable_webhook(name)
         found = [
             *_on_webhook(name, webhook, "problem" if is_needed else "warning"),
             *_on_topics(name, webhook, topics.get(name, {}), ways, blocked, session),
             *_on_conditions(name, webhook, uses.get(name, []), ways, session),
+            *_on_gates(name, webhook, gates.get(name, [])),
         ]
         results += _bounded(name, found)
     return results
@@ -191,6 +200,21 @@ def _on_conditions(
         events = listed(pattern.events, "or") if pattern.events else "any event"
         cancels = f"Cancels {use.owner} on {events}{_tests_and_key(pattern, use.condition.key)}."
         yield from _results(mistakes, cancels, name, use.dag_id)
+
+
+def _on_gates(
+    name: str, webhook: Webhook | None, gates: list[tuple[str, str, Gate]]
+) -> Iterator[CheckResult]:
+    verbs = {Role.UNTIL: "opens", Role.FAIL_ON: "fails", Role.SKIP_ON: "is skipped"}
+    for dag_id, task_id, gate in gates:
+        ends = "; ".join(
+            f"{verbs[role]} on {listed(c.pattern.events or ['any event'], 'or')}"
+            f"{_tests_and_key(c.pattern, c.key)}"
+            for role, c in reversed(gate.conditions)
+            if c.webhook == name
+        )
+        owner = f"The gate {task_id!r}"
+        yield from _results(on_gate(gate, {name: webhook}.get, owner), f"{owner} {ends}.", name, dag_id)
 
 
 def _tests_and_key(pattern: Pattern, key: KeyNames | None) -> str:

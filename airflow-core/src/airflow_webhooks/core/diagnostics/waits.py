@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, select
 from airflow_webhooks.core.db.tables import WaitState, inbound_wait
 from airflow_webhooks.core.diagnostics.blockers import NO_SCHEDULER
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, distance, first_few
+from airflow_webhooks.core.diagnostics.gates import explain_gates
 from airflow_webhooks.core.waits.rows import Wait, dags_with_waits, read_waits, task_states
 from airflow_webhooks.core.waits.verdicts import Verdict, judge, judge_early
 
@@ -78,11 +79,12 @@ def _explain(
         task_state = task_states([wait], session=context.session).get(wait.task_instance_id)
         return [_finding(wait.to_entry(), False, *_why_not(context, wait, verdict_on(wait, task_state)))]
 
-    entries = [entry for entry in context.actions.waits if context.asks_about_tasks(entry["dag_id"])]
+    entries = [entry for entry in context.actions.plain_waits if context.asks_about_tasks(entry["dag_id"])]
     others = _waits_around(context, received_at, {entry["wait_id"] for entry in entries})
     findings = [
         *first_few(entries, taken, "wait", "Waits that take it", limit=MANY, happened=True),
         *first_few(others, not_taken, "wait", "Waits further off"),
+        *explain_gates(context),
     ]
     who = context.no("task of the Dag" if context.only_dag else "task")
     nobody = f"{who} {context.tense('is', 'was')} waiting on the webhook {context.webhook!r}."
@@ -92,7 +94,7 @@ def _explain(
 def _waits_around(context: ExplainContext, received_at: datetime, taken: Collection[int]) -> list[Wait]:
     """Return those open at the time, and those just before and after that match, the nearest first."""
     session = context.session
-    scope: list[ColumnElement[bool]] = [_wait.webhook == context.webhook]
+    scope: list[ColumnElement[bool]] = [_wait.webhook == context.webhook, _wait.gate.is_(None)]
     if context.only_dag or context.reader:
         dag_ids = [context.only_dag] if context.only_dag else dags_with_waits(session=session)
         scope.append(_wait.dag_id.in_(list(filter(context.asks_about_tasks, dag_ids))))

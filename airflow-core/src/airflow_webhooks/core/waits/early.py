@@ -17,13 +17,15 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import NotRecordedError, for_reading, in_transaction
-from airflow_webhooks.core.deliveries.index import look_up, may_match
+from airflow_webhooks.core.deliveries.index import look_up, may_have_key, may_match, read_shapes
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import lock_record, read_records, update_actions
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.waits.gates import catch_up, count_delivery, plan_steps
 from airflow_webhooks.core.waits.resuming import Claim, settle_claims
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, task_states, waits_filed_under
-from airflow_webhooks.core.waits.verdicts import judge_all_early, judge_early
+from airflow_webhooks.core.waits.verdicts import judge_all_early, judge_early, judge_gate
+from airflow_webhooks.shared.match_index import is_payload_wanted
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -44,6 +46,8 @@ _counted_at: dict[str, int] = {}
 
 def pair_early(wait: Wait, *, session: Session) -> int | None:
     """Give a wait the first received delivery that it may take, and return that record's id."""
+    if wait.gate:
+        return catch_up(wait, session=session)
     task_state = task_states([wait], session=session).get(wait.task_instance_id)
     in_time = _record.received_at.between(wait.takes_since, wait.deadline)
     where = (_record.webhook == wait.webhook, _IS_KEPT, in_time, *may_match(wait.pattern))
@@ -76,12 +80,17 @@ def commit_pairing(wait: Wait) -> int | None:
 
 def look_again(delivery: Delivery, record_id: int) -> bool:
     """After a delivery's commit, serve the waits that it could not see. Tell whether it went to one."""
-    if delivery.description.correlation_key is None or not _may_find_waits(delivery):
+    if not may_have_key(delivery.webhook, delivery.description) or not _may_find_waits(delivery):
         return False
+
+    gates: list[Wait] = []
 
     def serve(session: Session) -> bool:
         keys = look_up(delivery.webhook, delivery.description, connection=session.connection()).wait_keys
-        waits = waits_filed_under(keys, session=session)
+        filed = waits_filed_under(keys, session=session)
+        gates[:] = [w for w in filed if w.gate and w.gate.may_count(delivery.webhook, delivery.description)]
+        if not (waits := [wait for wait in filed if not wait.gate]):
+            return False
         states = task_states(waits, session=session)
         for record, about in read_records(_record.id == record_id, session=session):
             verdicts = judge_all_early([(w, states.get(w.task_instance_id)) for w in waits], about, record)
@@ -89,7 +98,22 @@ def look_again(delivery: Delivery, record_id: int) -> bool:
             return bool(takers) and _pair(takers, record_id, session)
         return False
 
-    return in_transaction(serve)
+    is_taken = in_transaction(serve)
+    # In a transaction of their own, as task instances are locked before any record.
+    return (bool(gates) and in_transaction(lambda s: _count_late(gates, delivery, record_id, s))) or is_taken
+
+
+def _count_late(gates: list[Wait], delivery: Delivery, record_id: int, session: Session) -> bool:
+    webhook, about = delivery.webhook, delivery.description
+    for seen, _ in read_records(_record.id == record_id, session=session):
+        if missed := [
+            step.wait for step in plan_steps(gates, webhook, about, seen.position(about), session=session)
+        ]:
+            locked = lock_with_tasks(missed, session=session)
+            claims = [Claim(wait, judge_gate(wait, webhook, about, state)) for wait, state in locked]
+            if found := lock_record(record_id, session=session):
+                return count_delivery(claims, webhook, about, found[0], session=session) != found[0]
+    return False
 
 
 def _may_find_waits(delivery: Delivery) -> bool:
@@ -123,14 +147,18 @@ def _expire(webhook: str, cap: int, session: Session) -> list[int]:
     since = timezone.utcnow() - timedelta(seconds=get_settings().early_delivery_ttl)
     is_unused = _record.outcome.in_(UNUSED)
     past_the_cap = (
-        select(_record.id)
+        select(_record.id, _record.event)
         .where(_record.webhook == webhook, is_unused, _record.received_at >= since)
         .order_by(_record.received_at.desc(), _record.id.desc())
         .offset(cap)
     )
-    ids = sorted(session.scalars(past_the_cap))
-    expire = update(inbound_delivery).values(outcome=Outcome.EXPIRED, payload=None, payload_form=None)
-    for start in range(0, len(ids), _BATCH):
-        # A wait can have taken one meanwhile.
-        session.execute(expire.where(_record.id.in_(ids[start : start + _BATCH]), is_unused))
-    return ids
+    if not (events := {row.id: row.event for row in session.execute(past_the_cap)}):
+        return []
+    shapes = read_shapes(webhook, session=session)
+    expire = update(inbound_delivery).values(outcome=Outcome.EXPIRED)
+    for is_wanted, change in ((True, expire), (False, expire.values(payload=None, payload_form=None))):
+        ids = sorted(id_ for id_, event in events.items() if is_payload_wanted(shapes, event) is is_wanted)
+        for start in range(0, len(ids), _BATCH):
+            # A wait can have taken one meanwhile.
+            session.execute(change.where(_record.id.in_(ids[start : start + _BATCH]), is_unused))
+    return sorted(events)

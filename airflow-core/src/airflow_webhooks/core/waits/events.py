@@ -13,8 +13,10 @@ import msgspec
 from airflow.models.taskinstance import TaskInstance
 from sqlalchemy import Text, cast, select
 
-from airflow_webhooks.core.db.tables import WaitState, inbound_delivery, inbound_wait
-from airflow_webhooks.core.waits.rows import describe_task, read_waits
+from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_delivery, inbound_wait
+from airflow_webhooks.core.waits.counting import AnchoredGate, describe_progress
+from airflow_webhooks.core.waits.gates import read_tally
+from airflow_webhooks.core.waits.rows import Wait, describe_task, note, read_waits
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 _wait, _record = inbound_wait.c, inbound_delivery.c
+_CLEANED_UP = "The delivery for this wait was cleaned up before the task resumed."
 
 
 def read_event(task_instance_id: UUID, wait_id: int, *, session: Session) -> bytes:
@@ -34,6 +37,10 @@ def _event(task_instance_id: UUID, wait_id: int, session: Session) -> dict[str, 
     # Not by the try's id: Airflow gives an orphaned task a new one, and still resumes it.
     task_digest = ti and describe_task(ti, session=session)["task_digest"]
     for wait in read_waits(_wait.id == wait_id, _wait.task_digest == task_digest, session=session):
+        if wait.on_cancel and wait.state not in OPEN_STATES:  # From here on, a cancel finds the task's code.
+            note(wait, on_cancel=None, session=session)
+        if wait.gate and wait.state in (WaitState.TIMED_OUT, WaitState.RESUMED):
+            return _of_gate(wait, wait.gate, session)
         if wait.state is WaitState.TIMED_OUT:
             return {"error": "The wait timed out.", "error_type": "timeout"}
         if wait.state is WaitState.RESUMED:
@@ -41,19 +48,40 @@ def _event(task_instance_id: UUID, wait_id: int, session: Session) -> dict[str, 
     return _failure("The task parked for a wait that had ended. A task can park only for its latest wait.")
 
 
+def _of_gate(wait: Wait, gate: AnchoredGate, session: Session) -> dict[str, Any]:
+    stand = read_tally(wait, gate, session=session)
+    if wait.state is WaitState.TIMED_OUT:
+        progress = {"progress": describe_progress(gate.gate, stand), "has": stand.has, "lacks": stand.lacks}
+        return {"error": "The wait timed out.", "error_type": "timeout", **progress}
+    deciding = {count.position.inbound_delivery_id: count for count in stand.deciding}
+    deliveries = _deliveries(list(deciding), session)
+    last = deciding.get(wait.inbound_delivery_id or 0)
+    if not last or last.role is not stand.end:  # Two deliveries took their turns against their receipt.
+        last = stand.last
+    if not last or len(deliveries) < len(deciding):
+        return _failure(_CLEANED_UP)
+    ending = {"ended_by": stand.end, "values": last.values, "deliveries": [deliveries[i] for i in deciding]}
+    return deliveries[last.position.inbound_delivery_id] | ending
+
+
 def _delivery(record_id: int | None, session: Session) -> dict[str, Any]:
+    return next(iter(_deliveries([record_id or 0], session).values()), _failure(_CLEANED_UP))
+
+
+def _deliveries(record_ids: list[int], session: Session) -> dict[int, dict[str, Any]]:
     about = (_record.webhook, _record.event, _record.delivery_id, _record.received_at, _record.description)
     # As text: parsing it for each task would keep this process from its deliveries.
-    query = select(*about, cast(_record.payload, Text).label("payload")).where(_record.id == record_id)
-    if not (record := session.execute(query).first()):
-        return _failure("The delivery for this wait was cleaned up before the task resumed.")
+    query = select(_record.id, *about, cast(_record.payload, Text).label("payload"))
     return {
-        "webhook": record.webhook,
-        "event": record.event,
-        "delivery_id": record.delivery_id,
-        "received_at": record.received_at.isoformat(),
-        "attributes": record.description["attributes"],
-        "payload": record.payload and msgspec.Raw(record.payload),
+        record.id: {
+            "webhook": record.webhook,
+            "event": record.event,
+            "delivery_id": record.delivery_id,
+            "received_at": record.received_at.isoformat(),
+            "attributes": record.description["attributes"],
+            "payload": record.payload and msgspec.Raw(record.payload),
+        }
+        for record in session.execute(query.where(_record.id.in_(record_ids)))
     }
 
 

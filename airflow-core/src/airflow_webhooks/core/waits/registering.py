@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -13,14 +15,21 @@ from sqlalchemy import func, insert, select
 from sqlalchemy.orm import object_session
 
 from airflow_webhooks.core.connections.loading import BackendError, NotListedError, WebhookError, load_webhook
-from airflow_webhooks.core.connections.validation import never_given, not_served
+from airflow_webhooks.core.connections.validation import (
+    gate_refusals,
+    never_given,
+    not_served,
+    payload_not_stored,
+)
 from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.index import add_shapes
 from airflow_webhooks.core.deliveries.records import lock_record, update_actions
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.waits.anchors import anchor_gate
 from airflow_webhooks.core.waits.early import commit_pairing, pair_early
+from airflow_webhooks.core.waits.gates import announce_gates, catch_up, lookup_keys_of
 from airflow_webhooks.core.waits.resuming import Claim, settle_claims
 from airflow_webhooks.core.waits.rows import (
     Wait,
@@ -33,6 +42,7 @@ from airflow_webhooks.core.waits.rows import (
 )
 from airflow_webhooks.core.waits.verdicts import judge
 from airflow_webhooks.shared import seams
+from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.match_index import file_pattern
 from airflow_webhooks.shared.matching import Pattern
 from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, check_timeout
@@ -62,46 +72,83 @@ class WaitRequest:
     takes_early: bool
 
 
-def register_wait(task_instance_id: UUID, request: WaitRequest) -> Wait:
-    """Commit a wait, or raise ``WaitRefusedError``. After any other error it is safe to call again."""
-    pattern, timeout = _check(request)
-    wait = in_transaction(lambda session: _register(task_instance_id, request, pattern, timeout, session))
+@dataclass(frozen=True)
+class GateRequest:
+    token: UUID
+    gate: Any
+    timeout: float | None
+
+
+def register_wait(task_instance_id: UUID, request: WaitRequest | GateRequest) -> Wait:
+    """Commit a wait, or raise ``WaitRefusedError`` or ``NoKeyError``. After any other error, call again."""
+    # The scheduler's seams too. The first wait pays for importing their targets.
+    if misfits := seams.problems(FEATURE):
+        raise WaitRefusedError(" ".join(misfits))
+    wanted = _check_gate(request) if isinstance(request, GateRequest) else _check_pattern(request)
+    timeout = _check_timeout(request.timeout)
+    wait = in_transaction(
+        lambda session: _register(task_instance_id, request.token, wanted, timeout, session)
+    )
     if wait.state is WaitState.REGISTERED:
         commit_pairing(wait)
     return wait
 
 
-def _check(request: WaitRequest) -> tuple[Pattern, timedelta]:
-    # The scheduler's seams too. The first wait pays for importing their targets.
-    if misfits := seams.problems(FEATURE):
-        raise WaitRefusedError(" ".join(misfits))
+@dataclass(frozen=True)
+class _Wanted:
+    webhook: str
+    pattern: Pattern
+    takes_early: bool = False
+    gate: Gate | None = None
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
     try:
-        pattern = Pattern.from_json(request.events, request.match)
-        seconds = check_timeout(request.timeout) or check_timeout(get_settings().default_wait_timeout)
-        webhook = load_webhook(request.webhook)
+        yield
     except BackendError:
         raise
-    except NotListedError:
-        raise WaitRefusedError(not_served(request.webhook)) from None
     except (ValueError, WebhookError) as error:
         raise WaitRefusedError(str(error)) from None
+
+
+def _check_timeout(timeout: float | None) -> timedelta:
+    with _refusing():
+        seconds = check_timeout(timeout) or check_timeout(get_settings().default_wait_timeout)
     if seconds is None:
         raise WaitRefusedError("it has no timeout. Pass timeout=, or set [webhooks] default_wait_timeout.")
+    return timedelta(seconds=seconds)
+
+
+def _check_pattern(request: WaitRequest) -> _Wanted:
+    with _refusing():
+        pattern = Pattern.from_json(request.events, request.match)
+        try:
+            webhook = load_webhook(request.webhook)
+        except NotListedError:
+            raise WaitRefusedError(not_served(request.webhook)) from None
     if causes := list(never_given(pattern, webhook)):
         raise WaitRefusedError(" ".join(causes))
     if pattern.paths and webhook.store_payload != "full":
-        raise WaitRefusedError(
-            f"it tests {pattern.paths[0]}, but the webhook's store_payload is {webhook.store_payload!r}, "
-            "so a delivery that came before the wait could not be tested. Test an attribute, or store 'full'."
-        )
-    return pattern, timedelta(seconds=seconds)
+        raise WaitRefusedError(payload_not_stored(pattern.paths[0], webhook))
+    return _Wanted(request.webhook, pattern, request.takes_early)
+
+
+def _check_gate(request: GateRequest) -> _Wanted:
+    with _refusing():
+        gate = Gate.from_json(request.gate)
+        causes = gate_refusals(gate, load_webhook)
+    if causes:
+        raise WaitRefusedError(" ".join(causes))
+    first = gate.of(Role.UNTIL)[0]
+    return _Wanted(first.webhook, first.pattern, gate=gate)
 
 
 def _register(
-    task_instance_id: UUID, request: WaitRequest, pattern: Pattern, timeout: timedelta, session: Session
+    task_instance_id: UUID, token: UUID, wanted: _Wanted, timeout: timedelta, session: Session
 ) -> Wait:
     ti = lock_task_instance(task_instance_id, session=session)
-    this_wait = (_wait.task_instance_id == task_instance_id, _wait.token == request.token)
+    this_wait = (_wait.task_instance_id == task_instance_id, _wait.token == token)
     if sent_before := read_waits(*this_wait, session=session):
         return sent_before[0]
     if ti is None or ti.state != TaskInstanceState.RUNNING:
@@ -112,30 +159,37 @@ def _register(
     task = describe_task(ti, session=session)
     holder = end_last_wait(task["task_digest"], session=session)
     now = timezone.utcnow()
-    reach_back = timedelta(seconds=get_settings().early_delivery_ttl if request.takes_early else 0)
+    reach_back = timedelta(seconds=get_settings().early_delivery_ttl if wanted.takes_early else 0)
     values = {
-        "token": request.token,
-        "webhook": request.webhook,
+        "token": token,
+        "webhook": wanted.webhook,
         "state": WaitState.REGISTERED,
         "created_at": now,
         "takes_since": now - reach_back,
         "deadline": now + timeout,
         "recheck_at": now + RECHECK_AFTER,
+        "gate": wanted.gate and anchor_gate(wanted.gate, ti, session=session).to_json(),
     }
-    session.execute(insert(inbound_wait), task | pattern.to_json() | values)
+    session.execute(insert(inbound_wait), task | wanted.pattern.to_json() | values)
     (wait,) = read_waits(*this_wait, session=session)
-    inherited = holder and take_back(holder, wait if request.takes_early else None, ti, session=session)
-    if inherited or pair_early(wait, session=session):
+    inherited = holder and take_back(holder, wait if wanted.takes_early else None, ti, session=session)
+    if wanted.gate:
+        is_over = catch_up(wait, is_first=True, session=session)
+        announce_gates([wanted.gate], session=session)
+    else:
+        is_over = inherited or pair_early(wait, session=session)
+    if is_over:
         return read_waits(*this_wait, session=session)[0]
     _file(wait, session)
     return wait
 
 
 def _file(wait: Wait, session: Session) -> None:
-    shape, keys = file_pattern(wait.webhook, wait.pattern)
+    shape, keys = (None, lookup_keys_of(wait.gate)) if wait.gate else file_pattern(wait.webhook, wait.pattern)
     rows = [{"lookup_key": key, "wait_id": wait.id, "dag_id": wait.dag_id} for key in keys]
     session.execute(insert(inbound_wait_key), rows)
-    add_shapes([(wait.webhook, shape)], session=session)
+    if shape is not None:
+        add_shapes([(wait.webhook, shape)], session=session)
 
 
 def undo_resume(ti: TaskInstance) -> None:
@@ -159,7 +213,7 @@ def end_last_wait(task_digest: str, *, session: Session) -> Wait | None:
     for last in lock_waits([last_id], session=session) if last_id else ():
         if last.state in OPEN_STATES:
             move([last], WaitState.ENDED, session=session)
-        if last.inbound_delivery_id and last.state is not WaitState.RESUMED:
+        if last.inbound_delivery_id and last.state is not WaitState.RESUMED and not last.gate:
             return last
     return None
 

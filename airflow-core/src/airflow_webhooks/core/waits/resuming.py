@@ -11,11 +11,11 @@ from airflow._shared.timezones import timezone
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import TaskInstanceState
-from sqlalchemy import String, Update, cast, literal, select, update
+from sqlalchemy import String, Update, cast, insert, literal, select, update
 
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import WaitState, inbound_delivery, inbound_wait
-from airflow_webhooks.core.telemetry import _INSERT, _log, audit_row
+from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.core.waits.rows import (
     Wait,
     lock_task_instance,
@@ -26,7 +26,7 @@ from airflow_webhooks.core.waits.rows import (
     task_states,
     waits_filed_under,
 )
-from airflow_webhooks.core.waits.verdicts import Verdict, judge
+from airflow_webhooks.core.waits.verdicts import Verdict, judge, judge_gate
 from airflow_webhooks.shared.seams import is_switched_off
 
 if TYPE_CHECKING:
@@ -49,25 +49,27 @@ class Claim:
 
     @property
     def writes(self) -> bool:
-        return self.verdict.takes or self.verdict is Verdict.TASK_STOPPED
+        return self.verdict.takes or self.verdict in (Verdict.COUNTS, Verdict.TASK_STOPPED)
 
 
 def find_claims(delivery: Delivery, lookup_keys: list[str], *, session: Session) -> list[Claim]:
     """Judge the waits that a delivery can match. Takes no lock."""
     waits = waits_filed_under(lookup_keys, session=session)
     states = task_states(waits, session=session)
-    about, received_at = delivery.description, delivery.received_at
-    return [Claim(w, judge(w, about, received_at, states.get(w.task_instance_id))) for w in waits]
+    return [_claim(wait, delivery, states.get(wait.task_instance_id)) for wait in waits]
+
+
+def _claim(wait: Wait, delivery: Delivery, task_state: str | None) -> Claim:
+    if wait.gate:
+        return Claim(wait, judge_gate(wait, delivery.webhook, delivery.description, task_state))
+    return Claim(wait, judge(wait, delivery.description, delivery.received_at, task_state))
 
 
 def lock_claims(delivery: Delivery, claims: list[Claim], *, session: Session) -> list[Claim]:
     """Lock the waits that the delivery would change, and judge those again."""
     if not (waits := [claim.wait for claim in claims if claim.writes]):
         return []
-    return [
-        Claim(wait, judge(wait, delivery.description, delivery.received_at, task_state))
-        for wait, task_state in lock_with_tasks(waits, session=session)
-    ]
+    return [_claim(wait, delivery, state) for wait, state in lock_with_tasks(waits, session=session)]
 
 
 def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, session: Session) -> None:
@@ -87,14 +89,19 @@ def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, sessio
         # Their Dags cannot be imported, so they would fail and use the delivery up. The sweep resumes them.
         _update_tasks(parked, {"trigger_timeout": None}, session)
         running, parked = takers, []
+    record = inbound_delivery.c
+    query = select(record.webhook, record.delivery_id).where(record.id == inbound_delivery_id)
+    webhook, delivery_id = session.execute(query).first() or (takers[0].webhook, None)
+    taken = {
+        "webhook": webhook,
+        "inbound_delivery_id": inbound_delivery_id,
+    }  # A gate can have several webhooks.
     for waits, state in ((running, WaitState.RECEIVED), (parked, WaitState.RESUMED)):
-        if move(waits, state, inbound_delivery_id=inbound_delivery_id, session=session) != len(waits):
+        if move(waits, state, session=session, **taken) != len(waits):
             raise RuntimeError("A wait changed while it was locked")
     resume(parked, session=session)
-    record = inbound_delivery.c
-    delivery_id = session.scalar(select(record.delivery_id).where(record.id == inbound_delivery_id))
     ids = {"delivery_id": delivery_id, "inbound_delivery_id": inbound_delivery_id}
-    audit_waits("webhook_delivery", takers[0].webhook, ids, [wait.id for wait in takers], session=session)
+    audit_waits("webhook_delivery", webhook, ids, [wait.id for wait in takers], session=session)
 
 
 def _resumed() -> dict[str, Any]:
@@ -133,17 +140,31 @@ def park(
     return update(TaskInstance).where(TaskInstance.id == task_instance_id).values(values), values["state"]
 
 
+def set_on_cancel(task_instance_id: UUID, wait_id: int, call: dict[str, str], *, session: Session) -> bool:
+    """
+    Keep what to call if a task that is about to park is cancelled. Tell whether that is still in time.
+
+    It cannot come with the parking, which Airflow refuses to a task that has just been cancelled.
+    """
+    ti = lock_task_instance(task_instance_id, session=session)
+    for wait in lock_waits([wait_id], session=session):
+        if ti and ti.state == TaskInstanceState.RUNNING and wait.task_instance_id == task_instance_id:
+            note(wait, on_cancel=call, session=session)
+            return True
+    return False
+
+
 def audit_waits(
     event: str, webhook: str, details: dict[str, Any], wait_ids: list[int], *, session: Session
 ) -> None:
     """Write an entry for each wait's task, with ``wait_id`` added to the details, in one statement."""
     wait, run = inbound_wait.c, DagRun.__table__.c
-    _, alike = audit_row(event, webhook, details | {"wait_id": None})
-    values: dict[str, Any] = {name: literal(value, _log.c[name].type) for name, value in alike.items()}
+    log, alike = audit_row(event, webhook, details | {"wait_id": None})
+    values: dict[str, Any] = {name: literal(value, log.c[name].type) for name, value in alike.items()}
     values["extra"] = literal(alike["extra"].removesuffix("null}")) + cast(wait.id, String) + "}"
     of_run = (run.dag_id == wait.dag_id, run.run_id == wait.run_id)
     values["logical_date"] = select(run.logical_date).where(*of_run).scalar_subquery()
     task = ("dag_id", "run_id", "task_id", "map_index", "try_number", "task_instance_id")
-    values |= {name: wait[name] for name in task if name in _log.c}  # 3.3 lacks the last.
+    values |= {name: wait[name] for name in task if name in log.c}  # 3.3 lacks the last.
     entries = select(*values.values()).where(among(wait.id, wait_ids, session=session)).order_by(wait.id)
-    session.connection().execute(_INSERT.from_select(list(values), entries))
+    session.connection().execute(insert(log).from_select(list(values), entries))

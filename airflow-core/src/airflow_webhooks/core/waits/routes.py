@@ -12,9 +12,11 @@ from fastapi.responses import StreamingResponse
 from airflow_webhooks.core.connections.loading import BackendError
 from airflow_webhooks.core.db.manager import NOT_MIGRATED
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
+from airflow_webhooks.core.waits.anchors import NoKeyError
 from airflow_webhooks.core.waits.events import read_event
-from airflow_webhooks.core.waits.registering import WaitRefusedError, WaitRequest, register_wait
-from airflow_webhooks.shared.waits import EVENT_ROUTE, REFUSED, ROUTE
+from airflow_webhooks.core.waits.registering import GateRequest, WaitRefusedError, WaitRequest, register_wait
+from airflow_webhooks.core.waits.resuming import set_on_cancel
+from airflow_webhooks.shared.waits import EVENT_ROUTE, GATE_ROUTE, NO_KEY, ON_CANCEL_ROUTE, REFUSED, ROUTE
 
 router = VersionedAPIRouter(
     route_class=ExecutionAPIRoute,
@@ -33,16 +35,46 @@ def create_wait(
     match: Annotated[Any, Body()] = None,
     timeout: Annotated[float | None, Body()] = None,
 ) -> dict[str, Any]:
+    return _create(task_instance_id, WaitRequest(token, webhook, events, match, timeout, takes_early))
+
+
+@router.post(f"/{GATE_ROUTE}", response_model=None)
+def create_gate(
+    task_instance_id: UUID,
+    token: Annotated[UUID, Body()],
+    gate: Annotated[Any, Body()],
+    timeout: Annotated[float | None, Body()] = None,
+) -> dict[str, Any]:
+    return _create(task_instance_id, GateRequest(token, gate, timeout))
+
+
+def _create(task_instance_id: UUID, request: WaitRequest | GateRequest) -> dict[str, Any]:
     try:
-        wait = register_wait(
-            task_instance_id, WaitRequest(token, webhook, events, match, timeout, takes_early)
-        )
+        wait = register_wait(task_instance_id, request)
+    except NoKeyError as error:
+        raise HTTPException(HTTPStatus.CONFLICT, {"reason": NO_KEY, "message": str(error)}) from None
     except (WaitRefusedError, BackendError, NotRecordedError) as error:
         is_final = isinstance(error, WaitRefusedError) or str(error) == NOT_MIGRATED
         # The worker's client sends the request again after a 5xx.
         status = HTTPStatus.CONFLICT if is_final else HTTPStatus.SERVICE_UNAVAILABLE
         raise HTTPException(status, {"reason": REFUSED, "message": str(error)}) from None
     return {"id": wait.id, "deadline": wait.deadline.isoformat()}
+
+
+@router.put(f"/{ON_CANCEL_ROUTE}", response_model=None)
+def put_on_cancel(
+    task_instance_id: UUID,
+    wait_id: int,
+    method_name: Annotated[str, Body()],
+    arguments: Annotated[str, Body()],
+) -> dict[str, bool]:
+    call = {"method_name": method_name, "arguments": arguments}
+    try:
+        return {
+            "is_kept": in_transaction(lambda s: set_on_cancel(task_instance_id, wait_id, call, session=s))
+        }
+    except NotRecordedError as error:
+        raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
 
 
 @router.get(f"/{EVENT_ROUTE}", response_model=None)

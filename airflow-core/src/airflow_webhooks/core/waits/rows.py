@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from sqlalchemy.orm import lazyload
 from airflow_webhooks.core.compat import public_map_index, region_of
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
+from airflow_webhooks.core.waits.counting import AnchoredGate
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.matching import Pattern
 
@@ -29,9 +30,10 @@ _wait, _key = inbound_wait.c, inbound_wait_key.c
 _FILED_UNDER = select(inbound_wait).where(
     _wait.id.in_(select(_key.wait_id).where(_key.lookup_key.in_(bindparam("keys", expanding=True))))
 )
-_OPEN_OF_TASKS = (
+_PENDING_OF_TASKS = (
     select(inbound_wait)
-    .where(_wait.task_instance_id.in_(bindparam("ids")), _wait.state.in_(OPEN_STATES))
+    .where(_wait.task_instance_id.in_(bindparam("ids")))
+    .where(_wait.state.in_(OPEN_STATES) | _wait.on_cancel.is_not(None))
     .order_by(_wait.id)
 )
 _WRITE_NOTHING = update(inbound_wait).where(false()).values(state=_wait.state)
@@ -55,17 +57,19 @@ class Wait:
     deadline: datetime
     parked_at: datetime | None
     finished_at: datetime | None
+    gate: AnchoredGate | None = field(compare=False)
+    on_cancel: dict[str, str] | None = field(compare=False)
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Wait:
         decoded = {"pattern": Pattern.from_json(row.events, row.match), "state": WaitState(row.state)}
-        values = {**row._mapping, **decoded}
-        return cls(**{field.name: values[field.name] for field in fields(cls)})
+        values = {**row._mapping, **decoded, "gate": row.gate and AnchoredGate.from_json(row.gate)}
+        return cls(**{column.name: values[column.name] for column in fields(cls)})
 
     def to_entry(self) -> dict[str, Any]:
         """Return the wait as a record's ``actions`` list it."""
         task = {name: getattr(self, name) for name in ("dag_id", "run_id", "task_id", "map_index")}
-        return {"wait_id": self.id, **task}
+        return {"wait_id": self.id, **task, **({"is_gate": True} if self.gate else {})}
 
 
 def read_waits(*where: ColumnElement[bool], limit: int | None = None, session: Session) -> list[Wait]:
@@ -149,7 +153,13 @@ def note(wait: Wait, *, session: Session, **values: Any) -> None:
     session.execute(update(inbound_wait).where(_wait.id == wait.id).values(values))
 
 
-def end_waits_of(tasks: Collection[TaskInstance], *, session: Session) -> None:
-    """End the open waits of task instances that the caller has locked."""
-    rows = session.connection().execute(_OPEN_OF_TASKS, {"ids": [ti.id for ti in tasks]}).all()
-    move(list(map(Wait.from_row, rows)), WaitState.ENDED, session=session)
+def end_waits_of(tasks: Collection[TaskInstance], *, session: Session) -> dict[UUID, dict[str, str]]:
+    """End the open waits of task instances that the caller has locked, and take each one's ``on_cancel``."""
+    rows = session.connection().execute(_PENDING_OF_TASKS, {"ids": [ti.id for ti in tasks]}).all()
+    waits = list(map(Wait.from_row, rows))
+    move([wait for wait in waits if wait.state in OPEN_STATES], WaitState.ENDED, session=session)
+    if ids := [wait.id for wait in waits if wait.on_cancel]:
+        session.execute(
+            update(inbound_wait).where(among(_wait.id, ids, session=session)).values(on_cancel=None)
+        )
+    return {wait.task_instance_id: wait.on_cancel for wait in waits if wait.on_cancel}

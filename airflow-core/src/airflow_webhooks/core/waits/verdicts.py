@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class Verdict(enum.StrEnum):
     RESUME = "resume"
     MARK = "mark"  # The task still runs, and resumes as it parks.
+    COUNTS = "counts"  # A gate hears it. What comes of that takes the delivery's place in the order.
     TASK_STOPPED = "task_stopped"  # This also ends the wait.
     MISMATCH = "mismatch"  # The wait's pattern names the attributes that differ.
     WAIT_CLOSED = "wait_closed"  # It has a delivery, has timed out or has ended.
@@ -41,6 +42,14 @@ def judge_task(wait: Wait, task_state: str | None) -> Verdict:
     if wait.parked_at:
         return Verdict.RESUME if task_state == TaskInstanceState.AWAITING_INPUT else Verdict.TASK_STOPPED
     return Verdict.MARK if task_state == TaskInstanceState.RUNNING else Verdict.TASK_STOPPED
+
+
+def judge_gate(wait: Wait, webhook: str, about: Description, task_state: str | None) -> Verdict:
+    if not wait.gate or not wait.gate.may_count(webhook, about):
+        return Verdict.MISMATCH
+    if wait.state is not WaitState.REGISTERED:
+        return Verdict.WAIT_CLOSED
+    return Verdict.COUNTS if judge_task(wait, task_state).takes else Verdict.TASK_STOPPED
 
 
 def judge(wait: Wait, about: Description, received_at: datetime, task_state: str | None) -> Verdict:

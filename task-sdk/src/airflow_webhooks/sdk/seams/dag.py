@@ -63,11 +63,13 @@ def late_checks(original: Callable[..., None], self: Any) -> None:
 @wrap(
     "airflow.serialization.serialized_objects:DagSerialization.to_dict",
     feature=(CANCEL_ON, TOPICS),
-    reason="Adds conditions and filters to the serialized Dag, after Airflow has held it to its schema.",
+    reason="Adds conditions, filters and gates to the serialized Dag, after Airflow has checked it.",
 )
 def serialize(original: Callable[..., dict[str, Any]], cls: type, var: Any) -> dict[str, Any]:
     from airflow_webhooks.sdk.cancel_on import add_to_serialized
 
     data = original(cls, var)
     add_to_serialized(var, data["dag"])
+    if waits := sys.modules.get("airflow_webhooks.sdk.waits.operator"):  # Or no Dag here has a gate.
+        waits.add_gates_to_serialized(var, data["dag"])
     return data

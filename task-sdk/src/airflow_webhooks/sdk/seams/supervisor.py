@@ -19,7 +19,12 @@ from airflow_webhooks.shared.waits import RESUME_METHOD
 
 _MODULE = "airflow.sdk.execution_time.supervisor"
 _SUPERVISOR = f"{_MODULE}:ActivitySubprocess"
-_WAIT_MESSAGES = ("RegisterWebhookWait", "GetWebhookWaitEvent")
+_WAIT_MESSAGES = (
+    "RegisterWebhookWait",
+    "RegisterWebhookGate",
+    "SetWebhookWaitOnCancel",
+    "GetWebhookWaitEvent",
+)
 
 
 class _Decoder:

@@ -9,7 +9,9 @@ from typing import Any
 from airflow.dag_processing.processor import _get_dag_with_task
 from airflow.utils.state import TaskInstanceState
 
+from airflow_webhooks.sdk.waits.on_cancel import as_callback
 from airflow_webhooks.shared.cancel_notice import REASON
+from airflow_webhooks.shared.waits import ON_CANCEL_METHOD
 
 
 @contextlib.contextmanager
@@ -21,6 +23,8 @@ def as_failure_with_reason(dagbag: Any, request: Any) -> Iterator[Any]:
     task: Any = _get_dag_with_task(dagbag, request.ti.dag_id, request.ti.task_id)[1]
     own = task.on_failure_callback
     due = (task.on_skipped_callback if request.task_callback_type == TaskInstanceState.SKIPPED else own) or []
+    if getattr(request.context_from_server, "next_method", None) == ON_CANCEL_METHOD:
+        due = [as_callback(request.context_from_server.next_kwargs)]
     task.on_failure_callback = [_give_reason, *(due if isinstance(due, Sequence) else [due])]
     try:
         yield request.model_copy(update={"task_callback_type": TaskInstanceState.FAILED})

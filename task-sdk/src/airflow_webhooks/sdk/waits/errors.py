@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from airflow.sdk.exceptions import AirflowException
+from typing import Any
+
+from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
 
 class WebhookWaitError(AirflowException):
@@ -11,3 +13,10 @@ class WebhookWaitError(AirflowException):
 
 class WebhookWaitTimeoutError(WebhookWaitError):
     """No matching delivery came before the deadline."""
+
+
+class WebhookWaitFailedError(WebhookWaitError, AirflowFailException):
+    """A gate met its ``fail_on``, or has no key to go by. The task is not retried."""
+
+    event: dict[str, Any] | None = None
+    """What the task would have resumed with, if a delivery ended the gate."""

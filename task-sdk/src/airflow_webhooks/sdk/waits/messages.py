@@ -9,7 +9,15 @@ from airflow.sdk.api.client import ServerResponseError
 from airflow.sdk.execution_time.comms import XComResult
 from pydantic import BaseModel
 
-from airflow_webhooks.shared.waits import EVENT_ROUTE, NOT_RUNNING, REFUSED, ROUTE
+from airflow_webhooks.shared.waits import (
+    EVENT_ROUTE,
+    GATE_ROUTE,
+    NO_KEY,
+    NOT_RUNNING,
+    ON_CANCEL_ROUTE,
+    REFUSED,
+    ROUTE,
+)
 
 
 class RegisterWebhookWait(BaseModel):
@@ -28,6 +36,28 @@ class RegisterWebhookWait(BaseModel):
         return supervisor.client.post(path, content=self.model_dump_json(exclude={"type"})).json()
 
 
+class RegisterWebhookGate(BaseModel):
+    type: Literal["RegisterWebhookGate"] = "RegisterWebhookGate"
+    token: str
+    gate: dict[str, Any]
+    timeout: float | None
+
+    def forward(self, supervisor: Any) -> dict[str, Any]:
+        path = GATE_ROUTE.format(task_instance_id=supervisor.id)
+        return supervisor.client.post(path, content=self.model_dump_json(exclude={"type"})).json()
+
+
+class SetWebhookWaitOnCancel(BaseModel):
+    type: Literal["SetWebhookWaitOnCancel"] = "SetWebhookWaitOnCancel"
+    wait_id: int
+    method_name: str
+    arguments: str
+
+    def forward(self, supervisor: Any) -> dict[str, Any]:
+        path = ON_CANCEL_ROUTE.format(task_instance_id=supervisor.id, wait_id=self.wait_id)
+        return supervisor.client.put(path, content=self.model_dump_json(exclude={"type", "wait_id"})).json()
+
+
 class GetWebhookWaitEvent(BaseModel):
     type: Literal["GetWebhookWaitEvent"] = "GetWebhookWaitEvent"
     wait_id: int
@@ -42,19 +72,24 @@ class GetWebhookWaitEvent(BaseModel):
             return {"outage": str(error)}
 
 
-def answer(supervisor: Any, request: RegisterWebhookWait | GetWebhookWaitEvent) -> XComResult:
+Request = RegisterWebhookWait | RegisterWebhookGate | SetWebhookWaitOnCancel | GetWebhookWaitEvent
+
+
+def answer(supervisor: Any, request: Request) -> XComResult:
     """Give the server's answer or a ``refusal``. Of the messages that a task decodes, this holds any JSON."""
     try:
         value = request.forward(supervisor)
     except ServerResponseError as error:
         value = {"refusal": _cause(error)}
+        if isinstance(error.detail, dict) and error.detail.get("reason") == NO_KEY:
+            value["is_final"] = True
     return XComResult(key="wait", value=value)
 
 
 def _cause(error: ServerResponseError) -> str:
     status = error.response.status_code
     detail = error.detail if isinstance(error.detail, dict) else {}
-    if detail.get("reason") == REFUSED:
+    if detail.get("reason") in (REFUSED, NO_KEY):
         return detail["message"]
     if status == HTTPStatus.GONE or (status == HTTPStatus.NOT_FOUND and detail):
         return NOT_RUNNING  # Airflow 3.4 turns an earlier try away itself.

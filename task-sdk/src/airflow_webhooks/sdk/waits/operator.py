@@ -12,7 +12,9 @@ from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitTimeoutError
+from airflow_webhooks.sdk.waits.gates import ARGUMENTS, Conditions, ForEach, make_gate
 from airflow_webhooks.sdk.waits.registering import wait_for_webhook
+from airflow_webhooks.shared.gates import SERIALIZED_KEY, Gate
 from airflow_webhooks.shared.matching import Match, validate_match
 from airflow_webhooks.shared.naming import check_webhook_name
 from airflow_webhooks.shared.predicates import Glob, Not
@@ -29,6 +31,13 @@ class WaitForWebhookOperator(BaseOperator):
     """
     Wait for a delivery without holding a worker, a pool slot or a trigger, and return it. Experimental.
 
+    Give it either ``until``, which makes it a gate on what the run is about, or ``webhook``.
+
+    :param until: A ``WebhookMatch`` or a list. A delivery about the run's key that meets one opens the gate.
+    :param fail_on: Conditions that fail the task instead, with no retry.
+    :param skip_on: Conditions that skip it.
+    :param for_each: One name with the values that each need a delivery, or with how many do. Templated.
+    :param lookback: Also count deliveries from this long before the run's own.
     :param webhook: A name listed in ``[webhooks] names``.
     :param events: The events to take, or None for any.
     :param match: What the delivery must have, as in ``WebhookMatch``. Templated.
@@ -36,14 +45,19 @@ class WaitForWebhookOperator(BaseOperator):
     :param soft_fail: Skip at the deadline, rather than raise ``WebhookWaitTimeoutError``.
     """
 
-    template_fields: Sequence[str] = ("match",)
-    template_fields_renderers = {"match": "json"}  # noqa: RUF012
+    template_fields: Sequence[str] = ("match", "for_each")
+    template_fields_renderers = {"match": "json", "for_each": "json"}  # noqa: RUF012
     ui_color = "#e6f1f2"
 
     def __init__(
         self,
         *,
-        webhook: str,
+        until: Conditions | None = None,
+        fail_on: Conditions | None = None,
+        skip_on: Conditions | None = None,
+        for_each: ForEach | Any | None = None,
+        lookback: timedelta | float | None = None,
+        webhook: str | None = None,
         events: Collection[str] | None = None,
         match: Match | str | None = None,
         timeout: timedelta | float | None = None,
@@ -54,7 +68,12 @@ class WaitForWebhookOperator(BaseOperator):
         require(FEATURE)
         validate_match(events, _with_stand_ins(match))
         check_timeout(timeout)
-        self.webhook = check_webhook_name(webhook)
+        self.until, self.fail_on, self.skip_on, self.lookback = until, fail_on, skip_on, lookback
+        self.for_each: Any = for_each
+        self._has_for_each = for_each is not None
+        # ``default_args`` may name a webhook for the Dag's other waits.
+        self.webhook = None if webhook is None or until is not None else check_webhook_name(webhook)
+        self._check_gate(webhook=self.webhook, events=events, match=match)
         self.events = events
         self.match: Any = match
         self.timeout = timeout
@@ -62,6 +81,12 @@ class WaitForWebhookOperator(BaseOperator):
         self._has_match = match is not None
         given = match.items() if isinstance(match, Mapping) else ()
         self._templated = [name for name, value in given if _is_template(value)]
+
+    def _gate_arguments(self) -> Any:
+        return {name: getattr(self, name) for name in ARGUMENTS}
+
+    def _check_gate(self, **others: object) -> None:
+        make_gate(_as_parsed(self._gate_arguments()), **others)
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
         render = super().render_template
@@ -81,14 +106,49 @@ class WaitForWebhookOperator(BaseOperator):
     def _wait(self, match: Match | None) -> NoReturn:
         if self._has_match and self.match is None:
             raise WebhookWaitError("The wait was refused: match came out as None, which any delivery meets.")
+        if self._has_for_each and self.for_each is None:
+            raise WebhookWaitError("The wait was refused: for_each came out as None.")
+        for wanted in self.for_each.values() if isinstance(self.for_each, Mapping) else ():
+            for value in wanted if isinstance(wanted, list | tuple) else [wanted]:
+                _refuse_misrendered("for_each", value)
         for name in self._templated:
             _refuse_misrendered(f"match[{name!r}]", self.match[name])
-        wait_for_webhook(self, webhook=self.webhook, events=self.events, match=match, timeout=self.timeout)
+        plain: Any = {"webhook": self.webhook, "events": self.events, "match": match}
+        wait_for_webhook(self, timeout=self.timeout, **plain, **self._gate_arguments())
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         if "error" in event:
             raise (AirflowSkipException if self.soft_fail else WebhookWaitTimeoutError)(event["error"])
         return event
+
+
+def add_gates_to_serialized(dag: Any, serialized: dict[str, Any]) -> None:
+    """The Dag processor warns of their mistakes, and has deliveries kept for them before any task runs."""
+    gates = ((task_id, _declared_gate(task)) for task_id, task in sorted(dag.task_dict.items()))
+    if entries := [{"task_id": task_id, "gate": gate.to_json()} for task_id, gate in gates if gate]:
+        serialized[SERIALIZED_KEY] = entries
+
+
+def _declared_gate(task: Any) -> Gate | None:
+    """Return what is known of a task's gate before it runs. A mapped one may get more, or all of it."""
+    if isinstance(task, WaitForWebhookOperator):
+        given = task._gate_arguments()
+    elif isinstance(kind := getattr(task, "operator_class", None), type) and issubclass(
+        kind, WaitForWebhookOperator
+    ):
+        given = {name: task.partial_kwargs.get(name) for name in ARGUMENTS}
+    else:
+        return None
+    return None if given["until"] is None else make_gate(_as_parsed(given))
+
+
+def _as_parsed(given: dict[str, Any]) -> dict[str, Any]:
+    """Stand in for the parts of ``for_each`` that have a value only when the task runs."""
+    for_each: Any = _with_stand_ins(given["for_each"])
+    if isinstance(for_each, Mapping):
+        is_later = [isinstance(v, ResolveMixin) or _is_template(v) for v in given["for_each"].values()]
+        for_each = dict.fromkeys(for_each, 1) if any(is_later) else for_each
+    return given | {"for_each": for_each}
 
 
 def _refuse_misrendered(where: str, value: object) -> None:

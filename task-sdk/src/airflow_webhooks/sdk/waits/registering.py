@@ -7,16 +7,19 @@ import uuid
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
-from airflow.sdk.exceptions import TaskAwaitingInput
+from airflow.sdk.exceptions import AirflowSkipException, TaskAwaitingInput
 
-from airflow_webhooks.sdk.waits.errors import WebhookWaitError
+from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitFailedError
+from airflow_webhooks.sdk.waits.gates import GateArguments, make_gate
+from airflow_webhooks.sdk.waits.on_cancel import call_on_cancel, check_on_cancel
+from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.matching import Match, Pattern, validate_match
 from airflow_webhooks.shared.naming import check_webhook_name
 from airflow_webhooks.shared.predicates import Glob, MatchError, Not, Wanted, encode_value
 from airflow_webhooks.shared.seams import require
-from airflow_webhooks.shared.waits import FEATURE, RESUME_METHOD, check_timeout
+from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, RESUME_METHOD, check_timeout
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
@@ -33,50 +36,77 @@ class WebhookWait:
     _operator: BaseOperator = field(repr=False)
 
     def park(
-        self, *, method_name: str = "execute_complete", kwargs: dict[str, Any] | None = None
+        self,
+        *,
+        method_name: str = "execute_complete",
+        kwargs: dict[str, Any] | None = None,
+        on_cancel: str | None = None,
     ) -> NoReturn:
-        """End this process. The task resumes in ``method_name(context, event, **kwargs)``."""
+        """
+        End this process. The task resumes in ``method_name(context, event, **kwargs)``.
+
+        :param on_cancel: A method that gets ``kwargs`` once if the task is cancelled before it resumes.
+        """
         from airflow.sdk.serde import serialize
 
-        _check_method(self._operator, method_name)
+        _check_methods(self._operator, method_name, kwargs, on_cancel)
+        # As text, or the API server of 3.3 would have to import the classes in them.
+        arguments = json.dumps(serialize(kwargs or {}))
+        if on_cancel:
+            self._hand_over(on_cancel, arguments)
         raise TaskAwaitingInput(
             method_name=RESUME_METHOD,
             kwargs={
                 "wait_id": self.id,
                 "timed_out": f"No {self.subject} came by {self.deadline:%Y-%m-%d %H:%M:%S %Z}.",
                 "method_name": method_name,
-                # As text, or the API server of 3.3 would have to import the classes in them.
-                "arguments": json.dumps(serialize(kwargs or {})),
+                "arguments": arguments,
             },
         )
+
+    def _hand_over(self, on_cancel: str, arguments: str) -> None:
+        from airflow.sdk import get_current_context
+
+        from airflow_webhooks.sdk.waits.messages import SetWebhookWaitOnCancel
+
+        answer = _send(SetWebhookWaitOnCancel(wait_id=self.id, method_name=on_cancel, arguments=arguments))
+        if answer.get("is_kept"):
+            return
+        # Nobody else will stop the outside job.
+        call_on_cancel(self._operator, get_current_context(), on_cancel, arguments)
+        if answer.get("refusal", NOT_RUNNING) != NOT_RUNNING:
+            raise WebhookWaitError(f"on_cancel was refused: {answer['refusal']}")
 
 
 def register_webhook_wait(
     operator: BaseOperator,
     *,
-    webhook: str,
+    webhook: str | None = None,
     events: Collection[str] | None = None,
     match: Match | None = None,
     timeout: timedelta | float | None = None,
+    **gate: Unpack[GateArguments],
 ) -> WebhookWait:
-    """Register a wait for the first matching delivery from now on. Start the outside work, then ``park``."""
-    return _register(operator, webhook, events, match, timeout, takes_early=False)
+    """Register a gate, or a wait for the first match from now on. Start the outside work, then ``park``."""
+    return _register(operator, webhook, events, match, timeout, gate, takes_early=False)
 
 
 def wait_for_webhook(
     operator: BaseOperator,
     *,
-    webhook: str,
+    webhook: str | None = None,
     events: Collection[str] | None = None,
     match: Match | None = None,
     timeout: timedelta | float | None = None,
     method_name: str = "execute_complete",
     kwargs: dict[str, Any] | None = None,
+    on_cancel: str | None = None,
+    **gate: Unpack[GateArguments],
 ) -> NoReturn:
     """Park until a matching delivery comes, or take one that has just come. Works like ``defer``."""
-    _check_method(operator, method_name)
-    wait = _register(operator, webhook, events, match, timeout, takes_early=True)
-    wait.park(method_name=method_name, kwargs=kwargs)
+    _check_methods(operator, method_name, kwargs, on_cancel)
+    wait = _register(operator, webhook, events, match, timeout, gate, takes_early=True)
+    wait.park(method_name=method_name, kwargs=kwargs, on_cancel=on_cancel)
 
 
 def resume(
@@ -87,7 +117,10 @@ def resume(
 
     if event is None:
         event = _fetch_event(operator, parked)
-    if event.get("error_type") == "timeout":
+    if "progress" in event:
+        message = f"{parked['timed_out']} {event['progress']}"
+        event = {"error": message, "error_type": "timeout", "has": event["has"], "lacks": event["lacks"]}
+    elif event.get("error_type") == "timeout":
         event = {"error": parked["timed_out"], "error_type": "timeout"}
     elif "webhook" not in event:
         raise WebhookWaitError(event.get("error") or "The task was resumed by something other than its wait.")
@@ -95,17 +128,36 @@ def resume(
         operator.log.info(
             "Wait %s got delivery %s", parked["wait_id"], event["delivery_id"] or "without an id"
         )
+        _end_unless_open(event)
     kwargs: Any = deserialize(json.loads(parked["arguments"]))
     return getattr(operator, parked["method_name"])(context, event=event, **kwargs)
 
 
-def _fetch_event(operator: BaseOperator, parked: dict[str, Any]) -> dict[str, Any]:
+def _end_unless_open(event: dict[str, Any]) -> None:
+    """Here, so that no operator's method can take a refusal for the gate's opening."""
+    role, values = event.pop("ended_by", Role.UNTIL), event.pop("values", ())
+    if role == Role.UNTIL:
+        return
+    delivery = f"The {event['event']!r} delivery {event['delivery_id'] or 'without an id'}"
+    message = f"{delivery} met {role}{' for ' * bool(values)}{', '.join(map(repr, values[:20]))}."
+    if role == Role.SKIP_ON:
+        raise AirflowSkipException(message)
+    error = WebhookWaitFailedError(message)
+    error.event = event
+    raise error
+
+
+def _send(request: Any) -> dict[str, Any]:
     from airflow.sdk.execution_time import task_runner
 
+    comms: Any = task_runner.SUPERVISOR_COMMS
+    return comms.send(request).value
+
+
+def _fetch_event(operator: BaseOperator, parked: dict[str, Any]) -> dict[str, Any]:
     from airflow_webhooks.sdk.waits.messages import GetWebhookWaitEvent
 
-    comms: Any = task_runner.SUPERVISOR_COMMS
-    answer = comms.send(GetWebhookWaitEvent(wait_id=parked["wait_id"])).value
+    answer = _send(GetWebhookWaitEvent(wait_id=parked["wait_id"]))
     if "refusal" in answer:
         raise WebhookWaitError(f"The wait's event could not be fetched: {answer['refusal']}")
     if "outage" in answer:
@@ -115,7 +167,11 @@ def _fetch_event(operator: BaseOperator, parked: dict[str, Any]) -> dict[str, An
     return answer["event"]
 
 
-def _check_method(operator: BaseOperator, method_name: str) -> None:
+def _check_methods(
+    operator: BaseOperator, method_name: str, kwargs: dict[str, Any] | None, on_cancel: str | None
+) -> None:
+    if on_cancel is not None:
+        check_on_cancel(operator, on_cancel, kwargs or {})
     if not callable(getattr(operator, method_name, None)):
         raise WebhookWaitError(
             f"{type(operator).__name__} has no method {method_name!r} to resume in. "
@@ -124,33 +180,61 @@ def _check_method(operator: BaseOperator, method_name: str) -> None:
 
 
 def _register(
-    operator: BaseOperator, webhook: str, events: object, match: object, timeout: object, *, takes_early: bool
+    operator: BaseOperator,
+    webhook: str | None,
+    events: object,
+    match: object,
+    timeout: object,
+    gate_arguments: GateArguments,
+    *,
+    takes_early: bool,
 ) -> WebhookWait:
-    from airflow.sdk.execution_time import task_runner
-
-    from airflow_webhooks.sdk.waits.messages import RegisterWebhookWait
+    from airflow_webhooks.sdk.waits.messages import RegisterWebhookGate, RegisterWebhookWait
 
     require(FEATURE)
+    request: RegisterWebhookGate | RegisterWebhookWait
     try:
-        pattern = validate_match(events, match)
-        request = RegisterWebhookWait(
-            token=str(uuid.uuid4()),
-            webhook=check_webhook_name(webhook),
-            events=pattern.to_json()["events"],
-            match={name: list(map(encode_value, _spellings(name, values))) for name, values in pattern.match},
-            timeout=check_timeout(timeout),
-            takes_early=takes_early,
-        )
+        alike: Any = {"token": str(uuid.uuid4()), "timeout": check_timeout(timeout)}
+        if gate := make_gate(gate_arguments, webhook=webhook, events=events, match=match):
+            _refuse_slips(gate)
+            request, subject = RegisterWebhookGate(gate=gate.to_json(), **alike), _describe_gate(gate)
+        else:
+            pattern = validate_match(events, match)
+            request = RegisterWebhookWait(
+                webhook=check_webhook_name(webhook),
+                events=pattern.to_json()["events"],
+                match={name: list(map(encode_value, _spellings(name, v))) for name, v in pattern.match},
+                takes_early=takes_early,
+                **alike,
+            )
+            subject = _describe(request.webhook, pattern)
     except ValueError as error:
         raise WebhookWaitError(f"The wait was refused: {error}") from None
-    comms: Any = task_runner.SUPERVISOR_COMMS
-    answer = comms.send(request).value
+    answer = _send(request)
     if "refusal" in answer:
-        raise WebhookWaitError(f"The wait was refused: {answer['refusal']}")
+        kind = WebhookWaitFailedError if answer.get("is_final") else WebhookWaitError
+        raise kind(f"The wait was refused: {answer['refusal']}")
     deadline = datetime.fromisoformat(answer["deadline"])
-    wait = WebhookWait(answer["id"], deadline, _describe(webhook, pattern), operator)
+    wait = WebhookWait(answer["id"], deadline, subject, operator)
     operator.log.info("Wait %s is for a %s, until %s", wait.id, wait.subject, deadline)
     return wait
+
+
+def _refuse_slips(gate: Gate) -> None:
+    texts = [
+        (role, text) for role, c in gate.conditions for v in c.pattern.plain_values.values() for text in v
+    ]
+    for where, text in [*texts, *(("for_each", v) for v in (gate.for_each.values if gate.for_each else ()))]:
+        if "{{" in text and "}}" in text:
+            raise MatchError(
+                f"{where} holds the template {text!r}, which nothing has rendered. A gate is about its run's "
+                "key already. To work a condition out, return it from a @task.webhook_wait function."
+            )
+
+
+def _describe_gate(gate: Gate) -> str:
+    ways = ", or ".join(_describe(condition.webhook, condition.pattern) for condition in gate.of(Role.UNTIL))
+    return f"{'further ' * bool(gate.for_each)}{ways} about the run's key"
 
 
 def _spellings(name: str, values: tuple[Wanted, ...]) -> list[Wanted]:

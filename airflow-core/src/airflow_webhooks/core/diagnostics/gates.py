@@ -1,0 +1,172 @@
+"""What a delivery said to gates, and which gates the Dags have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from airflow.models.dag import DagModel
+from airflow.models.serialized_dag import SerializedDagModel
+from sqlalchemy import ColumnElement, Text, cast, select
+
+from airflow_webhooks.core.db.tables import WaitState, inbound_wait, inbound_wait_count
+from airflow_webhooks.core.deliveries.index import look_up
+from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, distance, first_few
+from airflow_webhooks.core.waits.counting import (
+    AnchoredGate,
+    Count,
+    Tally,
+    Uncounted,
+    describe_progress,
+    tally,
+)
+from airflow_webhooks.core.waits.gates import read_counts
+from airflow_webhooks.core.waits.rows import Wait, dags_with_waits, read_waits, task_states, waits_filed_under
+from airflow_webhooks.core.waits.verdicts import judge_task
+from airflow_webhooks.shared.gates import SERIALIZED_KEY, Gate, Role, declared_in
+from airflow_webhooks.shared.paths import is_path
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+_wait, _count = inbound_wait.c, inbound_wait_count.c
+_NEWEST = 500
+"""How many gates are looked at besides those that counted the delivery, or are open and about its key."""
+_NEAREST_FIRST = [Uncounted.TOO_OLD, Uncounted.NO_VALUE, Uncounted.MISMATCH, Uncounted.ANOTHER_KEY]
+_ENDS = {
+    Role.UNTIL: ("gate_opened", "It would open the gate.", "It opened the gate."),
+    Role.FAIL_ON: ("gate_failed", "It would fail the gate, by fail_on.", "It failed the gate, by fail_on."),
+    Role.SKIP_ON: ("gate_skipped", "It would skip the gate, by skip_on.", "It skipped the gate, by skip_on."),
+}
+
+_Said = tuple[bool, str, str]
+
+
+def explain_gates(context: ExplainContext) -> list[Finding]:
+    session, record_id = context.session, context.position.inbound_delivery_id
+    gates = {wait: wait.gate for wait in _gates_around(context) if wait.gate}
+    said = {
+        wait: gate.count(context.webhook, context.about, context.position) for wait, gate in gates.items()
+    }
+    counts = read_counts([wait.id for wait in gates], session=session)
+    states = task_states(list(gates), session=session)
+
+    def takes(wait: Wait) -> bool:
+        is_open = wait.state is WaitState.REGISTERED and context.position.received_at <= wait.deadline
+        return is_open and judge_task(wait, states.get(wait.task_instance_id)).takes
+
+    def counted(wait: Wait) -> list[Finding]:
+        known = counts[wait.id]
+        if (is_new := record_id not in known) and isinstance(new := said[wait], Count):
+            known = known | {record_id: new}
+        stand = tally(gates[wait].gate, known.values())
+        is_last = is_new or wait.inbound_delivery_id == record_id
+        return [
+            _finding(wait, *_how_counted(context, wait, gates[wait].gate, known[record_id], stand, is_last))
+        ]
+
+    def passed_over(wait: Wait) -> list[Finding]:
+        if isinstance(why := said[wait], Uncounted):
+            return [_finding(wait, False, *_why_not(context, wait, gates[wait], why))]
+        if takes(wait):
+            crossed = "The gate and the delivery crossed. The scheduler counts it within a minute."
+            return [_finding(wait, False, "pairing_due", crossed)]
+        over = "The gate had ended, timed out or been stopped. It would count in a new try: clear the task."
+        return [_finding(wait, False, "gate_over", over)]
+
+    def how_far(wait: Wait) -> tuple[int, int]:
+        why = said[wait]
+        return _NEAREST_FIRST.index(why) if isinstance(why, Uncounted) else -1, -wait.id
+
+    takers = {
+        wait: None
+        for wait in gates
+        if record_id in counts[wait.id] or (context.dry and isinstance(said[wait], Count) and takes(wait))
+    }
+    others = sorted((wait for wait in gates if wait not in takers), key=how_far)
+    return [
+        *first_few(list(takers), counted, "wait", "Gates that count it", limit=MANY, happened=True),
+        *first_few(others, passed_over, "wait", "Gates further off"),
+    ]
+
+
+def _gates_around(context: ExplainContext) -> list[Wait]:
+    session = context.session
+    scope: list[ColumnElement[bool]] = [_wait.gate.is_not(None)]
+    if context.only_dag or context.reader:
+        dag_ids = [context.only_dag] if context.only_dag else dags_with_waits(session=session)
+        scope.append(_wait.dag_id.in_(list(filter(context.asks_about_tasks, dag_ids))))
+    ids = select(_count.wait_id).where(_count.inbound_delivery_id == context.position.inbound_delivery_id)
+    keys = look_up(context.webhook, context.about, connection=session.connection()).wait_keys
+    newest = select(inbound_wait).where(*scope).order_by(_wait.id.desc()).limit(_NEWEST)
+    found = {
+        wait.id: wait
+        for wait in (
+            *read_waits(_wait.id.in_(ids), session=session),
+            *waits_filed_under(keys, session=session),
+            *map(Wait.from_row, session.execute(newest)),
+        )
+        if wait.gate and any(condition.webhook == context.webhook for _, condition, _ in wait.gate)
+    }
+    return [wait for wait in found.values() if context.asks_about_tasks(wait.dag_id)]
+
+
+def _how_counted(
+    context: ExplainContext, wait: Wait, gate: Gate, own: Count, stand: Tally, is_last: bool
+) -> _Said:
+    if stand.end and is_last:
+        reason, would, did = _ENDS[stand.end]
+        return True, reason, context.tense(would, did)
+    is_hidden = bool(gate.for_each and is_path(gate.for_each.name) and not context.shows_payload(wait.dag_id))
+    progress = describe_progress(gate, stand, with_values=not is_hidden)
+    if own in stand.deciding:
+        return (
+            True,
+            "gate_counted",
+            f"{context.tense('It would count', 'It counted')} toward the gate. {progress}",
+        )
+    if own.role is None:
+        takes = context.tense("would take", "took")
+        return True, "gate_withdrawn", f"It misses until, so it {takes} back what older ones said. {progress}"
+    listed = gate.for_each.values if gate.for_each else ()
+    if own.role is Role.UNTIL and listed and set(listed).isdisjoint(own.values):
+        return (
+            False,
+            "gate_value_unlisted",
+            f"It meets until, but for_each does not list its value. {progress}",
+        )
+    return False, "gate_superseded", f"It meets {own.role}, but a newer delivery decides. {progress}"
+
+
+def _why_not(context: ExplainContext, wait: Wait, gate: AnchoredGate, why: Uncounted) -> tuple[str, str]:
+    if why is Uncounted.TOO_OLD:
+        beyond = ", nor within the gate's lookback" if gate.gate.lookback else ""
+        return "gate_too_old", (
+            f"The delivery is no newer than the run's own, or than its queueing{beyond}. "
+            "To count it, give the gate a longer lookback."
+        )
+    if why is Uncounted.NO_VALUE and gate.gate.for_each:
+        return "gate_no_value", f"It meets until, but has no {gate.gate.for_each.name} for for_each."
+    conditions = gate.about(context.webhook, context.about)
+    if misses := [context.misses(condition.pattern) for _, condition, _ in conditions]:
+        nearest = context.describe_misses(min(reversed(misses), key=distance), wait.dag_id)
+        return "wait_differs", f"No condition of the gate matches. {nearest}"
+    shown = context.shows_payload(wait.dag_id)
+    keys = {a.key.show(with_payload=shown): None for _, c, a in gate if c.webhook == context.webhook}
+    return "gate_another_key", f"The gate is about {' or '.join(keys)}, and the delivery is not."
+
+
+def _finding(wait: Wait, happened: bool, reason: str, message: str) -> Finding:
+    map_index = wait.map_index if wait.map_index >= 0 else None
+    return Finding("wait", happened, reason, message, wait.dag_id, wait.run_id, wait.task_id, map_index)
+
+
+def gates_in_use(*, session: Session) -> Iterator[tuple[str, str, Gate]]:
+    """Yield each gate that a Dag's file gives, with the ids of its Dag and its task."""
+    stored = SerializedDagModel.__table__.c
+    may_have = stored.data_compressed.is_not(None) | cast(stored.data, Text).contains(SERIALIZED_KEY)
+    is_present = stored.dag_id.in_(select(DagModel.dag_id).where(~DagModel.is_stale))
+    for dag_id in sorted(session.scalars(select(stored.dag_id).where(is_present, may_have).distinct())):
+        if (latest := SerializedDagModel.get(dag_id, session=session)) and latest.data:
+            for task_id, gate in declared_in(latest.data["dag"]):
+                yield dag_id, task_id, gate

@@ -1,0 +1,252 @@
+"""The rule of a gate: which deliveries count, and what they add up to. Nothing here reads or writes."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow_webhooks.core.deliveries.order import Position, sender_time
+from airflow_webhooks.shared.gates import ForEach, Gate, Role
+from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
+from airflow_webhooks.shared.matching import values_of
+
+if TYPE_CHECKING:
+    from airflow_webhooks.core.sources.description import Description
+    from airflow_webhooks.shared.conditions import SerializedWebhookMatch
+    from airflow_webhooks.shared.matching import Facts, Pattern
+
+_VALUES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """What a run is about to one condition, and since when."""
+
+    key: Key
+    position: Position
+    webhook: str | None = None
+    """That of the run's delivery. None if the run counts from its queueing."""
+    sent_at: datetime | None = None
+
+    @classmethod
+    def in_conf(
+        cls, condition: SerializedWebhookMatch, conf: Mapping[str, Any], queued_at: datetime
+    ) -> Anchor | None:
+        value = conf.get(condition.correlation_key_conf or "")
+        parts = value if condition.key and isinstance(value, list) else [value]
+        if len(parts) != len(condition.key or [None]) or any(
+            type(p) not in (str, int) or p == "" for p in parts
+        ):
+            return None
+        texts, position = tuple(map(str, parts)), Position(queued_at, queued_at, 0, queued_at)
+        if condition.key:
+            return cls(CustomKey(condition.key, texts, (False,) * len(texts)), position)
+        return cls(CorrelationKey(texts[0]), position)
+
+    @classmethod
+    def from_json(cls, data: Any) -> Anchor:
+        key = CustomKey.from_json(data["key"]) if "parts" in data["key"] else CorrelationKey(**data["key"])
+        position = (datetime.fromisoformat(v) if isinstance(v, str) else v for v in data["position"])
+        sent_at = data["sent_at"] and datetime.fromisoformat(data["sent_at"])
+        return cls(key, Position._make(position), data["webhook"], sent_at)
+
+    def to_json(self) -> dict[str, Any]:
+        """This form is stored, so changing it takes a migration."""
+        return {
+            "key": self.key.to_json() if isinstance(self.key, CustomKey) else dict(vars(self.key)),
+            "position": [v.isoformat() if isinstance(v, datetime) else v for v in self.position],
+            "webhook": self.webhook,
+            "sent_at": self.sent_at and self.sent_at.isoformat(),
+        }
+
+    def reaches(
+        self, webhook: str, position: Position, sent_at: datetime | None, lookback: timedelta
+    ) -> bool:
+        """Tell whether a delivery about the key is new enough."""
+        if position.inbound_delivery_id == self.position.inbound_delivery_id:
+            return bool(lookback)
+        age = self.position.received_at - position.received_at
+        same_clock = self.webhook == webhook
+        if same_clock and self.sent_at and sent_at:
+            age = self.sent_at - sent_at
+        elif isinstance(self.key, CustomKey):  # A place without a time holds only under its correlation key.
+            same_clock = False
+        return self.position.is_before(position, same_clock=same_clock) or (
+            bool(lookback) and age <= lookback
+        )
+
+
+class Uncounted(enum.StrEnum):
+    """Why a delivery says nothing to a gate, the furthest off first."""
+
+    ANOTHER_KEY = "another_key"
+    MISMATCH = "mismatch"
+    NO_VALUE = "no_value"  # It meets ``until``, and lacks the name of ``for_each``.
+    TOO_OLD = "too_old"
+
+
+@dataclass(frozen=True)
+class Count:
+    """What one delivery says to one gate."""
+
+    role: Role | None
+    """None if it only takes back what an older one said of its values."""
+    values: tuple[str, ...]
+    webhook: str
+    position: Position
+    is_placed: bool
+    """Otherwise it has no time, and comes just after the newest that was received before it."""
+
+
+@dataclass(frozen=True)
+class AnchoredGate:
+    """A gate in one run. A condition without an anchor takes nothing."""
+
+    gate: Gate
+    anchors: tuple[Anchor | None, ...]
+
+    @classmethod
+    def from_json(cls, data: Any) -> AnchoredGate:
+        return cls(Gate.from_json(data["gate"]), tuple(a and Anchor.from_json(a) for a in data["anchors"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"gate": self.gate.to_json(), "anchors": [a and a.to_json() for a in self.anchors]}
+
+    def __iter__(self) -> Iterator[tuple[Role, SerializedWebhookMatch, Anchor]]:
+        for (role, condition), anchor in zip(self.gate.conditions, self.anchors, strict=True):
+            if anchor:
+                yield role, condition, anchor
+
+    def about(self, webhook: str, about: Description) -> list[tuple[Role, SerializedWebhookMatch, Anchor]]:
+        """Return the conditions under which a delivery is about the run's key."""
+        return [
+            (role, condition, anchor)
+            for role, condition, anchor in self
+            if condition.webhook == webhook
+            and (key := CustomKey.of(about.facts, condition.key) if condition.key else about.correlation_key)
+            and key.is_same(anchor.key)
+        ]
+
+    def _heard(self, webhook: str, about: Description) -> list[tuple[Role | None, Anchor]] | Uncounted:
+        if not (conditions := self.about(webhook, about)):
+            return Uncounted.ANOTHER_KEY
+        facts, for_each = about.facts, self.gate.for_each
+        heard: list[tuple[Role | None, Anchor]] = [
+            (role, anchor) for role, condition, anchor in conditions if condition.pattern.matches(facts)
+        ]
+        if for_each and facts[for_each.name].values:
+            heard += [
+                (None, a) for role, c, a in conditions if role is Role.UNTIL and _denies(c.pattern, facts)
+            ]
+        elif for_each and heard:
+            return [(role, anchor) for role, anchor in heard if role is not Role.UNTIL] or Uncounted.NO_VALUE
+        return heard or Uncounted.MISMATCH
+
+    def may_count(self, webhook: str, about: Description) -> bool:
+        """Tell what can be told before a delivery has its place in the order."""
+        return not isinstance(self._heard(webhook, about), Uncounted)
+
+    def count(self, webhook: str, about: Description, position: Position) -> Count | Uncounted:
+        if isinstance(heard := self._heard(webhook, about), Uncounted):
+            return heard
+        sent_at = sender_time(about, position.received_at)
+        for role, anchor in heard:
+            if anchor.reaches(webhook, position, sent_at, self.gate.lookback):
+                has_own_order = any(c.key for _, c, _ in self if c.webhook == webhook)
+                values = _values(self.gate.for_each, about.facts)
+                return Count(role, values, webhook, position, bool(sent_at) or not has_own_order)
+        return Uncounted.TOO_OLD
+
+
+def _denies(pattern: Pattern, facts: Facts) -> bool:
+    """
+    Tell whether a delivery answers all that a pattern asks, whether or not it does so as wanted.
+
+    A check that has only begun gives no conclusion. Neither a remark nor another command undoes an approval.
+    """
+    if pattern.events is not None and facts.event not in pattern.events:
+        return False
+    asked = dict(pattern.match)
+    is_remark = "review_state" in asked and values_of(facts.attributes, "review_state") == ["commented"]
+    return not is_remark and "command" not in asked and all(facts[name].is_present for name in asked)
+
+
+def _values(for_each: ForEach | None, facts: Facts) -> tuple[str, ...]:
+    if not for_each:
+        return ()
+    found = facts[for_each.name]
+    own = dict.fromkeys(map(str.lower, found.values) if found.caseless else found.values)
+    return tuple(filter(found.meets, for_each.values)) or tuple(own)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Where a gate stands."""
+
+    end: Role | None
+    """None while it waits."""
+    deciding: tuple[Count, ...]
+    """The newest of each value, in the order of their receipt. Those that only take back are left out."""
+    last: Count | None
+    """The one that ends it."""
+    has: tuple[str, ...]
+    lacks: tuple[str, ...]
+    """Of the values that ``for_each`` lists."""
+    needs: int
+    """How many more deliveries it takes to open."""
+
+
+def tally(gate: Gate, counts: Iterable[Count]) -> Tally:
+    """The order of ``counts`` makes no difference."""
+    for_each, newest = gate.for_each, _newest_by_value(counts)
+    listed = for_each.values if for_each else ()
+    if listed:  # That other values are in order is of no interest.
+        wanted = set(listed)
+        newest = {value: c for value, c in newest.items() if value in wanted or c.role is not Role.UNTIL}
+    met = {value for value, count in newest.items() if count.role is Role.UNTIL}
+    needs = max((for_each.count if for_each else 1) - len(met), 0)
+    deciding = tuple(sorted({count for count in newest.values() if count.role}, key=_receipt))
+    last_of = {count.role: count for count in deciding}
+    end = next((role for role in Role if role in last_of and not (role is Role.UNTIL and needs)), None)
+    has = tuple(sorted(value for value in met if value is not None))
+    return Tally(
+        end, deciding, last_of[end] if end else None, has, tuple(v for v in listed if v not in met), needs
+    )
+
+
+def _receipt(count: Count) -> tuple[datetime, int]:
+    return count.position.received_at, count.position.inbound_delivery_id
+
+
+def _newest_by_value(counts: Iterable[Count]) -> dict[str | None, Count]:
+    of_webhook: dict[tuple[str | None, str], tuple[Position | None, Count]] = {}
+    for count in sorted(counts, key=_receipt):
+        for value in count.values or [None]:
+            place, _ = of_webhook.get((value, count.webhook), (None, None))
+            if not count.is_placed:
+                after = place and count.position._replace(happened_at=place.happened_at)
+                of_webhook[value, count.webhook] = after, count
+            elif place is None or place < count.position:
+                of_webhook[value, count.webhook] = count.position, count
+    # Two senders' clocks are never compared.
+    in_turn = sorted(of_webhook.items(), key=lambda item: _receipt(item[1][1]))
+    return {value: count for (value, _), (_, count) in in_turn}
+
+
+def describe_progress(gate: Gate, stand: Tally, *, with_values: bool = True) -> str:
+    """Say what a gate has and lacks. Without ``with_values``, name none that only a sender wrote."""
+    if not (for_each := gate.for_each):
+        return f"The gate {'lacks' if stand.needs else 'has'} a delivery that meets until."
+    if for_each.values:
+        return f"Of {for_each.name}, the gate has {_few(stand.has)} and lacks {_few(stand.lacks)}."
+    has = f": {_few(stand.has)}" if stand.has and with_values else ""
+    return f"The gate has {len(stand.has)} of {for_each.count} values of {for_each.name}{has}."
+
+
+def _few(values: Sequence[str]) -> str:
+    rest = len(values[_VALUES_SHOWN:])
+    shown = ", ".join(repr(value[:100]) for value in values[:_VALUES_SHOWN])
+    return f"{shown} and {rest:,} more" if rest else shown or "none"

@@ -1,0 +1,233 @@
+"""
+Counting deliveries toward gates: those on record as a gate registers, and each that comes while it is open.
+
+A gate keeps a row for each delivery that it has counted, and its lock makes them take turns.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import ColumnElement, Text, cast, insert, or_, select
+
+from airflow_webhooks.core.db.statements import among
+from airflow_webhooks.core.db.tables import (
+    WaitState,
+    inbound_delivery,
+    inbound_delivery_key,
+    inbound_wait_count,
+)
+from airflow_webhooks.core.deliveries.index import add_shapes, in_use_since
+from airflow_webhooks.core.deliveries.order import Position
+from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.deliveries.records import Record, read_records, update_actions
+from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate, Count, Tally, Uncounted, tally
+from airflow_webhooks.core.waits.resuming import Claim, settle_claims
+from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks
+from airflow_webhooks.core.waits.verdicts import Verdict, judge_task
+from airflow_webhooks.shared.gates import Gate, Role
+from airflow_webhooks.shared.keys import CustomKey
+from airflow_webhooks.shared.match_index import gate_lookup_keys, gate_shapes, payload_shapes
+from airflow_webhooks.shared.paths import is_path
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.sources.description import Description
+    from airflow_webhooks.shared.conditions import SerializedWebhookMatch
+
+_UNDER_WAY = timedelta(minutes=2)
+"""The longest from a delivery's receipt to its commit, with room for clocks that differ."""
+_CLOCK_ERROR = timedelta(days=1)
+_BATCH = 10_000
+
+_record, _key, _count = inbound_delivery.c, inbound_delivery_key.c, inbound_wait_count.c
+
+Counts = dict[int, dict[int, Count]]
+"""By wait, then by record."""
+
+
+def announce_gates(gates: Collection[Gate], *, session: Session) -> None:
+    """From now on, have deliveries keep what these gates will look for."""
+    shapes = {
+        (condition.webhook, shape)
+        for gate in gates
+        for _, condition in gate.conditions
+        for shape in (
+            *gate_shapes(condition.pattern.events, condition.key),
+            *(payload_shapes(condition.pattern.events) if gate.paths_tested(condition) else ()),
+        )
+    }
+    if shapes:
+        add_shapes(shapes, session=session)
+
+
+def lookup_keys_of(gate: AnchoredGate) -> set[str]:
+    return {key for _, condition, anchor in gate for key in _lookup_keys(condition, anchor)}
+
+
+def _lookup_keys(condition: SerializedWebhookMatch, anchor: Anchor) -> list[str]:
+    shapes = gate_shapes(condition.pattern.events, condition.key)
+    return [key for shape in shapes for key in gate_lookup_keys(condition.webhook, shape, anchor.key)]
+
+
+def read_counts(wait_ids: list[int], *, session: Session) -> Counts:
+    counts: Counts = defaultdict(dict)
+    query = select(inbound_wait_count).where(among(_count.wait_id, wait_ids, session=session))
+    for row in session.execute(query) if wait_ids else ():
+        said = (row.role and Role(row.role), tuple(row.for_values), row.webhook)
+        counts[row.wait_id][row.inbound_delivery_id] = Count(*said, Position.from_row(row), row.is_placed)
+    return counts
+
+
+def read_tally(wait: Wait, gate: AnchoredGate, *, session: Session) -> Tally:
+    return tally(gate.gate, read_counts([wait.id], session=session)[wait.id].values())
+
+
+@dataclass(frozen=True)
+class Step:
+    """What further deliveries make of a gate."""
+
+    wait: Wait
+    new: list[Count]
+    tally: Tally
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.wait, Verdict.RESUME if self.wait.parked_at else Verdict.MARK)
+
+
+def _steps(offered: Mapping[Wait, list[Count]], session: Session) -> list[Step]:
+    known = read_counts([wait.id for wait in offered], session=session)
+    return [
+        Step(wait, new, tally(wait.gate.gate, [*known[wait.id].values(), *new]))
+        for wait, counts in offered.items()
+        if wait.gate and (new := [c for c in counts if c.position.inbound_delivery_id not in known[wait.id]])
+    ]
+
+
+def plan_steps(
+    waits: Collection[Wait], webhook: str, about: Description, position: Position, *, session: Session
+) -> list[Step]:
+    """Decide, without writing, what a delivery does to open gates."""
+    in_time = [wait for wait in waits if position.received_at <= wait.deadline]
+    said = {wait: wait.gate.count(webhook, about, position) for wait in in_time if wait.gate}
+    return _steps({wait: [c] for wait, c in said.items() if not isinstance(c, Uncounted)}, session)
+
+
+def _write(steps: list[Step], session: Session) -> None:
+    rows = [
+        {"wait_id": step.wait.id, "dag_id": step.wait.dag_id, "run_id": step.wait.run_id}
+        | {"role": c.role, "for_values": c.values, "webhook": c.webhook, "is_placed": c.is_placed}
+        | c.position._asdict()
+        for step in steps
+        for c in step.new
+    ]
+    if rows:
+        session.connection().execute(insert(inbound_wait_count), rows)
+
+
+def count_delivery(
+    claims: Collection[Claim], webhook: str, about: Description, record: Record, *, session: Session
+) -> Record:
+    """Count a delivery toward the locked gates among its claims. Return its record as it then is."""
+    waits = [claim.wait for claim in claims if claim.verdict is Verdict.COUNTS]
+    steps = plan_steps(waits, webhook, about, record.position(about), session=session) if waits else []
+    _write(steps, session)
+    if not (ended := [step.claim for step in steps if step.tally.end]):
+        return record
+    actions = replace(record.actions, waits=record.actions.waits + [claim.wait.to_entry() for claim in ended])
+    update_actions(record, actions, has_key=True, session=session)
+    settle_claims(ended, record.id, session=session)
+    return replace(record, actions=actions, outcome=Outcome.RESUMED_WAIT)
+
+
+def catch_up(wait: Wait, *, is_first: bool = False, session: Session) -> int | None:
+    """Count what is on record toward a gate. If that ends it, return the id of the record that did."""
+    if not (gate := wait.gate):
+        return None
+    since = None if is_first else wait.created_at - _UNDER_WAY
+    said = (
+        gate.count(webhook, about, record.position(about))
+        for webhook, record, about in _history(gate, wait.deadline, since, session)
+    )
+    counts = {c.position.inbound_delivery_id: c for c in said if not isinstance(c, Uncounted)}
+    if not counts or not _steps({wait: list(counts.values())}, session):
+        return None
+    for locked, task_state in lock_with_tasks([wait], session=session):
+        if locked.state is WaitState.REGISTERED and judge_task(locked, task_state).takes:
+            for step in _steps({locked: list(counts.values())}, session):
+                _write([step], session)
+                if last := step.tally.last:  # Its record stays as it is: a gate uses nothing up.
+                    settle_claims([step.claim], last.position.inbound_delivery_id, session=session)
+                    return last.position.inbound_delivery_id
+    return None
+
+
+def _history(
+    gate: AnchoredGate, deadline: datetime, scanned_until: datetime | None, session: Session
+) -> Iterator[tuple[str, Record, Description]]:
+    """Yield every record that may count, some of them twice."""
+    searches = {(c.webhook, c.pattern.events, c.key, anchor): c for _, c, anchor in gate}
+    for (webhook, events, _, anchor), condition in searches.items():
+        received, happened = (
+            time - gate.gate.lookback for time in (anchor.position.received_at, anchor.position.happened_at)
+        )
+        # A newer delivery can have overtaken the run's own.
+        earliest = min(received, anchor.sent_at or received) - _CLOCK_ERROR if anchor.webhook else received
+        where = [
+            _record.received_at <= deadline,
+            or_(
+                _record.received_at >= received,
+                _record.happened_at >= happened,
+                _record.happened_at.is_(None),
+            ),
+            *([_record.event.in_(events)] if events else ()),
+        ]
+        for of_key in _ways_to(condition, anchor, earliest - gate.gate.lookback, scanned_until, session):
+            for record, about in read_records(of_key, *where, session=session):
+                yield webhook, record, about
+
+
+def _ways_to(
+    condition: SerializedWebhookMatch,
+    anchor: Anchor,
+    earliest: datetime,
+    scanned_until: datetime | None,
+    session: Session,
+) -> Iterator[ColumnElement[bool]]:
+    """Yield filters that each suit an index, and together find the records about a key."""
+    key, of_webhook = anchor.key, _record.webhook == condition.webhook
+    if not isinstance(key, CustomKey):
+        yield of_webhook & (_record.key_digest == key.digest)
+        if key.stable:
+            yield of_webhook & (_record.stable_digest == key.stable_digest)
+        return
+    filed = (_key.lookup_key.in_(_lookup_keys(condition, anchor)), _key.received_at >= earliest)
+    ids = list(session.scalars(select(_key.inbound_delivery_id).where(*filed)))
+    for start in range(0, len(ids), _BATCH):
+        yield among(_record.id, ids[start : start + _BATCH], session=session)
+    # Deliveries are filed under a key only since the first gate that named it.
+    shapes = gate_shapes(condition.pattern.events, condition.key)
+    filed_since = in_use_since(condition.webhook, shapes, session=session) + _UNDER_WAY
+    if (earliest := max(earliest, scanned_until or earliest)) <= filed_since:
+        unfiled = (
+            of_webhook
+            & _record.outcome.in_(list(Outcome))
+            & _record.received_at.between(earliest, filed_since)
+        )
+        for name, part in zip(condition.key or (), key.parts, strict=True):
+            unfiled &= _may_hold(name, part)
+        yield unfiled
+
+
+def _may_hold(name: str, part: str) -> Any:
+    """JSON never escapes letters and digits, and a hash may be stored in short."""
+    word = max(re.findall("[A-Za-z0-9]+", part), key=len, default="")[:12]
+    column = _record.event if name == "event" else _record.payload if is_path(name) else _record.description
+    return cast(column, Text).icontains(word)

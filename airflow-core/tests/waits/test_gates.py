@@ -1,0 +1,267 @@
+"""Gates in the database: what they go by, what they find on record, and what the task gets."""
+
+from datetime import timedelta
+
+import pytest
+from airflow._shared.timezones import timezone
+from airflow.sdk import DAG
+from sqlalchemy import delete, update
+
+from airflow_webhooks.core.db.tables import (
+    inbound_delivery,
+    inbound_delivery_key,
+    inbound_match_shape,
+    inbound_wait,
+)
+from airflow_webhooks.core.diagnostics.check import check_installation
+from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
+from airflow_webhooks.core.waits.anchors import NoKeyError
+from airflow_webhooks.core.waits.registering import WaitRefusedError
+from airflow_webhooks.core.waits.resuming import set_on_cancel
+from airflow_webhooks.core.waits.sweep import sweep_waits
+from airflow_webhooks.sdk import WaitForWebhookOperator, WebhookMatch, WebhookTopic
+from webhooks_devel.dags import Work
+from webhooks_devel.github import check_run, pull_request, review
+from webhooks_devel.stage import github_delivery
+from webhooks_devel.waits import Try
+
+SHA = "ab" * 20
+MERGED = WebhookMatch("github", events=["pull_request"], match={"merged": True}, correlation_key_conf="pr")
+APPROVED = WebhookMatch("github", events=["pull_request_review"], match={"review_state": "approved"})
+PARKED, RESUMED = ("awaiting_input", "registered"), ("scheduled", "resumed")
+
+
+def checks(conclusion, key="head_sha"):
+    return WebhookMatch("github", events=["check_run"], match={"conclusion": conclusion}, key=key)
+
+
+GREEN = {"until": checks("success"), "fail_on": checks("failure"), "for_each": {"workflow": ["lint", "test"]}}
+
+
+def at(seconds):
+    return timezone.utcnow() + timedelta(seconds=seconds)
+
+
+@pytest.fixture
+def labeled(sync_dags, stage, scheduler):
+    """Has a label on pull request 7 start a run, and returns that one's tasks, running."""
+
+    def labeled(key=None, **fields):
+        topic = WebhookTopic("github/*/pull_request/labeled", key=key)
+        with DAG("gated", schedule=topic, default_args={"retries": 3}) as dag:
+            Work(task_id="a"), Work(task_id="b")
+        sync_dags(dag)
+        stage.send(pull_request("labeled", 7, **{"label": "go", "sha": SHA, "updated_at": at(-60)} | fields))
+        scheduler.step()
+        run = stage.runs("gated")[-1]
+        stage.put(run, {"a": "running", "b": "running"})
+        tries = [Try(ti.id) for ti in stage.task_instances(run)]
+        stage.session.commit()
+        return tries
+
+    return labeled
+
+
+@pytest.fixture
+def check(stage):
+    def check(name, conclusion, seconds=0, sha=SHA):
+        payload = check_run(name, conclusion, None, sha=sha, completed_at=at(seconds))
+        return stage.send(payload, delivery_id=f"{name} {conclusion} {seconds}")
+
+    return check
+
+
+def test_every_check_must_be_green_at_once(labeled, check):
+    gate = labeled()[0].register_gate(**GREEN | {"fail_on": None}).park()
+    check("lint", "success", -30), check("lint", "failure", -20), check("test", "success", -10)
+    check("lint", "success", -25), check("lint", "success", -9, sha="cd" * 20), check("test", None)
+    assert gate.states == PARKED
+    assert check("lint", "success").outcome == "resumed_wait"
+    assert (gate.states, gate.event["delivery_id"]) == (RESUMED, "lint success 0")
+    assert [d["delivery_id"] for d in gate.event["deliveries"]] == ["test success -10", "lint success 0"]
+
+
+@pytest.mark.parametrize("is_filed", [False, True])
+def test_what_is_on_record_counts_for_every_task_and_try(is_filed, labeled, check, stage, session):
+    first, second = labeled()
+    if is_filed:
+        second.register_gate(**GREEN)
+        session.execute(update(inbound_match_shape).values(created_at=at(-10 * 86400)))
+        session.commit()
+        second = second.retry()
+    check("lint", "failure", -30), check("lint", "success", -20), check("test", "success", -10)
+    assert len(stage.rows(inbound_delivery_key)) == 3 * is_filed
+    session.commit()
+    for gate in (first.register_gate(**GREEN).retry(), second):
+        assert (gate.register_gate(**GREEN).park().states, gate.event["ended_by"]) == (RESUMED, "until")
+
+
+@pytest.mark.parametrize(("lookback", "states"), [(None, PARKED), (30, PARKED), (3600, RESUMED)])
+def test_lookback_goes_by_the_senders_clock(lookback, states, labeled, check):
+    check("lint", "success", -600)
+    assert labeled()[0].register_gate(until=checks("success"), lookback=lookback).park().states == states
+
+
+def test_a_gate_uses_nothing_up(labeled, stage):
+    gate, plain = labeled()
+    gate.register_gate(until=MERGED).park()
+    stage.send(pull_request("closed", 7, merged=True))
+    assert gate.states == plain.register(7).park().states == RESUMED
+    assert labeled(label="again")[0].register_gate(until=MERGED).park().states == RESUMED
+
+
+def test_two_approvals_across_a_rename(labeled, stage):
+    gate = labeled(repository_id=5)[0]
+    renamed = {"number": 7, "repository": "my-org/site", "repository_id": 5}
+    stage.send(review("approved", sender="ana", **renamed))
+    gate.register_gate(until=APPROVED, for_each={"sender": 2}).park()
+    stage.send(review("approved", sender="ana", title="Again", **renamed))
+    stage.send(review("commented", sender="ana", **renamed))
+    stage.send(review("approved", 7, sender="eve", repository_id=6))  # A new repository under the old name.
+    assert gate.states == PARKED
+    stage.send(review("approved", sender="ben", **renamed))
+    assert [d["attributes"]["sender"] for d in gate.event["deliveries"]] == ["ana", "ben"]
+
+
+def test_a_topics_key_and_a_run_that_has_outlived_its_record(labeled, check, session):
+    by_topic = labeled(key="$.pull_request.merge_commit_sha", merged=True)[0]
+    by_name = labeled(label="other")[0]
+    session.execute(delete(inbound_delivery))
+    session.commit()
+    for gate in (by_topic, by_name):
+        gate.register_gate(until=checks("success")).park()
+    check("lint", "success")
+    assert (by_topic.states, by_name.states) == (PARKED, RESUMED)
+    check("test", "success", sha=pull_request(merged=True, sha=SHA)["pull_request"]["merge_commit_sha"])
+    assert by_topic.states == RESUMED
+
+
+def test_a_run_by_hand_counts_from_its_first_queueing(start, stage):
+    stage.send(pull_request("closed", 7, merged=True))
+    gate = start()[0].register_gate(until=MERGED).park()
+    assert gate.states == PARKED
+    stage.send(pull_request("closed", 7, merged=True, repository="My-Org/Web"))
+    [run] = stage.runs()
+    run.state = "failed"
+    stage.clear(run)
+    again = Try(stage.task_instances(run)[0].id)
+    stage.session.commit()
+    assert again.start().register_gate(until=MERGED).park().states == RESUMED
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "cause"),
+    [
+        ({"until": APPROVED}, NoKeyError, "until has no key to go by. No delivery started this run. Give"),
+        ({"until": MERGED, "fail_on": APPROVED}, NoKeyError, "fail_on has no key"),
+        ({"until": WebhookMatch("github", correlation_key_conf="id")}, NoKeyError, "under 'id'"),
+        ({"until": MERGED, "for_each": {"workflw": 2}}, WaitRefusedError, "Did you mean 'workflow'"),
+        ({"until": MERGED, "lookback": timedelta(days=400)}, WaitRefusedError, "delivery_retention"),
+        ({"until": MERGED, "skip_on": WebhookMatch("gitlab")}, WaitRefusedError, "not in .webhooks. names"),
+        ({"until": WebhookMatch("github", events=["ping"])}, WaitRefusedError, "no correlation key"),
+    ],
+)
+def test_refusals(arguments, kind, cause, gate):
+    with pytest.raises(kind, match=cause):
+        gate.register_gate(**arguments)
+
+
+def test_the_cap_on_early_deliveries_hides_nothing(labeled, stage, settings, sync_dags, record):
+    settings(names="github", early_delivery_max_per_webhook=1)
+    by_path = WebhookMatch("github", events=["pull_request_review"], match={"$.review.state": "approved"})
+    with DAG("declares") as dag:
+        WaitForWebhookOperator(task_id="gate", until=by_path)
+    sync_dags(dag)
+    first, second = labeled()
+    sent = [stage.send(p) for p in (pull_request("closed", 7, merged=True), review("approved", 7), review())]
+    assert [record(receipt).outcome for receipt in sent] == ["expired", "expired", "early"]
+    stage.session.commit()
+    event = first.register_gate(until=MERGED).park().event
+    assert (event["attributes"]["merged"], event["payload"]) == ("true", None)
+    assert second.register_gate(until=by_path).park().event["payload"]["review"]["state"] == "approved"
+
+
+def test_a_gate_that_times_out_says_what_it_lacks(labeled, check, session):
+    gate = labeled()[0].register_gate(**GREEN).park()
+    check("lint", "success")
+    session.execute(update(inbound_wait).values(deadline=timezone.utcnow()))
+    session.commit()
+    check("test", "success")
+    sweep_waits()
+    assert gate.event["progress"] == "Of workflow, the gate has 'lint' and lacks 'test'."
+
+
+def test_explain_agrees_with_what_happens(labeled, stage, session):
+    labeled()[0].register_gate(**GREEN).park()
+    story = [
+        (("lint", "success", 7), {"sha": "cd" * 20}, "gate_another_key"),
+        (("lint", "success", 7), {"completed_at": at(-600)}, "gate_too_old"),
+        (("lint", None, 7), {}, "wait_differs"),
+        (("docs", "success", 7), {}, "gate_value_unlisted"),
+        (("lint", "success", 7), {"completed_at": at(-20)}, "gate_counted"),
+        (("lint", "failure", 7), {"completed_at": at(-30)}, "gate_superseded"),
+        (("lint", "cancelled", 7), {}, "gate_withdrawn"),
+        (("test", "failure", 7), {}, "gate_failed"),
+        (("test", "success", 7), {}, "gate_over"),
+    ]
+    for arguments, fields, reason in story:
+        delivery = github_delivery(check_run(*arguments, **{"sha": SHA} | fields))
+        predicted = explain_dry_run(delivery, session=session)
+        receipt = stage.send(delivery)
+        assert predicted.outcome == receipt.outcome
+        for findings in (predicted.findings, explain_stored(receipt.inbound_delivery_id, session=session)):
+            assert [finding.reason for finding in findings if finding.kind == "wait"] == [reason]
+
+
+def test_check_knows_a_gate_before_it_has_run(sync_dags, session):
+    with DAG("declares") as dag:
+        WaitForWebhookOperator(task_id="good", until=checks("success"))
+        WaitForWebhookOperator.partial(task_id="bad", until=checks("success", "sha")).expand(timeout=[1])
+    sync_dags(dag)
+    [bad, good] = [r for r in check_installation(["github"], session=session) if r.dag_id == "declares"]
+    assert (bad.level, good.level) == ("problem", "ok")
+    assert bad.message.startswith("The gate 'bad' will be refused: deliveries to 'github' have no attribute")
+    assert (
+        good.message == "The gate 'good' opens on check_run, if conclusion is success, by the key head_sha."
+    )
+
+
+@pytest.mark.postgres
+def test_filing_a_delivery_for_later_gates_takes_no_statement(labeled, check, statements):
+    gate = labeled()[0]
+
+    def cost(seconds):
+        check("warm", "failure", seconds, sha="cd" * 20)
+        with statements() as sql:
+            check("lint", "failure", seconds, sha="cd" * 20)
+        return len(sql.matching("."))
+
+    before = cost(1)
+    gate.register_gate(**GREEN).park()
+    assert cost(2) == before
+
+
+@pytest.mark.parametrize(
+    ("until", "calls"), [("handed over", 1), ("parked", 1), ("scheduled", 1), ("fetched", 0)]
+)
+def test_on_cancel_is_due_from_parking_until_the_task_has_its_event(
+    until, calls, start, stage, scheduler, session
+):
+    drafted = WebhookMatch("github", match={"action": "converted_to_draft"}, correlation_key_conf="pr")
+    task = start(task_ids=["job"], cancel_on=drafted)[0].register(8)
+    call = {"method_name": "stop", "arguments": "{}"}
+    assert set_on_cancel(task.id, task.wait_id, call, session=session)
+    session.commit()
+    steps = {
+        "handed over": lambda: None,
+        "parked": task.park,
+        "scheduled": lambda: stage.send(pull_request("closed", 8)),
+        "fetched": lambda: task.start().event,
+    }
+    for name in list(steps)[: list(steps).index(until) + 1]:
+        steps[name]()
+    for title in ("Once", "Twice"):
+        stage.send(pull_request("converted_to_draft", 7, title=title))
+        scheduler.step(timers=True)
+    assert [request.context_from_server.next_kwargs for request in stage.task_callbacks()] == [call] * calls
+    assert not set_on_cancel(task.id, task.wait_id, call, session=session)
