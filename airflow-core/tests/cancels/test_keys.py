@@ -146,3 +146,22 @@ def test_a_key_that_is_added_reaches_the_runs_under_way(on_topic, sync_dags, sta
     sync_dags(preview(schedule=schedule, cancel_on=closed(key)))
     cancel(number=1, sha="a")
     assert cancelled() == [True, True, False]
+
+
+@pytest.mark.parametrize("key", ["$.order", None])
+def test_a_topics_former_key_is_compared_with_nothing(key, sync_dags, stage, cancelled):
+    sync_dags(preview(schedule=WebhookTopic(LABELED.name, key="number"), cancel_on=closed("number")))
+    stage.send(pull_request("labeled", 7) | {"order": 8})
+    stage.send(pull_request("labeled", 8) | {"order": 7})
+    assert cancelled() == [False, False]
+    sync_dags(preview(schedule=WebhookTopic(LABELED.name, key=key), cancel_on=closed("$.order")))
+    stage.send(pull_request("closed", 1) | {"order": 7})
+    assert cancelled() == [False, True]
+
+
+def test_a_run_keeps_its_key_if_the_new_one_cannot_be_read(sync_dags, stage, cancel, cancelled):
+    sync_dags(preview(schedule=WebhookTopic(LABELED.name, key="number"), cancel_on=closed("number")))
+    stage.send(pull_request("labeled", 7), store_payload="none")
+    sync_dags(preview(schedule=WebhookTopic(LABELED.name, key="$.number"), cancel_on=closed("number")))
+    cancel(number=7)
+    assert cancelled() == [True]

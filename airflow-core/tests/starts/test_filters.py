@@ -1,11 +1,17 @@
 """A topic's ``match`` belongs to the Dag, and a delivery that it turns away starts no run."""
 
 import copy
+from datetime import UTC, datetime
 from unittest import mock
 
 import pytest
 from airflow.models.dagwarning import DagWarning
 from airflow.sdk import Asset
+from airflow.serialization.decoders import decode_asset_like
+from airflow.serialization.encoders import encode_asset_like
+from airflow.timetables.assets import AssetOrTimeSchedule
+from airflow.timetables.simple import AssetTriggeredTimetable
+from airflow.timetables.trigger import CronTriggerTimetable
 from sqlalchemy import select
 
 from airflow_webhooks.core import dag_processor
@@ -49,9 +55,46 @@ def test_dags_filter_one_topic_each_in_their_way(sync_dags, stage, scheduler):
     assert [numbers(stage, dag_id) for dag_id in schedules] == [[1], [2, 4], [3], every, every]
 
 
-def test_what_a_filter_turned_away_joins_no_later_run(sync_dags, stage, scheduler):
+def test_a_filter_holds_in_the_timetables_of_airflows_core(sync_dags, stage, scheduler):
+    never = CronTriggerTimetable("0 0 29 2 *", timezone="UTC")
+    schedules = {
+        "or_time": AssetOrTimeSchedule(timetable=never, assets=[labeled(draft=False)]),
+        "copied": copy.deepcopy(AssetTriggeredTimetable(labeled(draft=True) | labeled(number=3))),
+        "either": AssetTriggeredTimetable(labeled(draft=True) | LABELED),
+    }
+    sync_dags(*(preview(dag_id, schedule=schedule) for dag_id, schedule in schedules.items()))
+    for number in (1, 2, 3):
+        label(stage, number, draft=number == 2)
+    scheduler.step(2)
+    assert [numbers(stage, dag_id) for dag_id in schedules] == [[1, 3], [2, 3], [1, 2, 3]]
+    with pytest.raises(ValueError, match="two different filters"):
+        preview(schedule=AssetTriggeredTimetable([labeled(draft=True), LABELED])).validate()
+
+
+class OwnTimetable(AssetTriggeredTimetable):
+    def serialize(self):
+        return {"on": encode_asset_like(self.asset_condition)}
+
+    @classmethod
+    def deserialize(cls, data):
+        return cls(decode_asset_like(data["on"]))
+
+
+def test_another_dags_filter_takes_nothing_from_a_plugins_timetable(sync_dags, stage, scheduler):
+    plugins = {f"{__name__}.OwnTimetable": OwnTimetable}
+    with mock.patch("airflow.plugins_manager.get_timetables_plugins", return_value=plugins):
+        sync_dags(preview(schedule=OwnTimetable(LABELED)), preview("drafts", schedule=labeled(draft=True)))
+        label(stage, 1)
+        scheduler.step(2)
+    assert numbers(stage, "preview") == [1]
+
+
+@pytest.mark.parametrize("catchup", [False, True])
+def test_what_a_filter_turned_away_joins_no_later_run(catchup, sync_dags, stage, scheduler):
     both = labeled(draft=False) & WebhookTopic("github/*/pull_request/opened")
-    sync_dags(preview(schedule=both), preview("all"))
+    sync_dags(
+        preview(schedule=both, catchup=catchup, start_date=datetime(2020, 1, 1, tzinfo=UTC)), preview("all")
+    )
     label(stage, 1, draft=True)
     stage.send(pull_request("opened", 1))
     scheduler.step(2)

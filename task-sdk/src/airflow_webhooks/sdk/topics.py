@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from airflow.sdk import DAG
 
 
+class _Extra(dict[str, Any]):
+    """The timetables of Airflow's core swap a topic for an asset of theirs, which keeps only its fields."""
+
+    filter: TopicFilter
+
+
 class WebhookTopic(Asset):
     """
     A kind of delivery to schedule a Dag on. Experimental.
@@ -69,6 +75,9 @@ class WebhookTopic(Asset):
             raise ValueError(f"The topic {name!r} cannot have a uri or watchers. Remove them.")
         super().__init__(name, name, **asset_arguments)
         self.filter = TopicFilter(name, validate_match(None, match), check_key(key))
+        if not self.filter.is_plain:
+            self.extra = extra = _Extra(self.extra)
+            extra.filter = self.filter
 
     # An asset's state is its own fields alone, so a copy would take every delivery.
     def __getstate__(self) -> Any:
@@ -89,8 +98,8 @@ def gather_filters(dag: DAG) -> list[TopicFilter]:
 def _ways(condition: Any) -> list[TopicFilter]:
     if isinstance(condition, WebhookTopic):
         return [condition.filter]
-    if isinstance(condition, Asset):
-        return [TopicFilter.plain(condition.name)]
+    if hasattr(condition, "extra"):  # An asset, of the SDK or of the core.
+        return [getattr(condition.extra, "filter", None) or TopicFilter.plain(condition.name)]
     ways = [way for part in getattr(condition, "objects", ()) for way in _ways(part)]
     if _joins(condition):
         for topic, count in Counter(way.topic for way in set(ways)).items():
@@ -105,7 +114,8 @@ def _ways(condition: Any) -> list[TopicFilter]:
 
 def _joins(condition: Any) -> bool:
     parts = getattr(condition, "objects", ())
-    return (isinstance(condition, AssetAll) and len(parts) > 1) or any(map(_joins, parts))
+    is_all = isinstance(condition, AssetAll) or getattr(condition, "agg_func", None) is all
+    return (is_all and len(parts) > 1) or any(map(_joins, parts))
 
 
 def refuse_topic_outlets(dag: DAG) -> None:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from airflow.models.asset import AssetModel, DagScheduleAssetReference
-from sqlalchemy import delete, insert, select
+from airflow.models.asset import AssetEvent, AssetModel, DagScheduleAssetReference
+from sqlalchemy import delete, exists, insert, select
 
 from airflow_webhooks.core.db.tables import UNFILTERED, dag_topic
 from airflow_webhooks.core.deliveries.index import add_shapes
@@ -27,7 +27,11 @@ is_referenced = (_reference.dag_id == _topic.dag_id) & (_reference.asset_id == _
 
 
 def schedules_on_assets(dag: LazyDeserializedDAG) -> bool:
-    return SERIALIZED_KEY in dag.data["dag"] or "asset_condition" in dag.data["dag"]["timetable"]["__var"]
+    """A plugin's timetable may, as it stores its assets under any name it likes."""
+    timetable = dag.data["dag"]["timetable"]
+    return "asset_condition" in timetable["__var"] or not timetable["__type"].startswith(
+        "airflow.timetables."
+    )
 
 
 def filters_of(dag: LazyDeserializedDAG) -> list[TopicFilter]:
@@ -73,6 +77,12 @@ def _insert(dag_id: str, ways: dict[tuple[int, str], TopicFilter | None], sessio
         add_shapes(shapes, session=session)
     if rows:
         session.execute(insert(dag_topic), rows)
+
+
+def is_event_of_filtered_topic(dag_id: str) -> ColumnElement[bool]:
+    return exists().where(
+        _topic.dag_id == dag_id, _topic.asset_id == AssetEvent.asset_id, _topic.lookup_key != UNFILTERED
+    )
 
 
 def read_filters(*where: ColumnElement[bool], session: Session) -> dict[tuple[str, str], list[TopicFilter]]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.models.asset import AssetDagRunQueue, AssetEvent, AssetModel, association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
-from sqlalchemy import select
+from sqlalchemy import delete, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.statements import insert_missing
@@ -28,8 +28,10 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.deliveries.order import position_under
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.starts.filters import read_filters
+from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CustomKey, KeyNames
+from airflow_webhooks.shared.matching import Gap
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -110,6 +112,19 @@ def add_missing_keys(dag_ids: Collection[str], *, session: Session) -> None:
                 if rows := keys.rows(dag_id, taken or {way.key for way in ways}):
                     rows = [row | {"asset_event_id": event.asset_event_id} for row in rows]
                     insert_missing(inbound_event_key, rows, session=session)
+                _drop_former_keys(dag_id, event, about, {way.key for way in ways if way.key}, session)
+
+
+def _drop_former_keys(
+    dag_id: str, event: Any, about: Description, current: set[KeyNames], session: Session
+) -> None:
+    """A topic's key is compared with any condition's, so a former one would have the wrong runs cancelled."""
+    is_readable = all(about.facts[name].gap is not Gap.PAYLOAD_NOT_STORED for key in current for name in key)
+    # Without the payload or the topic, the former key is all that says what the run is about.
+    if is_readable and any(s.dag_id == dag_id for s in subscribers_of_asset(event.asset_id, session=session)):
+        former = inbound_event_key.c.names_digest.not_in([digest(names) for names in current])
+        of_topic = {"asset_event_id": event.asset_event_id, "dag_id": dag_id, "is_of_topic": True}
+        session.execute(delete(inbound_event_key).filter_by(**of_topic).where(former))
 
 
 def _events_under_way(dag_id: str, session: Session) -> list[Any]:
@@ -123,6 +138,7 @@ def _events_under_way(dag_id: str, session: Session) -> list[Any]:
         sources.append(select(AssetDagRunQueue.asset_event_id).filter_by(target_dag_id=dag_id))
     query = (
         select(_event.asset_event_id, _event.inbound_delivery_id, _event.webhook, AssetModel.name)
+        .add_columns(AssetEvent.asset_id)
         .join_from(inbound_event, AssetEvent, AssetEvent.id == _event.asset_event_id)
         .join(AssetModel, AssetModel.id == AssetEvent.asset_id)
         .where(_event.asset_event_id.in_(sources[0].union(*sources[1:])))
