@@ -66,9 +66,7 @@ def preview():
         print("Testing", pr)
         time.sleep(600)
 
-    built = build(PULL_REQUEST)
-    built >> e2e(PULL_REQUEST)
-    built >> ServePreview(task_id="serve", pr=PULL_REQUEST)
+    build(PULL_REQUEST) >> [e2e(PULL_REQUEST), ServePreview(task_id="serve", pr=PULL_REQUEST)]
 
 
 preview()

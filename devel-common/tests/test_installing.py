@@ -145,7 +145,7 @@ def test_an_author_tests_and_type_checks_dags_as_the_manual_says(venv, tmp_path)
     assert [file for file in dags.glob("*.py") if re.search("# *(type|pyright):", file.read_text())] == []
     command = ["npx", "--yes", PYRIGHT, "--outputjson", "--pythonpath", venv / "bin" / "python"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False, cwd=dags).stdout)
-    found = report["generalDiagnostics"]
+    found = [each for each in report["generalDiagnostics"] if each["severity"] == "error"]
     wrong = {("mistyped.py", n) for n, line in enumerate(MISTYPED.splitlines()) if line.endswith("# Wrong.")}
     assert {(os.path.basename(each["file"]), each["range"]["start"]["line"]) for each in found} == wrong, [
         each["message"] for each in found

@@ -20,7 +20,7 @@ from airflow_webhooks.sdk import (
     WebhookWaitTimeoutError,
     get_webhook_cancel,
 )
-from airflow_webhooks.testing import make_delivery, run_dag, would_cancel, would_start
+from airflow_webhooks.testing import make_deliveries, make_delivery, run_dag, would_cancel, would_start
 from webhooks_devel import github
 from webhooks_devel.environment import EXAMPLE_DAGS
 
@@ -49,6 +49,18 @@ def test_a_delivery_is_what_the_source_reads(tmp_path):
     delivery = make_delivery("ci", file, event="pull_request", extra={"source_type": "github"})
     assert (delivery.correlation_key, delivery.attributes["label"]) == ("my-org/web#7", "🚀")
     assert "ci/my-org/web/pull_request/labeled/🚀" in delivery.topics
+
+
+def test_each_event_of_a_batch_is_a_delivery_and_no_cloud_need_sign_it():
+    files = [{"bucket": {"name": "raw"}, "object": {"key": name}} for name in ("a.csv", "b.csv")]
+    records = [{"eventSource": "aws:s3", "eventName": "ObjectCreated:Put", "s3": file} for file in files]
+    arn = "arn:aws:sns:eu-west-1:111122223333:uploads"
+    message = {"Type": "Notification", "TopicArn": arn, "Message": json.dumps({"Records": records})}
+    message |= {"MessageId": "m", "Timestamp": "2026-01-01T00:00:00Z"}
+    made = make_deliveries("sns", message, extra={"topic_arns": [arn]})
+    assert ["b.csv" in str(each.receive().payload) for each in made] == [False, True]
+    with pytest.raises(ValueError, match="holds 2 events"):
+        make_delivery("sns", message, extra={"topic_arns": [arn]})
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ Each call plays its deliveries through the code that the endpoint and the schedu
 
 import airflow  # noqa: F401  Declares the seams.
 
-from airflow_webhooks.testing.deliveries import SampleDelivery, make_delivery
+from airflow_webhooks.testing.deliveries import SampleDelivery, make_deliveries, make_delivery
 from airflow_webhooks.testing.runs import RunResult, run_dag
 from airflow_webhooks.testing.verdicts import CancelVerdict, Verdict, would_cancel, would_start
 
@@ -15,6 +15,7 @@ __all__ = [
     "RunResult",
     "SampleDelivery",
     "Verdict",
+    "make_deliveries",
     "make_delivery",
     "run_dag",
     "would_cancel",

@@ -22,6 +22,8 @@ from airflow_webhooks.shared.naming import check_webhook_name, readable
 # Nothing is verified, but some sources read a signature's headers. This form suits the strictest of them.
 STAND_IN_SECRET = "whsec_" + base64.b64encode(b"airflow_webhooks.testing").decode()
 
+Payload = dict[str, Any] | list[Any] | bytes | Path
+
 
 @dataclass(frozen=True)
 class SampleDelivery:
@@ -36,33 +38,55 @@ class SampleDelivery:
     extra: Mapping[str, Any] = field(repr=False)
     """Of the webhook's connection."""
     request: Request = field(repr=False)
+    index: int = field(repr=False)
+    """Among the events of its request."""
 
     def receive(self) -> Delivery:
         """Read it as the endpoint would, if it came now."""
-        return _read(_webhook(self.webhook, self.extra), self.request)
+        return _read(_webhook(self.webhook, self.extra), self.request)[self.index]
 
 
 def make_delivery(
     webhook: str,
-    payload: Mapping[str, Any] | bytes | Path,
+    payload: Payload,
     *,
     event: str | None = None,
     delivery_id: str | None = None,
     headers: Mapping[str, str] | None = None,
     extra: Mapping[str, Any] | None = None,
 ) -> SampleDelivery:
+    """Make the delivery of a payload that holds one event. See ``make_deliveries``."""
+    made = make_deliveries(
+        webhook, payload, event=event, delivery_id=delivery_id, headers=headers, extra=extra
+    )
+    if len(made) != 1:
+        raise ValueError(
+            f"The payload holds {len(made)} events, and each is a delivery. Use make_deliveries()."
+        )
+    return made[0]
+
+
+def make_deliveries(
+    webhook: str,
+    payload: Payload,
+    *,
+    event: str | None = None,
+    delivery_id: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    extra: Mapping[str, Any] | None = None,
+) -> list[SampleDelivery]:
     """
-    Make a delivery. Raises ``ValueError`` for one that the endpoint would refuse.
+    Make a delivery of each event in a payload. Raises ``ValueError`` for one that the endpoint would refuse.
 
     :param webhook: The name that the Dag uses.
-    :param payload: A dict, the body as it is sent, or the file that holds the body.
+    :param payload: A dict or a list, the body as it is sent, or the file that holds the body.
     :param event: The event, unless the payload names it.
     :param delivery_id: The sender's id. Where that goes in a header, the default is a new one.
     :param headers: Further headers that the sender sends.
     :param extra: The extras of the webhook's connection, such as ``source_type`` if it is not the name.
     """
-    if isinstance(payload, Mapping):
-        body = json.dumps(dict(payload)).encode()
+    if isinstance(payload, dict | list):
+        body = json.dumps(payload).encode()
     elif isinstance(payload, Path | bytes):
         body = payload.read_bytes() if isinstance(payload, Path) else payload
     else:
@@ -70,11 +94,15 @@ def make_delivery(
     extra = dict(extra or {})
     ready = _webhook(check_webhook_name(webhook), extra)
     request = ready.signed_request(body, event=event, delivery_id=delivery_id, headers=headers)
-    delivery = _read(ready, request)
-    about = delivery.description
-    key = about.correlation_key.text if about.correlation_key else None
-    topics = list(map(readable, delivery.topics))
-    return SampleDelivery(webhook, about.event, about.attributes, key, topics, extra, request)
+    made = []
+    for index, delivery in enumerate(_read(ready, request)):
+        about = delivery.description
+        key = about.correlation_key.text if about.correlation_key else None
+        topics = list(map(readable, delivery.topics))
+        made.append(
+            SampleDelivery(webhook, about.event, about.attributes, key, topics, extra, request, index)
+        )
+    return made
 
 
 def _webhook(name: str, extra: Mapping[str, Any]) -> Webhook:
@@ -84,7 +112,7 @@ def _webhook(name: str, extra: Mapping[str, Any]) -> Webhook:
         raise ValueError(f"{error} In a test, give the extras to make_delivery() as extra=.") from None
 
 
-def _read(webhook: Webhook, request: Request) -> Delivery:
+def _read(webhook: Webhook, request: Request) -> list[Delivery]:
     if len(request.body) > webhook.max_body_bytes:
         raise ValueError(f"The body is larger than max_body_bytes, {webhook.max_body_bytes:,}.")
     delivery = read_delivery(webhook, request, timezone.utcnow())
@@ -92,8 +120,4 @@ def _read(webhook: Webhook, request: Request) -> Delivery:
         raise ValueError(
             "The payload is the sender's handshake. The endpoint answers it, and no Dag sees it."
         )
-    if not isinstance(delivery, list):
-        return delivery
-    if len(delivery) != 1:
-        raise ValueError(f"The payload holds {len(delivery)} events, and each is a delivery. Give just one.")
-    return delivery[0]
+    return delivery if isinstance(delivery, list) else [delivery]
