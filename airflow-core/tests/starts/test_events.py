@@ -38,6 +38,7 @@ def test_an_event_carries_the_delivery(sync_dags, stage, session):
         event.extra.pop("attributes").items()
         >= {"action": "labeled", "label": "preview", "number": "7"}.items()
     )
+    assert len(event.extra.pop("order")) == 3
     assert event.extra == {
         "from_webhook": True,
         "webhook": "github",

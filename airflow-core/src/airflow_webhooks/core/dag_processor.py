@@ -16,12 +16,14 @@ from airflow_webhooks.core.cancels.conditions import cancel_on_of, sync_conditio
 from airflow_webhooks.core.compat import WARNING_TYPE, batches_events
 from airflow_webhooks.core.connections import validation
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.per_key.policies import sync_policies, webhook_runs_of, why_idle
+from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.filters import filters_of, sync_filters
 from airflow_webhooks.core.starts.keys import add_missing_keys
 from airflow_webhooks.core.starts.requeueing import requeueing
 from airflow_webhooks.core.starts.subscribers import fails_to_import
 from airflow_webhooks.core.waits.gates import announce_gates
-from airflow_webhooks.shared import conditions, gates, topics
+from airflow_webhooks.shared import conditions, gates, per_key, topics
 from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.seams import problems
@@ -32,7 +34,8 @@ if TYPE_CHECKING:
 
 SHARED_RUNS = (
     "This Dag's schedule puts several deliveries in one run, and cancel_on stops it for any one of them. "
-    "To give each delivery its own run, join topics with | rather than & or a list, and do not batch events."
+    "To give each delivery its own run, join topics with | rather than & or a list, and do not batch events. "
+    "To share runs only among deliveries about one key, set webhook_runs=PerKey()."
 )
 
 # Every file is parsed again and again, and a secrets backend may charge for each read.
@@ -73,6 +76,7 @@ def storing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Itera
         changed = sync_filters(dags, session=session)
     announce_gates([gate for dag in dags for _, gate in gates.declared_in(dag.data["dag"])], session=session)
     add_missing_keys(changed | sync_conditions(dags, session=session), session=session)
+    sync_policies(dags, changed, session=session)
 
 
 @contextlib.contextmanager
@@ -98,6 +102,7 @@ def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
     for key, what in (
         (conditions.SERIALIZED_KEY, "cancel_on"),
         (topics.SERIALIZED_KEY, "A topic's match or key"),
+        (per_key.SERIALIZED_KEY, "webhook_runs"),
     ):
         if key in data and not is_migrated(session=session):
             raise ValueError(f"{what} cannot work yet. {NOT_MIGRATED}")
@@ -115,6 +120,11 @@ def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
     for task_id, gate in gates.declared_in(data):
         found.update(validation.on_gate(gate, _recent_webhook, f"The gate {task_id!r}"))
     messages = sorted(mistake.message for mistake in found)
+    if runs := webhook_runs_of(dag):
+        uris = {asset["name"]: asset["uri"] for asset in assets if asset.keys() >= {"name", "uri"}}
+        webhooks = {name: _recent_webhook(name) for name in get_settings().names}
+        idle = why_idle(runs.schedule, uris, names, webhooks)
+        return [*messages, idle] if idle else messages
     with contextlib.suppress(Exception):  # Airflow reports a timetable that it cannot load.
         if cancel_on and batches_events(dag.timetable):
             messages.append(SHARED_RUNS)

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import structlog
@@ -18,7 +19,7 @@ from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
-from sqlalchemy import Integer, bindparam, cast, exists, func, literal_column, null, select, union_all
+from sqlalchemy import Integer, bindparam, case, cast, exists, func, literal_column, null, select, union_all
 from sqlalchemy.exc import DBAPIError
 
 from airflow_webhooks.core.cancels import running_runs
@@ -28,15 +29,19 @@ from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.notifications import BURST_SECONDS, DELIVERY, SCHEDULERS, Listener, are_used
 from airflow_webhooks.core.db.tables import (
+    NOT_FILED,
     OPEN_STATES,
     RequestState,
     RunEffect,
+    dag_per_key,
     inbound_event,
     inbound_event_queue,
+    inbound_key_queue,
     inbound_wait,
     webhook_cancelled_run,
 )
 from airflow_webhooks.core.db.transactions import step
+from airflow_webhooks.core.per_key.starting import run_has_ended, start_runs_per_key
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import can_get_runs, schedulers_create_runs, start_runs
 from airflow_webhooks.core.waits.sweep import sweep_run, sweep_waits
@@ -56,12 +61,20 @@ _REMINDER_SECONDS = 60
 
 _effect, _queue = webhook_cancelled_run.c, inbound_event_queue.c
 _no_id = cast(null(), Integer)
+_policy, _requests = dag_per_key.c, NEXT_REQUESTS.subquery()
+_new = select(_queue.dag_id).where(_queue.key_queue_id == NOT_FILED).distinct().subquery()
+_has_per_key = exists().where(_policy.dag_id == _new.c.dag_id)
+_KEYS: Any = literal_column("'keys'")
 _WORK: Any = union_all(
     select(literal_column("'cancel'"), NEXT_REQUESTS.subquery()),
-    select(literal_column("'start'"), _no_id, _queue.dag_id)
-    .join(DagModel.__table__, DagModel.dag_id == _queue.dag_id)
-    .where(can_get_runs)
-    .distinct(),
+    select(case((_has_per_key, _KEYS), else_=literal_column("'start'")), _no_id, _new.c.dag_id).where(
+        DagModel.dag_id == _new.c.dag_id, can_get_runs
+    ),
+    select(_KEYS, _no_id, _policy.dag_id).where(
+        _policy.due_at <= bindparam("next_poll"), DagModel.dag_id == _policy.dag_id, can_get_runs
+    ),
+    select(_KEYS, _no_id, inbound_key_queue.c.dag_id).where(run_has_ended).distinct(),
+    select(_KEYS, _requests).where(_policy.dag_id == _requests.c.dag_id),
     select(literal_column("'ending'"), _no_id, _effect.dag_id)
     .where(_effect.effect == RunEffect.ENDING)
     .distinct(),
@@ -185,16 +198,25 @@ class SchedulerHooks:
                 log.error(NOT_MIGRATED)
             return
         work = defaultdict(list)
-        for kind, request_id, dag_id in session.execute(_WORK, self._backlog.position):
+        per_key: dict[str, list[int]] = defaultdict(list)
+        next_poll = {"next_poll": timezone.utcnow() + timedelta(seconds=POLL_SECONDS)}
+        for kind, request_id, dag_id in session.execute(_WORK, self._backlog.position | next_poll):
             work[kind].append(request_id or dag_id)
+            if kind == "keys":
+                per_key[dag_id] += [request_id] if request_id else []
             self._dags_seen.add(dag_id)
         self.may_have_open_waits = "waits" in work
-        self._dags_with_deliveries = set(work["start"])
+        self._dags_with_deliveries = {*work["start"], *per_key}
         # Cancels come first: they free the slots that new runs may be waiting for.
         more = self._backlog.apply(sorted(work["cancel"]), self._runner.scheduler_dag_bag, session=session)
         for dag_id in work["start"] if self._creates_runs else ():
             with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
                 more |= start_runs(dag_id, self._runner, session=session)
+        for dag_id, request_ids in per_key.items() if self._creates_runs else ():
+            with _logging_errors(f"Starting runs of {dag_id} per key failed", session), step(session):
+                seconds = start_runs_per_key(dag_id, request_ids, self._runner, session=session)
+                if seconds is not None:
+                    self._due_at = min(self._due_at, time.monotonic() + seconds)
         if more:
             self._due_at = 0.0
 

@@ -10,7 +10,7 @@ from airflow_webhooks.shared.seams import require_switched_on
 if TYPE_CHECKING:
     from airflow_webhooks.sdk.cancel import WebhookCancel, get_webhook_cancel
     from airflow_webhooks.sdk.conditions import WebhookMatch
-    from airflow_webhooks.sdk.delivery import WebhookDelivery, get_webhook_delivery
+    from airflow_webhooks.sdk.delivery import WebhookDelivery, get_webhook_deliveries, get_webhook_delivery
     from airflow_webhooks.sdk.topics import WebhookTopic
     from airflow_webhooks.sdk.typed import DAG, BaseOperator, dag
     from airflow_webhooks.sdk.waits.errors import (
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.sdk.waits.operator import WaitForWebhookOperator
     from airflow_webhooks.sdk.waits.registering import WebhookWait
     from airflow_webhooks.shared.matching import Match
+    from airflow_webhooks.shared.per_key import PerKey
     from airflow_webhooks.shared.predicates import Glob, Not, Present, Range
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Glob",
     "Match",
     "Not",
+    "PerKey",
     "Present",
     "Range",
     "WaitForWebhookOperator",
@@ -42,6 +44,7 @@ __all__ = [
     "WebhookWaitTimeoutError",
     "dag",
     "get_webhook_cancel",
+    "get_webhook_deliveries",
     "get_webhook_delivery",
 ]
 
@@ -50,6 +53,7 @@ _MODULES = {
     **dict.fromkeys(("DAG", "BaseOperator", "dag"), "sdk.typed"),
     "Match": "shared.matching",
     **dict.fromkeys(("Glob", "Not", "Present", "Range"), "shared.predicates"),
+    "PerKey": "shared.per_key",
     "WaitForWebhookOperator": "sdk.waits.operator",
     "WebhookCancel": "sdk.cancel",
     "WebhookDelivery": "sdk.delivery",
@@ -60,6 +64,7 @@ _MODULES = {
     "WebhookWaitFailedError": "sdk.waits.errors",
     "WebhookWaitTimeoutError": "sdk.waits.errors",
     "get_webhook_cancel": "sdk.cancel",
+    "get_webhook_deliveries": "sdk.delivery",
     "get_webhook_delivery": "sdk.delivery",
 }
 

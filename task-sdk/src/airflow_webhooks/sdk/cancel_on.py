@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from airflow_webhooks.sdk.conditions import WebhookMatch
 from airflow_webhooks.sdk.own_arguments import Default, takes_itself
 from airflow_webhooks.sdk.topics import gather_filters
-from airflow_webhooks.shared import topics
+from airflow_webhooks.sdk.webhook_runs import gather_webhook_runs, replaces_runs
+from airflow_webhooks.shared import per_key, topics
 from airflow_webhooks.shared.conditions import CANCEL_STATES, SERIALIZED_KEY, CancelOn, Conditions
 from airflow_webhooks.shared.features import CANCEL_ON
 from airflow_webhooks.shared.predicates import as_text
@@ -220,8 +221,8 @@ def _of_dag(dag: DAG) -> object:
 
 
 def has_conditions(task: Any) -> bool:
-    """Tell whether a task or its Dag has any."""
-    return bool(_arguments_of(task)[0] or (task.has_dag() and _of_dag(task.dag)))
+    """Tell whether a task or its Dag has any, or the Dag's runs replace each other."""
+    return bool(_arguments_of(task)[0] or (task.has_dag() and (_of_dag(task.dag) or replaces_runs(task.dag))))
 
 
 def can_be_cancelled(task: Any) -> bool:
@@ -261,6 +262,8 @@ def add_to_serialized(dag: DAG, serialized: dict[str, Any]) -> None:
         serialized[SERIALIZED_KEY] = cancel_on.to_json()
     if filters := gather_filters(dag):
         serialized[topics.SERIALIZED_KEY] = [way.to_json() for way in filters]
+    if runs := gather_webhook_runs(dag):
+        serialized[per_key.SERIALIZED_KEY] = runs.to_json()
     defaults = dag.default_args
     if cancel_on or holds_match(defaults.get("cancel_on")):
         ours = {"cancel_on": holds_match, "cancel_state": _is_state}

@@ -56,20 +56,37 @@ def get_webhook_delivery() -> WebhookDelivery | None:
     """
     Return the delivery that started the current run, or None if none did. Experimental.
 
-    Call it in a task or a callback. For a run that several deliveries share, it returns the last received.
+    Call it in a task or a callback. For a run that several deliveries share, it returns the newest.
     """
+    return deliveries[-1] if (deliveries := get_webhook_deliveries()) else None
+
+
+def get_webhook_deliveries() -> list[WebhookDelivery]:
+    """Return the deliveries that share the current run, oldest first. Experimental."""
     from airflow.sdk import get_current_context
 
     require("get_webhook_delivery")
     run = _runs_in_callbacks[-1] if _runs_in_callbacks else get_current_context().get("dag_run")
     names = [field.name for field in fields(WebhookDelivery)]
-    deliveries = [
-        WebhookDelivery(**{name: event.extra[name] for name in names})
+    extras = [
+        event.extra
         for event in getattr(run, "consumed_asset_events", ())
         # An event that a task recorded is no delivery, even if it copied one's extra.
         if event.extra.get("from_webhook") and not event.source_task_id and event.extra.keys() >= set(names)
     ]
-    return max(deliveries, key=lambda delivery: delivery.inbound_delivery_id, default=None)
+    return [WebhookDelivery(**{name: extra[name] for name in names}) for extra in _in_order(extras)]
+
+
+def _in_order(extras: list[Any]) -> list[Any]:
+    """Senders' clocks are never compared, so each webhook's deliveries fill its places by receipt."""
+    by_id = {extra["inbound_delivery_id"]: extra for extra in extras}
+    extras = [by_id[record_id] for record_id in sorted(by_id)]
+    if not all("order" in extra for extra in extras):  # Recorded by the first release.
+        return extras
+    newest_first: dict[str, list[Any]] = {}
+    for extra in sorted(extras, key=lambda extra: extra["order"][:2])[::-1]:
+        newest_first.setdefault(extra["webhook"], []).append(extra)
+    return [newest_first[e["webhook"]].pop() for e in sorted(extras, key=lambda extra: extra["order"][2])]
 
 
 @contextlib.contextmanager

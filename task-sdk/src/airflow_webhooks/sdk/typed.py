@@ -20,19 +20,32 @@ else:
 
     from airflow_webhooks.sdk.conditions import WebhookMatch
     from airflow_webhooks.sdk.waits import registering
+    from airflow_webhooks.shared.per_key import PerKey
 
     CancelOn = WebhookMatch | Collection[WebhookMatch] | None
 
     class DAG(airflow.sdk.DAG):
         cancel_on: CancelOn
+        webhook_runs: PerKey | None
 
         def __init__(
-            self, dag_id: str, *, schedule: ScheduleArg = None, cancel_on: CancelOn = None, **kwargs: Any
+            self,
+            dag_id: str,
+            *,
+            schedule: ScheduleArg = None,
+            cancel_on: CancelOn = None,
+            webhook_runs: PerKey | None = None,
+            **kwargs: Any,
         ) -> None: ...
 
     @overload
     def dag(
-        dag_id: str = "", *, schedule: ScheduleArg = None, cancel_on: CancelOn = None, **kwargs: Any
+        dag_id: str = "",
+        *,
+        schedule: ScheduleArg = None,
+        cancel_on: CancelOn = None,
+        webhook_runs: PerKey | None = None,
+        **kwargs: Any,
     ) -> Callable[[Callable[..., Any]], Callable[..., DAG]]: ...
     @overload
     def dag(function: Callable[..., Any], /) -> Callable[..., DAG]: ...

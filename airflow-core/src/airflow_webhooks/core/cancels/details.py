@@ -11,6 +11,7 @@ from sqlalchemy import Text, case, cast, exists, func, select
 
 from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_of_run
 from airflow_webhooks.core.db.tables import (
+    REPLACING,
     RunEffect,
     inbound_delivery,
     webhook_cancel_request,
@@ -97,8 +98,8 @@ def attach_details(callback_request: Any, details: Details | None) -> None:
 
 
 def _details(request_id: int, scope: str, session: Session) -> Details:
-    is_child = select(_request.child.is_not(None)).where(_request.id == request_id)
-    cause = "parent" if session.scalar(is_child) else "webhook"
+    unusual = case((_request.child.is_not(None), "parent"), (_request.names_digest == REPLACING, "replaced"))
+    cause = session.scalar(select(unusual).where(_request.id == request_id)) or "webhook"
     return {"cause": cause, "scope": scope, "delivery": _delivery(request_id, session)}
 
 

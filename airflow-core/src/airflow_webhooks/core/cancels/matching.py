@@ -20,6 +20,7 @@ from airflow_webhooks.core.db.tables import (
     RequestState,
     inbound_event,
     inbound_event_key,
+    inbound_start_outcome,
     webhook_cancelled_run,
     webhook_child_run,
 )
@@ -41,10 +42,15 @@ _inherits = is_link_of_run & _link.root_dag_id.is_not(None)
 _dag_of_key = case(
     (_custom.is_of_topic, func.coalesce(_link.root_dag_id, DagRun.dag_id)), else_=DagRun.dag_id
 )
+_is_folded = exists().where(
+    inbound_start_outcome.c.inbound_delivery_id == _event.inbound_delivery_id,
+    inbound_start_outcome.c.dag_id == func.coalesce(_link.root_dag_id, DagRun.dag_id),
+)
 _ORIGINS = (
     select(_consumed.dag_run_id, inbound_event, _custom.custom_key, _custom.is_of_topic)
     .add_columns(_custom.happened_at.label("custom_happened_at"))
     .add_columns(_link.clear_number, _link.spared_until, _link.outlasting_ancestors)
+    .add_columns(_is_folded.label("is_folded"))
     .select_from(_consumed_events)
     .join(DagRun, DagRun.id == _consumed.dag_run_id)
     .outerjoin(webhook_child_run, _inherits)
@@ -230,7 +236,10 @@ def is_fresh(run: DagRun | Row[Any], facts: RunFacts) -> bool:
 
 def origins_of(dag_id: str, run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
     found = []
+    folded = set()
     for row in session.connection().execute(_ORIGINS, {"run_ids": list(run_ids)}):
+        if row.is_folded:
+            folded.add(row.dag_run_id)
         position, inherited = Position.from_row(row), Inherited.from_row(row, dag_id)
         if row.correlation_key is not None:
             key = CorrelationKey(row.correlation_key, stable=row.stable_key)
@@ -242,7 +251,21 @@ def origins_of(dag_id: str, run_ids: Collection[int], *, session: Session) -> di
     origins = defaultdict(list)
     for run_id, origin in dict.fromkeys(found):
         origins[run_id].append(origin)
+    origins.update({run_id: _newest_of_each_key(origins[run_id]) for run_id in folded})
     return origins
+
+
+def _newest_of_each_key(origins: list[Origin]) -> list[Origin]:
+    """A run that ``PerKey`` gave several deliveries is as new as the last, so a late cancel spares it."""
+    newest = {}
+    for origin in sorted(origins, key=lambda origin: origin.position):
+        key = origin.key
+        # Under a condition's key, such as a commit's hash, the last delivery's value replaces the others.
+        value = (
+            (key.stable or key.text) if isinstance(key, CorrelationKey) else origin.is_of_topic and key.parts
+        )
+        newest[origin.webhook, key.names, value] = origin
+    return list(newest.values())
 
 
 def facts_of(run: Any, origins: list[Origin]) -> RunFacts:
@@ -254,6 +277,8 @@ def facts_of(run: Any, origins: list[Origin]) -> RunFacts:
 def candidate_runs(request: Request, *, session: Session) -> set[int]:
     if request.child:
         return {request.child.dag_run_id}
+    if request.replaces:
+        return set(request.replaces)
     return _started_for_key(request, session) | _triggered_with_key(request, session)
 
 

@@ -24,6 +24,7 @@ from airflow_webhooks.core.cancels.effects import is_of_run
 from airflow_webhooks.core.cancels.matching import RunFacts, facts_of, is_fresh, origins_of, reached_targets
 from airflow_webhooks.core.cancels.requests import Request, key_of
 from airflow_webhooks.core.db.tables import (
+    REPLACING,
     RequestState,
     RunEffect,
     webhook_cancel_request,
@@ -151,7 +152,7 @@ def _candidates(dag_id: str, runs: Sequence[RunFacts], session: Session) -> list
     query = select(webhook_cancel_request).where(
         _request.dag_id == dag_id, _request.state != RequestState.FAILED, or_(*ways)
     )
-    return [Request.from_row(row) for row in session.execute(query)]
+    return [Request.from_row(row) for row in session.execute(query.where(_request.names_digest != REPLACING))]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
@@ -13,15 +13,19 @@ from sqlalchemy import Text, bindparam, cast, insert, select
 
 from airflow_webhooks.core.cancels.conditions import is_in_force
 from airflow_webhooks.core.db.notifications import wake_schedulers
+from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import (
+    REPLACING,
     WHOLE_DAG,
     RequestState,
     dag_cancel_condition,
     dag_cancel_condition_key,
+    inbound_delivery,
     webhook_cancel_request,
 )
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.deliveries.order import Position, position_under
+from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key, KeyNames
 from airflow_webhooks.shared.matching import Pattern
@@ -119,6 +123,8 @@ class Request:
     created_at: datetime
     child: Child | None = None
     """If set, it reaches this run alone, whatever its key."""
+    replaces: tuple[int, ...] = ()
+    """If set, it reaches no runs but those with these ids."""
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Request:
@@ -132,6 +138,7 @@ class Request:
             targets=decode_targets(row.targets),
             state=RequestState(row.state),
             created_at=row.created_at,
+            replaces=tuple(row.targets.get("replaces", ())),
             child=row.child and Child.from_json(row.child),
         )
 
@@ -220,6 +227,26 @@ def insert_requests(delivery: Delivery, record: Record, cancels: list[Cancel], *
         for c in cancels
     ]
     session.connection().execute(_INSERT, rows)
+    wake_schedulers(session=session)
+
+
+def request_replacement(
+    dag_id: str, run_ids: list[int], webhook: str, key: Key, position: Position, *, session: Session
+) -> None:
+    """Have a waiting delivery cancel these runs, unless it has had its one request."""
+    now, record = timezone.utcnow(), inbound_delivery.c
+    sent_as = select(record.delivery_id).where(record.id == position.inbound_delivery_id)
+    row = {
+        "dag_id": dag_id,
+        "webhook": webhook,
+        "delivery_id": session.scalar(sent_as),
+        "names_digest": REPLACING,
+        "targets": encode_targets({WHOLE_DAG: Target(None)}) | {"replaces": run_ids},
+        "state": RequestState.PENDING,
+        "created_at": now,
+        "retain_until": now + timedelta(seconds=get_settings().delivery_retention),
+    }
+    insert_missing(webhook_cancel_request, [row | _columns_of(key) | position._asdict()], session=session)
     wake_schedulers(session=session)
 
 

@@ -19,16 +19,20 @@ from sqlalchemy import ColumnElement, Table, delete, exists, literal_column
 
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.tables import (
+    NOT_FILED,
     OPEN_STATES,
     RequestState,
     dag_cancel_condition,
     dag_cancel_condition_key,
+    dag_per_key,
     dag_topic,
     inbound_delivery,
     inbound_delivery_key,
     inbound_event,
     inbound_event_key,
     inbound_event_queue,
+    inbound_key_queue,
+    inbound_start_outcome,
     inbound_wait,
     inbound_wait_count,
     inbound_wait_key,
@@ -111,6 +115,7 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
         return [
             ~exists().where(_event.asset_event_id == _old("id"), _consuming_run, _is_active),
             ~exists().where(is_waiting, _run.dag_id == _queue.dag_id, _is_active),
+            ~exists().where(is_waiting, _queue.key_queue_id != NOT_FILED),  # ``PerKey`` has its own limits.
             ~exists().where(
                 is_waiting, _delivery.id == _queue.inbound_delivery_id, _delivery.retain_until >= before
             ),
@@ -137,6 +142,13 @@ def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
         (inbound_event, lacks_event(inbound_event)),
         (inbound_event_key, lacks_event(inbound_event_key)),
         (dag_topic, lacks_dag(dag_topic)),
+        (dag_per_key, lacks_dag(dag_per_key)),
+        (inbound_key_queue, lacks_dag(inbound_key_queue)),
+        (
+            inbound_start_outcome,
+            ~exists().where(_event.inbound_delivery_id == inbound_start_outcome.c.inbound_delivery_id)
+            & ~exists().where(_delivery.id == inbound_start_outcome.c.inbound_delivery_id),
+        ),
         (inbound_event_queue, lacks_event(inbound_event_queue) | lacks_dag(inbound_event_queue)),
         (inbound_wait_key, ~exists().where(_wait.id == inbound_wait_key.c.wait_id)),
         (inbound_wait_count, ~exists().where(_wait.id == inbound_wait_count.c.wait_id)),

@@ -174,6 +174,9 @@ dag_topic = Table(
 )
 
 
+NOT_FILED = ""
+"""The ``key_queue_id`` of an event that is new, or whose Dag has no ``PerKey``."""
+
 # The events that a Dag has yet to get a run for.
 inbound_event_queue = Table(
     "inbound_event_queue",
@@ -181,6 +184,71 @@ inbound_event_queue = Table(
     Column("dag_id", StringID(), primary_key=True),
     Column("inbound_delivery_id", RowId, primary_key=True, autoincrement=False),
     Column("asset_event_id", Integer, primary_key=True, autoincrement=False),
+    Column("key_queue_id", Digest, nullable=False, server_default=NOT_FILED),
+    Index("idx_inbound_event_queue_by_key", "key_queue_id", "dag_id", "inbound_delivery_id"),
+)
+
+dag_per_key = Table(
+    "dag_per_key",
+    metadata,
+    Column("dag_id", StringID(), primary_key=True),
+    Column("webhook_runs", JSON, nullable=False),  # See ``shared.per_key``.
+    Column("due_at", UtcDateTime),  # The earliest of its keys'.
+    Column("turns", BigInteger, nullable=False),  # The last that was handed out.
+    Index(None, "due_at"),
+)
+
+# A key of a Dag with ``PerKey`` that has waiting deliveries, or has lately had a run.
+inbound_key_queue = Table(
+    "inbound_key_queue",
+    metadata,
+    Column("id", Digest, primary_key=True),
+    Column("dag_id", StringID(), nullable=False),
+    Column("webhook", WebhookName, nullable=False),
+    Column("correlation_key", ExactText),
+    Column("caseless_prefix", Integer, nullable=False),
+    Column("stable_key", ExactText),
+    Column("custom_key", JSON(none_as_null=True)),
+    Column("key_digest", Digest),
+    Column("stable_digest", Digest),
+    Column("newest_started", JSON, nullable=False),  # These three are as in ``per_key.rules.KeyState``.
+    Column("started_at", UtcDateTime),
+    Column("since", UtcDateTime),
+    Column("deliveries", Integer, nullable=False),
+    Column("awaiting", Word),
+    # It is looked at again at this time, when this run ends, or when the Dag has a slot for this turn.
+    Column("due_at", UtcDateTime),
+    Column("behind_run", Integer),
+    Column("turn", BigInteger),
+    Index(None, "key_digest"),
+    Index(None, "stable_digest"),
+    Index(None, "dag_id", "due_at"),
+    Index(None, "dag_id", "turn"),
+    Index(None, "behind_run"),
+)
+
+
+class StartOutcome(enum.StrEnum):
+    """Why ``PerKey`` gave a delivery no run of its own. These are ``explain``'s reasons too."""
+
+    FOLDED = "folded"  # It shares the run of a newer one.
+    SKIPPED = "skipped"
+    SUPERSEDED = "superseded"
+    CANCELLED = "dropped_by_cancel"
+    UNMET = "never_joined"
+    TOPIC_GONE = "topic_dropped"
+
+
+inbound_start_outcome = Table(
+    "inbound_start_outcome",
+    metadata,
+    Column("inbound_delivery_id", RowId, primary_key=True, autoincrement=False),
+    Column("dag_id", StringID(), primary_key=True),
+    Column("outcome", Word, nullable=False),
+    Column("by_delivery", RowId),
+    Column("run_id", StringID()),
+    Column("decided_at", UtcDateTime, nullable=False),
+    Index(None, "by_delivery"),
 )
 
 
@@ -229,6 +297,9 @@ dag_cancel_condition_key = Table(
     Index(None, "dag_id"),
 )
 
+
+REPLACING = "replace"
+"""The ``names_digest`` of a request that ``PerKey`` makes. It names its runs, and reaches no later one."""
 
 webhook_cancel_request = Table(
     "webhook_cancel_request",

@@ -107,6 +107,8 @@ def explain_request(
             )
             findings.append(of_dag("request_pending", message))
         others = [run for run in others if not run.is_active or isinstance(run.reach, Spared)]
+    if request.replaces:  # It is for the runs that were active, and its own run follows.
+        return findings
     if not effects and not reached:
         message = (
             f"A cancel_on matches, but no queued or running run {context.tense('is', 'was')} about "

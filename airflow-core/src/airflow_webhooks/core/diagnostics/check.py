@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from airflow.models import Connection
+from airflow.models.asset import AssetModel
 from sqlalchemy import select
 
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
@@ -34,6 +35,7 @@ from airflow_webhooks.core.diagnostics.blockers import (
 from airflow_webhooks.core.diagnostics.conditions import Use, conditions_in_use
 from airflow_webhooks.core.diagnostics.findings import MANY, listed
 from airflow_webhooks.core.diagnostics.gates import gates_in_use
+from airflow_webhooks.core.per_key.policies import read_policies, why_idle
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import schedulers_create_runs
@@ -42,7 +44,7 @@ from airflow_webhooks.shared import drift, seams
 from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.keys import KeyNames
 from airflow_webhooks.shared.matching import Pattern
-from airflow_webhooks.shared.naming import connection_id, readable
+from airflow_webhooks.shared.naming import TOPIC_GROUP, connection_id, readable
 from airflow_webhooks.shared.topics import TopicFilter
 
 if TYPE_CHECKING:
@@ -115,7 +117,26 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
             *_on_gates(name, webhook, gates.get(name, [])),
         ]
         results += _bounded(name, found)
-    return results
+    return results if names else results + _on_runs_per_key(gone, session)
+
+
+def _on_runs_per_key(gone: set[str], session: Session) -> list[CheckResult]:
+    if not (
+        policies := sorted(item for item in read_policies(session=session).items() if item[0] not in gone)
+    ):
+        return []
+    webhooks = {name: readable_webhook(name) for name in get_settings().names}
+    names = {name for _, runs in policies for _, name in runs.schedule.assets()}
+    query = select(AssetModel.name, AssetModel.uri, AssetModel.group).where(AssetModel.name.in_(names))
+    assets = session.execute(query).all()
+    uris, topics = {a.name: a.uri for a in assets}, {a.name for a in assets if a.group == TOPIC_GROUP}
+    results = [
+        CheckResult("warning", idle, dag_id=dag_id)
+        if (idle := why_idle(runs.schedule, uris, topics, webhooks))
+        else CheckResult("ok", f"Runs per key, with {runs.per_key.describe()}.", dag_id=dag_id)
+        for dag_id, runs in policies
+    ]
+    return list(_bounded(None, results))
 
 
 def _on_notifications() -> CheckResult:
@@ -229,7 +250,7 @@ def _results(mistakes: list[Mistake], all_is_well: str, name: str, dag_id: str) 
         yield CheckResult("ok", all_is_well, name, dag_id)
 
 
-def _bounded(name: str, results: list[CheckResult]) -> Iterator[CheckResult]:
+def _bounded(name: str | None, results: list[CheckResult]) -> Iterator[CheckResult]:
     level: Level
     for level in ("problem", "warning", "ok"):
         alike = [result for result in dict.fromkeys(results) if result.level == level]

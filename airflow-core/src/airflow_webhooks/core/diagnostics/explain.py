@@ -30,6 +30,7 @@ from airflow_webhooks.core.diagnostics.children import (
 from airflow_webhooks.core.diagnostics.conditions import Requested, explain_conditions
 from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, Reader, first_few
+from airflow_webhooks.core.diagnostics.per_key import dropped_by
 from airflow_webhooks.core.diagnostics.starts import explain_starts
 from airflow_webhooks.core.diagnostics.waits import predicted_waits, recorded_waits
 from airflow_webhooks.core.dispatch import Plan, plan_delivery
@@ -100,10 +101,13 @@ def _recorded_cancels(context: ExplainContext) -> list[Finding]:
     query = select(webhook_cancel_request).where(
         column.inbound_delivery_id == context.position.inbound_delivery_id, column.child.is_(None)
     )
-    made = defaultdict(list)
+    made, replacing = defaultdict(list), []
     for row in context.session.execute(query.order_by(column.id)):
         request = Request.from_row(row)
-        made[row.dag_id, request.key.names].append((request, row.finished_at, row.error))
+        if not request.replaces:
+            made[row.dag_id, request.key.names].append((request, row.finished_at, row.error))
+        elif context.asks_about(row.dag_id):
+            replacing += explain_request(context, request, row.finished_at, row.error)
 
     def explain(dag_id: str, names: KeyNames) -> list[Finding]:
         if found := made.get((dag_id, names)):
@@ -112,7 +116,9 @@ def _recorded_cancels(context: ExplainContext) -> list[Finding]:
         return [Finding("cancel", False, "request_gone", message, dag_id)]
 
     targets = {which: found[0][0].targets for which, found in made.items()}
-    return _cancels(context, explain, targets, "Dags that got a cancel request")
+    dag_ids = sorted({dag_id for dag_id, _ in made if context.asks_about(dag_id)})[:MANY]
+    dropped = [finding for dag_id in dag_ids for finding in dropped_by(context, dag_id)]
+    return [*replacing, *dropped, *_cancels(context, explain, targets, "Dags that got a cancel request")]
 
 
 def _cancels(

@@ -35,6 +35,7 @@ from airflow_webhooks.core.diagnostics.findings import (
     first_few,
     listed,
 )
+from airflow_webhooks.core.diagnostics.per_key import recorded_outcome, why_not_yet
 from airflow_webhooks.core.diagnostics.topics import (
     TopicDistance,
     describe_distance,
@@ -126,10 +127,13 @@ def _routes(context: ExplainContext) -> Iterator[Finding]:
 
 def _given_events(context: ExplainContext, dag_id: str, entries: Entries, freed: int) -> list[Finding]:
     topics = listed(sorted({repr(entry["topic"]) for entry in entries}))
+    outcome = recorded_outcome(context, dag_id)
     if not context.dry and (run_ids := _runs_of(context, dag_id)):
         message = f"It started a run, through {topics}."
         started = [Finding("start", True, "started", message, dag_id, run_id) for run_id in run_ids]
-        return [*started, *explain_holds(context, dag_id, run_ids)]
+        return [*started, *outcome, *explain_holds(context, dag_id, run_ids)]
+    if outcome and not outcome[0].happened:
+        return outcome
     if not context.dry and not _awaits_run(context, dag_id, entries):
         message = (
             f"It recorded an event on {topics}, and no run has it now. The run or the event was deleted, or "
@@ -139,6 +143,9 @@ def _given_events(context: ExplainContext, dag_id: str, entries: Entries, freed:
     if hold := _why_waiting(context, dag_id, entries, freed):
         waits = context.tense("Its event would wait for a run.", "Its event is waiting for a run.")
         return [Finding("start", False, hold[0], f"{waits} {hold[1]}", dag_id)]
+    queue = open_queue(dag_id, DBDagBag(), lock=False, session=context.session)
+    if queue and queue.is_per_key and (findings := why_not_yet(context, queue, entries, freed)):
+        return findings
     if context.dry:
         return [Finding("start", True, "started", f"It would start a run, through {topics}.", dag_id)]
     message = f"It recorded an event on {topics}, and the scheduler is about to create the run."
@@ -204,6 +211,8 @@ def _why_waiting(
         return "job_schedule_off", NO_JOB_SCHEDULE
     if _is_partitioned(entries):
         return "awaiting_partition", _WAITING["awaiting_partition"]
+    if queue.is_per_key:
+        return None
     of_dag, ahead = _queue.dag_id == dag_id, 0
     assets: Any = AssetModel.id.in_([entry["asset_id"] for entry in entries])
     others: Sequence[Any] = ()

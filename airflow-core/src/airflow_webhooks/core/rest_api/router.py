@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from airflow_webhooks.core.rest_api import conditions, deliveries, topics, waits, webhooks
+from airflow_webhooks.core.rest_api import conditions, deliveries, per_key, topics, waits, webhooks
 from airflow_webhooks.core.rest_api.access import ViewerDep
 
 PREFIX = "/api"
@@ -21,7 +21,7 @@ router = APIRouter(
     dependencies=[Depends(_keep_out_of_caches)],
     responses={401: {"description": "Not logged in"}, 503: {"description": "The tables are not migrated"}},
 )
-for module in (webhooks, deliveries, waits, topics, conditions):
+for module in (webhooks, deliveries, waits, topics, per_key, conditions):
     router.include_router(module.router)
 
 

@@ -90,15 +90,17 @@ def spare_broken_dags(original: Callable[..., None], session: Any) -> None:
 )
 def has_cancel_on(dag_class: Any) -> None:
     # Airflow makes an attribute of every key in a serialized Dag.
-    dag_class.has_cancel_on = property(lambda dag: "cancel_on" in vars(dag))
+    dag_class.has_cancel_on = property(
+        lambda dag: "cancel_on" in vars(dag) or vars(dag).get("webhook_runs", {}).get("overlap") == "replace"
+    )
 
 
 @extend(
     "airflow.serialization.dag_version_diff:_DIFF_V1_DAG_FIELD_CATEGORIES",
     feature="comparing Dag versions",
-    reason="Counts a changed cancel_on or topic filter as a change.",
+    reason="Counts a changed cancel_on, webhook_runs or topic filter as a change.",
     lines=("3.4",),
 )
 def version_diff(categories: dict[str, str]) -> None:
     categories["cancel_on"] = categories["webhook_gates"] = "task"
-    categories["webhook_topics"] = categories["timetable"]
+    categories["webhook_topics"] = categories["webhook_runs"] = categories["timetable"]

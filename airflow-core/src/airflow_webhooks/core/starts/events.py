@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from datetime import UTC
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.observability.metrics import stats
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.starts.subscribers import Subscriber
 
 _asset_event: Any = AssetEvent.__table__
+_ORDER = ("happened_at", "tiebreak_at", "received_at")
 
 
 def record_events(
@@ -62,6 +64,12 @@ def record_events(
 
     rows: Rows = []
     for entry in planned:
+        of_keys = key_rows(entry, IdOf(_asset_event))
+        # A delivery without a time of its own has another place under its topic's key.
+        place = origin | next((row for _, row in of_keys if row["is_of_topic"] and row["key_digest"]), {})
+        extra = extra | {
+            "order": [place[name].astimezone(UTC).isoformat(timespec="microseconds") for name in _ORDER]
+        }
         if partition_key := entry.get("partition_key"):
             event_id = _record_partitioned(entry["asset_id"], extra, partition_key, after_commit, session)
             rows += [(inbound_event, origin | {"asset_event_id": event_id}), *key_rows(entry, event_id)]
@@ -71,7 +79,7 @@ def record_events(
         of_event = {"asset_event_id": IdOf(_asset_event), "inbound_delivery_id": record.id}
         rows += [(_asset_event, event), (inbound_event, origin | of_event)]
         rows += [(inbound_event_queue, of_event | {"dag_id": dag_id}) for dag_id in entry["dag_ids"]]
-        rows += key_rows(entry, IdOf(_asset_event))
+        rows += of_keys
         _announce(entry["asset_id"], extra, after_commit, session)
     return rows
 

@@ -8,7 +8,7 @@ keeps one per event, so a delivery with two events gets two runs.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -29,7 +29,7 @@ from sqlalchemy import Exists, delete, exists, insert, or_, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3, batches_events, dag_is_draining
 from airflow_webhooks.core.db.statements import insert_missing
-from airflow_webhooks.core.db.tables import inbound_event_queue
+from airflow_webhooks.core.db.tables import dag_per_key, inbound_event_queue
 from airflow_webhooks.core.starts.run_ids import new_run_id
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 
@@ -67,6 +67,7 @@ class RunQueue:
     max_active_runs: int | None
     dag_bag: DBDagBag
     session: Session
+    is_per_key: bool
 
     @cached_property
     def free_slots(self) -> int:
@@ -84,7 +85,7 @@ class RunQueue:
     def shares_runs(self) -> bool:
         return batches_events(self.dag.timetable)
 
-    def why_waiting(self, assets: Events, *, ahead: int = 0) -> str | None:
+    def why_waiting(self, assets: Iterable[Any], *, ahead: int = 0) -> str | None:
         """Return why events of these assets get no run now, when so many runs are to come before theirs."""
         if not self.dag:
             return "dag_not_found"
@@ -99,16 +100,17 @@ class RunQueue:
 
 def open_queue(dag_id: str, dag_bag: DBDagBag, *, lock: bool, session: Session) -> RunQueue | None:
     """Return None for a Dag with one of the ``BLOCKERS``, or that another scheduler has locked."""
-    query = select(_dag.max_active_runs).where(_dag.dag_id == dag_id, can_get_runs)
+    is_per_key = exists().where(dag_per_key.c.dag_id == dag_id)
+    query = select(_dag.max_active_runs, is_per_key).where(_dag.dag_id == dag_id, can_get_runs)
     # Airflow takes the same lock to create a Dag's runs, so the count of active ones holds.
     found = session.execute(with_row_locks(query, session, skip_locked=True) if lock else query).first()
-    return RunQueue(dag_id, found.max_active_runs, dag_bag, session) if found else None
+    return RunQueue(dag_id, found.max_active_runs, dag_bag, session, found[1]) if found else None
 
 
 def start_runs(dag_id: str, runner: SchedulerJobRunner, *, session: Session) -> bool:
     """Give a Dag's queued deliveries their runs, as far as there is room. Return whether to go on at once."""
     queue = open_queue(dag_id, runner.scheduler_dag_bag, lock=True, session=session)
-    if not queue or queue.free_slots <= 0 or not queue.dag:
+    if not queue or queue.is_per_key or queue.free_slots <= 0 or not queue.dag:
         return False
     if queue.shares_runs:
         events = _queued_events(dag_id, None, session)
@@ -125,6 +127,14 @@ def start_runs(dag_id: str, runner: SchedulerJobRunner, *, session: Session) -> 
             _consume(_create_run(queue.dag, events, runner, session), events, session)
             started += 1
     return started == RUNS_PER_POLL
+
+
+def start_run(queue: RunQueue, events: Events, runner: SchedulerJobRunner, *, session: Session) -> str:
+    """Give these events one run, and return its run id. The caller keeps other schedulers from them."""
+    _dequeue(queue.dag_id, events, session)
+    dag_run_id = _create_run(queue.dag, events, runner, session)
+    _consume(dag_run_id, events, session)
+    return session.get_one(DagRun, dag_run_id).run_id
 
 
 def assets_in_airflows_queue(dag_id: str, *, session: Session) -> Events:

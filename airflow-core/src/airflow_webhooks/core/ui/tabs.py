@@ -20,6 +20,7 @@ from airflow_webhooks.core.rest_api.conditions import ConditionFilters, find_con
 from airflow_webhooks.core.rest_api.deliveries import readable_deliveries
 from airflow_webhooks.core.rest_api.effects import Effect, effects_on
 from airflow_webhooks.core.rest_api.parameters import MAX_PAGE_SIZE
+from airflow_webhooks.core.rest_api.per_key import find_runs_per_key
 from airflow_webhooks.core.rest_api.topics import find_topics
 from airflow_webhooks.core.rest_api.waits import WaitFilters, find_waits
 from airflow_webhooks.core.settings import get_settings
@@ -49,6 +50,7 @@ def dag_tab(request: Request, dag_id: str, viewer: ViewerDep) -> Response:
         dag_id=dag_id,
         paused=viewer.session.scalar(select(DagModel.is_paused).filter_by(dag_id=dag_id)),
         topics=find_topics(dag_id, viewer).topics,
+        per_key=find_runs_per_key(dag_id, viewer),
         conditions=find_conditions(ConditionFilters(dag_id=dag_id, limit=MAX_PAGE_SIZE), viewer),
         waits=find_waits(WaitFilters(dag_id=dag_id, state=WaitState.REGISTERED), viewer),
         served=get_settings().names,

@@ -22,10 +22,13 @@ def lazy_names(original: Callable[[str], Any], name: str) -> Any:
     return getattr(sdk, name) if name in sdk.__all__ and "webhook" in name.lower() else original(name)
 
 
-@extend("airflow.sdk.definitions.dag:DAG", feature=CANCEL_ON, reason="Takes a Dag's cancel_on.")
+@extend(
+    "airflow.sdk.definitions.dag:DAG", feature=CANCEL_ON, reason="Takes a Dag's cancel_on and webhook_runs."
+)
 def dag(dag_class: Any) -> None:
     dag_class.__init__ = wrapped(dag_class.__init__, _init)
     dag_class.cancel_on = ()
+    dag_class.webhook_runs = None
 
 
 def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -35,6 +38,7 @@ def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
             "or in default_args."
         )
     cancel_on = kwargs.pop("cancel_on", None)
+    webhook_runs = kwargs.pop("webhook_runs", None)
     original(self, *args, **kwargs)
     # Airflow took the file of its caller, which is this one. Ours is past the seam's stand-in.
     if self.fileloc == _init.__code__.co_filename:
@@ -43,6 +47,10 @@ def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
         from airflow_webhooks.sdk.cancel_on import as_conditions
 
         self.cancel_on = as_conditions(cancel_on, f"Dag {self.dag_id!r}")
+    if webhook_runs is not None:
+        from airflow_webhooks.sdk.webhook_runs import as_per_key
+
+        self.webhook_runs = as_per_key(webhook_runs, self.dag_id)
 
 
 @wrap(
@@ -53,10 +61,12 @@ def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
 def late_checks(original: Callable[..., None], self: Any) -> None:
     from airflow_webhooks.sdk.cancel_on import gather
     from airflow_webhooks.sdk.topics import gather_filters, refuse_topic_outlets
+    from airflow_webhooks.sdk.webhook_runs import gather_webhook_runs
 
     original(self)
     gather(self)
     gather_filters(self)
+    gather_webhook_runs(self)
     refuse_topic_outlets(self)
 
 

@@ -1,0 +1,1 @@
+"""Runs about one key: what a Dag's ``PerKey`` makes of its queued deliveries."""

@@ -1,0 +1,115 @@
+"""Keeping ``dag_per_key`` in step with the Dags, in the Dag processor's transaction, and reading it back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from airflow._shared.timezones import timezone
+from airflow.models.asset import AssetDagRunQueue
+from sqlalchemy import delete, insert, select, update
+
+from airflow_webhooks.core.compat import AIRFLOW_3_3
+from airflow_webhooks.core.connections.webhook import Webhook
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import (
+    NOT_FILED,
+    dag_per_key,
+    inbound_event,
+    inbound_event_queue,
+    inbound_key_queue,
+)
+from airflow_webhooks.shared.per_key import SERIALIZED_KEY, AssetId, Schedule, WebhookRuns
+
+if TYPE_CHECKING:
+    from airflow.serialization.serialized_objects import LazyDeserializedDAG
+    from sqlalchemy import ColumnElement
+    from sqlalchemy.orm import Session
+
+_policy, _queue, _event = dag_per_key.c, inbound_event_queue.c, inbound_event.c
+
+
+def webhook_runs_of(dag: LazyDeserializedDAG) -> WebhookRuns | None:
+    """Decode a Dag's ``webhook_runs``, or raise ``ValueError``."""
+    encoded = dag.data["dag"].get(SERIALIZED_KEY)
+    return None if encoded is None else WebhookRuns.from_json(encoded)
+
+
+def read_policies(*where: ColumnElement[bool], session: Session) -> dict[str, WebhookRuns]:
+    rows = session.connection().execute(select(_policy.dag_id, _policy.webhook_runs).where(*where))
+    return {dag_id: WebhookRuns.from_json(encoded) for dag_id, encoded in rows}
+
+
+def policy_of(dag_id: str, *, session: Session) -> WebhookRuns | None:
+    return read_policies(_policy.dag_id == dag_id, session=session).get(dag_id)
+
+
+def sync_policies(
+    dags: Collection[LazyDeserializedDAG], with_new_topics: Collection[str], *, session: Session
+) -> None:
+    """After any change, a Dag's waiting deliveries are queued as if they had just been recorded."""
+    query = select(_policy.dag_id, _policy.webhook_runs)
+    rows = session.execute(query.where(_policy.dag_id.in_([dag.dag_id for dag in dags])))
+    stored = {row.dag_id: row.webhook_runs for row in rows}
+    for dag in sorted(dags, key=lambda dag: dag.dag_id):
+        dag_id, runs = dag.dag_id, webhook_runs_of(dag)
+        old, new = stored.get(dag_id), runs and runs.to_json()
+        if old == new and not (new and dag_id in with_new_topics):
+            continue
+        # This row comes first, as a scheduler holds it while it works on the Dag's keys.
+        if not new:
+            session.execute(delete(dag_per_key).where(_policy.dag_id == dag_id))
+            session.execute(delete(inbound_key_queue).filter_by(dag_id=dag_id))
+        elif old:
+            due = {"due_at": timezone.utcnow()}
+            session.execute(update(dag_per_key).filter_by(dag_id=dag_id).values(webhook_runs=new, **due))
+            in_use = (
+                update(inbound_key_queue).filter_by(dag_id=dag_id).where(inbound_key_queue.c.deliveries > 0)
+            )
+            session.execute(in_use.values(awaiting=None, deliveries=0, **due))
+        else:
+            session.execute(insert(dag_per_key).values(dag_id=dag_id, webhook_runs=new, turns=0))
+            _take_back_from_airflow(dag_id, session)
+        filed = update(inbound_event_queue).where(_queue.dag_id == dag_id, _queue.key_queue_id != NOT_FILED)
+        session.execute(filed.values(key_queue_id=NOT_FILED))
+
+
+def _take_back_from_airflow(dag_id: str, session: Session) -> None:
+    """3.4's own queue holds the deliveries that wait for the rest of an ``&``, which would never reach it."""
+    if AIRFLOW_3_3:
+        return
+    theirs: Any = AssetDagRunQueue.__table__
+    of_dag = theirs.c.target_dag_id == dag_id
+    query = select(_event.asset_event_id, _event.inbound_delivery_id).where(
+        of_dag, theirs.c.asset_event_id == _event.asset_event_id
+    )
+    if rows := [row._asdict() | {"dag_id": dag_id} for row in session.execute(query)]:
+        insert_missing(inbound_event_queue, rows, session=session)
+        events = [row["asset_event_id"] for row in rows]
+        session.execute(delete(theirs).where(of_dag, theirs.c.asset_event_id.in_(events)))
+
+
+def why_idle(
+    schedule: Schedule,
+    uris: Mapping[str, str],
+    topics: Collection[str],
+    webhooks: Mapping[str, Webhook | None],
+) -> str | None:
+    """Return what keeps deliveries from meeting a schedule. ``uris`` has those of its assets, by name."""
+    routed = {route.asset for webhook in webhooks.values() if webhook for route in webhook.asset_routes}
+
+    def gets_deliveries(asset: AssetId) -> bool:
+        name = asset[1]
+        return name in topics or name.partition("/")[0] in webhooks or bool(routed & {name, uris.get(name)})
+
+    if not any(map(gets_deliveries, schedule.assets())):
+        return (
+            "webhook_runs does nothing, as the schedule has no topic and no asset route leads to its assets. "
+            "Schedule the Dag on a WebhookTopic, or add a route to a webhook's asset_routes."
+        )
+    if unreached := [asset for asset in schedule.assets(only_joined=True) if not gets_deliveries(asset)]:
+        return (
+            f"With webhook_runs, & joins only one key's deliveries, and none reaches {unreached[0][1]!r}. "
+            "Those that wait for it get no run. Add an asset route to it, or remove webhook_runs."
+        )
+    return None

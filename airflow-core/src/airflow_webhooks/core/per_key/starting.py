@@ -1,0 +1,295 @@
+"""
+The scheduler's step for a Dag with ``PerKey``: file new deliveries by key, and act on the keys that are due.
+
+The endpoint only queues deliveries. Everything here is written by one scheduler at a time, which holds the
+Dag's row in ``dag_per_key``.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow._shared.timezones import timezone
+from airflow.models.dagrun import DagRun
+from airflow.utils.state import State
+from sqlalchemy import bindparam, delete, exists, func, insert, select, union, update
+
+from airflow_webhooks.core.cancels.requests import request_replacement
+from airflow_webhooks.core.db.statements import among, insert_missing
+from airflow_webhooks.core.db.tables import (
+    NOT_FILED,
+    StartOutcome,
+    dag_per_key,
+    inbound_event,
+    inbound_event_key,
+    inbound_event_queue,
+    inbound_key_queue,
+    inbound_start_outcome,
+    webhook_cancel_request,
+)
+from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
+from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, decide
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.starts.runs import RunQueue, open_queue, start_run
+from airflow_webhooks.shared.keys import CorrelationKey
+from airflow_webhooks.shared.per_key import WebhookRuns
+
+if TYPE_CHECKING:
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+    from sqlalchemy.orm import Session
+
+DELIVERIES_PER_POLL = 2000
+KEYS_PER_POLL = 200
+RUNS_PER_POLL = 100
+_SOON = timedelta(seconds=0.25)
+_RETRY = timedelta(seconds=5)
+
+_policy, _keys, _queue = dag_per_key.c, inbound_key_queue.c, inbound_event_queue.c
+_run: Any = DagRun.__table__.c
+
+run_has_ended = (_keys.behind_run > 0) & ~exists().where(
+    _run.id == _keys.behind_run, _run.state.in_(sorted(State.unfinished_dr_states))
+)
+_SAVE = update(inbound_key_queue).where(_keys.id == bindparam("queue_id"))
+_FILE = update(inbound_event_queue).where(
+    _queue.dag_id == bindparam("dag"), _queue.inbound_delivery_id == bindparam("delivery")
+)
+
+
+def retention() -> timedelta:
+    return timedelta(seconds=get_settings().delivery_retention)
+
+
+def start_runs_per_key(
+    dag_id: str, request_ids: Collection[int], runner: SchedulerJobRunner, *, session: Session
+) -> float | None:
+    """``request_ids`` are the Dag's new cancel requests. Return in how many seconds to come back, if soon."""
+    if not (queue := open_queue(dag_id, runner.scheduler_dag_bag, lock=True, session=session)):
+        return None
+    of_dag = _policy.dag_id == dag_id
+    # This write locks the row on every database, also where Airflow takes no locks.
+    session.connection().execute(update(dag_per_key).where(of_dag).values(turns=_policy.turns))
+    if not (row := session.connection().execute(select(dag_per_key).where(of_dag)).first()):
+        return None
+    step = _Step(queue, WebhookRuns.from_json(row.webhook_runs), row.turns, runner, session)
+    step.file_new_deliveries()
+    step.wake(request_ids)
+    step.act()
+    return step.finish()
+
+
+class _Step:
+    def __init__(
+        self, queue: RunQueue, runs: WebhookRuns, turns: int, runner: SchedulerJobRunner, session: Session
+    ) -> None:
+        self._dag_id, self._run_queue, self._runs, self._turns = queue.dag_id, queue, runs, turns
+        self._runner, self._session = runner, session
+        self._reader = KeyReader(queue.dag_id, runs, session)
+        self._execute = session.connection().execute
+        # Taken before the queue is read, so a delivery that came in time to prolong a debounce is seen.
+        self._now = timezone.utcnow()
+        self._has_more = False
+
+    def file_new_deliveries(self) -> None:
+        new = select(_queue.inbound_delivery_id).filter_by(key_queue_id=NOT_FILED, dag_id=self._dag_id)
+        new = new.distinct().order_by(_queue.inbound_delivery_id).limit(DELIVERIES_PER_POLL)
+        if not (ids := self._execute(new).scalars().all()):
+            return
+        deliveries, useless = self._reader.deliveries(ids, to_file=True)
+        self._drop_useless(useless, deliveries)
+        known = self._reader.queues_near({d.about.key for d in deliveries.values() if d.about})
+        created: dict[str, KeyQueue] = {}
+        touched: dict[str, KeyQueue] = {}
+        filed = []
+        for delivery_id, delivery in deliveries.items():
+            about, arrived_at = delivery.about, delivery.waiting().arrived_at
+            queue = about and next((q for q in known.near(about.key) if q.is_about(about)), None)
+            if not queue:
+                queue = KeyQueue(uuid.uuid4().hex, delivery.events[0].webhook, about.key if about else None)
+                created[queue.id] = queue
+                known.add(queue.key, queue)
+            elif about and isinstance(queue.key, CorrelationKey) and isinstance(about.key, CorrelationKey):
+                renamed = replace(about.key, stable=about.key.stable or queue.key.stable)
+                if renamed != queue.key:
+                    queue.key = renamed
+                    known.add(renamed, queue)
+            queue.deliveries += 1
+            if self._can_change_decision(queue):
+                queue.due_at = min(arrived_at, self._now, queue.due_at or self._now)
+            touched[queue.id] = queue
+            filed.append({"dag": self._dag_id, "delivery": delivery_id, "key_queue_id": queue.id})
+        if created:
+            self._reader.recall_starts(list(created.values()))
+            rows = [queue.to_row() | {"id": queue.id, "dag_id": self._dag_id} for queue in created.values()]
+            self._execute(insert(inbound_key_queue), rows)
+        self._save([queue for queue in touched.values() if queue.id not in created])
+        if filed:
+            self._execute(_FILE, filed)
+        if len(ids) == DELIVERIES_PER_POLL:
+            self._has_more = True
+            if filed:  # No key is known to have been quiet after this.
+                self._now = min(self._now, arrived_at)
+
+    def _can_change_decision(self, queue: KeyQueue) -> bool:
+        """Tell whether a new delivery can. Otherwise a burst would have its key's queue read for each."""
+        per_key = self._runs.per_key
+        if queue.awaiting in (Awaiting.ACTIVE_RUN, Awaiting.INTERVAL, Awaiting.SLOT):
+            return per_key.overlap not in ("allow", "queue")
+        is_quiet = queue.awaiting == Awaiting.QUIET and per_key.overlap not in ("replace", "skip")
+        return not is_quiet or queue.deliveries >= per_key.max_deliveries
+
+    def wake(self, request_ids: Collection[int]) -> None:
+        due = update(inbound_key_queue).where(_keys.dag_id == self._dag_id).values(due_at=self._now)
+        self._execute(due.where(run_has_ended).values(behind_run=None))
+        if not request_ids:
+            return
+        # This only has a drop recorded sooner: a key's cancels are read whenever it is due.
+        request, event, custom = webhook_cancel_request.c, inbound_event.c, inbound_event_key.c
+        ways = ((event, "key_digest"), (event, "stable_digest"), (custom, "key_digest"))
+        reached = union(
+            *(
+                select(_queue.key_queue_id).where(
+                    request.id.in_(request_ids),
+                    columns[name] == request[name],
+                    columns.asset_event_id == event.asset_event_id,
+                    _queue.dag_id == self._dag_id,
+                    _queue.inbound_delivery_id == event.inbound_delivery_id,
+                )
+                for columns, name in ways
+            )
+        )
+        if queue_ids := list(self._execute(reached).scalars()):
+            self._execute(due.where(among(_keys.id, queue_ids, session=self._session)))
+
+    def act(self) -> None:
+        """Work in rounds, in each of which a key gets at most one run. So keys take turns."""
+        keys_left, runs_left = KEYS_PER_POLL, RUNS_PER_POLL
+        slots = self._run_queue.free_slots
+        while keys_left > 0 and runs_left > 0:
+            due = self._reader.key_queues(_keys.due_at <= self._now, order_by=_keys.due_at, limit=keys_left)
+            keys_left -= len(due)
+            decided = self._decide(due)
+            wanted = min(slots, runs_left)
+            in_turn = (
+                self._reader.key_queues(_keys.turn > 0, order_by=_keys.turn, limit=wanted)
+                if wanted > 0
+                else []
+            )
+            if not due and not in_turn:
+                return
+            decided |= self._decide([queue for queue in in_turn if queue.id not in decided])
+            ready = [decided[queue.id] for queue in in_turn if decided[queue.id][0].queue.turn]
+            started = sum(self._start(*each) for each in ready)
+            self._save([reading.queue for reading, _ in ready])
+            slots, runs_left = slots - started, runs_left - len(in_turn)
+        self._has_more = True
+
+    def _decide(self, queues: Sequence[KeyQueue]) -> dict[str, tuple[Reading, Decision]]:
+        """Decide for these keys, and do all but start their runs."""
+        decided, dropped, forgotten = {}, {}, set()
+        readings = self._reader.read(queues, self._now)
+        for reading in sorted(readings, key=lambda reading: min(reading.deliveries, default=0)):
+            queue, decision = reading.queue, decide(self._runs, reading.state, self._now, retention())
+            decided[queue.id] = reading, decision
+            dropped |= decision.dropped
+            self._drop_useless(reading.useless, reading.deliveries)
+            if decision.replace and queue.key:
+                newest = decision.waiting[-1]
+                runs = [run.id for run in decision.replace]
+                request_replacement(
+                    self._dag_id, runs, newest.webhook, queue.key, newest.position, session=self._session
+                )
+            if not self._note(reading, decision):
+                forgotten.add(queue.id)
+        self._record(dropped)
+        self._dequeue(_queue.inbound_delivery_id, dropped)
+        self._save([queue for queue in queues if queue.id not in forgotten])
+        if forgotten:
+            self._execute(delete(inbound_key_queue).where(_keys.id.in_(forgotten)))
+        return decided
+
+    def _note(self, reading: Reading, decision: Decision) -> bool:
+        """Note in a key's row when to look at it again. Return whether the row is still of use."""
+        queue, turn = reading.queue, reading.queue.turn
+        queue.awaiting, queue.due_at, queue.since = decision.awaiting, decision.look_at, decision.since
+        queue.turn = queue.behind_run = None
+        if reading.unread:
+            queue.deliveries = max(0, queue.deliveries - len(decision.dropped))
+        else:
+            queue.deliveries = len(decision.waiting)
+        if reading.unread and (decision.dropped or reading.useless):
+            queue.awaiting, queue.due_at = None, self._now
+        elif decision.start:
+            self._turns += not turn
+            queue.turn = turn or self._turns
+        elif run := decision.behind:
+            # Nothing but the end of a run wakes its key, so look until a cancel has taken its course.
+            if run.has_ended or (self._runs.per_key.overlap == "skip" and run.is_cancelled):
+                queue.due_at = self._now + _SOON
+            else:
+                queue.behind_run = run.id
+        elif not decision.waiting:
+            if not queue.key or not queue.started_at:
+                return False
+            # Runs can be deleted, so it remembers the last start for as long as that can matter.
+            queue.due_at = queue.started_at + max(retention(), self._runs.per_key.min_interval or timedelta())
+            return queue.due_at > self._now
+        return True
+
+    def _start(self, reading: Reading, decision: Decision) -> bool:
+        queue = reading.queue
+        events = [event for delivery in decision.start for event in reading.deliveries[delivery.id].events]
+        queue.turn = queue.awaiting = None
+        # The serialized Dag can be older than the schedule. That will catch up.
+        if self._run_queue.why_waiting({(e.name, e.uri): e for e in events}.values()):
+            queue.due_at = self._now + _RETRY
+            return False
+        run_id = start_run(self._run_queue, events, self._runner, session=self._session)
+        *others, last = decision.start
+        self._record({delivery.id: Dropped(StartOutcome.FOLDED, last.id, run_id) for delivery in others})
+        started_at = timezone.utcnow()
+        for delivery in decision.start:
+            queue.note_start(delivery.webhook, delivery.position, started_at)
+        queue.since, queue.due_at = None, self._now
+        queue.deliveries = max(0, queue.deliveries - len(decision.start))
+        return True
+
+    def finish(self) -> float | None:
+        of_dag = _keys.dag_id == self._dag_id
+        firsts = (
+            select(func.min(column)).where(of_dag).scalar_subquery() for column in (_keys.due_at, _keys.turn)
+        )
+        due_at, turn = self._execute(select(*firsts)).one()
+        # While keys wait for a slot, the Dag is looked at in every poll.
+        values = {"turns": self._turns, "due_at": self._now if turn else due_at}
+        self._execute(update(dag_per_key).where(_policy.dag_id == self._dag_id).values(values))
+        if self._has_more:
+            return 0.0
+        return due_at and max(0.0, (due_at - timezone.utcnow()).total_seconds())
+
+    def _save(self, queues: Sequence[KeyQueue]) -> None:
+        if queues:
+            self._execute(_SAVE, [queue.to_row() | {"queue_id": queue.id} for queue in queues])
+
+    def _drop_useless(self, events: Sequence[Any], still_waiting: Collection[int]) -> None:
+        self._dequeue(_queue.asset_event_id, [event.asset_event_id for event in events], of=events)
+        had_run = {event.inbound_delivery_id for event in events if event.consumed}
+        ended = {event.inbound_delivery_id for event in events} - had_run
+        self._record({i: Dropped(StartOutcome.TOPIC_GONE) for i in ended if i not in still_waiting})
+
+    def _dequeue(self, column: Any, ids: Collection[int], of: Sequence[Any] = ()) -> None:
+        if ids:
+            where = [_queue.dag_id == self._dag_id, among(column, list(ids), session=self._session)]
+            if of:  # For the index.
+                deliveries = [event.inbound_delivery_id for event in of]
+                where.append(among(_queue.inbound_delivery_id, deliveries, session=self._session))
+            self._execute(delete(inbound_event_queue).where(*where))
+
+    def _record(self, outcomes: dict[int, Dropped]) -> None:
+        alike = {"dag_id": self._dag_id, "decided_at": self._now}
+        if rows := [alike | why._asdict() | {"inbound_delivery_id": i} for i, why in outcomes.items()]:
+            insert_missing(inbound_start_outcome, rows, session=self._session)

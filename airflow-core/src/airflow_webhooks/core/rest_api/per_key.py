@@ -1,0 +1,60 @@
+"""A Dag's ``webhook_runs``, and the keys that have waiting deliveries."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from airflow_webhooks.core.db.tables import inbound_key_queue
+from airflow_webhooks.core.per_key.policies import policy_of
+from airflow_webhooks.core.per_key.reading import KeyReader
+from airflow_webhooks.core.rest_api.access import ViewerDep
+
+router = APIRouter(tags=["Topics"])
+
+KEYS_SHOWN = 100
+
+
+class Policy(BaseModel):
+    overlap: str
+    debounce: float | None = Field(description="In seconds, as the other times.")
+    max_delay: float | None
+    max_deliveries: int
+    min_interval: float | None
+    summary: str
+
+
+class WaitingKey(BaseModel):
+    key: str | None = Field(description="Null for a delivery without a key. Values of paths are left out.")
+    deliveries: int
+    awaiting: str = Field(description="A reason of explain.")
+    due_at: datetime | None
+
+
+class RunsPerKey(BaseModel):
+    webhook_runs: Policy | None
+    waiting: list[WaitingKey] = Field(description=f"Up to {KEYS_SHOWN} keys.")
+
+
+@router.get("/runs-per-key")
+def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
+    """Show a Dag's PerKey. Its waiting keys take read access to the Dag's asset events."""
+    if not viewer.may(dag_id) or not (runs := policy_of(dag_id, session=viewer.session)):
+        return RunsPerKey(webhook_runs=None, waiting=[])
+    column, reader = inbound_key_queue.c, KeyReader(dag_id, runs, viewer.session)
+    queues = (
+        reader.key_queues(column.awaiting.is_not(None), order_by=column.due_at, limit=KEYS_SHOWN)
+        if viewer.sees_asset_events(dag_id)
+        else []
+    )
+    return RunsPerKey(
+        webhook_runs=Policy(summary=runs.per_key.describe(), **runs.per_key.to_json()),
+        waiting=[
+            WaitingKey(
+                key=q.key and q.key.text, deliveries=q.deliveries, awaiting=q.awaiting, due_at=q.due_at
+            )
+            for q in queues
+        ],
+    )
