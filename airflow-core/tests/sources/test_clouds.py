@@ -17,7 +17,15 @@ from airflow_webhooks.core.sources.request import FetchError, MalformedError, No
 from webhooks_devel import clouds as keys
 from webhooks_devel.clouds import CERTIFICATE_URL, SNS, Clouds, google_claims, private_key, signed_by_amazon
 from webhooks_devel.processes import HOST
-from webhooks_devel.senders import TOPIC_ARN, make_webhook, read, read_all, s3_record, sns_message
+from webhooks_devel.senders import (
+    TOPIC_ARN,
+    make_webhook,
+    read,
+    read_all,
+    s3_record,
+    sns_message,
+    storage_message,
+)
 
 
 @pytest.fixture
@@ -141,7 +149,21 @@ def test_a_notification_keeps_no_secret_and_nothing_that_could_pass_for_an_s3_ev
     assert read("sns", sns_message("1, 2")).payload["data"] == "1, 2"
 
 
+def test_a_field_that_is_given_twice_is_verified_as_it_is_read(clouds):
+    genuine = json.dumps(signed_by_amazon(sns_message("genuine"))).encode()
+    for field in (b'"Message": "forged"', rb'"Messag\u0065": "forged"'):
+        with pytest.raises(NotVerifiedError):
+            make_webhook("sns").verify(Request({}, b"%s, %s}" % (genuine[:-1], field)))
+        assert read("sns", b"{%s, %s" % (field, genuine[1:])).payload["data"] == "genuine"
+
+
 def test_one_change_in_two_messages_is_a_repeat():
+    again = storage_message()
+    again["message"]["messageId"] = "another"
+    keys = [
+        read("pubsub", one).repeat_key for one in (storage_message(), again, storage_message(generation=6))
+    ]
+    assert keys[0] == keys[1] != keys[2]
     records = {"Records": [s3_record("a"), s3_record("b")]}
     first, second = (read_all("sns", sns_message(records, MessageId=id)) for id in "12")
     assert len({one.repeat_key for one in first}) == len({one.repeat_key for one in first + second}) == 2

@@ -37,6 +37,7 @@ def mac(body=b"{}"):
         ({}, b"x=1&token=a%3Ab%2Bc", False, True),
         ({}, b"token=a:b+c", False, True),
         (basic("a:b+c"), b"", False, False),
+        ({}, b"token=guess&token=a:b+c&token=another", False, False),
         ({"Authorization": "Basic é"}, b"token=", False, False),
         ({"Authorization": "a:b+c"}, b"other=a:b+c", False, False),
     ],

@@ -145,8 +145,7 @@ _PUSHES = (
 )
 _PUSHES_OF_SECOND = _PUSHES.where(_row.happened_at == bindparam("second"))
 _SEQUENCED = (
-    _newest_in(inbound_delivery, _row.tiebreak_at, _row.correlation_key)
-    .add_columns(*(_row.description[name].as_string().label(name) for name in ("sequence", "stable_key")))
+    _newest_in(inbound_delivery, _row.tiebreak_at, _row.correlation_key, _row.description)
     .order_by(_row.id.desc())
     .limit(SEQUENCED)
 )
@@ -173,9 +172,10 @@ def find_position(
     if about.sequence is None:
         return place
     numbered = [
-        (int(row.sequence, 16), (row.happened_at, row.tiebreak_at))
+        (int(row.description["sequence"], 16), (row.happened_at, row.tiebreak_at))
         for row in connection.execute(_SEQUENCED, of_key)
-        if row.sequence and (row.correlation_key, row.stable_key) == (key.text, key.stable)
+        if row.description.get("sequence")
+        and (row.correlation_key, row.description["stable_key"]) == (key.text, key.stable)
     ]
     return in_sequence(place, about.sequence, numbered)
 

@@ -26,6 +26,13 @@ NEW_KEY_SECONDS = 60
 _ISSUERS = ["https://accounts.google.com", "accounts.google.com"]
 # In the order in which they can happen to one generation of an object.
 _OF_STORAGE = words("OBJECT_FINALIZE OBJECT_METADATA_UPDATE OBJECT_ARCHIVE OBJECT_DELETE")
+# Cloud Storage can tell of one change twice, in two messages.
+_CHANGE_ID = Fields(
+    *(
+        f"message.attributes.{name}"
+        for name in words("bucketId objectId objectGeneration eventType eventTime")
+    )
+)
 
 
 def _keys_by_id(document: bytes) -> dict[str | None, jwt.PyJWK]:
@@ -118,6 +125,9 @@ class PubSub(Source):
             text_at(payload, f"message.attributes.{name}") for name in ("bucketId", "objectId")
         )
         return (is_of_storage and self.event_at.read(request, payload)) or MESSAGE
+
+    def delivery_id(self, request: Request, payload: Payload) -> str | None:
+        return _CHANGE_ID.read(request, payload) or super().delivery_id(request, payload)
 
     def can_have_key(self, event: str | None) -> bool:
         return event != MESSAGE

@@ -32,9 +32,9 @@ class Request:
         self._query = query
 
     def parameters(self, *names: str) -> list[str]:
-        """Return these parameters' values in the URL. A ``+`` is read both ways, as people paste secrets."""
-        pairs = (pair.partition("=") for pair in self._query.decode(errors="replace").split("&"))
-        return [read(value) for name, _, value in pairs if name in names for read in (unquote, unquote_plus)]
+        """Return the last value of each in the URL, with ``+`` read both ways, as people paste it."""
+        given = dict(pair.partition("=")[::2] for pair in self._query.decode(errors="replace").split("&"))
+        return [read(given[name]) for name in names if name in given for read in (unquote, unquote_plus)]
 
     def header(self, *names: str) -> str | None:
         """Return the first of these headers that has a value."""
