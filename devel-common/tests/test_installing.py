@@ -61,6 +61,7 @@ class Job(BaseOperator):
 with DAG("right", cancel_on=WebhookMatch("github"), tags=["a"]) as right:
     Job(task_id="job", cancel_on=right.cancel_on, cancel_state="skipped")
 DAG("wrong", cancel_on="closed")  # Wrong.
+dag(webhook_runs="replace")  # Wrong.
 dag(cancel_on=[{"action": "closed"}])  # Wrong.
 """
 

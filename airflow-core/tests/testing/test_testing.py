@@ -14,11 +14,13 @@ from airflow.sdk import DAG, Asset, task
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.sdk import (
     Not,
+    PerKey,
     WaitForWebhookOperator,
     WebhookMatch,
     WebhookTopic,
     WebhookWaitTimeoutError,
     get_webhook_cancel,
+    get_webhook_deliveries,
 )
 from airflow_webhooks.testing import make_deliveries, make_delivery, run_dag, would_cancel, would_start
 from webhooks_devel import github
@@ -114,6 +116,41 @@ def test_a_cancel_is_judged_by_key_and_order_across_webhooks():
     for number, cancels in ((7, True), (8, False)):
         event = {"id": "evt_1", "type": "charge.refunded", "data": {"object": {"pull": number}}}
         assert bool(would_cancel(keyed, make_delivery("stripe", event), started_by=opened)) is cancels
+
+
+@slow
+def test_runs_per_key_are_judged_by_their_rules():
+    first, second = pull(), pull(title="Again")
+    skipping = dag_of(webhook_runs=PerKey(overlap="skip"))
+    assert would_start(skipping, second, after=first).reasons == ["skipped"]
+    assert would_start(skipping, pull(number=8), after=first)
+    assert would_start(dag_of(webhook_runs=PerKey(overlap="queue")), second, after=first)
+    replacing = dag_of(webhook_runs=PerKey(overlap="replace"))
+    assert would_cancel(replacing, second, started_by=first).whole_run
+    assert not would_cancel(replacing, pull(number=8), started_by=first)
+    with DAG("batched", schedule=OPENED, webhook_runs=PerKey(debounce=timedelta(hours=1))) as dag:
+        task(task_id="count")(lambda: len(get_webhook_deliveries()))()
+    assert run_dag(dag, [first, second]).returned == {"count": 2}
+
+
+@slow
+def test_a_gate_opens_fails_or_times_out():
+    def review(state, sender, number=7):
+        payload = github.review(state, number, sender=sender)
+        return make_delivery("github", payload, event="pull_request_review")
+
+    def reviewed(state):
+        return WebhookMatch("github", events=["pull_request_review"], match={"review_state": state})
+
+    with DAG("gated", schedule=OPENED) as dag:
+        conditions = {"until": reviewed("approved"), "fail_on": reviewed("changes_requested")}
+        WaitForWebhookOperator(task_id="gate", for_each={"sender": 2}, timeout=3600, **conditions)
+    run = run_dag(dag, pull(), then=[review("approved", "ana"), review("approved", "ben")])
+    assert (run.state, len(run.returned["gate"]["deliveries"])) == ("success", 2)
+    run = run_dag(dag, pull(), then=[review("approved", "ana"), review("approved", "ben", number=8)])
+    assert isinstance(run.errors["gate"], WebhookWaitTimeoutError)
+    run = run_dag(dag, pull(), then=[review("changes_requested", "ana"), review("approved", "ben")])
+    assert (run.state, len(run.unsent)) == ("failed", 1)
 
 
 def waiting_dag():

@@ -124,6 +124,7 @@ class Sandbox:
         self.dag_id, self._parent = dag_id, parent
         self.root_dag_id = parent.dag_id if parent else dag_id
         """The Dag that the first deliveries start."""
+        self._events: set[int] = set()
         self._runner = SchedulerJobRunner(Job(), executors=[mock.Mock()])
         self._runner.job.state = JobState.RUNNING  # ``explain`` looks for a scheduler.
         with create_session(scoped=False) as session:
@@ -138,7 +139,11 @@ class Sandbox:
         received = delivery.receive()
         if received.description.ignored_because:
             return None
-        return process_delivery(received).inbound_delivery_id
+        record_id = process_delivery(received).inbound_delivery_id
+        with create_session(scoped=False) as session:
+            queued = select(inbound_event_queue.c.asset_event_id).filter_by(dag_id=self.root_dag_id)
+            self._events.update(session.scalars(queued))
+        return record_id
 
     def explain(self, record_id: int) -> list[Finding]:
         with create_session(scoped=False) as session:
@@ -149,13 +154,14 @@ class Sandbox:
         return SchedulerHooks(self._runner)
 
     def schedule(self) -> None:
-        with create_session(scoped=False) as session:
-            self.new_hooks().before_scheduling(session=session)
+        for _ in range(2):  # A start that replaces a run makes a request, which the next look applies.
+            with create_session(scoped=False) as session:
+                self.new_hooks().before_scheduling(session=session)
 
     def start_run(self, conf: Mapping[str, Any] | None, *, session: Session, dag: Any = None) -> DagRun:
         """Start one run for all deliveries so far, however long the Dag would have them wait."""
-        queued = select(inbound_event_queue.c.asset_event_id).filter_by(dag_id=self.root_dag_id)
-        events = session.scalars(queued).all()
+        events = sorted(self._events)
+        session.execute(delete(DagRun))  # Those that the first of them have got already.
         run_type = DagRunType.ASSET_TRIGGERED if events else DagRunType.MANUAL
         stored = functools.partial(DBDagBag().get_latest_version_of_dag, session=session)
         dag = dag or stored(self.dag_id)

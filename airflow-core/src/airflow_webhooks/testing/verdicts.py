@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # The run comes without any further delivery.
 _STARTS = {"started", "max_active_runs", "awaiting_schedule", "awaiting_partition"}
+_STARTS |= {"awaiting_active_run", "awaiting_turn", "debouncing", "min_interval", "folded"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +53,7 @@ def would_start(dag: DAG, delivery: SampleDelivery, *, after: Deliveries = None)
     """
     Tell whether a delivery gets a run of the Dag, at once or when its turn comes.
 
-    :param after: Deliveries that came before it, such as the other half of ``a & b``.
+    :param after: Deliveries that came before it, such as the other half of ``a & b``. Their runs are active.
     """
     deliveries = [*as_list(after), *as_list([delivery])]
     with sandbox(dag, deliveries) as airflow:
@@ -112,6 +113,7 @@ def _send(airflow: Sandbox, deliveries: Sequence[SampleDelivery]) -> Verdict:
     *earlier, last = deliveries
     for delivery in earlier:
         airflow.send(delivery)
+        airflow.schedule()
     findings = [finding for finding in airflow.predict(last) if finding.kind in ("start", "route")]
     airflow.send(last)
     return Verdict(any(finding.reason in _STARTS for finding in findings), *_say(findings))
