@@ -20,6 +20,7 @@ from airflow_webhooks.core.sources.payloads import MAX_EVENTS
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from webhooks_devel.clouds import SNS, Clouds, signed_by_amazon
 from webhooks_devel.dags import preview
+from webhooks_devel.environment import ROOT
 from webhooks_devel.github import pull_request
 from webhooks_devel.races import before, before_commit
 from webhooks_devel.senders import (
@@ -210,6 +211,19 @@ def test_an_overwrite_cancels_the_old_files_run_and_not_the_new_ones(serve, stag
         stage.send(read("pubsub", storage_message(event, generation)))
         scheduler.step()
     assert stage.run_states() == ["failed", "running"]
+
+
+def test_the_how_to_loads_files_in_batches(serve, stage, sync_dags, scheduler):
+    serve("sns")
+    page, names = (ROOT / "docs" / "how-to" / "load-files-in-batches.md").read_text(), {}
+    exec(page.partition("```python\n")[2].partition("```")[0].replace("=100", "=3"), names)
+    sync_dags(names["load"]())
+    files = ["in/a.csv", "in/a.tmp", "out/a.csv", "in/2026/b.csv", "in/c.csv", "in/d.csv"]
+    dispatch.process_deliveries(read_all("sns", sns_message({"Records": list(map(s3_record, files))})))
+    scheduler.step()
+    [run] = stage.runs()
+    loaded = sorted(event.extra["attributes"]["object"] for event in run.consumed_asset_events)
+    assert loaded == ["in/2026/b.csv", "in/a.csv", "in/c.csv"]
 
 
 def test_requests_with_the_same_events_in_opposite_orders_take_turns(race, stage, sync_dags):

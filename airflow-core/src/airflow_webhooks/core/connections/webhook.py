@@ -149,8 +149,9 @@ def _read(
     event = _within(EVENT_LENGTH, "event's name", source.event(request, payload))
     delivery_id = source.delivery_id(request, payload)
     signed = source.describe(event, payload)
-    description = _bounded(source.add_unsigned(signed, request), delivery_id and delivery_id + id_end)
-    description = replace(description, attribute_names=webhook.attribute_names, read_payload=lambda: payload)
+    description = _bounded(
+        source.add_unsigned(signed, request), delivery_id and delivery_id + id_end, webhook, payload
+    )
     return Delivery(
         webhook=webhook.name,
         source_type=webhook.source_type,
@@ -172,8 +173,8 @@ def _within(limit: int, what: str, text: str) -> str:
     return safe_text(text)
 
 
-def _bounded(about: Description, delivery_id: str | None) -> Description:
-    """Hold a description to what the tables and the indexes take, whichever source made it."""
+def _bounded(about: Description, delivery_id: str | None, webhook: Webhook, payload: Payload) -> Description:
+    """Complete any source's description, and hold it to what the tables and the indexes take."""
     path, key, subject = about.path, about.correlation_key, about.subject
     if path and path.count("/") >= PATH_SEGMENTS:
         raise MalformedError(f"The path has more than {PATH_SEGMENTS} segments.")
@@ -195,6 +196,8 @@ def _bounded(about: Description, delivery_id: str | None) -> Description:
         delivery_id=delivery_id and _within(DELIVERY_ID_LENGTH, "delivery id", delivery_id),
         correlation_key=key and _bounded_key(key),
         subject=subject and replace(subject, id=_within(TEXT_LENGTH, "subject's id", subject.id)),
+        attribute_names=webhook.attribute_names,
+        read_payload=lambda: payload,
     )
 
 
