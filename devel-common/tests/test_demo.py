@@ -1,7 +1,9 @@
 """The demo's chapters, told on the shared Airflow. A story raises when a fact is not as it says."""
 
+import pytest
+
 from webhooks_devel import github
-from webhooks_devel.demo import merges, previews
+from webhooks_devel.demo import merges, previews, pushes
 from webhooks_devel.demo.story import Story
 
 
@@ -14,3 +16,8 @@ def test_closing_a_pull_request_cancels_its_run_and_no_other(live):
 
 def test_one_merge_resumes_the_gate_and_cancels_the_preview(live):
     merges.tell(Story(live))
+
+
+@pytest.mark.ci_only
+def test_five_quick_pushes_become_one_run(live):
+    pushes.tell(Story(live))

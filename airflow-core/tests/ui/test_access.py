@@ -21,6 +21,7 @@ def everything_seen(client, story):
         "/timeline": {"correlation_key": story.key},
         "/dag": {"dag_id": "preview"},
         "/api/topics": {"dag_id": "preview"},
+        "/api/runs-per-key": {"dag_id": "preview"},
         "/run": {"dag_id": "preview", "run_id": story.run_id},
         "/task": {"dag_id": "preview", "run_id": story.run_id, "task_id": "deploy"},
     }

@@ -1,11 +1,11 @@
 import json
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from airflow_webhooks.core.diagnostics.feed import RECORDED_OUTCOMES
 from airflow_webhooks.core.ui.wording import OUTCOMES
-from airflow_webhooks.sdk import Glob, Not
+from airflow_webhooks.sdk import Glob, Not, PerKey
 from webhooks_devel import dags, github
 
 
@@ -129,3 +129,16 @@ def test_openapi_describes_the_routes_and_every_outcome(get):
     assert document["servers"] == [{"url": "/inbound-webhooks"}]
     parameters = {p["name"]: p for p in document["paths"]["/api/deliveries"]["get"]["parameters"]}
     assert set(parameters["outcome"]["schema"]["anyOf"][0]["enum"]) == set(RECORDED_OUTCOMES) == set(OUTCOMES)
+
+
+def test_a_dags_waiting_keys_are_in_the_api_and_on_its_tab(get, login, sync_dags, stage, scheduler):
+    sync_dags(dags.preview(webhook_runs=PerKey(debounce=timedelta(minutes=1))))
+    for label in "ab":
+        stage.send(github.pull_request("labeled", 7, label=label))
+    scheduler.step()
+    found = get("/runs-per-key", dag_id="preview")
+    assert found["webhook_runs"]["debounce"] == 60
+    assert [(k["key"], k["deliveries"], k["awaiting"]) for k in found["waiting"]] == [
+        ("my-org/web#7", 2, "debouncing")
+    ]
+    assert "my-org/web#7" in login("admin").get("/dag", params={"dag_id": "preview"}).text

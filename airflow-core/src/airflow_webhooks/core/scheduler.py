@@ -73,7 +73,9 @@ _WORK: Any = union_all(
     select(_KEYS, _no_id, _policy.dag_id).where(
         _policy.due_at <= bindparam("next_poll"), DagModel.dag_id == _policy.dag_id, can_get_runs
     ),
-    select(_KEYS, _no_id, inbound_key_queue.c.dag_id).where(run_has_ended).distinct(),
+    select(_KEYS, _no_id, inbound_key_queue.c.dag_id)
+    .where(run_has_ended, DagModel.dag_id == inbound_key_queue.c.dag_id, can_get_runs)
+    .distinct(),
     select(_KEYS, _requests).where(_policy.dag_id == _requests.c.dag_id),
     select(literal_column("'ending'"), _no_id, _effect.dag_id)
     .where(_effect.effect == RunEffect.ENDING)

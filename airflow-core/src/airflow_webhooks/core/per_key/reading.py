@@ -295,6 +295,7 @@ class KeyReader:
             and_(_effect.dag_id == _run.dag_id, _effect.run_id == _run.run_id),
             _effect.run_queued_at == _run.queued_at,
             _effect.effect.in_((RunEffect.FAILED, RunEffect.ENDING)) | _effect.tears_down,
+            _effect.lifted_at.is_(None),
         )
         query = select(_run.id, _run.run_id, _run.state, _run.clear_number, _run.queued_at)
         runs = {}
