@@ -295,3 +295,47 @@ def test_the_conf_picks_one_of_a_parents_keys(sync_dags, send, trigger, stage, s
     runs = [trigger(parent, conf={"pr": key}) for key in (f"{REPOSITORY}#7", f"{REPOSITORY}#8", 8)]
     send("closed", 7)
     assert [run.state for run in runs] == ["failed", "running", "failed"]
+
+
+@pytest.mark.ci_only
+def test_a_manual_run_that_was_reset_ends_as_any_cancelled_child(
+    sync_dags, start, trigger_run, trigger, send, stage, scheduler
+):
+    sync_dags(preview(), with_teardown("child", None, None))
+    run = trigger_run("child", run_id="by_hand")
+    trigger(start(), run_id="by_hand", waits=True, reset_dag_run=True)
+    scheduler.step()
+    stage.put(run, {"deploy": "running"})
+    send("closed")
+    scheduler.step()
+    assert (run.state, stage.task_states(run)) == ("running", {"deploy": "failed", "destroy": None})
+    stage.put(run, {"destroy": "success"})
+    scheduler.step(2)
+    assert run.state == "failed"
+
+
+@pytest.mark.ci_only
+def test_cancelled_children_do_not_count_towards_pausing_their_dag(
+    sync_dags, start, trigger_run, trigger, send, stage, scheduler
+):
+    sync_dags(preview(), child(max_consecutive_failed_dag_runs=2))
+    trigger(start(), waits=True)
+    send("closed")
+    for is_paused in (False, True):
+        run = trigger_run("child")
+        scheduler.step()
+        stage.put(run, {"deploy": "success", "e2e": "failed"})
+        scheduler.step()
+        assert (run.state, run.dag_model.is_paused) == ("failed", is_paused)
+
+
+@pytest.mark.ci_only
+def test_a_childs_keys_do_not_pass_to_other_runs_of_its_dag(sync_dags, start, trigger, send, stage):
+    plain, by_sender = (WebhookTopic("github/*/pull_request/labeled", key=k) for k in (None, "sender"))
+    parents = preview(schedule=plain, cancel_on=None), preview("keyed", schedule=by_sender, cancel_on=None)
+    sync_dags(*parents, child(schedule=by_sender, cancel_on=closed_by("number")))
+    parent = start()
+    [own] = stage.runs("child")
+    runs = [trigger(parent), trigger(stage.runs("keyed")[0]), own]
+    send("closed")
+    assert [run.state for run in runs] == ["failed", "running", "running"]

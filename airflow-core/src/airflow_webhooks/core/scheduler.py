@@ -225,8 +225,13 @@ class SchedulerHooks:
     def may_be_cancelled(self, run: DagRun, dag: Any) -> bool:
         if not self._ready or dag is None:
             return False
-        is_child = self._serves_webhooks and run.run_type == DagRunType.OPERATOR_TRIGGERED
-        return is_child or dag.has_cancel_on or dag.dag_id in self._dags_seen
+        # A run of any type becomes a child when a task resets it.
+        may_be_child = run.run_type == DagRunType.OPERATOR_TRIGGERED or bool(run.clear_number)
+        return (self._serves_webhooks and may_be_child) or dag.has_cancel_on or dag.dag_id in self._dags_seen
+
+    def may_have_cancelled_runs(self, run: DagRun) -> bool:
+        """Of the run's Dag. Any Dag can have had children."""
+        return (self._ready and self._serves_webhooks) or self.may_be_cancelled(run, run.dag)
 
     def runs_free_to_start(self, queued: Iterable[DagRun], *, session: Session) -> list[DagRun]:
         runs = list(queued)
@@ -290,7 +295,7 @@ def update_run_state(
 
 def failures_to_count(run: DagRun, limit: int, *, session: Session) -> int | None:
     """Return how many of a Dag's last runs must have failed for it to be paused, or None if it may not be."""
-    if (hooks := current_hooks()) and hooks.may_be_cancelled(run, run.dag):
+    if (hooks := current_hooks()) and hooks.may_have_cancelled_runs(run):
         return runs_to_check_for_failures(run.dag_id, limit, session=session)
     return limit
 

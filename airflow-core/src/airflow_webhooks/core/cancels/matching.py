@@ -25,6 +25,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_child_run,
 )
 from airflow_webhooks.core.deliveries.order import Position
+from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ _is_folded = exists().where(
 )
 _ORIGINS = (
     select(_consumed.dag_run_id, inbound_event, _custom.custom_key, _custom.is_of_topic)
-    .add_columns(_custom.happened_at.label("custom_happened_at"))
+    .add_columns(_custom.happened_at.label("custom_happened_at"), _custom.names_digest)
     .add_columns(_link.clear_number, _link.spared_until, _link.outlasting_ancestors)
     .add_columns(_is_folded.label("is_folded"))
     .select_from(_consumed_events)
@@ -234,12 +235,17 @@ def is_fresh(run: DagRun | Row[Any], facts: RunFacts) -> bool:
     return run.state == DagRunState.QUEUED and (run.clear_number or 0) == resets
 
 
+def names_digest_for_children(key: CustomKey) -> str:
+    """Marks a row of ``inbound_event_key`` that the Dag's own run for that event is not about."""
+    return digest("child", key.names)
+
+
 def origins_of(dag_id: str, run_ids: Collection[int], *, session: Session) -> dict[int, list[Origin]]:
     found = []
-    folded = set()
-    for row in session.connection().execute(_ORIGINS, {"run_ids": list(run_ids)}):
-        if row.is_folded:
-            folded.add(row.dag_run_id)
+    rows = session.connection().execute(_ORIGINS, {"run_ids": list(run_ids)}).all()
+    keyed = {(row.dag_run_id, row.asset_event_id) for row in rows if row.is_of_topic}
+    folded = {row.dag_run_id for row in rows if row.is_folded}
+    for row in rows:
         position, inherited = Position.from_row(row), Inherited.from_row(row, dag_id)
         if row.correlation_key is not None:
             key = CorrelationKey(row.correlation_key, stable=row.stable_key)
@@ -247,7 +253,14 @@ def origins_of(dag_id: str, run_ids: Collection[int], *, session: Session) -> di
         if row.custom_key:
             position = position._replace(happened_at=row.custom_happened_at)
             custom = CustomKey.from_json(row.custom_key)
-            found.append((row.dag_run_id, Origin(row.webhook, custom, position, row.is_of_topic, inherited)))
+            # Runs of one Dag that came by an event in different ways share its rows.
+            if inherited:
+                is_its = row.is_of_topic or (row.dag_run_id, row.asset_event_id) not in keyed
+            else:
+                is_its = row.names_digest != names_digest_for_children(custom)
+            if is_its:
+                origin = Origin(row.webhook, custom, position, row.is_of_topic, inherited)
+                found.append((row.dag_run_id, origin))
     origins = defaultdict(list)
     for run_id, origin in dict.fromkeys(found):
         origins[run_id].append(origin)

@@ -14,7 +14,12 @@ from airflow.models.dagbag import DBDagBag
 from airflow.utils.types import DagRunType
 from sqlalchemy import delete, func, insert, select
 
-from airflow_webhooks.core.cancels.matching import facts_of, origins_of, reached_targets
+from airflow_webhooks.core.cancels.matching import (
+    facts_of,
+    names_digest_for_children,
+    origins_of,
+    reached_targets,
+)
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import (
@@ -29,6 +34,7 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.starts.keys import EventKeys, keys_of_conditions
+from airflow_webhooks.shared.keys import CustomKey
 
 if TYPE_CHECKING:
     from airflow.models.dagrun import DagRun
@@ -127,6 +133,10 @@ def _add_keys(dag_id: str, events: list[Any], parent_dag_id: str, root_dag_id: s
             for record, about in read_records(is_its, session=session):
                 keys = EventKeys(event.webhook, about, record, of_conditions, session)
                 rows += [row | {"asset_event_id": event.asset_event_id} for row in keys.rows(dag_id, ())]
-    if rows:
-        as_childs = [row | {"dag_id": dag_id, "is_of_topic": False} for row in rows]
+    as_childs = [
+        row | {"dag_id": dag_id, "is_of_topic": False, "names_digest": names_digest_for_children(key)}
+        for row in rows
+        if (key := row["custom_key"] and CustomKey.from_json(row["custom_key"]))
+    ]
+    if as_childs:
         insert_missing(inbound_event_key, as_childs, session=session)

@@ -14,7 +14,12 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
 from sqlalchemy import Select, and_, exists, select, union
 
-from airflow_webhooks.core.cancels.matching import Origin, RunFacts, reached_targets
+from airflow_webhooks.core.cancels.matching import (
+    Origin,
+    RunFacts,
+    names_digest_for_children,
+    reached_targets,
+)
 from airflow_webhooks.core.cancels.requests import Request, key_of
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
@@ -217,7 +222,10 @@ class KeyReader:
                 about = origins["", False]
         for row in sorted((row for row in rows if row.custom_key), key=lambda row: row.names_digest):
             under_key = position._replace(happened_at=row.custom_happened_at)
-            origin = Origin(row.webhook, CustomKey.from_json(row.custom_key), under_key, row.is_of_topic)
+            custom = CustomKey.from_json(row.custom_key)
+            if row.names_digest == names_digest_for_children(custom):
+                continue
+            origin = Origin(row.webhook, custom, under_key, row.is_of_topic)
             origins[row.names_digest, row.is_of_topic] = origin
             if row.is_of_topic and row.names_digest in self._topic_keys:
                 about = origin
