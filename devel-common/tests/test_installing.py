@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -128,8 +129,13 @@ def test_it_does_the_main_job_and_leaves_other_dags_hashes_alone(venv, tmp_path,
 
 
 @pytest.mark.ci_only
-def test_an_author_tests_and_type_checks_dags_as_the_manual_says(venv, tmp_path):
-    install(wheel(tmp_path), venv)
+def test_an_author_tests_and_type_checks_dags_as_the_manual_says(tmp_path):
+    venv = tmp_path / "venv"
+    run(UV, "venv", "--python", sys.executable, venv)
+    run(UV, "pip", "install", "--python", venv, "--no-deps", wheel(tmp_path))
+    # Borrows the compiled Airflow. That folder's own .pth files, which lead to the checkout, are not read.
+    [packages] = venv.glob("lib/*/site-packages")
+    (packages / "airflow.pth").write_text(sysconfig.get_path("purelib"))
     project = tmp_path / "project"
     dags, tests = project / "dags", project / "tests"
     dags.mkdir(parents=True), tests.mkdir()
@@ -138,13 +144,16 @@ def test_an_author_tests_and_type_checks_dags_as_the_manual_says(venv, tmp_path)
     (tests / "test_preview.py").write_text(python_of("how-to/test-a-dag.md"))
     env = {name: value for name, value in os.environ.items() if "AIRFLOW" not in name}
     env["AIRFLOW_HOME"] = str(tmp_path / "home")
-    assert " passed" in run(venv / "bin" / "pytest", "-o", "pythonpath=dags", cwd=project, env=env)
+    python = venv / "bin" / "python"
+    found = run(python, "-c", "import airflow_webhooks as ours; print(*ours.__path__)", cwd=project, env=env)
+    assert found.strip() == str(packages / "airflow_webhooks")
+    assert " passed" in run(python, "-m", "pytest", "-o", "pythonpath=dags", cwd=project, env=env)
     assert not (tmp_path / "home" / "airflow.db").exists()
 
     (dags / "typed.py").write_text(python_of("testing.md"))
     (dags / "mistyped.py").write_text(MISTYPED)
     assert [file for file in dags.glob("*.py") if re.search("# *(type|pyright):", file.read_text())] == []
-    command = ["npx", "--yes", PYRIGHT, "--outputjson", "--pythonpath", venv / "bin" / "python"]
+    command = ["npx", "--yes", PYRIGHT, "--outputjson", "--pythonpath", python]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False, cwd=dags).stdout)
     found = [each for each in report["generalDiagnostics"] if each["severity"] == "error"]
     wrong = {("mistyped.py", n) for n, line in enumerate(MISTYPED.splitlines()) if line.endswith("# Wrong.")}
