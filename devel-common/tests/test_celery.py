@@ -1,6 +1,7 @@
 """The main job on CeleryExecutor, with a worker that cannot reach the database."""
 
 import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -38,7 +39,11 @@ def redis_url(tmp_path):
 def airflow(database_server, redis_url, tmp_path):
     airflow = LiveAirflow(
         database_server.create_database(),
-        dags=[EXAMPLE_DAGS / "preview.py", EXAMPLE_DAGS / "merge_gate.py"],
+        dags=[
+            EXAMPLE_DAGS / "preview.py",
+            EXAMPLE_DAGS / "merge_gate.py",
+            Path(__file__).parent / "dags" / "gating.py",
+        ],
         config={
             ("core", "executor"): "CeleryExecutor",
             ("celery", "broker_url"): redis_url,
@@ -107,3 +112,11 @@ def test_a_worker_without_the_database_runs_waits_and_stops(airflow, database_se
         "serve": "running",
     }
     assert "Taking down" not in airflow.task_log("preview", other, "serve")
+
+    about = {"number": 1, "repository": "my-org/gates"}
+    gated = airflow.wait_for_run_of("gating", send("labeled", label="gate", **about))
+    airflow.github.send(github.check_run("lint", **about)).raise_for_status()
+    airflow.wait_for_task("gating", gated, "mapped[0]", "success")
+    airflow.wait_for_task("gating", gated, "mapped[1]", "awaiting_input")
+    airflow.github.send(github.check_run("test", **about)).raise_for_status()
+    airflow.wait_for_task("gating", gated, "mapped[1]", "success")

@@ -11,10 +11,12 @@ from sqlalchemy.orm import close_all_sessions
 
 from airflow_webhooks.core.db import manager
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_wait, metadata, webhook_cancel_request
+from airflow_webhooks.sdk import WebhookMatch
 from webhooks_devel.commands import airflow
 from webhooks_devel.components import beside
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, preview
 from webhooks_devel.github import pull_request
+from webhooks_devel.waits import Try
 
 OURS = "inbound_delivery,webhook_cancel_request,inbound_wait,asset_event"
 
@@ -156,6 +158,23 @@ def test_a_delivery_stays_for_a_resumed_task_to_fetch(make_wait, send, clean, st
     clean()
     assert stage.task_states(run)["deploy"] == "queued"
     assert filled() == {"inbound_wait", "inbound_delivery"}
+
+
+def test_what_a_gate_has_counted_stays_until_its_run_ends(make_wait, send, clean, stage, filled):
+    run = make_wait(parked=False)
+    run.conf = {"pr": "my-org/web"}
+    task = Try(stage.task_instances(run, "deploy")[0].id)
+    stage.session.commit()
+    until = WebhookMatch("github", key="repository", correlation_key_conf="pr")
+    task.register_gate(until=until, for_each={"number": 2}).park()
+    send("opened")
+    clean()
+    assert {"inbound_delivery", "inbound_delivery_key", "inbound_wait_count"} <= filled()
+    send("opened", 8)
+    assert len(task.event["deliveries"]) == 2
+    run.state = "success"
+    clean()
+    assert filled() == set()
 
 
 def test_dag_ids_choose_requests_and_leave_deliveries(sync_dags, send, clean, stage):

@@ -21,9 +21,11 @@ def start(sync_dags, trigger_run, stage):
 
     from webhooks_devel.dags import Work
     from webhooks_devel.github import REPOSITORY
+    from webhooks_devel.races import ROUNDS
     from webhooks_devel.waits import Try
 
     stored = set()
+    numbered = {f"pr{number}": f"{REPOSITORY}#{number}" for number in range(1, ROUNDS + 1)}  # For gates.
 
     def start(dag_id="gated", number=7, task_ids=("a", "b"), **arguments):
         if dag_id not in stored:
@@ -32,7 +34,7 @@ def start(sync_dags, trigger_run, stage):
                 for task_id in task_ids:
                     Work(task_id=task_id)
             sync_dags(dag)
-        run = trigger_run(dag_id, conf={"pr": f"{REPOSITORY}#{number}"})
+        run = trigger_run(dag_id, conf={"pr": f"{REPOSITORY}#{number}"} | numbered)
         run.state = "running"
         stage.put(run, dict.fromkeys(task_ids, "running"))
         tries = [Try(ti.id) for ti in stage.task_instances(run)]

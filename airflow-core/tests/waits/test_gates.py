@@ -19,7 +19,7 @@ from airflow_webhooks.core.waits.anchors import NoKeyError
 from airflow_webhooks.core.waits.registering import WaitRefusedError
 from airflow_webhooks.core.waits.resuming import set_on_cancel
 from airflow_webhooks.core.waits.sweep import sweep_waits
-from airflow_webhooks.sdk import WaitForWebhookOperator, WebhookMatch, WebhookTopic
+from airflow_webhooks.sdk import Not, WaitForWebhookOperator, WebhookMatch, WebhookTopic
 from webhooks_devel.dags import Work
 from webhooks_devel.github import check_run, pull_request, review
 from webhooks_devel.stage import github_delivery
@@ -79,6 +79,18 @@ def test_every_check_must_be_green_at_once(labeled, check):
     assert check("lint", "success").outcome == "resumed_wait"
     assert (gate.states, gate.event["delivery_id"]) == (RESUMED, "lint success 0")
     assert [d["delivery_id"] for d in gate.event["deliveries"]] == ["test success -10", "lint success 0"]
+
+
+def test_only_another_answer_to_the_same_question_takes_a_value_back(labeled, stage):
+    match = {"conclusion": "success", "sender": "ci", "environment": Not("staging")}
+    green = WebhookMatch("github", events=["check_run"], match=match)
+    gate = labeled()[0].register_gate(until=green, for_each={"workflow": ["lint", "test"]}).park()
+    for said in ("lint success ci", "lint failure ci", "test success ci", "test failure other"):
+        name, conclusion, sender = said.split()
+        stage.send(check_run(name, conclusion, 7, sender=sender))
+    assert gate.states == PARKED
+    stage.send(check_run("lint", "success", 7, sender="ci"))
+    assert gate.states == RESUMED
 
 
 @pytest.mark.parametrize("is_filed", [False, True])

@@ -17,9 +17,10 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.waits.sweep import sweep_waits
 from airflow_webhooks.sdk import WebhookMatch
-from webhooks_devel.github import pull_request
+from webhooks_devel.github import check_run, pull_request
 from webhooks_devel.races import ROUNDS, before, before_commit
 from webhooks_devel.stage import github_delivery
+from webhooks_devel.waits import Try
 
 RECORDED = before_commit("INSERT INTO inbound_delivery")
 REGISTERED = before_commit("INSERT INTO inbound_wait ")
@@ -42,8 +43,19 @@ def no_database_error(database):
     assert errors == []
 
 
+@pytest.fixture(params=["wait", pytest.param("gate", marks=pytest.mark.ci_only)])
+def kind(request, monkeypatch):
+    def register_gate(task, number):
+        closed = WebhookMatch("github", match={"action": "closed"}, correlation_key_conf=f"pr{number}")
+        return task.register_gate(until=closed)
+
+    if request.param == "gate":
+        monkeypatch.setattr(Try, "register", register_gate)
+    return request.param
+
+
 @pytest.fixture
-def rounds(start, stage):
+def rounds(kind, start, stage):
     """Yields a running task, its pull request's number and the delivery of that one's merge."""
 
     def play(resumes=ROUNDS, gates=None):
@@ -192,6 +204,7 @@ def test_delivery_against_its_own_copy(race, rounds):
         assert_resumed(gate, number)
 
 
+@pytest.mark.parametrize("kind", ["wait"])  # A gate takes nothing, so there a repeat waits for nobody.
 def test_a_repeat_against_the_registration_that_takes_the_first_copy(race, rounds):
     for gate, number, send in rounds():
         send(None)
@@ -200,3 +213,14 @@ def test_a_repeat_against_the_registration_that_takes_the_first_copy(race, round
         registration.result()
         assert repeat.result().outcome == "duplicate"
         assert_resumed(gate.park(), number)
+
+
+def test_the_two_deliveries_that_a_gate_needs_at_once(race, start):
+    for number, gate in enumerate(start(task_ids=[f"gate{n}" for n in range(ROUNDS)]), 1):
+        green = WebhookMatch("github", events=["check_run"], correlation_key_conf=f"pr{number}")
+        gate.register_gate(until=green, for_each={"workflow": 2}).park()
+        lint, test = (github_delivery(check_run(name, number=number)) for name in ("lint", "test"))
+        first = race.hold(lambda _, d=lint: process_delivery(d), RECORDED)
+        second = race.start(lambda _, d=test: process_delivery(d)).wait_blocked()
+        assert (first.result().outcome, second.result().outcome) == ("early", "resumed_wait")
+        assert (gate.states, len(gate.event["deliveries"])) == (RESUMED, 2)

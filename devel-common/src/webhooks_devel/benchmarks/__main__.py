@@ -22,6 +22,7 @@ NAMES = (
     "per_key",
     "latency",
     "history",
+    "gates",
     "dags",
     "startup",
     "feed",

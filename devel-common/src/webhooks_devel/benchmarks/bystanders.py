@@ -1,4 +1,4 @@
-"""What conditions, filtered topics and open waits cost a delivery that matches none of them."""
+"""What conditions, filtered topics, open waits and gates cost a delivery that matches none of them."""
 
 from __future__ import annotations
 
@@ -88,11 +88,47 @@ def _add_waits(count: int, session: Session) -> None:
     session.execute(sa.insert(inbound_wait_key), keys)
 
 
+def _add_gates(count: int, session: Session) -> None:
+    """Each is about another pull request or another commit, and takes the deliveries' event."""
+    from airflow_webhooks.core.db.tables import inbound_wait, inbound_wait_key
+    from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate
+    from airflow_webhooks.core.waits.gates import announce_gates, lookup_keys_of
+    from airflow_webhooks.sdk import WebhookMatch
+    from airflow_webhooks.shared.gates import Gate, Role
+
+    now = datetime.now(UTC)
+    alike = {"dag_id": "gate", "task_id": "wait", "map_index": -1, "try_number": 1, "webhook": "github"}
+    alike |= {"created_at": now, "takes_since": now, "parked_at": now, "deadline": now + timedelta(days=1)}
+    waits, keys, gates = [], [], set()
+    for n in range(1, count + 1):
+        key, about = ("head_sha", f"{n:012x}") if n % 2 else (None, f"my-org/other#{n}")
+        until = WebhookMatch(
+            "github", events=["pull_request"], key=key, correlation_key_conf="about"
+        ).serialized
+        gates.add(gate := Gate(((Role.UNTIL, until),), None, timedelta(0)))
+        anchored = AnchoredGate(gate, (Anchor.in_conf(until, {"about": about}, now),))
+        keys += [{"lookup_key": key, "wait_id": n, "dag_id": "gate"} for key in lookup_keys_of(anchored)]
+        own = {
+            "id": n,
+            "run_id": str(n),
+            "task_digest": str(n),
+            "state": "registered",
+            "gate": anchored.to_json(),
+        }
+        waits.append(
+            alike | own | until.pattern.to_json() | dict.fromkeys(("task_instance_id", "token"), uuid.uuid4())
+        )
+    announce_gates(gates, session=session)
+    session.execute(sa.insert(inbound_wait), waits)
+    session.execute(sa.insert(inbound_wait_key), keys)
+
+
 # With the table that holds them, their number, and the target.
 _SIDES: dict[str, tuple[str, int, float, Callable[[int, Session], None]]] = {
     "conditions": ("dag_cancel_condition", 10_000, 1.1, lambda n, s: _store(n, _match, s)),
     "filtered topics": ("dag_topic", 10_000, 1.1, lambda n, s: _store(n, _match, s, as_topics=True)),
     "open waits": ("inbound_wait", 10_000, 1.1, _add_waits),
+    "open gates": ("inbound_wait", 10_000, 1.1, _add_gates),
     "alike conditions": ("dag_cancel_condition", 100, 1.5, lambda n, s: _store(n, _alike, s)),
     "alike filtered topics": ("dag_topic", 100, 1.5, lambda n, s: _store(n, _alike, s, as_topics=True)),
 }

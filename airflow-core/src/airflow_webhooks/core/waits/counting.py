@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from airflow_webhooks.core.deliveries.order import Position, sender_time
 from airflow_webhooks.shared.gates import ForEach, Gate, Role
 from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
-from airflow_webhooks.shared.matching import values_of
 
 if TYPE_CHECKING:
     from airflow_webhooks.core.sources.description import Description
@@ -19,6 +18,11 @@ if TYPE_CHECKING:
     from airflow_webhooks.shared.matching import Facts, Pattern
 
 _VALUES_SHOWN = 20
+# These say which thing a delivery is about or who sent it, and not how that thing stands.
+_TELL_WHICH = frozenset(
+    {"event", "repository", "repository_id", "organization", "number", "branch", "base_branch", "tag"}
+    | {"head_sha", "workflow", "environment", "label", "command", "sender", "association", "bot", "fork"}
+)
 
 
 @dataclass(frozen=True)
@@ -163,15 +167,16 @@ class AnchoredGate:
 
 def _denies(pattern: Pattern, facts: Facts) -> bool:
     """
-    Tell whether a delivery answers all that a pattern asks, whether or not it does so as wanted.
+    Tell whether a delivery is of the kind that a pattern asks for, and at most gives another answer.
 
-    A check that has only begun gives no conclusion. Neither a remark nor another command undoes an approval.
+    A check that has only begun gives none, and neither does a review that only comments.
     """
-    if pattern.events is not None and facts.event not in pattern.events:
-        return False
-    asked = dict(pattern.match)
-    is_remark = "review_state" in asked and values_of(facts.attributes, "review_state") == ["commented"]
-    return not is_remark and "command" not in asked and all(facts[name].is_present for name in asked)
+    return all(
+        miss.attribute not in _TELL_WHICH
+        and facts[miss.attribute].is_present
+        and (miss.attribute, miss.found) != ("review_state", ("commented",))
+        for miss in pattern.misses(facts)
+    )
 
 
 def _values(for_each: ForEach | None, facts: Facts) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_wait_count,
 )
 from airflow_webhooks.core.deliveries.index import add_shapes, in_use_since
-from airflow_webhooks.core.deliveries.order import Position
+from airflow_webhooks.core.deliveries.order import BEGINNING, Position
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import Record, read_records, update_actions
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate, Count, Tally, Uncounted, tally
@@ -176,10 +176,15 @@ def _history(
     searches = {(c.webhook, c.pattern.events, c.key, anchor): c for _, c, anchor in gate}
     for (webhook, events, _, anchor), condition in searches.items():
         received, happened = (
-            time - gate.gate.lookback for time in (anchor.position.received_at, anchor.position.happened_at)
+            max(time - gate.gate.lookback, BEGINNING)
+            for time in (anchor.position.received_at, anchor.position.happened_at)
         )
         # A newer delivery can have overtaken the run's own.
-        earliest = min(received, anchor.sent_at or received) - _CLOCK_ERROR if anchor.webhook else received
+        earliest = (
+            min(received, happened if anchor.sent_at else received) - _CLOCK_ERROR
+            if anchor.webhook
+            else received
+        )
         where = [
             _record.received_at <= deadline,
             or_(
@@ -189,7 +194,7 @@ def _history(
             ),
             *([_record.event.in_(events)] if events else ()),
         ]
-        for of_key in _ways_to(condition, anchor, earliest - gate.gate.lookback, scanned_until, session):
+        for of_key in _ways_to(condition, anchor, earliest, scanned_until, session):
             for record, about in read_records(of_key, *where, session=session):
                 yield webhook, record, about
 
