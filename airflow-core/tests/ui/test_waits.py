@@ -1,6 +1,10 @@
+import html
+
 import pytest
 
+from airflow_webhooks.sdk import WebhookMatch
 from webhooks_devel import dags, github
+from webhooks_devel.waits import Try
 
 
 @pytest.fixture
@@ -62,3 +66,30 @@ def test_tabs_show_the_wait_and_keep_its_delivery_to_readers_of_the_connection(l
             True,
         )
     assert ("<b>8</b>" in tab("author", "dag"), "<b>7</b>" in tab("author", "dag")) == (True, False)
+
+
+def test_a_gate_shows_what_it_has_and_lacks(login, make_wait, stage):
+    until = WebhookMatch("github", match={"review_state": "approved"}, correlation_key_conf="pr")
+    run = make_wait(parked=False)
+    run.conf = {"pr": "my-org/web#7"}
+    task, address = Try(stage.task_instances(run, "deploy")[0].id), {"dag_id": "waiter", "run_id": run.run_id}
+    stage.send(github.review("approved", 7, sender="ana"))
+    task.register_gate(until=until, for_each={"sender": ["ana", "ben"]}).park()
+    gate = login("admin").get("/api/waits").raise_for_status().json()["waits"][0]["gate"]
+    assert (gate["has"], gate["lacks"], gate["needs"]) == (["ana"], ["ben"], 1)
+    tab = login("admin").get("/task", params=address | {"task_id": "deploy"}).raise_for_status().text
+    assert "the gate has 'ana' and lacks 'ben'" in html.unescape(tab)
+
+
+def test_a_gate_keeps_what_senders_wrote_to_readers_of_the_connection(login, waiting, stage):
+    run = stage.runs("preview")[1]
+    run.conf = {"pr": "my-org/web#9"}
+    task = Try(stage.task_instances(run, "deploy")[0].id)
+    stage.send(github.review("approved", 9, sender="hush-reviewer"))
+    task.start().register_gate(
+        until=WebhookMatch("github", correlation_key_conf="pr"), for_each={"sender": 2}
+    )
+    limited, whole = (login(user).get("/api/waits").raise_for_status().text for user in ("author", "admin"))
+    assert "has 1 of 2 values" in limited
+    for secret in ("hush-reviewer", "my-org/web#9"):
+        assert (secret in limited, secret in whole) == (False, True)

@@ -9,7 +9,7 @@ GREEN = WebhookMatch("github", events=["check_run"], match={"conclusion": "succe
 
 @task.webhook_wait(until=GREEN, timeout=600)
 def green(*, loop):
-    return {"for_each": {"workflow": loop.index + 1}}
+    return {"for_each": {"workflow": loop.index}}
 
 
 def has_both(*, loop):
