@@ -3,8 +3,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from airflow_webhooks.core.db.tables import StartOutcome
 from airflow_webhooks.core.diagnostics.feed import RECORDED_OUTCOMES
-from airflow_webhooks.core.ui.wording import OUTCOMES
+from airflow_webhooks.core.per_key.rules import Awaiting
+from airflow_webhooks.core.ui.wording import OUTCOMES, PER_KEY
 from airflow_webhooks.sdk import Glob, Not, PerKey
 from webhooks_devel import dags, github
 
@@ -142,3 +144,6 @@ def test_a_dags_waiting_keys_are_in_the_api_and_on_its_tab(get, login, sync_dags
         ("my-org/web#7", 2, "debouncing")
     ]
     assert "my-org/web#7" in login("admin").get("/dag", params={"dag_id": "preview"}).text
+    timeline = login("admin").get("/timeline", params={"correlation_key": "my-org/web#7"}).text
+    assert timeline.count(PER_KEY["debouncing"]) == 2
+    assert PER_KEY.keys() == {*Awaiting, *StartOutcome}

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Collection
 from datetime import datetime
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
+from sqlalchemy import select, union
 
-from airflow_webhooks.core.db.tables import inbound_key_queue
+from airflow_webhooks.core.db.tables import (
+    dag_per_key,
+    inbound_event_queue,
+    inbound_key_queue,
+    inbound_start_outcome,
+)
 from airflow_webhooks.core.per_key.policies import policy_of
 from airflow_webhooks.core.per_key.reading import KeyReader
-from airflow_webhooks.core.rest_api.access import ViewerDep
+from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 
 router = APIRouter(tags=["Topics"])
 
@@ -58,3 +66,24 @@ def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
             for q in queues
         ],
     )
+
+
+def reasons_of(inbound_delivery_ids: Collection[int], viewer: Viewer) -> dict[int, list[tuple[str, str]]]:
+    """Return, by delivery, the Dags in which it waits or has no run of its own, each with the reason."""
+    ended, queued, keys = inbound_start_outcome.c, inbound_event_queue.c, inbound_key_queue.c
+    query = union(
+        select(ended.inbound_delivery_id, ended.dag_id, ended.outcome).where(
+            ended.inbound_delivery_id.in_(inbound_delivery_ids)
+        ),
+        select(queued.inbound_delivery_id, queued.dag_id, keys.awaiting).where(
+            queued.dag_id.in_(select(dag_per_key.c.dag_id)),  # For the index.
+            queued.inbound_delivery_id.in_(inbound_delivery_ids),
+            keys.id == queued.key_queue_id,
+            keys.awaiting.is_not(None),
+        ),
+    )
+    found = defaultdict(list)
+    for inbound_delivery_id, dag_id, reason in sorted(viewer.session.execute(query)):
+        if viewer.sees_runs(dag_id):
+            found[inbound_delivery_id].append((dag_id, reason))
+    return found

@@ -13,6 +13,7 @@ from airflow_webhooks.core.rest_api.access import ViewerDep
 from airflow_webhooks.core.rest_api.deliveries import DeliveryFilters, find_deliveries, get_delivery
 from airflow_webhooks.core.rest_api.effects import effects_of
 from airflow_webhooks.core.rest_api.parameters import RowId
+from airflow_webhooks.core.rest_api.per_key import reasons_of
 from airflow_webhooks.core.rest_api.webhooks import find_webhooks
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.ui.drawing import draw
@@ -65,10 +66,12 @@ def delivery(request: Request, inbound_delivery_id: RowId, viewer: ViewerDep, da
 def timeline(request: Request, filters: Annotated[FeedFilters, Query()], viewer: ViewerDep) -> Response:
     page = find_deliveries(filters.in_own_zone(), viewer) if filters.correlation_key else None
     deliveries = page.deliveries[::-1] if page else []
-    effects = effects_of([delivery.inbound_delivery_id for delivery in deliveries], viewer)
+    ids = [delivery.inbound_delivery_id for delivery in deliveries]
+    effects = effects_of(ids, viewer)
     return render(
         request,
         "timeline.html",
+        reasons=reasons_of(ids, viewer),
         filters=filters,
         deliveries=deliveries,
         effects=effects,

@@ -21,6 +21,20 @@ OUTCOMES = {
     "expired": "Newer deliveries pushed it out before a task waited for it.",
 }
 
+PER_KEY = {
+    "debouncing": "waits for its key to be quiet",
+    "min_interval": "waits for min_interval",
+    "awaiting_active_run": "waits for the active run about its key",
+    "awaiting_other_assets": "waits for the rest of the schedule",
+    "max_active_runs": "waits for its turn under max_active_runs",
+    "folded": "shares the run of a newer delivery",
+    "skipped": "was skipped, as a run about its key was active",
+    "superseded": "was superseded by a newer delivery",
+    "dropped_by_cancel": "was cancelled while it waited",
+    "never_joined": "was dropped, as the rest of the schedule never came",
+    "topic_dropped": "was dropped with its topic",
+}
+
 _NEW_COMMIT = ("synchronize", "synchronized")
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
