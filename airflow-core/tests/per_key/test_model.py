@@ -1,6 +1,7 @@
 """Random histories, played against the scheduler's step and against a plain statement of the rules."""
 
 import math
+import os
 import random
 from collections import Counter
 from dataclasses import dataclass, field
@@ -181,20 +182,23 @@ class World:
             self.finish()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.ci_only) for seed in (1, 2))])
-@pytest.mark.parametrize("timers", [False, True], ids=["at once", "timers"])
-@pytest.mark.parametrize("overlap", ["allow", "queue", "latest", "replace", "skip"])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PER_KEY_SEEDS", "1"))))
+@pytest.mark.parametrize("timers", [pytest.param(False, marks=pytest.mark.ci_only), True])
+@pytest.mark.parametrize(
+    "overlap",
+    ["replace", *(pytest.param(o, marks=pytest.mark.ci_only) for o in ("allow", "queue", "latest", "skip"))],
+)
 def test_every_delivery_has_one_run_or_a_reason(seed, overlap, timers, sync_dags, stage, scheduler):
     seconds = {"debounce": DEBOUNCE, "max_delay": MAX_DELAY, "min_interval": MIN_INTERVAL} if timers else {}
     times = {name: timedelta(seconds=value) for name, value in seconds.items()}
     per_key = PerKey(overlap=overlap, max_deliveries=MOST, **times)
-    topic = WebhookTopic(SYNCHRONIZED.name, key="number" if seed % 2 else None)
+    topic = WebhookTopic(SYNCHRONIZED.name, key="number" if (seed + timers) % 2 else None)
     with DAG("d", schedule=topic, cancel_on=CLOSED, max_active_runs=100, webhook_runs=per_key) as dag:
         Work(task_id="deploy")
     sync_dags(dag)
     with time_machine.travel(timezone.utcnow().replace(microsecond=0), tick=False) as clock:
         world = World(seed, overlap, timers, stage, scheduler, clock)
-        world.play(40 if seed else 16)
+        world.play(40)
 
     recorded = {row.inbound_delivery_id: row.outcome for row in stage.rows(inbound_start_outcome)}
     without_run = {record_id: why for record_id, why in recorded.items() if why != "folded"}

@@ -104,6 +104,7 @@ def test_a_cancel_drops_the_older_and_a_late_one_spares_the_run(
     assert (runs(stage), stage.run_states()) == ([[first, last]], ["running"])
 
 
+@pytest.mark.ci_only
 def test_a_condition_with_a_key_goes_by_the_last_delivery(declare, send, stage, scheduler):
     declare(
         overlap="latest",
@@ -132,6 +133,7 @@ def test_and_joins_per_key_and_gives_up_on_the_rest(
     assert stage.rows(inbound_event_queue) == stage.rows(inbound_key_queue) == []
 
 
+@pytest.mark.ci_only
 def test_a_wide_key_batches_however_little_is_read_at_once(
     declare, send, stage, scheduler, clock, monkeypatch
 ):
@@ -172,6 +174,7 @@ def test_keys_take_turns(declare, send, stage, scheduler, reasons):
     assert runs(stage) == [[a1], [b1], [c1], [a2], [a3]]
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize("change", ["removed", "shortened", "another key", "another topic"])
 def test_a_change_strands_nothing(change, declare, sync_dags, send, stage, scheduler, clock, reasons):
     declare(debounce=timedelta(days=7), max_deliveries=2)
@@ -190,6 +193,7 @@ def test_a_change_strands_nothing(change, declare, sync_dags, send, stage, sched
     assert (runs(stage), stage.rows(inbound_event_queue)) == (expected, [])
 
 
+@pytest.mark.ci_only
 def test_adding_it_counts_earlier_runs_and_waiting_deliveries(
     declare, sync_dags, send, stage, scheduler, reasons
 ):

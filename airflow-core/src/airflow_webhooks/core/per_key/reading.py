@@ -131,6 +131,9 @@ class ByKey(Generic[_T]):
         for key_digest in _digests(key):
             self._things[key_digest].append(thing)
 
+    def __bool__(self) -> bool:
+        return bool(self._things)
+
     def near(self, key: Key | None) -> Iterator[_T]:
         return (thing for key_digest in _digests(key) for thing in self._things.get(key_digest, ()))
 
@@ -372,6 +375,8 @@ class KeyReader:
                 runs = [replace(run, is_cancelled=True) for run in runs]
             waiting = [
                 replace(queued.waiting(), cancelled_by=_cancelled_by(queued, cancels))
+                if cancels
+                else queued.waiting()
                 for queued in deliveries.values()
             ]
             state = KeyState(waiting, runs, queue.newest_started, queue.started_at, queue.since)

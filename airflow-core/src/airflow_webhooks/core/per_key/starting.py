@@ -190,7 +190,8 @@ class _Step:
 
     def _decide(self, queues: Sequence[KeyQueue]) -> dict[str, tuple[Reading, Decision]]:
         """Decide for these keys, and do all but start their runs."""
-        decided, dropped, forgotten = {}, {}, set()
+        decided, forgotten = {}, set()
+        dropped: dict[int, Dropped] = {}
         readings = self._reader.read(queues, self._now)
         for reading in sorted(readings, key=lambda reading: min(reading.deliveries, default=0)):
             queue, decision = reading.queue, decide(self._runs, reading.state, self._now, retention())

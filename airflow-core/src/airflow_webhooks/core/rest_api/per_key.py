@@ -61,7 +61,10 @@ def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
         webhook_runs=Policy(summary=runs.per_key.describe(), **runs.per_key.to_json()),
         waiting=[
             WaitingKey(
-                key=q.key and q.key.text, deliveries=q.deliveries, awaiting=q.awaiting, due_at=q.due_at
+                key=q.key.text if q.key else None,
+                deliveries=q.deliveries,
+                awaiting=str(q.awaiting),
+                due_at=q.due_at,
             )
             for q in queues
         ],

@@ -66,7 +66,9 @@ def record_events(
     for entry in planned:
         of_keys = key_rows(entry, IdOf(_asset_event))
         # A delivery without a time of its own has another place under its topic's key.
-        place = origin | next((row for _, row in of_keys if row["is_of_topic"] and row["key_digest"]), {})
+        place: Any = origin | next(
+            (row for _, row in of_keys if row["is_of_topic"] and row["key_digest"]), {}
+        )
         extra = extra | {
             "order": [place[name].astimezone(UTC).isoformat(timespec="microseconds") for name in _ORDER]
         }
