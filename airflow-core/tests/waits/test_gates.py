@@ -93,6 +93,30 @@ def test_only_another_answer_to_the_same_question_takes_a_value_back(labeled, st
     assert gate.states == RESUMED
 
 
+@pytest.mark.parametrize("action", ["edited", "update"])
+def test_a_mere_change_takes_no_value_back(action, labeled, stage):
+    submitted = WebhookMatch("github", events=["pull_request_review"], match={"action": "submitted"})
+    gate = labeled()[0].register_gate(until=submitted, for_each={"sender": 2}).park()
+    stage.send(review("approved", 7, sender="ana"))
+    stage.send(review("approved", 7, sender="ana") | {"action": action})
+    stage.send(review("approved", 7, sender="ben"))
+    assert gate.states == RESUMED
+
+
+def test_one_named_check_that_has_turned_red_holds_a_gate_without_for_each(labeled, check):
+    match = {"workflow": "test", "conclusion": "success"}
+    green = WebhookMatch("github", events=["check_run"], match=match, key="head_sha")
+    gate, failing = labeled()
+    check("test", "success", -30), check("lint", "timed_out", -25), check("test", "failure", -20)
+    assert gate.register_gate(until=green).park().states == PARKED
+    failing.register_gate(until=green, fail_on=checks("timed_out")).park()
+    assert failing.event["ended_by"] == "fail_on"
+    check("test", "success", -22)
+    assert gate.states == PARKED
+    check("test", "success")
+    assert gate.states == RESUMED
+
+
 @pytest.mark.parametrize("is_filed", [False, True])
 def test_what_is_on_record_counts_for_every_task_and_try(is_filed, labeled, check, stage, session):
     first, second = labeled()

@@ -23,6 +23,11 @@ _TELL_WHICH = frozenset(
     {"event", "repository", "repository_id", "organization", "number", "branch", "base_branch", "tag"}
     | {"head_sha", "workflow", "environment", "label", "command", "sender", "association", "bot", "fork"}
 )
+# A review that only comments, and actions that only say that something else has changed.
+_NO_ANSWERS = {
+    "review_state": {"commented"},
+    "action": {"edited", "update", "updated", "synchronize", "requested_action"},
+}
 
 
 @dataclass(frozen=True)
@@ -141,7 +146,7 @@ class AnchoredGate:
         heard: list[tuple[Role | None, Anchor]] = [
             (role, anchor) for role, condition, anchor in conditions if condition.pattern.matches(facts)
         ]
-        if for_each and facts[for_each.name].values:
+        if facts[for_each.name].values if for_each else _is_of_one_check(self.gate):
             heard += [
                 (None, a) for role, c, a in conditions if role is Role.UNTIL and _denies(c.pattern, facts)
             ]
@@ -165,16 +170,22 @@ class AnchoredGate:
         return Uncounted.TOO_OLD
 
 
+def _is_of_one_check(gate: Gate) -> bool:
+    """Where any of several checks would do, a red one says nothing of the green one."""
+    named = {dict(condition.pattern.match).get("workflow", ()) for condition in gate.of(Role.UNTIL)}
+    return len(named) == 1 and [isinstance(name, str) for name in named.pop()] == [True]
+
+
 def _denies(pattern: Pattern, facts: Facts) -> bool:
     """
     Tell whether a delivery is of the kind that a pattern asks for, and at most gives another answer.
 
-    A check that has only begun gives none, and neither does a review that only comments.
+    A check that has only begun gives none.
     """
     return all(
         miss.attribute not in _TELL_WHICH
         and facts[miss.attribute].is_present
-        and (miss.attribute, miss.found) != ("review_state", ("commented",))
+        and _NO_ANSWERS.get(miss.attribute, set()).isdisjoint(miss.found)
         for miss in pattern.misses(facts)
     )
 
@@ -206,7 +217,11 @@ class Tally:
 
 def tally(gate: Gate, counts: Iterable[Count]) -> Tally:
     """The order of ``counts`` makes no difference."""
+    counts = list(counts)
     for_each, newest = gate.for_each, _newest_by_value(counts)
+    if not for_each:  # A red check takes back a green one, and no other end.
+        said = _newest_by_value(count for count in counts if count.role)
+        newest |= {value: count for value, count in said.items() if count.role is not Role.UNTIL}
     listed = for_each.values if for_each else ()
     if listed:  # That other values are in order is of no interest.
         wanted = set(listed)
