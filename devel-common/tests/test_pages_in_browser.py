@@ -73,6 +73,8 @@ def expect_run(window, run_id):
 
 def ask(live, window, dag_id, run_id=None):
     question = Question(live, dag_id, live.api.trigger(dag_id, run_id=run_id), "ask")
+    # Airflow adds a tab for the question, and moves those that no longer fit into a menu.
+    window.page.set_viewport_size({"width": 2400, "height": 950})
     window.open(f"/dags/{dag_id}/runs/{quote(question.run_id, safe='')}/tasks/ask")
     window.open_tab()
     return question
