@@ -1,6 +1,7 @@
 """Gates in the database: what they go by, what they find on record, and what the task gets."""
 
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from airflow._shared.timezones import timezone
@@ -247,6 +248,22 @@ def test_explain_agrees_with_what_happens(labeled, stage, session):
         assert predicted.outcome == receipt.outcome
         for findings in (predicted.findings, explain_stored(receipt.inbound_delivery_id, session=session)):
             assert [finding.reason for finding in findings if finding.kind == "wait"] == [reason]
+
+
+@pytest.mark.parametrize(("readable", "is_shown"), [(["ci"], False), (["github", "ci"], True)])
+def test_explain_hides_what_came_to_a_webhook_that_the_reader_may_not_read(
+    readable, is_shown, labeled, stage, session
+):
+    gate = labeled(key="head_sha")[0].register_gate(until=checks("success"), for_each={"workflow": 2})
+    [row] = stage.rows(inbound_wait)
+    row.gate["gate"]["until"][0]["webhook"] = "ci"
+    session.execute(update(inbound_wait).values(gate=row.gate))
+    session.commit()
+    gate.park()
+    record = stage.send(check_run("lint", sha="cd" * 20), webhook="ci").inbound_delivery_id
+    findings = explain_stored(record, reader=mock.Mock(webhooks=readable), session=session)
+    [message] = [finding.message for finding in findings if finding.reason == "gate_another_key"]
+    assert (SHA in message) is is_shown
 
 
 def test_check_knows_a_gate_before_it_has_run(sync_dags, session):

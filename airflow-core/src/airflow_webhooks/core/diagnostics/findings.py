@@ -51,6 +51,9 @@ class Finding:
 class Reader(Protocol):
     """One who may not read every Dag."""
 
+    @property
+    def webhooks(self) -> list[str]: ...
+
     def may(self, dag_id: str) -> bool: ...
 
     def sees_tasks(self, dag_id: str) -> bool: ...

@@ -118,6 +118,7 @@ def _how_counted(
         reason, would, did = _ENDS[stand.end]
         return True, reason, context.tense(would, did)
     is_hidden = bool(gate.for_each and is_path(gate.for_each.name) and not context.shows_payload(wait.dag_id))
+    is_hidden |= not all(_may_read(context, condition.webhook) for _, condition in gate.conditions)
     progress = describe_progress(gate, stand, with_values=not is_hidden)
     if own in stand.deciding:
         return (
@@ -152,8 +153,15 @@ def _why_not(context: ExplainContext, wait: Wait, gate: AnchoredGate, why: Uncou
         nearest = context.describe_misses(min(reversed(misses), key=distance), wait.dag_id)
         return "wait_differs", f"No condition of the gate matches. {nearest}"
     shown = context.shows_payload(wait.dag_id)
-    keys = {a.key.show(with_payload=shown): None for _, c, a in gate if c.webhook == context.webhook}
+    anchors = [a for _, c, a in gate if c.webhook == context.webhook and _may_read(context, a.webhook)]
+    if not (keys := {anchor.key.show(with_payload=shown): None for anchor in anchors}):
+        return "gate_another_key", "The delivery is not about the gate's key."
     return "gate_another_key", f"The gate is about {' or '.join(keys)}, and the delivery is not."
+
+
+def _may_read(context: ExplainContext, webhook: str | None) -> bool:
+    """A gate can hold what came to other webhooks than the one asked about."""
+    return not context.reader or webhook in (None, context.webhook) or webhook in context.reader.webhooks
 
 
 def _finding(wait: Wait, happened: bool, reason: str, message: str) -> Finding:
