@@ -18,7 +18,7 @@ from webhooks_devel.waiting import TIMEOUT
 
 T = TypeVar("T")
 
-TABLE_PREFIXES = ("dag_per_key", "inbound_", "webhook_", "dag_cancel_")
+TABLE_PREFIXES = ("inbound_", "webhook_", "dag_cancel_", "dag_per_key", "dag_topic")
 
 _CONFIG: Config = {
     ("core", "parallelism"): 2,
