@@ -14,6 +14,7 @@ from starlette.responses import PlainTextResponse
 from structlog.testing import capture_logs
 
 from airflow_webhooks.core import dispatch
+from airflow_webhooks.core.db import transactions
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.ingress.endpoint import Endpoint
 from airflow_webhooks.core.sources.payloads import MAX_EVENTS
@@ -21,8 +22,8 @@ from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from webhooks_devel.clouds import SNS, Clouds, signed_by_amazon
 from webhooks_devel.dags import preview
 from webhooks_devel.environment import ROOT
-from webhooks_devel.github import pull_request
-from webhooks_devel.races import before, before_commit
+from webhooks_devel.github import pull_request, push
+from webhooks_devel.races import after, before, before_commit
 from webhooks_devel.senders import (
     EXTRAS,
     TOPIC_ARN,
@@ -247,6 +248,19 @@ def test_a_request_locks_all_its_waits_before_it_records_an_event(
     second = race.start(lambda _: dispatch.process_delivery(other)).wait_blocked()
     assert [one.outcome for one in first.result()] == ["resumed_wait"] * 2
     assert second.result().outcome == "early"
+
+
+def test_a_push_and_a_request_with_several_do_not_deadlock_over_a_wait(race, make_wait, monkeypatch):
+    make_wait(match={"branch": "main"})
+    monkeypatch.setattr(transactions, "TRIES", 1)  # A second try would hide it.
+    alone, *several = (
+        github_delivery(push(branch, sha=letter * 40))
+        for branch, letter in (("main", "a"), ("main", "b"), ("next", "c"))
+    )
+    first = race.hold(lambda _: dispatch.process_delivery(alone), after("FOR UPDATE OF task_instance"))
+    second = race.start(lambda _: dispatch.process_deliveries(several)).wait_blocked()
+    assert first.result().outcome == "resumed_wait"
+    assert [one.outcome for one in second.result()] == ["early"] * 2
 
 
 def test_a_request_holds_up_no_other_webhook(race):

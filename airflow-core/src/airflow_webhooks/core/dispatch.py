@@ -106,6 +106,8 @@ def _first_locks(delivery: Delivery) -> Iterator[int]:
     about = delivery.description
     if about.subject:
         yield stripe_of(CorrelationKey(about.subject.id))
+    if about.revisions and about.correlation_key:
+        yield stripe_of(about.correlation_key)
     if about.sequence is not None and about.correlation_key:
         yield own_stripe(delivery.webhook, about.correlation_key.digest)
 
@@ -116,8 +118,6 @@ def _lock_for_all(deliveries: Sequence[Delivery], session: Session) -> None:
     for delivery in deliveries:
         if delivery.repeat_key:  # Stands for its record, which may not be there yet.
             stripes.append(own_stripe(delivery.webhook, delivery.repeat_key))
-        if delivery.description.revisions and (key := delivery.description.correlation_key):
-            stripes.append(stripe_of(key))
     if any(route.partition_key_field for route in deliveries[0].asset_routes):  # Airflow locks their assets.
         stripes.append(own_stripe(deliveries[0].webhook, "0"))
     lock_stripes(stripes, session=session)

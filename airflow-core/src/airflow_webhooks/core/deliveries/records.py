@@ -68,11 +68,6 @@ def new_record(delivery: Delivery, record_id: int, *, session: Session) -> Recor
     return Record(record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), *position)
 
 
-def lock_key(key: CorrelationKey, *, session: Session) -> None:
-    """Make deliveries that have to see each other take turns."""
-    lock_stripes([stripe_of(key)], session=session)
-
-
 def stripe_of(key: CorrelationKey) -> int:
     return int(key.digest[:4], 16)
 
@@ -92,8 +87,6 @@ def insert_record(
 ) -> Record:
     """Raises ``IntegrityError`` if a copy of the delivery has a record."""
     about, key = delivery.description, delivery.description.correlation_key
-    if key and about.revisions:
-        lock_key(key, session=session)
     record = new_record(delivery, 0, session=session)
     before, after = revision_digests(about)
     done = _what_it_did(delivery, actions, bool(gate_keys))
