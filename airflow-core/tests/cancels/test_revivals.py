@@ -28,7 +28,8 @@ TRIGGER_ENDS = {
 
 @pytest.fixture(autouse=True)
 def dag(sync_dags):
-    with DAG("d", schedule=LABELED) as dag:
+    # No triggerer says that a trigger has stopped, so each run keeps its slot for a while.
+    with DAG("d", schedule=LABELED, max_active_runs=ROUNDS) as dag:
         Work(task_id="e2e", cancel_on=CLOSED, cancel_state="skipped")
     sync_dags(dag)
 
