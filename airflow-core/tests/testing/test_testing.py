@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 from airflow import settings as airflow_settings
+from airflow.dag_processing.bundles.manager import DagBundlesManager
 from airflow.providers.standard.operators.hitl import ApprovalOperator
 from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
 from airflow.sdk import DAG, Asset, task
@@ -231,3 +232,10 @@ def test_the_review_loop_works_by_hand():
     reviews = [make_delivery("github", github.review(s, 7), event="pull_request_review") for s in states]
     run = run_dag(example("3.4/review_loop"), conf={"pr": "my-org/web#7"}, then=reviews)
     assert (run.state, run.unsent) == ("success", [])
+
+
+def test_a_process_keeps_its_own_bundles():
+    before = DagBundlesManager().get_all_bundle_names()
+    opened = make_delivery("github", github.pull_request(), event="pull_request")
+    assert would_start(DAG("d", schedule=OPENED), opened)
+    assert DagBundlesManager().get_all_bundle_names() == before == ["dags-folder"]

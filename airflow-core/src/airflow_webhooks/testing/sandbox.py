@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from airflow._shared.timezones import timezone
-from airflow.dag_processing.bundles.manager import DagBundlesManager
+from airflow.dag_processing.bundles import manager
 from airflow.dag_processing.collection import update_dag_parsing_results_in_db
 from airflow.jobs.job import Job, JobState
 from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
@@ -29,7 +29,7 @@ from sqlalchemy import delete, insert, select, update
 
 from airflow_webhooks.core.children.inheriting import link_child
 from airflow_webhooks.core.children.triggering import note_awaited
-from airflow_webhooks.core.compat import public_map_index
+from airflow_webhooks.core.compat import AIRFLOW_3_3, public_map_index
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
 from airflow_webhooks.core.db.tables import inbound_event_queue
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
@@ -73,12 +73,18 @@ def sandbox(
         if not isinstance(given, DAG):
             raise TypeError(f"{given!r} is no Dag. For a @dag function, call it and pass the result.")
     with empty_database() as folder, mock.patch.dict(os.environ, _variables(folder, deliveries)):
-        get_settings.cache_clear()
+        _forget_configuration()
         try:
             _store(dags)
             yield Sandbox(dag.dag_id, parent)
         finally:
-            get_settings.cache_clear()
+            _forget_configuration()
+
+
+def _forget_configuration() -> None:
+    get_settings.cache_clear()
+    if not AIRFLOW_3_3:
+        manager._load_bundle_config_snapshot.cache_clear()
 
 
 def _variables(folder: Path, deliveries: Sequence[SampleDelivery]) -> dict[str, str]:
@@ -111,7 +117,7 @@ def _store(dags: Sequence[DAG]) -> None:
         parsed.append(LazyDeserializedDAG(data=data))
     errors: dict[tuple[str, str], str] = {}
     with create_session(scoped=False) as session:
-        DagBundlesManager().sync_bundles_to_db(session=session)
+        manager.DagBundlesManager().sync_bundles_to_db(session=session)
         session.flush()
         update_dag_parsing_results_in_db(_BUNDLE, None, parsed, errors, None, set(), session=session)
         session.execute(update(DagModel).values(is_paused=False))
