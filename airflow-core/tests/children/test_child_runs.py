@@ -9,7 +9,7 @@ from fastapi import HTTPException
 
 from airflow_webhooks.core.db.cleaning import delete_orphans
 from airflow_webhooks.core.db.tables import webhook_awaited_run, webhook_child_run
-from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
+from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
 from webhooks_devel.dags import CLOSED, LABELED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import REPOSITORY, pull_request
 
@@ -339,3 +339,17 @@ def test_a_childs_keys_do_not_pass_to_other_runs_of_its_dag(sync_dags, start, tr
     runs = [trigger(parent), trigger(stage.runs("keyed")[0]), own]
     send("closed")
     assert [run.state for run in runs] == ["failed", "running", "running"]
+
+
+def test_a_late_delivery_does_not_follow_a_newer_child(sync_dags, send, start, trigger, stage, scheduler):
+    child = preview("child", schedule=SYNCHRONIZED, webhook_runs=PerKey(overlap="latest"))
+    sync_dags(preview(), child)
+    now = timezone.utcnow()
+    send("synchronize", updated_at=now - timedelta(minutes=2))
+    trigger(start(updated_at=now))
+    scheduler.step()
+    send("synchronize", updated_at=now - timedelta(minutes=1))
+    for run in stage.runs("child"):
+        stage.put(run, {"deploy": "success", "e2e": "success"})
+    scheduler.step(3)
+    assert stage.run_states("child") == ["success", "success"]

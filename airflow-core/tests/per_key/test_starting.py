@@ -4,12 +4,19 @@ from datetime import timedelta
 
 import pytest
 from airflow._shared.timezones import timezone
+from airflow.assets.manager import asset_manager
+from airflow.models.asset import AssetModel
 from airflow.models.dagwarning import DagWarning
 from airflow.sdk import Asset
 from sqlalchemy import select
 
 from airflow_webhooks.core.cancels.details import details_of_run
-from airflow_webhooks.core.db.tables import inbound_event_queue, inbound_key_queue
+from airflow_webhooks.core.db.tables import (
+    StartOutcome,
+    inbound_event_queue,
+    inbound_key_queue,
+    inbound_start_outcome,
+)
 from airflow_webhooks.core.diagnostics.check import check_installation
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
 from airflow_webhooks.core.per_key import reading, starting
@@ -191,6 +198,12 @@ def test_a_change_strands_nothing(change, declare, sync_dags, send, stage, sched
     scheduler.step()
     expected = {"another key": [[first, second]], "another topic": []}.get(change, [[first], [second]])
     assert (runs(stage), stage.rows(inbound_event_queue)) == (expected, [])
+    gone = [
+        row.inbound_delivery_id
+        for row in stage.rows(inbound_start_outcome)
+        if row.outcome == StartOutcome.TOPIC_GONE
+    ]
+    assert sorted(gone) == ([] if expected else [first, second])
 
 
 @pytest.mark.ci_only
@@ -208,6 +221,37 @@ def test_adding_it_counts_earlier_runs_and_waiting_deliveries(
     assert (runs(stage), reasons(late)) == ([ran, [half, other_half]], ["superseded"])
 
 
+def test_catchup_takes_no_delivery_that_waits_or_was_dropped(declare, send, stage, scheduler, clock, session):
+    catchup = {"catchup": True, "start_date": timezone.datetime(2020, 1, 1)}
+    declare(SYNCHRONIZED | Asset("orders"), dag=catchup, debounce=MINUTE)
+    _dropped, _closed, waiting = send(), send(action="closed"), send(8)
+    scheduler.step()
+    orders = session.scalars(select(AssetModel).filter_by(name="orders")).one()
+    asset_manager.register_asset_change(asset=orders, session=session)
+    session.commit()
+    scheduler.step(3)
+    assert runs(stage) == [[]]
+    clock.shift(MINUTE)
+    scheduler.step()
+    assert runs(stage) == [[], [waiting]]
+
+
+def test_skip_waits_for_a_teardown_without_polling(sync_dags, send, stage, scheduler):
+    dag = preview(schedule=SYNCHRONIZED, webhook_runs=PerKey(overlap="skip"))
+    dag.get_task("e2e").as_teardown(setups=dag.get_task("deploy"))
+    sync_dags(dag)
+    first = send()
+    scheduler.step()
+    stage.put(stage.runs()[0], {"deploy": "success", "e2e": "running"})
+    _closed, second = send(action="closed"), send()
+    scheduler.step(3)
+    assert [(key.awaiting, key.due_at) for key in stage.rows(inbound_key_queue)] == [
+        ("awaiting_active_run", None)
+    ]
+    finish(stage, scheduler)
+    assert runs(stage) == [[first], [second]]
+
+
 def test_waiting_keys_cost_the_scheduler_no_statement(declare, send, scheduler, statements):
     declare(debounce=MINUTE)
     send()
@@ -219,9 +263,32 @@ def test_waiting_keys_cost_the_scheduler_no_statement(declare, send, scheduler, 
 
 @pytest.mark.parametrize(
     ("schedule", "warning"),
-    [(Asset("orders"), "does nothing"), (SYNCHRONIZED & Asset("orders"), "none reaches 'orders'")],
+    [
+        (Asset("orders"), "does nothing"),
+        (SYNCHRONIZED & Asset("orders"), "none reaches 'orders'"),
+        (SYNCHRONIZED & WebhookTopic("gitlab/*/push"), "never have the same key"),
+        (SYNCHRONIZED & WebhookTopic(LABELED.name, key="head_sha"), "never have the same key"),
+        (
+            WebhookTopic(SYNCHRONIZED.name, key=["repository", "number"])
+            & WebhookTopic(LABELED.name, key="number"),
+            "never have the same key",
+        ),
+    ],
 )
 def test_a_schedule_that_deliveries_cannot_meet_is_a_warning(schedule, warning, declare, session):
     declare(schedule, dag={"cancel_on": None})
     assert warning in session.scalar(select(DagWarning.message))
     assert any(warning in result.message for result in check_installation(session=session))
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        SYNCHRONIZED & LABELED,
+        SYNCHRONIZED | WebhookTopic(LABELED.name, key="head_sha"),
+        WebhookTopic(SYNCHRONIZED.name, key="head_sha") & WebhookTopic(LABELED.name, key="$.after"),
+    ],
+)
+def test_keys_that_can_meet_are_no_warning(schedule, declare, session):
+    declare(schedule, dag={"cancel_on": None})
+    assert session.scalar(select(DagWarning.message)) is None

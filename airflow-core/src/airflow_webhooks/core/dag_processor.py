@@ -123,7 +123,7 @@ def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
     if runs := webhook_runs_of(dag):
         uris = {asset["name"]: asset["uri"] for asset in assets if asset.keys() >= {"name", "uri"}}
         webhooks = {name: _recent_webhook(name) for name in get_settings().names}
-        idle = why_idle(runs.schedule, uris, names, webhooks)
+        idle = why_idle(runs.schedule, uris, names, filters, webhooks)
         return [*messages, idle] if idle else messages
     with contextlib.suppress(Exception):  # Airflow reports a timetable that it cannot load.
         if cancel_on and batches_events(dag.timetable):

@@ -130,9 +130,12 @@ def _on_runs_per_key(gone: set[str], session: Session) -> list[CheckResult]:
     query = select(AssetModel.name, AssetModel.uri, AssetModel.group).where(AssetModel.name.in_(names))
     assets = session.execute(query).all()
     uris, topics = {a.name: a.uri for a in assets}, {a.name for a in assets if a.group == TOPIC_GROUP}
+    filters: dict[str, list[TopicFilter]] = defaultdict(list)
+    for (dag_id, _), ways in read_filters(session=session).items():
+        filters[dag_id] += ways
     results = [
         CheckResult("warning", idle, dag_id=dag_id)
-        if (idle := why_idle(runs.schedule, uris, topics, webhooks))
+        if (idle := why_idle(runs.schedule, uris, topics, filters[dag_id], webhooks))
         else CheckResult("ok", f"Runs per key, with {runs.per_key.describe()}.", dag_id=dag_id)
         for dag_id, runs in policies
     ]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from airflow.models.asset import AssetDagRunQueue
-from sqlalchemy import delete, insert, select, update
+from airflow.models.asset import AssetDagRunQueue, AssetEvent
+from sqlalchemy import delete, exists, insert, select, update
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.connections.webhook import Webhook
@@ -18,6 +19,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event,
     inbound_event_queue,
     inbound_key_queue,
+    inbound_start_outcome,
 )
 from airflow_webhooks.shared.per_key import SERIALIZED_KEY, AssetId, Schedule, WebhookRuns
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from airflow.serialization.serialized_objects import LazyDeserializedDAG
     from sqlalchemy import ColumnElement
     from sqlalchemy.orm import Session
+
+    from airflow_webhooks.shared.topics import TopicFilter
 
 _policy, _queue, _event = dag_per_key.c, inbound_event_queue.c, inbound_event.c
 
@@ -89,10 +93,40 @@ def _take_back_from_airflow(dag_id: str, session: Session) -> None:
         session.execute(delete(theirs).where(of_dag, theirs.c.asset_event_id.in_(events)))
 
 
+def is_event_for_per_key(dag_id: str) -> ColumnElement[bool]:
+    """Tell whether the Dag's ``PerKey`` says what becomes of an asset event, or has said so."""
+    outcome = inbound_start_outcome.c
+    is_decided = exists().where(
+        outcome.inbound_delivery_id == _event.inbound_delivery_id, outcome.dag_id == dag_id
+    )
+    has_policy = exists().where(_policy.dag_id == dag_id)
+    return exists().where(_event.asset_event_id == AssetEvent.id, has_policy | is_decided)
+
+
+def _joined(schedule: Schedule) -> Iterator[tuple[list[str], list[str]]]:
+    """Yield the names on the two sides of each ``&``."""
+    sides = [list(part.assets()) if isinstance(part, Schedule) else [part] for part in schedule.parts]
+    if schedule.needs_all:
+        yield from combinations(([name for _, name in side] for side in sides if side), 2)
+    for part in schedule.parts:
+        if isinstance(part, Schedule):
+            yield from _joined(part)
+
+
+def _kinds_of_keys(topics: list[str], filters: Collection[TopicFilter]) -> set[int | str]:
+    """A ``key`` can equal one with as many parts, and a correlation key only one of the same webhook."""
+    return {
+        len(key) if key else topic.partition("/")[0]
+        for topic in topics
+        for key in [way.key for way in filters if way.topic == topic] or [None]
+    }
+
+
 def why_idle(
     schedule: Schedule,
     uris: Mapping[str, str],
     topics: Collection[str],
+    filters: Collection[TopicFilter],
     webhooks: Mapping[str, Webhook | None],
 ) -> str | None:
     """Return what keeps deliveries from meeting a schedule. ``uris`` has those of its assets, by name."""
@@ -112,4 +146,11 @@ def why_idle(
             f"With webhook_runs, & joins only one key's deliveries, and none reaches {unreached[0][1]!r}. "
             "Those that wait for it get no run. Add an asset route to it, or remove webhook_runs."
         )
+    for one, other in _joined(schedule):
+        are_topics = all(name in topics for name in (*one, *other))
+        if are_topics and _kinds_of_keys(one, filters).isdisjoint(_kinds_of_keys(other, filters)):
+            return (
+                f"With webhook_runs, & joins only one key's deliveries, and those of {one[0]!r} and "
+                f"{other[0]!r} never have the same key. Give both topics a key, with as many parts in each."
+            )
     return None

@@ -36,11 +36,12 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancel_request,
     webhook_cancelled_run,
     webhook_cancelled_task,
+    webhook_child_run,
 )
 from airflow_webhooks.core.deliveries.order import Position
 from airflow_webhooks.core.per_key.rules import ActiveRun, KeyState, Waiting
 from airflow_webhooks.core.starts.filters import read_filters
-from airflow_webhooks.core.starts.runs import is_consumed
+from airflow_webhooks.core.starts.runs import is_consumed, is_no_child
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
@@ -290,10 +291,14 @@ class KeyReader:
                 if about := self._keys_of(rows)[1]:
                     yield from ((q, about, rows[0]) for q in by_key.near(about.key) if q.is_about(about))
 
-    def recall_starts(self, queues: Sequence[KeyQueue]) -> None:
-        """Tell new queues of their keys' earlier runs."""
-        for queue, about, row in self._runs_about(queues):
+    def recall_starts(self, queues: Sequence[KeyQueue], *where: Any) -> None:
+        """Tell queues of their keys' earlier runs."""
+        for queue, about, row in self._runs_about(queues, *where):
             queue.note_start(about.webhook, about.position, row.started_at or about.position.received_at)
+
+    @cached_property
+    def _has_child_runs(self) -> bool:
+        return bool(self._rows(select(webhook_child_run.c.run_id).filter_by(dag_id=self.dag_id).limit(1)))
 
     def _active_runs(self, queues: Sequence[KeyQueue], now: datetime) -> dict[str, dict[int, ActiveRun]]:
         of_dag = _run.dag_id == self.dag_id
@@ -367,12 +372,15 @@ class KeyReader:
         # Requests are read first: one that is no longer pending has left its mark on the runs.
         cancels = self._cancels([origin for queued in found.values() for origin in queued.origins])
         active = self._active_runs(queues, now) if self.runs.per_key.overlap != "allow" else {}
+        if (self.runs.per_key.newest_wins or self.runs.per_key.min_interval) and self._has_child_runs:
+            # A child starts without passing through its key's queue.
+            self.recall_starts([queue for queue in queues if ids[queue.id]], ~is_no_child)
         readings = []
         for queue in queues:
             deliveries = {i: found[i] for i in ids[queue.id] if i in found}
             runs = [run for _, run in sorted(active.get(queue.id, {}).items())]
             if self.runs.per_key.overlap == "skip" and _is_being_cancelled(deliveries.values(), cancels):
-                runs = [replace(run, is_cancelled=True) for run in runs]
+                runs = [replace(run, is_cancelled=True, is_in_doubt=True) for run in runs]
             waiting = [
                 replace(queued.waiting(), cancelled_by=_cancelled_by(queued, cancels))
                 if cancels

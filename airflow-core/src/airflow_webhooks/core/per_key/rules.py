@@ -46,6 +46,8 @@ class ActiveRun:
     has_ended: bool = False
     """To Airflow. A process of it still works."""
     cleared_at: datetime | None = None
+    is_in_doubt: bool = False
+    """It counts as cancelled for a pending request, which may yet spare it."""
 
     def stands_against(self, delivery: Waiting) -> bool:
         """A run that is cancelled, or that was cleared after the delivery came, is only waited for."""

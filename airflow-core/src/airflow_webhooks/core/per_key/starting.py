@@ -229,7 +229,7 @@ class _Step:
             queue.turn = turn or self._turns
         elif run := decision.behind:
             # Nothing but the end of a run wakes its key, so look until a cancel has taken its course.
-            if run.has_ended or (self._runs.per_key.overlap == "skip" and run.is_cancelled):
+            if run.has_ended or run.is_in_doubt:
                 queue.due_at = self._now + _SOON
             else:
                 queue.behind_run = run.id

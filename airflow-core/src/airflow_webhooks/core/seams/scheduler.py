@@ -123,18 +123,21 @@ def consumed_by_dag(original: Callable[..., Any], dag_id: Any, event_id: Any) ->
 @wrap(
     "airflow.jobs.scheduler_job_runner:_build_scheduled_asset_event_clause",
     feature=TOPICS,
-    reason="Keeps catchup from giving a Dag the deliveries that its filters turned away.",
+    reason="Keeps catchup from giving a Dag the deliveries that its filters or its PerKey keep back.",
     lines=("3.4",),
 )
 def events_to_catch_up(original: Callable[..., Any], dag_id: str) -> Any:
     from airflow.utils.session import create_session
 
     from airflow_webhooks.core.db.manager import is_migrated
+    from airflow_webhooks.core.per_key.policies import is_event_for_per_key
     from airflow_webhooks.core.starts.filters import is_event_of_filtered_topic
 
     with create_session(scoped=False) as session:
         has_tables = is_migrated(session=session)
-    return original(dag_id) & ~is_event_of_filtered_topic(dag_id) if has_tables else original(dag_id)
+    if not has_tables:
+        return original(dag_id)
+    return original(dag_id) & ~is_event_of_filtered_topic(dag_id) & ~is_event_for_per_key(dag_id)
 
 
 @wrap(
