@@ -485,3 +485,14 @@ inbound_match_shape = Table(
     Column("names", JSON, nullable=False),
     Column("created_at", UtcDateTime),
 )
+
+
+# See ``background``.
+webhook_job = Table(
+    "webhook_job",
+    metadata,
+    Column("name", Word, primary_key=True),
+    Column("due_at", UtcDateTime, nullable=False),
+    Column("holder", Uuid),
+    Column("held_until", UtcDateTime),
+)

@@ -21,9 +21,11 @@ def loop(original: Callable[..., None], self: Any) -> None:
     if not fits(CANCEL_ON) and not fits(TOPICS):  # The hooks may rely on what is missing.
         original(self)
         return
+    from airflow_webhooks.core import background
     from airflow_webhooks.core.scheduler import SchedulerHooks
 
-    with SchedulerHooks(self).attached():
+    jobs = [] if self.num_runs == 1 else background.configured_jobs()  # One pass would only interrupt them.
+    with SchedulerHooks(self).attached(), background.running(jobs):
         original(self)
 
 

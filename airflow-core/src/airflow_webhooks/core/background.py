@@ -1,0 +1,153 @@
+"""
+Jobs that run at intervals beside the scheduling loop, on one scheduler at a time.
+
+Each scheduler has a thread for each job. The job's row in ``webhook_job`` says when it is due, and who holds
+its lease. A lease runs out, so the job of a scheduler that died goes to another.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+import structlog
+from airflow._shared.timezones import timezone
+from sqlalchemy import select, update
+
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import webhook_job
+from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+log = structlog.get_logger(__name__)
+
+LOOK_SECONDS = 5.0
+LEASE_SECONDS = 120.0
+_RENEW_SECONDS = 10.0
+_STOP_SECONDS = 2.0
+
+_job = webhook_job.c
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    run: Callable[[Callable[[], None]], float | None]
+    """
+    It calls its argument between two pieces of work, each well under ``LEASE_SECONDS``. That keeps the lease,
+    or ends the run by raising. It may return the seconds after which it has more to do.
+    """
+    interval: float
+    """Seconds from the end of one run to the start of the next."""
+    after_outage: bool = False
+    """It is also due when a scheduler starts, or has the database again."""
+
+
+def configured_jobs() -> list[Job]:
+    jobs: list[Job] = []
+    return jobs
+
+
+@contextlib.contextmanager
+def running(jobs: Iterable[Job]) -> Iterator[None]:
+    """Take turns at these jobs until the block ends."""
+    stopping = threading.Event()
+    threads = [
+        threading.Thread(target=JobRunner(job, stopping).serve, name=f"webhooks-{job.name}", daemon=True)
+        for job in jobs
+    ]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        for thread in threads:
+            thread.join(_STOP_SECONDS)
+
+
+class _Interrupted(BaseException):
+    """Not an ``Exception``, so that it passes a job's own handlers."""
+
+
+class JobRunner:
+    def __init__(self, job: Job, stopping: threading.Event) -> None:
+        self._job = job
+        self._stopping = stopping
+        self._holder = uuid.uuid4()
+        self._had_outage = True
+        self._renew_at = 0.0
+
+    def serve(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                self.run_if_due()
+            except Exception:
+                log.exception("Looking for a background job failed", job=self._job.name)
+            self._stopping.wait(LOOK_SECONDS)
+
+    def run_if_due(self) -> None:
+        try:
+            if in_transaction(self._claim, takes_locks=False):
+                self._had_outage = False
+                seconds = self._run()
+                self._write(holder=None, held_until=None, due_at=_after(seconds))
+        except NotRecordedError:  # The loop reports a database that is down or not migrated.
+            self._had_outage = True
+
+    def _claim(self, session: Session) -> bool:
+        now, is_row = timezone.utcnow(), _job.name == self._job.name
+        may_run = _job.holder.is_(None) | (_job.holder == self._holder) | (_job.held_until < now)
+        if not (self._had_outage and self._job.after_outage):
+            # A time further off than the interval is from before the interval was shortened.
+            may_run &= (_job.due_at <= now) | (_job.due_at > _after(self._job.interval + LEASE_SECONDS))
+        row = session.execute(select(may_run).where(is_row)).first()
+        if row is None:
+            insert_missing(webhook_job, [{"name": self._job.name, "due_at": now}], session=session)
+        elif not row[0]:
+            return False
+        self._renew_at = time.monotonic() + _RENEW_SECONDS
+        lease = {"holder": self._holder, "held_until": _after(LEASE_SECONDS), "due_at": now}
+        return bool(
+            session.connection().execute(update(webhook_job).where(is_row, may_run).values(lease)).rowcount
+        )
+
+    def _run(self) -> float:
+        """Return the seconds until the job is due again."""
+        try:
+            seconds = self._job.run(self._keep_lease)
+        except _Interrupted:
+            return 0
+        except NotRecordedError:
+            raise
+        except Exception:
+            log.exception("A background job failed", job=self._job.name)
+            seconds = None
+        return self._job.interval if seconds is None else min(seconds, self._job.interval)
+
+    def _keep_lease(self) -> None:
+        if self._stopping.is_set():
+            raise _Interrupted
+        if time.monotonic() >= self._renew_at:
+            if not self._write(held_until=_after(LEASE_SECONDS)):
+                raise _Interrupted
+            self._renew_at = time.monotonic() + _RENEW_SECONDS
+
+    def _write(self, **values: Any) -> bool:
+        """Return whether the lease was still ours."""
+        write = update(webhook_job).where(_job.name == self._job.name, _job.holder == self._holder)
+        return bool(
+            in_transaction(lambda session: session.connection().execute(write.values(values)).rowcount)
+        )
+
+
+def _after(seconds: float) -> datetime:
+    return timezone.utcnow() + timedelta(seconds=seconds)
