@@ -10,6 +10,7 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.connections.loading import load_webhook
 from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.deliveries.payloads import payload_of
 from airflow_webhooks.core.sources.registry import BUILT_IN
 from airflow_webhooks.shared import seams
 from webhooks_devel.commands import airflow
@@ -211,7 +212,7 @@ def test_replay_starts_a_dag_that_was_unpaused_once(
     assert "The outcome is accepted" in webhooks("replay", "d-1").out
     assert "is a duplicate" in webhooks("replay", "d-1").failure
     (event,), (record,) = session.scalars(select(AssetEvent)), stage.rows(inbound_delivery)
-    assert (event.extra["payload"], event.extra["delivery_id"]) == (record.payload, "d-1")
+    assert (event.extra["payload"], event.extra["delivery_id"]) == (payload_of(record), "d-1")
     assert record.payload_form == store_payload
 
 

@@ -8,6 +8,7 @@ from airflow.sdk.serde import serialize
 from sqlalchemy import select
 
 from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.deliveries.payloads import payload_of
 from airflow_webhooks.core.sources.payloads import KEPT_DEPTH, MAX_DEPTH
 from airflow_webhooks.sdk import WebhookDelivery
 from webhooks_devel.dags import preview
@@ -38,7 +39,7 @@ def test_in_a_record_an_event_and_an_xcom(sync_dags, stage, scheduler, session):
         stage.runs(),
         session.scalar(select(AssetEvent.extra)),
     )
-    assert record.payload["deep"] == extra["payload"]["deep"] == KEPT
+    assert payload_of(record)["deep"] == extra["payload"]["deep"] == KEPT
 
     delivery = WebhookDelivery(**{name: extra[name] for name in WebhookDelivery.__annotations__})
     assert through_xcom([delivery], run, session)[0]["__data__"]["payload"]["deep"] == KEPT

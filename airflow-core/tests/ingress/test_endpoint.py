@@ -19,6 +19,7 @@ from structlog.testing import capture_logs
 
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.deliveries.payloads import payload_of
 from airflow_webhooks.core.ingress import bodies, endpoint
 from airflow_webhooks.core.ingress.endpoint import Endpoint
 from airflow_webhooks.core.sources.base import Fields
@@ -165,7 +166,7 @@ async def test_an_awkward_payload_comes_back_from_the_database_as_it_was_mended(
     assert (await post(serve(), body)).status_code == 202
     mended = {"nul\ufffd": "\ufffd 😀", "n": ["NaN", "1e999", "1e30", 2**64 - 1, 1e18]}
     assert session.scalar(select(AssetEvent)).extra["payload"]["x"] == mended
-    assert session.scalar(select(inbound_delivery.c.payload))["x"] == mended
+    assert payload_of(session.execute(select(inbound_delivery)).one())["x"] == mended
 
 
 @pytest.mark.parametrize(

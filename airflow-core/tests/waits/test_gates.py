@@ -214,7 +214,7 @@ def test_the_cap_on_early_deliveries_hides_nothing(labeled, stage, settings, syn
     assert [record(receipt).outcome for receipt in sent] == ["expired", "expired", "early"]
     stage.session.commit()
     event = first.register_gate(until=MERGED).park().event
-    assert (event["attributes"]["merged"], event["payload"]) == ("true", None)
+    assert (event["attributes"]["merged"], event["payload"]["number"]) == ("true", 7)
     assert second.register_gate(until=by_path).park().event["payload"]["review"]["state"] == "approved"
 
 

@@ -6,6 +6,7 @@ import pytest
 from airflow.models.dag import DagModel
 
 from airflow_webhooks.core.db.tables import webhook_cancel_request
+from airflow_webhooks.core.deliveries.payloads import payload_of
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.sdk import WebhookTopic
 from webhooks_devel.dags import preview
@@ -40,24 +41,24 @@ def delivery(keyless=False):
 
 
 @pytest.mark.parametrize(
-    ("outcome", "lesser", "has_payload", "repeat"),
+    ("outcome", "lesser", "repeat"),
     [
-        ("resumed_wait", ["accepted", "cancel_requested"], True, "duplicate"),
-        ("accepted", ["cancel_requested"], True, "duplicate"),
-        ("cancel_requested", ["dag_paused"], True, "cancel_requested"),
-        ("early", ["dag_paused"], True, "early"),
-        ("dag_paused", [], False, "dag_paused"),
-        ("no_subscribers", [], False, "no_subscribers"),
+        ("resumed_wait", ["accepted", "cancel_requested"], "duplicate"),
+        ("accepted", ["cancel_requested"], "duplicate"),
+        ("cancel_requested", ["dag_paused"], "cancel_requested"),
+        ("early", ["dag_paused"], "early"),
+        ("dag_paused", [], "dag_paused"),
+        ("no_subscribers", [], "no_subscribers"),
     ],
 )
-def test_the_first_outcome_that_applies(outcome, lesser, has_payload, repeat, arrange, stage, record):
+def test_the_first_outcome_that_applies(outcome, lesser, repeat, arrange, stage, record):
     for cause in (*lesser, outcome):
         arrange(cause)
     sent = delivery(outcome in KEYLESS)
     receipt = stage.send(sent)
     assert (receipt.outcome, stage.send(sent).outcome) == (outcome, repeat)
     row = record(receipt)
-    assert (row.outcome, row.copies, row.payload) == (outcome, 2, sent.payload if has_payload else None)
+    assert (row.outcome, row.copies, payload_of(row)) == (outcome, 2, sent.payload)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_repeat_is_processed_again_in_the_same_record(first, then, arrange, st
     assert (receipt.outcome, again) == (first, replace(receipt, outcome=then))
     row = record(receipt)
     assert (row.outcome, row.received_at) == (then, sent.received_at)
-    assert row.payload == (None if then in KEYLESS else sent.payload)
+    assert payload_of(row) == sent.payload
     assert len(stage.rows(webhook_cancel_request)) == ("cancel_requested" in (first, then))
 
 
@@ -149,9 +150,8 @@ def test_the_cap_expires_the_first_received(outcome, arrange, gate, stage, recor
     receipts = [stage.send(sent), *(stage.send(pull_request("closed", number)) for number in (8, 9))]
     assert [record(receipt).outcome for receipt in receipts] == ["expired", outcome, outcome]
     row = record(receipts[0])
-    assert (row.payload, row.payload_form) == (None, None)
     assert len(row.actions["cancel_requests"]) == (outcome == "cancel_requested")
-    assert (stage.send(sent).outcome, record(receipts[0]).payload) == ("expired", None)
+    assert (stage.send(sent).outcome, payload_of(record(receipts[0]))) == ("expired", sent.payload)
     assert gate.register().park().state == "awaiting_input"
     assert (stage.send(sent).outcome, gate.event["payload"]) == ("resumed_wait", sent.payload)
     assert len(stage.rows(webhook_cancel_request)) == 3 * (outcome == "cancel_requested")
@@ -166,7 +166,7 @@ def test_a_repeat_of_an_expired_delivery_is_processed_again(outcome, arrange, st
     assert record(receipt).outcome == "expired"
     settings(early_delivery_max_per_webhook=2)
     arrange(outcome)
-    assert (stage.send(sent).outcome, record(receipt).payload) == (outcome, sent.payload)
+    assert (stage.send(sent).outcome, payload_of(record(receipt))) == (outcome, sent.payload)
 
 
 def test_the_cap_spares_what_has_acted_and_other_webhooks(arrange, stage, record, settings):

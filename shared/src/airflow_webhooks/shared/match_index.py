@@ -23,7 +23,7 @@ Shape = tuple[str, ...]
 MAX_KEYS_PER_PATTERN = 256
 
 # No attribute has such a name, so no pattern has such a shape.
-_GATE, _PAYLOAD, _ANY_EVENT = "#gate", "#payload", ""
+_GATE, _ANY_EVENT = "#gate", ""
 
 
 def file_pattern(webhook: str, pattern: Pattern) -> tuple[Shape, set[str]]:
@@ -54,15 +54,6 @@ def _keys(webhook: str, shape: Shape, values: Mapping[str, Collection[str]]) -> 
 
 def gate_shapes(events: Collection[str] | None, key: KeyNames | None) -> list[Shape]:
     return [(_GATE, event, *(key or ())) for event in events or [_ANY_EVENT]]
-
-
-def payload_shapes(events: Collection[str] | None) -> list[Shape]:
-    """Nothing is filed under these. They say that a gate may want to read these events' payloads."""
-    return [(_PAYLOAD, event) for event in events or [_ANY_EVENT]]
-
-
-def is_payload_wanted(shapes: Collection[Shape], event: str) -> bool:
-    return any(shape in shapes for shape in payload_shapes([event, _ANY_EVENT]))
 
 
 def gate_lookup_keys(webhook: str, shape: Shape, key: Key) -> list[str]:

@@ -106,10 +106,6 @@ class Facts:
             self._found[name] = self._at_path(name) if is_path(name) else self._attribute(name)
         return self._found[name]
 
-    @property
-    def has_read_payload(self) -> bool:
-        return any(map(is_path, self._found))
-
     @cached_property
     def _payload(self) -> Any:
         return self.read_payload()

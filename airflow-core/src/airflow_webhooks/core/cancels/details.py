@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import TaskInstanceState
-from sqlalchemy import Text, case, cast, exists, func, select
+from sqlalchemy import case, exists, select
 
 from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_of_run
 from airflow_webhooks.core.db.tables import (
@@ -18,6 +18,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_cancelled_task,
 )
+from airflow_webhooks.core.deliveries.payloads import PAYLOAD_COLUMNS, payload_json
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.cancel_notice import DETAILS_KEY
 
@@ -104,22 +105,21 @@ def _details(request_id: int, scope: str, session: Session) -> Details:
 
 
 def _delivery(request_id: int, session: Session) -> dict[str, Any] | None:
-    text = cast(_record.payload, Text)
-    # Each callback's request gets a copy.
-    is_too_large = func.length(text) > get_settings().max_event_payload_bytes
     same = (_record.webhook, _record.source_type, _record.event, _record.delivery_id, _record.correlation_key)
     query = (
-        select(*same, _record.id, _record.description, is_too_large.label("is_too_large"))
-        .add_columns(case((~is_too_large, text)).label("payload"))
+        select(*same, _record.id, _record.description, *PAYLOAD_COLUMNS)
         .join_from(webhook_cancel_request, inbound_delivery, _record.id == _request.inbound_delivery_id)
         .where(_request.id == request_id)
     )
     if not (row := session.execute(query).first()):
         return None
+    document = payload_json(row) or b"null"
+    # Each callback's request gets a copy.
+    is_too_large = len(document) > get_settings().max_event_payload_bytes
     return {column.name: getattr(row, column.name) for column in same} | {
         "inbound_delivery_id": row.id,
         "path": row.description["path"],
         "attributes": row.description["attributes"],
-        "payload": row.payload and json.loads(row.payload),
-        "payload_truncated": bool(row.is_too_large),
+        "payload": None if is_too_large else json.loads(document),
+        "payload_truncated": is_too_large,
     }

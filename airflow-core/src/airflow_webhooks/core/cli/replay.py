@@ -17,6 +17,7 @@ from airflow_webhooks.core.cli.running import audited, database, deliveries_with
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.deliveries.payloads import read_payload
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.dispatch import process_delivery
 
@@ -50,13 +51,11 @@ def _copy_of(stored: ListedDelivery, session: Session) -> Delivery:
     """Rebuild a delivery from its record. The signature was checked when it came."""
     if not stored.payload_form:
         raise SystemExit(
-            f"The payload of this delivery is not stored (its outcome is {stored.outcome}; see also "
-            "store_payload). Redeliver it at the sender."
+            "The payload of this delivery is not stored (see store_payload). Redeliver it at the sender."
         )
     webhook, row = webhook_named(stored.webhook), inbound_delivery.c
-    payload, repeat_key = session.execute(
-        select(row.payload, row.repeat_key).where(row.id == stored.id)
-    ).one()
+    payload = read_payload(stored.id, session=session)
+    repeat_key = session.scalar(select(row.repeat_key).where(row.id == stored.id))
     is_summary = stored.payload_form == "summary"
     return Delivery(
         webhook=stored.webhook,

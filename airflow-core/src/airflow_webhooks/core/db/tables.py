@@ -18,6 +18,7 @@ from sqlalchemy import (
     Column,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     String,
     Table,
@@ -87,7 +88,8 @@ inbound_delivery = Table(
     Column("terms", ExactText),  # Only with a correlation key. See ``deliveries.terms``.
     Column("outcome", Word, nullable=False),
     Column("actions", JSON, nullable=False),
-    Column("payload", JSON(none_as_null=True)),
+    Column("payload", JSON(none_as_null=True)),  # Of the first format. See ``deliveries.payloads``.
+    Column("compressed_payload", LargeBinary().with_variant(mysql.LONGBLOB(), "mysql")),
     Column("payload_form", Word),  # "full" or "summary", when there is a payload.
     Column("copies", Integer, nullable=False),
     Column("received_at", UtcDateTime, nullable=False),  # Of the first copy.

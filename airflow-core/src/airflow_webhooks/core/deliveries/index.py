@@ -50,10 +50,6 @@ def add_shapes(shapes: Collection[tuple[str, Shape]], *, session: Session) -> No
     insert_missing(inbound_match_shape, rows, session=session)
 
 
-def read_shapes(webhook: str, *, session: Session) -> set[Shape]:
-    return set(map(tuple, session.scalars(select(inbound_match_shape.c.names).filter_by(webhook=webhook))))
-
-
 def in_use_since(webhook: str, shapes: Collection[Shape], *, session: Session) -> datetime:
     """Return when the last of these shapes was first added, or now if one has yet to be."""
     shape = inbound_match_shape.c

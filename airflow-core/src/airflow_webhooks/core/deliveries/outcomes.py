@@ -23,7 +23,7 @@ class Outcome(enum.StrEnum):
         return self in (Outcome.RESUMED_WAIT, Outcome.ACCEPTED)
 
     @property
-    def stores_payload(self) -> bool:
+    def can_go_to_later_wait(self) -> bool:
         return self.is_final or self in (Outcome.CANCEL_REQUESTED, Outcome.EARLY)
 
 

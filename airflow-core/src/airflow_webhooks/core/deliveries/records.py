@@ -15,6 +15,7 @@ from airflow_webhooks.core.db.tables import inbound_delivery, inbound_delivery_k
 from airflow_webhooks.core.deliveries.index import terms_of
 from airflow_webhooks.core.deliveries.order import Position, find_position, revision_digests, sender_time
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
+from airflow_webhooks.core.deliveries.payloads import payload_values, read_payload
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.shared.digests import digest
@@ -26,11 +27,9 @@ if TYPE_CHECKING:
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
 
-_JSON = ("payload", "description", "actions")
+_JSON = ("description", "actions")
 _INSERT = insert(inbound_delivery).values({name: payload_parameter(name) for name in _JSON})
 _row = inbound_delivery.c
-
-_WHOLE_PAYLOAD = select(_row.payload).where(_row.id == bindparam("record_id"), _row.payload_form == "full")
 
 RECORD_COLUMNS = (
     *(_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions),
@@ -89,7 +88,7 @@ def insert_record(
     about, key = delivery.description, delivery.description.correlation_key
     record = new_record(delivery, 0, session=session)
     before, after = revision_digests(about)
-    done = _what_it_did(delivery, actions, bool(gate_keys))
+    done = _what_it_did(delivery, actions)
     values = {
         "webhook": delivery.webhook,
         "source_type": delivery.source_type,
@@ -148,14 +147,9 @@ def update_actions(record: Record, actions: Actions, *, has_key: bool, session: 
     session.execute(update(inbound_delivery).where(_row.id == record.id).values(values))
 
 
-def _what_it_did(delivery: Delivery, actions: Actions, is_for_gates: bool = False) -> dict[str, Any]:
+def _what_it_did(delivery: Delivery, actions: Actions) -> dict[str, Any]:
     outcome = actions.outcome(has_key=delivery.description.correlation_key is not None)
-    values: dict[str, Any] = {"outcome": outcome, "actions": actions.to_json()}
-    # Without its payload, nobody could be told why a test of a path turned it away.
-    is_worth_keeping = outcome.stores_payload or is_for_gates or delivery.description.facts.has_read_payload
-    if is_worth_keeping and delivery.store_payload != "none":
-        values |= {"payload": delivery.stored_payload, "payload_form": delivery.store_payload}
-    return values
+    return {"outcome": outcome, "actions": actions.to_json(), **payload_values(delivery)}
 
 
 def is_copy_of(delivery: Delivery) -> ColumnElement[bool] | None:
@@ -214,7 +208,7 @@ def lock_record(record_id: int, *, session: Session) -> tuple[Record, Descriptio
 
 def with_payload(about: Description, record_id: int, *, session: Session) -> Description:
     """Have a recorded delivery's payload read if a path asks for it, and it is stored whole."""
-    return replace(about, read_payload=lambda: session.scalar(_WHOLE_PAYLOAD, {"record_id": record_id}))
+    return replace(about, read_payload=lambda: read_payload(record_id, only_whole=True, session=session))
 
 
 def _encode(about: Description) -> dict[str, Any]:

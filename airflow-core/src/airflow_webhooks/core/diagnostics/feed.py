@@ -34,7 +34,7 @@ _row = inbound_delivery.c
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _END_OF_TIME = datetime(9999, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_WITHOUT_PAYLOAD = select(*(column for column in _row if column is not _row.payload))
+_WITHOUT_PAYLOAD = select(*(column for column in _row if not column.name.endswith("payload")))
 _NEWEST_FIRST = (_row.received_at.desc(), _row.id.desc())
 _SPAN = (
     _row.received_at >= bindparam("since"),

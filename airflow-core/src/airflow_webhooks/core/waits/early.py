@@ -17,7 +17,7 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import NotRecordedError, for_reading, in_transaction
-from airflow_webhooks.core.deliveries.index import look_up, may_have_key, may_match, read_shapes
+from airflow_webhooks.core.deliveries.index import look_up, may_have_key, may_match
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import lock_record, read_records, update_actions
 from airflow_webhooks.core.settings import get_settings
@@ -25,7 +25,6 @@ from airflow_webhooks.core.waits.gates import catch_up, count_delivery, plan_ste
 from airflow_webhooks.core.waits.resuming import Claim, settle_claims
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, task_states, waits_filed_under
 from airflow_webhooks.core.waits.verdicts import judge_all_early, judge_early, judge_gate
-from airflow_webhooks.shared.match_index import is_payload_wanted
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -33,7 +32,9 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.delivery import Delivery
 
 _record = inbound_delivery.c
-_IS_KEPT = _record.outcome.in_([o for o in Outcome if o.stores_payload]) & _record.key_digest.is_not(None)
+_IS_KEPT = _record.outcome.in_([o for o in Outcome if o.can_go_to_later_wait]) & _record.key_digest.is_not(
+    None
+)
 
 log = structlog.get_logger(__name__)
 
@@ -147,18 +148,14 @@ def _expire(webhook: str, cap: int, session: Session) -> list[int]:
     since = timezone.utcnow() - timedelta(seconds=get_settings().early_delivery_ttl)
     is_unused = _record.outcome.in_(UNUSED)
     past_the_cap = (
-        select(_record.id, _record.event)
+        select(_record.id)
         .where(_record.webhook == webhook, is_unused, _record.received_at >= since)
         .order_by(_record.received_at.desc(), _record.id.desc())
         .offset(cap)
     )
-    if not (events := {row.id: row.event for row in session.execute(past_the_cap)}):
-        return []
-    shapes = read_shapes(webhook, session=session)
+    ids = sorted(session.scalars(past_the_cap))
     expire = update(inbound_delivery).values(outcome=Outcome.EXPIRED)
-    for is_wanted, change in ((True, expire), (False, expire.values(payload=None, payload_form=None))):
-        ids = sorted(id_ for id_, event in events.items() if is_payload_wanted(shapes, event) is is_wanted)
-        for start in range(0, len(ids), _BATCH):
-            # A wait can have taken one meanwhile.
-            session.execute(change.where(_record.id.in_(ids[start : start + _BATCH]), is_unused))
-    return sorted(events)
+    for start in range(0, len(ids), _BATCH):
+        # A wait can have taken one meanwhile.
+        session.execute(expire.where(_record.id.in_(ids[start : start + _BATCH]), is_unused))
+    return ids

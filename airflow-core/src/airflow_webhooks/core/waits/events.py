@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 from airflow.models.taskinstance import TaskInstance
-from sqlalchemy import Text, cast, select
+from sqlalchemy import select
 
 from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_delivery, inbound_wait
+from airflow_webhooks.core.deliveries.payloads import PAYLOAD_COLUMNS, payload_json
 from airflow_webhooks.core.waits.counting import AnchoredGate, describe_progress
 from airflow_webhooks.core.waits.gates import read_tally
 from airflow_webhooks.core.waits.rows import Wait, describe_task, note, read_waits
@@ -71,7 +72,7 @@ def _delivery(record_id: int | None, session: Session) -> dict[str, Any]:
 def _deliveries(record_ids: list[int], session: Session) -> dict[int, dict[str, Any]]:
     about = (_record.webhook, _record.event, _record.delivery_id, _record.received_at, _record.description)
     # As text: parsing it for each task would keep this process from its deliveries.
-    query = select(_record.id, *about, cast(_record.payload, Text).label("payload"))
+    query = select(_record.id, *about, *PAYLOAD_COLUMNS)
     return {
         record.id: {
             "webhook": record.webhook,
@@ -79,7 +80,7 @@ def _deliveries(record_ids: list[int], session: Session) -> dict[int, dict[str, 
             "delivery_id": record.delivery_id,
             "received_at": record.received_at.isoformat(),
             "attributes": record.description["attributes"],
-            "payload": record.payload and msgspec.Raw(record.payload),
+            "payload": msgspec.Raw(payload_json(record) or b"null"),
         }
         for record in session.execute(query.where(_record.id.in_(record_ids)))
     }

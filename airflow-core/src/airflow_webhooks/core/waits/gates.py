@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sqlalchemy import ColumnElement, Text, cast, insert, or_, select
 
@@ -25,6 +25,7 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.deliveries.index import add_shapes, in_use_since
 from airflow_webhooks.core.deliveries.order import BEGINNING, Position
 from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.deliveries.payloads import records_holding
 from airflow_webhooks.core.deliveries.records import Record, read_records, update_actions
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate, Count, Tally, Uncounted, tally
 from airflow_webhooks.core.waits.resuming import Claim, settle_claims
@@ -32,7 +33,7 @@ from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks
 from airflow_webhooks.core.waits.verdicts import Verdict, judge_task
 from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.keys import CustomKey
-from airflow_webhooks.shared.match_index import gate_lookup_keys, gate_shapes, payload_shapes
+from airflow_webhooks.shared.match_index import gate_lookup_keys, gate_shapes
 from airflow_webhooks.shared.paths import is_path
 
 if TYPE_CHECKING:
@@ -53,15 +54,12 @@ Counts = dict[int, dict[int, Count]]
 
 
 def announce_gates(gates: Collection[Gate], *, session: Session) -> None:
-    """From now on, have deliveries keep what these gates will look for."""
+    """From now on, have deliveries filed under the keys that these gates will look for."""
     shapes = {
         (condition.webhook, shape)
         for gate in gates
         for _, condition in gate.conditions
-        for shape in (
-            *gate_shapes(condition.pattern.events, condition.key),
-            *(payload_shapes(condition.pattern.events) if gate.paths_tested(condition) else ()),
-        )
+        for shape in gate_shapes(condition.pattern.events, condition.key)
     }
     if shapes:
         add_shapes(shapes, session=session)
@@ -215,8 +213,7 @@ def _ways_to(
         return
     filed = (_key.lookup_key.in_(_lookup_keys(condition, anchor)), _key.received_at >= earliest)
     ids = list(session.scalars(select(_key.inbound_delivery_id).where(*filed)))
-    for start in range(0, len(ids), _BATCH):
-        yield among(_record.id, ids[start : start + _BATCH], session=session)
+    yield from _in_batches(ids, session)
     # Deliveries are filed under a key only since the first gate that named it.
     shapes = gate_shapes(condition.pattern.events, condition.key)
     filed_since = in_use_since(condition.webhook, shapes, session=session) + _UNDER_WAY
@@ -226,13 +223,27 @@ def _ways_to(
             & _record.outcome.in_(list(Outcome))
             & _record.received_at.between(earliest, filed_since)
         )
-        for name, part in zip(condition.key or (), key.parts, strict=True):
-            unfiled &= _may_hold(name, part)
-        yield unfiled
+        if condition.pattern.events:
+            unfiled &= _record.event.in_(condition.pattern.events)
+        in_payload = []
+        for name, word in zip(condition.key or (), map(_word_of, key.parts), strict=True):
+            if is_path(name):
+                in_payload.append(word)
+            else:
+                unfiled &= cast(_record.event if name == "event" else _record.description, Text).icontains(
+                    word
+                )
+        if in_payload:
+            yield from _in_batches(list(records_holding(in_payload, unfiled, session=session)), session)
+        else:
+            yield unfiled
 
 
-def _may_hold(name: str, part: str) -> Any:
+def _in_batches(ids: list[int], session: Session) -> Iterator[ColumnElement[bool]]:
+    for start in range(0, len(ids), _BATCH):
+        yield among(_record.id, ids[start : start + _BATCH], session=session)
+
+
+def _word_of(part: str) -> str:
     """JSON never escapes letters and digits, and a hash may be stored in short."""
-    word = max(re.findall("[A-Za-z0-9]+", part), key=len, default="")[:12]
-    column = _record.event if name == "event" else _record.payload if is_path(name) else _record.description
-    return cast(column, Text).icontains(word)
+    return max(re.findall("[A-Za-z0-9]+", part), key=len, default="")[:12]

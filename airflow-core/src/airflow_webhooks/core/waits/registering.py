@@ -233,8 +233,8 @@ def take_back(holder: Wait, heir: Wait | None, ti: TaskInstance, *, session: Ses
     gained = [claim.wait.to_entry() for claim in claims if claim.verdict.takes]
     others = [entry for entry in record.actions.waits if entry["wait_id"] != holder.id]
     actions, has_key = replace(record.actions, waits=others + gained), about.correlation_key is not None
-    # A record that would be left with nothing to show for its payload keeps the ended wait.
-    if actions.outcome(has_key=has_key).stores_payload:
+    # A record that no later wait could take keeps the ended wait.
+    if actions.outcome(has_key=has_key).can_go_to_later_wait:
         update_actions(record, actions, has_key=has_key, session=session)
         note(holder, inbound_delivery_id=None, session=session)
     settle_claims(claims, record.id, session=session)
