@@ -19,6 +19,11 @@ class Links:
         return self.root.removesuffix(URL_PREFIX)
 
     @property
+    def browse(self) -> str:
+        """Where the menu item leads."""
+        return f"{self.airflow}/plugin/{BROWSE_ROUTE}"
+
+    @property
     def target(self) -> str:
         """Of links to ``page``. From a tab they open under Browse, whose address Airflow keeps."""
         return "_top" if self.in_tab else "_self"
@@ -27,7 +32,7 @@ class Links:
         # Keys and run ids go in the query: Airflow's router would decode them in a path.
         query = urlencode({name: value for name, value in parameters.items() if value}, quote_via=quote)
         own = f"{self.root}/{path}?{query}".removesuffix("?")
-        return f"{self.airflow}/plugin/{BROWSE_ROUTE}{own}" if self.in_tab else own
+        return f"{self.browse}{own}" if self.in_tab else own
 
     def dag(self, dag_id: str) -> str:
         return f"{self.airflow}/dags/{_segment(dag_id)}"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from airflow_webhooks.core.ui import wording
 from airflow_webhooks.core.ui.links import Links
@@ -23,6 +25,29 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 
+# Messages give users' text as ``repr`` does, so whatever is in quotes stays as it is.
+_MESSAGE_PART = re.compile(
+    r"""(?<!\w)(?P<quote>['"])(?:\\.|(?!(?P=quote))[^\\])*+(?P=quote)"""
+    r"|`(?P<code>[^`]+)`"
+    r"|(?<!\S)(?P<time>\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d[+-]\d\d:\d\d)"
+    r"|\w+|.",
+    re.DOTALL,
+)
+
+
+def prose(message: object) -> Markup:
+    """Show a message that was written for a terminal: its commands as code, its times in the user's zone."""
+
+    def show(part: re.Match[str]) -> Markup:
+        if part["code"]:
+            return Markup("<code>{}</code>").format(part["code"])
+        if part["time"]:
+            return Markup('<time datetime="{0}">{0}</time>').format(part["time"])
+        return escape(part[0])
+
+    return Markup().join(map(show, _MESSAGE_PART.finditer(str(message))))
+
+
 _templates = Environment(
     loader=PackageLoader("airflow_webhooks.core.ui"),
     autoescape=True,
@@ -31,6 +56,7 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(version=VERSION, wording=wording)
+_templates.filters.update(prose=prose)
 
 
 def render(

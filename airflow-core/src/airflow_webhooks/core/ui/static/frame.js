@@ -23,9 +23,12 @@ if (framed) {
 }
 
 // Airflow keeps the zone that the user chose here.
-const timeZone = JSON.parse(localStorage.getItem("timezone")) ?? Intl.DateTimeFormat().resolvedOptions().timeZone;
+function chosenZone() {
+  return JSON.parse(localStorage.getItem("timezone")) ?? Intl.DateTimeFormat().resolvedOptions().timeZone;
+}
 
 function showTimes(within) {
+  const timeZone = chosenZone();
   // Swedish is written as ISO 8601 is.
   const format = new Intl.DateTimeFormat("sv", { dateStyle: "short", timeStyle: "medium", timeZone });
   for (const time of within.querySelectorAll("time")) {
@@ -34,13 +37,18 @@ function showTimes(within) {
   }
 }
 
-function offerOwnZone() {
+function followZone() {
+  const timeZone = chosenZone();
+  showTimes(document);
+  document.querySelector("#zone b").textContent = timeZone;
   const zone = document.querySelector("input[name=tz]");
   // Times that are filled in keep the zone that they were given in.
   if (!zone || zone.form.since.value || zone.form.until.value) return;
   zone.value = timeZone;
   for (const label of document.querySelectorAll("[data-zone]")) label.textContent = timeZone;
 }
+
+addEventListener("storage", followZone);
 
 // While something on the page is still running, show its changes.
 async function refresh(shown) {
@@ -62,14 +70,33 @@ async function refresh(shown) {
 
 addEventListener("DOMContentLoaded", () => {
   setTimeout(refresh, REFRESH_MS, document.querySelector("main").outerHTML);
-  showTimes(document);
-  offerOwnZone();
+  followZone();
 });
 
 // Airflow's frame may not load a new top page, so its router is told the address.
 function openInAirflow(address) {
   parent.history.pushState({ idx: (parent.history.state?.idx ?? 0) + 1 }, "", address);
   parent.dispatchEvent(new parent.PopStateEvent("popstate", { state: parent.history.state }));
+}
+
+// Under Browse, the address of our menu item. Airflow loads into the frame whatever path follows it.
+const browse = framed && parent.location.pathname.startsWith(root.dataset.browse) && root.dataset.browse;
+
+// A frame's own history is lost with the frame, at a reload or a visit to a run. So each step goes in Airflow's.
+function go(address) {
+  const { href, pathname, search } = new URL(address, location.href);
+  if (href === location.href) location.reload();
+  else if (browse) openInAirflow(browse + pathname + search);
+  else location.assign(href);
+}
+
+// The menu item takes our part off the address, but Airflow leaves the frame as it is, and fires no event.
+if (browse && location.pathname + location.search !== root.dataset.home) {
+  const watch = setInterval(() => {
+    if (parent.location.pathname !== browse) return;
+    clearInterval(watch);
+    location.replace(root.dataset.home);
+  }, 200);
 }
 
 function copy(button) {
@@ -85,15 +112,20 @@ function copy(button) {
 addEventListener("click", (event) => {
   const button = event.target.closest("[data-copy]");
   if (button) copy(button);
-  const link = event.target.closest("a[target=_top]");
-  if (link && framed && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
-    event.preventDefault();
-    openInAirflow(link.href);
-  }
+  const link = event.target.closest("a[href]");
+  if (!link || !framed || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  if (link.target === "_top") openInAirflow(link.href);
+  else if (browse && !link.hash) go(link.href);
+  else return;
+  event.preventDefault();
 });
 
-// Keep empty filters out of the address.
-addEventListener("formdata", ({ formData }) => {
-  if (!formData.get("since") && !formData.get("until")) formData.delete("tz");
-  for (const [name, value] of [...formData]) if (value === "") formData.delete(name);
-}, true);
+addEventListener("submit", (event) => {
+  const form = event.target;
+  if (!form.matches(".filters")) return;
+  event.preventDefault();
+  // Keep empty filters out of the address.
+  const given = new URLSearchParams([...new FormData(form)].filter(([, value]) => value !== ""));
+  if (!given.has("since") && !given.has("until")) given.delete("tz");
+  go(Object.assign(new URL(form.action), { search: given }));
+});
