@@ -79,20 +79,25 @@ def test_from_installing_to_a_cancelled_run(server, settings, monkeypatch):
     github = GitHubSender(server.github.http, secret=secret)
     server.wait_until("the connection to be read", lambda: github.send({"zen": "Hi."}, "ping").is_success)
 
-    # The name is not listed: anywhere, or only in this shell.
-    assert (
-        "AIRFLOW__WEBHOOKS__NAMES=github,ci"
-        in airflow("webhooks", "add", "ci", "--source-type", "github").out
-    )
-    assert "Add it to [webhooks] names" in send_test("labeled", "ci").failure
+    # The name is listed only in this shell. Then it is added, and disabled.
     settings(names="github,ci")
-    assert "Add it to the server's [webhooks] names and restart it" in send_test("labeled", "ci").failure
+    with monkeypatch.context() as shell:
+        shell.setenv("AIRFLOW_CONN_WEBHOOK_CI", own_connection)
+        assert "Run `airflow webhooks enable ci` in its environment" in send_test("labeled", "ci").failure
+    settings(names="github")
+    airflow("webhooks", "add", "ci", "--source-type", "github")
+    server.wait_until("ci to be served", lambda: not send_test("labeled", "ci").failure)
+    airflow("webhooks", "disable", "ci")
+    server.wait_until("ci to be refused", lambda: "'ci' is disabled" in send_test("labeled", "ci").failure)
 
     # The secret is wrong.
     with monkeypatch.context() as shell:
         shell.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", own_connection)
         assert "The server has another secret for webhook_github" in send_test("labeled").failure
     logged(server, "api-server", "Set the same one at the sender")
+    server.wait_until(
+        "check to show it", lambda: "Not verified: refused 1" in airflow("webhooks", "check").out
+    )
 
     # An attribute is misspelled, the Dag is paused, and no scheduler is running.
     (server.dags_folder / "preview.py").write_text((EXAMPLE_DAGS / "preview.py").read_text())

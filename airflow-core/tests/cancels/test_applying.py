@@ -17,6 +17,7 @@ from sqlalchemy.exc import OperationalError
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels import applying
 from airflow_webhooks.core.cancels.runs import result_of
+from airflow_webhooks.core.connections.switches import set_switch
 from airflow_webhooks.core.db.notifications import Listener
 from airflow_webhooks.core.db.tables import webhook_cancel_request
 from airflow_webhooks.core.scheduler import SchedulerHooks
@@ -279,6 +280,16 @@ def test_an_idle_scheduler_sleeps_its_full_time_unless_a_webhook_is_served(
         hooks.before_scheduling(session=session)
         hooks.sleep(30)
     assert longest - 1 <= (wait if names else sleep).call_args.args[0] <= longest
+
+
+def test_a_running_scheduler_starts_to_listen_once_a_webhook_is_added(scheduler, settings, session):
+    settings(names="")
+    hooks = SchedulerHooks(scheduler.runner)
+    set_switch("github", is_enabled=True, session=session)
+    with mock.patch.object(Listener, "wait", return_value=False) as wait:
+        hooks.before_scheduling(session=session)
+        hooks.sleep(1)
+    assert wait.called
 
 
 def test_a_run_whose_dag_is_gone_is_skipped(start, stage, scheduler, session):

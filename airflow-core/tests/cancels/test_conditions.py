@@ -103,8 +103,8 @@ def test_a_seam_that_does_not_fit_the_scheduler_is_an_import_error(sync_dags, mo
 @pytest.mark.parametrize(
     ("arguments", "warning"),
     [
-        ({"cancel_on": WebhookMatch("githb")}, "'githb' is not in [webhooks] names. Did you mean 'github'?"),
-        ({"cancel_on": WebhookMatch("jira")}, "'jira' is not in [webhooks] names. Add it there"),
+        ({"cancel_on": WebhookMatch("githb")}, "'githb' is not served. Did you mean 'github'?"),
+        ({"cancel_on": WebhookMatch("jira")}, "'jira' is not served. Run `airflow webhooks add jira`"),
         (
             {"deploy": {"cancel_on": WebhookMatch("github", match={"acton": "x"})}},
             "'acton'. Did you mean 'action'?",

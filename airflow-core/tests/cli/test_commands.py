@@ -5,6 +5,8 @@ import pytest
 import yaml
 from airflow.models import Connection, DagModel
 from airflow.models.asset import AssetEvent
+from airflow.models.dagbag import DagPriorityParsingRequest
+from airflow.models.dagwarning import DagWarning
 from airflow.sdk import Asset, PartitionedAssetTimetable, WebhookMatch, WebhookTopic
 from sqlalchemy import select, update
 
@@ -38,11 +40,9 @@ def labeled(number=7, label="preview", **fields):
     return pull_request("labeled", number, label=label, **fields)
 
 
-def test_add_prints_the_secret_that_the_webhook_then_has(webhooks, settings, stage):
+def test_add_prints_the_secret_that_the_webhook_then_has(webhooks, stage):
     out = webhooks("add", "ci", "--source-type", "gitea").out
-    assert "AIRFLOW__WEBHOOKS__NAMES=github,ci" in out
     assert "http://localhost:8080/webhooks/ci" in out
-    settings(names="ci")
     webhook = load_webhook("ci")
     assert (webhook.source_type, out.count(webhook.secrets[0])) == ("gitea", 1)
     assert "exists, and is unchanged" in webhooks("add", "ci", "--source-type", "github").failure
@@ -50,6 +50,17 @@ def test_add_prints_the_secret_that_the_webhook_then_has(webhooks, settings, sta
     entries = stage.audit_log("cli_webhooks_add")
     assert entries
     assert not any(webhook.secrets[0] in entry.extra for entry in entries)
+
+
+def test_add_has_the_dags_that_were_warned_parsed_again(webhooks, sync_dags, session):
+    dag = preview(cancel_on=WebhookMatch("gitlab", match={"acton": "closed"}))
+    sync_dags(dag)
+    assert "'gitlab' is not served" in session.scalar(select(DagWarning.message))
+    webhooks("add", "gitlab")
+    webhooks("enable", "gitlab")
+    assert session.scalars(select(DagPriorityParsingRequest.relative_fileloc)).all() == [dag.relative_fileloc]
+    sync_dags(dag)
+    assert "Did you mean 'action'?" in session.scalar(select(DagWarning.message))
 
 
 def test_add_makes_a_usable_secret_for_every_source(webhooks, settings):
@@ -116,7 +127,7 @@ def test_check_lists_what_a_webhook_starts_and_cancels(github, webhooks, sync_da
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"schedule": WebhookTopic("githb/*/push")}, "'githb' is not in [webhooks] names. Did you mean"),
+        ({"schedule": WebhookTopic("githb/*/push")}, "'githb' is not served. Did you mean"),
         ({"schedule": Asset("jira/OPS/jira:issue_created")}, "Did you mean 'issue_created'?"),
         ({"schedule": PartitionedAssetTimetable(assets=LABELED)}, "The Dag is partitioned"),
         ({"cancel_on": WebhookMatch("jira", events=["jira:issue_updated"])}, "mean 'issue_updated'?"),

@@ -61,7 +61,7 @@ def test_a_file_is_sent_unchanged_and_signed(received, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["gitlab", "--data", "{}"], r"Add it to \[webhooks\] names"),
+        (["gitlab", "--data", "{}"], "airflow webhooks add gitlab"),
         (["github", "--data", "{}"], "Give it with --event"),
         (["github", "--data", "@missing.json"], "Cannot read missing.json: No such file"),
         (["github", "--data", "{}", "--header", "X-A=b"], "not of the form 'Name: value'"),

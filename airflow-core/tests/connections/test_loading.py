@@ -40,7 +40,7 @@ def test_a_connection_uri_gives_the_same_as_json(monkeypatch):
 
 
 def test_an_unlisted_name_and_a_missing_connection_say_what_to_do(session):
-    with pytest.raises(loading.NotListedError, match=r"Add it to \[webhooks\] names"):
+    with pytest.raises(loading.NotListedError, match="airflow webhooks enable gitlab"):
         load_webhook("gitlab")
     with pytest.raises(loading.NoConnectionError, match="airflow webhooks add github"):
         load_webhook("github")

@@ -18,9 +18,10 @@ from starlette.responses import PlainTextResponse
 from structlog.testing import capture_logs
 
 from airflow_webhooks.core import telemetry
+from airflow_webhooks.core.connections import cache
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.payloads import payload_of
-from airflow_webhooks.core.ingress import bodies, endpoint
+from airflow_webhooks.core.ingress import bodies, endpoint, refusals
 from airflow_webhooks.core.ingress.endpoint import Endpoint
 from airflow_webhooks.core.sources.base import Fields
 from airflow_webhooks.core.sources.payloads import MAX_DEPTH
@@ -36,8 +37,9 @@ MIB = 1024 * 1024
 
 
 @pytest.fixture
-def serve(session, settings):
+def serve(session, settings, monkeypatch):
     """Serves a webhook for every source, and ``broken``, which has no connection."""
+    monkeypatch.setattr(refusals, "WRITE_INTERVAL_SECONDS", 3600)
     for source in BUILT_IN:
         extra = json.dumps(EXTRAS.get(source, {}))
         session.add(
@@ -239,7 +241,8 @@ async def test_extras_that_do_nothing_are_logged_once(serve, session):
     assert [entry["extras"] for entry in logs if "extras" in entry] == [("path_field",)]
 
 
-async def test_a_flood_of_refusals_reads_nothing_and_logs_each_cause_once(serve, statements):
+async def test_a_flood_of_refusals_reads_nothing_and_logs_each_cause_once(serve, statements, monkeypatch):
+    monkeypatch.setattr(cache, "SWITCH_SECONDS", 3600)
     client = serve()
     with capture_logs() as logs:
         await post(client, secret="wrong")
@@ -249,8 +252,8 @@ async def test_a_flood_of_refusals_reads_nothing_and_logs_each_cause_once(serve,
                 await post(client, path=f"/webhooks/nobody{n}")
                 await post(client, b" " * n + b"{")
     assert len(sent) == 0
-    refusals = [(entry["webhook"], entry["status"]) for entry in logs if "status" in entry]
-    assert refusals == [("github", 401), ("other", 404), ("github", 400)]
+    logged = [(entry["webhook"], entry["status"]) for entry in logs if "status" in entry]
+    assert logged == [("github", 401), ("other", 404), ("github", 400)]
 
 
 async def test_the_rate_limit_counts_only_verified_deliveries_of_one_webhook(serve, session):

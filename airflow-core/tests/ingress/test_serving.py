@@ -15,7 +15,8 @@ async def statuses(apps, *paths):
         return app, [(await client.get(path)).status_code for path in paths]
 
 
-async def test_apps_webhooks_serves_nothing_else():
+async def test_apps_webhooks_serves_nothing_else(settings):
+    settings(names="")
     others = ("/", "/docs", "/redoc", "/openapi.json", "/api/v2/version", "/execution/health", "/auth/login")
     _, found = await statuses("webhooks", "/webhooks/_health", *others, "/inbound-webhooks/api/webhooks")
     assert found == [200] + [404] * 8
@@ -31,11 +32,7 @@ async def test_other_apps_do_not_serve_it():
     assert (await statuses("none", "/webhooks/_health"))[1] == [404]
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [({"names": ""}, "nothing to serve"), ({"max_body_bytes": "1 MB"}, "max_body_bytes")],
-)
-async def test_bad_settings_stop_the_server_at_its_start(settings, options, cause):
-    settings(**options)
-    with pytest.raises(AirflowConfigException, match=cause):
+async def test_bad_settings_stop_the_server_at_its_start(settings):
+    settings(max_body_bytes="1 MB")
+    with pytest.raises(AirflowConfigException, match="max_body_bytes"):
         await statuses("webhooks")

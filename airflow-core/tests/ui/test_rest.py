@@ -2,7 +2,10 @@ import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from airflow._shared.timezones import timezone
+from airflow.models import Connection
 
+from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add_refusals, hour_of
 from airflow_webhooks.core.db.tables import StartOutcome
 from airflow_webhooks.core.diagnostics.feed import RECORDED_OUTCOMES
 from airflow_webhooks.core.per_key.rules import Awaiting
@@ -111,6 +114,22 @@ def test_topics_come_with_their_filters_and_keys(get, login, sync_dags):
     ]
     assert "Not(Glob(" in login("admin").get("/dag", params={"dag_id": "hush_dag"}).text
     assert login("author").get("/api/topics", params={"dag_id": "hush_dag"}).json() == {"topics": []}
+
+
+def test_webhooks_that_are_not_served_say_why_and_refusals_show(get, session):
+    session.add(Connection("webhook_gitlab", "inbound_webhook", password="secret"))
+    now = timezone.utcnow()
+    buckets = [("github", Cause.NOT_VERIFIED), ("other", Cause.UNKNOWN_NAME)]
+    add_refusals({Bucket(name, hour_of(now), why): Tally(3, now) for name, why in buckets}, session=session)
+    session.commit()
+    found = get("/webhooks")
+    served, closed = found["webhooks"]
+    assert (served["state"], served["is_refusing"], served["refusals"][0]["last_day"]) == ("served", True, 3)
+    assert (closed["state"], closed["source_type"], closed["ok"]) == ("not_enabled", "gitlab", False)
+    assert "airflow webhooks enable gitlab" in closed["problems"][0]
+    assert [one["cause"] for one in found["other_refusals"]] == ["unknown_name"]
+    assert [(one["webhook"], one["cause"]) for one in get("/refusals")["hours"]] == buckets
+    assert len(get("/refusals", webhook="github")["hours"]) == 1
 
 
 def test_webhooks_come_with_their_status_and_no_secret(get, stage, settings, monkeypatch):

@@ -48,7 +48,7 @@ def test_the_default_timeout_applies(ask, gate, stage, settings):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"webhook": "gitub"}, "'gitub' is not in [webhooks] names. Did you mean 'github'?"),
+        ({"webhook": "gitub"}, "'gitub' is not served. Did you mean 'github'?"),
         ({"webhook": "unconnected"}, "has no connection webhook_unconnected"),
         ({"match": {"acton": ["closed"]}}, "no attribute 'acton'. Did you mean 'action'?"),
         ({"match": {"action": []}}, "match['action'] is empty"),

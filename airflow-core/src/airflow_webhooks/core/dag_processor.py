@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.dag import DagModel
+from airflow.models.dagbag import DagPriorityParsingRequest
 from airflow.models.dagwarning import DagWarning
 from cachetools.func import ttl_cache
-from sqlalchemy import event
+from sqlalchemy import event, select
 from sqlalchemy.orm import with_loader_criteria
 
 from airflow_webhooks.core.cancels.conditions import cancel_on_of, sync_conditions
 from airflow_webhooks.core.compat import WARNING_TYPE, batches_events
 from airflow_webhooks.core.connections import validation
+from airflow_webhooks.core.connections.switches import is_known, known_names
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.per_key.policies import sync_policies, webhook_runs_of, why_idle
-from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.filters import filters_of, sync_filters
 from airflow_webhooks.core.starts.keys import add_missing_keys
 from airflow_webhooks.core.starts.requeueing import requeueing
@@ -32,6 +35,8 @@ if TYPE_CHECKING:
     from airflow.serialization.serialized_objects import LazyDeserializedDAG
     from sqlalchemy.orm import ORMExecuteState, Session
 
+    from airflow_webhooks.core.connections.webhook import Webhook
+
 SHARED_RUNS = (
     "This Dag's schedule puts several deliveries in one run, and cancel_on stops it for any one of them. "
     "To give each delivery its own run, join topics with | rather than & or a list, and do not batch events. "
@@ -40,6 +45,8 @@ SHARED_RUNS = (
 
 # Every file is parsed again and again, and a secrets backend may charge for each read.
 _recent_webhook = ttl_cache(ttl=60)(validation.readable_webhook)
+
+_MOST_REPARSED = 100
 
 
 def vet_dags(
@@ -94,6 +101,17 @@ def hiding_broken_dags(session: Session) -> Iterator[None]:
         event.remove(session, "do_orm_execute", hide)
 
 
+def reparse_dags_warned_of(webhook: str, *, session: Session) -> None:
+    """Have the warnings that a webhook is not served go now, rather than at their files' next turn."""
+    files = select(DagModel.bundle_name, DagModel.relative_fileloc).where(
+        DagModel.dag_id == DagWarning.dag_id,
+        DagModel.relative_fileloc.is_not(None),
+        DagWarning.message.contains(f"the webhook {webhook!r} is not ", autoescape=True),
+    )
+    for file in session.execute(files.distinct().limit(_MOST_REPARSED)).all():
+        insert_missing(DagPriorityParsingRequest.__table__, [file._asdict()], session=session)
+
+
 def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
     """Return a Dag's warnings, or raise ``ValueError``."""
     data = dag.data["dag"]
@@ -110,19 +128,23 @@ def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
         if is_used and (misfits := problems(feature)):
             raise ValueError("\n".join(misfits))
 
+    @functools.cache
+    def webhook(name: str) -> Webhook | None:
+        return _recent_webhook(name) if is_known(name, session=session) else None
+
     filters, cancel_on = filters_of(dag), cancel_on_of(dag)
     ways = [*filters, *map(topics.TopicFilter.plain, set(names) - {way.topic for way in filters})]
-    found = {mistake for way in ways for mistake in validation.on_topic(way, _recent_webhook(way.webhook))}
+    found = {mistake for way in ways for mistake in validation.on_topic(way, webhook(way.webhook))}
     # An asset route can bring any webhook's deliveries.
     starts = ways if len(names) == len(assets) else []
     for condition in cancel_on.conditions if cancel_on else ():
-        found.update(validation.on_condition(condition, _recent_webhook(condition.webhook), starts))
+        found.update(validation.on_condition(condition, webhook(condition.webhook), starts))
     for task_id, gate in gates.declared_in(data):
-        found.update(validation.on_gate(gate, _recent_webhook, f"The gate {task_id!r}"))
+        found.update(validation.on_gate(gate, webhook, f"The gate {task_id!r}"))
     messages = sorted(mistake.message for mistake in found)
     if runs := webhook_runs_of(dag):
         uris = {asset["name"]: asset["uri"] for asset in assets if asset.keys() >= {"name", "uri"}}
-        webhooks = {name: _recent_webhook(name) for name in get_settings().names}
+        webhooks = {name: _recent_webhook(name) for name in known_names(session=session)}
         idle = why_idle(runs.schedule, uris, names, filters, webhooks)
         return [*messages, idle] if idle else messages
     with contextlib.suppress(Exception):  # Airflow reports a timetable that it cannot load.

@@ -26,6 +26,7 @@ from airflow_webhooks.core.cancels import running_runs
 from airflow_webhooks.core.cancels.applying import NEXT_REQUESTS, Backlog, ClaimResult
 from airflow_webhooks.core.cancels.queued_runs import runs_to_hold
 from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures
+from airflow_webhooks.core.connections.switches import seems_in_use
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.notifications import BURST_SECONDS, DELIVERY, SCHEDULERS, Listener, are_used
 from airflow_webhooks.core.db.tables import (
@@ -39,6 +40,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_key_queue,
     inbound_wait,
     webhook_cancelled_run,
+    webhook_switch,
 )
 from airflow_webhooks.core.db.transactions import step
 from airflow_webhooks.core.per_key.starting import run_has_ended, start_runs_per_key
@@ -80,6 +82,7 @@ _WORK: Any = union_all(
     select(literal_column("'ending'"), _no_id, _effect.dag_id)
     .where(_effect.effect == RunEffect.ENDING)
     .distinct(),
+    select(literal_column("'switches'"), _no_id, null()).where(exists().select_from(webhook_switch)),
     select(literal_column("'waits'"), _no_id, null()).where(
         exists().where(inbound_wait.c.state.in_(OPEN_STATES))
     ),
@@ -208,6 +211,7 @@ class SchedulerHooks:
                 per_key[dag_id] += [request_id] if request_id else []
             self._dags_seen.add(dag_id)
         self.may_have_open_waits = "waits" in work
+        self._serves_webhooks |= "switches" in work
         self._dags_with_deliveries = {*work["start"], *per_key}
         # Cancels come first: they free the slots that new runs may be waiting for.
         more = self._backlog.apply(sorted(work["cancel"]), self._runner.scheduler_dag_bag, session=session)
@@ -302,7 +306,7 @@ def failures_to_count(run: DagRun, limit: int, *, session: Session) -> int | Non
 
 def wake_after_task(task_instance_id: UUID, *, session: Session) -> None:
     """In the API server: once a task's end is committed, have a run that a delivery is part of go on."""
-    if get_settings().names and are_used() and is_migrated(session=session):
+    if are_used() and seems_in_use(session=session) and is_migrated(session=session):
         session.connection().execute(_WAKE_AFTER_TASK, {"id": task_instance_id})
 
 

@@ -20,7 +20,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     names: tuple[str, ...] = Field(
-        (), description="The webhooks to serve, separated by commas. Each has a connection webhook_<name>."
+        (), description="Webhooks to serve without `airflow webhooks add` or `enable`, separated by commas."
     )
     connection_cache_ttl: float = Field(
         60, ge=0, description="Seconds for which the endpoint keeps a webhook's connection."

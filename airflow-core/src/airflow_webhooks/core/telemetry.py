@@ -1,4 +1,4 @@
-"""Metrics and audit entries. Tags hold only names that the configuration lists, never a sender's text."""
+"""Metrics and audit entries. Tags hold only the names of known webhooks, never a sender's text."""
 
 from __future__ import annotations
 

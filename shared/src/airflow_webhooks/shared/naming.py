@@ -11,7 +11,7 @@ from airflow_webhooks.shared.limits import TOPIC_LENGTH, WEBHOOK_NAME_LENGTH
 
 TOPIC_GROUP = "webhook"
 UNKNOWN_WEBHOOK = "other"
-"""Stands in metrics for every name that is not served."""
+"""Stands in metrics and counts of refusals for every name that is not known."""
 
 _WEBHOOK_NAME = re.compile(rf"[a-z0-9][a-z0-9_-]{{0,{WEBHOOK_NAME_LENGTH - 1}}}")
 _BLANKS = " \t\r\n"
@@ -31,6 +31,10 @@ def check_webhook_name(name: object) -> str:
     if name == UNKNOWN_WEBHOOK:
         raise ValueError(f"The webhook name {name!r} is reserved for metrics. Choose another.")
     return name
+
+
+def is_webhook_name(name: str) -> bool:
+    return bool(_WEBHOOK_NAME.fullmatch(name)) and name != UNKNOWN_WEBHOOK
 
 
 def connection_id(webhook: str) -> str:

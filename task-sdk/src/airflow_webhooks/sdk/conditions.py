@@ -19,7 +19,7 @@ class WebhookMatch:
 
     A matching delivery reaches only the runs that are about the same thing, such as one pull request.
 
-    :param webhook: A name listed in ``[webhooks] names``.
+    :param webhook: The webhook's name, as in its URL.
     :param events: The events to take, or None for any.
     :param match: Attributes or payload paths, each with what it must be: a value, a ``Glob``, ``Range``,
         ``Present`` or ``Not``, or a list of them.

@@ -20,10 +20,10 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.cancels.stopping import cancelled_among
 from airflow_webhooks.core.children.inheriting import link_child
+from airflow_webhooks.core.connections.switches import any_known
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import webhook_awaited_run
-from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -81,4 +81,4 @@ def note_awaited(task_instance_id: UUID, dag_id: str, run_id: str, *, session: S
 
 
 def _keeps_track(session: Session) -> bool:
-    return bool(get_settings().names) and is_migrated(session=session)
+    return any_known(session=session) and is_migrated(session=session)

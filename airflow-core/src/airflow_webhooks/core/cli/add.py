@@ -12,7 +12,7 @@ from typing import Any
 from airflow.models import Connection
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
 
-from airflow_webhooks.core.cli.arguments import webhook_url
+from airflow_webhooks.core.cli.arguments import webhook_name, webhook_url
 from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data
 from airflow_webhooks.core.cli.running import audited, database
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
@@ -23,10 +23,11 @@ from airflow_webhooks.core.connections.loading import (
     build_webhook,
     find_connection,
 )
+from airflow_webhooks.core.connections.switches import set_switch
 from airflow_webhooks.core.connections.validation import nearest
-from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.dag_processor import reparse_dags_warned_of
 from airflow_webhooks.core.sources.registry import SourceLookupError, source_class, source_names
-from airflow_webhooks.shared.naming import check_webhook_name, connection_id
+from airflow_webhooks.shared.naming import connection_id
 
 _SENDER_MAKES_SECRET = ("slack", "stripe", "dbt_cloud", "standard_webhooks", "pagerduty", "linear", "shopify")
 _SECRET_IN_URL = ("airbyte", "event_grid")
@@ -35,10 +36,7 @@ _SECRET_IN_URL = ("airbyte", "event_grid")
 @audited
 @providers_configuration_loaded
 def add(args: Namespace) -> None:
-    try:
-        name = check_webhook_name(args.name)
-    except ValueError as error:
-        raise SystemExit(str(error)) from None
+    name = webhook_name(args.name)
     extra = _extra(name, args)
     source_type = extra["source_type"]
     secret = None
@@ -58,10 +56,12 @@ def add(args: Namespace) -> None:
         session.add(
             Connection(connection_id(name), CONNECTION_TYPE, password=secret, extra=json.dumps(extra))
         )
+        set_switch(name, is_enabled=True, session=session)
+        reparse_dags_warned_of(name, session=session)
     if args.output in FOR_PROGRAMS:
         print_data({"name": name, "source_type": source_type, "url": url, "secret": shown}, args.output)
         return
-    print(f"Created the connection {connection_id(name)}, for the source {source_type}.\n")
+    print(f"Created the connection {connection_id(name)}, for the source {source_type}, and enabled it.\n")
     print(f"  URL     {url}")
     if shown:
         print(f"  Secret  {shown}\n\nThe secret is shown only now.")
@@ -107,19 +107,13 @@ def _refuse_if_unfit(name: str, secret: str | None, extra: dict[str, Any]) -> No
         hint = " Give options as JSON, with --extra." if isinstance(error, BadOptionError) else ""
         raise SystemExit(f"Nothing was created. {error}{hint}") from None
     raise SystemExit(
-        f"The connection {connection_id(name)} exists, and is unchanged. Run `airflow webhooks check "
-        f"{name}`, or to start over, `airflow connections delete {connection_id(name)}`."
+        f"The connection {connection_id(name)} exists, and is unchanged. Serve it with `airflow webhooks "
+        f"enable {name}`, or to start over, run `airflow connections delete {connection_id(name)}`."
     )
 
 
 def _steps_left(name: str, source_type: str, *, is_generated: bool) -> list[str]:
-    served, steps = get_settings().names, []
-    if name not in served:
-        names = ",".join((*served, name))
-        steps.append(
-            f"Set `names = {names}` under [webhooks] in airflow.cfg, or AIRFLOW__WEBHOOKS__NAMES={names}, "
-            "on every Airflow component, and restart Airflow."
-        )
+    steps = []
     address = "the URL, with the address at which the sender can reach it"
     if not is_generated or source_type in _SECRET_IN_URL:
         steps.append(f"At the sender, enter {address}.")

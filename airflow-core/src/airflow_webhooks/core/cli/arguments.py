@@ -16,8 +16,16 @@ from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
 from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.sources.base import Header
 from airflow_webhooks.core.sources.request import MalformedError, Request
+from airflow_webhooks.shared.naming import check_webhook_name
 
 _HEADER = re.compile(r"\s*([\w-]+)\s*:(.*)", re.ASCII)
+
+
+def webhook_name(typed: str) -> str:
+    try:
+        return check_webhook_name(typed)
+    except ValueError as error:
+        raise SystemExit(str(error)) from None
 
 
 def webhook_named(name: str) -> Webhook:

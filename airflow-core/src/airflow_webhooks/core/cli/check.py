@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
 
+from airflow_webhooks.core.cli.arguments import webhook_name
 from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data, say
 from airflow_webhooks.core.cli.running import database
 from airflow_webhooks.core.diagnostics.check import check_installation
@@ -16,7 +17,7 @@ from airflow_webhooks.core.diagnostics.check import check_installation
 @providers_configuration_loaded
 def check(args: Namespace) -> None:
     with database(needs_tables=False) as session:
-        results = check_installation(args.names, session=session)
+        results = check_installation(list(map(webhook_name, args.names)), session=session)
     if args.output in FOR_PROGRAMS:
         print_data(list(map(asdict, results)), args.output)
     else:

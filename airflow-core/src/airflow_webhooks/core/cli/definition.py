@@ -18,7 +18,7 @@ from airflow_webhooks.core.deliveries.outcomes import Outcome
 
 OTHER_PACKAGE = "airflow-provider-inbound-webhooks"
 
-ARG_NAME = Arg(("name",), help="The webhook's name, as in [webhooks] names")
+ARG_NAME = Arg(("name",), help="The webhook's name, as in its URL")
 ARG_NAMES = Arg(("names",), nargs="*", metavar="NAME", help="The webhooks to check. Default: all")
 ARG_ANY_NAME = Arg(("name",), nargs="?", help="Only those to this webhook")
 ARG_ID = Arg(
@@ -54,18 +54,17 @@ ARG_OUTCOME = Arg(
 ARG_LIMIT = Arg(("--limit",), type=positive_int(allow_zero=False), default=50, help="How many. Default: 50")
 
 
-def _command(name: str, summary: str, *args: Arg) -> ActionCommand:
+def _command(name: str, summary: str, *args: Arg, module: str = "") -> ActionCommand:
     """``send-test`` runs the function ``send_test`` in the module ``send_test``, and so on."""
-    module = name.replace("-", "_")
-    return ActionCommand(
-        name=name, help=summary, func=lazy_load_command(f"{__package__}.{module}.{module}"), args=args
-    )
+    function = name.replace("-", "_")
+    func = lazy_load_command(f"{__package__}.{module or function}.{function}")
+    return ActionCommand(name=name, help=summary, func=func, args=args)
 
 
 COMMANDS = (
     _command(
         "add",
-        "Create a webhook's connection with a new secret, and print the steps left",
+        "Create a webhook's connection with a new secret, serve it, and print the steps left",
         *(ARG_NAME, ARG_SOURCE_TYPE, ARG_EXTRA, ARG_SECRET_STDIN, ARG_OUTPUT),
     ),
     _command(
@@ -76,6 +75,8 @@ COMMANDS = (
         "List deliveries, newest first",
         *(ARG_ANY_NAME, ARG_KEY, ARG_OUTCOME, ARG_LIMIT, ARG_OUTPUT),
     ),
+    _command("disable", "Stop taking a webhook's deliveries, on every server", ARG_NAME, module="switch"),
+    _command("enable", "Serve a webhook that has a connection, on every server", ARG_NAME, module="switch"),
     _command(
         "explain",
         "Say what a delivery started, resumed and cancelled, or would, and why not more",

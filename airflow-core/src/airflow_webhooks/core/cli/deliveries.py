@@ -9,9 +9,9 @@ from airflow.utils.providers_configuration_loader import providers_configuration
 
 from airflow_webhooks.core.cli.output import print_rows
 from airflow_webhooks.core.cli.running import database
+from airflow_webhooks.core.connections.switches import is_known
 from airflow_webhooks.core.connections.validation import not_served
 from airflow_webhooks.core.diagnostics.feed import list_deliveries
-from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.payloads import safe_text
 
 
@@ -25,7 +25,7 @@ def deliveries(args: Namespace) -> None:
             limit=args.limit,
             session=session,
         )
-        if not page.deliveries and args.name and args.name not in get_settings().names:
+        if not page.deliveries and args.name and not is_known(args.name, session=session):
             raise SystemExit(f"There are no deliveries, and {not_served(args.name)}")
     rows = [
         {

@@ -13,9 +13,9 @@ from airflow.utils.providers_configuration_loader import providers_configuration
 from airflow_webhooks.core.cli.arguments import signed_request, webhook_named
 from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data, print_findings, say
 from airflow_webhooks.core.cli.running import database, deliveries_with_id
+from airflow_webhooks.core.connections.switches import is_known, served_names, why_disabled
 from airflow_webhooks.core.connections.webhook import read_delivery
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
-from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Handshake
 from airflow_webhooks.core.sources.request import MalformedError
 from airflow_webhooks.shared.matching import values_of
@@ -47,7 +47,7 @@ def explain(args: Namespace) -> None:
 
 
 def _stored(args: Namespace, session: Session) -> list[_Explained]:
-    if args.id in get_settings().names or args.event or args.delivery_id or args.header:
+    if is_known(args.id, session=session) or args.event or args.delivery_id or args.header:
         raise SystemExit("Give a delivery's id alone, or a webhook's name with --data for a dry run.")
     return [
         (
@@ -66,6 +66,8 @@ def _stored(args: Namespace, session: Session) -> list[_Explained]:
 
 def _dry_run(args: Namespace, session: Session) -> list[_Explained]:
     webhook = webhook_named(args.id)
+    if webhook.name not in served_names(session=session):
+        raise SystemExit(why_disabled(webhook.name))
     request = signed_request(webhook, args)
     if len(request.body) > webhook.max_body_bytes:
         raise SystemExit(f"It would get a 413: the body is over max_body_bytes, {webhook.max_body_bytes:,}.")

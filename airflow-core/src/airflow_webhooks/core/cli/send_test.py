@@ -17,6 +17,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_webhooks.core.cli.arguments import signed_request, webhook_named, webhook_url
 from airflow_webhooks.core.cli.output import print_findings, say
+from airflow_webhooks.core.connections.switches import WebhookState, state_of, why_disabled
 from airflow_webhooks.core.connections.webhook import read_delivery
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.tables import inbound_delivery
@@ -66,9 +67,12 @@ def send_test(args: Namespace) -> None:
 
 
 def _advice(status: int, name: str) -> str:
-    if status in (404, 405):  # With no name listed, Airflow's UI has the path, and takes no POST.
+    if status in (404, 405):  # Without this package, Airflow's UI has the path, and takes no POST.
+        with contextlib.suppress(SQLAlchemyError):
+            if state_of(name) is WebhookState.DISABLED:
+                return why_disabled(name)
         return (
-            f"That server does not serve {name!r}. Add it to the server's [webhooks] names and restart it, "
+            f"That server does not serve {name!r}. Run `airflow webhooks enable {name}` in its environment, "
             "or give the right address with --url."
         )
     if status == 401:

@@ -1,4 +1,4 @@
-"""Keeps the endpoint, and whoever floods it, away from the secrets backend."""
+"""Keeps the endpoint, and whoever floods it, away from the secrets backend and the database."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from collections.abc import Callable
 import structlog
 
 from airflow_webhooks.core.connections.loading import BackendError, WebhookError
+from airflow_webhooks.core.connections.switches import SWITCH_SECONDS, read_switches
 from airflow_webhooks.core.connections.webhook import Webhook
+from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
 
 BROKEN_CONNECTION_TTL = 1.0
 """Short, as deliveries are being refused and somebody is probably mending the connection."""
 STAND_IN_SECONDS = 3600
 """How long an expired webhook stands in while its backend fails. Most code hosts never send again."""
 SLOW_BACKEND_SECONDS = 1.0
+FIRST_READ_SECONDS = 30.0
 REREAD_SECONDS = 3.0
 """Anybody can fail a signature, and the body holds its room meanwhile."""
 
@@ -86,6 +89,39 @@ class CachedWebhook:
             self._reading = None
         self._expires = time.monotonic() + ttl
         return self._held
+
+
+class CachedSwitches:
+    """Whether each known webhook is served. For use on one event loop."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, bool] | None = None
+        self._failure = "The database is slow."
+        self._asked_at = self._answered_at = -math.inf
+        self._reading: asyncio.Task[None] | None = None
+
+    async def get(self) -> dict[str, bool]:
+        """While the database fails, those last read stand in. Without any, raises ``NotRecordedError``."""
+        now = time.monotonic()
+        # Steady traffic has them read ahead, and never waits.
+        if not self._reading and (self._held is None or now - self._answered_at >= SWITCH_SECONDS / 2):
+            self._asked_at, self._reading = now, asyncio.create_task(self._look_up())
+        if self._reading and (self._held is None or now - self._answered_at >= SWITCH_SECONDS):
+            patience = FIRST_READ_SECONDS if self._held is None else SLOW_BACKEND_SECONDS
+            await asyncio.wait([self._reading], timeout=max(0.0, self._asked_at + patience - now))
+        if self._held is None:
+            raise NotRecordedError(self._failure)
+        return self._held
+
+    async def _look_up(self) -> None:
+        try:
+            self._held = await asyncio.to_thread(
+                in_transaction, lambda session: read_switches(session=session), takes_locks=False
+            )
+        except NotRecordedError as error:
+            self._failure = str(error)
+        finally:
+            self._answered_at, self._reading = time.monotonic(), None
 
 
 def _unwrap(held: Webhook | WebhookError) -> Webhook:

@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, field_validator
+from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE, FORM_FIELDS
+from airflow_webhooks.core.connections.switches import how_to_serve, is_known
 from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.deliveries.delivery import AssetRoute
 from airflow_webhooks.core.settings import StorePayload, get_settings
@@ -29,7 +31,7 @@ class WebhookError(Exception):
 
 
 class NotListedError(WebhookError):
-    """The name is not in ``[webhooks] names``."""
+    """The name has no switch, and is not in ``[webhooks] names``."""
 
 
 class BackendError(WebhookError):
@@ -79,11 +81,18 @@ class WebhookOptions(Options):
 
 
 def load_webhook(name: str) -> Webhook:
-    """Read a served webhook's connection, or raise a ``WebhookError``. Leaves any open session alone."""
-    if name not in get_settings().names:
-        raise NotListedError(
-            f"The webhook {name!r} is not served. Add it to [webhooks] names, and restart Airflow."
-        )
+    """Read a known webhook, even a disabled one, or raise ``WebhookError``. Leaves open sessions alone."""
+    try:
+        known = is_known(name)
+    except SQLAlchemyError as error:
+        raise BackendError(f"The database raised {type(error).__name__}. Try `airflow db check`.") from None
+    if not known:
+        raise NotListedError(f"The webhook {name!r} is not served. {how_to_serve(name)}")
+    return read_webhook(name)
+
+
+def read_webhook(name: str) -> Webhook:
+    """Read the connection alone, whether or not its webhook is known."""
     connection = find_connection(name)
     if connection.conn_type != CONNECTION_TYPE:
         raise WrongConnectionTypeError(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
+from airflow_webhooks.core.connections.switches import how_to_serve, is_known, known_names
 from airflow_webhooks.core.connections.vocabulary import doubtful_topic, doubtful_values
 from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.settings import get_settings
@@ -36,7 +37,7 @@ def on_condition(
     condition: SerializedWebhookMatch, webhook: Webhook | None, topics: Collection[TopicFilter] = ()
 ) -> list[Mistake]:
     """``topics`` are all that start the condition's Dag, if that is known."""
-    if condition.webhook not in get_settings().names:
+    if not webhook and not is_known(condition.webhook):
         return [Mistake(f"cancel_on can never match: {not_served(condition.webhook)}", is_certain=True)]
     if not webhook:
         return []
@@ -88,7 +89,7 @@ def gate_refusals(gate: Gate, webhooks: Callable[[str], Webhook | None]) -> list
     if gate.lookback.total_seconds() > (retention := get_settings().delivery_retention):
         causes.append(f"lookback is longer than [webhooks] delivery_retention, which is {retention} s.")
     for role, condition in gate.conditions:
-        if condition.webhook not in get_settings().names:
+        if not is_known(condition.webhook):
             causes.append(not_served(condition.webhook))
         elif webhook := webhooks(condition.webhook):
             for_each = [gate.for_each.name] if gate.for_each and role is Role.UNTIL else []
@@ -147,9 +148,8 @@ def _never_compared(condition: SerializedWebhookMatch, topics: Collection[TopicF
 
 
 def not_served(name: str) -> str:
-    return f"the webhook {name!r} is not in [webhooks] names." + nearest(
-        name, get_settings().names, otherwise=" Add it there, on every Airflow component."
-    )
+    hint = nearest(name, known_names(), otherwise=f" {how_to_serve(name)}")
+    return f"the webhook {name!r} is not served.{hint}"
 
 
 def _unknown_names(names: Iterable[str], webhook: Webhook) -> Iterator[str]:

@@ -73,6 +73,26 @@ WebhookName = exact_string(WEBHOOK_NAME_LENGTH)
 Word = exact_string(32)
 
 
+# What `add`, `enable` or `disable` last said. It overrules ``[webhooks] names``.
+webhook_switch = Table(
+    "webhook_switch",
+    metadata,
+    Column("webhook", WebhookName, primary_key=True),
+    Column("is_enabled", Boolean, nullable=False),
+)
+
+# See ``connections.refusals``.
+inbound_refusal = Table(
+    "inbound_refusal",
+    metadata,
+    Column("webhook", WebhookName, primary_key=True),
+    Column("hour", UtcDateTime, primary_key=True),
+    Column("cause", Word, primary_key=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("last_at", UtcDateTime, nullable=False),
+)
+
+
 inbound_delivery = Table(
     "inbound_delivery",
     metadata,

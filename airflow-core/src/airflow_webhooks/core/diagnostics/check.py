@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
-from airflow.models import Connection
 from airflow.models.asset import AssetModel
 from sqlalchemy import select
 
-from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
-from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
+from airflow_webhooks.core.connections.switches import WebhookState, is_known, known_names, served_names
 from airflow_webhooks.core.connections.validation import (
     Mistake,
     not_served,
@@ -35,6 +34,8 @@ from airflow_webhooks.core.diagnostics.blockers import (
 from airflow_webhooks.core.diagnostics.conditions import Use, conditions_in_use
 from airflow_webhooks.core.diagnostics.findings import MANY, listed
 from airflow_webhooks.core.diagnostics.gates import gates_in_use
+from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
+from airflow_webhooks.core.diagnostics.webhooks import WebhookStatus, check_webhook, existing_webhooks
 from airflow_webhooks.core.per_key.policies import read_policies, why_idle
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.filters import read_filters
@@ -44,7 +45,7 @@ from airflow_webhooks.shared import drift, seams
 from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.keys import KeyNames
 from airflow_webhooks.shared.matching import Pattern
-from airflow_webhooks.shared.naming import TOPIC_GROUP, connection_id, readable
+from airflow_webhooks.shared.naming import TOPIC_GROUP, UNKNOWN_WEBHOOK, readable
 from airflow_webhooks.shared.topics import TopicFilter
 
 if TYPE_CHECKING:
@@ -79,13 +80,16 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         results.append(CheckResult("warning", NO_JOB_SCHEDULE))
     results.append(_on_notifications())
 
-    served = get_settings().names
-    connected = _connected(session)
+    if not names:
+        results += _on_refusals(recent_refusals(UNKNOWN_WEBHOOK, session=session), None)
+
+    served = served_names(session=session)
+    existing = existing_webhooks(session=session)
     blocked = blockers(session=session)
     # A Dag that is gone from its file keeps its rows, and nobody could mend them.
     gone = {dag_id for dag_id, reason in blocked.items() if reason == "dag_stale"}
     topics: dict[str, dict[str, list[str]]] = defaultdict(dict)
-    for topic, dag_ids in subscriptions({*served, *connected}, session=session).items():
+    for topic, dag_ids in subscriptions(existing, session=session).items():
         if present := [dag_id for dag_id in dag_ids if dag_id not in gone]:
             topics[topic.partition("/")[0]][topic] = present
     uses = defaultdict(list)
@@ -104,14 +108,13 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         for dag_id in dag_ids:
             ways[dag_id] += filters.get((dag_id, topic)) or [TopicFilter.plain(topic)]
 
-    if not served:
-        message = "[webhooks] names is empty. Run `airflow webhooks add NAME`, and list the name there."
-        results.append(CheckResult("problem", message))
-    for name in dict.fromkeys(names or [*served, *sorted({*connected, *topics, *uses, *gates})]):
+    if not existing:
+        results.append(CheckResult("problem", "There is no webhook. Run `airflow webhooks add NAME`."))
+    for name in dict.fromkeys(names or [*existing, *sorted({*topics, *uses, *gates})]):
         is_needed = bool(names) or name in served or name in topics or name in uses or name in gates
-        webhook = readable_webhook(name)
+        status, webhook = check_webhook(name, session=session), readable_webhook(name)
         found = [
-            *_on_webhook(name, webhook, "problem" if is_needed else "warning"),
+            *_on_webhook(status, webhook, "problem" if is_needed else "warning"),
             *_on_topics(name, webhook, topics.get(name, {}), ways, blocked, session),
             *_on_conditions(name, webhook, uses.get(name, []), ways, session),
             *_on_gates(name, webhook, gates.get(name, [])),
@@ -125,7 +128,7 @@ def _on_runs_per_key(gone: set[str], session: Session) -> list[CheckResult]:
         policies := sorted(item for item in read_policies(session=session).items() if item[0] not in gone)
     ):
         return []
-    webhooks = {name: readable_webhook(name) for name in get_settings().names}
+    webhooks = {name: readable_webhook(name) for name in known_names(session=session)}
     names = {name for _, runs in policies for _, name in runs.schedule.assets()}
     query = select(AssetModel.name, AssetModel.uri, AssetModel.group).where(AssetModel.name.in_(names))
     assets = session.execute(query).all()
@@ -153,19 +156,39 @@ def _on_notifications() -> CheckResult:
     return CheckResult("ok", "Notifications are in effect: PostgreSQL wakes schedulers and workers at once.")
 
 
-def _connected(session: Session) -> set[str]:
-    """Only the database's connections can be listed."""
-    prefix = connection_id("")
-    conn_ids = session.scalars(select(Connection.conn_id).where(Connection.conn_type == CONNECTION_TYPE))
-    return {conn_id.removeprefix(prefix) for conn_id in conn_ids if conn_id.startswith(prefix)}
-
-
-def _on_webhook(name: str, webhook: Webhook | None, level: Level) -> Iterator[CheckResult]:
-    yield from (CheckResult(level, problem, name) for problem in check_webhook(name).problems)
-    if webhook:
-        yield CheckResult("ok", f"Takes deliveries from {webhook.source_type} at /webhooks/{name}.", name)
+def _on_webhook(status: WebhookStatus, webhook: Webhook | None, level: Level) -> Iterator[CheckResult]:
+    name = status.name
+    if status.why_not_served:  # Somebody meant to disable it.
+        is_meant = status.state is WebhookState.DISABLED
+        yield CheckResult("warning" if is_meant else level, status.why_not_served, name)
+    yield from (CheckResult(level, problem, name) for problem in status.connection_problems)
+    last = status.last_received_at
+    accepted = f"The last delivery was accepted at {_time(last)}." if last else "No delivery is on record."
+    if webhook and status.state is WebhookState.SERVED:
+        takes = f"Takes deliveries from {webhook.source_type} at /webhooks/{name}."
+        if status.is_refusing:
+            yield CheckResult("warning", f"The latest requests were refused. {accepted}", name)
+        yield CheckResult("ok", takes if status.is_refusing else f"{takes} {accepted}", name)
         for route in webhook.asset_routes:
             yield CheckResult("ok", f"Routes {route.topic} to the asset {route.asset}.", name)
+    yield from _on_refusals(status.refusals, name)
+
+
+def _on_refusals(found: list[Refusals], name: str | None) -> Iterator[CheckResult]:
+    """Anybody can have a request refused, so this is never a problem, which would stop a pipeline."""
+    for one in found:
+        message = (
+            f"{one.label}: refused {one.last_day:,} in the last day and {one.last_week:,} in the last week, "
+            f"the last at {_time(one.last_at)}."
+        )
+        if one.last_day:
+            yield CheckResult("warning", f"{message} {one.advice}", name)
+        else:
+            yield CheckResult("ok", message, name)
+
+
+def _time(time: datetime) -> str:
+    return time.isoformat(timespec="seconds")
 
 
 def _on_topics(
@@ -180,8 +203,9 @@ def _on_topics(
         subscriber.dag_id: subscriber.blocker_for_topics
         for subscriber in subscribers_of_topics(topics, session=session)
     }
+    unknown = None if is_known(name, session=session) else not_served(name)
     for topic, dag_ids in topics.items():
-        cause = not_served(name) if name not in get_settings().names else _never_offered(topic, webhook)
+        cause = unknown or _never_offered(topic, webhook)
         for dag_id in dag_ids:
             if cause:
                 yield CheckResult("problem", f"{topic} can never start it: {cause}", name, dag_id)
@@ -260,30 +284,3 @@ def _bounded(name: str | None, results: list[CheckResult]) -> Iterator[CheckResu
         yield from alike[:MANY]
         if rest := len(alike[MANY:]):
             yield CheckResult(level, f"And {rest:,} more.", name)
-
-
-@dataclass(frozen=True)
-class WebhookStatus:
-    name: str
-    source_type: str | None
-    """None if the connection cannot be used."""
-    problems: tuple[str, ...]
-    """Each names a cause and the next step, and holds no secret and no Dag."""
-
-    @property
-    def ok(self) -> bool:
-        return not self.problems
-
-
-def check_webhook(name: str) -> WebhookStatus:
-    """Check one webhook's settings and connection."""
-    try:
-        webhook = load_webhook(name)
-    except WebhookError as error:
-        return WebhookStatus(name, None, (str(error),))
-    problems = [
-        f"In the connection {connection_id(name)}, the extra {option!r} means nothing to the source "
-        f"{webhook.source_type!r}. Remove it, or set source_type."
-        for option in webhook.ignored_options
-    ]
-    return WebhookStatus(name, webhook.source_type, tuple(problems))

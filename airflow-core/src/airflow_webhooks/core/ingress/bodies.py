@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 from starlette.types import Receive
 
+from airflow_webhooks.core.connections.refusals import Cause
 from airflow_webhooks.core.ingress.refusals import Refusal, unavailable
 
 SMALL_BODY_BYTES = 256 * 1024
@@ -73,7 +74,7 @@ class _Upload:
                         await self._take(self._small, len(chunk))
                     body.write(chunk)
         except TimeoutError:
-            raise Refusal(408, self._why_cut_off) from None
+            raise Refusal(408, Cause.INCOMPLETE, self._why_cut_off) from None
         finally:
             self._next_check.cancel()
         return body.getvalue()
@@ -100,12 +101,12 @@ class _Upload:
 async def _next_chunk(receive: Receive) -> tuple[bytes, bool]:
     message = await receive()
     if message["type"] == "http.disconnect":
-        raise Refusal(400, "The sender hung up before the end of the body.")
+        raise Refusal(400, Cause.INCOMPLETE, "The sender hung up before the end of the body.")
     return message.get("body", b""), message.get("more_body", False)
 
 
 def _too_large(limit: int) -> Refusal:
-    return Refusal(413, f"The body is larger than this webhook's max_body_bytes, {limit}.")
+    return Refusal(413, Cause.TOO_LARGE, f"The body is larger than this webhook's max_body_bytes, {limit}.")
 
 
 class MemoryBudget:
@@ -133,7 +134,7 @@ class MemoryBudget:
                 self.give_back(wanted)
             if isinstance(error, TimeoutError):
                 raise unavailable(
-                    "Other requests hold all the memory that is set aside for bodies."
+                    Cause.NO_ROOM, "Other requests hold all the memory that is set aside for bodies."
                 ) from None
             raise
         return wanted

@@ -20,8 +20,10 @@ from airflow.configuration import conf
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from airflow_webhooks.core import telemetry
-from airflow_webhooks.core.connections.cache import CachedWebhook
-from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
+from airflow_webhooks.core.connections.cache import CachedSwitches, CachedWebhook
+from airflow_webhooks.core.connections.loading import WebhookError, read_webhook
+from airflow_webhooks.core.connections.refusals import Cause
+from airflow_webhooks.core.connections.switches import why_disabled
 from airflow_webhooks.core.connections.webhook import Webhook, read_delivery
 from airflow_webhooks.core.db.transactions import NotRecordedError
 from airflow_webhooks.core.deliveries.delivery import Delivery
@@ -38,6 +40,7 @@ from airflow_webhooks.shared.naming import UNKNOWN_WEBHOOK
 PREFIX = "/webhooks/"
 HEALTH = "_health"
 ORIGIN = "webhook-request-origin"
+NO_SUCH_WEBHOOK = "No such webhook."
 
 _Headers = list[tuple[bytes, bytes]]
 
@@ -46,13 +49,12 @@ log = structlog.get_logger(__name__)
 
 class Endpoint:
     def __init__(self, app: ASGIApp) -> None:
-        settings = get_settings()
-        bodies = Bodies(settings.max_body_bytes)
-        # With more threads than pooled connections, each burst would open and close connections.
-        threads = max(conf.getint("database", "sql_alchemy_pool_size", fallback=5), 2)
-        recorders = Recorders(threads)
         self._app = app
-        self._receivers = {name: Receiver(name, bodies, recorders) for name in settings.names}
+        self._bodies = Bodies(get_settings().max_body_bytes)
+        # With more threads than pooled connections, each burst would open and close connections.
+        self._recorders = Recorders(max(conf.getint("database", "sql_alchemy_pool_size", fallback=5), 2))
+        self._switches = CachedSwitches()
+        self._receivers: dict[str, Receiver] = {}
         self._refusals = RefusalLog()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,8 +68,10 @@ class Endpoint:
         headers = {key.decode("latin-1"): value.decode(errors="replace") for key, value in scope["headers"]}
         length = _declared_length(headers)
         extra: _Headers = []
+        switches = dict.fromkeys(get_settings().names, True)
         try:
-            receiver = self._receiver(name)
+            switches = await self._switches.get()
+            receiver = self._receiver(name, switches)
             if scope["method"] == "POST":
                 answer = await receiver.receive(headers, query, length, receive)
             elif scope["method"] == "OPTIONS" and ORIGIN in headers and await receiver.consents_to_origins():
@@ -75,23 +79,46 @@ class Endpoint:
             else:
                 raise _wrong_method()
         except Exception as error:
-            refusal = error if isinstance(error, Refusal) else unavailable(_describe_fault(error))
-            self._refusals.add(name if name in self._receivers else UNKNOWN_WEBHOOK, refusal)
+            refusal = _as_refusal(error)
+            self._refusals.add(name if name in switches else UNKNOWN_WEBHOOK, refusal)
             answer = Answer(refusal.status, {"detail": refusal.detail})
             extra = _refusal_headers(refusal, name, length)
             del refusal  # Its traceback holds this frame and the body.
         return await _send(send, answer, extra)
 
-    def _receiver(self, name: str) -> Receiver:
-        if name != HEALTH and name not in self._receivers:
-            raise Refusal(404, "No such webhook.", cause="The name in the URL is not in [webhooks] names.")
+    def _receiver(self, name: str, switches: dict[str, bool]) -> Receiver:
         if name == HEALTH:
             raise _wrong_method()
+        if name not in switches:
+            raise Refusal(404, Cause.UNKNOWN_NAME, NO_SUCH_WEBHOOK, logged="The name in the URL is unknown.")
+        if not switches[name]:
+            raise Refusal(404, Cause.DISABLED, NO_SUCH_WEBHOOK, logged=why_disabled(name))
+        if name not in self._receivers:
+            self._receivers[name] = Receiver(name, self._bodies, self._recorders)
         return self._receivers[name]
 
 
+def _as_refusal(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case NotVerifiedError():
+            return Refusal(401, Cause.NOT_VERIFIED, "The request is not verified.", logged=str(error))
+        case MalformedError():
+            return Refusal(
+                error.status, Cause.TOO_LARGE if error.status == 413 else Cause.MALFORMED, str(error)
+            )
+        case WebhookError():
+            return unavailable(Cause.CONNECTION, str(error))
+        case NotRecordedError():
+            return unavailable(Cause.DATABASE, str(error))
+        case FetchError():
+            return unavailable(Cause.SENDER_UNREACHABLE, str(error))
+    return unavailable(Cause.FAULT, _describe_fault(error))
+
+
 def _wrong_method() -> Refusal:
-    return Refusal(405, "Send deliveries with POST, and health checks with GET.")
+    return Refusal(405, Cause.WRONG_METHOD, "Send deliveries with POST, and health checks with GET.")
 
 
 def _consent(origin: str) -> _Headers:
@@ -168,7 +195,7 @@ class Receiver:
         self._ignored_options: tuple[str, ...] = ()
 
     def _load(self) -> Webhook:
-        webhook = load_webhook(self._name)
+        webhook = read_webhook(self._name)
         if webhook.ignored_options not in ((), self._ignored_options):
             self._ignored_options = ignored = webhook.ignored_options
             log.warning(
@@ -177,30 +204,20 @@ class Receiver:
         return webhook
 
     async def consents_to_origins(self) -> bool:
-        try:
-            return (await self._webhook.get()).source.consents_to_origins
-        except WebhookError as error:
-            raise unavailable(str(error)) from None
+        return (await self._webhook.get()).source.consents_to_origins
 
     async def receive(
         self, headers: dict[str, str], query: bytes, length: int | None, receive: Receive
     ) -> Answer:
-        """Raises ``Refusal``."""
-        try:
-            webhook = await self._webhook.get()
-            async with self._bodies.hold(receive, length, webhook.max_body_bytes) as body:
-                request, received_at = Request(headers, body, query), timezone.utcnow()
-                if webhook.source.is_unsigned_test(request):
-                    return Answer(200, SENDERS_TEST.answer)
-                webhook = await self._verified(webhook, request)
-                self._rate_limit.take(webhook.source.rate_limit_status)
-                return await self._recorders.run(lambda: _record(webhook, request, received_at))
-        except NotVerifiedError as error:
-            raise Refusal(401, "The request is not verified.", cause=str(error)) from None
-        except MalformedError as error:
-            raise Refusal(error.status, str(error)) from None
-        except (WebhookError, NotRecordedError, FetchError) as error:
-            raise unavailable(str(error)) from None
+        """Raises what ``_as_refusal`` takes."""
+        webhook = await self._webhook.get()
+        async with self._bodies.hold(receive, length, webhook.max_body_bytes) as body:
+            request, received_at = Request(headers, body, query), timezone.utcnow()
+            if webhook.source.is_unsigned_test(request):
+                return Answer(200, SENDERS_TEST.answer)
+            webhook = await self._verified(webhook, request)
+            self._rate_limit.take(webhook.source.rate_limit_status)
+            return await self._recorders.run(lambda: _record(webhook, request, received_at))
 
     async def _verified(self, webhook: Webhook, request: Request) -> Webhook:
         if cause := await _why_not_verified(webhook, request, self._verifiers):

@@ -15,11 +15,7 @@ APP_NAME = "webhooks"
 
 
 def serve_webhooks(app: ASGIApp) -> ASGIApp:
-    """The root middleware. Until a webhook is listed, it adds nothing."""
-    from airflow_webhooks.core.settings import get_settings
-
-    if not get_settings().names:
-        return app
+    """The root middleware."""
     from airflow_webhooks.core.ingress.endpoint import Endpoint
 
     return Endpoint(app)
@@ -40,19 +36,14 @@ def _say_if_not_migrated() -> None:
 
 def arrange_app(app: FastAPI, apps: str) -> None:
     """Serve the endpoint if ``--apps`` asks for it, and ahead of all other middleware."""
-    from airflow.exceptions import AirflowConfigException
-
     from airflow_webhooks.core.settings import get_settings
 
     asked = set(apps.split(",")) if apps else set()
     if is_switched_off() and APP_NAME not in asked:
         return  # The plugin serves the endpoint, behind Airflow's middleware.
-    names = get_settings().names  # A bad setting stops the server here, rather than failing each request.
-    if names:
-        _say_if_not_migrated()
+    get_settings()  # A bad setting stops the server here, rather than failing each request.
+    _say_if_not_migrated()
     if asked == {APP_NAME}:
-        if not names:
-            raise AirflowConfigException("--apps webhooks has nothing to serve. Set [webhooks] names.")
         app.router.routes.clear()  # The API's documentation.
     others = [middleware for middleware in app.user_middleware if middleware.cls is not serve_webhooks]
     if APP_NAME in asked or others != app.user_middleware:

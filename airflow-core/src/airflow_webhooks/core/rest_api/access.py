@@ -22,7 +22,7 @@ from sqlalchemy.orm import Session
 
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.diagnostics.feed import recorded_webhooks
-from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.diagnostics.webhooks import existing_webhooks
 from airflow_webhooks.shared.naming import connection_id
 
 
@@ -36,8 +36,8 @@ class Viewer:
 
     @cached_property
     def webhooks(self) -> list[str]:
-        """Those whose connection the user may read, served now or known from their deliveries."""
-        names = sorted({*get_settings().names, *recorded_webhooks(session=self.session)})
+        """Those whose connection the user may read, existing now or known from their deliveries."""
+        names = sorted({*existing_webhooks(session=self.session), *recorded_webhooks(session=self.session)})
         conn_ids = [connection_id(name) for name in names]
         teams = Connection.get_conn_id_to_team_name_mapping(conn_ids, session=self.session)
         return [

@@ -9,9 +9,9 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
+from airflow_webhooks.core.connections.switches import known_names
 from airflow_webhooks.core.db.tables import dag_topic
 from airflow_webhooks.core.rest_api.access import ViewerDep
-from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.topics import TopicFilter
@@ -42,11 +42,12 @@ def find_topics(dag_id: str, viewer: ViewerDep) -> Topics:
         .order_by(AssetModel.name)
     ).all()
     filters = read_filters(dag_topic.c.dag_id == dag_id, session=viewer.session)
+    known = known_names(session=viewer.session)
     return Topics(
         topics=[
             Topic(webhook=way.webhook, **way.to_json())
             for name, group in assets
-            if group == TOPIC_GROUP or name.partition("/")[0] in get_settings().names
+            if group == TOPIC_GROUP or name.partition("/")[0] in known
             for way in filters.get((dag_id, name)) or [TopicFilter.plain(name)]
         ]
     )

@@ -1,17 +1,25 @@
-"""The webhooks that are served, and whether each is ready."""
+"""The webhooks, whether each is served and ready, and what they have refused."""
 
 from __future__ import annotations
 
 from datetime import datetime
 
+from airflow._shared.timezones import timezone
 from airflow.configuration import conf
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from airflow_webhooks.core.diagnostics.check import check_webhook
-from airflow_webhooks.core.diagnostics.feed import list_deliveries
+from airflow_webhooks.core.connections.switches import WebhookState
+from airflow_webhooks.core.diagnostics.refusals import (
+    WEEK,
+    Refusals,
+    RefusedHour,
+    recent_refusals,
+    refusals_by_hour,
+)
+from airflow_webhooks.core.diagnostics.webhooks import check_webhook, existing_webhooks
 from airflow_webhooks.core.rest_api.access import ViewerDep
-from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.shared.naming import UNKNOWN_WEBHOOK
 
 router = APIRouter(tags=["Webhooks"])
 
@@ -20,32 +28,51 @@ class Webhook(BaseModel):
     name: str
     url: str = Field(description="Where this server takes its deliveries. A proxy may give senders another.")
     source_type: str | None
-    ok: bool
-    problems: list[str]
-    last_received_at: datetime | None
+    state: WebhookState
+    ok: bool = Field(description="It is served, and its connection is fit.")
+    problems: list[str] = Field(description="Why it is not served, and what is wrong with its connection.")
+    last_received_at: datetime | None = Field(description="Of the last delivery that it accepted.")
+    is_refusing: bool = Field(description="It refused a POST in the last day, and has accepted none since.")
+    refusals: list[Refusals] = Field(description="Those of the last week, with the latest cause first.")
 
 
 class Webhooks(BaseModel):
     webhooks: list[Webhook]
+    other_refusals: list[Refusals] = Field(description="Of requests to names that no webhook has.")
+
+
+class RefusedHours(BaseModel):
+    hours: list[RefusedHour]
 
 
 @router.get("/webhooks")
 def find_webhooks(request: Request, viewer: ViewerDep) -> Webhooks:
-    """List the webhooks in `[webhooks] names` whose connections you may read."""
+    """List the webhooks whose connections you may read, served or not."""
     base_url = (conf.get("api", "base_url", fallback="") or str(request.base_url)).rstrip("/")
-    webhooks = []
-    for name in viewer.webhooks:
-        if name in get_settings().names:
-            status = check_webhook(name)
-            newest = list_deliveries(webhooks=[name], limit=1, session=viewer.session).deliveries
-            webhooks.append(
-                Webhook(
-                    name=name,
-                    url=f"{base_url}/webhooks/{name}",
-                    source_type=status.source_type,
-                    ok=status.ok,
-                    problems=list(status.problems),
-                    last_received_at=newest[0].received_at if newest else None,
-                )
-            )
-    return Webhooks(webhooks=webhooks)
+    session = viewer.session
+    existing = existing_webhooks(session=session)
+    statuses = [check_webhook(name, session=session) for name in viewer.webhooks if name in existing]
+    webhooks = [
+        Webhook(
+            name=status.name,
+            url=f"{base_url}/webhooks/{status.name}",
+            source_type=status.source_type,
+            state=status.state,
+            ok=not status.problems,
+            problems=status.problems,
+            last_received_at=status.last_received_at,
+            is_refusing=status.is_refusing,
+            refusals=status.refusals,
+        )
+        for status in statuses
+    ]
+    others = recent_refusals(UNKNOWN_WEBHOOK, session=session) if viewer.webhooks else []
+    return Webhooks(webhooks=webhooks, other_refusals=others)
+
+
+@router.get("/refusals")
+def find_refusals(viewer: ViewerDep, webhook: str = "") -> RefusedHours:
+    """Count the last week's refused requests by webhook, hour and cause. `other` stands for unknown names."""
+    readable = [*viewer.webhooks, UNKNOWN_WEBHOOK] if viewer.webhooks else []
+    names = [name for name in readable if webhook in ("", name)]
+    return RefusedHours(hours=refusals_by_hour(names, timezone.utcnow() - WEEK, session=viewer.session))

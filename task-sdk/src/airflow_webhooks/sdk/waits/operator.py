@@ -38,7 +38,7 @@ class WaitForWebhookOperator(BaseOperator):
     :param skip_on: Conditions that skip it.
     :param for_each: One name with the values that each need a delivery, or with how many do. Templated.
     :param lookback: Also count deliveries from this long before the run's own.
-    :param webhook: A name listed in ``[webhooks] names``.
+    :param webhook: The webhook's name, as in its URL.
     :param events: The events to take, or None for any.
     :param match: What the delivery must have, as in ``WebhookMatch``. Templated.
     :param timeout: A ``timedelta`` or seconds, up to 365 days. Default: ``[webhooks] default_wait_timeout``.

@@ -1,0 +1,89 @@
+"""
+Which webhooks there are, and which of them take deliveries.
+
+A webhook is *known* once ``[webhooks] names`` lists it or it has a switch, and *served* unless that is off.
+A connection has no part in this: many more people can create one than should be able to open an endpoint.
+"""
+
+from __future__ import annotations
+
+import enum
+import threading
+from typing import TYPE_CHECKING
+
+from airflow.utils.session import create_session
+from cachetools import TTLCache, cached
+from sqlalchemy import select, update
+
+from airflow_webhooks.core.db.manager import is_migrated
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import webhook_switch
+from airflow_webhooks.core.settings import get_settings
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+SWITCH_SECONDS = 2.0
+"""How long a process may go by switches that have changed."""
+
+_SWITCHES = select(webhook_switch).order_by(webhook_switch.c.webhook)
+
+
+class WebhookState(enum.StrEnum):
+    SERVED = "served"
+    DISABLED = "disabled"
+    NOT_ENABLED = "not_enabled"  # It is not known, though it may have a connection.
+
+
+def read_switches(*, session: Session | None = None) -> dict[str, bool]:
+    """Return whether each known webhook is served. Without a session, this leaves any open one alone."""
+    if session is None:
+        with create_session(scoped=False) as own:
+            return read_switches(session=own)
+    stored = session.execute(_SWITCHES) if is_migrated(session=session) else ()
+    return dict.fromkeys(get_settings().names, True) | {row.webhook: row.is_enabled for row in stored}
+
+
+def known_names(*, session: Session | None = None) -> list[str]:
+    return list(read_switches(session=session))
+
+
+def served_names(*, session: Session | None = None) -> list[str]:
+    return [name for name, is_enabled in read_switches(session=session).items() if is_enabled]
+
+
+def state_of(name: str, *, session: Session | None = None) -> WebhookState:
+    if (is_enabled := read_switches(session=session).get(name)) is None:
+        return WebhookState.NOT_ENABLED
+    return WebhookState.SERVED if is_enabled else WebhookState.DISABLED
+
+
+def is_known(name: str, *, session: Session | None = None) -> bool:
+    return name in get_settings().names or name in read_switches(session=session)
+
+
+def any_known(*, session: Session) -> bool:
+    return bool(get_settings().names or read_switches(session=session))
+
+
+@cached(TTLCache(1, SWITCH_SECONDS), key=lambda **_: (), lock=threading.Lock())
+def _any_known_lately(*, session: Session) -> bool:
+    return any_known(session=session)
+
+
+def seems_in_use(*, session: Session) -> bool:
+    """``any_known`` for a hot path, to which an answer that is a moment old does no harm."""
+    return bool(get_settings().names) or _any_known_lately(session=session)
+
+
+def set_switch(name: str, *, is_enabled: bool, session: Session) -> None:
+    insert_missing(webhook_switch, [{"webhook": name, "is_enabled": is_enabled}], session=session)
+    session.execute(update(webhook_switch).filter_by(webhook=name).values(is_enabled=is_enabled))
+
+
+def why_disabled(name: str) -> str:
+    return f"The webhook {name!r} is disabled, and answers 404. Run `airflow webhooks enable {name}`."
+
+
+def how_to_serve(name: str) -> str:
+    return f"Run `airflow webhooks add {name}`, or if it has a connection, `airflow webhooks enable {name}`."
