@@ -216,6 +216,7 @@ def _plan(
     """The same, for a caller that has locked the waits in between."""
     delivery, about = recalled.delivery, recalled.delivery.description
     subscribers = subscribers_taking(delivery.webhook, about, delivery.topics, lookup, session=session)
+    subscribers = [one for one in subscribers if one.dag_id not in delivery.withheld_from]
     asset_events, skipped_subscribers = plan_topics(subscribers)
     asset_routes, skipped_routes = plan_routes(delivery, session=session)
     found = find_cancels(recalled, lookup, session=session)

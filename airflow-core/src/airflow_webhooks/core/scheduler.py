@@ -39,6 +39,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event_queue,
     inbound_key_queue,
     inbound_wait,
+    webhook_cancel_request,
     webhook_cancelled_run,
     webhook_switch,
 )
@@ -83,6 +84,10 @@ _WORK: Any = union_all(
     .where(_effect.effect == RunEffect.ENDING)
     .distinct(),
     select(literal_column("'switches'"), _no_id, null()).where(exists().select_from(webhook_switch)),
+    # A person can cancel in a Dag without conditions, whose late runs must then be checked too.
+    select(literal_column("'manual'"), _no_id, webhook_cancel_request.c.dag_id)
+    .where(webhook_cancel_request.c.person > "")
+    .distinct(),
     select(literal_column("'waits'"), _no_id, null()).where(
         exists().where(inbound_wait.c.state.in_(OPEN_STATES))
     ),
@@ -231,7 +236,11 @@ class SchedulerHooks:
             return False
         # A run of any type becomes a child when a task resets it.
         may_be_child = run.run_type == DagRunType.OPERATOR_TRIGGERED or bool(run.clear_number)
-        return (self._serves_webhooks and may_be_child) or dag.has_cancel_on or dag.dag_id in self._dags_seen
+        if (self._serves_webhooks and may_be_child) or dag.has_cancel_on or dag.dag_id in self._dags_seen:
+            return True
+        # Another scheduler can have applied a person's cancel since the last poll, and teardowns must wait.
+        may_be_ours = self._serves_webhooks and run.run_type == DagRunType.ASSET_TRIGGERED
+        return may_be_ours and any(task.is_teardown for task in dag.task_dict.values())
 
     def may_have_cancelled_runs(self, run: DagRun) -> bool:
         """Of the run's Dag. Any Dag can have had children."""

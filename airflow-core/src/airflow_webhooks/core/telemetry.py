@@ -55,22 +55,25 @@ def audit(
     *,
     run: DagRun | None = None,
     ti: TaskInstance | None = None,
+    by: str | None = None,
     session: Session,
 ) -> None:
     if ti:
-        session.add(Log(task_instance=ti, **_entry(event, webhook, details)))
+        session.add(Log(task_instance=ti, **_entry(event, webhook, details, by)))
     else:
         # These come in bursts, and the ORM would cost more than the insert does.
-        _, row = audit_row(event, webhook, details)
+        _, row = audit_row(event, webhook, details, by)
         session.connection().execute(
             _INSERT, row | {"dag_id": run.dag_id, "run_id": run.run_id} if run else row
         )
 
 
-def audit_row(event: str, webhook: str, details: dict[str, Any]) -> tuple[Table, dict[str, Any]]:
+def audit_row(
+    event: str, webhook: str, details: dict[str, Any], by: str | None = None
+) -> tuple[Table, dict[str, Any]]:
     """For a caller that has other rows to insert."""
-    return _log, _entry(event, webhook, details) | {"dttm": timezone.utcnow()}
+    return _log, _entry(event, webhook, details, by) | {"dttm": timezone.utcnow()}
 
 
-def _entry(event: str, webhook: str, details: dict[str, Any]) -> dict[str, Any]:
-    return {"event": event, "owner": f"webhook:{webhook}", "extra": json.dumps(details)}
+def _entry(event: str, webhook: str, details: dict[str, Any], by: str | None) -> dict[str, Any]:
+    return {"event": event, "owner": by or f"webhook:{webhook}", "extra": json.dumps(details)}

@@ -12,6 +12,7 @@ DETAILS_ROUTE = f"{ROUTE}/details"
 REASON = "cancelled"
 """What a callback finds in ``context["reason"]``."""
 CANCELLED_BY = "Cancelled by webhook"
+CANCELLED_BY_HAND = "Cancelled by hand"
 
 WATCH_KEY = "airflow-webhooks:watch"
 """A task that reads this key of its state store has its supervisor wait on ``WAIT_ROUTE``."""
@@ -41,5 +42,7 @@ in_process_notices: dict[object, CancelNotice] = {}
 """By task instance id, for a task that runs in its supervisor's process, as in ``dag.test()``."""
 
 
-def cancelled_by(webhook: str, delivery_id: object) -> str:
+def cancelled_by(webhook: str, delivery_id: object, person: str | None = None) -> str:
+    if person:
+        return f"{CANCELLED_BY_HAND} by {person}, through webhook {webhook} (record:{delivery_id})"
     return f"{CANCELLED_BY} {webhook} delivery {delivery_id}"

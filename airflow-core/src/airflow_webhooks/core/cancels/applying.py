@@ -230,10 +230,9 @@ def _cancel_run(
     request: Request, run: DagRun, verdict: Verdict, after_commit: AfterCommit, session: Session
 ) -> None:
     cancel_tasks(request.id, run, verdict.changes, after_commit, session=session)
-    note_cancel(
-        run, cancelled_by(request.webhook, request.delivery_id or request.position.inbound_delivery_id)
-    )
-    audit("webhook_cancel", request.webhook, _details(request), run=run, session=session)
+    delivery_id = request.delivery_id or request.position.inbound_delivery_id
+    note_cancel(run, cancelled_by(request.webhook, delivery_id, request.person))
+    audit("webhook_cancel", request.webhook, _details(request), run=run, by=request.person, session=session)
     after_commit.append(functools.partial(telemetry.count_cancel, request.webhook, "run"))
     if verdict.effect is RunEffect.FAILED:
         fail_run(run, after_commit, session=session)

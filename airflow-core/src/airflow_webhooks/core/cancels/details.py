@@ -99,7 +99,11 @@ def attach_details(callback_request: Any, details: Details | None) -> None:
 
 
 def _details(request_id: int, scope: str, session: Session) -> Details:
-    unusual = case((_request.child.is_not(None), "parent"), (_request.names_digest == REPLACING, "replaced"))
+    unusual = case(
+        (_request.child.is_not(None), "parent"),
+        (_request.person.is_not(None), "manual"),
+        (_request.names_digest == REPLACING, "replaced"),
+    )
     cause = session.scalar(select(unusual).where(_request.id == request_id)) or "webhook"
     return {"cause": cause, "scope": scope, "delivery": _delivery(request_id, session)}
 
@@ -109,7 +113,7 @@ def _delivery(request_id: int, session: Session) -> dict[str, Any] | None:
     query = (
         select(*same, _record.id, _record.description, *PAYLOAD_COLUMNS)
         .join_from(webhook_cancel_request, inbound_delivery, _record.id == _request.inbound_delivery_id)
-        .where(_request.id == request_id)
+        .where(_request.id == request_id, _request.person.is_(None))
     )
     if not (row := session.execute(query).first()):
         return None

@@ -191,7 +191,7 @@ def reach(request: Request, run: RunFacts) -> Targets | Spared:
         origin.position.inbound_delivery_id == own.inbound_delivery_id for origin in run.origins
     ):
         return Spared.OWN_EVENT
-    if any(origin.position.is_before(own, same_clock=origin.webhook == request.webhook) for origin in about):
+    if any(_is_older(origin, request) for origin in about):
         return _reach_of_child(request, run, run.inherited) if run.inherited else request.targets
     if about:  # Whatever its conf says: a child is queued long after its delivery came.
         return Spared.NEWER_RUN
@@ -207,6 +207,12 @@ def reach(request: Request, run: RunFacts) -> Targets | Spared:
     if run.origins:
         return Spared.ANOTHER_KEY
     return Spared.CONF_DIFFERS if any(t.conf_keys for t in request.targets.values()) else Spared.NO_CONF_KEY
+
+
+def _is_older(origin: Origin, request: Request) -> bool:
+    if request.person:  # They mean all that was on record, whatever any clock says.
+        return origin.position.inbound_delivery_id < request.position.inbound_delivery_id
+    return origin.position.is_before(request.position, same_clock=origin.webhook == request.webhook)
 
 
 def _reach_of_child(request: Request, run: RunFacts, inherited: Inherited) -> Targets | Spared:

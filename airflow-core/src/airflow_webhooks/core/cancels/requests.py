@@ -125,6 +125,8 @@ class Request:
     """If set, it reaches this run alone, whatever its key."""
     replaces: tuple[int, ...] = ()
     """If set, it reaches no runs but those with these ids."""
+    person: str | None = None
+    """Who made it, in a cancel by hand."""
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Request:
@@ -140,6 +142,7 @@ class Request:
             created_at=row.created_at,
             replaces=tuple(row.targets.get("replaces", ())),
             child=row.child and Child.from_json(row.child),
+            person=row.person,
         )
 
 
@@ -247,6 +250,20 @@ def request_replacement(
         "retain_until": now + timedelta(seconds=get_settings().delivery_retention),
     }
     insert_missing(webhook_cancel_request, [row | _columns_of(key) | position._asdict()], session=session)
+    wake_schedulers(session=session)
+
+
+def insert_manual_requests(requests: list[Request], retain_until: datetime, *, session: Session) -> None:
+    same = ("dag_id", "webhook", "state", "created_at", "person")
+    rows = [
+        {name: getattr(request, name) for name in same}
+        | _columns_of(request.key)
+        | request.position._asdict()
+        | {"targets": encode_targets(request.targets), "retain_until": retain_until}
+        | {"names_digest": digest("manual", number)}
+        for number, request in enumerate(requests)
+    ]
+    session.connection().execute(_INSERT, rows)
     wake_schedulers(session=session)
 
 

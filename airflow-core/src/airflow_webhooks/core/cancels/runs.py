@@ -33,7 +33,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_task,
 )
 from airflow_webhooks.core.db.teams import dags_with_team
-from airflow_webhooks.shared.cancel_notice import CANCELLED_BY, REASON
+from airflow_webhooks.shared.cancel_notice import CANCELLED_BY, CANCELLED_BY_HAND, REASON
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -46,7 +46,8 @@ _run, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
 
 _INSERT = insert(webhook_cancelled_run)
 
-_RERUN = "Cleared and run again. It had been cancelled by webhook"
+_NOTES = (CANCELLED_BY, CANCELLED_BY_HAND)
+_RERUN = "Cleared and run again. It had been cancelled by"
 
 _IS_FULL = select(DagModel.exceeds_max_non_backfill).where(DagModel.dag_id == bindparam("dag_id"))
 
@@ -175,12 +176,12 @@ def note_cancel(run: DagRun, note: str) -> None:
 
 
 def note_rerun(run: DagRun) -> None:
-    if _has_our_note(run):
-        run.note = run.note.replace(CANCELLED_BY, _RERUN, 1)
+    if _has_our_note(run) and run.note.startswith(_NOTES):
+        run.note = run.note.replace("Cancelled by", _RERUN, 1)
 
 
 def _has_our_note(run: DagRun) -> bool:
-    return bool(run.note) and run.dag_run_note.user_id is None and run.note.startswith((CANCELLED_BY, _RERUN))
+    return bool(run.note) and run.dag_run_note.user_id is None and run.note.startswith((*_NOTES, _RERUN))
 
 
 def fail_run(run: DagRun, after_commit: AfterCommit, *, session: Session) -> None:

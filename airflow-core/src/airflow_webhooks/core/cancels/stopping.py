@@ -51,6 +51,7 @@ def notice_for(task_instance_id: UUID, *, session: Session) -> CancelNotice | No
             _request.webhook,
             _request.delivery_id,
             _request.inbound_delivery_id,
+            _request.person,
         )
         .outerjoin_from(webhook_cancelled_task, webhook_cancel_request, _request.id == _task.request_id)
         .where(_task.task_instance_id == task_instance_id, _task.previous_state.in_(WITH_A_PROCESS))
@@ -58,7 +59,7 @@ def notice_for(task_instance_id: UUID, *, session: Session) -> CancelNotice | No
     if not (row := session.execute(query.order_by(_task.cancelled_at.desc())).first()):
         return None
     delivery_id = row.delivery_id or row.inbound_delivery_id
-    message = cancelled_by(row.webhook, delivery_id) if row.webhook else "Cancelled by a webhook"
+    message = cancelled_by(row.webhook, delivery_id, row.person) if row.webhook else "Cancelled by a webhook"
     return CancelNotice(row.state, message, announce=row.previous_state == TaskInstanceState.RUNNING)
 
 

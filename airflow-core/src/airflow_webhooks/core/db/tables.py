@@ -320,6 +320,8 @@ dag_cancel_condition_key = Table(
 )
 
 
+PERSON_LENGTH = 250
+
 REPLACING = "replace"
 """The ``names_digest`` of a request that ``PerKey`` makes. It names its runs, and reaches no later one."""
 
@@ -349,7 +351,9 @@ webhook_cancel_request = Table(
     Column("custom_key", JSON(none_as_null=True)),
     Column("names_digest", Digest, nullable=False, server_default=""),
     Column("child", JSON(none_as_null=True)),  # The one run that it is for. See ``cancels.requests.Child``.
+    Column("person", exact_string(PERSON_LENGTH)),  # Who made it, in a cancel by hand.
     UniqueConstraint("inbound_delivery_id", "dag_id", "names_digest"),
+    Index(None, "person", "dag_id"),
     Index("idx_webhook_cancel_request_stable_order", "stable_digest", "webhook", "happened_at"),
     Index(None, "state", "id"),
     Index("idx_webhook_cancel_request_order", "key_digest", "webhook", "happened_at"),

@@ -36,6 +36,8 @@ class Delivery:
     summarize: Callable[[Any], Any]
     store_payload: StorePayload = "full"
     asset_routes: tuple[AssetRoute, ...] = ()
+    withheld_from: frozenset[str] = frozenset()
+    """In a replay, the Dags that it must not start."""
 
     @cached_property
     def topics(self) -> list[str]:

@@ -15,6 +15,7 @@ class Outcome(enum.StrEnum):
     DAG_PAUSED = "dag_paused"
     NO_SUBSCRIBERS = "no_subscribers"
     EXPIRED = "expired"
+    MANUAL_CANCEL = "manual_cancel"  # No sender's: the record stands for a person's cancel.
     DUPLICATE = "duplicate"  # Only ever an answer: the record keeps the first copy's outcome.
 
     @property

@@ -22,7 +22,14 @@ from airflow_webhooks.core.rest_api.parameters import Filters, RowId, Time, Time
 router = APIRouter(tags=["Deliveries"])
 
 RecordedOutcome = Literal[
-    "resumed_wait", "accepted", "cancel_requested", "early", "dag_paused", "no_subscribers", "expired"
+    "resumed_wait",
+    "accepted",
+    "cancel_requested",
+    "early",
+    "dag_paused",
+    "no_subscribers",
+    "expired",
+    "manual_cancel",
 ]
 
 

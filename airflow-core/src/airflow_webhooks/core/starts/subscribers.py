@@ -222,7 +222,7 @@ def plan_routes(delivery: Delivery, *, session: Session) -> tuple[Entries, Entri
         try:
             asset_id = _data_asset_id(route, delivery, session)
             key = _partition_key(route, delivery.payload)
-            dag_ids = _dags_to_start(asset_id, key, session)
+            dag_ids = _dags_to_start(asset_id, key, delivery.withheld_from, session)
         except _SkippedError as reason:
             skipped.append(entry | {"reason": str(reason)})
         else:
@@ -259,8 +259,10 @@ def _partition_key(route: AssetRoute, payload: Any) -> str | None:
     return key
 
 
-def _dags_to_start(asset_id: int, partition_key: str | None, session: Session) -> list[str]:
-    everyone = subscribers_of_asset(asset_id, session=session)
+def _dags_to_start(
+    asset_id: int, partition_key: str | None, but: Collection[str], session: Session
+) -> list[str]:
+    everyone = [one for one in subscribers_of_asset(asset_id, session=session) if one.dag_id not in but]
     # Airflow gives events with a partition key to partitioned Dags, and those without one to the others.
     suited = [subscriber for subscriber in everyone if subscriber.partitioned == (partition_key is not None)]
     if not suited:

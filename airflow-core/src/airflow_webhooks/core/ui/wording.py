@@ -15,6 +15,7 @@ OUTCOMES = {
     "accepted": "It recorded events, which start runs.",
     "resumed_wait": "It went to a task that was waiting for it.",
     "cancel_requested": "It matched a cancel_on, so runs about its correlation key are cancelled.",
+    "manual_cancel": "No sender sent it: a person cancelled the runs about a key.",
     "early": "Nothing matched it. For a while, a task that starts waiting can still take it.",
     "dag_paused": "Only paused Dags schedule on it. Unpause them, then have the sender redeliver it.",
     "no_subscribers": "No Dag schedules on any of its topics.",

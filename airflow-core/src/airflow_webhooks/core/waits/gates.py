@@ -185,6 +185,7 @@ def _history(
         )
         where = [
             _record.received_at <= deadline,
+            _record.outcome != Outcome.MANUAL_CANCEL,
             or_(
                 _record.received_at >= received,
                 _record.happened_at >= happened,

@@ -120,12 +120,15 @@ class CancelHandler:
                 task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=QUESTION_KEY))
 
     def _expects_cancels(self) -> bool:
-        return has_conditions(self._ti.task) or self._is_in_child_run()
+        return has_conditions(self._ti.task) or self._is_in_run_of_delivery()
 
-    def _is_in_child_run(self) -> bool:
-        """Only a delivery's descendants, so that Dags which have nothing to do with webhooks make no call."""
+    def _is_in_run_of_delivery(self) -> bool:
+        """A person or a parent can cancel it. Dags that have nothing to do with webhooks make no call."""
         run = getattr(self._ti._ti_context_from_server, "dag_run", None)
-        return bool(run and run.run_type == "operator_triggered" and run.consumed_asset_events)
+        if not run or not run.consumed_asset_events:
+            return False
+        extras = (event.extra or {} for event in run.consumed_asset_events)
+        return run.run_type == "operator_triggered" or any(extra.get("from_webhook") for extra in extras)
 
     def trigger_run(self, airflow_triggers: Callable[[], T], *, waits: bool) -> T:
         if waits:
@@ -145,7 +148,8 @@ class CancelHandler:
         if self._is_cancelled():
             self._may_interrupt = False
             raise self._error()
-        if can_be_cancelled(self._ti.task) or (self._is_in_child_run() and not self._ti.task.is_teardown):
+        task = self._ti.task
+        if can_be_cancelled(task) or (self._is_in_run_of_delivery() and not task.is_teardown):
             with contextlib.suppress(Exception):  # The heartbeat is still there.
                 task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=WATCH_KEY))
 
