@@ -49,6 +49,7 @@ def test_pages_hold_each_match_once_and_newest_first(rows, session):
         ({"outcome": "early"}, lambda row: row["outcome"] == "early"),
         ({"delivery_id": "a"}, lambda row: row["delivery_id"] == "a"),
         ({"correlation_key": "MY-ORG/WEB#1"}, lambda row: (row["correlation_key"] or "").endswith("#1")),
+        ({"search": "my-org/web#1"}, lambda row: (row["correlation_key"] or "").endswith("#1")),
         ({"since": since}, lambda row: row["received_at"] >= since),
         ({"until": until}, lambda row: row["received_at"] < until),
     ]
@@ -57,6 +58,20 @@ def test_pages_hold_each_match_once_and_newest_first(rows, session):
         given = {name: value for argument, _ in chosen for name, value in argument.items()}
         expected = [row["id"] for row in rows if all(keeps(row) for _, keeps in chosen)]
         assert [delivery.id for delivery in every_page(session, **given)] == expected, given
+
+
+@pytest.mark.parametrize("filters", [{}, {"outcome": "early"}, {"search": "a"}])
+def test_newer_leads_back_through_the_same_pages(rows, session, filters):
+    cursors = [None]
+    while True:
+        page = list_deliveries(
+            limit=3, cursor=cursors[-1], with_newer_cursor=True, session=session, **filters
+        )
+        assert page.newer_cursor == [None, *cursors][-2]
+        if not page.next_cursor:
+            break
+        cursors.append(page.next_cursor)
+    assert len(cursors) > 3
 
 
 @pytest.mark.parametrize("filters", [{}, {"delivery_id": "a"}])

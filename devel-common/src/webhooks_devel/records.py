@@ -15,8 +15,9 @@ from airflow_webhooks.core.deliveries.outcomes import Actions
 from airflow_webhooks.core.diagnostics.feed import Cursor
 from airflow_webhooks.shared.keys import key_digest
 
+_ATTRIBUTES = {"action": "labeled", "repository": "my-org/web", "label": "deploy-preview"}
 _DESCRIPTION = {
-    "attributes": {"action": "labeled", "repository": "my-org/web", "label": "deploy-preview"},
+    "attributes": _ATTRIBUTES,
     "caseless_attributes": ["repository"],
     "path": "my-org/web",
     "caseless_path": True,
@@ -51,13 +52,16 @@ COMMON_KEY, RARE_KEY = "my-org/web:main", "my-org/web#42"
 # of "busy" is accepted, and no row of the common key is early, though each of those values is common.
 _WEEK = """
 INSERT INTO inbound_delivery (webhook, source_type, delivery_id, repeat_key, event, correlation_key,
-    key_digest, description, outcome, actions, payload, payload_form, copies, received_at, retain_until)
+    key_digest, description, outcome, actions, payload, payload_form, copies, received_at, retain_until,
+    key_number, short_commit, missed_paused_dag)
 SELECT webhook, 'github', 'guid-' || n, md5(n::text), 'pull_request', key,
     CASE key WHEN :common THEN :common_digest WHEN :rare THEN :rare_digest ELSE md5(key) END,
-    CAST(:description AS json),
+    CAST(replace(:description, 'SHA', md5((n / 5)::text)) AS json),
     CASE WHEN n <= 10 THEN 'dag_paused' WHEN webhook <> 'busy' THEN 'accepted'
         WHEN key = :common THEN 'cancel_requested' ELSE 'early' END,
-    CAST(:actions AS json), '{}', 'full', 1, at, at + interval '7 days'
+    CAST(:actions AS json), '{}', 'full', 1, at, at + interval '7 days',
+    CASE key WHEN :common THEN -1 ELSE n / 10 END, ('x' || left(md5((n / 5)::text), 7))::bit(28)::int,
+    CASE WHEN n % 1000 = 2 THEN true END
 FROM generate_series(1, :count) AS n, LATERAL (SELECT
     CASE WHEN n <= 20 THEN 'retired' WHEN n % 100 = 1 THEN 'github' WHEN n % 5 = 1 THEN 'other-' || n % 9
         ELSE 'busy' END AS webhook,
@@ -80,6 +84,11 @@ FILTERS: dict[str, dict[str, Any]] = {
     "rare key": {"correlation_key": RARE_KEY},
     "rare key, common webhook": {"correlation_key": RARE_KEY, "webhook": "busy"},
     "common key and outcome, never together": {"correlation_key": COMMON_KEY, "outcome": "early"},
+    "search: a number": {"search": "42"},
+    "search: web#42, webhook and outcome": {"search": "web#42", "webhook": "busy", "outcome": "early"},
+    "search: a URL": {"search": "https://github.com/my-org/web/pull/42"},
+    "search: a commit": {"search": "a1d0c6e83f02"},  # Starts the MD5 of 42.
+    "search: the common key": {"search": COMMON_KEY},
     "from the first day on": {"since": WEEK_START},
     "before the second day": {"until": WEEK_START + timedelta(days=1)},
     "an hour, a webhook and a key": {
@@ -101,7 +110,7 @@ def insert_week(count: int, *, session: Session) -> None:
         "common_digest": key_digest(COMMON_KEY),
         "rare": RARE_KEY,
         "rare_digest": key_digest(RARE_KEY),
-        "description": json.dumps(_DESCRIPTION),
+        "description": json.dumps(_DESCRIPTION | {"attributes": {**_ATTRIBUTES, "head_sha": "SHA"}}),
         "actions": json.dumps(Actions().to_json()),
     }
     session.execute(text(_WEEK), values)

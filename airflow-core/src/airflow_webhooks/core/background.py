@@ -23,6 +23,7 @@ from sqlalchemy import select, update
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import webhook_job
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
+from airflow_webhooks.core.deliveries.search import index_older_records
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -53,6 +54,8 @@ class Job:
 
 def configured_jobs() -> list[Job]:
     jobs: list[Job] = []
+    # It keeps looking, as an API server of the version before can go on recording for a while.
+    jobs.append(Job("search", index_older_records, 600, after_outage=True))
     return jobs
 
 

@@ -46,6 +46,11 @@ ARG_SECRET_STDIN = Arg(
     help="Read the secret from stdin, for a sender that makes its own",
 )
 ARG_KEY = Arg(("--correlation-key",), metavar="KEY", help="Only those about this, such as my-org/web#42")
+ARG_SEARCH = Arg(
+    ("--search",),
+    metavar="TEXT",
+    help="Only those found by this: 42, web#42, a whole key, a pull request's URL, a commit or a delivery id",
+)
 ARG_OUTCOME = Arg(
     ("--outcome",),
     choices=[str(outcome) for outcome in Outcome if outcome is not Outcome.DUPLICATE],
@@ -73,7 +78,7 @@ COMMANDS = (
     _command(
         "deliveries",
         "List deliveries, newest first",
-        *(ARG_ANY_NAME, ARG_KEY, ARG_OUTCOME, ARG_LIMIT, ARG_OUTPUT),
+        *(ARG_ANY_NAME, ARG_SEARCH, ARG_KEY, ARG_OUTCOME, ARG_LIMIT, ARG_OUTPUT),
     ),
     _command("disable", "Stop taking a webhook's deliveries, on every server", ARG_NAME, module="switch"),
     _command("enable", "Serve a webhook that has a connection, on every server", ARG_NAME, module="switch"),

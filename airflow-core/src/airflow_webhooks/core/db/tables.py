@@ -25,6 +25,7 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     Uuid,
+    text,
 )
 from sqlalchemy.dialects import mysql
 from sqlalchemy.types import TypeEngine
@@ -59,6 +60,12 @@ WHOLE_DAG = ""
 def exact_string(length: int) -> TypeEngine[Any]:
     """Text that keeps emoji and compares letter case, which MySQL's defaults do not promise."""
     return String(length).with_variant(String(length, collation="utf8mb4_bin"), "mysql")
+
+
+def _index_where_set(table: str, column: str, *others: str) -> Index:
+    """Leaves out the rows in which the first column is null, but for MySQL, which cannot."""
+    is_set = text(f"{column} IS NOT NULL")
+    return Index(f"idx_{table}_{column}", column, *others, postgresql_where=is_set, sqlite_where=is_set)
 
 
 # SQLite numbers rows only in a column declared INTEGER.
@@ -121,6 +128,13 @@ inbound_delivery = Table(
     Column("after_digest", Digest),
     Column("subject_digest", Digest),  # See ``deliveries.subjects``.
     Column("stable_digest", Digest),
+    # What it is searched by. See ``deliveries.search``.
+    Column("key_number", Integer),
+    Column("short_commit", Integer),
+    Column("missed_paused_dag", Boolean),  # True or null.
+    Index(None, "key_number", "id"),
+    _index_where_set("inbound_delivery", "short_commit"),
+    _index_where_set("inbound_delivery", "missed_paused_dag", "webhook", "received_at", "id"),
     Index(None, "stable_digest", "webhook"),
     Index(None, "subject_digest", "id"),
     Index("idx_inbound_delivery_order", "key_digest", "webhook", "happened_at", "id"),

@@ -67,6 +67,11 @@ class Actions:
         """The Dags in which the delivery started a run or went to a wait. A gate uses nothing up."""
         return self.dags_started | {entry["dag_id"] for entry in self.plain_waits}
 
+    @property
+    def missed_paused_dag(self) -> bool:
+        skipped = self.skipped_subscribers + self.skipped_asset_routes
+        return any(entry["reason"] == Outcome.DAG_PAUSED for entry in skipped)
+
     def outcome(self, *, has_key: bool) -> Outcome:
         if self.waits:
             return Outcome.RESUMED_WAIT
@@ -76,8 +81,6 @@ class Actions:
             return Outcome.CANCEL_REQUESTED
         if has_key:
             return Outcome.EARLY
-        if any(
-            e["reason"] == Outcome.DAG_PAUSED for e in self.skipped_subscribers + self.skipped_asset_routes
-        ):
+        if self.missed_paused_dag:
             return Outcome.DAG_PAUSED
         return Outcome.NO_SUBSCRIBERS

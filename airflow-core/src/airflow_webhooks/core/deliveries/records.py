@@ -16,6 +16,7 @@ from airflow_webhooks.core.deliveries.index import terms_of
 from airflow_webhooks.core.deliveries.order import Position, find_position, revision_digests, sender_time
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.payloads import payload_values, read_payload
+from airflow_webhooks.core.deliveries.search import search_columns
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.shared.digests import digest
@@ -148,8 +149,13 @@ def update_actions(record: Record, actions: Actions, *, has_key: bool, session: 
 
 
 def _what_it_did(delivery: Delivery, actions: Actions) -> dict[str, Any]:
-    outcome = actions.outcome(has_key=delivery.description.correlation_key is not None)
-    return {"outcome": outcome, "actions": actions.to_json(), **payload_values(delivery)}
+    key = delivery.description.correlation_key
+    return {
+        "outcome": actions.outcome(has_key=key is not None),
+        "actions": actions.to_json(),
+        **payload_values(delivery),
+        **search_columns(key.text if key else None, delivery.description.attributes, actions),
+    }
 
 
 def is_copy_of(delivery: Delivery) -> ColumnElement[bool] | None:

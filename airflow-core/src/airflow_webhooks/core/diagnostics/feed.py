@@ -2,24 +2,25 @@
 Listing deliveries, newest first. Nothing here reads a payload or counts rows.
 
 Both of the feed's indexes end in webhook, outcome and time. A page is merged from one short read of each
-webhook and outcome, so it costs the same however rare the values asked for are, alone or together.
+webhook and outcome, so it costs the same however rare the values asked for are, alone or together. An id, a
+number or a commit has few deliveries, which are all read and then sorted.
 """
 
 from __future__ import annotations
 
 import functools
-import heapq
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import CompoundSelect, bindparam, or_, select, union_all
+from sqlalchemy import ColumnElement, CompoundSelect, bindparam, or_, select, true, union_all
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import description_of
+from airflow_webhooks.core.deliveries.search import Search
 from airflow_webhooks.shared.keys import key_digest
 
 if TYPE_CHECKING:
@@ -36,8 +37,10 @@ _END_OF_TIME = datetime(9999, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _WITHOUT_PAYLOAD = select(*(column for column in _row if not column.name.endswith("payload")))
 _NEWEST_FIRST = (_row.received_at.desc(), _row.id.desc())
-_SPAN = (
+_OLDEST_FIRST = (_row.received_at, _row.id)
+_PLACES = select(_row.received_at, _row.id).where(
     _row.received_at >= bindparam("since"),
+    or_(_row.received_at > bindparam("since"), _row.id >= bindparam("since_id")),
     _row.received_at <= bindparam("before"),
     or_(_row.received_at < bindparam("before"), _row.id < bindparam("before_id")),
 )
@@ -81,6 +84,8 @@ class Page:
     deliveries: list[ListedDelivery]
     next_cursor: Cursor | None
     """None on the last page."""
+    newer_cursor: Cursor | None = None
+    """That of the page before, if it was asked for. The first page has no cursor."""
 
 
 def list_deliveries(
@@ -89,44 +94,69 @@ def list_deliveries(
     outcome: str | None = None,
     delivery_id: str | None = None,
     correlation_key: str | None = None,
+    search: str | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
     cursor: Cursor | None = None,
     limit: int = PAGE_SIZE,
+    with_newer_cursor: bool = False,
     session: Session,
 ) -> Page:
     """
     Return the deliveries first received from ``since`` up to, but not at, ``until``.
 
     With None for ``webhooks``, they are those of every webhook. ``correlation_key`` is in any letter case.
+    The outcome ``dag_paused`` stands for all that a paused Dag missed, whatever else they did.
     """
-    before = min(cursor or Cursor(_END_OF_TIME, 0), Cursor(until or _END_OF_TIME, 0))
+    names = recorded_webhooks(session=session) if webhooks is None else list(set(webhooks))
     key = key_digest(correlation_key) if correlation_key else None
-    outcomes = (outcome,) if outcome else RECORDED_OUTCOMES
-    names = recorded_webhooks(session=session) if webhooks is None else set(webhooks)
-    values = {"since": since or _EPOCH, "before": before.time, "before_id": before.id}
-    if delivery_id:
-        query = select(_row.received_at, _row.id).where(
-            _row.delivery_id == delivery_id, _row.webhook.in_(names), _row.outcome.in_(outcomes), *_SPAN
-        )
-        query = query.where(_row.key_digest == key) if key else query
-        found = list(session.execute(query.order_by(*_NEWEST_FIRST).limit(limit + 1), values))
-    else:
-        heads = _heads(outcomes, by_key=key is not None)
-        values |= {"key": key, "length": limit + 1}
-        found = [row for name in names for row in session.execute(heads, values | {"webhook": name})]
-    places = heapq.nlargest(limit + 1, (Cursor(*row) for row in found))
-    deliveries = get_deliveries([place.id for place in places[:limit]], session=session)
-    return Page(deliveries, places[limit - 1] if len(places) > limit else None)
+    exact = [_row.delivery_id == delivery_id] if delivery_id else []
+    exact += [_row.key_digest == key] if key else []
+    # What to read: the heads, of a key or of all, and queries that find few.
+    reads_heads, few = not delivery_id, [exact] if delivery_id else []
+    if search:
+        found = Search.parse(search)
+        if exact:
+            reads_heads, few = False, [[*exact, or_(_row.key_digest == found.key_digest, *found.ways)]]
+        else:
+            key, few = found.key_digest, [[way] for way in found.ways]
+
+    def read(start: Cursor, end: Cursor, *, newest_first: bool) -> list[Cursor]:
+        values = {"since": start.time, "since_id": start.id, "before": end.time, "before_id": end.id}
+        rows: list[Any] = []
+        for where in few:
+            query = _PLACES.where(*where, _row.webhook.in_(names), or_(*_having(outcome)))
+            query = query.order_by(*_NEWEST_FIRST if newest_first else _OLDEST_FIRST)
+            rows += session.execute(query.limit(limit + 1), values)
+        heads = _heads(outcome, by_key=key is not None, newest_first=newest_first)
+        for name in names if reads_heads else ():
+            rows += session.execute(heads, values | {"key": key, "length": limit + 1, "webhook": name})
+        return sorted({Cursor(*row) for row in rows}, reverse=newest_first)
+
+    start, end = Cursor(since or _EPOCH, 0), Cursor(until or _END_OF_TIME, 0)
+    places = read(start, min(cursor or end, end), newest_first=True)
+    newer = read(max(cursor, start), end, newest_first=False) if cursor and with_newer_cursor else []
+    return Page(
+        get_deliveries([place.id for place in places[:limit]], session=session),
+        places[limit - 1] if len(places) > limit else None,
+        newer[limit] if len(newer) > limit else None,
+    )
+
+
+def _having(outcome: str | None) -> list[ColumnElement[bool]]:
+    """Return tests of which a record must meet one. Each has an index that gives its records in order."""
+    tests = [_row.outcome == one for one in ((outcome,) if outcome else RECORDED_OUTCOMES)]
+    # With a key, the outcome is ``early`` instead, as a wait can still take the delivery.
+    return [*tests, _row.missed_paused_dag == true()] if outcome == Outcome.DAG_PAUSED else tests
 
 
 @functools.lru_cache
-def _heads(outcomes: tuple[str, ...], *, by_key: bool) -> CompoundSelect[Any]:
-    """Build the query for one webhook's newest deliveries of each outcome."""
-    newest = select(_row.received_at, _row.id).where(_row.webhook == bindparam("webhook"), *_SPAN)
-    newest = newest.where(_row.key_digest == bindparam("key")) if by_key else newest
-    newest = newest.order_by(*_NEWEST_FIRST).limit(bindparam("length"))
-    return union_all(*(select(newest.where(_row.outcome == outcome).subquery()) for outcome in outcomes))
+def _heads(outcome: str | None, *, by_key: bool, newest_first: bool) -> CompoundSelect[Any]:
+    """Build the query for one webhook's first deliveries of each outcome."""
+    first = _PLACES.where(_row.webhook == bindparam("webhook"))
+    first = first.where(_row.key_digest == bindparam("key")) if by_key else first
+    first = first.order_by(*_NEWEST_FIRST if newest_first else _OLDEST_FIRST).limit(bindparam("length"))
+    return union_all(*(select(first.where(test).subquery()) for test in _having(outcome)))
 
 
 def get_deliveries(ids: Collection[int], *, session: Session) -> list[ListedDelivery]:

@@ -13,7 +13,13 @@ from airflow_webhooks.core.cancels.runs import result_of
 from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
 from airflow_webhooks.core.deliveries.outcomes import Actions, Entries, Outcome
 from airflow_webhooks.core.diagnostics.explain import explain_stored
-from airflow_webhooks.core.diagnostics.feed import Cursor, ListedDelivery, get_deliveries, list_deliveries
+from airflow_webhooks.core.diagnostics.feed import (
+    Cursor,
+    ListedDelivery,
+    Page,
+    get_deliveries,
+    list_deliveries,
+)
 from airflow_webhooks.core.diagnostics.findings import Finding
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.effects import Effect, effects_of
@@ -35,7 +41,14 @@ RecordedOutcome = Literal[
 
 class DeliveryFilters(Filters):
     webhook: str | None = None
-    outcome: RecordedOutcome | None = None
+    outcome: RecordedOutcome | None = Field(
+        default=None, description="`dag_paused` finds all that a paused Dag missed, whatever else they did."
+    )
+    search: str | None = Field(
+        default=None,
+        max_length=2048,
+        description="`42`, `#42`, `web#42`, a whole key, a pull request's URL, a commit or a delivery id.",
+    )
     delivery_id: str | None = Field(default=None, description="The sender's id.")
     correlation_key: str | None = Field(default=None, description="The whole key, in any letter case.")
     since: Time | None = Field(
@@ -90,21 +103,31 @@ class DeliveryDetails(Delivery):
 @router.get("/deliveries")
 def find_deliveries(filters: Annotated[DeliveryFilters, Query()], viewer: ViewerDep) -> Deliveries:
     """List the deliveries of the webhooks whose connections you may read, newest first."""
-    page = list_deliveries(
+    page = read_page(filters, viewer)
+    return Deliveries(
+        deliveries=shown_deliveries(page, viewer),
+        next_cursor=str(page.next_cursor) if page.next_cursor else None,
+    )
+
+
+def read_page(filters: DeliveryFilters, viewer: Viewer, *, with_newer_cursor: bool = False) -> Page:
+    return list_deliveries(
         webhooks=[name for name in viewer.webhooks if filters.webhook in (None, name)],
         outcome=filters.outcome,
         delivery_id=filters.delivery_id,
         correlation_key=filters.correlation_key,
+        search=filters.search,
         since=in_utc_unless_given(filters.since),
         until=in_utc_unless_given(filters.until),
         cursor=Cursor.parse(filters.cursor) if filters.cursor else None,
         limit=filters.limit,
+        with_newer_cursor=with_newer_cursor,
         session=viewer.session,
     )
-    return Deliveries(
-        deliveries=[_shown(record, viewer) for record in page.deliveries],
-        next_cursor=str(page.next_cursor) if page.next_cursor else None,
-    )
+
+
+def shown_deliveries(page: Page, viewer: Viewer) -> list[Delivery]:
+    return [_shown(record, viewer) for record in page.deliveries]
 
 
 @router.get("/deliveries/{inbound_delivery_id}", responses={404: {"description": "None that you may read"}})
