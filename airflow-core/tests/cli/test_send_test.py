@@ -4,13 +4,20 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
+import httpx
 import pytest
+from airflow._shared.timezones import timezone
 from airflow.cli.cli_parser import get_parser
 
+from airflow_webhooks.core.cli import send_test as command
 from airflow_webhooks.core.cli.arguments import webhook_url
+from airflow_webhooks.core.connections.webhook import read_delivery
+from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.sources.request import Request
-from webhooks_devel.github import SECRET
+from webhooks_devel.dags import preview
+from webhooks_devel.github import SECRET, pull_request
 from webhooks_devel.processes import HOST, reserve_port
 from webhooks_devel.senders import make_webhook
 
@@ -72,6 +79,35 @@ def test_a_file_is_sent_unchanged_and_signed(received, tmp_path, capsys):
 def test_a_mistake_ends_the_command_with_its_cause(received, arguments, cause):
     with pytest.raises(SystemExit, match=cause):
         send_test(*arguments)
+
+
+@pytest.mark.parametrize("scheduler_acts", [True, False])
+def test_it_waits_a_moment_for_the_scheduler_and_links_to_the_run(
+    scheduler_acts, received, sync_dags, stage, scheduler, monkeypatch, capsys
+):
+    def post(url, *, content, headers, timeout):
+        request = Request({name.decode(): value.decode() for name, value in headers}, content)
+        process_delivery(read_delivery(make_webhook("github"), request, timezone.utcnow()))
+        return httpx.Response(202)
+
+    def sleep(seconds):
+        clock.now += seconds
+        if scheduler_acts:
+            scheduler.step()
+
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=sleep)
+    monkeypatch.setattr(command, "time", clock)
+    monkeypatch.setattr(command, "_LOOK_SECONDS", 5)
+    monkeypatch.setattr(httpx, "post", post)
+    sync_dags(preview())
+    for action, did in {"labeled": "yes preview / asset_triggered", "closed": "It cancelled the run"}.items():
+        body = json.dumps(pull_request(action, 7, label="preview"))
+        send_test("github", "--event", "pull_request", "--data", body)
+        out = capsys.readouterr().out
+        assert (did in out, "/airflow/dags/preview/runs/asset_triggered__web-7%3A" in out) == (
+            scheduler_acts,
+        ) * 2
+    assert clock.now == 2 * (5 if scheduler_acts else command.PATIENCE_SECONDS)
 
 
 def test_a_refusal_and_a_server_that_is_down_are_failures(received):

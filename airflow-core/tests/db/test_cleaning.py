@@ -1,16 +1,27 @@
-"""``db clean``, ``db reset`` and ``dags delete``: nothing stays for ever, and nothing goes that is needed."""
+"""Cleaning, ``db reset`` and ``dags delete``: nothing stays for ever, and nothing goes that is needed."""
 
+import json
+import threading
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from airflow._shared.timezones import timezone
 from airflow.models import DagModel, DagRun
-from airflow.models.asset import AssetEvent
+from airflow.models.asset import AssetDagRunQueue, AssetEvent, AssetPartitionDagRun, PartitionedAssetKeyLog
 from sqlalchemy import delete, func, inspect, select, update
 from sqlalchemy.orm import close_all_sessions
 
-from airflow_webhooks.core.db import manager
-from airflow_webhooks.core.db.tables import inbound_delivery, inbound_wait, metadata, webhook_cancel_request
+from airflow_webhooks.core import background
+from airflow_webhooks.core.db import manager, retention
+from airflow_webhooks.core.db.tables import (
+    inbound_delivery,
+    inbound_event_queue,
+    inbound_wait,
+    metadata,
+    webhook_cancel_request,
+)
+from airflow_webhooks.core.diagnostics import storage
 from airflow_webhooks.sdk import WebhookMatch
 from webhooks_devel.commands import airflow
 from webhooks_devel.components import beside
@@ -248,3 +259,141 @@ def test_a_reset_empties_our_tables(sync_dags, send, filled, run):
     run("db", "reset", "-y")
     assert filled() == set()
     run("db", "check-migrations", "-t", 1)
+
+
+@pytest.fixture
+def later(run, monkeypatch):
+    """``later("clean")`` runs one of our commands as if days had passed, and returns its JSON."""
+    monkeypatch.setattr(retention, "BATCH_SIZE", 2)
+
+    def later(*arguments, days=7.5):
+        now = timezone.utcnow() + timedelta(days=days)
+        clock = SimpleNamespace(utcnow=lambda: now)
+        with monkeypatch.context() as patch:
+            for module in (retention, storage):
+                patch.setattr(module, "timezone", clock)
+            return json.loads(run("webhooks", *arguments, "-o", "json").splitlines()[-1])
+
+    return later
+
+
+@pytest.fixture
+def payloads(session):
+    def payloads():
+        session.rollback()
+        extras = session.scalars(select(AssetEvent.extra).order_by(AssetEvent.id))
+        return [extra["payload"] and extra["payload"]["number"] for extra in extras]
+
+    return payloads
+
+
+def test_one_command_removes_what_is_overdue_and_keeps_what_is_needed(
+    sync_dags, send, stage, later, payloads
+):
+    sync_dags(preview(max_active_runs=3))
+    for number in (1, 2, 3):
+        send("labeled", number)
+    for number in (1, 3):
+        send("closed", number)
+    for number in (4, 5, 6):
+        send("labeled", number)
+    assert stage.run_states() == ["failed", "running", "failed", "running", "running"]
+    assert not any(later("clean", days=6)["removed"].values())
+    planned = later("clean", "--dry-run")
+    assert (payloads(), len(stage.rows(inbound_delivery))) == ([1, 2, 3, 4, 5, 6], 8)
+    done = later("clean")
+    assert done == planned | {"dry_run": False}
+    assert done["removed"] == {"deliveries": 7, "event_payloads": 2, "cancel_requests": 2, "waits": 0}
+    assert done["kept"]["event_payloads"] == 4
+    assert (payloads(), len(stage.rows(inbound_delivery))) == ([None, 2, None, 4, 5, 6], 1)
+    assert not any(later("clean")["removed"].values())
+
+
+def test_an_emptied_event_keeps_the_rest_and_its_run_can_be_cleared_and_cancelled(
+    sync_dags, send, stage, scheduler, later, session
+):
+    sync_dags(preview())
+    stage.send(pull_request("labeled", 7, label="preview", sender="zoë🚀"))
+    scheduler.step()
+    [dag_run] = stage.runs()
+    extra = session.scalar(select(AssetEvent.extra))
+    dag_run.state = "success"
+    later("clean")
+    assert session.scalar(select(AssetEvent.extra)) == extra | {"payload": None}
+    dag_run.state = "running"
+    session.commit()
+    send("closed")
+    assert stage.run_states() == ["failed"]
+
+
+def test_a_payload_stays_for_a_batch_and_for_a_partition(sync_dags, stage, later, payloads, session):
+    sync_dags(preview(schedule=LABELED & SYNCHRONIZED, cancel_on=None))
+    for number in (1, 2, 3):
+        stage.send(pull_request("labeled", number, label="preview"))
+    later("clean")
+    assert payloads() == [1, 2, 3]
+    event = session.scalars(select(AssetEvent).order_by(AssetEvent.id)).first()
+    for queue in (inbound_event_queue, AssetDagRunQueue):
+        session.execute(delete(queue))
+    session.add(pending := AssetPartitionDagRun(target_dag_id="preview", partition_key="a"))
+    session.flush()
+    session.add(
+        PartitionedAssetKeyLog(
+            asset_id=event.asset_id,
+            asset_event_id=event.id,
+            asset_partition_dag_run_id=pending.id,
+            source_partition_key="a",
+            target_dag_id="preview",
+            target_partition_key="a",
+        )
+    )
+    later("clean")
+    assert payloads() == [1, None, None]
+
+
+def test_one_command_takes_a_gate_and_its_rows_once_the_run_has_ended(make_wait, send, later, stage, filled):
+    run = make_wait(parked=False)
+    run.conf = {"pr": "my-org/web"}
+    task = Try(stage.task_instances(run, "deploy")[0].id)
+    stage.session.commit()
+    task.register_gate(until=WebhookMatch("github", key="repository", correlation_key_conf="pr")).park()
+    send("opened")
+    before = filled()
+    later("clean")
+    assert filled() == before >= {"inbound_delivery", "inbound_delivery_key", "inbound_wait_count"}
+    run.state = "success"
+    assert later("clean", days=1)["removed"]["waits"] == 0
+    later("clean")
+    assert filled() == set()
+
+
+def test_check_says_what_is_stored_and_overdue(sync_dags, send, later, run, monkeypatch):
+    def stored(days):
+        [result] = [one for one in later("check", days=days) if one["message"].startswith("Stored")]
+        return f"{result['level']} {result['message']}"
+
+    run("webhooks", "add", "github")
+    sync_dags(preview())
+    for action in ("labeled", "edited", "closed"):
+        send(action)
+    assert stored(0).startswith("ok Stored: 3 deliveries and 1 asset event's payload.")
+    assert stored(0).endswith("Overdue: nothing.")
+    assert stored(7.5).startswith("ok")
+    monkeypatch.setattr(storage, "MOST_OVERDUE", 2)
+    assert stored(9).startswith("warning")
+    assert "Overdue: over 2 deliveries, 1 asset event's payload and 1 cancel request. Run" in stored(9)
+    later("clean")
+    assert stored(9).startswith("ok Stored: nothing.")
+
+
+def test_a_setting_has_a_scheduler_clean(stage, settings):
+    def cleaning():
+        return [job for job in background.configured_jobs() if job.name == "cleaning"]
+
+    assert cleaning() == []
+    settings(clean_interval=3600, delivery_retention=0.000001)
+    stage.send(pull_request("opened", 7))
+    [job] = cleaning()
+    with beside(stage.session):
+        background.JobRunner(job, threading.Event()).run_if_due()
+    assert stage.rows(inbound_delivery) == []

@@ -20,10 +20,12 @@ import structlog
 from airflow._shared.timezones import timezone
 from sqlalchemy import select, update
 
+from airflow_webhooks.core.db.retention import clean_in_background
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import webhook_job
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.deliveries.search import index_older_records
+from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -56,6 +58,8 @@ def configured_jobs() -> list[Job]:
     jobs: list[Job] = []
     # It keeps looking, as an API server of the version before can go on recording for a while.
     jobs.append(Job("search", index_older_records, 600, after_outage=True))
+    if interval := get_settings().clean_interval:
+        jobs.append(Job("cleaning", clean_in_background, interval))
     return jobs
 
 

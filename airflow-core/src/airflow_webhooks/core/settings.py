@@ -33,7 +33,13 @@ class Settings(BaseModel):
         _MIB, ge=0, description="A larger payload reaches asset events as its summary."
     )
     delivery_retention: float = Field(
-        7 * 24 * 3600, gt=0, description="Seconds after which `airflow db clean` may remove a delivery."
+        7 * 24 * 3600, gt=0, description="Seconds after which cleaning removes a delivery and its payload."
+    )
+    clean_interval: float = Field(
+        0,
+        ge=0,
+        le=365 * 24 * 3600,
+        description="Seconds between cleanings by a scheduler. 0 leaves it to you.",
     )
     rate_limit_per_minute: int = Field(
         0, ge=0, description="Verified deliveries per webhook and process. 0 sets no limit."

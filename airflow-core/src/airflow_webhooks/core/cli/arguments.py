@@ -7,7 +7,7 @@ import re
 import sys
 from argparse import Namespace
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from airflow.configuration import conf
 from airflow.exceptions import AirflowConfigException
@@ -67,8 +67,11 @@ def _header(typed: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
-def webhook_url(name: str, address: str | None = None) -> str:
-    """Return where a webhook is served, at this address or else at this Airflow's."""
+def run_url(dag_id: str, run_id: str) -> str:
+    return f"{_whole_address().rstrip('/')}/dags/{quote(dag_id, safe='')}/runs/{quote(run_id, safe='')}"
+
+
+def _whole_address(address: str | None = None) -> str:
     address = address or conf.get("api", "base_url", fallback="") or "/"
     if address.startswith("/"):
         scheme = "https" if conf.get("api", "ssl_cert", fallback="") else "http"
@@ -77,6 +80,12 @@ def webhook_url(name: str, address: str | None = None) -> str:
         address = f"{scheme}://{host}:{conf.get('api', 'port')}{address}"
     elif "://" not in address:
         address = f"http://{address}"
+    return address
+
+
+def webhook_url(name: str, address: str | None = None) -> str:
+    """Return where a webhook is served, at this address or else at this Airflow's."""
+    address = _whole_address(address)
     try:
         url = urlsplit(address)
     except ValueError as error:

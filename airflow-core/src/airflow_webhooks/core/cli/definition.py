@@ -38,6 +38,7 @@ ARG_HEADER = Arg(
     ("--header",), action="append", metavar="'NAME: VALUE'", help="Another header. May be given repeatedly"
 )
 ARG_DAG_ID = Arg(("--dag-id",), help="Explain for this Dag alone")
+ARG_ONLY_COUNT = Arg(("--dry-run",), action="store_true", help="Count what would go, and remove nothing")
 ARG_SOURCE_TYPE = Arg(("--source-type",), help="The sender's protocol, such as github. Default: the name")
 ARG_EXTRA = Arg(("--extra",), metavar="JSON", help="The connection's other options")
 ARG_SECRET_STDIN = Arg(
@@ -75,6 +76,7 @@ COMMANDS = (
     _command(
         "check", "Check the set-up, and list what each webhook starts and cancels", ARG_NAMES, ARG_OUTPUT
     ),
+    _command("clean", "Remove what is past [webhooks] delivery_retention", ARG_ONLY_COUNT, ARG_OUTPUT),
     _command(
         "deliveries",
         "List deliveries, newest first",

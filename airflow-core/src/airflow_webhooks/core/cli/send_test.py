@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 from argparse import Namespace
 from datetime import datetime
 
@@ -15,7 +16,7 @@ from airflow.utils.session import create_session
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
-from airflow_webhooks.core.cli.arguments import signed_request, webhook_named, webhook_url
+from airflow_webhooks.core.cli.arguments import run_url, signed_request, webhook_named, webhook_url
 from airflow_webhooks.core.cli.output import print_findings, say
 from airflow_webhooks.core.connections.switches import WebhookState, state_of, why_disabled
 from airflow_webhooks.core.connections.webhook import read_delivery
@@ -23,12 +24,17 @@ from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.diagnostics.explain import explain_stored
+from airflow_webhooks.core.diagnostics.findings import Finding
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Handshake
 from airflow_webhooks.core.sources.request import MalformedError
 from airflow_webhooks.shared.naming import connection_id
 
 TIMEOUT_SECONDS = 30
+PATIENCE_SECONDS = 10.0
+"""For the scheduler to create a run or apply a cancel."""
+_LOOK_SECONDS = 0.25
+_ABOUT_TO_HAPPEN = ("run_due", "request_pending", "cancel_due")
 _TOKEN_IN_URL = re.compile("(?<=[?&])(access_)?token=[^&]*&?")
 _SHOWN_DELIVERIES = 10
 _SHOWN_CHARACTERS = 1000  # A wrong address can answer with a whole page.
@@ -62,8 +68,9 @@ def send_test(args: Namespace) -> None:
     with contextlib.suppress(SQLAlchemyError, MalformedError):
         read = read_delivery(webhook, request, sent_at)
         if not isinstance(read, Handshake):
+            give_up_at = time.monotonic() + PATIENCE_SECONDS
             for delivery in read[:_SHOWN_DELIVERIES] if isinstance(read, list) else [read]:
-                _explain(delivery, sent_at)
+                _explain(delivery, sent_at, give_up_at)
 
 
 def _advice(status: int, name: str) -> str:
@@ -99,13 +106,30 @@ def _advice(status: int, name: str) -> str:
     }.get(status, "See the logs of the API server, and of any proxy in front of it.")
 
 
-def _explain(delivery: Delivery, sent_at: datetime) -> None:
+def _explain(delivery: Delivery, sent_at: datetime, give_up_at: float) -> None:
     row = inbound_delivery.c
     query = select(row.id).where(row.webhook == delivery.webhook, row.repeat_key == delivery.repeat_key)
     if delivery.repeat_key is None:
         query = query.where(row.event == delivery.description.event, row.received_at >= sent_at)
     with create_session(scoped=False) as session:
-        if record_id := session.scalar(query.order_by(row.id).limit(1)):
-            print_findings(explain_stored(record_id, session=session))
-            say()
-            say(f"To see how it goes on, run `airflow webhooks explain record:{record_id}`.")
+        record_id = session.scalar(query.order_by(row.id).limit(1))
+    if not record_id:
+        return
+    findings = _settled_findings(record_id, give_up_at)
+    print_findings(findings)
+    runs = dict.fromkeys(
+        run_url(f.dag_id, f.run_id) for f in findings if f.happened and f.dag_id and f.run_id
+    )
+    for line in ("", "Runs", *(f"  {url}" for url in runs)) if runs else ():
+        say(line)
+    say()
+    say(f"To see how it goes on, run `airflow webhooks explain record:{record_id}`.")
+
+
+def _settled_findings(record_id: int, give_up_at: float) -> list[Finding]:
+    while True:
+        with create_session(scoped=False) as session:
+            findings = explain_stored(record_id, session=session)
+        if time.monotonic() >= give_up_at or not any(one.reason in _ABOUT_TO_HAPPEN for one in findings):
+            return findings
+        time.sleep(_LOOK_SECONDS)

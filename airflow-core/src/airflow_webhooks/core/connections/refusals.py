@@ -63,8 +63,7 @@ def add_refusals(tallies: Mapping[Bucket, Tally], *, session: Session) -> None:
         session.execute(
             update(inbound_refusal).filter_by(**key).values(requests=_row.requests + requests, last_at=latest)
         )
-    names = {bucket.webhook for bucket in tallies}
-    session.execute(delete(inbound_refusal).where(_row.webhook.in_(names), _row.hour < oldest_kept()))
+    session.execute(delete(inbound_refusal).where(_row.hour < oldest_kept()))
 
 
 def oldest_kept() -> datetime:

@@ -1,5 +1,5 @@
 """
-What ``airflow db clean`` and ``airflow dags delete`` do to our tables.
+What ``airflow db clean`` and ``airflow dags delete`` do to our tables, and which old rows are still needed.
 
 Records age, and Airflow archives and deletes those. The other rows only point at something, and go once
 that has gone, as they would under a foreign key.
@@ -10,13 +10,20 @@ from __future__ import annotations
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from airflow.models.asset import AssetEvent, association_table
+from airflow.models.asset import (
+    AssetDagRunQueue,
+    AssetEvent,
+    AssetPartitionDagRun,
+    PartitionedAssetKeyLog,
+    association_table,
+)
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, State
 from sqlalchemy import ColumnElement, Table, delete, exists, literal_column
 
+from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.tables import (
     NOT_FILED,
@@ -123,7 +130,25 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
     return []
 
 
-def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
+def filters_for_payloads() -> list[ColumnElement[bool]]:
+    """Return what a row of ``inbound_event`` must meet for its event to lose the payload."""
+    event_id = _old("asset_event_id")
+    partitioned, pending = PartitionedAssetKeyLog.__table__.c, AssetPartitionDagRun.__table__.c
+    is_needed = [
+        exists().where(_consumed.event_id == event_id, _consumed.dag_run_id == _run.id, _is_active),
+        exists().where(_queue.asset_event_id == event_id),
+        exists().where(
+            partitioned.asset_event_id == event_id,
+            partitioned.asset_partition_dag_run_id == pending.id,
+            pending.created_dag_run_id.is_(None),
+        ),
+    ]
+    if not AIRFLOW_3_3:
+        is_needed.append(exists().where(AssetDagRunQueue.__table__.c.asset_event_id == event_id))
+    return [~clause for clause in is_needed]
+
+
+def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
     def lacks_event(table: Table) -> ColumnElement[bool]:
         return ~exists().where(_asset_event.id == table.c.asset_event_id)
 
@@ -165,7 +190,7 @@ def _orphans() -> list[tuple[Table, ColumnElement[bool]]]:
 
 def delete_orphans(*, session: Session) -> None:
     if is_migrated(session=session):
-        for table, is_orphan in _orphans():
+        for table, is_orphan in orphans():
             session.execute(delete(table).where(is_orphan))
             session.commit()
 

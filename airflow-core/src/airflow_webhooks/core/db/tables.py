@@ -25,6 +25,7 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     Uuid,
+    false,
     text,
 )
 from sqlalchemy.dialects import mysql
@@ -173,6 +174,8 @@ inbound_event = Table(
     Index(None, "inbound_delivery_id"),
     Column("stable_key", ExactText),
     Column("stable_digest", Digest),
+    Column("is_emptied", Boolean, nullable=False, server_default=false()),  # Of its payload.
+    Index(None, "is_emptied", "received_at"),
     Index("idx_inbound_event_order", "key_digest", "webhook", "happened_at"),
     Index("idx_inbound_event_stable_order", "stable_digest", "webhook", "happened_at"),
 )

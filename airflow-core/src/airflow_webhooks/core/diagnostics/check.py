@@ -35,6 +35,7 @@ from airflow_webhooks.core.diagnostics.conditions import Use, conditions_in_use
 from airflow_webhooks.core.diagnostics.findings import MANY, listed
 from airflow_webhooks.core.diagnostics.gates import gates_in_use
 from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
+from airflow_webhooks.core.diagnostics.storage import read_storage
 from airflow_webhooks.core.diagnostics.webhooks import WebhookStatus, check_webhook, existing_webhooks
 from airflow_webhooks.core.per_key.policies import read_policies, why_idle
 from airflow_webhooks.core.settings import get_settings
@@ -81,6 +82,7 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
     results.append(_on_notifications())
 
     if not names:
+        results.append(_on_storage(session))
         results += _on_refusals(recent_refusals(UNKNOWN_WEBHOOK, session=session), None)
 
     served = served_names(session=session)
@@ -143,6 +145,16 @@ def _on_runs_per_key(gone: set[str], session: Session) -> list[CheckResult]:
         for dag_id, runs in policies
     ]
     return list(_bounded(None, results))
+
+
+def _on_storage(session: Session) -> CheckResult:
+    storage, interval = read_storage(session=session), get_settings().clean_interval
+    if not storage.is_neglected:
+        cleaning = f" A scheduler cleans every {interval:,.0f} s." if interval else ""
+        return CheckResult("ok", storage.describe() + cleaning)
+    advice = "see that the schedulers have" if interval else "to have it run by itself, set"
+    steps = f"Run `airflow webhooks clean`, and {advice} [webhooks] clean_interval."
+    return CheckResult("warning", f"{storage.describe()} {steps}")
 
 
 def _on_notifications() -> CheckResult:

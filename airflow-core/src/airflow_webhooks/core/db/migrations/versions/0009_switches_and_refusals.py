@@ -1,4 +1,4 @@
-"""Store which webhooks are switched on, and what each has refused."""
+"""Store which webhooks are switched on, what each has refused, and which events have lost their payloads."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ def _exact(length: int) -> Any:
 
 
 def upgrade() -> None:
+    op.add_column(
+        "inbound_event", sa.Column("is_emptied", sa.Boolean, nullable=False, server_default=sa.false())
+    )
+    op.create_index(
+        "idx_inbound_event_is_emptied_received_at", "inbound_event", ["is_emptied", "received_at"]
+    )
     op.create_table(
         "webhook_switch",
         sa.Column("webhook", _exact(64), primary_key=True),

@@ -1,0 +1,183 @@
+"""
+Removing what is past ``[webhooks] delivery_retention``, in batches that are each a transaction.
+
+An asset event loses only its payload. The event is Airflow's history, like the runs that consumed it, and a
+run that is cleared needs it to be about its key again.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import structlog
+from airflow._shared.timezones import timezone
+from airflow.models.asset import AssetEvent
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    Select,
+    Table,
+    cast,
+    delete,
+    exists,
+    false,
+    func,
+    literal_column,
+    null,
+    select,
+    update,
+)
+from sqlalchemy.dialects.postgresql import JSONB
+
+from airflow_webhooks.core.db.cleaning import filters_for, filters_for_payloads, orphans
+from airflow_webhooks.core.db.tables import (
+    inbound_delivery,
+    inbound_event,
+    inbound_event_queue,
+    inbound_wait,
+    webhook_cancel_request,
+)
+from airflow_webhooks.core.db.transactions import in_transaction
+from airflow_webhooks.core.settings import get_settings
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+BATCH_SIZE = 200
+PAUSE_SECONDS = 0.05
+"""Between the batches of a scheduler, which has other work for its process and the database."""
+
+_asset_event: Any = AssetEvent.__table__
+
+log = structlog.get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class _Overdue:
+    """One kind of row. Its columns are those of the alias that ``cleaning``'s filters expect."""
+
+    kind: str
+    id: ColumnElement[Any]
+    order: ColumnElement[Any]
+    is_old: ColumnElement[bool]
+    is_unneeded: list[ColumnElement[bool]]
+    remove: Callable[[list[int], Session], None]
+
+    def removable(self) -> Select[Any]:
+        return select(self.id).where(self.is_old, *self.is_unneeded)
+
+
+def _overdue(now: datetime, session: Session) -> list[_Overdue]:
+    since = now - timedelta(seconds=min(get_settings().delivery_retention, now.timestamp() - 1))
+    tables = (inbound_delivery, inbound_event, webhook_cancel_request, inbound_wait)
+    delivery, event, request, wait = (table.alias("base").c for table in tables)
+
+    # ``db clean`` gives up on a queued delivery together with its event. Here both stay.
+    is_queued = exists().where(inbound_event_queue.c.inbound_delivery_id == delivery.id)
+    return [
+        _Overdue(
+            kind="deliveries",
+            id=delivery.id,
+            order=delivery.retain_until,
+            is_old=delivery.retain_until < now,
+            is_unneeded=[*filters_for(inbound_delivery.name, now, session=session), ~is_queued],
+            remove=partial(_delete, inbound_delivery, "inbound_delivery_id"),
+        ),
+        _Overdue(
+            kind="event_payloads",
+            id=event.asset_event_id,
+            order=event.received_at,
+            is_old=(event.is_emptied == false()) & (event.received_at < since),
+            is_unneeded=filters_for_payloads(),
+            remove=_empty_events,
+        ),
+        _Overdue(
+            kind="cancel_requests",
+            id=request.id,
+            order=request.retain_until,
+            is_old=request.retain_until < now,
+            is_unneeded=filters_for(webhook_cancel_request.name, now, session=session),
+            remove=partial(_delete, webhook_cancel_request, "request_id"),
+        ),
+        _Overdue(
+            kind="waits",
+            id=wait.id,
+            order=wait.id,
+            is_old=func.coalesce(wait.finished_at, wait.deadline) < since,
+            is_unneeded=filters_for(inbound_wait.name, now, session=session),
+            remove=partial(_delete, inbound_wait, "wait_id"),
+        ),
+    ]
+
+
+def _delete(table: Table, referred_to_as: str, ids: list[int], session: Session) -> None:
+    session.execute(delete(table).where(table.c.id.in_(ids)))
+    for dependent, is_orphan in orphans():
+        if referred_to_as in dependent.c:
+            session.execute(delete(dependent).where(dependent.c[referred_to_as].in_(ids), is_orphan))
+
+
+def _empty_events(ids: list[int], session: Session) -> None:
+    extra: Any = func.json_set(_asset_event.c.extra, "$.payload", null())
+    if session.get_bind().dialect.name == "postgresql":
+        no_payload: Any = literal_column("""'{"payload": null}'""")
+        extra = cast(cast(_asset_event.c.extra, JSONB).op("||")(no_payload), JSON)
+    session.execute(update(_asset_event).where(_asset_event.c.id.in_(ids)).values(extra=extra))
+    session.execute(
+        update(inbound_event).where(inbound_event.c.asset_event_id.in_(ids)).values(is_emptied=True)
+    )
+
+
+@dataclass(frozen=True)
+class Batch:
+    kind: str
+    removed: int
+    kept: int
+    """These are as old, but something that is under way needs them."""
+
+
+def clean_in_batches(*, dry_run: bool = False) -> Iterator[Batch]:
+    """Give at least one batch of each kind, after its commit. Raises ``NotRecordedError``."""
+    for rows in in_transaction(partial(_overdue, timezone.utcnow()), takes_locks=False):
+        old: list[Any] = []
+        while True:
+            old, removed = in_transaction(partial(_clean_batch, rows, old[-1] if old else None, dry_run))
+            yield Batch(rows.kind, removed, len(old) - removed)
+            if len(old) < BATCH_SIZE:
+                break
+
+
+def _clean_batch(rows: _Overdue, last: Any, dry_run: bool, session: Session) -> tuple[list[Any], int]:
+    query = select(rows.order.label("place"), rows.id.label("row_id")).where(rows.is_old)
+    if last:  # So that the rows which are kept are read only once.
+        query = query.where(rows.order >= last.place, (rows.order > last.place) | (rows.id > last.row_id))
+    old = list(session.execute(query.order_by(rows.order, rows.id).limit(BATCH_SIZE)))
+    ids = list(session.scalars(rows.removable().where(rows.id.in_([row.row_id for row in old]))))
+    if ids and not dry_run:
+        rows.remove(ids, session)
+    return old, len(ids)
+
+
+def clean_in_background(keep_lease: Callable[[], None]) -> None:
+    removed: Counter[str] = Counter()
+    for batch in clean_in_batches():
+        removed[batch.kind] += batch.removed
+        keep_lease()
+        time.sleep(PAUSE_SECONDS)
+    if removed.total():
+        log.info("Removed what was past [webhooks] delivery_retention", **removed)
+
+
+def count_overdue(at: datetime, most: int, *, session: Session) -> dict[str, int]:
+    """Count, by kind and up to ``most``, what was overdue at this time and could be removed now."""
+    return {rows.kind: count_up_to(most, rows.removable(), session=session) for rows in _overdue(at, session)}
+
+
+def count_up_to(most: int, query: Select[Any], *, session: Session) -> int:
+    return session.execute(select(func.count()).select_from(query.limit(most).subquery())).scalar_one()
