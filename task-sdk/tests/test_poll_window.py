@@ -18,6 +18,7 @@ from airflow.sdk.execution_time.comms import XComResult
 from airflow.serialization.serialized_objects import DagSerialization
 
 from airflow_webhooks.sdk import poll_window
+from airflow_webhooks.shared.features import FORM_NOTE
 from webhooks_devel.dags import Work
 
 WINDOW = timedelta(seconds=5)
@@ -123,6 +124,8 @@ class Supervisor:
 
     def send(self, msg):
         self.messages.append((self.now, msg.type))
+        if msg.type == "CreateHITLDetailPayload":
+            self.body = msg.body
         if msg.type != "GetHITLDetailResponse":
             return None
         reply = self.reads.pop(0) if self.reads else response()
@@ -159,6 +162,13 @@ def test_a_task_without_a_window_only_asks_and_parks(supervisor):
     parking = supervisor.park(approval(response_timeout=timedelta(hours=1)))
     assert (parking.method_name, parking.timeout) == ("execute_complete", timedelta(hours=1))
     assert supervisor.messages == [(0, "CreateHITLDetailPayload")]
+
+
+@pytest.mark.parametrize("window", [None, WINDOW])
+def test_a_request_with_a_window_ends_with_a_link_to_its_form(supervisor, window):
+    supervisor.park(approval(body="Please", response_poll_window=window))
+    link = f"\n\n{FORM_NOTE}(dags/d/runs/r/tasks/t/plugin/webhooks-task_instance)."
+    assert supervisor.body == "Please" + (link if window else "")
 
 
 def test_the_window_opens_before_the_request_and_is_checked_once_a_second(supervisor):

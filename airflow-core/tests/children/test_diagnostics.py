@@ -7,6 +7,7 @@ import pytest
 from airflow_webhooks.core.diagnostics.check import check_installation
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
 from airflow_webhooks.core.rest_api.effects import effects_on
+from airflow_webhooks.core.ui.relations import link_to_parent, links_to_children
 from airflow_webhooks.sdk import WebhookMatch
 from webhooks_devel.dags import preview
 from webhooks_devel.github import pull_request
@@ -51,3 +52,21 @@ def test_check_warns_of_a_key_that_a_child_cannot_read(sync_dags, session, monke
     sync_dags(preview(cancel_on=closed), preview("child", schedule=None, cancel_on=closed))
     results = check_installation(session=session)
     assert [(r.level, r.dag_id) for r in results if "store_payload" in r.message] == [("warning", "child")]
+
+
+def test_a_run_with_the_id_of_a_deleted_child_is_no_child(
+    sync_dags, send, trigger, trigger_run, stage, session
+):
+    sync_dags(preview(), preview("child", schedule=None, cancel_on=None))
+    send("labeled")
+    [parent] = stage.runs()
+    child = trigger(parent, run_id="again", waits=True)
+    viewer = SimpleNamespace(session=session, sees_runs=bool, sees_tasks=bool)
+    [link] = links_to_children(parent, viewer)
+    assert (link.run_id, link.is_awaited, link_to_parent(child, viewer)) == ("again", True, link)
+    session.delete(child)
+    session.commit()
+    by_hand = trigger_run("child", run_id="again")
+    assert (links_to_children(parent, viewer), link_to_parent(by_hand, viewer)) == ([], None)
+    send("closed")
+    assert stage.run_states() == ["failed", "running"]

@@ -60,8 +60,8 @@ def test_each_user_sees_what_they_may_and_no_more(login, story):
     words = {"preview", run, own_task, *of_deliveries, *of_other_dags, *of_other_webhook}
     expected = {
         "admin": words,
-        "viewer": {"preview", run, "hush_dag", "hush_paused"},
-        "author": {"preview", run},
+        "viewer": {"preview", run, "hush_dag", "hush_paused", story.key},
+        "author": {"preview", run, story.key},  # The run's asset event shows them the key too.
         "integrator": {"preview", run, own_task, *of_deliveries},
         "no_tasks": {"preview", run, *of_deliveries},
         "no_runs": {"preview", *of_deliveries},

@@ -8,7 +8,7 @@ from airflow import settings
 from airflow.models.hitl import HITLDetail
 from airflow.sdk import DAG
 
-from airflow_webhooks.core.ui import tabs
+from airflow_webhooks.core.ui import answers
 from airflow_webhooks.core.ui.answers import fields_of
 from webhooks_devel.dags import Work
 
@@ -24,7 +24,7 @@ async def say_yes(client, path):
 @pytest.fixture
 def answer_in_tab(login, session, monkeypatch):
     """Has a task instance ask, and sends an answer to wherever the form in its tab points."""
-    monkeypatch.setattr(tabs, "polling_request", lambda ti, session: ti.hitl_detail)
+    monkeypatch.setattr(answers, "open_request", lambda ti, session: ti.hitl_detail)
 
     def answer(ti, **address):
         ti.state = "awaiting_input"
@@ -67,6 +67,7 @@ def test_the_form_answers_the_pass_of_a_loop_that_asks(
         ("a bare value", "string", "a bare value"),
         ({"a": 1}, "json", '{"a": 1}'),
         ({"value": False, "description": None, "schema": {}}, "boolean", "false"),
+        ({"value": None, "description": None, "schema": {"type": ["null", "boolean"]}}, "choice", ""),
         ({"value": None, "description": None, "schema": {"type": ["null", "integer"]}}, "integer", ""),
         ({"value": "1", "description": None, "schema": {"type": ["string", "integer"]}}, "json", '"1"'),
         ({"value": 2, "description": None, "schema": {"enum": [1, 2]}}, "choice", "2"),

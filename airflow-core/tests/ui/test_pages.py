@@ -11,7 +11,7 @@ from airflow.sdk import DAG
 from sqlalchemy import delete
 
 from airflow_webhooks.core.db.tables import inbound_delivery
-from airflow_webhooks.core.ui import tabs
+from airflow_webhooks.core.ui import answers
 from airflow_webhooks.core.ui.lanes import MAX_TASKS
 from webhooks_devel import dags, github
 
@@ -109,7 +109,7 @@ def test_a_dags_tab_has_its_topics_and_conditions_and_what_stands_in_their_way(p
         word in tab for word in (dags.LABELED.name, "<b>closed</b>", "<b>synchronize</b>", "<code>pr<")
     )
     assert "paused" not in tab
-    assert "This Dag is paused" in page("/dag", dag_id="hush_paused")
+    assert "The Dag is paused" in page("/dag", dag_id="hush_paused")
     settings(names="gitlab")
     assert "not in [webhooks] names" in page("/dag", dag_id="preview")
 
@@ -130,10 +130,10 @@ def test_the_timeline_of_a_large_run_keeps_the_task_that_was_cancelled(page, sta
         stage.send(github.pull_request(action, label="x", title=str(number)))
         scheduler.step(timers=True)
     text = page("/timeline", correlation_key="my-org/web#1")
-    assert text.count('<div class="task">') == MAX_TASKS
+    assert text.count('<div class="task"') == MAX_TASKS
     assert re.findall(r'class="mark (\w+)"', text) == ["started", "skipped"]
     assert (text.count('class="card"'), text.count("<b><bdi>edited")) == (2, 6)
-    assert "only some of its tasks" in text
+    assert "only some of their tasks" in text
 
 
 def test_a_question_is_shown_to_its_readers_and_open_to_its_editors(
@@ -142,16 +142,17 @@ def test_a_question_is_shown_to_its_readers_and_open_to_its_editors(
     sync_dags(dags.preview(schedule=None))
     run = trigger_run("preview")
     [ti] = stage.task_instances(run, "deploy")
+    ti.state = "running"
     params = {MARKUP: {"value": f"</textarea>{MARKUP}", "description": MARKUP, "schema": {}}}
     session.add(HITLDetail(ti_id=ti.id, subject=MARKUP, body=MARKUP, options=[MARKUP], params=params))
     session.commit()
-    monkeypatch.setattr(tabs, "polling_request", lambda ti, session: ti.hitl_detail)
+    monkeypatch.setattr(answers, "open_request", lambda ti, session: ti.hitl_detail)
     address = {"dag_id": "preview", "run_id": run.run_id, "task_id": "deploy"}
     editor, reader, other = (
         login(u).get("/task", params=address).text for u in ("admin", "author", "no_questions")
     )
     assert ("Respond" in editor, "disabled" in editor, "<img" in editor) == (True, False, False)
-    assert "<fieldset disabled>" in reader
+    assert "<fieldset data-keep disabled>" in reader
     assert "onerror" not in other
 
 

@@ -113,7 +113,8 @@ def test_topics_come_with_their_filters_and_keys(get, login, sync_dags):
         (dags.SYNCHRONIZED.name, {}, None),
     ]
     assert "Not(Glob(" in login("admin").get("/dag", params={"dag_id": "hush_dag"}).text
-    assert login("author").get("/api/topics", params={"dag_id": "hush_dag"}).json() == {"topics": []}
+    nothing = {"topics": [], "schedule": None, "blockers": []}
+    assert login("author").get("/api/topics", params={"dag_id": "hush_dag"}).json() == nothing
 
 
 def test_webhooks_that_are_not_served_say_why_and_refusals_show(get, session):

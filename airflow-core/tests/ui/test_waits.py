@@ -28,15 +28,16 @@ def test_waits_are_listed_to_those_who_may_read_their_tasks(login, waiting):
 
     _, delivery = waiting
     everything = [
-        ("hush_dag", "resumed", delivery),
         ("preview", "registered", None),
+        ("hush_dag", "resumed", delivery),
         ("preview", "resumed", delivery),
     ]
     assert listed("admin") == (everything, None)
-    first, cursor = listed("admin", limit=2)
-    assert first + listed("admin", cursor=cursor)[0] == everything
-    assert listed("admin", state="registered", webhook="github")[0] == everything[1:2]
-    assert listed("integrator") == (everything[1:], None)
+    for limit in (1, 2):
+        first, cursor = listed("admin", limit=limit)
+        assert first + listed("admin", cursor=cursor)[0] == everything
+    assert listed("admin", state="registered", webhook="github")[0] == everything[:1]
+    assert listed("integrator") == (everything[::2], None)
     assert listed("author")[0] == [("preview", "registered", None), ("preview", "resumed", None)]
     assert listed("author", dag_id="hush_dag") == listed("no_tasks") == ([], None)
 

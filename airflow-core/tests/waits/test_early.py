@@ -184,3 +184,16 @@ def test_a_retry_that_registers_first_does_not_get_the_answer_to_the_earlier_try
     receipt = stage.send(pull_request("closed", 7))
     assert gate.retry().register(takes_early=False).wait.state == "registered"
     assert record(receipt).outcome == "early"
+
+
+def test_a_run_with_the_id_of_a_deleted_one_does_not_get_what_that_held(gate, stage, session, trigger_run):
+    gate.register()
+    stage.send(pull_request("closed", 7))
+    [old] = stage.runs()
+    run_id = old.run_id
+    session.delete(old)
+    session.commit()
+    new = trigger_run("gated", run_id=run_id)
+    stage.put(new, {"a": "running"})
+    with time_machine.travel(timezone.utcnow() + timedelta(hours=2)):
+        assert Try(stage.task_instances(new, "a")[0].id).register().wait.state == "registered"

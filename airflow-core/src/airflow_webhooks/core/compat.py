@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 from airflow.models.dag import DagModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.serialization.definitions.assets import SerializedAssetAll
-from sqlalchemy import false, select, true
+from sqlalchemy import case, false, select, true
 
 from airflow_webhooks.shared.seams import airflow_line
 
@@ -107,3 +109,46 @@ def region_of(ti: TaskInstance) -> dict[str, str]:
 
     region_id, index = get_public_region(ti.region_id, ti.region_index)
     return {"region_id": str(region_id), "region_index": str(index)} if region_id else {}
+
+
+@dataclass(frozen=True)
+class LoopPass:
+    number: int
+    """From 1. Airflow calls it the iteration."""
+    region_id: UUID
+    region_index: int
+    """With ``region_id``, how Airflow's pages and REST API address the task instance."""
+
+
+def loop_passes(*where: Any, session: Session) -> dict[UUID, LoopPass]:
+    """Return the passes of those tries that are in loops, by id. ``where`` tests the table's columns."""
+    if AIRFLOW_3_3:
+        return {}
+    from airflow.models.dynamic_region import DynamicRegion
+
+    ti, region = TaskInstance.__table__.c, DynamicRegion.__table__.c
+    # A mapped task has a region of its own, which lies in its loop's.
+    number = case((region.node_id == ti.task_id, region.parent_region_index), else_=ti.region_index)
+    query = select(ti.id, number, ti.region_id, ti.region_index).where(
+        region.id == ti.region_id, number.is_not(None), *where
+    )
+    return {ti_id: LoopPass(*place) for ti_id, *place in session.connection().execute(query)}
+
+
+def earlier_tries(ti: TaskInstance, limit: int, *, session: Session) -> list[Any]:
+    """Return the ``start_date``, ``end_date`` and ``state`` of the last tries before this, oldest first."""
+    if AIRFLOW_3_3:
+        from airflow.models.taskinstancehistory import TaskInstanceHistory
+
+        tries = TaskInstanceHistory.__table__.c
+        is_earlier = tries.map_index == ti.map_index
+    else:
+        tries = TaskInstance.__table__.c
+        is_earlier = (
+            (tries.region_id == ti.region_id) & (tries.region_index == ti.region_index) & ~is_live_try
+        )
+    query = select(tries.start_date, tries.end_date, tries.state).where(
+        tries.dag_id == ti.dag_id, tries.run_id == ti.run_id, tries.task_id == ti.task_id, is_earlier
+    )
+    query = query.where(tries.start_date.is_not(None)).order_by(tries.start_date.desc()).limit(limit)
+    return list(session.connection().execute(query))[::-1]

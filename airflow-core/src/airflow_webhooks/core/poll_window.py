@@ -17,13 +17,20 @@ from airflow_webhooks.shared.features import POLL_WINDOW_XCOM_KEY
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
+ASKING_STATES = (TaskInstanceState.RUNNING, TaskInstanceState.AWAITING_INPUT)
+
 # What Airflow writes as it resumes a parked task.
 _RESUME_COLUMNS = ("next_method", "next_kwargs", "scheduled_dttm", "trigger_id")
 
 
 def polling_request(ti: TaskInstance, *, session: Session) -> HITLDetail | None:
     """Return the request that a task instance is polling for an answer to right now, if it is."""
-    if ti.state != TaskInstanceState.RUNNING:
+    return open_request(ti, session=session) if ti.state == TaskInstanceState.RUNNING else None
+
+
+def open_request(ti: TaskInstance, *, session: Session) -> HITLDetail | None:
+    """Return the request of a task with a window that can be answered, in the window or after it."""
+    if ti.state not in ASKING_STATES:
         return None
     request = session.get(HITLDetail, ti.id)
     if request is None or request.response_received or _has_timed_out(ti, request):

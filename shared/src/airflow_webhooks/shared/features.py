@@ -17,6 +17,12 @@ DECLARED_IN_DAGS = (CANCEL_ON, TOPICS, WAITS, POLL_WINDOW)
 # Dag could not tell the API server.
 POLL_WINDOW_XCOM_KEY = "response_poll_window_seconds"
 
+TASK_TAB = "plugin/webhooks-task_instance"
+"""Follows the address of a task instance's page."""
+
+FORM_NOTE = "While the task is running, [answer on its Webhooks tab]"
+"""With a link, this is the last paragraph of a polling request's body."""
+
 KEPT_EVENTS_KEY = "airflow_webhooks.events_kept_by_supervisor"
 """For ``run_as_user``: an XCom key that the supervisor answers, and the mark on a start-up that needs it."""
 

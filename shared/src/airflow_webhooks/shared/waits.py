@@ -6,6 +6,12 @@ from datetime import timedelta
 
 FEATURE = "waiting for a webhook"
 
+SERIALIZED_KEY = "webhook_waits"
+"""
+Lists a Dag's waiting operators as its file gives them, only to be shown. Each has a ``task_id``, ``webhook``,
+``events`` and ``timeout``, its ``match`` and ``for_each`` as names with text, and ``is_decorated``.
+"""
+
 ROUTE = "task-instances/{task_instance_id}/webhook-waits"
 EVENT_ROUTE = ROUTE + "/{wait_id}/event"
 GATE_ROUTE = "task-instances/{task_instance_id}/webhook-gates"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from airflow.sdk import timezone
 from airflow.sdk.api.datamodels._generated import HITLDetailResponse
@@ -18,7 +19,7 @@ from airflow.sdk.execution_time.xcom import XCom
 from airflow.sdk.serde import deserialize, serialize
 
 from airflow_webhooks.sdk.own_arguments import takes_itself
-from airflow_webhooks.shared.features import POLL_WINDOW, POLL_WINDOW_XCOM_KEY
+from airflow_webhooks.shared.features import FORM_NOTE, POLL_WINDOW, POLL_WINDOW_XCOM_KEY, TASK_TAB
 from airflow_webhooks.shared.seams import require
 
 if TYPE_CHECKING:
@@ -92,10 +93,21 @@ def with_poll_window(task: Any, execute: Callable[..., Any]) -> Callable[..., An
     return execute if window is None else PollWindow(task, window, execute).execute
 
 
-def before_request() -> None:
-    """Note that the running task is about to write its request."""
-    if window := _open.get():
-        window.announce()
+def before_request(body: str | None) -> str | None:
+    """Note that the running task is about to write its request, and return the body to give that."""
+    if not (window := _open.get()) or not (address := window.announce()):
+        return body
+    # Airflow's own page, where notifiers send people, shows the body but takes no answer yet.
+    return "\n\n".join(filter(None, (body, f"{FORM_NOTE}({address}).")))
+
+
+def _address_of_form(ti: Any) -> str:
+    """It is relative, as Airflow's pages have a <base> and a worker need not know ``base_url``."""
+    dag_id, run_id, task_id = (quote(name, safe="") for name in (ti.dag_id, ti.run_id, ti.task_id))
+    mapped = f"/mapped/{ti.map_index}" if ti.map_index is not None and ti.map_index >= 0 else ""
+    region_id = getattr(ti, "region_id", None)
+    region = f"?region_id={region_id}&region_index={ti.region_index}" if region_id and region_id.int else ""
+    return f"dags/{dag_id}/runs/{run_id}/tasks/{task_id}{mapped}/{TASK_TAB}{region}"
 
 
 class PollWindow:
@@ -129,13 +141,15 @@ class PollWindow:
         finally:
             _open.reset(token)
 
-    def announce(self) -> None:
+    def announce(self) -> str | None:
+        """Open the window, and return where its form is."""
         try:
             announce_window(self._ti, self._window)
         except Exception as error:
             self._task.log.warning("Could not open the poll window, so the task will park: %r", error)
-        else:
-            self._has_asked = True
+            return None
+        self._has_asked = True
+        return _address_of_form(self._ti)
 
     def _poll(self, parking: TaskAwaitingInput) -> dict[str, Any] | None:
         """Return the arguments to resume with, or None after leaving ``parking`` the rest of its timeout."""

@@ -11,6 +11,7 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
 from sqlalchemy import insert, select
 
+from airflow_webhooks.core.cancels.matching import is_link_of_run
 from airflow_webhooks.core.cancels.requests import Child, Request, Target, encode_targets
 from airflow_webhooks.core.db.notifications import wake_schedulers
 from airflow_webhooks.core.db.statements import among
@@ -37,7 +38,7 @@ _AWAITED_CHILDREN = (
         & (_link.run_id == _awaited.run_id)
         & (_link.parent_task_instance_id == _awaited.task_instance_id),
     )
-    .join(DagRun, (DagRun.dag_id == _link.dag_id) & (DagRun.run_id == _link.run_id))
+    .join(DagRun, is_link_of_run)
     .where(DagRun.state.in_(sorted(State.unfinished_dr_states)))
     .order_by(DagRun.id)
 )

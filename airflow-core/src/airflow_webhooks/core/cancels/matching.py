@@ -16,6 +16,7 @@ from airflow.utils.state import DagRunState, State
 from sqlalchemy import ColumnElement, Row, Table, Text, bindparam, case, cast, exists, func, select
 from sqlalchemy.orm import joinedload
 
+from airflow_webhooks.core.db.statements import existed_at
 from airflow_webhooks.core.db.tables import (
     RequestState,
     inbound_event,
@@ -38,7 +39,9 @@ _consumed_events = association_table.join(inbound_event, _event.asset_event_id =
 _is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
 
 _custom, _link = inbound_event_key.c, webhook_child_run.c
-is_link_of_run = (_link.dag_id == DagRun.dag_id) & (_link.run_id == DagRun.run_id)
+is_link_of_run = (
+    (_link.dag_id == DagRun.dag_id) & (_link.run_id == DagRun.run_id) & existed_at(_link.linked_at)
+)
 _inherits = is_link_of_run & _link.root_dag_id.is_not(None)
 _dag_of_key = case(
     (_custom.is_of_topic, func.coalesce(_link.root_dag_id, DagRun.dag_id)), else_=DagRun.dag_id

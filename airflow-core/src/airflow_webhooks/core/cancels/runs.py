@@ -15,7 +15,7 @@ from airflow.utils.state import DagRunState, TaskInstanceState
 from sqlalchemy import bindparam, case, exists, func, insert, select, tuple_
 
 from airflow_webhooks.core.cancels.details import attach_details, details_of_run
-from airflow_webhooks.core.cancels.effects import is_as_cancelled
+from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_effect_on_run
 from airflow_webhooks.core.cancels.tasks import (
     Changes,
     has_started,
@@ -231,8 +231,7 @@ def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> 
     by_task = of_effect.where(is_as_cancelled, whole_run | (task.state == TaskInstanceState.FAILED))
     still_fails_it = by_task | (whole_run & effect.lifted_at.is_(None) & ~of_effect)
     cancelled = exists().where(
-        effect.dag_id == DagRun.dag_id,
-        effect.run_id == DagRun.run_id,
+        is_effect_on_run,
         (whole_run & effect.run_queued_at.is_not_distinct_from(DagRun.queued_at)) | still_fails_it,
         DagRun.state == DagRunState.FAILED,
     )

@@ -9,6 +9,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from airflow._shared.timezones import timezone
 from airflow.models.asset import association_table
 from airflow.models.dagbag import DBDagBag
 from airflow.utils.types import DagRunType
@@ -58,6 +59,7 @@ def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
         "parent_run_id": task.run_id,
         "parent_task_id": task.task_id,
         "clear_number": child.clear_number,
+        "linked_at": max(filter(None, (timezone.utcnow(), child.created_at))),
     }
     # A run that began otherwise, and is only reset, stays about what it was.
     if child.run_type == DagRunType.OPERATOR_TRIGGERED:

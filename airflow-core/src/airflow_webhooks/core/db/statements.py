@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
+from airflow.models.dagrun import DagRun
 from sqlalchemy import (
     ARRAY,
     JSON,
@@ -169,3 +170,12 @@ def rewriting(
         yield
     finally:
         event.remove(session, "do_orm_execute", rewrite)
+
+
+def existed_at(moment: Any) -> ColumnElement[bool]:
+    """
+    Tell whether the query's ``DagRun`` was there at a moment, if both times are known.
+
+    Our rows name a run by its id and outlive it, and a new run can have the id of a deleted one.
+    """
+    return (DagRun.created_at > moment).is_not(True)

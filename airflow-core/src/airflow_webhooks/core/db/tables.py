@@ -432,6 +432,8 @@ webhook_child_run = Table(
     Column("root_dag_id", StringID()),  # The Dag that they started, whose topics' keys hold for the child.
     Column("spared_until", UtcDateTime),
     Column("outlasting_ancestors", JSON(none_as_null=True)),  # Pairs of a Dag's id and a run's.
+    Column("linked_at", UtcDateTime),  # A run that was created later only has the id of a deleted one.
+    Index("idx_webhook_child_run_parent", "parent_dag_id", "parent_run_id"),
 )
 
 # A run that a task waits for. The task can say so before it triggers the run.

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from airflow.jobs.job import most_recent_job
 from airflow.models.dag import DagModel
-from sqlalchemy import select
+from airflow.models.dagbag import DBDagBag
+from sqlalchemy import exists, select
 
-from airflow_webhooks.core.starts.runs import BLOCKERS, can_get_runs
+from airflow_webhooks.core.db.tables import inbound_event_queue
+from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.starts.runs import BLOCKERS, can_get_runs, open_queue, schedulers_create_runs
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -50,3 +54,34 @@ def blockers(dag_ids: Collection[str] | None = None, *, session: Session) -> dic
     if dag_ids is not None:
         query = query.where(DagModel.dag_id.in_(dag_ids))
     return {row.dag_id: next(filter(row._mapping.get, BLOCKERS)) for row in session.execute(query)}
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    reason: str
+    message: str
+
+
+def obstacles(dag_id: str, *, has_topics: bool, session: Session) -> list[Obstacle]:
+    """Return all that now keeps one Dag's deliveries from getting runs."""
+    labeled = (column.label(reason) for reason, column in BLOCKERS.items())
+    is_queued = exists().where(inbound_event_queue.c.dag_id == dag_id).label("is_queued")
+    query = select(*labeled, is_queued, DagModel.timetable_partitioned).where(DagModel.dag_id == dag_id)
+    dag = session.execute(query).one()
+    applies = {reason: dag._mapping[reason] for reason in BLOCKERS} | {
+        "dag_stale": dag.dag_stale and not dag.dag_has_import_errors,
+        "dag_has_team": dags_with_team([dag_id], session=session),
+        "partition_key_missing": has_topics and dag.timetable_partitioned,
+    }
+    found = [Obstacle(reason, describe_blocker(reason, dag_id)) for reason in applies if applies[reason]]
+    if not schedulers_create_runs():
+        found.append(Obstacle("no_job_schedule", NO_JOB_SCHEDULE))
+    if not scheduler_is_alive(session=session):
+        found.append(Obstacle("no_scheduler", NO_SCHEDULER))
+    queue = open_queue(dag_id, DBDagBag(), lock=False, session=session) if dag.is_queued else None
+    if queue and queue.free_slots <= 0:
+        full = (
+            f"The Dag is at its max_active_runs of {queue.max_active_runs}. Deliveries wait for a run to end."
+        )
+        found.append(Obstacle("max_active_runs", full))
+    return found

@@ -14,6 +14,7 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
 from sqlalchemy import exists, select
 
+from airflow_webhooks.core.cancels.effects import is_effect_on_run
 from airflow_webhooks.core.cancels.matching import (
     RunFacts,
     Spared,
@@ -251,7 +252,8 @@ def predicted_effect(context: ExplainContext, dag_run_id: int, targets: Targets)
 
 def recorded_effect(context: ExplainContext, effect: Row[Any], targets: Targets) -> list[Finding]:
     session = context.session
-    run = session.scalar(select(DagRun).where(DagRun.dag_id == effect.dag_id, DagRun.run_id == effect.run_id))
+    is_it = (_effect.request_id == effect.request_id, _effect.run_id == effect.run_id)
+    run = session.scalar(select(DagRun).join(webhook_cancelled_run, is_effect_on_run).where(*is_it))
     of_run = functools.partial(Finding, "cancel", dag_id=effect.dag_id, run_id=effect.run_id)
     if run is None:
         changed = effect.effect in (RunEffect.FAILED, RunEffect.ENDING, RunEffect.TASKS)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
+from uuid import UUID
 
 from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState
 from sqlalchemy import exists, select
 
-from airflow_webhooks.core.cancels.effects import is_as_cancelled
+from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_effect_on_run
+from airflow_webhooks.core.compat import LoopPass, loop_passes
+from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     RunEffect,
     WaitState,
@@ -24,6 +28,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.rest_api.access import Viewer
 from airflow_webhooks.core.starts.runs import is_no_child
+from airflow_webhooks.core.waits.rows import has_run
 
 Kind = Literal["started", "resumed", "cancelled_run", "cancelled_task"]
 
@@ -44,15 +49,20 @@ class Effect:
     """Somebody has cleared or marked what it cancelled, so the cancel is over."""
     through_parent: bool = False
     """The run inherited the delivery, or was cancelled with the task that waited for it."""
+    run_deleted: bool = False
+    """A run that has this id now is another one."""
+    loop_pass: LoopPass | None = None
+    person: str | None = None
+    """Who cancelled, if it was by hand."""
 
 
 _consumed, _event, _wait = association_table.c, inbound_event.c, inbound_wait.c
 _request, _run, _task = webhook_cancel_request.c, webhook_cancelled_run.c, webhook_cancelled_task.c
 _requests_runs = webhook_cancel_request.join(webhook_cancelled_run, _run.request_id == _request.id)
-_of_run = (DagRun.dag_id == _run.dag_id) & (DagRun.run_id == _run.run_id)
-_has_succeeded = exists().where(_of_run, DagRun.state == DagRunState.SUCCESS)
+_has_run = exists().where(is_effect_on_run)
+_has_succeeded = _has_run.where(DagRun.state == DagRunState.SUCCESS)
 
-# Each selects the fields of an ``Effect``.
+# Each selects the fields of an ``Effect``, with the task instance's id in place of its pass.
 _QUERIES: dict[Kind, Any] = {
     "started": select(
         _event.inbound_delivery_id,
@@ -74,6 +84,8 @@ _QUERIES: dict[Kind, Any] = {
         _wait.run_id,
         _wait.task_id,
         _wait.map_index,
+        _wait.task_instance_id,
+        (~has_run).label("run_deleted"),
     ).where(_wait.state == WaitState.RESUMED),
     "cancelled_run": select(
         _request.inbound_delivery_id,
@@ -83,6 +95,8 @@ _QUERIES: dict[Kind, Any] = {
         _run.run_id,
         (_run.lifted_at.is_not(None) | _has_succeeded).label("rerun"),
         _request.child.is_not(None).label("through_parent"),
+        _request.person,
+        (~_has_run).label("run_deleted"),
     )
     .select_from(_requests_runs)
     .where(_run.effect.in_((RunEffect.FAILED, RunEffect.ENDING))),
@@ -95,7 +109,10 @@ _QUERIES: dict[Kind, Any] = {
         _task.task_id,
         _task.map_index,
         _task.state,
-        (~exists().where(is_as_cancelled) & exists().where(_of_run)).label("rerun"),
+        (~exists().where(is_as_cancelled) & _has_run).label("rerun"),
+        _task.task_instance_id,
+        _request.person,
+        (~_has_run).label("run_deleted"),
     )
     .select_from(_requests_runs)
     .join(webhook_cancelled_task, (_task.request_id == _run.request_id) & (_task.run_id == _run.run_id))
@@ -110,14 +127,24 @@ def effects_of(inbound_delivery_ids: Collection[int], viewer: Viewer) -> list[Ef
 
 def effects_on(dag_id: str, run_id: str, viewer: Viewer) -> list[Effect]:
     """Return what deliveries did to a run, whether or not the viewer may read those deliveries."""
-    return _read(viewer, dag_id=[dag_id], run_id=[run_id])
+    return [effect for effect in _read(viewer, dag_id=[dag_id], run_id=[run_id]) if not effect.run_deleted]
 
 
 def _read(viewer: Viewer, **wanted: Collection[object]) -> list[Effect]:
-    def every() -> Iterator[Effect]:
-        for kind, query in _QUERIES.items():
-            chosen = (query.selected_columns[name].in_(values) for name, values in wanted.items())
-            yield from (Effect(kind, **row._asdict()) for row in viewer.session.execute(query.where(*chosen)))
-
-    effects = sorted(every(), key=lambda e: (e.at, e.dag_id, e.task_id or "", e.map_index or 0))
+    session, rows = viewer.session, []
+    for kind, query in _QUERIES.items():
+        chosen = (query.selected_columns[name].in_(values) for name, values in wanted.items())
+        rows += [row._asdict() | {"kind": kind} for row in session.execute(query.where(*chosen))]
+    tries = [row.pop("task_instance_id", None) for row in rows]
+    passes = passes_of(tries, viewer)
+    effects = [Effect(**row, loop_pass=passes.get(ti_id)) for row, ti_id in zip(rows, tries, strict=True)]
+    effects.sort(key=lambda e: (e.at, e.dag_id, e.task_id or "", e.map_index or 0))
     return [effect for effect in effects if viewer.sees(effect.dag_id, effect.run_id, effect.task_id)]
+
+
+def passes_of(task_instance_ids: Collection[UUID | None], viewer: Viewer) -> dict[UUID, LoopPass]:
+    if not (ids := list(filter(None, task_instance_ids))):
+        return {}
+    return loop_passes(
+        among(TaskInstance.__table__.c.id, ids, session=viewer.session), session=viewer.session
+    )

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
 
+from airflow.models.dagrun import DagRun
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from sqlalchemy import select, union
@@ -19,6 +20,7 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.per_key.policies import policy_of
 from airflow_webhooks.core.per_key.reading import KeyReader
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
+from airflow_webhooks.shared.keys import CorrelationKey
 
 router = APIRouter(tags=["Topics"])
 
@@ -36,9 +38,12 @@ class Policy(BaseModel):
 
 class WaitingKey(BaseModel):
     key: str | None = Field(description="Null for a delivery without a key. Values of paths are left out.")
+    webhook: str
+    is_correlation_key: bool
     deliveries: int
     awaiting: str = Field(description="A reason of explain.")
-    due_at: datetime | None
+    due_at: datetime | None = Field(description="When its timer ends, or its wait for an `&` is given up.")
+    behind_run_id: str | None = Field(description="The run that has to end first.")
 
 
 class RunsPerKey(BaseModel):
@@ -57,11 +62,18 @@ def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
         if viewer.sees_asset_events(dag_id)
         else []
     )
+    ahead = select(DagRun.id, DagRun.run_id).where(
+        DagRun.id.in_([q.behind_run for q in queues if q.behind_run])
+    )
+    run_ids = {row.id: row.run_id for row in viewer.session.execute(ahead)}
     return RunsPerKey(
         webhook_runs=Policy(summary=runs.per_key.describe(), **runs.per_key.to_json()),
         waiting=[
             WaitingKey(
                 key=q.key.text if q.key else None,
+                webhook=q.webhook,
+                is_correlation_key=isinstance(q.key, CorrelationKey),
+                behind_run_id=run_ids.get(q.behind_run),
                 deliveries=q.deliveries,
                 awaiting=str(q.awaiting),
                 due_at=q.due_at,

@@ -1,17 +1,22 @@
-"""The topics that a Dag schedules on, with their filters and keys."""
+"""What a Dag schedules on: its topics with their filters and keys, and the routes to its data assets."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Literal
 
-from airflow.models.asset import AssetModel, DagScheduleAssetReference
+from airflow.models.asset import AssetModel
+from airflow.models.dag import DagModel
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
-from airflow_webhooks.core.connections.switches import known_names
+from airflow_webhooks.core.connections.validation import readable_webhook
 from airflow_webhooks.core.db.tables import dag_topic
-from airflow_webhooks.core.rest_api.access import ViewerDep
+from airflow_webhooks.core.diagnostics.blockers import Obstacle, obstacles
+from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
+from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.topics import TopicFilter
@@ -26,28 +31,77 @@ class Topic(BaseModel):
     key: list[str] | None
 
 
+class Route(BaseModel):
+    webhook: str
+    topic: str | None = Field(description="Null if you may not read the connection.")
+
+
+class Schedule(BaseModel):
+    """An `&` or a `|` with its `parts`, or one asset."""
+
+    kind: Literal["all", "any", "topic", "asset", "alias"]
+    parts: list[Schedule] = []
+    name: str | None = None
+    topics: list[Topic] = Field(default=[], description="Of a topic: itself, once for each filter.")
+    routes: list[Route] = Field(default=[], description="Of a data asset: the asset routes that lead to it.")
+
+    def assets(self) -> Iterator[Schedule]:
+        yield from (asset for part in self.parts for asset in part.assets()) if self.parts else [self]
+
+
 class Topics(BaseModel):
-    topics: list[Topic]
+    topics: list[Topic] = []
+    schedule: Schedule | None = None
+    blockers: list[Obstacle] = Field(default=[], description="What now keeps deliveries from getting runs.")
 
 
 @router.get("/topics")
 def find_topics(dag_id: str, viewer: ViewerDep) -> Topics:
-    """List a Dag's topics, once for each of their filters. Empty if you may not read the Dag."""
-    if not viewer.may(dag_id):
-        return Topics(topics=[])
-    assets = viewer.session.execute(
-        select(AssetModel.name, AssetModel.group)
-        .join(DagScheduleAssetReference, DagScheduleAssetReference.asset_id == AssetModel.id)
-        .where(DagScheduleAssetReference.dag_id == dag_id)
-        .order_by(AssetModel.name)
-    ).all()
-    filters = read_filters(dag_topic.c.dag_id == dag_id, session=viewer.session)
-    known = known_names(session=viewer.session)
+    """Show what a Dag schedules on, and what keeps it from starting. Empty if you may not read the Dag."""
+    query = select(DagModel.asset_expression).filter_by(dag_id=dag_id)
+    if not viewer.may(dag_id) or not (expression := viewer.session.scalar(query)):
+        return Topics()
+    schedule = _ScheduleReader(dag_id, viewer).read(expression)
+    topics = {asset.name: asset.topics for asset in schedule.assets() if asset.name and asset.topics}
+    takes_deliveries = topics or any(asset.routes for asset in schedule.assets())
     return Topics(
-        topics=[
-            Topic(webhook=way.webhook, **way.to_json())
-            for name, group in assets
-            if group == TOPIC_GROUP or name.partition("/")[0] in known
-            for way in filters.get((dag_id, name)) or [TopicFilter.plain(name)]
-        ]
+        topics=[topic for name in sorted(topics) for topic in topics[name]],
+        schedule=schedule,
+        blockers=obstacles(dag_id, has_topics=bool(topics), session=viewer.session)
+        if takes_deliveries
+        else [],
     )
+
+
+class _ScheduleReader:
+    def __init__(self, dag_id: str, viewer: Viewer) -> None:
+        self._dag_id, self._viewer = dag_id, viewer
+        self._filters = read_filters(dag_topic.c.dag_id == dag_id, session=viewer.session)
+
+    def read(self, expression: dict[str, Any]) -> Schedule:
+        [(kind, inner)] = expression.items()
+        if kind in ("all", "any"):
+            parts = list(map(self.read, filter(None, inner)))
+            return parts[0] if len(parts) == 1 else Schedule(kind=kind, parts=parts)
+        if kind == "alias":
+            return Schedule(kind="alias", name=inner["name"])
+        if kind == "asset_ref":
+            query = select(AssetModel.name, AssetModel.uri, AssetModel.group).filter_by(**inner)
+            found = self._viewer.session.execute(query.where(AssetModel.active.has())).first()
+            inner = found._asdict() if found else inner
+        name = inner.get("name") or inner["uri"]
+        if inner.get("group") == TOPIC_GROUP or name.partition("/")[0] in get_settings().names:
+            ways = self._filters.get((self._dag_id, name)) or [TopicFilter.plain(name)]
+            topics = [Topic(webhook=way.webhook, **way.to_json()) for way in ways]
+            return Schedule(kind="topic", name=name, topics=topics)
+        routes = [route for asset, route in self._routes if asset in (name, inner.get("uri"))]
+        return Schedule(kind="asset", name=name, routes=routes)
+
+    @cached_property
+    def _routes(self) -> list[tuple[str, Route]]:
+        return [
+            (route.asset, Route(webhook=name, topic=route.topic if name in self._viewer.webhooks else None))
+            for name in get_settings().names
+            if (webhook := readable_webhook(name))
+            for route in webhook.asset_routes
+        ]

@@ -8,31 +8,36 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select
 
-from airflow_webhooks.core.db.tables import WaitState, inbound_wait
+from airflow_webhooks.core.compat import LoopPass
+from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
-from airflow_webhooks.core.rest_api.parameters import MAX_ROW_ID, Filters
+from airflow_webhooks.core.rest_api.effects import passes_of
+from airflow_webhooks.core.rest_api.parameters import Filters
 from airflow_webhooks.core.waits.counting import AnchoredGate, Count, describe_progress, tally
 from airflow_webhooks.core.waits.gates import read_counts
-from airflow_webhooks.core.waits.rows import dags_with_waits
+from airflow_webhooks.core.waits.rows import dags_with_waits, has_run
 from airflow_webhooks.shared.gates import Role
 from airflow_webhooks.shared.paths import is_path
 
 router = APIRouter(tags=["Waits"])
 
 _wait = inbound_wait.c
+_OPEN = "open-"  # Starts a cursor that stands among the open waits.
 
 
 class WaitFilters(Filters):
     dag_id: str | None = None
-    run_id: str | None = None
+    run_id: str | None = Field(default=None, description="Leaves out the waits of deleted runs.")
     task_id: str | None = None
     map_index: int | None = Field(default=None, ge=-1, lt=2**31)
     webhook: str | None = None
     state: WaitState | None = None
-    cursor: int | None = Field(
-        default=None, ge=1, le=MAX_ROW_ID, description="The `next_cursor` of the page before."
+    cursor: str | None = Field(
+        default=None,
+        pattern=f"^({_OPEN})?[0-9]{{1,18}}$",
+        description="The `next_cursor` of the page before.",
     )
 
 
@@ -67,6 +72,7 @@ class Wait(BaseModel):
     run_id: str
     task_id: str
     map_index: int
+    loop_pass: LoopPass | None
     try_number: int
     webhook: str
     events: list[str] | None
@@ -86,24 +92,38 @@ class Waits(BaseModel):
 
 @router.get("/waits")
 def find_waits(filters: Annotated[WaitFilters, Query()], viewer: ViewerDep) -> Waits:
-    """List the waits of the task instances that you may read, newest first."""
+    """List the waits of the task instances that you may read: the open ones, then the rest, newest first."""
+    return read_page(filters, viewer)
+
+
+def read_page(filters: WaitFilters, viewer: Viewer, *where: ColumnElement[bool]) -> Waits:
     dag_ids = [filters.dag_id] if filters.dag_id else dags_with_waits(session=viewer.session)
-    query = select(inbound_wait).where(_wait.dag_id.in_(list(filter(viewer.sees_tasks, dag_ids))))
+    query = select(inbound_wait).where(_wait.dag_id.in_(list(filter(viewer.sees_tasks, dag_ids))), *where)
     query = query.filter_by(**filters.model_dump(exclude={"dag_id", "cursor", "limit"}, exclude_none=True))
+    if filters.run_id:
+        query = query.where(has_run)
+    parts = [query.where(_wait.state.in_(OPEN_STATES)), query.where(_wait.state.not_in(OPEN_STATES))]
     if filters.cursor:
-        query = query.where(_wait.id < filters.cursor)
-    found = viewer.session.execute(query.order_by(_wait.id.desc()).limit(filters.limit + 1)).all()
-    counts = read_counts([row.id for row in found if row.gate], session=viewer.session)
-    waits = [
-        Wait.model_validate(
-            row._asdict() | {"gate": row.gate and _gate(row, counts[row.id].values(), viewer)}
-        )
-        for row in found[: filters.limit]
-    ]
-    for wait in waits:
-        if wait.webhook not in viewer.webhooks:
-            wait.inbound_delivery_id = None
-    return Waits(waits=waits, next_cursor=str(waits[-1].id) if len(found) > len(waits) else None)
+        parts = parts if filters.cursor.startswith(_OPEN) else parts[1:]
+        parts[0] = parts[0].where(_wait.id < int(filters.cursor.removeprefix(_OPEN)))
+    found: list[Any] = []
+    for part in parts:
+        if room := filters.limit + 1 - len(found):
+            found += viewer.session.execute(part.order_by(_wait.id.desc()).limit(room))
+    page = found[: filters.limit]
+    counts = read_counts([row.id for row in page if row.gate], session=viewer.session)
+    passes = passes_of([row.task_instance_id for row in page], viewer)
+
+    def shown(row: Any) -> Wait:
+        own = {
+            "gate": row.gate and _gate(row, counts[row.id].values(), viewer),
+            "loop_pass": passes.get(row.task_instance_id),
+            "inbound_delivery_id": row.inbound_delivery_id if row.webhook in viewer.webhooks else None,
+        }
+        return Wait.model_validate(row._asdict() | own)
+
+    cursor = f"{_OPEN if page[-1].state in OPEN_STATES else ''}{page[-1].id}" if found != page else None
+    return Waits(waits=list(map(shown, page)), next_cursor=cursor)
 
 
 def _gate(row: Any, counts: Iterable[Count], viewer: Viewer) -> Gate:

@@ -102,5 +102,5 @@ def has_cancel_on(dag_class: Any) -> None:
     lines=("3.4",),
 )
 def version_diff(categories: dict[str, str]) -> None:
-    categories["cancel_on"] = categories["webhook_gates"] = "task"
+    categories["cancel_on"] = categories["webhook_gates"] = categories["webhook_waits"] = "task"
     categories["webhook_topics"] = categories["webhook_runs"] = categories["timetable"]

@@ -1,15 +1,26 @@
-"""The form for answering a Human-in-the-loop task inside its poll window. Airflow's REST API takes it."""
+"""The form for answering a Human-in-the-loop task that has a poll window. Airflow's REST API takes it."""
 
 from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.core_api.datamodels.hitl import BaseHITLDetail
+from airflow.models import TaskInstance
+from airflow.models.hitl import HITLDetail
+from airflow.utils.state import TaskInstanceState
+from sqlalchemy import select
+from sqlalchemy.orm import lazyload
 
-if TYPE_CHECKING:
-    from airflow.models.hitl import HITLDetail
+from airflow_webhooks.core.compat import LoopPass, public_map_index
+from airflow_webhooks.core.poll_window import ASKING_STATES, open_request
+from airflow_webhooks.core.rest_api.access import Viewer
+from airflow_webhooks.core.rest_api.effects import passes_of
+from airflow_webhooks.shared.features import FORM_NOTE
+
+QUESTIONS_SHOWN = 50
 
 Control = Literal["choice", "boolean", "integer", "number", "string", "json"]
 
@@ -38,6 +49,54 @@ class ParamField:
     """JSON, and a label."""
 
 
+@dataclass(frozen=True)
+class Question:
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    loop_pass: LoopPass | None
+    is_parked: bool
+    request: HITLDetail
+
+    @property
+    def body(self) -> str:
+        """Without the link that leads here."""
+        body = self.request.body or ""
+        return body.rpartition(FORM_NOTE)[0].rstrip() if FORM_NOTE in body else body
+
+    @property
+    def fields(self) -> list[ParamField]:
+        return fields_of(self.request)
+
+
+def open_questions(dag_id: str, viewer: Viewer, *where: Any) -> list[Question]:
+    """Return those of a Dag that have a form, oldest first. ``where`` tests their task instances."""
+    if not (viewer.sees_tasks(dag_id) and viewer.may(dag_id, DagAccessEntity.HITL_DETAIL)):
+        return []
+    session = viewer.session
+    query = (
+        select(TaskInstance)
+        .join(HITLDetail, HITLDetail.ti_id == TaskInstance.id)
+        .where(TaskInstance.dag_id == dag_id, TaskInstance.state.in_(ASKING_STATES), *where)
+        .where(HITLDetail.responded_at.is_(None))
+        .options(lazyload("*"))
+        # Those that are running come first, as Airflow's own page takes the others.
+        .order_by(TaskInstance.state.desc(), HITLDetail.created_at)
+    )
+    tasks = session.scalars(query.limit(QUESTIONS_SHOWN)).all()
+    passes = passes_of([ti.id for ti in tasks], viewer)
+    return [
+        Question(
+            *(ti.dag_id, ti.run_id, ti.task_id, public_map_index(ti, session=session), passes.get(ti.id)),
+            is_parked=ti.state != TaskInstanceState.RUNNING,
+            request=request,
+        )
+        for ti in tasks
+        if (request := open_request(ti, session=session))
+    ]
+
+
 def fields_of(request: HITLDetail) -> list[ParamField]:
     return [_field(name, param) for name, param in BaseHITLDetail.get_params(request.params).items()]
 
@@ -47,16 +106,20 @@ def _field(name: str, param: dict[str, Any]) -> ParamField:
     declared = schema.get("type", [])
     types = [declared] if isinstance(declared, str) else declared
     control = _control(schema, [kind for kind in types if kind != "null"], value)
+    nullable = "null" in types or (not types and value is None)
     labels = schema.get("values_display", {})
+    choices = [(_json(choice), labels.get(str(choice), str(choice))) for choice in schema.get("enum", ())]
+    if control == "boolean" and nullable:  # A checkbox has no third state.
+        control, choices = "choice", [("true", "Yes"), ("false", "No")]
     return ParamField(
         name=name,
         label=schema.get("title") or name,
         description=param["description"] or schema.get("description_md"),
         control=control,
         text="" if value is None else value if control == "string" else _json(value),
-        nullable="null" in types or (not types and value is None),
+        nullable=nullable,
         limits={name: schema[keyword] for keyword, name in _LIMITS.items() if keyword in schema},
-        choices=[(_json(choice), labels.get(str(choice), str(choice))) for choice in schema.get("enum", ())],
+        choices=choices,
     )
 
 

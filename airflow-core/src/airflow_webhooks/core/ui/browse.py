@@ -5,21 +5,17 @@ from __future__ import annotations
 from typing import Annotated
 from zoneinfo import ZoneInfo
 
-from airflow._shared.timezones import timezone
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from airflow_webhooks.core.rest_api.access import ViewerDep
 from airflow_webhooks.core.rest_api.deliveries import DeliveryFilters, find_deliveries, get_delivery
-from airflow_webhooks.core.rest_api.effects import effects_of
 from airflow_webhooks.core.rest_api.parameters import RowId
-from airflow_webhooks.core.rest_api.per_key import reasons_of
 from airflow_webhooks.core.rest_api.webhooks import find_webhooks
 from airflow_webhooks.core.settings import get_settings
-from airflow_webhooks.core.ui.drawing import draw
-from airflow_webhooks.core.ui.lanes import read_lanes
 from airflow_webhooks.core.ui.links import Links
 from airflow_webhooks.core.ui.rendering import render
+from airflow_webhooks.core.ui.timeline import read_timeline
 
 router = APIRouter()
 
@@ -64,20 +60,8 @@ def delivery(request: Request, inbound_delivery_id: RowId, viewer: ViewerDep, da
 
 @router.get("/timeline")
 def timeline(request: Request, filters: Annotated[FeedFilters, Query()], viewer: ViewerDep) -> Response:
-    page = find_deliveries(filters.in_own_zone(), viewer) if filters.correlation_key else None
-    deliveries = page.deliveries[::-1] if page else []
-    ids = [delivery.inbound_delivery_id for delivery in deliveries]
-    effects = effects_of(ids, viewer)
-    return render(
-        request,
-        "timeline.html",
-        reasons=reasons_of(ids, viewer),
-        filters=filters,
-        deliveries=deliveries,
-        effects=effects,
-        drawing=deliveries and draw(deliveries, effects, read_lanes(effects, viewer), timezone.utcnow()),
-        next_cursor=page and page.next_cursor,
-    )
+    found = read_timeline(filters.in_own_zone(), viewer) if filters.correlation_key else None
+    return render(request, "timeline.html", filters=filters, timeline=found)
 
 
 @router.get("/webhooks")

@@ -26,7 +26,6 @@ CARD_WIDTH = 148
 _PIN_SPACING = (CARD_WIDTH + 12, 300)
 _MARGIN = CARD_WIDTH / 2 + 12
 _PIXELS_PER_LOG_SECOND = 60
-_QUIET_PINS = 6  # With more deliveries than this, those that did nothing are left to the list.
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,9 @@ class Row:
     lane: Lane
     y: int
     """Of its middle."""
-    bar: tuple[float, float] | None
+    bars: list[tuple[float, float, str | None]]
+    """From, to, and the state."""
+    cleared_x: float | None
 
 
 @dataclass(frozen=True)
@@ -70,20 +71,19 @@ def draw(
     deliveries: Sequence[Delivery], effects: Sequence[Effect], lanes: Sequence[Lane], now: datetime
 ) -> Drawing:
     """``deliveries`` are oldest first."""
-    acted = {effect.inbound_delivery_id for effect in effects}
-    if len(deliveries) > _QUIET_PINS:
-        deliveries = [d for d in deliveries if d.inbound_delivery_id in acted] or deliveries[-_QUIET_PINS:]
-    spans = {lane: (lane.start, max(lane.end or now, lane.start)) for lane in lanes if lane.start}
+    spans = [[(s.start, max(s.end or now, s.start), s.state) for s in lane.spans] for lane in lanes]
+    moments = {moment for of_lane in spans for start, end, _ in of_lane for moment in (start, end)}
+    moments |= {lane.cleared_at for lane in lanes if lane.cleared_at} | {effect.at for effect in effects}
     pinned = _strictly_rising([delivery.received_at for delivery in deliveries])
-    pixels = place_moments(pinned, {*itertools.chain(*spans.values()), *(effect.at for effect in effects)})
+    pixels = place_moments(pinned, moments)
     width = max(pixels.values()) + _MARGIN
     x_of = {moment: round(100 * x / width, 2) for moment, x in pixels.items()}
 
     rows, bottom = [], HEAD_HEIGHT
-    for lane in lanes:
+    for lane, of_lane in zip(lanes, spans, strict=True):
         height = TASK_HEIGHT if lane.task_id else RUN_HEIGHT
-        span = spans.get(lane)
-        rows.append(Row(lane, bottom + height // 2, span and (x_of[span[0]], x_of[span[1]])))
+        bars = [(x_of[start], x_of[end], state) for start, end, state in of_lane]
+        rows.append(Row(lane, bottom + height // 2, bars, x_of[lane.cleared_at] if lane.cleared_at else None))
         bottom += height
 
     marks = [Mark(effect, x_of[effect.at], row.y) for effect in effects if (row := _row_of(effect, rows))]
@@ -92,16 +92,18 @@ def draw(
         for d, moment in zip(deliveries, pinned, strict=True)
     ]
     gaps = [((x_of[a] + x_of[b]) / 2, b - a) for a, b in itertools.pairwise(pinned)]
-    hidden = {(e.dag_id, e.run_id) for e in effects} - {(lane.dag_id, lane.run_id) for lane in lanes}
+    drawn = {(lane.dag_id, lane.run_id) for lane in lanes}
+    hidden = {(e.dag_id, e.run_id) for e in effects if e.run_deleted or (e.dag_id, e.run_id) not in drawn}
     return Drawing(math.ceil(width), bottom + 8, rows, pins, gaps, len(hidden))
 
 
 def _row_of(effect: Effect, rows: Sequence[Row]) -> Row | None:
-    """The passes of a loop share a task id and map index, so take the last that had started by then."""
-    place = (effect.dag_id, effect.run_id, effect.task_id, effect.map_index)
-    alike = [r for r in rows if (r.lane.dag_id, r.lane.run_id, r.lane.task_id, r.lane.map_index) == place]
-    begun = [row for row in alike if row.lane.start and row.lane.start <= effect.at]
-    return (begun or alike or [None])[-1]  # type: ignore[list-item]
+    def place(of: Effect | Lane) -> tuple[object, ...]:
+        return of.dag_id, of.run_id, of.task_id, of.map_index, of.loop_pass and of.loop_pass.number
+
+    return (
+        None if effect.run_deleted else next((row for row in rows if place(row.lane) == place(effect)), None)
+    )
 
 
 def _strictly_rising(times: Sequence[datetime]) -> list[datetime]:

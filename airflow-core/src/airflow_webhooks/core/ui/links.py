@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
+from airflow_webhooks.core.compat import LoopPass
 from airflow_webhooks.core.ui.views import BROWSE_ROUTE, URL_PREFIX
+from airflow_webhooks.shared.features import TASK_TAB
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,34 @@ class Links:
     def run(self, dag_id: str, run_id: str) -> str:
         return f"{self.dag(dag_id)}/runs/{_segment(run_id)}"
 
-    def task(self, dag_id: str, run_id: str, task_id: str, map_index: int | None = None) -> str:
+    def task(
+        self,
+        dag_id: str,
+        run_id: str,
+        task_id: str,
+        map_index: int | None = None,
+        loop_pass: LoopPass | None = None,
+        tab: str = "",
+    ) -> str:
         mapped = f"/mapped/{map_index}" if map_index is not None and map_index >= 0 else ""
-        return f"{self.run(dag_id, run_id)}/tasks/{_segment(task_id)}{mapped}"
+        page = f"{self.run(dag_id, run_id)}/tasks/{_segment(task_id)}{mapped}/{tab}"
+        return page.removesuffix("/") + _region(loop_pass)
 
-    def response(self, dag_id: str, run_id: str, task_id: str, map_index: int, region: dict[str, str]) -> str:
+    def task_tab(
+        self, dag_id: str, run_id: str, task_id: str, map_index: int, loop_pass: LoopPass | None
+    ) -> str:
+        return self.task(dag_id, run_id, task_id, map_index, loop_pass, TASK_TAB)
+
+    def response(
+        self, dag_id: str, run_id: str, task_id: str, map_index: int, loop_pass: LoopPass | None
+    ) -> str:
         """Airflow's REST route for answering a Human-in-the-loop request."""
         run = f"{self.airflow}/api/v2/dags/{_segment(dag_id)}/dagRuns/{_segment(run_id)}"
-        route = f"{run}/taskInstances/{_segment(task_id)}/{map_index}/hitlDetails"
-        return f"{route}?{urlencode(region)}".removesuffix("?")
+        return f"{run}/taskInstances/{_segment(task_id)}/{map_index}/hitlDetails{_region(loop_pass)}"
+
+
+def _region(of: LoopPass | None) -> str:
+    return f"?region_id={of.region_id}&region_index={of.region_index}" if of else ""
 
 
 def _segment(name: str) -> str:

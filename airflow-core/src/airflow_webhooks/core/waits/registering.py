@@ -34,6 +34,7 @@ from airflow_webhooks.core.waits.resuming import Claim, settle_claims
 from airflow_webhooks.core.waits.rows import (
     Wait,
     describe_task,
+    has_run,
     lock_task_instance,
     lock_waits,
     move,
@@ -214,7 +215,8 @@ def end_last_wait(task_digest: str, *, session: Session) -> Wait | None:
         if last.state in OPEN_STATES:
             move([last], WaitState.ENDED, session=session)
         if last.inbound_delivery_id and last.state is not WaitState.RESUMED and not last.gate:
-            return last
+            # What a deleted run held is not for a new one with its id.
+            return last if session.scalar(select(column.id).where(column.id == last.id, has_run)) else None
     return None
 
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
 from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from sqlalchemy import ColumnElement, bindparam, delete, exists, false, select, update
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import public_map_index, region_of
-from airflow_webhooks.core.db.statements import among
+from airflow_webhooks.core.db.statements import among, existed_at
 from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
 from airflow_webhooks.core.waits.counting import AnchoredGate
 from airflow_webhooks.shared.digests import digest
@@ -36,6 +37,14 @@ _PENDING_OF_TASKS = (
     .where(_wait.state.in_(OPEN_STATES) | _wait.on_cancel.is_not(None))
     .order_by(_wait.id)
 )
+has_run = exists().where(
+    DagRun.dag_id == _wait.dag_id,
+    DagRun.run_id == _wait.run_id,
+    existed_at(_wait.created_at)
+    | exists().where(TaskInstance.__table__.c.id == _wait.task_instance_id).correlate(inbound_wait),
+)
+"""Tells whether a wait's run is still there. A later run with its id does not count."""
+
 _WRITE_NOTHING = update(inbound_wait).where(false()).values(state=_wait.state)
 
 

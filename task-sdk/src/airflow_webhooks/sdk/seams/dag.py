@@ -80,6 +80,6 @@ def serialize(original: Callable[..., dict[str, Any]], cls: type, var: Any) -> d
 
     data = original(cls, var)
     add_to_serialized(var, data["dag"])
-    if waits := sys.modules.get("airflow_webhooks.sdk.waits.operator"):  # Or no Dag here has a gate.
-        waits.add_gates_to_serialized(var, data["dag"])
+    if waits := sys.modules.get("airflow_webhooks.sdk.waits.operator"):  # Or no Dag here waits.
+        waits.add_to_serialized(var, data["dag"])
     return data

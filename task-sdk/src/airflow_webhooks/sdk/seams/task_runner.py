@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -128,8 +129,9 @@ async def asend(original: Callable[..., Any], self: Any, msg: Any) -> Any:
 def write_request(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     from airflow_webhooks.sdk.poll_window import before_request
 
-    before_request()
-    original(*args, **kwargs)
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.arguments["body"] = before_request(call.arguments.get("body"))
+    original(*call.args, **call.kwargs)
 
 
 @wrap(

@@ -14,10 +14,11 @@ from airflow.sdk.exceptions import AirflowSkipException
 from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitTimeoutError
 from airflow_webhooks.sdk.waits.gates import ARGUMENTS, Conditions, ForEach, make_gate
 from airflow_webhooks.sdk.waits.registering import wait_for_webhook
-from airflow_webhooks.shared.gates import SERIALIZED_KEY, Gate
+from airflow_webhooks.shared import waits
+from airflow_webhooks.shared.gates import SERIALIZED_KEY
 from airflow_webhooks.shared.matching import Match, validate_match
 from airflow_webhooks.shared.naming import check_webhook_name
-from airflow_webhooks.shared.predicates import Glob, Not
+from airflow_webhooks.shared.predicates import Glob, Not, Present, Range
 from airflow_webhooks.shared.seams import require
 from airflow_webhooks.shared.waits import FEATURE, check_timeout
 
@@ -122,24 +123,53 @@ class WaitForWebhookOperator(BaseOperator):
         return event
 
 
-def add_gates_to_serialized(dag: Any, serialized: dict[str, Any]) -> None:
-    """The Dag processor warns of their mistakes, and has deliveries kept for them before any task runs."""
-    gates = ((task_id, _declared_gate(task)) for task_id, task in sorted(dag.task_dict.items()))
-    if entries := [{"task_id": task_id, "gate": gate.to_json()} for task_id, gate in gates if gate]:
-        serialized[SERIALIZED_KEY] = entries
+def add_to_serialized(dag: Any, serialized: dict[str, Any]) -> None:
+    """The Dag processor warns of gates' mistakes, and has deliveries kept for them before any task runs."""
+    for task_id, task in sorted(dag.task_dict.items()):
+        if given := _declared_arguments(task):
+            serialized.setdefault(waits.SERIALIZED_KEY, []).append({"task_id": task_id, **_to_show(given)})
+        if given and given["until"] is not None:
+            gate = make_gate(_as_parsed({name: given[name] for name in ARGUMENTS}))
+            entry = {"task_id": task_id, "gate": gate and gate.to_json()}
+            serialized.setdefault(SERIALIZED_KEY, []).append(entry)
 
 
-def _declared_gate(task: Any) -> Gate | None:
-    """Return what is known of a task's gate before it runs. A mapped one may get more, or all of it."""
-    if isinstance(task, WaitForWebhookOperator):
-        given = task._gate_arguments()
-    elif isinstance(kind := getattr(task, "operator_class", None), type) and issubclass(
-        kind, WaitForWebhookOperator
-    ):
-        given = {name: task.partial_kwargs.get(name) for name in ARGUMENTS}
-    else:
+def _declared_arguments(task: Any) -> dict[str, Any] | None:
+    """Return what is known of a task's wait before it runs. A mapped one may get more, or all of it."""
+    is_mapped = not isinstance(task, BaseOperator)
+    kind = getattr(task, "operator_class", None) if is_mapped else type(task)
+    if not isinstance(kind, type) or not issubclass(kind, WaitForWebhookOperator):
         return None
-    return None if given["until"] is None else make_gate(_as_parsed(given))
+    given = task.partial_kwargs if is_mapped else vars(task)
+    names = (*ARGUMENTS, "webhook", "events", "match", "timeout", "python_callable")
+    return {name: given.get(name) for name in names}
+
+
+def _to_show(given: dict[str, Any]) -> dict[str, Any]:
+    """A mapped task's arguments have not been checked yet, so they can be anything."""
+
+    def text(value: object, joint: str) -> str:
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=str)
+        if isinstance(value, list | tuple):
+            return joint.join(text(item, joint) for item in value)
+        return str(value) if isinstance(value, str | int | float | Glob | Not | Present | Range) else "…"
+
+    def by_name(value: object, joint: str) -> dict[str, str]:
+        named = value if isinstance(value, Mapping) else {} if value is None else {"": value}
+        return {str(name): text(wanted, joint) for name, wanted in named.items()}
+
+    timeout = (
+        given["timeout"].total_seconds() if isinstance(given["timeout"], timedelta) else given["timeout"]
+    )
+    return {
+        "webhook": given["webhook"] if isinstance(given["webhook"], str) and not given["until"] else None,
+        "events": text(given["events"], " or ") if given["events"] is not None else None,
+        "match": by_name(given["match"], " or "),
+        "for_each": by_name(given["for_each"], ", "),
+        "timeout": timeout if isinstance(timeout, int | float) and abs(timeout) < 10**9 else None,
+        "is_decorated": given["python_callable"] is not None,
+    }
 
 
 def _as_parsed(given: dict[str, Any]) -> dict[str, Any]:

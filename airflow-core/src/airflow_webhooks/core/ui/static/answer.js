@@ -35,6 +35,7 @@ async function causeOf(answer) {
 
 addEventListener("submit", async (event) => {
   const form = event.target;
+  if (!form.matches(".answer")) return;
   event.preventDefault();
   const fields = form.querySelector("fieldset");
   fields.disabled = true;

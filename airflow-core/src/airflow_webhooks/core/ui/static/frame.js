@@ -3,7 +3,6 @@
 
 const framed = window.parent !== window;
 const root = document.documentElement;
-const REFRESH_MS = 3000;
 
 function followTheme() {
   const airflow = parent.document;
@@ -50,28 +49,7 @@ function followZone() {
 
 addEventListener("storage", followZone);
 
-// While something on the page is still running, show its changes.
-async function refresh(shown) {
-  const main = document.querySelector("main[data-live]");
-  if (!main) return;
-  const answer = document.hidden ? null : await fetch(location.href).catch(() => null);
-  if (answer?.ok) {
-    const fresh = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("main");
-    if (fresh.outerHTML !== shown && getSelection().isCollapsed) {
-      const scrolled = main.querySelector(".canvas")?.scrollLeft;
-      shown = fresh.outerHTML;
-      showTimes(fresh);
-      main.replaceWith(fresh);
-      fresh.querySelector(".canvas")?.scrollTo(scrolled, 0);
-    }
-  }
-  setTimeout(refresh, REFRESH_MS, shown);
-}
-
-addEventListener("DOMContentLoaded", () => {
-  setTimeout(refresh, REFRESH_MS, document.querySelector("main").outerHTML);
-  followZone();
-});
+addEventListener("DOMContentLoaded", followZone);
 
 // Airflow's frame may not load a new top page, so its router is told the address.
 function openInAirflow(address) {
