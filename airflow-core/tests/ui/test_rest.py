@@ -9,9 +9,12 @@ from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add
 from airflow_webhooks.core.db.tables import StartOutcome
 from airflow_webhooks.core.diagnostics.feed import RECORDED_OUTCOMES
 from airflow_webhooks.core.per_key.rules import Awaiting
+from airflow_webhooks.core.recovery.asking import recover_all
 from airflow_webhooks.core.ui.wording import OUTCOMES, PER_KEY
 from airflow_webhooks.sdk import Glob, Not, PerKey
 from webhooks_devel import dags, github
+from webhooks_devel.code_hosts import GitHubHost
+from webhooks_devel.components import beside
 
 
 @pytest.fixture
@@ -144,6 +147,24 @@ def test_webhooks_come_with_their_status_and_no_secret(get, stage, settings, mon
     assert (lacking["ok"], lacking["last_received_at"]) == (False, None)
     assert "airflow webhooks add jira" in lacking["problems"][0]
     assert github.SECRET not in json.dumps(found)
+
+
+def test_a_webhook_says_how_its_recovery_stands(get, session, monkeypatch):
+    with GitHubHost(lambda *_: 200) as host:
+        connection = {"conn_type": "inbound_webhook", "password": github.SECRET, "extra": host.extras}
+        monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps(connection))
+        missed = host.send(github.push(), status=503)
+        with beside(session):
+            recover_all(lambda: None)
+    (webhook,) = get("/webhooks")["webhooks"]
+    (hook,) = webhook["recovery"]["hooks"]
+    assert (hook["url"], hook["last_error"], hook["counts"]["recovered"]) == (
+        host.extras["hook_url"],
+        None,
+        1,
+    )
+    assert [(one["delivery_id"], one["event"]) for one in hook["asked"]] == [(missed.delivery_id, "push")]
+    assert host.extras["hook_token"] not in json.dumps(webhook)
 
 
 def test_openapi_describes_the_routes_and_every_outcome(get):

@@ -25,6 +25,7 @@ from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import webhook_job
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.deliveries.search import index_older_records
+from airflow_webhooks.core.recovery.asking import recover_all
 from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ def configured_jobs() -> list[Job]:
     jobs.append(Job("search", index_older_records, 600, after_outage=True))
     if interval := get_settings().clean_interval:
         jobs.append(Job("cleaning", clean_in_background, interval))
+    if interval := get_settings().recovery_interval:
+        jobs.append(Job("recovery", recover_all, interval, after_outage=True))
     return jobs
 
 

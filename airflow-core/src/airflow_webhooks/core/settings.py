@@ -56,6 +56,9 @@ class Settings(BaseModel):
     cancel_requests_per_loop: int = Field(
         100, ge=1, description="How many cancel requests a scheduler applies before it schedules again."
     )
+    recovery_interval: float = Field(
+        60, ge=0, description="Seconds between two looks for missed deliveries. 0 leaves it to the command."
+    )
     use_notifications: bool = Field(
         True, description="Whether PostgreSQL's notifications wake schedulers and workers. False only polls."
     )

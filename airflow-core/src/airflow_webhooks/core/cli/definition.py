@@ -89,6 +89,14 @@ COMMANDS = (
         "Say what a delivery started, resumed and cancelled, or would, and why not more",
         *(ARG_ID_OR_NAME, ARG_DRY_DATA, ARG_EVENT, ARG_DELIVERY_ID, ARG_HEADER, ARG_DAG_ID, ARG_OUTPUT),
     ),
+    _command(
+        "recover",
+        "Have GitHub or GitLab send again the deliveries that never arrived",
+        ARG_NAME,
+        Arg(("--since",), metavar="TIME", help="Such as 2h or 2026-03-01T09:00. Default: as far as possible"),
+        Arg(("--all",), action="store_true", help="Also those refused for good, and go on after failures"),
+        Arg(("--dry-run",), action="store_true", help="Only list them"),
+    ),
     _command("replay", "Process a stored delivery again, as a redelivery would", ARG_ID),
     _command(
         "send-test",

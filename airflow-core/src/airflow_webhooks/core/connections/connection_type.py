@@ -36,6 +36,13 @@ FORM_FIELDS = {
         "array",
         items={"type": "object"},
     ),
+    "hook_url": _field(
+        "Hook URL",
+        "For github and gitlab, to recover missed deliveries: the hook's settings page, or several.",
+    ),
+    "hook_token": _field("Hook token", "A token that may manage that hook.", format="password"),
+    "app_id": _field("App ID", "For a GitHub App's hook, in place of a token."),
+    "app_private_key": _field("App private key", "The text of that App's .pem file.", format="password"),
     "accept_test_events": _field(
         "Accept test events", "For stripe and shopify: also act on test events.", "boolean"
     ),

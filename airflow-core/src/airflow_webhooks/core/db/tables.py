@@ -541,3 +541,36 @@ webhook_job = Table(
     Column("holder", Uuid),
     Column("held_until", UtcDateTime),
 )
+
+# A hook at GitHub or GitLab whose missed deliveries are recovered.
+webhook_recovery = Table(
+    "webhook_recovery",
+    metadata,
+    Column("hook", Digest, primary_key=True),
+    Column("listed_at", UtcDateTime),
+    Column("resume_from", UtcDateTime),  # What was missed before is in ``webhook_missed_delivery``.
+    Column("paused_until", UtcDateTime),
+    Column("disabled_at", UtcDateTime),
+    Column("error", ExactText),
+    Column("error_at", UtcDateTime),
+)
+
+# See ``recovery.missed.Missed``.
+webhook_missed_delivery = Table(
+    "webhook_missed_delivery",
+    metadata,
+    Column("webhook", WebhookName, primary_key=True),
+    Column("delivery_id", exact_string(DELIVERY_ID_LENGTH), primary_key=True),
+    Column("hook", Digest, nullable=False),
+    Column("attempt_id", BigInteger, nullable=False),
+    Column("event", exact_string(EVENT_LENGTH), nullable=False),
+    Column("sent_at", UtcDateTime, nullable=False),
+    Column("status", Integer, nullable=False),
+    Column("state", Word, nullable=False),
+    Column("asks", Integer, nullable=False),
+    Column("strikes", Integer, nullable=False),
+    Column("asked_at", UtcDateTime),
+    Index(None, "hook", "state"),
+    Index(None, "hook", "asked_at"),
+    Index(None, "sent_at"),
+)

@@ -122,13 +122,15 @@ def _firsts(*queries: Any) -> Any:
 
 
 # Events and requests can outlive their delivery's record, and the key's name.
-_NEWEST = _firsts(
-    _newest_in(inbound_delivery),
+_OF_KEY = [(inbound_delivery, "key_digest")] + [
+    (table, by) for table in (inbound_event, webhook_cancel_request) for by in ("key_digest", "stable_digest")
+]
+_NEWEST = _firsts(*(_newest_in(table, by=by) for table, by in _OF_KEY))
+_NEWEST_AT_RECEIPT = _firsts(
     *(
-        _newest_in(table, by=by)
-        for table in (inbound_event, webhook_cancel_request)
-        for by in ("key_digest", "stable_digest")
-    ),
+        _newest_in(table, by=by).where(table.c.received_at <= bindparam("received_at"))
+        for table, by in _OF_KEY
+    )
 )
 _NEWEST_OF_CUSTOM_KEY = _firsts(
     *(
@@ -151,6 +153,25 @@ _SEQUENCED = (
 )
 
 
+def _placed_since(table: Table, *links: Any) -> Any:
+    """The key's deliveries that were received later, and lie before a time."""
+    query = _newest_in(table, _row.description).where(*links).order_by(None)
+    return query.where(
+        table.c.received_at > bindparam("received_at"), table.c.happened_at < bindparam("second")
+    )
+
+
+_SINCE = _placed_since(inbound_delivery)
+_SINCE_OF_CUSTOM_KEY = union_all(
+    _placed_since(webhook_cancel_request, webhook_cancel_request.c.inbound_delivery_id == _row.id),
+    _placed_since(
+        inbound_event_key,
+        inbound_event_key.c.asset_event_id == inbound_event.c.asset_event_id,
+        inbound_event.c.inbound_delivery_id == _row.id,
+    ),
+)
+
+
 def find_position(
     webhook: str, about: Description, received_at: datetime, *, session: Session
 ) -> tuple[datetime, datetime]:
@@ -167,8 +188,11 @@ def find_position(
             about.revisions, known, since=BEGINNING if second else received_at - _OVERTAKING
         ):
             return child.happened_at, child.tiebreak_at - timedelta(microseconds=1)
-    # Without a time, it comes just after the newest that is known for its key.
-    place = second or max(connection.scalars(_NEWEST, of_key), default=BEGINNING), received_at
+    # Without a time, it comes just after the newest that is known for its key, or was when it was missed.
+    newest = _NEWEST_AT_RECEIPT.params(received_at=received_at) if about.is_recovered else _NEWEST
+    place = second or max(connection.scalars(newest, of_key), default=BEGINNING), received_at
+    if second and about.is_recovered:
+        place = _before_untimed(second, _SINCE, of_key | {"received_at": received_at}, session), received_at
     if about.sequence is None:
         return place
     numbered = [
@@ -184,7 +208,15 @@ def position_under(
     key: CustomKey, webhook: str, about: Description, own: Position, *, session: Session
 ) -> Position:
     """Return a delivery's position among those of a ``key=``, whatever their correlation keys are."""
+    of_key = {"webhook": webhook, "key_digest": key.digest, "received_at": own.received_at}
     if not (second := sender_time(about, own.received_at)):
-        of_key = {"webhook": webhook, "key_digest": key.digest, "received_at": own.received_at}
         second = max(session.connection().scalars(_NEWEST_OF_CUSTOM_KEY, of_key), default=BEGINNING)
+    elif about.is_recovered:
+        second = _before_untimed(second, _SINCE_OF_CUSTOM_KEY, of_key, session)
     return own._replace(happened_at=second)
+
+
+def _before_untimed(second: datetime, since: Any, of_key: dict[str, Any], session: Session) -> datetime:
+    """Deliveries without a time that followed a missed one were placed without it. It must not pass them."""
+    rows = session.connection().execute(since, of_key | {"second": second})
+    return min((row.happened_at for row in rows if not row.description["occurred_at"]), default=second)

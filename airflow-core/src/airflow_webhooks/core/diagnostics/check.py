@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
 from airflow.models.asset import AssetModel
@@ -32,8 +31,9 @@ from airflow_webhooks.core.diagnostics.blockers import (
     scheduler_is_alive,
 )
 from airflow_webhooks.core.diagnostics.conditions import Use, conditions_in_use
-from airflow_webhooks.core.diagnostics.findings import MANY, listed
+from airflow_webhooks.core.diagnostics.findings import MANY, iso_time, listed
 from airflow_webhooks.core.diagnostics.gates import gates_in_use
+from airflow_webhooks.core.diagnostics.recovery import on_recovery
 from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
 from airflow_webhooks.core.diagnostics.storage import read_storage
 from airflow_webhooks.core.diagnostics.webhooks import WebhookStatus, check_webhook, existing_webhooks
@@ -117,6 +117,7 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         status, webhook = check_webhook(name, session=session), readable_webhook(name)
         found = [
             *_on_webhook(status, webhook, "problem" if is_needed else "warning"),
+            *(CheckResult(level, message, name) for level, message in on_recovery(name, session=session)),
             *_on_topics(name, webhook, topics.get(name, {}), ways, blocked, session),
             *_on_conditions(name, webhook, uses.get(name, []), ways, session),
             *_on_gates(name, webhook, gates.get(name, [])),
@@ -175,7 +176,7 @@ def _on_webhook(status: WebhookStatus, webhook: Webhook | None, level: Level) ->
         yield CheckResult("warning" if is_meant else level, status.why_not_served, name)
     yield from (CheckResult(level, problem, name) for problem in status.connection_problems)
     last = status.last_received_at
-    accepted = f"The last delivery was accepted at {_time(last)}." if last else "No delivery is on record."
+    accepted = f"The last delivery was accepted at {iso_time(last)}." if last else "No delivery is on record."
     if webhook and status.state is WebhookState.SERVED:
         takes = f"Takes deliveries from {webhook.source_type} at /webhooks/{name}."
         if status.is_refusing:
@@ -191,16 +192,12 @@ def _on_refusals(found: list[Refusals], name: str | None) -> Iterator[CheckResul
     for one in found:
         message = (
             f"{one.label}: refused {one.last_day:,} in the last day and {one.last_week:,} in the last week, "
-            f"the last at {_time(one.last_at)}."
+            f"the last at {iso_time(one.last_at)}."
         )
         if one.last_day:
             yield CheckResult("warning", f"{message} {one.advice}", name)
         else:
             yield CheckResult("ok", message, name)
-
-
-def _time(time: datetime) -> str:
-    return time.isoformat(timespec="seconds")
 
 
 def _on_topics(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
@@ -146,6 +147,10 @@ def distance(misses: Sequence[Miss]) -> tuple[bool, int, int]:
 def _is_in_case_only(miss: Miss) -> bool:
     wanted = {value.lower() for value in miss.wanted if isinstance(value, str)}
     return not wanted.isdisjoint(map(str.lower, miss.found))
+
+
+def iso_time(time: datetime) -> str:
+    return time.isoformat(timespec="seconds")
 
 
 def listed(words: Iterable[str], conjunction: str = "and") -> str:

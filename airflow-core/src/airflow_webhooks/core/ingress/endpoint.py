@@ -32,6 +32,7 @@ from airflow_webhooks.core.dispatch import process_deliveries
 from airflow_webhooks.core.ingress.bodies import SMALL_BODY_BYTES, Bodies
 from airflow_webhooks.core.ingress.recorders import Recorders
 from airflow_webhooks.core.ingress.refusals import RateLimit, Refusal, RefusalLog, unavailable
+from airflow_webhooks.core.recovery.missed import as_first_sent
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import SENDERS_TEST, Handshake
 from airflow_webhooks.core.sources.request import FetchError, MalformedError, NotVerifiedError, Request
@@ -250,7 +251,7 @@ def _record(webhook: Webhook, request: Request, received_at: datetime) -> Answer
         if read.confirm:
             read.confirm()
         return Answer(200, read.answer)
-    entries = _process(read if isinstance(read, list) else [read])
+    entries = _process(read if isinstance(read, list) else [as_first_sent(webhook, read)])
     is_news = any(entry["outcome"] not in (IGNORED, Outcome.DUPLICATE) for entry in entries)
     status = webhook.source.success_status if is_news else 200
     if status == 204:
@@ -274,6 +275,7 @@ def _process(deliveries: list[Delivery]) -> list[dict[str, Any]]:
         else:
             entry["outcome"] = outcome = str(next(receipts).outcome)
             telemetry.count_delivery(delivery.webhook, outcome)
-            telemetry.time_delivery(delivery.webhook, timezone.utcnow() - delivery.received_at)
+            if not delivery.description.is_recovered:
+                telemetry.time_delivery(delivery.webhook, timezone.utcnow() - delivery.received_at)
         entries.append(entry)
     return entries

@@ -18,6 +18,7 @@ from airflow_webhooks.core.diagnostics.refusals import (
     refusals_by_hour,
 )
 from airflow_webhooks.core.diagnostics.webhooks import check_webhook, existing_webhooks
+from airflow_webhooks.core.recovery.state import Recovery, read_recovery
 from airflow_webhooks.core.rest_api.access import ViewerDep
 from airflow_webhooks.shared.naming import UNKNOWN_WEBHOOK
 
@@ -34,6 +35,7 @@ class Webhook(BaseModel):
     last_received_at: datetime | None = Field(description="Of the last delivery that it accepted.")
     is_refusing: bool = Field(description="It refused a POST in the last day, and has accepted none since.")
     refusals: list[Refusals] = Field(description="Those of the last week, with the latest cause first.")
+    recovery: Recovery | None = Field(description="Of missed deliveries, if its connection sets that up.")
 
 
 class Webhooks(BaseModel):
@@ -63,6 +65,7 @@ def find_webhooks(request: Request, viewer: ViewerDep) -> Webhooks:
             last_received_at=status.last_received_at,
             is_refusing=status.is_refusing,
             refusals=status.refusals,
+            recovery=read_recovery(status.name, session=session),
         )
         for status in statuses
     ]

@@ -5,7 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
+from typing import Any
 
+from pydantic import Field
+
+from airflow_webhooks.core.sources.base import Options
 from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.core.sources.fields import list_at, text_at, texts_at, value_at
 from airflow_webhooks.core.sources.known import BOOLEANS, Values
@@ -34,6 +38,13 @@ CASELESS = frozenset({"repository", "organization", "association", "review_state
 _COMMAND = re.compile(r"[\s\u200b\u200c\ufeff]*+(/[^\s\u200b\u200c\ufeff]+)")
 _CHANGES = ("added", "modified", "removed")
 _COMMITS_READ = 2048
+
+
+class HookOptions(Options):
+    """Only recovery reads and checks these, so that a mistake in them refuses no delivery."""
+
+    hook_url: Any = Field(None, repr=False)
+    hook_token: Any = Field(None, repr=False)
 
 
 def describe_repository_event(

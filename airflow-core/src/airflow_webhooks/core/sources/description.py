@@ -56,6 +56,8 @@ class Description:
     attribute_names: frozenset[str] | None = field(default=None, compare=False)
     """All that the source can give. Like the next, it is added to what the source says, and not stored."""
     read_payload: Callable[[], Any] = field(default=lambda: None, compare=False, repr=False)
+    is_recovered: bool = field(default=False, compare=False)
+    """It was missed, and counts as received when it would have arrived."""
 
     def topics(self, webhook: str) -> list[str]:
         return offered_topics(

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from datetime import datetime
+from typing import Any
+
+from pydantic import Field
 
 from airflow_webhooks.core.sources import code_hosts, github_events
 from airflow_webhooks.core.sources.base import Header, Source
@@ -89,7 +92,13 @@ _TIMES: dict[str, tuple[str, set[str] | set[None]]] = {
 }
 
 
+class GitHubOptions(code_hosts.HookOptions):
+    app_id: Any = None
+    app_private_key: Any = Field(None, repr=False)
+
+
 class GitHub(Source):
+    options_model = GitHubOptions
     signature = BodySignature("X-Hub-Signature-256", "sha256=")
     event_at = Header("X-GitHub-Event")
     delivery_id_at = Header("X-GitHub-Delivery")

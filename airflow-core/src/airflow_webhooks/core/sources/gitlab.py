@@ -111,6 +111,7 @@ class _SecretOrSigningToken:
 
 
 class GitLab(Source):
+    options_model = code_hosts.HookOptions
     signature = _SecretOrSigningToken()
     event_at = Field("object_kind", "event_name")
     delivery_id_at = Header("webhook-id", "Idempotency-Key")

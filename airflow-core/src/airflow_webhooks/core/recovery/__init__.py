@@ -1,0 +1,1 @@
+"""Asking GitHub and GitLab again for the deliveries that never arrived."""
