@@ -5,7 +5,6 @@ from fastapi import HTTPException
 
 from airflow_webhooks.core.cancels.applying import claim_and_apply
 from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
-from airflow_webhooks.core.starts.runs import RUNS_PER_POLL
 from webhooks_devel.dags import preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.races import ROUNDS, before_commit
@@ -18,7 +17,7 @@ def rounds(sync_dags, stage, scheduler, session, call_trigger):
     sync_dags(preview(**plain), preview("child", schedule=None, cancel_on=None, **plain))
     for number in range(ROUNDS):
         stage.send(pull_request("labeled", number + 1))
-    scheduler.step(ROUNDS // RUNS_PER_POLL + 1)
+    scheduler.step(ROUNDS // 10 + 1)
     parents = stage.runs()
     for number, parent in enumerate(parents):
         stage.put(parent, {"deploy": "running"})

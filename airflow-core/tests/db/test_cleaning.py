@@ -124,7 +124,11 @@ def test_a_pending_request_stays(sync_dags, send, clean, stage, scheduler):
     assert stage.run_states() == ["failed"]
 
 
-def test_a_backlog_keeps_its_deliveries_and_their_cancels(sync_dags, send, clean, stage, scheduler):
+@pytest.mark.parametrize("few_dags", [1, 0], ids=["own row", "broadcast"])
+def test_a_backlog_keeps_its_deliveries_and_their_cancels(
+    few_dags, sync_dags, send, clean, stage, scheduler, monkeypatch
+):
+    monkeypatch.setattr("airflow_webhooks.core.cancels.requests.FEW_DAGS", few_dags)
     sync_dags(preview(max_active_runs=1))
     for number in (1, 2, 3):
         send("labeled", number)

@@ -1,5 +1,7 @@
 """One delivery starts exactly one run of each subscribed Dag."""
 
+from unittest import mock
+
 import pytest
 from airflow.assets.manager import asset_manager
 from airflow.dag_processing import manager
@@ -11,6 +13,7 @@ from sqlalchemy import delete, select
 
 from airflow_webhooks.core.db.tables import inbound_event_queue
 from airflow_webhooks.core.diagnostics.explain import explain_stored
+from airflow_webhooks.core.starts import runs as runs_module
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request, push
 
@@ -219,6 +222,20 @@ def test_deliveries_outlast_an_import_error(sync_dags, stage, scheduler, break_f
     scheduler.step(2)
     assert (consumed(stage), stage.run_states()) == ([["1"], ["2"], ["3"]], ["running", "failed", "running"])
     assert scheduler.executor.task_ids == ["deploy"] * 2
+
+
+@pytest.mark.airflow("3.3")
+def test_a_long_backlog_of_one_side_is_read_only_to_be_started(sync_dags, stage, scheduler, monkeypatch):
+    monkeypatch.setattr(runs_module, "_FEW_DELIVERIES", 2)
+    sync_dags(preview(schedule=LABELED & SYNCHRONIZED))
+    for number in range(1, 5):
+        stage.send(pull_request("labeled", number))
+    with mock.patch.object(runs_module, "_queued_events", wraps=runs_module._queued_events) as read:
+        scheduler.step()
+    assert ([call.args[1] for call in read.call_args_list], stage.runs()) == ([2], [])
+    stage.send(pull_request("synchronize", 1))
+    scheduler.step()
+    assert [len(run.consumed_asset_events) for run in stage.runs()] == [5]
 
 
 @pytest.mark.parametrize(("schedule", "runs"), [(LABELED, 2), (LABELED & SYNCHRONIZED, 1)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import time
 from collections import defaultdict
@@ -29,7 +30,9 @@ from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures
 from airflow_webhooks.core.connections.switches import seems_in_use
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.notifications import BURST_SECONDS, DELIVERY, SCHEDULERS, Listener, are_used
+from airflow_webhooks.core.db.statements import distinct_values
 from airflow_webhooks.core.db.tables import (
+    BROADCAST,
     NOT_FILED,
     OPEN_STATES,
     RequestState,
@@ -61,18 +64,14 @@ POLL_SECONDS = 1.0
 HEAD_START_SECONDS = 0.25
 """For this long after a delivery has woken an idle scheduler, its rounds are short."""
 _REMINDER_SECONDS = 60
+_RUNS_PER_STEP = 5
 
 _effect, _queue = webhook_cancelled_run.c, inbound_event_queue.c
 _no_id = cast(null(), Integer)
 _policy, _requests = dag_per_key.c, NEXT_REQUESTS.subquery()
-_new = select(_queue.dag_id).where(_queue.key_queue_id == NOT_FILED).distinct().subquery()
-_has_per_key = exists().where(_policy.dag_id == _new.c.dag_id)
 _KEYS: Any = literal_column("'keys'")
-_WORK: Any = union_all(
+_OTHER_WORK: list[Any] = [
     select(literal_column("'cancel'"), NEXT_REQUESTS.subquery()),
-    select(case((_has_per_key, _KEYS), else_=literal_column("'start'")), _no_id, _new.c.dag_id).where(
-        DagModel.dag_id == _new.c.dag_id, can_get_runs
-    ),
     select(_KEYS, _no_id, _policy.dag_id).where(
         _policy.due_at <= bindparam("next_poll"), DagModel.dag_id == _policy.dag_id, can_get_runs
     ),
@@ -91,6 +90,22 @@ _WORK: Any = union_all(
     select(literal_column("'waits'"), _no_id, null()).where(
         exists().where(inbound_wait.c.state.in_(OPEN_STATES))
     ),
+]
+
+
+@functools.cache
+def _work(dialect: str) -> Any:
+    new = distinct_values(_queue.dag_id, _queue.key_queue_id == NOT_FILED, dialect).c.dag_id
+    kind = case((exists().where(_policy.dag_id == new), _KEYS), else_=literal_column("'start'"))
+    return union_all(*_OTHER_WORK, select(kind, _no_id, new).where(DagModel.dag_id == new, can_get_runs))
+
+
+_request, _keys = webhook_cancel_request.c, inbound_key_queue.c
+_is_about_key = (_keys.key_digest == _request.key_digest) | (_keys.stable_digest == _request.stable_digest)
+_DAGS_OF_REQUESTS = (
+    select(_request.id, _request.dag_id, _keys.dag_id)
+    .outerjoin(inbound_key_queue, _is_about_key & (_keys.deliveries > 0))
+    .where(_request.id.in_(bindparam("ids", expanding=True)))
 )
 
 _ti, _run, _consumed = TaskInstance.__table__.c, DagRun.__table__.c, association_table.c
@@ -135,6 +150,8 @@ class SchedulerHooks:
         self._scheduled_before: set[object] = set()
         self._requests_to_reapply: set[int] = set()
         self._runs_to_follow_up: set[int] = set()
+        self._dags_with_backlog = 0
+        self._cancels_for_keys: dict[str, list[int]] = defaultdict(list)
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -189,6 +206,7 @@ class SchedulerHooks:
         run_ids, self._runs_to_follow_up = sorted(self._runs_to_follow_up), set()
         for request_id in request_ids:
             with _logging_errors("Cancelling a run that came late failed", session):
+                self._give_cancels_a_turn(session)
                 claim = self._backlog.try_request(request_id, RequestState.APPLIED, dag_bag, session=session)
                 if claim is ClaimResult.SETTLED:
                     self._due_at = 0.0  # Its slot is free for the next delivery's run.
@@ -208,28 +226,65 @@ class SchedulerHooks:
                 log.error(NOT_MIGRATED)
             return
         work = defaultdict(list)
-        per_key: dict[str, list[int]] = defaultdict(list)
+        per_key = self._cancels_for_keys
         next_poll = {"next_poll": timezone.utcnow() + timedelta(seconds=POLL_SECONDS)}
-        for kind, request_id, dag_id in session.execute(_WORK, self._backlog.position | next_poll):
+        query = _work(session.get_bind().dialect.name)
+        for kind, request_id, dag_id in session.execute(query, self._backlog.position | next_poll):
             work[kind].append(request_id or dag_id)
             if kind == "keys":
                 per_key[dag_id] += [request_id] if request_id else []
+            if dag_id == BROADCAST:
+                self._backlog.unlisted.append(request_id)
             self._dags_seen.add(dag_id)
         self.may_have_open_waits = "waits" in work
         self._serves_webhooks |= "switches" in work
         self._dags_with_deliveries = {*work["start"], *per_key}
         # Cancels come first: they free the slots that new runs may be waiting for.
         more = self._backlog.apply(sorted(work["cancel"]), self._runner.scheduler_dag_bag, session=session)
-        for dag_id in work["start"] if self._creates_runs else ():
-            with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
-                more |= start_runs(dag_id, self._runner, session=session)
+        self._note_unlisted_requests(session)
+        if self._creates_runs:
+            more |= self._start_runs(work["start"], session)
+        self._cancels_for_keys = defaultdict(list)
         for dag_id, request_ids in per_key.items() if self._creates_runs else ():
+            self._give_cancels_a_turn(session)
             with _logging_errors(f"Starting runs of {dag_id} per key failed", session), step(session):
                 seconds = start_runs_per_key(dag_id, request_ids, self._runner, session=session)
                 if seconds is not None:
                     self._due_at = min(self._due_at, time.monotonic() + seconds)
         if more:
             self._due_at = 0.0
+
+    def _start_runs(self, dag_ids: list[str], session: Session) -> bool:
+        """Airflow starts the oldest few queued runs in a round, so backlogs leave room for others' runs."""
+        share = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4 // max(1, self._dags_with_backlog))
+        self._dags_with_backlog = sum(self._start_share(dag_id, share, session) for dag_id in dag_ids)
+        return bool(self._dags_with_backlog)
+
+    def _start_share(self, dag_id: str, share: int, session: Session) -> bool:
+        """Return whether the Dag has used it up."""
+        for done in range(0, share, _RUNS_PER_STEP):
+            self._give_cancels_a_turn(session)
+            most, started = min(_RUNS_PER_STEP, share - done), 0
+            with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
+                started = start_runs(dag_id, most, self._runner, session=session)
+            if started < most:
+                return False
+        return True
+
+    def _give_cancels_a_turn(self, session: Session) -> None:
+        self._backlog.give_turn(self._runner.scheduler_dag_bag, session=session)
+        self._note_unlisted_requests(session)
+
+    def _note_unlisted_requests(self, session: Session) -> None:
+        """Do for them what a poll does for those that it lists."""
+        ids, self._backlog.unlisted = self._backlog.unlisted, []
+        for request_id, dag_id, waiting_dag in (
+            session.execute(_DAGS_OF_REQUESTS, {"ids": ids}) if ids else ()
+        ):
+            self._dags_seen.add(dag_id)
+            self._due_at = 0.0
+            if waiting_dag and dag_id in (waiting_dag, BROADCAST):
+                self._cancels_for_keys[waiting_dag].append(request_id)
 
     def may_be_cancelled(self, run: DagRun, dag: Any) -> bool:
         if not self._ready or dag is None:

@@ -19,6 +19,7 @@ NAMES = (
     "large_values",
     "fan_out",
     "cancels",
+    "backlogs",
     "per_key",
     "latency",
     "history",

@@ -20,12 +20,13 @@ from sqlalchemy import bindparam, func, select, update
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core import telemetry
+from airflow_webhooks.core.cancels.broadcasts import spread
 from airflow_webhooks.core.cancels.children import cancel_children
 from airflow_webhooks.core.cancels.matching import candidate_runs, lock_reached_runs
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import Verdict, fail_run, judge_run, note_cancel, record_effect
 from airflow_webhooks.core.cancels.tasks import Changes, cancel_tasks
-from airflow_webhooks.core.db.tables import RequestState, RunEffect, webhook_cancel_request
+from airflow_webhooks.core.db.tables import BROADCAST, RequestState, RunEffect, webhook_cancel_request
 from airflow_webhooks.core.db.transactions import skipping_locked, step
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.telemetry import audit
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 _IMPATIENT_SECONDS = 10
 _MOST_SECONDS_LOST = 1
 _LONGEST_RETRY_SECONDS = 30
+_TURN_SECONDS = 0.05
 
 _request = webhook_cancel_request.c
 _is_pending = _request.state == RequestState.PENDING
@@ -51,11 +53,21 @@ NEXT_REQUESTS = (
     .order_by(_request.id)
     .limit(bindparam("limit"))
 )
+_at_hand = webhook_cancel_request.alias().c
+_HEADS = (
+    select(func.min(_request.id))
+    .where(_is_pending, _request.dag_id.not_in(select(_at_hand.dag_id).where(_at_hand.id == bindparam("id"))))
+    .group_by(_request.dag_id)
+    .order_by(func.count(), func.max(_request.id).desc())
+    .limit(3)
+)
 
 log = structlog.get_logger(__name__)
 _still = (_request.id == bindparam("request_id")) & (_request.state == bindparam("found_in"))
 _READ = select(webhook_cancel_request).where(_still)
 _CHANGE = update(webhook_cancel_request).where(_still)
+
+Made = list[tuple[int, RequestState]]
 
 
 class Backlog:
@@ -64,6 +76,10 @@ class Backlog:
         self._after = 0
         self._patient_again_at = 0.0
         self._have_waited: set[int] = set()
+        self._next_turn_at = 0.0
+        self._tried: set[int] = set()
+        self.unlisted: list[int] = []
+        """Requests that were taken up though ``NEXT_REQUESTS`` had not listed them for their Dags."""
         # By request: when to try again, and the delay up to then.
         self._retries: TTLCache[int, tuple[float, float]] = TTLCache(10_000, 10 * _LONGEST_RETRY_SECONDS)
 
@@ -80,11 +96,14 @@ class Backlog:
         if sees_all:
             self._have_waited.intersection_update(request_ids)
         self._after, seconds_lost, left_some = 0, 0.0, False
+        self._next_turn_at, self._tried = time.monotonic() + _TURN_SECONDS, set()
         for done, request_id in enumerate(request_ids):
             if done == self._limit or seconds_lost > _MOST_SECONDS_LOST:
                 # Those that are still pending would fill the next look too.
                 self._after = request_id - 1 if left_some else 0
                 return True
+            self._tried.add(request_id)
+            self.give_turn(dag_bag, at_hand=request_id, session=session)
             began = time.monotonic()
             patient = began >= self._patient_again_at and request_id not in self._have_waited
             claim = self.try_request(
@@ -97,6 +116,19 @@ class Backlog:
                     self._patient_again_at = time.monotonic() + _IMPATIENT_SECONDS
                     self._have_waited.add(request_id)
         return False
+
+    def give_turn(self, dag_bag: DBDagBag, *, at_hand: int = 0, session: Session) -> None:
+        """Call this between the steps of long work, so that no Dag's cancel waits for another's backlog."""
+        if time.monotonic() < self._next_turn_at:
+            return
+        for request_id in set(session.connection().scalars(_HEADS, {"id": at_hand})) - self._tried:
+            self._tried.add(request_id)
+            claim = self.try_request(
+                request_id, RequestState.PENDING, dag_bag, patient=False, session=session
+            )
+            if claim is ClaimResult.SETTLED:
+                self.unlisted.append(request_id)
+        self._next_turn_at = time.monotonic() + _TURN_SECONDS
 
     def try_request(
         self,
@@ -111,7 +143,9 @@ class Backlog:
         retry_at, delay = self._retries.get(request_id, (0.0, 0.25))
         if time.monotonic() < retry_at:
             return ClaimResult.RAISED
-        claim = claim_and_apply(request_id, state, dag_bag, patient=patient, session=session)
+        made: Made = []
+        claim = claim_and_apply(request_id, state, dag_bag, patient=patient, made=made, session=session)
+        self.unlisted += [made_id for made_id, _ in made]
         if claim is ClaimResult.RAISED:
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
             self._retries[request_id] = time.monotonic() + delay, delay
@@ -126,19 +160,27 @@ class ClaimResult(enum.Enum):
 
 
 def claim_and_apply(
-    request_id: int, state: RequestState, dag_bag: DBDagBag, *, patient: bool = True, session: Session
+    request_id: int,
+    state: RequestState,
+    dag_bag: DBDagBag,
+    *,
+    patient: bool = True,
+    made: Made | None = None,
+    session: Session,
 ) -> ClaimResult:
     """
     Apply a request that is still in ``state``, and commit. Unless ``patient``, wait for no lock.
 
     An ``applied`` one is taken again for the runs that have come since. If one run cannot be cancelled, the
     others are, and the request keeps its state.
+
+    :param made: Gets the requests that this one has led to: a broadcast's, and those for child runs.
     """
-    children: list[int] = []
-    result = _try(request_id, state, dag_bag, patient, children, session)
+    made = [] if made is None else made
+    result = _try(request_id, state, dag_bag, patient, made, session)
     # At once, or a child could start tasks in the round between. Their own children join the list.
-    for child in children:
-        _try(child, RequestState.PENDING, dag_bag, False, children, session)
+    for one in made:
+        _try(*one, dag_bag, False, made, session)
     return result
 
 
@@ -147,12 +189,12 @@ def _try(
     state: RequestState,
     dag_bag: DBDagBag,
     patient: bool,
-    children: list[int],
+    made: Made,
     session: Session,
 ) -> ClaimResult:
     still = {"request_id": request_id, "found_in": state}
     try:
-        return _apply(still, None, dag_bag, patient, children, session)
+        return _apply(still, None, dag_bag, patient, made, session)
     except OperationalError as error:
         log.warning("A cancel request will be tried again", request_id=request_id, cause=repr(error.orig))
         result, failure = ClaimResult.PUT_OFF, {}
@@ -172,7 +214,7 @@ def _apply(
     only_run: int | None,
     dag_bag: DBDagBag,
     patient: bool,
-    children: list[int],
+    made: Made,
     session: Session,
 ) -> ClaimResult:
     with step(session, patient=patient) as after_commit:
@@ -185,10 +227,14 @@ def _apply(
         claim = {"state": row.state} if only_run else done
         if not session.connection().execute(_CHANGE, still | claim).rowcount:
             return ClaimResult.TAKEN_BY_ANOTHER
+        if row.dag_id == BROADCAST:
+            own = [(own_id, RequestState(row.state)) for own_id in spread(row, session=session)]
+            after_commit.append(functools.partial(made.extend, own))
+            return ClaimResult.SETTLED
         request = Request.from_row(row)
         runs = [only_run] if only_run else candidate_runs(request, session=session)
-        made = apply_request(request, runs, dag_bag, after_commit, session=session)
-        after_commit.append(functools.partial(children.extend, made))
+        children = apply_request(request, runs, dag_bag, after_commit, session=session)
+        after_commit.append(functools.partial(made.extend, [(new, RequestState.PENDING) for new in children]))
         if request.state is RequestState.PENDING and not only_run:
             after_commit.append(
                 functools.partial(telemetry.time_cancel_lag, row.webhook, now - row.created_at)

@@ -13,15 +13,16 @@ from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState, State
-from sqlalchemy import ColumnElement, Row, Table, Text, bindparam, case, cast, exists, func, select
+from sqlalchemy import ColumnElement, Row, Table, Text, bindparam, case, cast, exists, func, or_, select
 from sqlalchemy.orm import joinedload
 
-from airflow_webhooks.core.db.statements import existed_at
+from airflow_webhooks.core.db.statements import among, existed_at
 from airflow_webhooks.core.db.tables import (
     RequestState,
     inbound_event,
     inbound_event_key,
     inbound_start_outcome,
+    webhook_cancel_request,
     webhook_cancelled_run,
     webhook_child_run,
 )
@@ -68,13 +69,16 @@ _ORIGINS = (
 )
 _is_candidate = (DagRun.dag_id == bindparam("dag_id")) & _is_active
 _FEW_RUNS = 50
+_request = webhook_cancel_request.c
+_TIEBREAK = func.coalesce(_request.tiebreak_at, _request.received_at)
 
 
 class _RunsOfKey:
-    def __init__(self, events: Table, of_key: ColumnElement[bool]) -> None:
+    def __init__(self, events: Table, of_key: ColumnElement[bool], *of_dag: ColumnElement[bool]) -> None:
         consumed = association_table.join(events, events.c.asset_event_id == _consumed.event_id)
         with_runs = select(DagRun.id).select_from(consumed.join(DagRun, DagRun.id == _consumed.dag_run_id))
-        self.every = with_runs.where(of_key, DagRun.dag_id == bindparam("dag_id"))
+        self.dags = with_runs.with_only_columns(DagRun.dag_id).where(of_key, _is_active).distinct()
+        self.every = with_runs.where(of_key, *of_dag, DagRun.dag_id == bindparam("dag_id"))
         self.active = self.every.where(_is_active)
         # A burst outruns the database's statistics, and a join would then read every active run for each
         # request. So a key with few runs, as most have, gets a query that can only start from the key.
@@ -82,7 +86,7 @@ class _RunsOfKey:
         self.few = (
             select(_consumed.dag_run_id, is_candidate)
             .select_from(consumed)
-            .where(of_key)
+            .where(of_key, *of_dag)
             .limit(_FEW_RUNS + 1)
         )
 
@@ -94,7 +98,8 @@ _RUNS_OF = {
     ),
     CustomKey: _RunsOfKey(
         inbound_event_key,
-        (_custom.key_digest == bindparam("key_digest")) & (_custom.dag_id == bindparam("dag_id")),
+        _custom.key_digest == bindparam("key_digest"),
+        _custom.dag_id == bindparam("dag_id"),
     ),
 }
 _dealt_with = exists().where(_effect.request_id == bindparam("request_id"), _effect.run_id == DagRun.run_id)
@@ -296,12 +301,44 @@ def facts_of(run: Any, origins: list[Origin]) -> RunFacts:
     return RunFacts(origins, conf, run.queued_at or run.created_at, run.id)
 
 
+def ways_to_reach(origins: Sequence[Origin], *, session: Session) -> list[ColumnElement[bool]]:
+    """Return filters, each for an index, on these keys' requests that are pending or may be newer."""
+    ways: list[ColumnElement[bool]] = []
+    for webhook in sorted({origin.webhook for origin in origins}):
+        own = [origin for origin in origins if origin.webhook == webhook]
+        oldest = min(origin.position for origin in own)
+        is_newer = (_request.webhook == webhook) & (_request.happened_at >= oldest.happened_at)
+        is_newer &= (_request.happened_at > oldest.happened_at) | (oldest.tiebreak_at <= _TIEBREAK)
+        by_name = among(_request.key_digest, sorted({origin.key.digest for origin in own}), session=session)
+        of_keys = [by_name]
+        if stable := {o.key.stable_digest for o in own if isinstance(o.key, CorrelationKey) and o.key.stable}:
+            of_keys.append(among(_request.stable_digest, list(stable), session=session))
+        ways += [of_key & is_newer for of_key in of_keys]
+        ways += [
+            or_(*of_keys) & way for way in (_request.state == RequestState.PENDING, _request.person > "")
+        ]
+        if received := [origin.position.received_at for origin in own if origin.is_of_topic]:
+            ways.append(by_name & (_request.webhook != webhook) & (_request.received_at >= min(received)))
+    return ways
+
+
 def candidate_runs(request: Request, *, session: Session) -> set[int]:
     if request.child:
         return {request.child.dag_run_id}
     if request.replaces:
         return set(request.replaces)
-    return _started_for_key(request, session) | _triggered_with_key(request, session)
+    return _started_for_key(request, session) | {run.id for run in _triggered_with_key([request], session)}
+
+
+def dags_with_candidates(requests: Sequence[Request], *, session: Session) -> list[str]:
+    """Of one delivery's requests, return the Dags that have ``candidate_runs``."""
+    by_key, found = defaultdict(list), set()
+    for request in requests:
+        by_key[request.key].append(request)
+    for key, same in by_key.items():
+        found |= set(session.connection().scalars(_RUNS_OF[type(key)].dags, _parameters(same[0])))
+        found |= {run.dag_id for run in _triggered_with_key(same, session)}
+    return sorted(found & {request.dag_id for request in requests})
 
 
 def lock_reached_runs(
@@ -339,10 +376,11 @@ def _started_for_key(request: Request, session: Session) -> set[int]:
     return {run_id for run_id, is_candidate in runs if is_candidate}
 
 
-def _triggered_with_key(request: Request, session: Session) -> set[int]:
-    if not any(target.conf_keys for target in request.targets.values()):
-        return set()
-    query = select(DagRun.id, DagRun.conf, DagRun.queued_at, DagRun.created_at).where(
-        DagRun.dag_id == request.dag_id, _is_active, func.length(cast(DagRun.conf, Text)) > len("{}")
+def _triggered_with_key(requests: Sequence[Request], session: Session) -> list[Row[Any]]:
+    by_conf = {r.dag_id: r for r in requests if any(target.conf_keys for target in r.targets.values())}
+    if not by_conf:
+        return []
+    query = select(DagRun.id, DagRun.dag_id, DagRun.conf, DagRun.queued_at, DagRun.created_at).where(
+        DagRun.dag_id.in_(by_conf), _is_active, func.length(cast(DagRun.conf, Text)) > len("{}")
     )
-    return {row.id for row in session.execute(query) if reached_targets(request, facts_of(row, []))}
+    return [run for run in session.execute(query) if reached_targets(by_conf[run.dag_id], facts_of(run, []))]

@@ -7,6 +7,7 @@ the request, or the request is applied later still and sees the run.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,14 +18,22 @@ from airflow._shared.timezones import timezone
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import DagRunState
-from sqlalchemy import ColumnElement, bindparam, func, or_, select, union
+from sqlalchemy import bindparam, func, or_, select, union
 from sqlalchemy.exc import OperationalError
 
+from airflow_webhooks.core.cancels.broadcasts import request_rows, requests_to
 from airflow_webhooks.core.cancels.effects import is_of_run
-from airflow_webhooks.core.cancels.matching import RunFacts, facts_of, is_fresh, origins_of, reached_targets
+from airflow_webhooks.core.cancels.matching import (
+    RunFacts,
+    facts_of,
+    is_fresh,
+    origins_of,
+    reached_targets,
+    ways_to_reach,
+)
 from airflow_webhooks.core.cancels.requests import Request, key_of
 from airflow_webhooks.core.db.tables import (
-    REPLACING,
+    WHOLE_DAG,
     RequestState,
     RunEffect,
     webhook_cancel_request,
@@ -41,6 +50,9 @@ log = structlog.get_logger(__name__)
 _request, _effect = webhook_cancel_request.c, webhook_cancelled_run.c
 
 _R = TypeVar("_R")
+
+_FIRST_REQUESTS = 100
+"""In a backlog about one key, these settle a round's runs."""
 
 _task = webhook_cancelled_task.c
 _run = DagRun.__table__.c
@@ -105,8 +117,14 @@ def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[
     origins = origins_of(dag_id, [run.id for run in runs], session=session)
     facts = {run: facts_of(run, origins[run.id]) for run in runs}
     # Requests are read first: one that is no longer pending has left its stopping runs to be seen.
-    requests = _candidates(dag_id, list(facts.values()), session)
-    held = {run: Held(owed) for run, owed in _owed_requests(dag_id, facts, requests, session).items()}
+    held: dict[DagRun, Held] = {}
+    left = facts
+    for limit in (_FIRST_REQUESTS, None):
+        requests, are_all = _candidates(dag_id, list(left.values()), limit, session)
+        owed, cancelled = _owed_requests(dag_id, left, requests, session)
+        held |= {run: Held(its) for run, its in owed.items()}
+        if are_all or not (left := {run: its for run, its in left.items() if run not in cancelled}):
+            break
     pending = [request for request in requests if request.state is RequestState.PENDING]
     for run in facts.keys() - held.keys():
         if any(facts[run].mentions(request.webhook, request.key) for request in pending):
@@ -118,41 +136,44 @@ def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[
 
 def _owed_requests(
     dag_id: str, facts: dict[DagRun, RunFacts], requests: list[Request], session: Session
-) -> dict[DagRun, list[Request]]:
-    reaching = [
-        (run, request)
-        for request in requests
-        for run in facts
-        if (request.state is RequestState.PENDING or is_fresh(run, facts[run]))
-        and reached_targets(request, facts[run])
-    ]
-    if not reaching:
-        return {}
-    query = select(_effect.run_id, _effect.request_id).where(
-        _effect.dag_id == dag_id, _effect.run_id.in_({run.run_id for run, _ in reaching})
-    )
-    dealt_with = set(map(tuple, session.execute(query)))
-    owed = defaultdict(list)
-    for run, request in reaching:
-        if (run.run_id, request.id) not in dealt_with:
-            owed[run].append(request)
-    return owed
+) -> tuple[dict[DagRun, list[Request]], set[DagRun]]:
+    """Return each run's requests up to the first that cancels all of it, and the runs that have one."""
+
+    @functools.cache
+    def dealt_with() -> set[tuple[str, int]]:
+        of_runs = _effect.dag_id == dag_id, _effect.run_id.in_([run.run_id for run in facts])
+        return set(map(tuple, session.execute(select(_effect.run_id, _effect.request_id).where(*of_runs))))
+
+    owed, cancelled = defaultdict(list), set()
+    for run, its in facts.items():
+        for request in requests:
+            may_reach = request.state is RequestState.PENDING or is_fresh(run, its)
+            targets = reached_targets(request, its) if may_reach else {}
+            if targets and (run.run_id, request.id) not in dealt_with():
+                owed[run].append(request)
+                if WHOLE_DAG in targets:
+                    cancelled.add(run)
+                    break
+    return owed, cancelled
 
 
-def _candidates(dag_id: str, runs: Sequence[RunFacts], session: Session) -> list[Request]:
-    ways: list[ColumnElement[bool]] = []
-    if keys := [origin.key for run in runs for origin in run.origins]:
-        ways.append(_request.key_digest.in_({key.digest for key in keys}))
-    if stable := {key.stable_digest for key in keys if isinstance(key, CorrelationKey) and key.stable}:
-        ways.append(_request.stable_digest.in_(stable))
+def _candidates(
+    dag_id: str, runs: Sequence[RunFacts], limit: int | None, session: Session
+) -> tuple[list[Request], bool]:
+    """Return the oldest requests that are pending or newer than one of the runs, and whether that is all."""
+    ways = ways_to_reach([origin for run in runs for origin in run.origins], session=session)
     if queued := [run.queued_at for run in runs if run.conf and run.queued_at]:
         ways.append(_request.received_at > min(queued))
     if not ways:
-        return []
-    query = select(webhook_cancel_request).where(
-        _request.dag_id == dag_id, _request.state != RequestState.FAILED, or_(*ways)
+        return [], True
+    query = (
+        requests_to(dag_id)
+        .where(or_(*ways))
+        # A Dag's own row comes before the broadcast that it overrides.
+        .order_by(_request.happened_at, _request.inbound_delivery_id, _request.dag_id.desc())
     )
-    return [Request.from_row(row) for row in session.execute(query.where(_request.names_digest != REPLACING))]
+    rows = session.execute(query.limit(limit)).all()
+    return [Request.from_row(row) for row in request_rows(rows, dag_id)], len(rows) != limit
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from airflow_webhooks.core.cancels.conditions import is_in_force
 from airflow_webhooks.core.db.notifications import wake_schedulers
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import (
+    BROADCAST,
     REPLACING,
     WHOLE_DAG,
     RequestState,
@@ -55,6 +57,9 @@ _CANDIDATES = (
     .where(_key.lookup_key.in_(bindparam("keys", expanding=True)), is_in_force)
 )
 _INSERT = insert(webhook_cancel_request)
+
+FEW_DAGS = 5
+"""The requests of more Dags about one key are stored as a broadcast."""
 
 
 @dataclass
@@ -219,18 +224,32 @@ def insert_requests(delivery: Delivery, record: Record, cancels: list[Cancel], *
         "created_at": timezone.utcnow(),
         "retain_until": record.retain_until,
     }
-    of_key = {
-        key: _columns_of(key) | cancel.position(delivery.webhook, about, own, session=session)._asdict()
-        for key, cancel in {cancel.key: cancel for cancel in cancels}.items()
-    }
-    rows = [
-        alike
-        | of_key[c.key]
-        | {"dag_id": c.dag_id, "targets": encode_targets(c.targets), "names_digest": c.names_digest}
-        for c in cancels
-    ]
+    by_key = defaultdict(list)
+    for cancel in cancels:
+        by_key[cancel.key, cancel.is_former].append(cancel)
+    rows = []
+    for (key, _), same in by_key.items():
+        position = same[0].position(delivery.webhook, about, own, session=session)
+        rows += [alike | _columns_of(key) | position._asdict() | row for row in _addressed(same)]
     session.connection().execute(_INSERT, rows)
     wake_schedulers(session=session)
+
+
+def _addressed(cancels: list[Cancel]) -> list[dict[str, Any]]:
+    """The cancels are about one key. These forms are stored, so changing them takes a migration."""
+    names_digest = cancels[0].names_digest
+    targets = {cancel.dag_id: encode_targets(cancel.targets) for cancel in cancels}
+    if len(targets) <= FEW_DAGS:
+        return [
+            {"dag_id": dag_id, "targets": its, "names_digest": names_digest}
+            for dag_id, its in targets.items()
+        ]
+    groups: dict[str, dict[str, Any]] = {}
+    for dag_id, its in targets.items():
+        groups.setdefault(repr(its), {"targets": its, "dag_ids": []})["dag_ids"].append(dag_id)
+    stored = {"names_digest": names_digest, "groups": list(groups.values())}
+    # A repeat of the delivery can make another, to other Dags.
+    return [{"dag_id": BROADCAST, "targets": stored, "names_digest": digest(names_digest, cancels[0].dag_id)}]
 
 
 def request_replacement(

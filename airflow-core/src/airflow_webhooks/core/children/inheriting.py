@@ -15,6 +15,7 @@ from airflow.models.dagbag import DBDagBag
 from airflow.utils.types import DagRunType
 from sqlalchemy import delete, func, insert, select
 
+from airflow_webhooks.core.cancels.broadcasts import request_rows
 from airflow_webhooks.core.cancels.matching import (
     facts_of,
     names_digest_for_children,
@@ -24,6 +25,7 @@ from airflow_webhooks.core.cancels.matching import (
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import (
+    BROADCAST,
     RequestState,
     inbound_delivery,
     inbound_event,
@@ -105,8 +107,10 @@ def _inheritance(task: TaskInstance, session: Session) -> dict[str, Any]:
 def _cancels_of(run: DagRun, session: Session) -> list[datetime | None]:
     """Return when the deliveries came that reach a run."""
     # These first: one that is no longer pending has left its effect.
-    of_dag = select(webhook_cancel_request).filter_by(dag_id=run.dag_id, state=RequestState.PENDING)
-    pending = [Request.from_row(row) for row in session.execute(of_dag)]
+    of_dag = select(webhook_cancel_request).where(
+        _request.dag_id.in_([run.dag_id, BROADCAST]), _request.state == RequestState.PENDING
+    )
+    pending = [Request.from_row(row) for row in request_rows(session.execute(of_dag), run.dag_id)]
     facts = facts_of(run, origins_of(run.dag_id, [run.id], session=session)[run.id])
     applied = select(func.max(_request.received_at)).where(
         _effect.dag_id == run.dag_id, _effect.run_id == run.run_id, _request.id == _effect.request_id

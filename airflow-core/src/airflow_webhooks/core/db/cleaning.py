@@ -26,6 +26,7 @@ from sqlalchemy import ColumnElement, Table, delete, exists, literal_column
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.tables import (
+    BROADCAST,
     NOT_FILED,
     OPEN_STATES,
     RequestState,
@@ -77,6 +78,10 @@ def _old(column: str) -> ColumnElement[Any]:
     return literal_column(f"base.{column}")
 
 
+def _is_to(dag_id: ColumnElement[Any]) -> ColumnElement[bool]:
+    return (_old("dag_id") == dag_id) | (_old("dag_id") == BROADCAST)
+
+
 def keeps_whole_table(table_name: str, dag_ids: list[str] | None) -> bool:
     """A delivery belongs to no Dag, so cleaning some Dags must not take every Dag's deliveries."""
     return table_name == inbound_delivery.name and bool(dag_ids)
@@ -109,8 +114,8 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
             _event.stable_digest == _old("stable_digest"),
             of_custom_key,
         )
-        is_queued = (_queue.asset_event_id == _event.asset_event_id) & (_queue.dag_id == _old("dag_id"))
-        has_run = _consuming_run & (_run.dag_id == _old("dag_id")) & (_run.state == DagRunState.QUEUED.value)
+        is_queued = (_queue.asset_event_id == _event.asset_event_id) & _is_to(_queue.dag_id)
+        has_run = _consuming_run & _is_to(_run.dag_id) & (_run.state == DagRunState.QUEUED.value)
         return [
             _old("state") != RequestState.PENDING.value,
             *(~exists().where(of_key, is_coming) for of_key in of_keys for is_coming in (is_queued, has_run)),

@@ -152,6 +152,16 @@ def among(column: Any, ids: list[Any], *, session: Session) -> ColumnElement[boo
     return column.in_(ids)
 
 
+def distinct_values(column: Any, where: ColumnElement[bool], dialect: str) -> Any:
+    """Step through an index from value to value, which MySQL does by itself. The last row can be null."""
+    if dialect == "mysql":
+        return select(column).where(where).distinct().subquery()
+    least = select(column).where(where).order_by(column).limit(1)
+    found = select(least.scalar_subquery().label(column.name)).cte(recursive=True)
+    last = found.c[column.name]
+    return found.union_all(select(least.where(column > last).scalar_subquery()).where(last.is_not(None)))
+
+
 @contextlib.contextmanager
 def rewriting(
     model: Any, change: Callable[[Select[Any]], Select[Any]], *, session: Session

@@ -339,6 +339,9 @@ dag_cancel_condition_key = Table(
 
 PERSON_LENGTH = 250
 
+BROADCAST = ""
+"""The ``dag_id`` of a row that stands for the requests of many Dags. See ``cancels.broadcasts``."""
+
 REPLACING = "replace"
 """The ``names_digest`` of a request that ``PerKey`` makes. It names its runs, and reaches no later one."""
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from sqlalchemy import select
 
+from airflow_webhooks.core.cancels.broadcasts import request_rows
+from airflow_webhooks.core.cancels.matching import dags_with_candidates
 from airflow_webhooks.core.cancels.requests import Cancel, Request
 from airflow_webhooks.core.connections.validation import readable_webhook
-from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
+from airflow_webhooks.core.db.tables import RequestState, inbound_start_outcome, webhook_cancel_request
 from airflow_webhooks.core.deliveries.outcomes import IGNORED, Outcome
 from airflow_webhooks.core.deliveries.records import (
     RECORD_COLUMNS,
@@ -102,7 +104,8 @@ def _recorded_cancels(context: ExplainContext) -> list[Finding]:
         column.inbound_delivery_id == context.position.inbound_delivery_id, column.child.is_(None)
     )
     made, replacing = defaultdict(list), []
-    for row in context.session.execute(query.order_by(column.id)):
+    rows = context.session.execute(query.order_by(column.id)).all()
+    for row in request_rows(rows, context.only_dag):
         request = Request.from_row(row)
         if not request.replaces:
             made[row.dag_id, request.key.names].append((request, row.finished_at, row.error))
@@ -116,16 +119,28 @@ def _recorded_cancels(context: ExplainContext) -> list[Finding]:
         return [Finding("cancel", False, "request_gone", message, dag_id)]
 
     targets = {which: found[0][0].targets for which, found in made.items()}
-    dag_ids = sorted({dag_id for dag_id, _ in made if context.asks_about(dag_id)})[:MANY]
+    drops = select(inbound_start_outcome.c.dag_id).filter_by(by_delivery=context.position.inbound_delivery_id)
+    dag_ids = sorted(filter(context.asks_about, context.session.scalars(drops.distinct())))[:MANY]
     dropped = [finding for dag_id in dag_ids for finding in dropped_by(context, dag_id)]
-    return [*replacing, *dropped, *_cancels(context, explain, targets, "Dags that got a cancel request")]
+    first = {row.dag_id for row in rows}
+    return [
+        *replacing,
+        *dropped,
+        *_cancels(context, explain, targets, "Dags that got a cancel request", first),
+    ]
 
 
 def _cancels(
-    context: ExplainContext, explain: Callable[[str, KeyNames], list[Finding]], targets: Requested, what: str
+    context: ExplainContext,
+    explain: Callable[[str, KeyNames], list[Finding]],
+    targets: Requested,
+    what: str,
+    first: Collection[str],
 ) -> list[Finding]:
+    """Of many Dags, those in ``first`` are not left out."""
     entries = [entry for entry in context.actions.cancel_requests if context.asks_about(entry["dag_id"])]
     requests = sorted({(entry["dag_id"], tuple(entry.get("key", ()))) for entry in entries})
+    requests.sort(key=lambda which: which[0] not in first)
     return [
         *first_few(requests, lambda which: explain(*which), "cancel", what, limit=MANY, happened=True),
         *explain_conditions(context, {which: targets.get(which) for which in requests}),
@@ -209,5 +224,7 @@ def _predicted_cancels(context: ExplainContext, plan: Plan) -> list[Finding]:
         )
 
     targets = {which: found[0].targets for which, found in cancels.items()}
-    children = predicted_children(context, [as_request(cancel) for cancel in plan.new_cancels])
-    return [*_cancels(context, explain, targets, "Dags that would get a request"), *children]
+    requests = [as_request(cancel) for cancel in plan.new_cancels]
+    first = dags_with_candidates(requests, session=context.session)
+    children = predicted_children(context, [request for request in requests if request.dag_id in first])
+    return [*_cancels(context, explain, targets, "Dags that would get a request", first), *children]

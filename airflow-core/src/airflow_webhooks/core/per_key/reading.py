@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from airflow.models.asset import AssetEvent, AssetModel, association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
-from sqlalchemy import Select, and_, exists, select, union
+from sqlalchemy import Select, and_, exists, or_, select, union
 
+from airflow_webhooks.core.cancels.broadcasts import request_rows, requests_to
 from airflow_webhooks.core.cancels.matching import (
     Origin,
     RunFacts,
     names_digest_for_children,
     reached_targets,
+    ways_to_reach,
 )
 from airflow_webhooks.core.cancels.requests import Request, key_of
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
-    REPLACING,
     WHOLE_DAG,
     RequestState,
     RunEffect,
@@ -328,16 +329,9 @@ class KeyReader:
         """Return the requests for whole runs that are pending, or may be newer than one of these."""
         if not origins:
             return ByKey()
-        query = select(webhook_cancel_request).where(
-            _request.dag_id == self.dag_id,
-            _request.state != RequestState.FAILED,
-            _request.names_digest != REPLACING,
-            self._with_keys(_request, {origin.key for origin in origins}),
-            (_request.state == RequestState.PENDING)
-            | (_request.happened_at >= min(origin.position.happened_at for origin in origins))
-            | (_request.received_at >= min(origin.position.received_at for origin in origins)),
-        )
-        requests = map(Request.from_row, self._rows(query.order_by(_request.id.desc())))
+        query = requests_to(self.dag_id).where(or_(*ways_to_reach(origins, session=self._session)))
+        newest_first = query.order_by(_request.inbound_delivery_id.desc())
+        requests = map(Request.from_row, request_rows(self._rows(newest_first), self.dag_id))
         return ByKey((request.key, request) for request in requests if WHOLE_DAG in request.targets)
 
     def _delivery_ids(self, queue_ids: Sequence[str]) -> dict[str, list[int]]:

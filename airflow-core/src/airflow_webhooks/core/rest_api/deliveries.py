@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
+from airflow_webhooks.core.cancels.broadcasts import request_rows
 from airflow_webhooks.core.cancels.runs import result_of
 from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
 from airflow_webhooks.core.deliveries.outcomes import Actions, Entries, Outcome
@@ -208,10 +210,11 @@ def _explanation(inbound_delivery_id: int, dag_id: str, viewer: Viewer) -> list[
 def _requests(inbound_delivery_id: int, viewer: Viewer) -> list[CancelRequest]:
     request = webhook_cancel_request.c
     query = select(webhook_cancel_request).where(request.inbound_delivery_id == inbound_delivery_id)
+    result_of_row = functools.cache(lambda request_id: result_of(request_id, session=viewer.session))
     requests = []
-    for row in viewer.session.execute(query.order_by(request.dag_id)).all():
+    for row in sorted(request_rows(viewer.session.execute(query)), key=lambda row: row.dag_id):
         if viewer.may(row.dag_id):
-            result = result_of(row.id, session=viewer.session)
+            result = dict(result_of_row(row.id))
             if not viewer.sees_runs(row.dag_id):
                 result |= {"dag_runs": [], "skipped_runs": []}
             if not viewer.sees_tasks(row.dag_id):

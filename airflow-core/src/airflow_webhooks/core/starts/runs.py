@@ -29,9 +29,9 @@ from sqlalchemy import Exists, delete, exists, insert, or_, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3, batches_events, dag_is_draining
 from airflow_webhooks.core.db.statements import insert_missing
-from airflow_webhooks.core.db.tables import dag_per_key, inbound_event_queue
+from airflow_webhooks.core.db.tables import dag_per_key, inbound_event, inbound_event_queue
 from airflow_webhooks.core.starts.run_ids import new_run_id
-from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
+from airflow_webhooks.core.starts.subscribers import assets_of_dag, subscribers_of_asset
 
 if TYPE_CHECKING:
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
     Events = Sequence[Any]
 
-RUNS_PER_POLL = 20
+_FEW_DELIVERIES = 20
 
 _queue, _dag = inbound_event_queue.c, DagModel.__table__.c
 BLOCKERS = {
@@ -107,26 +107,25 @@ def open_queue(dag_id: str, dag_bag: DBDagBag, *, lock: bool, session: Session) 
     return RunQueue(dag_id, found.max_active_runs, dag_bag, session, found[1]) if found else None
 
 
-def start_runs(dag_id: str, runner: SchedulerJobRunner, *, session: Session) -> bool:
-    """Give a Dag's queued deliveries their runs, as far as there is room. Return whether to go on at once."""
+def start_runs(dag_id: str, most: int, runner: SchedulerJobRunner, *, session: Session) -> int:
+    """Give a Dag's queued deliveries their runs, as far as there is room. Return how many got their own."""
     queue = open_queue(dag_id, runner.scheduler_dag_bag, lock=True, session=session)
     if not queue or queue.is_per_key or queue.free_slots <= 0 or not queue.dag:
-        return False
+        return 0
     if queue.shares_runs:
-        events = _queued_events(dag_id, None, session)
-        if events and AIRFLOW_3_3:
-            _start_batch_on_3_3(queue, events, runner, session)
-        elif events:
+        if AIRFLOW_3_3:
+            _start_batch_on_3_3(queue, runner, session)
+        elif events := _queued_events(dag_id, None, session):
             _hand_to_airflow(dag_id, events, session)
-        return False
-    started, most = 0, min(queue.free_slots, RUNS_PER_POLL)
+        return 0
+    started, most = 0, min(queue.free_slots, most)
     for _, group in itertools.groupby(_queued_events(dag_id, most, session), lambda e: e.inbound_delivery_id):
         events = list(group)
         # It can wait because the serialized Dag is older than the subscription. That will catch up.
         if not queue.why_waiting(events, ahead=started) and _dequeue(dag_id, events, session):
             _consume(_create_run(queue.dag, events, runner, session), events, session)
             started += 1
-    return started == RUNS_PER_POLL
+    return started
 
 
 def start_run(queue: RunQueue, events: Events, runner: SchedulerJobRunner, *, session: Session) -> str:
@@ -224,12 +223,31 @@ def _hand_to_airflow(dag_id: str, events: Events, session: Session) -> None:
         insert_missing(AssetDagRunQueue.__table__, rows, session=session)
 
 
-def _start_batch_on_3_3(
-    queue: RunQueue, events: Events, runner: SchedulerJobRunner, session: Session
-) -> None:
+def _other_queued_assets(dag_id: str, known: Events, session: Session) -> Events:
+    others = select(AssetModel.id, AssetModel.name, AssetModel.uri).where(
+        AssetModel.id.in_(assets_of_dag(dag_id)), AssetModel.id.not_in({event.asset_id for event in known})
+    )
+    is_queued = exists().where(
+        _queue.dag_id == dag_id,
+        _queue.inbound_delivery_id == inbound_event.c.inbound_delivery_id,
+        _queue.asset_event_id == inbound_event.c.asset_event_id,
+        AssetEvent.id == inbound_event.c.asset_event_id,
+    )
+    assets = session.execute(others).all()
+    return [
+        asset for asset in assets if session.scalar(select(is_queued.where(AssetEvent.asset_id == asset.id)))
+    ]
+
+
+def _start_batch_on_3_3(queue: RunQueue, runner: SchedulerJobRunner, session: Session) -> None:
     """Start one run for all queued deliveries and whatever Airflow has queued, once they meet the ``&``."""
     dag, theirs = queue.dag, assets_in_airflows_queue(queue.dag_id, session=session)
-    if queue.why_waiting([*events, *theirs]) or not _dequeue(dag.dag_id, events, session):
+    if len(events := _queued_events(dag.dag_id, _FEW_DELIVERIES, session)) >= _FEW_DELIVERIES:
+        # The backlog of one side of an ``&`` can grow for months, so it is read only to be started.
+        if queue.why_waiting([*events, *theirs, *_other_queued_assets(dag.dag_id, events, session)]):
+            return
+        events = _queued_events(dag.dag_id, None, session)
+    if not events or queue.why_waiting([*events, *theirs]) or not _dequeue(dag.dag_id, events, session):
         return
     if not theirs:
         _consume(_create_run(dag, events, runner, session), events, session)

@@ -133,6 +133,15 @@ def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]
     return _read("id", [asset_id], session)
 
 
+def assets_of_dag(dag_id: str) -> Any:
+    """Select the ids of the assets that a Dag schedules on."""
+    return union_all(
+        select(_direct.c.asset_id).where(_direct.c.dag_id == dag_id),
+        select(_asset.c.id).where(_asset.c.name == _by_name.c.name, _by_name.c.dag_id == dag_id),
+        select(_asset.c.id).where(_asset.c.uri == _by_uri.c.uri, _by_uri.c.dag_id == dag_id),
+    )
+
+
 def subscribers_taking(
     webhook: str, about: Description, topics: list[str], lookup: Lookup, *, session: Session
 ) -> list[Subscriber]:
