@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from airflow_webhooks.core.diagnostics.feed import Cursor, list_deliveries, recorded_webhooks
+from airflow_webhooks.core.deliveries.records import recorded_webhooks
+from airflow_webhooks.core.diagnostics.feed import Cursor, list_deliveries
 from webhooks_devel.records import insert_deliveries
 
 START = datetime(2026, 3, 1, tzinfo=UTC)

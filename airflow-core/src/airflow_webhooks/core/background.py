@@ -24,6 +24,7 @@ from airflow_webhooks.core.db.retention import clean_in_background
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import webhook_job
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
+from airflow_webhooks.core.deliveries.counts import store_counts
 from airflow_webhooks.core.deliveries.search import index_older_records
 from airflow_webhooks.core.recovery.asking import recover_all
 from airflow_webhooks.core.settings import get_settings
@@ -63,6 +64,7 @@ def configured_jobs() -> list[Job]:
         jobs.append(Job("cleaning", clean_in_background, interval))
     if interval := get_settings().recovery_interval:
         jobs.append(Job("recovery", recover_all, interval, after_outage=True))
+    jobs.append(Job("counts", store_counts, 600))
     return jobs
 
 

@@ -147,6 +147,14 @@ inbound_delivery = Table(
     sqlite_autoincrement=True,
 )
 
+# See ``deliveries.counts``.
+inbound_hour = Table(
+    "inbound_hour",
+    metadata,
+    Column("hour", UtcDateTime, primary_key=True),
+    Column("counts", JSON, nullable=False),
+)
+
 # What a delivery is about under the ``key=`` of gates. See ``shared.match_index``.
 inbound_delivery_key = Table(
     "inbound_delivery_key",

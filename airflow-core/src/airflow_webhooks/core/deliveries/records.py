@@ -256,3 +256,12 @@ def description_of(row: Row[Any]) -> Description:
         sequence=int(rest["sequence"], 16) if rest.get("sequence") else None,
         subject=Subject(**rest["subject"]) if rest.get("subject") else None,
     )
+
+
+def recorded_webhooks(*, session: Session) -> list[str]:
+    """Return the webhooks that have a delivery. This hops through an index that DISTINCT would read."""
+    names = [""]
+    first = select(_row.webhook).order_by(_row.webhook).limit(1)
+    while name := session.scalar(first.where(_row.webhook > names[-1])):
+        names.append(name)
+    return names[1:]

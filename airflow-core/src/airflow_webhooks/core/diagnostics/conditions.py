@@ -14,7 +14,14 @@ from airflow_webhooks.core.cancels.conditions import condition_of, is_in_force
 from airflow_webhooks.core.db.tables import WHOLE_DAG, dag_cancel_condition
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.diagnostics.blockers import describe_blocker
-from airflow_webhooks.core.diagnostics.findings import ExplainContext, Finding, distance, first_few, listed
+from airflow_webhooks.core.diagnostics.findings import (
+    ExplainContext,
+    Finding,
+    distance,
+    first_few,
+    is_near_miss,
+    listed,
+)
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
 from airflow_webhooks.shared.keys import CustomKey, KeyNames
 
@@ -104,4 +111,12 @@ def _why_idle(context: ExplainContext, idle: tuple[Use, list[Miss]]) -> Iterator
             f"{subject} matches today, but was not there when the delivery came. {context.how_to_repeat}"
         )
     task_id = use.task_ids[0] if len(use.task_ids) == 1 else None
-    yield Finding("cancel", False, reason, message.rstrip(), use.dag_id, task_id=task_id or None)
+    yield Finding(
+        "cancel",
+        False,
+        reason,
+        message.rstrip(),
+        use.dag_id,
+        task_id=task_id or None,
+        near_miss=is_near_miss(misses),
+    )

@@ -19,7 +19,7 @@ from sqlalchemy import ColumnElement, CompoundSelect, bindparam, or_, select, tr
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
-from airflow_webhooks.core.deliveries.records import description_of
+from airflow_webhooks.core.deliveries.records import description_of, recorded_webhooks
 from airflow_webhooks.core.deliveries.search import Search
 from airflow_webhooks.shared.keys import key_digest
 
@@ -180,12 +180,3 @@ def get_deliveries(ids: Collection[int], *, session: Session) -> list[ListedDeli
         )
         for row in rows
     ]
-
-
-def recorded_webhooks(*, session: Session) -> list[str]:
-    """Return the webhooks that have a delivery. This hops through an index that DISTINCT would read."""
-    names = [""]
-    first = select(_row.webhook).order_by(_row.webhook).limit(1)
-    while name := session.scalar(first.where(_row.webhook > names[-1])):
-        names.append(name)
-    return names[1:]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -33,6 +34,15 @@ _SHOWN_CHARACTERS = 100
 
 TODAY = " (Judged by the Dag as it is today.)"
 
+_REMOTE = frozenset(
+    {"topic_differs", "wait_differs", "condition_differs", "another_key", "gate_another_key", "more"}
+    | {"no_subscribers", "no_waits", "no_conditions"}
+)
+_OBSTACLES = frozenset(
+    {"dag_paused", "dag_draining", "dag_stale", "dag_has_import_errors", "dag_has_team", "dag_not_found"}
+    | {"no_scheduler", "job_schedule_off", "request_failed", "request_retrying", "started_unchecked"}
+)
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -47,6 +57,21 @@ class Finding:
     run_id: str | None = None
     task_id: str | None = None
     map_index: int | None = None
+    near_miss: bool = False
+    """A topic or a match differs only by what looks like a slip in spelling."""
+
+    @property
+    def is_remote(self) -> bool:
+        """It says only that something else is about other deliveries."""
+        return self.reason in _REMOTE and not self.happened and not self.near_miss
+
+
+def likeliest_cause(findings: Sequence[Finding]) -> Finding | None:
+    """Return what best says why a delivery did nothing. If it did something, only a sign of a mistake."""
+    has_acted = any(finding.happened for finding in findings)
+    signs = [f for f in findings if f.reason in _OBSTACLES] + [f for f in findings if f.near_miss]
+    others = (f for f in findings if not has_acted and not f.is_remote and f.reason != "duplicate")
+    return signs[0] if signs else next(others, None)
 
 
 class Reader(Protocol):
@@ -140,8 +165,33 @@ class ExplainContext:
 def distance(misses: Sequence[Miss]) -> tuple[bool, int, int]:
     """Order patterns that a delivery misses, the nearest first."""
     other_event = any(miss.attribute == "event" and not _is_in_case_only(miss) for miss in misses)
-    slips = sum(not miss.found or _is_in_case_only(miss) for miss in misses)
+    slips = sum(not miss.found or _is_slip(miss) for miss in misses)
     return other_event, len(misses), -slips
+
+
+def is_near_miss(misses: Sequence[Miss]) -> bool:
+    return len(misses) == 1 and _is_slip(misses[0]) and not is_path(misses[0].attribute)
+
+
+def _is_slip(miss: Miss) -> bool:
+    wanted = [value for value in miss.wanted if isinstance(value, str)]
+    return any(looks_misspelled(one, other) for one in wanted for other in miss.found[:FEW])
+
+
+def looks_misspelled(one: str, other: str) -> bool:
+    """Tell whether two words differ in letter case alone, or in a letter or two."""
+    short, long = sorted((one.lower(), other.lower()), key=len)
+    if short == long or not 3 < len(short) <= len(long) <= min(len(short) + 2, _SHOWN_CHARACTERS):
+        return short == long
+    # These are told apart on purpose: labeled and unlabeled, opened and reopened, v1.2 and v1.3.
+    if long in (f"un{short}", f"re{short}") or _digits(short) != _digits(long):
+        return False
+    same = sum(block.size for block in difflib.SequenceMatcher(None, short, long).get_matching_blocks())
+    return len(long) - same <= (1 if len(long) < 8 else 2)
+
+
+def _digits(word: str) -> list[str]:
+    return list(filter(str.isdigit, word))
 
 
 def _is_in_case_only(miss: Miss) -> bool:

@@ -33,6 +33,7 @@ from airflow_webhooks.core.diagnostics.findings import (
     Finding,
     distance,
     first_few,
+    is_near_miss,
     listed,
 )
 from airflow_webhooks.core.diagnostics.per_key import recorded_outcome, why_not_yet
@@ -253,10 +254,15 @@ def _near_misses(context: ExplainContext, explained: set[str]) -> list[Finding]:
         if near.differing <= 1 or topic.lower().startswith(f"{context.webhook}/"):
             for dag_id in dag_ids:
                 if dag_id not in explained and context.asks_about(dag_id):
-                    best[dag_id] = min(near, best.get(dag_id, near))
+                    best[dag_id] = min(near, best.get(dag_id, near), key=_nearest_first)
     misses = _misses_of_filters(context, {dag_id for dag_id, near in best.items() if not near.unequal})
     ranked = sorted(
-        best, key=lambda dag_id: (best[dag_id][:2], distance(misses.get(dag_id, ("", []))[1]), dag_id)
+        best,
+        key=lambda dag_id: (
+            _nearest_first(best[dag_id])[:3],
+            distance(misses.get(dag_id, ("", []))[1]),
+            dag_id,
+        ),
     )
     return first_few(
         ranked,
@@ -264,6 +270,10 @@ def _near_misses(context: ExplainContext, explained: set[str]) -> list[Finding]:
         "start",
         "Dags on topics further off",
     )
+
+
+def _nearest_first(near: TopicDistance) -> tuple[int, int, bool, str]:
+    return near.differing, near.unequal, not near.is_slip, near.topic
 
 
 def _misses_of_filters(context: ExplainContext, dag_ids: set[str]) -> dict[str, tuple[str, list[Miss]]]:
@@ -298,4 +308,5 @@ def _near_miss(
             f"The Dag schedules on {near.topic!r} today. When the delivery came, it did not yet, or no file "
             f"defined it. {context.how_to_repeat}"
         )
-    yield Finding("start", False, reason, message.rstrip(), dag_id)
+    is_near = near.is_slip or (reason == "filter_differs" and is_near_miss(filtered[1] if filtered else ()))
+    yield Finding("start", False, reason, message.rstrip(), dag_id, near_miss=is_near)

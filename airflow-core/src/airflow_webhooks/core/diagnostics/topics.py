@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from airflow_webhooks.core.diagnostics.findings import listed
+from airflow_webhooks.core.diagnostics.findings import listed, looks_misspelled
 from airflow_webhooks.shared.naming import readable
 
 
@@ -20,6 +20,11 @@ class TopicDistance(NamedTuple):
     unequal: int
     topic: str
     offered: str
+
+    @property
+    def is_slip(self) -> bool:
+        pairs = _unequal_segments(self.topic, self.offered)
+        return bool(pairs) and (not self.differing or (len(pairs) == 1 and looks_misspelled(*pairs[0])))
 
 
 def topic_distance(topic: str, offered: Sequence[str]) -> TopicDistance:
@@ -54,4 +59,11 @@ def describe_distance(near: TopicDistance) -> str:
         return f"{text}, which differs in accents, emoji or the like. If that one is meant, spell it in full."
     pairs = _unequal_segments(topic, offered)
     differences = (f"{repr(b) if b else 'nothing'} for {repr(a) if a else 'nothing'}" for a, b in pairs)
-    return f"{text}, which has {listed(differences)}."
+    text = f"{text}, which has {listed(differences)}."
+    if not near.is_slip:
+        return text
+    [(wanted, sent)] = pairs
+    return (
+        f"{text} That looks like a typo. If {wanted!r} is right, correct it at the sender, so that the event "
+        f"comes again. If {sent!r} is right, spell it so in the Dag."
+    )

@@ -21,7 +21,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
-from airflow_webhooks.core.diagnostics.feed import recorded_webhooks
+from airflow_webhooks.core.deliveries.records import recorded_webhooks
 from airflow_webhooks.core.diagnostics.webhooks import existing_webhooks
 from airflow_webhooks.shared.naming import connection_id
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import difflib
+from collections import defaultdict
+from collections.abc import Collection
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -12,7 +15,13 @@ from sqlalchemy import select
 
 from airflow_webhooks.core.cancels.broadcasts import request_rows
 from airflow_webhooks.core.cancels.runs import result_of
-from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
+from airflow_webhooks.core.db.tables import (
+    RequestState,
+    dag_topic,
+    inbound_event,
+    inbound_event_key,
+    webhook_cancel_request,
+)
 from airflow_webhooks.core.deliveries.outcomes import Actions, Entries, Outcome
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.diagnostics.feed import (
@@ -22,10 +31,12 @@ from airflow_webhooks.core.diagnostics.feed import (
     get_deliveries,
     list_deliveries,
 )
-from airflow_webhooks.core.diagnostics.findings import Finding
+from airflow_webhooks.core.diagnostics.findings import MANY, Finding, likeliest_cause
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.effects import Effect, effects_of
 from airflow_webhooks.core.rest_api.parameters import Filters, RowId, Time, TimeCursor, in_utc_unless_given
+from airflow_webhooks.core.starts.filters import read_filters
+from airflow_webhooks.shared.keys import CustomKey
 
 router = APIRouter(tags=["Deliveries"])
 
@@ -89,17 +100,29 @@ class CancelRequest(BaseModel):
     dag_id: str
     state: RequestState
     targets: dict[str, Any]
+    key: str = Field(description="What it cancels the runs about. Values of paths are left out.")
     through_parent: bool = Field(description="It is for one run, which a cancelled task was waiting for.")
     result: dict[str, Any]
     created_at: datetime
     finished_at: datetime | None
 
 
+class Subscription(BaseModel):
+    dag_id: str
+    topic: str
+    match: list[dict[str, list[Any]]] = Field(
+        description="The Dag's filters on the topic, as they are today."
+    )
+    keys: list[str] = Field(description="What the delivery is about under the `key=` of the Dag's topics.")
+
+
 class DeliveryDetails(Delivery):
     topics: list[str] = Field(description="Every name that a Dag can schedule on to get this delivery.")
     effects: list[Effect]
     requests: list[CancelRequest]
+    subscriptions: list[Subscription] = Field(description=f"Of the first {MANY} Dags that got its events.")
     explanation: list[Finding]
+    likeliest_cause: Finding | None = Field(description="Of its doing nothing, or less than was meant.")
 
 
 @router.get("/deliveries")
@@ -143,14 +166,24 @@ def get_delivery(inbound_delivery_id: RowId, viewer: ViewerDep, dag_id: str = ""
             "cleaned, or you lack read access to its webhook's connection.",
         )
     [record] = found
-    about = record.description
+    shown, explanation = _shown(record, viewer), _explanation(record.id, dag_id.strip(), viewer)
     return DeliveryDetails(
-        **dict(_shown(record, viewer)),
-        topics=about.topics(record.webhook),
+        **dict(shown),
+        topics=record.description.topics(record.webhook),
         effects=effects_of([record.id], viewer),
         requests=_requests(record.id, viewer),
-        explanation=_explanation(record.id, dag_id.strip(), viewer),
+        subscriptions=_subscriptions(shown, viewer),
+        explanation=explanation,
+        likeliest_cause=likeliest_cause(explanation),
     )
+
+
+def dags_named_like(typed: str, dag_ids: Collection[str]) -> list[str]:
+    by_lower = {dag_id.lower(): dag_id for dag_id in dag_ids}
+    close = difflib.get_close_matches(typed.lower(), by_lower)
+    return [
+        by_lower[name] for name in close or sorted(name for name in by_lower if typed.lower() in name)[:3]
+    ]
 
 
 def readable_deliveries(ids: set[int], viewer: Viewer) -> dict[int, Delivery]:
@@ -192,7 +225,9 @@ def _visible_actions(actions: Actions, viewer: Viewer) -> Actions:
 def _explanation(inbound_delivery_id: int, dag_id: str, viewer: Viewer) -> list[Finding]:
     readable = viewer.ask_about_every_dag()
     if dag_id and dag_id not in readable:
-        raise HTTPException(404, f"There is no Dag {dag_id!r} that you may read. Check its spelling.")
+        close = dags_named_like(dag_id, readable)
+        hint = f"Did you mean {close[0]!r}?" if close else "Check its spelling."
+        raise HTTPException(404, f"There is no Dag {dag_id!r} that you may read. {hint}")
 
     def is_visible(finding: Finding) -> bool:
         if finding.dag_id is None:
@@ -219,6 +254,33 @@ def _requests(inbound_delivery_id: int, viewer: Viewer) -> list[CancelRequest]:
                 result |= {"dag_runs": [], "skipped_runs": []}
             if not viewer.sees_tasks(row.dag_id):
                 result |= {"task_instances": []}
-            own = {"result": result, "through_parent": row.child is not None}
+            own = {"result": result, "through_parent": row.child is not None, "key": row.correlation_key}
             requests.append(CancelRequest.model_validate(row._asdict() | own))
     return requests
+
+
+def _subscriptions(delivery: Delivery, viewer: Viewer) -> list[Subscription]:
+    taken = sorted((dag_id, e["topic"]) for e in delivery.actions.asset_events for dag_id in e["dag_ids"])
+    if not (dag_ids := list(dict(taken))[:MANY]):
+        return []
+    filters = read_filters(dag_topic.c.dag_id.in_(dag_ids), session=viewer.session)
+    filed, keys = inbound_event_key.c, defaultdict(set)
+    query = select(filed.dag_id, filed.custom_key).where(
+        inbound_event.c.inbound_delivery_id == delivery.inbound_delivery_id,
+        filed.asset_event_id == inbound_event.c.asset_event_id,
+        filed.dag_id.in_(dag_ids),
+        filed.is_of_topic,
+    )
+    for dag_id, key in viewer.session.execute(query):
+        if key:
+            keys[dag_id].add(CustomKey.from_json(key).show(with_payload=viewer.sees_asset_events(dag_id)))
+    return [
+        Subscription(
+            dag_id=dag_id,
+            topic=topic,
+            match=[match for way in filters.get((dag_id, topic), ()) if (match := way.to_json()["match"])],
+            keys=sorted(keys[dag_id]),
+        )
+        for dag_id, topic in taken
+        if dag_id in dag_ids
+    ]

@@ -8,13 +8,22 @@ from zoneinfo import ZoneInfo
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from airflow_webhooks.core.connections.switches import any_known
+from airflow_webhooks.core.deliveries.search import STILL_INDEXING, has_unindexed_records
 from airflow_webhooks.core.rest_api.access import ViewerDep
-from airflow_webhooks.core.rest_api.deliveries import DeliveryFilters, find_deliveries, get_delivery
+from airflow_webhooks.core.rest_api.deliveries import (
+    DeliveryFilters,
+    dags_named_like,
+    get_delivery,
+    read_page,
+    shown_deliveries,
+)
 from airflow_webhooks.core.rest_api.parameters import RowId
 from airflow_webhooks.core.rest_api.webhooks import find_webhooks
-from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.ui.charts import read_activity
 from airflow_webhooks.core.ui.links import Links
 from airflow_webhooks.core.ui.rendering import render
+from airflow_webhooks.core.ui.summaries import summarize
 from airflow_webhooks.core.ui.timeline import read_timeline
 
 router = APIRouter()
@@ -41,21 +50,37 @@ def home(request: Request, _: ViewerDep) -> Response:
 @router.get("/deliveries")
 def feed(request: Request, filters: Annotated[FeedFilters, Query()], viewer: ViewerDep) -> Response:
     filters = filters.in_own_zone()
+    page = read_page(filters, viewer, with_newer_cursor=True)
+    deliveries = shown_deliveries(page, viewer)
+    is_partial = filters.search and has_unindexed_records(session=viewer.session)
     return render(
         request,
         "feed.html",
-        page=find_deliveries(filters, viewer),
+        page=page,
+        deliveries=deliveries,
+        summaries=summarize(deliveries, viewer),
         filters=filters,
         filtered=bool(filters.given().keys() - {"tz", "limit"} or filters.cursor),
+        notice=STILL_INDEXING if is_partial else None,
         webhooks=viewer.webhooks,
-        any_served=bool(get_settings().names),
+        any_served=bool(viewer.webhooks) or any_known(session=viewer.session),
     )
 
 
 @router.get("/deliveries/{inbound_delivery_id}")
 def delivery(request: Request, inbound_delivery_id: RowId, viewer: ViewerDep, dag_id: str = "") -> Response:
-    details = get_delivery(inbound_delivery_id, viewer, dag_id)
-    return render(request, "delivery.html", delivery=details, dag_id=dag_id)
+    dag_id = dag_id.strip()
+    readable = viewer.dag_ids() if dag_id else set()
+    is_unknown = bool(dag_id) and dag_id not in readable
+    details = get_delivery(inbound_delivery_id, viewer, "" if is_unknown else dag_id)
+    return render(
+        request,
+        "delivery.html",
+        delivery=details,
+        summary=summarize([details], viewer)[inbound_delivery_id],
+        dag_id=dag_id,
+        meant=dags_named_like(dag_id, readable) if is_unknown else None,
+    )
 
 
 @router.get("/timeline")
@@ -66,5 +91,12 @@ def timeline(request: Request, filters: Annotated[FeedFilters, Query()], viewer:
 
 @router.get("/webhooks")
 def webhooks(request: Request, viewer: ViewerDep) -> Response:
-    found = find_webhooks(request, viewer).webhooks
-    return render(request, "webhooks.html", webhooks=found, any_served=bool(get_settings().names))
+    found = find_webhooks(request, viewer)
+    return render(
+        request,
+        "webhooks.html",
+        webhooks=found.webhooks,
+        other_refusals=found.other_refusals,
+        activity=read_activity([webhook.name for webhook in found.webhooks], session=viewer.session),
+        any_served=any_known(session=viewer.session),
+    )

@@ -29,20 +29,25 @@ _HEADERS = {
 _MESSAGE_PART = re.compile(
     r"""(?<!\w)(?P<quote>['"])(?:\\.|(?!(?P=quote))[^\\])*+(?P=quote)"""
     r"|`(?P<code>[^`]+)`"
-    r"|(?<!\S)(?P<time>\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d[+-]\d\d:\d\d)"
+    r"|(?<!\S)(?P<time>\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[+-]\d\d:\d\d| UTC))"
+    r"|record:(?P<record>[0-9]+)"
     r"|\w+|.",
     re.DOTALL,
 )
 
 
-def prose(message: object) -> Markup:
+def prose(message: object, links: Links | None = None) -> Markup:
     """Show a message that was written for a terminal: its commands as code, its times in the user's zone."""
 
     def show(part: re.Match[str]) -> Markup:
         if part["code"]:
             return Markup("<code>{}</code>").format(part["code"])
         if part["time"]:
-            return Markup('<time datetime="{0}">{0}</time>').format(part["time"])
+            moment = part["time"].replace(" UTC", "+00:00").replace(" ", "T")
+            return Markup('<time datetime="{}">{}</time>').format(moment, part["time"])
+        if part["record"] and links:
+            address = links.page(f"deliveries/{part['record']}")
+            return Markup('<a href="{}" target="{}">{}</a>').format(address, links.target, part[0])
         return escape(part[0])
 
     return Markup().join(map(show, _MESSAGE_PART.finditer(str(message))))

@@ -9,15 +9,16 @@ from airflow_webhooks.shared.naming import readable
 from airflow_webhooks.shared.predicates import decode_value
 
 if TYPE_CHECKING:
+    from airflow_webhooks.core.diagnostics.findings import Finding
     from airflow_webhooks.core.rest_api.deliveries import Delivery
 
 OUTCOMES = {
     "accepted": "It recorded events, which start runs.",
     "resumed_wait": "It went to a task that was waiting for it.",
-    "cancel_requested": "It matched a cancel_on, so runs about its correlation key are cancelled.",
+    "cancel_requested": "It matched a cancel_on, so any runs about its key are cancelled.",
     "manual_cancel": "No sender sent it: a person cancelled the runs about a key.",
-    "early": "Nothing matched it. For a while, a task that starts waiting can still take it.",
-    "dag_paused": "Only paused Dags schedule on it. Unpause them, then have the sender redeliver it.",
+    "early": "It started nothing. For a while, a task that starts waiting can still take it.",
+    "dag_paused": "A Dag that schedules on it was paused, and got no run.",
     "no_subscribers": "No Dag schedules on any of its topics.",
     "expired": "Newer deliveries pushed it out before a task waited for it.",
 }
@@ -36,6 +37,19 @@ PER_KEY = {
     "topic_dropped": "was dropped with its topic",
 }
 
+_PENDING = frozenset(
+    {
+        "debouncing",
+        "min_interval",
+        "max_active_runs",
+        "run_due",
+        "pairing_due",
+        "cancel_due",
+        "request_pending",
+    }
+    | {"awaiting_active_run", "awaiting_other_assets", "awaiting_turn", "awaiting_schedule"}
+    | {"awaiting_partition", "awaiting_cancelled_run"}
+)
 _NEW_COMMIT = ("synchronize", "synchronized")
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -51,6 +65,23 @@ def headline(delivery: Delivery) -> Headline:
     if action in _NEW_COMMIT and (sha := delivery.attributes.get("head_sha")):
         details = [f"new commit {sha[:7]}"]
     return Headline(action or None, " / ".join(details) or None)
+
+
+def outcomes(delivery: Delivery) -> list[str]:
+    """The recorded outcome names only one thing, and with a key that is never the paused Dag."""
+    if not delivery.actions.missed_paused_dag:
+        return [delivery.outcome]
+    is_idle = delivery.outcome in ("early", "expired", "dag_paused")
+    return ["dag_paused"] if is_idle else [delivery.outcome, "dag_paused"]
+
+
+def badge(finding: Finding) -> tuple[str, str]:
+    """Return the words and the tone that mark a finding."""
+    if finding.reason in _PENDING:
+        return "waiting", "pending"
+    kind = "gate" if finding.reason.startswith("gate_") else finding.kind
+    kind = "child run" if finding.reason == "child_started" else kind
+    return (kind, "success") if finding.happened else (f"no {finding.kind}", "none")
 
 
 def wanted(values: list[Any]) -> str:

@@ -1,8 +1,9 @@
-"""Index what deliveries are searched by."""
+"""Index what deliveries are searched by, and store their hourly counts."""
 
 from __future__ import annotations
 
 import sqlalchemy as sa
+from airflow.utils.sqlalchemy import UtcDateTime
 from alembic import op
 
 revision = "0011"
@@ -24,3 +25,8 @@ def upgrade() -> None:
             postgresql_where=is_set,
             sqlite_where=is_set,
         )
+    op.create_table(
+        "inbound_hour",
+        sa.Column("hour", UtcDateTime, primary_key=True),
+        sa.Column("counts", sa.JSON, nullable=False),
+    )

@@ -1,0 +1,78 @@
+"""A webhook's last day and week as stacked bars, by outcome and refusal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from airflow_webhooks.core.deliveries.counts import counts_by_hour
+from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.diagnostics.refusals import refusals_by_hour
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+REFUSED = "refused"
+HEIGHT = 64
+_LEAST_HEIGHT = 2  # Or one refusal among thousands of deliveries would not show.
+_SERIES = [*map(str, Outcome), REFUSED]
+
+
+class Segment(NamedTuple):
+    series: str
+    requests: int
+    y: float
+    height: float
+
+
+class Bar(NamedTuple):
+    hours_ago: int
+    """Of its start, from the start of the present hour."""
+    segments: list[Segment]
+
+
+@dataclass(frozen=True)
+class Chart:
+    bars: list[Bar]
+    totals: dict[str, int]
+    peak: int
+    height: int = HEIGHT
+
+
+class Activity(NamedTuple):
+    day: Chart
+    week: Chart
+
+
+def read_activity(webhooks: Collection[str], *, session: Session) -> dict[str, Activity]:
+    counted = counts_by_hour(webhooks, session=session)
+    hours = {name: {hour: Counter(of.get(name, {})) for hour, of in counted.items()} for name in webhooks}
+    for refused in refusals_by_hour(webhooks, min(counted), session=session):
+        if refused.hour in counted:
+            hours[refused.webhook][refused.hour][REFUSED] += refused.requests
+    series = {name: list(by_hour.values()) for name, by_hour in hours.items()}
+    return {name: Activity(_chart(week[-24:], 1), _chart(week, 6)) for name, week in series.items()}
+
+
+def _chart(hours: Sequence[Counter[str]], per_bar: int) -> Chart:
+    sums = {
+        start: sum(hours[start : start + per_bar], Counter[str]()) for start in range(0, len(hours), per_bar)
+    }
+    peak, totals = max(counts.total() for counts in sums.values()), sum(hours, Counter[str]())
+    return Chart(
+        [Bar(len(hours) - 1 - start, _stack(counts, peak)) for start, counts in sums.items()],
+        {series: totals[series] for series in _SERIES if totals[series]},
+        peak,
+    )
+
+
+def _stack(counts: Counter[str], peak: int) -> list[Segment]:
+    heights = {name: max(HEIGHT * counts[name] / peak, _LEAST_HEIGHT) for name in _SERIES if counts[name]}
+    scale = HEIGHT / max(HEIGHT, sum(heights.values()))
+    segments, y = [], float(HEIGHT)
+    for name, height in heights.items():
+        y -= height * scale
+        segments.append(Segment(name, counts[name], round(y, 2), round(height * scale, 2)))
+    return segments
