@@ -63,7 +63,7 @@ class Finding:
     @property
     def is_remote(self) -> bool:
         """It says only that something else is about other deliveries."""
-        return self.reason in _REMOTE and not self.happened and not self.near_miss
+        return self.reason in _REMOTE and self.kind != "route" and not (self.happened or self.near_miss)
 
 
 def likeliest_cause(findings: Sequence[Finding]) -> Finding | None:
