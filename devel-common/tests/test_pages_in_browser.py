@@ -87,10 +87,10 @@ def test_from_the_menu_to_the_cancelled_run_and_its_timeline(live, open_window, 
     expect(frame.get_by_role("link", name=KEY)).to_have_count(3)
     window.photograph(shots, "feed")
 
-    frame.get_by_label("Correlation key").fill(f" {KEY.upper()} ")
+    frame.get_by_label("Search").fill(f" {KEY.upper()} ")
     frame.get_by_label("Outcome").select_option("cancel_requested")
     frame.get_by_role("button", name="Filter").click()
-    page.wait_for_url(re.compile(r"outcome=cancel_requested&correlation_key=\+MY-ORG%2FWEB%237001\+$"))
+    page.wait_for_url(re.compile(r"search=\+MY-ORG%2FWEB%237001\+&outcome=cancel_requested$"))
     page.reload()
     expect(frame.locator("tbody tr")).to_have_count(2)
     expect(frame.locator("time").first).to_have_attribute("title", re.compile("^Asia/Tokyo"))

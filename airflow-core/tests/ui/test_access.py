@@ -3,7 +3,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_webhooks.core.db.manager import NOT_MIGRATED
 from airflow_webhooks.core.diagnostics.findings import FEW, MANY
 from airflow_webhooks.core.rest_api import access, router
 from airflow_webhooks.core.ui import browse, tabs
@@ -183,4 +182,4 @@ def test_before_the_migration_every_route_says_what_to_run(login, monkeypatch):
     monkeypatch.setattr(access, "is_migrated", lambda session: False)
     for path in PATHS:
         answer = login("admin").get(path.format(inbound_delivery_id=1))
-        assert (answer.status_code, NOT_MIGRATED in answer.text) == (503, True), path
+        assert (answer.status_code, "airflow db migrate" in answer.text) == (503, True), path

@@ -1,6 +1,150 @@
-import pytest
+import html
+import re
+from datetime import timedelta
 
+import pytest
+from airflow._shared.timezones import timezone
+from airflow.models import Connection
+from sqlalchemy import delete
+
+from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add_refusals, hour_of
+from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.deliveries.counts import counts_by_hour, store_counts
+from airflow_webhooks.core.diagnostics.findings import looks_misspelled
 from airflow_webhooks.core.ui.rendering import prose
+from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
+from webhooks_devel import dags
+from webhooks_devel.github import pull_request
+
+LABELED = "github/my-org/web/pull_request/labeled"
+
+
+@pytest.fixture
+def read(login, session):
+    """Return the text of a page, or of its element with an id."""
+
+    def read(path, part=None, user="admin", **params):
+        page = login(user).get(path, params=params).raise_for_status().text
+        if part:
+            found = re.search(rf'<(\w+)[^>]* id="{part}".*?</\1>', page, re.S)
+            page = found[0] if found else ""
+        page = re.sub(r"</?(a|b|bdi|code)\b[^>]*>", "", page)
+        return " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
+
+    return read
+
+
+@pytest.fixture
+def send(stage):
+    """Return the path of the delivery's page."""
+    return lambda *what, **fields: (
+        f"/deliveries/{stage.send(pull_request(*what, **fields)).inbound_delivery_id}"
+    )
+
+
+def test_a_paused_dag_is_named_as_the_cause(read, send, sync_dags):
+    sync_dags(dags.preview(is_paused_upon_creation=True))
+    page = send("labeled", label="go")
+    send("opened")
+    assert "Why nothing has happened preview The Dag is paused. Run airflow dags unpause" in read(
+        page, "cause"
+    )
+    feed = read("/deliveries", outcome="dag_paused")
+    assert ("dag_paused Missed by paused preview" in feed, "opened" in feed) == (True, False)
+
+
+def test_a_close_is_listed_by_what_it_cancelled(read, send, sync_dags, scheduler):
+    sync_dags(dags.preview(), dags.preview("idle", schedule=None))
+    send("labeled", 1, label="go")
+    scheduler.step()
+    send("closed", 1)
+    page = send("closed", 2)
+    assert "Cancel pending in" in read("/deliveries", search="#1")
+    scheduler.step()
+    cancelling = read("/deliveries", search="#1")
+    assert ("Cancelled in preview" in cancelling, "idle" in cancelling) == (True, False)
+    assert "Nothing was cancelled" in read("/deliveries", search="#2")
+    assert "Nothing was cancelled" in read(page, "effects")
+    assert "no queued or running run was about 'my-org/web#2'" in read(page, "cause")
+    assert "Cancelled in" not in read("/deliveries", user="no_runs")
+
+
+def test_a_misspelled_label_leads_with_the_nearest_dag(read, send, sync_dags, login):
+    others = [dags.preview(f"a{n}", schedule=WebhookTopic(f"{LABELED}/other-{n}")) for n in range(11)]
+    sync_dags(*others, dags.preview(schedule=WebhookTopic(f"{LABELED}/deploy-preview")))
+    page = send("labeled", label="deploy-previw")
+    cause = read(page, "cause")
+    assert cause.startswith("Why nothing has happened preview The Dag schedules on")
+    assert "If 'deploy-preview' is right, correct it at the sender" in cause
+    assert login("admin").get(f"/api{page}").json()["likeliest_cause"]["dag_id"] == "preview"
+    assert "No Dag that you may read schedules on it" in read(send("labeled", label="docs"), "cause")
+
+
+def test_a_misspelled_cancel_on_shows_though_the_delivery_did_something(read, send, sync_dags, scheduler):
+    sync_dags(dags.preview(cancel_on=WebhookMatch("github", match={"label": "stop-previews"})))
+    page, plain = send("labeled", label="stop-preview"), send("labeled", label="go")
+    scheduler.step()
+    assert "What it missed preview A cancel_on of the Dag does not match" in read(page, "cause")
+    assert read(plain, "cause") == ""
+
+
+def test_words_that_differ_on_purpose_are_no_typos():
+    typos = [("main", "mian"), ("Web", "web"), ("deploy-preview", "deploy_previw"), ("labeled", "labelled")]
+    meant = [("labeled", "unlabeled"), ("opened", "reopened"), ("team-1", "team-2"), ("web", "wob")]
+    meant += [
+        ("opened", "closed"),
+        ("main", "mars"),
+        ("pull_request", "pull_request_review"),
+        ("labeled", ""),
+    ]
+    assert [pair for pair in typos + meant if looks_misspelled(*pair)] == typos
+
+
+def test_a_typo_in_a_dags_id_keeps_the_page_and_offers_only_readable_dags(read, story, login):
+    page = f"/deliveries/{story.labeled}"
+    assert "There is no Dag Previw that you may read. Did you mean preview?" in read(page, dag_id="Previw")
+    assert "hush_dag" not in read(page, user="integrator", dag_id="hush_dog")
+    assert "Did you mean 'preview'?" in login("admin").get(f"/api{page}?dag_id=previw").json()["detail"]
+
+
+def test_a_deliverys_page_has_filters_keys_and_what_per_key_did(read, send, sync_dags, scheduler):
+    topic = WebhookTopic(LABELED, match={"label": "go"}, key="head_sha")
+    sync_dags(dags.preview(schedule=topic, webhook_runs=PerKey(debounce=timedelta(hours=1))))
+    page = send("labeled", label="go", sha="c0ffee1")
+    scheduler.step()
+    assert f"preview {LABELED} label = go head_sha 'c0ffee1'" in read(page, "subscriptions")
+    assert "It is waiting for a run. Under debounce" in read(page, "cause")
+    assert "Waits to start preview" in read("/deliveries")
+    assert "It wants label to be 'go'" in read(send("labeled", label="docs"), "cause")
+
+
+def test_the_webhooks_page_has_those_not_served_refusals_and_counts(read, stage, sync_dags, session):
+    sync_dags(dags.preview(is_paused_upon_creation=True))
+    now = timezone.utcnow()
+    for action, hours in [("opened", 0), ("labeled", 5), ("edited", 50), ("assigned", 200)]:
+        stage.send(pull_request(action), received_at=now - timedelta(hours=hours))
+    session.add(Connection("webhook_gitlab", "inbound_webhook", password="secret"))
+    add_refusals({Bucket("github", hour_of(now), Cause.NOT_VERIFIED): Tally(1200, now)}, session=session)
+    session.commit()
+    github = read("/webhooks", "webhook-github")
+    assert "early 1 / 2 dag_paused 1 / 1 refused 1,200 / 1,200" in github
+    assert "Not verified 1,200 1,200" in github
+    assert re.match(
+        "gitlab not served .* Run airflow webhooks enable gitlab", read("/webhooks", "webhook-gitlab")
+    )
+    assert "gitlab" not in read("/webhooks", user="integrator")
+
+
+def test_hours_are_counted_once_and_outlast_their_records(stage, session, statements):
+    for hours in (0, 5):
+        stage.send(pull_request("opened", hours), received_at=timezone.utcnow() - timedelta(hours=hours))
+    store_counts(lambda: None)
+    session.execute(delete(inbound_delivery).where(inbound_delivery.c.key_number == 5))
+    with statements() as sql:
+        counted = counts_by_hour(["github"], session=session)
+    assert list(filter(None, counted.values())) == [{"github": {"early": 1}}] * 2
+    assert len(sql) < 8
+    assert not any(counts_by_hour(["other"], session=session).values())
 
 
 @pytest.mark.parametrize(

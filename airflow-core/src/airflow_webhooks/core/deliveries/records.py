@@ -144,7 +144,8 @@ def update_record(record: Record, delivery: Delivery, actions: Actions, *, sessi
 
 
 def update_actions(record: Record, actions: Actions, *, has_key: bool, session: Session) -> None:
-    values = {"outcome": actions.outcome(has_key=has_key), "actions": actions.to_json()}
+    values: dict[str, Any] = {"outcome": actions.outcome(has_key=has_key), "actions": actions.to_json()}
+    values["missed_paused_dag"] = actions.missed_paused_dag or None
     session.execute(update(inbound_delivery).where(_row.id == record.id).values(values))
 
 
