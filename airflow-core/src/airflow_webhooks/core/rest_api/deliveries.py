@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import difflib
+import functools
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import exists, select
 
 from airflow_webhooks.core.db.tables import (
+    BROADCAST,
     RequestState,
     RunEffect,
     StartOutcome,
@@ -48,7 +49,11 @@ def summarize(deliveries: Sequence[Delivery], viewer: Viewer) -> dict[int, Summa
         said = [(_PER_KEY.get(per_key.get(dag_id, ""), "Start"), dag_id) for dag_id in did.dags_started]
         said += [("Resume", wait["dag_id"]) for wait in did.waits]
         asked = {entry["dag_id"] for entry in did.cancel_requests}
-        ends = dict.fromkeys(asked, _ASKED) | cancels[record_id]
+        own = cancels[record_id]
+        ends = {
+            dag_id: own.get(dag_id, own.get(BROADCAST, _ASKED)) if viewer.sees_runs(dag_id) else _ASKED
+            for dag_id in asked | {dag_id for dag_id in own.keys() - {BROADCAST} if viewer.sees_runs(dag_id)}
+        }
         # Most Dags whose conditions match have no run about the key, which is news only if none has.
         is_idle = set(ends.values()) <= {_NOTHING}
         said += [(words, dag_id) for dag_id, words in ends.items() if words != _NOTHING or is_idle]
@@ -62,7 +67,7 @@ def summarize(deliveries: Sequence[Delivery], viewer: Viewer) -> dict[int, Summa
 
 
 def _cancels(ids: Collection[int], viewer: Viewer) -> dict[int, dict[str, str]]:
-    """Return, by delivery and Dag, how far its requests came."""
+    """Return, by delivery and Dag, how far its requests came. A broadcast speaks for the Dags without any."""
     requests = select(_request.inbound_delivery_id, _request.dag_id, _request.state, _HAS_CANCELLED)
     dropped = select(_start.by_delivery, _start.dag_id).where(_start.outcome == StartOutcome.CANCELLED)
     found = defaultdict(set)
@@ -75,6 +80,5 @@ def _cancels(ids: Collection[int], viewer: Viewer) -> dict[int, dict[str, str]]:
         found[record_id, dag_id].add(_CANCELLED)
     cancels: dict[int, dict[str, str]] = defaultdict(dict)
     for (record_id, dag_id), ends in found.items():
-        if viewer.sees_runs(dag_id):
-            cancels[record_id][dag_id] = min(ends, key=[_CANCELLED, _PENDING, _NOTHING].index)
+        cancels[record_id][dag_id] = min(ends, key=[_CANCELLED, _PENDING, _NOTHING].index)
     return cancels
