@@ -3,9 +3,9 @@ import json
 from datetime import timedelta
 
 import pytest
+from fastapi.testclient import TestClient
 from sqlalchemy import update
 from starlette.applications import Starlette
-from starlette.testclient import TestClient
 
 from airflow_webhooks.core.db.tables import webhook_missed_delivery, webhook_recovery
 from airflow_webhooks.core.ingress.endpoint import Endpoint
