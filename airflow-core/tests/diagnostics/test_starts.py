@@ -121,11 +121,11 @@ def test_the_record_tells_what_was_and_says_what_is_judged_by_today(
     assert "as it is today" in found["other"].message
 
 
-def test_replaying_is_not_advised_once_the_delivery_has_acted(sync_dags, play):
+def test_a_replay_for_one_dag_is_advised_once_the_delivery_has_acted(sync_dags, play):
     sync_dags(preview("paused", is_paused_upon_creation=True), preview())
     (message,) = [f.message for f in play(labeled()) if f.reason == "dag_paused"]
     assert "is a duplicate" in message
-    assert "replay" not in message
+    assert "--dag-id" in message
 
 
 def test_a_run_that_was_deleted(sync_dags, stage, scheduler, session, explain, only):

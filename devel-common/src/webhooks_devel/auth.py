@@ -15,6 +15,8 @@ class Grants:
     connections: Collection[str] = ()
     denied: Collection[str] = ()
     """Parts of those Dags, named as in ``DagAccessEntity``."""
+    changes: Collection[str] = ()
+    """The methods besides GET that hold for those Dags."""
 
 
 GRANTS = {
@@ -27,13 +29,14 @@ GRANTS = {
 
 
 class LimitedAuthManager(SimpleAuthManager):
-    """The users in ``GRANTS`` may read what it lists, and change nothing. Others have their role."""
+    """The users in ``GRANTS`` may do what it lists. Others have their role."""
 
     def is_authorized_dag(self, *, user: Any, **asked: Any) -> bool:
         if (grants := GRANTS.get(user.username)) is None:
             return super().is_authorized_dag(user=user, **asked)
         part = getattr(asked.get("access_entity"), "name", None)
-        return asked["method"] == "GET" and asked["details"].id in grants.dags and part not in grants.denied
+        is_allowed = asked["method"] in ("GET", *grants.changes)
+        return is_allowed and asked["details"].id in grants.dags and part not in grants.denied
 
     def is_authorized_connection(self, *, user: Any, **asked: Any) -> bool:
         if (grants := GRANTS.get(user.username)) is None:

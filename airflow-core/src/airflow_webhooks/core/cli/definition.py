@@ -7,6 +7,7 @@ import sys
 
 from airflow.cli.cli_config import (
     ARG_OUTPUT,
+    ARG_YES,
     ActionCommand,
     Arg,
     GroupCommand,
@@ -21,10 +22,6 @@ OTHER_PACKAGE = "airflow-provider-inbound-webhooks"
 ARG_NAME = Arg(("name",), help="The webhook's name, as in its URL")
 ARG_NAMES = Arg(("names",), nargs="*", metavar="NAME", help="The webhooks to check. Default: all")
 ARG_ANY_NAME = Arg(("name",), nargs="?", help="Only those to this webhook")
-ARG_ID = Arg(
-    ("id",),
-    help="The sender's id for the delivery, or else its record's number. record:7 is always the latter",
-)
 ARG_ID_OR_NAME = Arg(
     ("id",), metavar="ID|NAME", help="A delivery's id or its record's number; with --data, a webhook's name"
 )
@@ -58,6 +55,24 @@ ARG_OUTCOME = Arg(
     help="Only those with this outcome",
 )
 ARG_LIMIT = Arg(("--limit",), type=positive_int(allow_zero=False), default=50, help="How many. Default: 50")
+ARG_REPLAY_ID = Arg(("id",), nargs="?", help="One delivery: the sender's id, or its record, such as record:7")
+ARG_REPLAY_DAG_ID = Arg(("--dag-id",), help="Replay for this Dag alone")
+_TIME_HELP = "such as 2026-05-04T09:30, 2026-05-04 or 2h. Without an offset, in [core] default_timezone"
+ARG_SINCE = Arg(("--since",), metavar="TIME", help=f"Those received from this time on, {_TIME_HELP}")
+ARG_UNTIL = Arg(("--until",), metavar="TIME", help="Only those received before this time")
+ARG_WEBHOOK = Arg(("--webhook",), metavar="NAME", help="Only those to this webhook")
+_KEY_HELP = "such as my-org/web#42, or the values of a key= with commas between them"
+ARG_REPLAY_KEY = Arg(("--key",), help=f"Only those about this, {_KEY_HELP}")
+ARG_AGAIN = Arg(("--again",), action="store_true", help="Also start the Dag for deliveries that it has had")
+ARG_AFTER = Arg(
+    ("--after",),
+    type=positive_int(allow_zero=True),
+    metavar="RECORD",
+    help="Go on after this record's number",
+)
+ARG_DRY_RUN = Arg(("--dry-run",), action="store_true", help="Say what would happen, and change nothing")
+ARG_CANCEL_KEY = Arg(("--key",), required=True, help=f"What the runs are about, {_KEY_HELP}")
+ARG_CANCEL_DAG_ID = Arg(("--dag-id",), help="Cancel in this Dag alone")
 
 
 def _command(name: str, summary: str, *args: Arg, module: str = "") -> ActionCommand:
@@ -72,6 +87,11 @@ COMMANDS = (
         "add",
         "Create a webhook's connection with a new secret, serve it, and print the steps left",
         *(ARG_NAME, ARG_SOURCE_TYPE, ARG_EXTRA, ARG_SECRET_STDIN, ARG_OUTPUT),
+    ),
+    _command(
+        "cancel",
+        "Stop the runs about a key, and drop its waiting deliveries",
+        *(ARG_NAME, ARG_CANCEL_KEY, ARG_CANCEL_DAG_ID, ARG_DRY_RUN, ARG_YES),
     ),
     _command(
         "check", "Check the set-up, and list what each webhook starts and cancels", ARG_NAMES, ARG_OUTPUT
@@ -97,7 +117,12 @@ COMMANDS = (
         Arg(("--all",), action="store_true", help="Also those refused for good, and go on after failures"),
         Arg(("--dry-run",), action="store_true", help="Only list them"),
     ),
-    _command("replay", "Process a stored delivery again, as a redelivery would", ARG_ID),
+    _command(
+        "replay",
+        "Process a stored delivery again, or have a Dag catch up on those that it missed",
+        *(ARG_REPLAY_ID, ARG_REPLAY_DAG_ID, ARG_SINCE, ARG_UNTIL, ARG_WEBHOOK, ARG_REPLAY_KEY),
+        *(ARG_AGAIN, ARG_AFTER, ARG_DRY_RUN, ARG_YES),
+    ),
     _command(
         "send-test",
         "Sign a delivery as the webhook's sender does, send it, and print the answer",

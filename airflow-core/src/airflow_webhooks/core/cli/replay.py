@@ -2,74 +2,164 @@
 
 from __future__ import annotations
 
-import json
 from argparse import Namespace
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from datetime import datetime
 from typing import TYPE_CHECKING
 
-from airflow._shared.timezones import timezone
+from airflow import settings
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
-from sqlalchemy import select
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
-from airflow_webhooks.core.cli.arguments import webhook_named
 from airflow_webhooks.core.cli.output import print_findings, say
-from airflow_webhooks.core.cli.running import audited, database, deliveries_with_id
-from airflow_webhooks.core.db.tables import inbound_delivery
-from airflow_webhooks.core.deliveries.delivery import Delivery
-from airflow_webhooks.core.deliveries.outcomes import Outcome
-from airflow_webhooks.core.deliveries.payloads import read_payload
+from airflow_webhooks.core.cli.running import audited, confirm, deliveries_with_id, known_webhook, steering
+from airflow_webhooks.core.db.transactions import NotRecordedError
 from airflow_webhooks.core.diagnostics.explain import explain_stored
-from airflow_webhooks.core.dispatch import process_delivery
+from airflow_webhooks.core.steering.person import Person, SteeringError
+from airflow_webhooks.core.steering.replaying import Replay, Replayed, Result, Selection, replay_for_all
+from airflow_webhooks.core.steering.times import parse_time
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.core.diagnostics.feed import ListedDelivery
+_EXAMPLES = 5
 
 
 @audited
 @providers_configuration_loaded
 def replay(args: Namespace) -> None:
-    with database() as session:
-        found = deliveries_with_id(args.id, session=session)
-        if found[1:]:
-            records = ", ".join(f"record:{one.id} (to {one.webhook})" for one in found)
-            raise SystemExit(f"Several deliveries have that id. Give one of {records}.")
-        delivery = _copy_of(found[0], session)
-        session.rollback()  # On SQLite, a reader would hold up the write.
-        receipt = process_delivery(delivery, repeats=found[0].id)
-        if receipt.outcome is Outcome.DUPLICATE:
-            raise SystemExit(
-                "The delivery has already started or resumed something, so a repeat is a duplicate and did "
-                "nothing. To run a Dag again, clear its run."
-            )
-        say(f"Processed again. The outcome is {receipt.outcome}.")
-        print_findings(explain_stored(receipt.inbound_delivery_id, session=session))
-
-
-def _copy_of(stored: ListedDelivery, session: Session) -> Delivery:
-    """Rebuild a delivery from its record. The signature was checked when it came."""
-    if not stored.payload_form:
+    dag_id = args.dag_id and args.dag_id.strip()
+    selects = any(value is not None for value in (args.since, args.until, args.webhook, args.key, args.after))
+    if args.id and selects:
         raise SystemExit(
-            "The payload of this delivery is not stored (see store_payload). Redeliver it at the sender."
+            "Give a delivery's id, or choose deliveries with --since and the like, but not both."
         )
-    webhook, row = webhook_named(stored.webhook), inbound_delivery.c
-    payload = read_payload(stored.id, session=session)
-    repeat_key = session.scalar(select(row.repeat_key).where(row.id == stored.id))
-    is_summary = stored.payload_form == "summary"
-    return Delivery(
-        webhook=stored.webhook,
-        source_type=stored.source_type,
-        description=replace(
-            stored.description,
-            attribute_names=webhook.attribute_names,
-            read_payload=lambda: None if is_summary else payload,
-        ),
-        received_at=timezone.utcnow(),
-        repeat_key=repeat_key,
-        payload=payload,
-        payload_bytes=len(json.dumps(payload, separators=(",", ":"), ensure_ascii=False).encode()),
-        summarize=(lambda summary: summary) if is_summary else webhook.source.summarize,
-        store_payload="summary" if is_summary and webhook.store_payload == "full" else webhook.store_payload,
-        asset_routes=webhook.asset_routes,
-    )
+    if not args.id and (not dag_id or (args.since is None and args.key is None)):
+        raise SystemExit("Give a delivery's id, or --dag-id with --since or --key.")
+    if args.again and not dag_id:
+        raise SystemExit("Say with --dag-id which Dag is to run again.")
+    with steering() as (person, session):
+        if args.id:
+            _replay_one(args, dag_id, person, session)
+        else:
+            _replay_many(args, dag_id, person, session)
+
+
+def _replay_one(args: Namespace, dag_id: str | None, person: Person, session: Session) -> None:
+    found = deliveries_with_id(args.id, session=session)
+    if found[1:]:
+        records = ", ".join(f"record:{one.id} (to {one.webhook})" for one in found)
+        raise SystemExit(f"Several deliveries have that id. Give one of {records}.")
+    record_id = found[0].id
+    session.rollback()  # On SQLite, a reader would hold up the write.
+    if dag_id:
+        selected = Replay(dag_id, Selection(inbound_delivery_id=record_id), again=args.again, person=person)
+        replayed = [one for batch in selected.batches(dry_run=args.dry_run) for one in batch.replayed]
+        if not replayed:
+            raise SystemExit(
+                f"It starts and cancels nothing new in {dag_id}. To see why, run "
+                f"`airflow webhooks explain record:{record_id} --dag-id {dag_id}`."
+            )
+        if not any(one.result.acts for one in replayed):
+            raise SystemExit(_describe(replayed[0]))
+    else:
+        outcome, replayed = replay_for_all(record_id, person=person, dry_run=args.dry_run)
+        say(
+            f"The outcome would be {outcome}."
+            if args.dry_run
+            else f"Processed again. The outcome is {outcome}."
+        )
+    for one in replayed:
+        say(_describe(one))
+    if args.dry_run:
+        say("This was a dry run. Nothing is written.")
+    else:
+        print_findings(explain_stored(record_id, dag_id=dag_id, session=session))
+
+
+def _meaning(result: Result) -> str:
+    return result.meaning.replace("'again'", "--again")
+
+
+def _by(one: Replayed) -> str:
+    return f" (record:{one.by_delivery})" if one.by_delivery else ""
+
+
+def _describe(one: Replayed) -> str:
+    return f"{one.dag_id}: {_meaning(one.result)}{_by(one)}."
+
+
+def _replay_many(args: Namespace, dag_id: str, person: Person, session: Session) -> None:
+    since, until = _time("--since", args.since), _time("--until", args.until)
+    webhooks = None if args.webhook is None else [known_webhook(args.webhook, session=session)]
+    selection = Selection(since, until, webhooks, args.key, after=args.after or 0)
+    selected = Replay(dag_id, selection, again=args.again, person=person)
+    limits = {"from": since, "until": until}
+    span = "".join(f" {word} {time.isoformat(timespec='seconds')}" for word, time in limits.items() if time)
+    if not selected.total:
+        about = f" about {args.key!r}" if args.key else ""
+        raise SystemExit(
+            f"No delivery{about} is on record{span}. `airflow webhooks deliveries` lists those that are."
+        )
+    say(f"Deliveries on record{span}: {selected.total:,}")
+    if args.dry_run or not args.yes:
+        tally = _run(selected, args, dry_run=True)
+        tally.print(f"A replay for {dag_id} would have these:")
+        if args.dry_run or not any(result.acts for result in tally.counts):
+            return
+        confirm()
+    _run(selected, args, dry_run=False).print(f"Replayed for {dag_id}:")
+
+
+def _time(option: str, typed: str | None) -> datetime | None:
+    try:
+        return None if typed is None else parse_time(typed, settings.TIMEZONE)
+    except ValueError as error:
+        raise SystemExit(f"{option}: {error}") from None
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.counts: Counter[Result] = Counter()
+        self._examples: dict[Result, list[Replayed]] = defaultdict(list)
+
+    def add(self, replayed: Iterable[Replayed]) -> None:
+        for one in replayed:
+            self.counts[one.result] += 1
+            if self.counts[one.result] <= _EXAMPLES:
+                self._examples[one.result].append(one)
+
+    def print(self, heading: str) -> None:
+        if not self.counts:
+            say("None starts or cancels anything new in the Dag. `airflow webhooks explain ID` says why.")
+            return
+        say(heading)
+        for result in filter(self.counts.get, Result):
+            say(f"{self.counts[result]:>8,}  {_meaning(result)}.")
+            for one in self._examples[result]:
+                say(f"{'':10}record:{one.inbound_delivery_id} {one.correlation_key or ''}{_by(one)}")
+            if rest := self.counts[result] - len(self._examples[result]):
+                say(f"{'':10}and {rest:,} more")
+
+
+def _run(selected: Replay, args: Namespace, *, dry_run: bool) -> _Tally:
+    tally, last_id, console = _Tally(), 0, Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    try:
+        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+            task = progress.add_task("Checking" if dry_run else "Replaying", total=selected.total)
+            for batch in selected.batches(dry_run=dry_run):
+                tally.add(batch.replayed)
+                last_id = batch.last_id
+                progress.advance(task, batch.examined)
+    except (KeyboardInterrupt, NotRecordedError, SteeringError) as error:
+        cause = str(error) or "Interrupted."
+        if dry_run:
+            raise SystemExit(f"{cause} Nothing is written.") from None
+        if tally.counts:
+            tally.print("Replayed so far:")
+        option = f" with --after {last_id}" if args.again and last_id else ""
+        raise SystemExit(f"{cause} To go on, run the command again{option}.") from None
+    return tally

@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.exceptions import AirflowConfigException
 from airflow.utils.cli import action_cli
+from airflow.utils.helpers import ask_yesno
+from airflow.utils.platform import getuser
 from airflow.utils.session import create_session
 from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.cli.output import as_text
+from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import NotRecordedError
-from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries
+from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries, recorded_webhooks
+from airflow_webhooks.core.diagnostics.webhooks import existing_webhooks
 from airflow_webhooks.core.sources.payloads import safe_text
+from airflow_webhooks.core.steering.person import Person, SteeringError
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -46,6 +51,37 @@ def database(*, needs_tables: bool = True) -> Iterator[Session]:
         raise SystemExit(f"The database failed: {cause}. Try `airflow db check`.") from None
     except (AirflowConfigException, NotRecordedError) as error:
         raise SystemExit(str(error)) from None
+
+
+@contextlib.contextmanager
+def steering() -> Iterator[tuple[Person, Session]]:
+    """Give who is running the command, and a session. End the command with the cause of a refusal."""
+    with database() as session:
+        try:
+            yield Person(getuser()), session
+        except SteeringError as error:
+            raise SystemExit(as_text(error)) from None
+
+
+def known_webhook(typed: str, *, session: Session) -> str:
+    """Take a webhook that exists, or has left deliveries."""
+    names = sorted({*existing_webhooks(session=session), *recorded_webhooks(session=session)})
+    session.rollback()  # On SQLite, a reader would hold up the write.
+    if (name := typed.strip().lower()) not in names:
+        hint = nearest(name, names, otherwise=" `airflow webhooks check` lists them.")
+        raise SystemExit(f"There is no webhook {typed!r}.{hint}")
+    return name
+
+
+def confirm() -> None:
+    try:
+        is_wanted = ask_yesno("Go ahead? [y/N]", default=False)
+    except EOFError:
+        raise SystemExit("Nobody answered, so nothing was done. In a script, give --yes.") from None
+    except KeyboardInterrupt:
+        is_wanted = False
+    if not is_wanted:
+        raise SystemExit("Nothing was done.")
 
 
 def deliveries_with_id(typed: str, *, session: Session) -> list[ListedDelivery]:

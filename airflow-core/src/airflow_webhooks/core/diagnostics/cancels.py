@@ -110,7 +110,9 @@ def explain_request(
         others = [run for run in others if not run.is_active or isinstance(run.reach, Spared)]
     if request.replaces:  # It is for the runs that were active, and its own run follows.
         return findings
-    if not effects and not reached:
+    if request.person:  # It may be for waiting deliveries alone, and runs about other keys are no near miss.
+        others = [run for run in others if not isinstance(run.reach, Spared) or run.reach in _ABOUT_THE_KEY]
+    elif not effects and not reached:
         message = (
             f"A cancel_on matches, but no queued or running run {context.tense('is', 'was')} about "
             f"{request.key.show(with_payload=with_payload)}. If an older delivery's run comes later, it is "
@@ -305,7 +307,7 @@ def _describe(
         return [of_run(False, "dag_not_found", message)]
     if WHOLE_DAG in targets:
         if by_another:
-            return [of_run(False, "already_cancelled", f"Another delivery {had} cancelled the run already.")]
+            return [of_run(False, "already_cancelled", f"Another cancel {had} reached the run already.")]
         message = f"The run {had} no work left to stop, apart from any teardowns, which always run."
         return [of_run(False, "only_teardowns_left", message)]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.asset import association_table
@@ -37,6 +37,7 @@ from airflow_webhooks.core.diagnostics.starts import explain_holds
 
 if TYPE_CHECKING:
     from sqlalchemy import Row
+    from sqlalchemy.orm import Session
 
 _link, _consumed, _event = webhook_child_run.c, association_table.c, inbound_event.c
 _request, _effect = webhook_cancel_request.c, webhook_cancelled_run.c
@@ -98,11 +99,19 @@ def recorded_children(context: ExplainContext) -> list[Finding]:
     return findings + _left_running(context, cancelled, reached, [Request.from_row(row) for row in rows])
 
 
-def predicted_children(context: ExplainContext, requests: Collection[Request]) -> list[Finding]:
-    session, dag_bag = context.session, DBDagBag()
-    cancelled: set[RunKey] = set()
-    reached: set[RunKey] = set()
-    to_follow, children = list(requests), {}
+@dataclass
+class Reach:
+    """What requests would do if they were applied now."""
+
+    effects: dict[RunKey, RunEffect] = field(default_factory=dict)
+    children: dict[int, Request] = field(default_factory=dict)
+    """By the id of a run that a cancelled task waits for, the request that it would get."""
+    only_awaited: set[RunKey] = field(default_factory=set)
+    """The runs that no other request reaches."""
+
+
+def predict_reach(requests: Collection[Request], *, session: Session) -> Reach:
+    reach, dag_bag, to_follow = Reach(), DBDagBag(), list(requests)
     for request in to_follow:
         run_ids = candidate_runs(request, session=session)
         origins = origins_of(request.dag_id, run_ids, session=session)
@@ -110,21 +119,28 @@ def predicted_children(context: ExplainContext, requests: Collection[Request]) -
             if not (targets := reached_targets(request, facts_of(run, origins[run.id]))):
                 continue
             run.dag = dag_bag.get_dag_for_run(run, session=session)
-            verdict = judge_run(run, targets, lock=False, session=session)
-            reached.add((run.dag_id, run.run_id))
-            if verdict.effect in _WHOLE_RUN:
-                cancelled.add((run.dag_id, run.run_id))
+            verdict, which = judge_run(run, targets, lock=False, session=session), (run.dag_id, run.run_id)
+            if request.child and which not in reach.effects:
+                reach.only_awaited.add(which)
+            if reach.effects.get(which) not in _WHOLE_RUN:
+                reach.effects[which] = verdict.effect
             for new in requests_for_children(request, verdict.changes, session=session):
-                if new.child and new.child.dag_run_id not in children:
-                    children[new.child.dag_run_id] = new
+                if new.child and new.child.dag_run_id not in reach.children:
+                    reach.children[new.child.dag_run_id] = new
                     to_follow.append(new)
+    return reach
+
+
+def predicted_children(context: ExplainContext, requests: Collection[Request]) -> list[Finding]:
+    reach = predict_reach(requests, session=context.session)
 
     def explain(dag_run_id: int) -> Iterator[Finding]:
-        return _with_parent(predicted_effect(context, dag_run_id, children[dag_run_id].targets))
+        return _with_parent(predicted_effect(context, dag_run_id, reach.children[dag_run_id].targets))
 
-    shown = [dag_run_id for dag_run_id, request in children.items() if context.asks_about(request.dag_id)]
+    shown = [run_id for run_id, request in reach.children.items() if context.asks_about(request.dag_id)]
     findings = first_few(shown, explain, "cancel", "Child runs that it would reach", happened=True)
-    return findings + _left_running(context, cancelled, reached, [])
+    cancelled = {which for which, effect in reach.effects.items() if effect in _WHOLE_RUN}
+    return findings + _left_running(context, cancelled, set(reach.effects), [])
 
 
 def _with_parent(findings: list[Finding]) -> Iterator[Finding]:

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.delivery import Delivery
     from airflow_webhooks.core.sources.description import Description
 
-_NEXT_ID = 2**63 - 1  # Comes after every record, as a new one would.
+NEXT_ID = 2**63 - 1  # Comes after every record, as a new one would.
 
 
 def explain_stored(
@@ -70,6 +70,11 @@ def explain_stored(
         session=session,
         reader=reader,
     )
+    if listed.outcome is Outcome.MANUAL_CANCEL:
+        who, key = (about.attributes[name] for name in ("person", "key"))
+        message = f"No sender sent this. {who!r} cancelled the runs about {key!r} by hand."
+        by_hand = Finding("cancel", True, "cancelled_by_hand", message)
+        return [by_hand, *_recorded_cancels(context, by_hand=True), *recorded_children(context)]
     return [
         *explain_starts(context, {}),
         *inheriting_children(context),
@@ -82,7 +87,8 @@ def explain_stored(
 
 def _how_to_repeat(delivery: ListedDelivery) -> str:
     if delivery.outcome.is_final:
-        return "As this delivery has acted, a repeat of it is a duplicate: it takes a new event."
+        command = f"airflow webhooks replay record:{delivery.id} --dag-id DAG_ID"
+        return f"As this delivery has acted, a repeat is a duplicate. For this Dag alone, run `{command}`."
     if delivery.payload_form:
         return f"To process the delivery again, run `airflow webhooks replay record:{delivery.id}`."
     return "To process the delivery again, redeliver it at the sender: its payload is not stored."
@@ -98,7 +104,7 @@ def _duplicates(delivery: ListedDelivery) -> list[Finding]:
     return [Finding("start", False, "duplicate", message)]
 
 
-def _recorded_cancels(context: ExplainContext) -> list[Finding]:
+def _recorded_cancels(context: ExplainContext, *, by_hand: bool = False) -> list[Finding]:
     column = webhook_cancel_request.c
     query = select(webhook_cancel_request).where(
         column.inbound_delivery_id == context.position.inbound_delivery_id, column.child.is_(None)
@@ -126,25 +132,25 @@ def _recorded_cancels(context: ExplainContext) -> list[Finding]:
     return [
         *replacing,
         *dropped,
-        *_cancels(context, explain, targets, "Dags that got a cancel request", first),
+        *_cancels(context, explain, None if by_hand else targets, "Dags that got a cancel request", first),
     ]
 
 
 def _cancels(
     context: ExplainContext,
     explain: Callable[[str, KeyNames], list[Finding]],
-    targets: Requested,
+    targets: Requested | None,
     what: str,
     first: Collection[str],
 ) -> list[Finding]:
-    """Of many Dags, those in ``first`` are not left out."""
+    """Of many Dags, those in ``first`` are not left out. A cancel by hand has no ``targets``."""
     entries = [entry for entry in context.actions.cancel_requests if context.asks_about(entry["dag_id"])]
     requests = sorted({(entry["dag_id"], tuple(entry.get("key", ()))) for entry in entries})
     requests.sort(key=lambda which: which[0] not in first)
-    return [
-        *first_few(requests, lambda which: explain(*which), "cancel", what, limit=MANY, happened=True),
-        *explain_conditions(context, {which: targets.get(which) for which in requests}),
-    ]
+    findings = first_few(requests, lambda which: explain(*which), "cancel", what, limit=MANY, happened=True)
+    if targets is None:
+        return findings
+    return [*findings, *explain_conditions(context, {which: targets.get(which) for which in requests})]
 
 
 @dataclass(frozen=True)
@@ -170,7 +176,7 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
         return Prediction(
             Outcome.DUPLICATE, [Finding("start", False, "duplicate", message)], delivery.description
         )
-    record = earlier or new_record(delivery, _NEXT_ID, session=session)
+    record = earlier or new_record(delivery, NEXT_ID, session=session)
     plan = plan_delivery(recalled, record.actions, session=session)
     context = ExplainContext(
         webhook=delivery.webhook,
@@ -210,7 +216,7 @@ def _predicted_cancels(context: ExplainContext, plan: Plan) -> list[Finding]:
 
     def as_request(cancel: Cancel) -> Request:
         return Request(
-            id=_NEXT_ID,
+            id=NEXT_ID,
             dag_id=cancel.dag_id,
             webhook=context.webhook,
             delivery_id=context.about.delivery_id,

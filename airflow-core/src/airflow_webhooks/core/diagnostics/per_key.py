@@ -14,11 +14,13 @@ from airflow_webhooks.core.db.tables import (
     NOT_FILED,
     StartOutcome,
     dag_topic,
+    inbound_delivery,
     inbound_event_queue,
     inbound_key_queue,
     inbound_start_outcome,
 )
 from airflow_webhooks.core.deliveries.order import position_under
+from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.diagnostics.findings import ExplainContext, Finding, first_few
 from airflow_webhooks.core.per_key.policies import policy_of
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader
@@ -54,9 +56,12 @@ _AWAITING = {
 }
 
 
-def _dropped(dag_id: str, why: Any) -> Finding:
+def _dropped(context: ExplainContext, dag_id: str, why: Any) -> Finding:
     outcome = StartOutcome(why.outcome)
     message = _OUTCOMES[outcome].format(by=f"record:{why.by_delivery}", run=why.run_id)
+    by_hand = select(inbound_delivery.c.id).filter_by(id=why.by_delivery, outcome=Outcome.MANUAL_CANCEL)
+    if outcome is StartOutcome.CANCELLED and context.session.scalar(by_hand):
+        message = f"It gets no run: a person cancelled it by hand while it waited (record:{why.by_delivery})."
     return Finding("start", outcome is StartOutcome.FOLDED, outcome.value, message, dag_id, why.run_id)
 
 
@@ -64,7 +69,7 @@ def recorded_outcome(context: ExplainContext, dag_id: str) -> list[Finding]:
     query = select(inbound_start_outcome).filter_by(
         inbound_delivery_id=context.position.inbound_delivery_id, dag_id=dag_id
     )
-    return [] if context.dry else [_dropped(dag_id, row) for row in context.session.execute(query)]
+    return [] if context.dry else [_dropped(context, dag_id, row) for row in context.session.execute(query)]
 
 
 def dropped_by(context: ExplainContext, dag_id: str) -> list[Finding]:
@@ -100,7 +105,7 @@ def why_not_yet(context: ExplainContext, runs: RunQueue, entries: Entries, freed
     decision = decide(policy, state, now, retention())
     why: Dropped | None = decision.dropped.get(own)
     if why:
-        return [_dropped(dag_id, why)]
+        return [_dropped(context, dag_id, why)]
     waits = context.tense("It would wait for a run.", "It is waiting for a run.")
     if decision.start and all(delivery.id != own for delivery in decision.start):
         message = f"{waits} Older deliveries about its key come first."

@@ -63,7 +63,10 @@ class Viewer:
         return get_auth_manager().get_authorized_dag_ids(user=self.user, session=self.session)
 
     def may(
-        self, dag_id: str, entity: DagAccessEntity | None = None, method: Literal["GET", "PUT"] = "GET"
+        self,
+        dag_id: str,
+        entity: DagAccessEntity | None = None,
+        method: Literal["GET", "POST", "PUT"] = "GET",
     ) -> bool:
         question = (dag_id, entity, method)
         if question not in self._answers:

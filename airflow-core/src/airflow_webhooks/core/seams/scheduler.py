@@ -134,12 +134,14 @@ def events_to_catch_up(original: Callable[..., Any], dag_id: str) -> Any:
     from airflow_webhooks.core.db.manager import is_migrated
     from airflow_webhooks.core.per_key.policies import is_event_for_per_key
     from airflow_webhooks.core.starts.filters import is_event_of_filtered_topic
+    from airflow_webhooks.core.starts.requeueing import is_second_event
 
     with create_session(scoped=False) as session:
         has_tables = is_migrated(session=session)
     if not has_tables:
         return original(dag_id)
-    return original(dag_id) & ~is_event_of_filtered_topic(dag_id) & ~is_event_for_per_key(dag_id)
+    kept_back = is_event_of_filtered_topic(dag_id) | is_event_for_per_key(dag_id) | is_second_event
+    return original(dag_id) & ~kept_back
 
 
 @wrap(

@@ -39,6 +39,16 @@ _QUEUES: list[tuple[Any, str]] = [(inbound_event_queue, "dag_id")]
 if not AIRFLOW_3_3:
     _QUEUES.append((AssetDagRunQueue.__table__, "target_dag_id"))
 
+_first, _first_event = inbound_event.alias().c, _asset_event.alias().c
+is_second_event = exists().where(
+    _event.asset_event_id == AssetEvent.id,
+    _first.inbound_delivery_id == _event.inbound_delivery_id,
+    _first.asset_event_id < _event.asset_event_id,
+    _first_event.id == _first.asset_event_id,
+    _first_event.asset_id == AssetEvent.asset_id,
+)
+"""The asset has had the delivery before. This event was made for one Dag, as here or by a replay."""
+
 
 @contextlib.contextmanager
 def requeueing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Iterator[None]:

@@ -162,7 +162,9 @@ def subscribers_taking(
     return _subscribers(keys, session)
 
 
-def subscriptions(webhooks: Collection[str], *, session: Session) -> dict[str, list[str]]:
+def subscriptions(
+    webhooks: Collection[str], *, dag_id: str | None = None, session: Session
+) -> dict[str, list[str]]:
     """Return the Dags, live or not, of every ``WebhookTopic`` and of plain assets under these webhooks."""
 
     def under_webhooks(name: Any) -> Any:
@@ -176,8 +178,9 @@ def subscriptions(webhooks: Collection[str], *, session: Session) -> dict[str, l
         select(_by_uri.c.uri, _by_uri.c.dag_id).where(under_webhooks(_by_uri.c.uri)),
     )
     found = defaultdict(list)
-    for topic, dag_id in sorted({tuple(row) for query in queries for row in session.execute(query)}):
-        found[topic].append(dag_id)
+    chosen = (query.where(query.selected_columns.dag_id == dag_id) if dag_id else query for query in queries)
+    for topic, subscriber in sorted({tuple(row) for query in chosen for row in session.execute(query)}):
+        found[topic].append(subscriber)
     return found
 
 

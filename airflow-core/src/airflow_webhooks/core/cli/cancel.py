@@ -1,0 +1,38 @@
+"""``airflow webhooks cancel``."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections import Counter
+
+from airflow.utils.providers_configuration_loader import providers_configuration_loaded
+
+from airflow_webhooks.core.cli.output import say
+from airflow_webhooks.core.cli.running import audited, confirm, known_webhook, steering
+from airflow_webhooks.core.steering.cancelling import ManualCancel, cancel_by_hand
+
+
+@audited
+@providers_configuration_loaded
+def cancel(args: Namespace) -> None:
+    with steering() as (person, session):
+        name, dag_id = known_webhook(args.name, session=session), args.dag_id and args.dag_id.strip()
+        if args.dry_run or not args.yes:
+            _print("Would cancel", cancel_by_hand(name, args.key, dag_id=dag_id, person=person, dry_run=True))
+            if args.dry_run:
+                return
+            confirm()
+        done = cancel_by_hand(name, args.key, dag_id=dag_id, person=person)
+        _print("Cancelling", done)
+        say(f"To see what came of it, run `airflow webhooks explain record:{done.inbound_delivery_id}`.")
+
+
+def _print(verb: str, cancel: ManualCancel) -> None:
+    say(f"{verb}, about {cancel.key}:")
+    for run in cancel.runs:
+        notes = {", with the task that waits for it": run.through_parent, ", and tear down": run.tears_down}
+        say(f"  {run.dag_id} / {run.run_id}{''.join(note for note, holds in notes.items() if holds)}")
+    for dag_id, count in Counter(delivery.dag_id for delivery in cancel.deliveries).items():
+        say(f"  {dag_id}: {count:,} waiting {'delivery' if count == 1 else 'deliveries'}")
+    for warning in cancel.warnings:
+        say(warning)

@@ -1,0 +1,94 @@
+"""From a key as a person types it to the keys that are on record."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import ColumnElement, func, select
+
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event
+from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.deliveries.records import read_records
+from airflow_webhooks.core.diagnostics.findings import listed
+from airflow_webhooks.core.sources.payloads import safe_text
+from airflow_webhooks.core.steering.person import SteeringError
+from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key, KeyNames, key_digest
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+_record, _event = inbound_delivery.c, inbound_event.c
+
+
+@dataclass(frozen=True)
+class TypedKey:
+    """A correlation key, its stable form, or the values of a ``key=`` with commas between them."""
+
+    text: str
+
+    @classmethod
+    def of(cls, typed: str) -> TypedKey:
+        if not (text := safe_text(typed.strip())):
+            raise SteeringError("The key is empty. Give one such as my-org/web#42.")
+        return cls(text)
+
+    @property
+    def _readings(self) -> set[tuple[str, ...]]:
+        return {(self.text,), tuple(part.strip() for part in self.text.split(","))}
+
+    @property
+    def custom_digests(self) -> list[str]:
+        return [CustomKey((), parts, ()).digest for parts in self._readings]
+
+    def under(self, names: KeyNames) -> Iterator[CustomKey]:
+        """Read it as the values of a ``key=``, if it has as many."""
+        fitting = (parts for parts in self._readings if len(parts) == len(names))
+        return (CustomKey(names, parts, (False,) * len(parts)) for parts in fitting)
+
+    def spells(self, key: Key, *, in_any_case: bool = False) -> bool:
+        if isinstance(key, CustomKey):
+            key = replace(key, caseless=(True,) * len(key.parts)) if in_any_case else key
+            return any(map(key.is_same, self.under(key.names)))
+        key = replace(key, caseless_prefix=len(key.text)) if in_any_case else key
+        return key.matches(self.text) or key.stable == self.text
+
+    def choose(self, known: Collection[Key]) -> list[Key]:
+        """Return the keys that are meant. Letter case counts only where it tells two of them apart."""
+        near = [key for key in dict.fromkeys(known) if self.spells(key, in_any_case=True)]
+        if exact := [key for key in near if self.spells(key)]:
+            return exact
+        if near and not any(all(map(TypedKey(_in_full(key)).spells, near)) for key in near):
+            keys = listed(sorted({key.show(with_payload=False) for key in near}))
+            raise SteeringError(f"The keys {keys} differ only in letter case. Give one as it is spelled.")
+        return near
+
+    def on_record(self, webhooks: Collection[str], *, session: Session) -> list[Key]:
+        """Return the correlation keys that it may mean."""
+
+        def may_be(table: Any) -> ColumnElement[bool]:
+            either = (table.key_digest == key_digest(self.text)) | (table.stable_digest == digest(self.text))
+            return either & table.webhook.in_(webhooks)
+
+        lasts = select(func.max(_record.id)).where(may_be(_record), _record.outcome != Outcome.MANUAL_CANCEL)
+        ids = session.scalars(lasts.group_by(_record.correlation_key, _record.stable_digest)).all()
+        keys = (about.correlation_key for _, about in read_records(_record.id.in_(ids), session=session))
+        found: dict[tuple[str, str | None], Key] = {(key.text, key.stable): key for key in keys if key}
+        # A run can outlive its delivery's record.
+        of_events = select(_event.correlation_key, _event.stable_key).where(may_be(_event))
+        for text, stable in session.execute(of_events.distinct()):
+            found.setdefault((text, stable), CorrelationKey(text, stable=stable))
+        return list(found.values())
+
+
+def _in_full(key: Key) -> str:
+    return ",".join(key.parts) if isinstance(key, CustomKey) else key.text
+
+
+def has_digest_of(table: Any, keys: Collection[Key]) -> ColumnElement[bool]:
+    """Find the rows that may be about one of these keys, among a table's columns."""
+    stable = {key.stable_digest for key in keys if isinstance(key, CorrelationKey) and key.stable}
+    by_name = table.key_digest.in_({key.digest for key in keys})
+    return by_name | table.stable_digest.in_(stable) if stable else by_name

@@ -1,0 +1,221 @@
+"""
+Finding what has cancelled a delivery since it came, before a replay starts a Dag for it.
+
+Requests do not tell it all: the Dag may have been absent, or its condition misspelled, when the close came.
+So the deliveries on record are also held against the Dag's conditions as they are now.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import ColumnElement, and_, or_, select, true
+
+from airflow_webhooks.core.cancels.conditions import condition_of
+from airflow_webhooks.core.cancels.matching import Origin, RunFacts, reached_targets
+from airflow_webhooks.core.cancels.requests import Cancel, Request, Target
+from airflow_webhooks.core.db.tables import (
+    REPLACING,
+    WHOLE_DAG,
+    RequestState,
+    dag_cancel_condition,
+    inbound_delivery,
+    webhook_cancel_request,
+)
+from airflow_webhooks.core.deliveries.index import may_match
+from airflow_webhooks.core.deliveries.order import sender_time
+from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.deliveries.records import Record, read_records
+from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.steering.keys import has_digest_of
+from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key, KeyNames
+from airflow_webhooks.shared.matching import Facts, Gap, Pattern
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.sources.description import Description
+    from airflow_webhooks.shared.conditions import SerializedWebhookMatch
+
+_record, _request, _condition = inbound_delivery.c, webhook_cancel_request.c, dag_cancel_condition.c
+# A list, as the index by time starts with the outcome.
+is_sent = _record.outcome.in_([outcome for outcome in Outcome if outcome is not Outcome.MANUAL_CANCEL])
+_PAGE = 100
+
+
+def may_hold(pattern: Pattern, facts: Facts, *, for_start: bool = False) -> bool:
+    """Tell whether a pattern matches, or only a payload that is not stored could tell."""
+    return all(miss.gap is Gap.PAYLOAD_NOT_STORED for miss in pattern.misses(facts, for_start=for_start))
+
+
+def lacks_payload(facts: Facts, names: Sequence[str]) -> bool:
+    return any(facts[name].gap is Gap.PAYLOAD_NOT_STORED for name in names)
+
+
+@dataclass
+class Verdict:
+    """Each is a record's id."""
+
+    cancelled_by: int | None = None
+    in_doubt_for: int | None = None
+    """It may cancel the run, which only its payload could tell."""
+    cancelling_tasks: set[int] = field(default_factory=set)
+    """They match tasks' own conditions."""
+
+
+class LaterCancels:
+    """For one Dag, over any number of transactions."""
+
+    def __init__(self, dag_id: str, first_received_at: datetime) -> None:
+        self._dag_id = dag_id
+        # A newer delivery can have overtaken the first of those to replay.
+        self._earliest = first_received_at - timedelta(seconds=get_settings().delivery_retention)
+        self.conditions: dict[SerializedWebhookMatch, set[str]] = {}
+        """With their tasks."""
+        # No index finds records by a ``key=``, so those that match such a condition are read once and filed.
+        self._filed: dict[str | None, list[int]] = defaultdict(list)
+        self._filed_up_to = 0
+
+    def refresh(self, *, session: Session) -> None:
+        """Call this at the start of each transaction."""
+        conditions = defaultdict(set)
+        in_force = _condition.dag_id == self._dag_id, _condition.task_gone_at.is_(None)
+        for row in session.execute(select(dag_cancel_condition).where(*in_force)):
+            conditions[condition_of(row)].add(row.task_id)
+        if conditions != self.conditions:
+            self.conditions, self._filed_up_to = dict(conditions), 0
+            self._filed.clear()
+
+    def judge(self, about: Description, origins: Sequence[Origin], *, session: Session) -> Verdict:
+        """``origins`` are the keys that the delivery's run would have."""
+        verdict, run = Verdict(), RunFacts(origins, {}, None)
+        for request in self._requests(origins, session):
+            if WHOLE_DAG in reached_targets(request, run):
+                return Verdict(request.position.inbound_delivery_id)
+        for origin in origins:
+            for condition, task_ids, record, later in self._candidates(about, origin, session):
+                if not may_hold(condition.pattern, later.facts):
+                    continue
+                if not (key := _key_cancelled(condition, later, about, origin)):
+                    continue
+                if not reached_targets(self._as_request(condition, key, record, later, origin, session), run):
+                    continue
+                if not condition.pattern.matches(later.facts) or lacks_payload(later.facts, key.names):
+                    verdict.in_doubt_for = record.id
+                elif WHOLE_DAG in task_ids:
+                    return Verdict(record.id)
+                else:
+                    verdict.cancelling_tasks.add(record.id)
+        return verdict
+
+    def _requests(self, origins: Sequence[Origin], session: Session) -> Iterator[Request]:
+        if not origins:
+            return
+        query = select(webhook_cancel_request).where(
+            _request.dag_id == self._dag_id,
+            _request.state != RequestState.FAILED,
+            _request.names_digest != REPLACING,
+            has_digest_of(_request, [origin.key for origin in origins]),
+            (_request.happened_at >= min(origin.position.happened_at for origin in origins))
+            | (_request.inbound_delivery_id > origins[0].position.inbound_delivery_id)
+            | (_request.received_at >= origins[0].position.received_at),
+        )
+        for ids in _pages(query.with_only_columns(_request.id), _request.id, session):
+            yield from map(Request.from_row, session.execute(query.where(_request.id.in_(ids))).all())
+
+    def _candidates(
+        self, about: Description, origin: Origin, session: Session
+    ) -> Iterator[tuple[SerializedWebhookMatch, set[str], Record, Description]]:
+        for condition, task_ids in self.conditions.items():
+            like: Key = CustomKey(condition.key, (), ()) if condition.key else CorrelationKey("")
+            if not origin.is_compared_with(condition.webhook, like):
+                continue
+            if condition.key:
+                self._file_new_records(session)
+                filed = self._filed.get(origin.key.digest, []) + self._filed.get(None, [])[-1:]
+                pages: Any = (filed[max(0, end - _PAGE) : end] for end in range(len(filed), 0, -_PAGE))
+            else:
+                pages = _pages(self._about_same(about, origin, condition), _record.id, session)
+            for ids in pages:
+                of_page = _record.id.in_(ids), _record.webhook == condition.webhook
+                for record, later in reversed(list(read_records(*of_page, session=session))):
+                    yield condition, task_ids, record, later
+
+    def _about_same(self, about: Description, origin: Origin, condition: SerializedWebhookMatch) -> Any:
+        own = origin.position
+        of_key = has_digest_of(_record, [origin.key])
+        if about.subject:
+            subject = select(_record.subject_digest).where(_record.id == own.inbound_delivery_id)
+            of_key |= _record.subject_digest == subject.correlate(None).scalar_subquery()
+        is_no_older = (_record.happened_at >= own.happened_at) | _record.happened_at.is_(None)
+        return select(_record.id).where(of_key, is_no_older, _may_match(condition))
+
+    def _file_new_records(self, session: Session) -> None:
+        keyed = [condition for condition in self.conditions if condition.key]
+        new = select(_record.id).where(or_(*map(_may_match, keyed)), _record.received_at >= self._earliest)
+        new = new.order_by(_record.id).limit(_PAGE)
+        while ids := session.scalars(new.where(_record.id > self._filed_up_to)).all():
+            for record, about in read_records(_record.id.in_(ids), session=session):
+                for names in {c.key for c in keyed if c.key and may_hold(c.pattern, about.facts)}:
+                    if key := CustomKey.of(about.facts, names):
+                        self._filed[key.digest].append(record.id)
+                    elif lacks_payload(about.facts, names):
+                        self._filed[None].append(record.id)
+            self._filed_up_to = ids[-1]
+
+    def _as_request(
+        self,
+        condition: SerializedWebhookMatch,
+        key: Key,
+        record: Record,
+        later: Description,
+        origin: Origin,
+        session: Session,
+    ) -> Request:
+        cancel = Cancel(self._dag_id, key, {WHOLE_DAG: Target(None)})
+        position = cancel.position(condition.webhook, later, record.position(later), session=session)
+        # Without a time, it would have been placed after the delivery's event, had there been one.
+        own = origin.position
+        if key.names and not sender_time(later, record.received_at) and record.id > own.inbound_delivery_id:
+            position = position._replace(happened_at=max(position.happened_at, own.happened_at))
+        fields = (condition.webhook, later.delivery_id, key, position, cancel.targets)
+        return Request(0, self._dag_id, *fields, RequestState.PENDING, record.received_at)
+
+
+def _key_cancelled(
+    condition: SerializedWebhookMatch, later: Description, about: Description, origin: Origin
+) -> Key | None:
+    names: KeyNames = condition.key or ()
+    if names and lacks_payload(later.facts, names) and isinstance(origin.key, CustomKey):
+        return replace(origin.key, names=names) if len(names) == len(origin.key.parts) else None
+    if names:
+        return CustomKey.of(later.facts, names)
+    # A subject's deliveries also cancel under the keys that it has had before.
+    is_same_subject = about.subject and later.subject and about.subject.id == later.subject.id
+    return origin.key if is_same_subject else later.correlation_key
+
+
+def _may_match(condition: SerializedWebhookMatch) -> ColumnElement[bool]:
+    events = condition.pattern.events
+    return and_(
+        _record.webhook == condition.webhook,
+        is_sent,
+        _record.event.in_(events) if events else true(),
+        _record.terms.is_(None) | and_(true(), *may_match(condition.pattern)),
+    )
+
+
+def _pages(ids: Any, column: Any, session: Session) -> Iterator[Sequence[int]]:
+    """Read ids from the newest back. The newest mostly settles it, so the first page has only that."""
+    query, size = ids.order_by(column.desc()), 1
+    page = session.scalars(query.limit(size)).all()
+    while page:
+        yield page
+        if len(page) < size:
+            return
+        size = _PAGE
+        page = session.scalars(query.where(column < page[-1]).limit(size)).all()

@@ -1,0 +1,65 @@
+"""Who is steering, what they may do, and why a replay or a cancel is refused."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from airflow.models.dag import DagModel
+
+from airflow_webhooks.core.db.tables import PERSON_LENGTH
+from airflow_webhooks.core.sources.payloads import safe_text
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+
+class SteeringError(Exception):
+    """The message names the cause and the next step."""
+
+
+class NotFoundError(SteeringError):
+    """There is no such Dag or delivery, or the key reaches nothing."""
+
+
+class ForbiddenError(SteeringError):
+    """The person lacks a permission."""
+
+
+class Right(enum.StrEnum):
+    """What one may do to a Dag's runs."""
+
+    READ = "read"
+    TRIGGER = "trigger"
+    EDIT = "edit"
+
+
+@dataclass(frozen=True)
+class Person:
+    user_name: str
+    may: Callable[[Right, str], bool] = lambda right, dag_id: True
+    """Takes a Dag's id. Whoever runs a command has the database, and so may do anything."""
+
+    @property
+    def name(self) -> str:
+        return safe_text(self.user_name.strip())[:PERSON_LENGTH] or "anonymous"
+
+    def require(self, right: Right, dag_ids: Collection[str], advice: str = "") -> None:
+        if denied := sorted(dag_id for dag_id in set(dag_ids) if not self.may(right, dag_id)):
+            names = (repr(d) if self.may(Right.READ, d) else "a Dag that you may not read" for d in denied)
+            which = ", ".join(dict.fromkeys(names))
+            raise ForbiddenError(f"This takes permission to {right} the runs of {which}. {advice}".rstrip())
+
+    def require_dag(self, dag_id: str, *, session: Session) -> None:
+        if not self.may(Right.READ, dag_id) or not session.get(DagModel, safe_text(dag_id)):
+            raise NotFoundError(
+                f"There is no Dag {dag_id!r}. Check its spelling. If its file is new, see "
+                "`airflow dags list-import-errors`."
+            )
+
+
+def in_dag(row: tuple[Any, dict[str, Any]], dag_id: str) -> tuple[Any, dict[str, Any]]:
+    """Have an audit entry show in a Dag's own log."""
+    return row[0], row[1] | {"dag_id": dag_id}
