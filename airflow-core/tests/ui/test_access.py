@@ -10,7 +10,9 @@ from airflow_webhooks.core.ui.app import create_app
 from airflow_webhooks.sdk import Glob
 from webhooks_devel import dags, github
 
-API_PATHS = [*create_app().openapi()["paths"], f"{router.PREFIX}/openapi.json"]
+_SCHEMA = create_app().openapi()["paths"]
+WRITING = [path for path in _SCHEMA if "get" not in _SCHEMA[path]]
+API_PATHS = [*(path for path in _SCHEMA if path not in WRITING), f"{router.PREFIX}/openapi.json"]
 PATHS = [*API_PATHS, *(route.path for router in (browse.router, tabs.router) for route in router.routes)]
 
 
@@ -39,11 +41,13 @@ def test_every_route_takes_a_login(login, headers, status):
         assert login(None).get(path.format(inbound_delivery_id=1), headers=headers).status_code == status, (
             path
         )
+    assert {login(None).post(path, json={}, headers=headers).status_code for path in WRITING} == {status}
     assert "Log in to Airflow" in login(None).get("/deliveries").text
     assert [login(None).get(path).status_code for path in ("/docs", "/openapi.json")] == [404, 404]
 
 
-def test_no_route_changes_anything(login):
+def test_only_two_routes_change_anything(login):
+    assert WRITING == ["/api/replays", "/api/cancels"]
     for path in PATHS:
         for method in ("POST", "PUT", "PATCH", "DELETE"):
             assert login("admin").request(method, path.format(inbound_delivery_id=1)).status_code == 405

@@ -6,11 +6,11 @@ import os
 import re
 import sys
 from argparse import Namespace
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from airflow._shared.timezones import timezone
+from airflow import settings
 from airflow.configuration import conf
 from airflow.exceptions import AirflowConfigException
 
@@ -18,11 +18,10 @@ from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
 from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.sources.base import Header
 from airflow_webhooks.core.sources.request import MalformedError, Request
+from airflow_webhooks.core.steering.times import parse_time
 from airflow_webhooks.shared.naming import check_webhook_name
 
 _HEADER = re.compile(r"\s*([\w-]+)\s*:(.*)", re.ASCII)
-_SPAN = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(s|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?)(?: ago)?")
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def webhook_name(typed: str) -> str:
@@ -40,14 +39,10 @@ def webhook_named(name: str) -> Webhook:
 
 
 def time_typed(option: str, typed: str) -> datetime:
-    """Take a span such as ``2h`` for that long ago, or ISO 8601, by default in Airflow's time zone."""
     try:
-        if span := _SPAN.fullmatch(typed.strip().lower()):
-            return timezone.utcnow() - timedelta(**{_UNITS[span[2][0]]: float(span[1])})
-        moment = datetime.fromisoformat(typed.strip().upper().replace(" UTC", "Z"))
-        return timezone.convert_to_utc(moment)
-    except (ValueError, OverflowError):
-        raise SystemExit(f"{option} {typed!r} is no time. Write 30m, 2h, 3d or 2026-03-01T09:00.") from None
+        return parse_time(typed, settings.TIMEZONE)
+    except ValueError as error:
+        raise SystemExit(f"{option}: {error}") from None
 
 
 def signed_request(webhook: Webhook, args: Namespace) -> Request:

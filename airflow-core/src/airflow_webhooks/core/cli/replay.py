@@ -5,21 +5,19 @@ from __future__ import annotations
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from datetime import datetime
 from typing import TYPE_CHECKING
 
-from airflow import settings
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from airflow_webhooks.core.cli.arguments import time_typed
 from airflow_webhooks.core.cli.output import print_findings, say
 from airflow_webhooks.core.cli.running import audited, confirm, deliveries_with_id, known_webhook, steering
 from airflow_webhooks.core.db.transactions import NotRecordedError
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.steering.person import Person, SteeringError
 from airflow_webhooks.core.steering.replaying import Replay, Replayed, Result, Selection, replay_for_all
-from airflow_webhooks.core.steering.times import parse_time
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -92,7 +90,8 @@ def _describe(one: Replayed) -> str:
 
 
 def _replay_many(args: Namespace, dag_id: str, person: Person, session: Session) -> None:
-    since, until = _time("--since", args.since), _time("--until", args.until)
+    since = None if args.since is None else time_typed("--since", args.since)
+    until = None if args.until is None else time_typed("--until", args.until)
     webhooks = None if args.webhook is None else [known_webhook(args.webhook, session=session)]
     selection = Selection(since, until, webhooks, args.key, after=args.after or 0)
     selected = Replay(dag_id, selection, again=args.again, person=person)
@@ -111,13 +110,6 @@ def _replay_many(args: Namespace, dag_id: str, person: Person, session: Session)
             return
         confirm()
     _run(selected, args, dry_run=False).print(f"Replayed for {dag_id}:")
-
-
-def _time(option: str, typed: str | None) -> datetime | None:
-    try:
-        return None if typed is None else parse_time(typed, settings.TIMEZONE)
-    except ValueError as error:
-        raise SystemExit(f"{option}: {error}") from None
 
 
 class _Tally:

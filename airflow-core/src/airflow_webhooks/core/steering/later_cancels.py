@@ -7,19 +7,21 @@ So the deliveries on record are also held against the Dag's conditions as they a
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, and_, or_, select, true
 
+from airflow_webhooks.core.cancels.broadcasts import request_rows, requests_to
 from airflow_webhooks.core.cancels.conditions import condition_of
-from airflow_webhooks.core.cancels.matching import Origin, RunFacts, reached_targets
+from airflow_webhooks.core.cancels.matching import Origin, RunFacts, reached_targets, ways_to_reach
 from airflow_webhooks.core.cancels.requests import Cancel, Request, Target
 from airflow_webhooks.core.db.tables import (
-    REPLACING,
+    BROADCAST,
     WHOLE_DAG,
     RequestState,
     dag_cancel_condition,
@@ -93,57 +95,53 @@ class LaterCancels:
     def judge(self, about: Description, origins: Sequence[Origin], *, session: Session) -> Verdict:
         """``origins`` are the keys that the delivery's run would have."""
         verdict, run = Verdict(), RunFacts(origins, {}, None)
-        for request in self._requests(origins, session):
-            if WHOLE_DAG in reached_targets(request, run):
-                return Verdict(request.position.inbound_delivery_id)
-        for origin in origins:
-            for condition, task_ids, record, later in self._candidates(about, origin, session):
-                if not may_hold(condition.pattern, later.facts):
-                    continue
-                if not (key := _key_cancelled(condition, later, about, origin)):
+        for origin, (condition, task_ids) in itertools.product(origins, self.conditions.items()):
+            for record, later in self._candidates(condition, about, origin, session):
+                key = may_hold(condition.pattern, later.facts) and _key_cancelled(
+                    condition, later, about, origin
+                )
+                if not key:
                     continue
                 if not reached_targets(self._as_request(condition, key, record, later, origin, session), run):
                     continue
                 if not condition.pattern.matches(later.facts) or lacks_payload(later.facts, key.names):
-                    verdict.in_doubt_for = record.id
-                elif WHOLE_DAG in task_ids:
+                    verdict.in_doubt_for = verdict.in_doubt_for or record.id
+                    continue
+                if WHOLE_DAG in task_ids:
                     return Verdict(record.id)
-                else:
-                    verdict.cancelling_tasks.add(record.id)
+                verdict.cancelling_tasks.add(record.id)
+                break
+        # A person's, and those of conditions and records that are gone. They would cancel the run.
+        for request in self._requests(origins, session):
+            if WHOLE_DAG in reached_targets(request, run):
+                return Verdict(request.position.inbound_delivery_id)
         return verdict
 
     def _requests(self, origins: Sequence[Origin], session: Session) -> Iterator[Request]:
         if not origins:
             return
-        query = select(webhook_cancel_request).where(
-            _request.dag_id == self._dag_id,
-            _request.state != RequestState.FAILED,
-            _request.names_digest != REPLACING,
-            has_digest_of(_request, [origin.key for origin in origins]),
-            (_request.happened_at >= min(origin.position.happened_at for origin in origins))
-            | (_request.inbound_delivery_id > origins[0].position.inbound_delivery_id)
-            | (_request.received_at >= origins[0].position.received_at),
-        )
+        is_for_run = _request.targets["run"].as_string().is_not(None) | (_request.dag_id == BROADCAST)
+        query = requests_to(self._dag_id).where(or_(*ways_to_reach(origins, session=session)), is_for_run)
         for ids in _pages(query.with_only_columns(_request.id), _request.id, session):
-            yield from map(Request.from_row, session.execute(query.where(_request.id.in_(ids))).all())
+            rows = session.execute(select(webhook_cancel_request).where(_request.id.in_(ids)))
+            yield from map(Request.from_row, request_rows(rows, self._dag_id))
 
     def _candidates(
-        self, about: Description, origin: Origin, session: Session
-    ) -> Iterator[tuple[SerializedWebhookMatch, set[str], Record, Description]]:
-        for condition, task_ids in self.conditions.items():
-            like: Key = CustomKey(condition.key, (), ()) if condition.key else CorrelationKey("")
-            if not origin.is_compared_with(condition.webhook, like):
-                continue
-            if condition.key:
-                self._file_new_records(session)
-                filed = self._filed.get(origin.key.digest, []) + self._filed.get(None, [])[-1:]
-                pages: Any = (filed[max(0, end - _PAGE) : end] for end in range(len(filed), 0, -_PAGE))
-            else:
-                pages = _pages(self._about_same(about, origin, condition), _record.id, session)
-            for ids in pages:
-                of_page = _record.id.in_(ids), _record.webhook == condition.webhook
-                for record, later in reversed(list(read_records(*of_page, session=session))):
-                    yield condition, task_ids, record, later
+        self, condition: SerializedWebhookMatch, about: Description, origin: Origin, session: Session
+    ) -> Iterator[tuple[Record, Description]]:
+        """Yield the deliveries that may be about a key, and may match, from the last back."""
+        like: Key = CustomKey(condition.key, (), ()) if condition.key else CorrelationKey("")
+        if not origin.is_compared_with(condition.webhook, like):
+            return
+        if condition.key:
+            self._file_new_records(session)
+            filed = self._filed.get(None, [])[-1:] + self._filed.get(origin.key.digest, [])
+            pages: Iterable[Sequence[int]] = ([record_id] for record_id in reversed(filed))
+        else:
+            pages = _pages(self._about_same(about, origin, condition), _record.id, session)
+        for ids in pages:
+            of_page = _record.id.in_(ids), _record.webhook == condition.webhook
+            yield from reversed(list(read_records(*of_page, session=session)))
 
     def _about_same(self, about: Description, origin: Origin, condition: SerializedWebhookMatch) -> Any:
         own = origin.position
