@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import bindparam, false, select, text
+from sqlalchemy import BindParameter, bindparam, false, select, text
 
 from airflow_webhooks.core.db.retention import count_overdue, count_up_to
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, metadata
@@ -73,7 +73,7 @@ def read_storage(*, session: Session) -> Storage:
 def _table_bytes(session: Session) -> int | None:
     if not (query := _SIZE.get(session.get_bind().dialect.name)):
         return None
-    names = bindparam("names", list(metadata.tables), expanding=True)
+    names: BindParameter[Any] = bindparam("names", list(metadata.tables), expanding=True)
     return int(session.scalar(text(query).bindparams(names)) or 0)
 
 

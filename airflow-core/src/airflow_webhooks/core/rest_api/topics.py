@@ -12,11 +12,11 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
+from airflow_webhooks.core.connections.switches import known_names
 from airflow_webhooks.core.connections.validation import readable_webhook
 from airflow_webhooks.core.db.tables import dag_topic
 from airflow_webhooks.core.diagnostics.blockers import Obstacle, obstacles
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
-from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.topics import TopicFilter
@@ -76,6 +76,7 @@ def find_topics(dag_id: str, viewer: ViewerDep) -> Topics:
 class _ScheduleReader:
     def __init__(self, dag_id: str, viewer: Viewer) -> None:
         self._dag_id, self._viewer = dag_id, viewer
+        self._known = known_names(session=viewer.session)
         self._filters = read_filters(dag_topic.c.dag_id == dag_id, session=viewer.session)
 
     def read(self, expression: dict[str, Any]) -> Schedule:
@@ -90,7 +91,7 @@ class _ScheduleReader:
             found = self._viewer.session.execute(query.where(AssetModel.active.has())).first()
             inner = found._asdict() if found else inner
         name = inner.get("name") or inner["uri"]
-        if inner.get("group") == TOPIC_GROUP or name.partition("/")[0] in get_settings().names:
+        if inner.get("group") == TOPIC_GROUP or name.partition("/")[0] in self._known:
             ways = self._filters.get((self._dag_id, name)) or [TopicFilter.plain(name)]
             topics = [Topic(webhook=way.webhook, **way.to_json()) for way in ways]
             return Schedule(kind="topic", name=name, topics=topics)
@@ -101,7 +102,7 @@ class _ScheduleReader:
     def _routes(self) -> list[tuple[str, Route]]:
         return [
             (route.asset, Route(webhook=name, topic=route.topic if name in self._viewer.webhooks else None))
-            for name in get_settings().names
+            for name in self._known
             if (webhook := readable_webhook(name))
             for route in webhook.asset_routes
         ]
