@@ -1,4 +1,5 @@
 import html
+import json
 import re
 from datetime import timedelta
 
@@ -7,13 +8,17 @@ from airflow._shared.timezones import timezone
 from airflow.models import Connection
 from sqlalchemy import delete
 
+from airflow_webhooks.core.connections.loading import read_webhook
 from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add_refusals, hour_of
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.counts import counts_by_hour, store_counts
 from airflow_webhooks.core.diagnostics.findings import looks_misspelled
+from airflow_webhooks.core.recovery.hooks import hooks_of
+from airflow_webhooks.core.recovery.state import write_state
 from airflow_webhooks.core.ui.rendering import prose
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
 from webhooks_devel import dags
+from webhooks_devel.components import beside
 from webhooks_devel.github import pull_request
 
 LABELED = "github/my-org/web/pull_request/labeled"
@@ -163,3 +168,53 @@ def test_hours_are_counted_once_and_outlast_their_records(stage, session, statem
 def test_a_message_shows_commands_and_times_as_such_and_quoted_text_as_it_is(message, shown):
     text = str(prose(message)).replace("&#39;", "'").replace("&#34;", '"')
     assert text == shown.format("2026-01-05T10:00:00+00:00")
+
+
+def test_replay_and_cancel_show_their_dry_runs_to_those_who_may(
+    read, send, stage, sync_dags, scheduler, session, login, monkeypatch
+):
+    def confirm(path, **params):
+        page = html.unescape(login("admin").get(path, params=params).text)
+        route, body = re.search(r'data-post="/inbound-webhooks(.*?)" data-body="(.*?)">', page).groups()
+        with beside(session):
+            login("admin").post(route, json=json.loads(body)).raise_for_status()
+        scheduler.step()
+
+    monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@")
+    page, key = send("labeled", label="go"), {"webhook": "github", "key": "my-org/web#1"}
+    sync_dags(dags.preview())
+    assert "Replay… Cancel runs…" in read(page)
+    assert "…" not in read(page, user="integrator").partition("Topics")[0]
+    assert "yes preview Queued for a run" in read(f"{page}/replay", "dry-run")
+    assert "cannot be done This takes permission to trigger" in read(f"{page}/replay", user="integrator")
+    scheduler.step()
+    assert stage.runs() == []
+    confirm(f"{page}/replay")
+    assert stage.run_states() == ["running"]
+    assert read(f"{page}/replay", "dry-run", dag_id="preview").endswith("replay with 'again'.")
+
+    assert f"Cancel the run {stage.runs()[0].run_id} of preview" in read("/cancel", "dry-run", **key)
+    assert "cannot be done This takes permission to edit" in read("/cancel", user="integrator", **key)
+    assert "Cancel runs…" in read("/timeline", correlation_key=key["key"])
+    assert "Cancel runs…" not in read("/timeline", user="integrator", correlation_key=key["key"])
+    scheduler.step()
+    assert stage.run_states() == ["running"]
+    confirm("/cancel", **key)
+    assert stage.run_states() == ["failed"]
+    assert re.search("by admin .* Cancelled in preview", read("/deliveries"))
+
+
+def test_the_state_of_recovery_shows(read, session, monkeypatch):
+    def connect(**extra):
+        connection = {"conn_type": "inbound_webhook", "password": "secret", "extra": extra}
+        monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps(connection))
+
+    connect(hook_token="hush-token")
+    assert re.search("recovery fails .* hook_url is empty", read("/webhooks"))
+    connect(hook_token="hush-token", hook_url="https://github.com/my-org/web/settings/hooks/7")
+    assert "No scheduler has looked yet" in read("/webhooks")
+    [hook] = hooks_of(read_webhook("github"))
+    write_state(hook, {"error": "The token has expired.", "error_at": timezone.utcnow()}, session=session)
+    session.commit()
+    assert re.search("recovery fails .* Failed at .* The token has expired", read("/webhooks"))
+    assert "hush" not in read("/webhooks")

@@ -158,14 +158,7 @@ def shown_deliveries(page: Page, viewer: Viewer) -> list[Delivery]:
 @router.get("/deliveries/{inbound_delivery_id}", responses={404: {"description": "None that you may read"}})
 def get_delivery(inbound_delivery_id: RowId, viewer: ViewerDep, dag_id: str = "") -> DeliveryDetails:
     """Get a delivery, with what it did and why. With `dag_id`, the explanation is about that Dag alone."""
-    found = get_deliveries([inbound_delivery_id], session=viewer.session)
-    if not found or found[0].webhook not in viewer.webhooks:
-        raise HTTPException(
-            404,
-            f"There is no delivery {inbound_delivery_id} that you may read. Its record may have been "
-            "cleaned, or you lack read access to its webhook's connection.",
-        )
-    [record] = found
+    record = _readable_record(inbound_delivery_id, viewer)
     shown, explanation = _shown(record, viewer), _explanation(record.id, dag_id.strip(), viewer)
     return DeliveryDetails(
         **dict(shown),
@@ -176,6 +169,21 @@ def get_delivery(inbound_delivery_id: RowId, viewer: ViewerDep, dag_id: str = ""
         explanation=explanation,
         likeliest_cause=likeliest_cause(explanation),
     )
+
+
+def get_readable_delivery(inbound_delivery_id: int, viewer: Viewer) -> Delivery:
+    return _shown(_readable_record(inbound_delivery_id, viewer), viewer)
+
+
+def _readable_record(inbound_delivery_id: int, viewer: Viewer) -> ListedDelivery:
+    found = get_deliveries([inbound_delivery_id], session=viewer.session)
+    if not found or found[0].webhook not in viewer.webhooks:
+        raise HTTPException(
+            404,
+            f"There is no delivery {inbound_delivery_id} that you may read. Its record may have been "
+            "cleaned, or you lack read access to its webhook's connection.",
+        )
+    return found[0]
 
 
 def dags_named_like(typed: str, dag_ids: Collection[str]) -> list[str]:

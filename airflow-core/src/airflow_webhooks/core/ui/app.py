@@ -11,7 +11,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from airflow_webhooks.core.rest_api import router
-from airflow_webhooks.core.ui import browse, tabs
+from airflow_webhooks.core.ui import browse, steering, tabs
 from airflow_webhooks.core.ui.rendering import VERSION, render
 
 
@@ -20,6 +20,7 @@ def create_app() -> FastAPI:
     app = FastAPI(title="airflow-webhooks", version=VERSION, openapi_url=None)
     app.include_router(router.router)
     app.include_router(browse.router, include_in_schema=False)
+    app.include_router(steering.router, include_in_schema=False)
     app.include_router(tabs.router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app.exception_handler(HTTPException)(_refuse)

@@ -20,9 +20,11 @@ from airflow_webhooks.core.rest_api.deliveries import (
 )
 from airflow_webhooks.core.rest_api.parameters import RowId
 from airflow_webhooks.core.rest_api.webhooks import find_webhooks
+from airflow_webhooks.core.ui import wording
 from airflow_webhooks.core.ui.charts import read_activity
 from airflow_webhooks.core.ui.links import Links
 from airflow_webhooks.core.ui.rendering import render
+from airflow_webhooks.core.ui.steering import rights_in
 from airflow_webhooks.core.ui.summaries import summarize
 from airflow_webhooks.core.ui.timeline import read_timeline
 
@@ -78,6 +80,8 @@ def delivery(request: Request, inbound_delivery_id: RowId, viewer: ViewerDep, da
         "delivery.html",
         delivery=details,
         summary=summarize([details], viewer)[inbound_delivery_id],
+        rights=rights_in((finding.dag_id for finding in details.explanation), viewer),
+        live=wording.how_live(details.explanation),
         dag_id=dag_id,
         meant=dags_named_like(dag_id, readable) if is_unknown else None,
     )
@@ -86,7 +90,10 @@ def delivery(request: Request, inbound_delivery_id: RowId, viewer: ViewerDep, da
 @router.get("/timeline")
 def timeline(request: Request, filters: Annotated[FeedFilters, Query()], viewer: ViewerDep) -> Response:
     found = read_timeline(filters.in_own_zone(), viewer) if filters.correlation_key else None
-    return render(request, "timeline.html", filters=filters, timeline=found)
+    started = (dag_id for one in (found.deliveries if found else ()) for dag_id in one.actions.dags_started)
+    return render(
+        request, "timeline.html", filters=filters, timeline=found, rights=rights_in(started, viewer)
+    )
 
 
 @router.get("/webhooks")

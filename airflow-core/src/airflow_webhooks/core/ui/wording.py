@@ -37,19 +37,11 @@ PER_KEY = {
     "topic_dropped": "was dropped with its topic",
 }
 
-_PENDING = frozenset(
-    {
-        "debouncing",
-        "min_interval",
-        "max_active_runs",
-        "run_due",
-        "pairing_due",
-        "cancel_due",
-        "request_pending",
-    }
-    | {"awaiting_active_run", "awaiting_other_assets", "awaiting_turn", "awaiting_schedule"}
-    | {"awaiting_partition", "awaiting_cancelled_run"}
-)
+_DUE = frozenset({"run_due", "pairing_due", "cancel_due", "request_pending"})
+_PENDING = _DUE | {
+    *("debouncing", "min_interval", "max_active_runs", "awaiting_active_run", "awaiting_other_assets"),
+    *("awaiting_turn", "awaiting_schedule", "awaiting_partition", "awaiting_cancelled_run"),
+}
 _NEW_COMMIT = ("synchronize", "synchronized")
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -61,6 +53,8 @@ class Headline(NamedTuple):
 
 def headline(delivery: Delivery) -> Headline:
     """Say what happened in the words of the delivery's fullest kind, which follow the event."""
+    if delivery.outcome == "manual_cancel":
+        return Headline(None, f"by {delivery.attributes['person']}")
     action, *details = [part for part in max(delivery.kinds, key=len, default=[])[1:] if part] or [""]
     if action in _NEW_COMMIT and (sha := delivery.attributes.get("head_sha")):
         details = [f"new commit {sha[:7]}"]
@@ -73,6 +67,12 @@ def outcomes(delivery: Delivery) -> list[str]:
         return [delivery.outcome]
     is_idle = delivery.outcome in ("early", "expired", "dag_paused")
     return ["dag_paused"] if is_idle else [delivery.outcome, "dag_paused"]
+
+
+def how_live(findings: list[Finding]) -> str | None:
+    """Tell how often a delivery's page is to refresh, if anything is still to come of it."""
+    pending = {finding.reason for finding in findings} & _PENDING
+    return "busy" if pending & _DUE else "idle" if pending else None
 
 
 def badge(finding: Finding) -> tuple[str, str]:

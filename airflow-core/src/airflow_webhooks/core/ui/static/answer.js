@@ -27,12 +27,6 @@ function bodyOf(form) {
   return `{"chosen_options": [${options}], "params_input": {${params}}, "request_created_at": ${askedAt}}`;
 }
 
-async function causeOf(answer) {
-  const { detail } = await answer.json().catch(() => ({}));
-  if (Array.isArray(detail)) return detail.map((error) => error.msg).join(" ");
-  return typeof detail === "string" ? detail : `Airflow answered ${answer.status} ${answer.statusText}.`;
-}
-
 addEventListener("submit", async (event) => {
   const form = event.target;
   if (!form.matches(".answer")) return;

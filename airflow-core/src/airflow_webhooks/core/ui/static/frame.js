@@ -77,6 +77,12 @@ if (browse && location.pathname + location.search !== root.dataset.home) {
   }, 200);
 }
 
+async function causeOf(answer) {
+  const { detail } = await answer.json().catch(() => ({}));
+  if (Array.isArray(detail)) return detail.map((error) => error.msg).join(" ");
+  return typeof detail === "string" ? detail : `Airflow answered ${answer.status} ${answer.statusText}.`;
+}
+
 function copy(button) {
   // The clipboard API is missing on plain HTTP, which many Airflows are served over.
   addEventListener("copy", (event) => {

@@ -82,7 +82,7 @@ async function refresh(main, address) {
 async function keepFresh(main) {
   const warning = Object.assign(document.createElement("p"), { className: "notice stale" });
   let [shown, askedAt] = [location.href, Date.now()];
-  for (;;) {
+  while (main.dataset.live) {
     const address = addressOf(main);
     const isDue = Date.now() - askedAt >= (main.dataset.live === "idle" ? IDLE_MS : BUSY_MS);
     if (!document.hidden && (isDue || address !== shown)) {
