@@ -1,14 +1,18 @@
-"""Dags that the pages under Browse replay and cancel."""
+"""A Dag that the pages under Browse replay and cancel. Its run goes on until it is cancelled."""
 
-from airflow.providers.standard.operators.empty import EmptyOperator
-from airflow.sdk import DAG
+from datetime import timedelta
 
-from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
+from airflow.sdk import DAG, WaitForWebhookOperator, WebhookMatch, WebhookTopic
 
-# It waits for a second delivery, so a test can cancel it and needs no worker.
+OWN = {"repository": "browse/pages"}
+
 with DAG(
-    "browse_paused",
-    schedule=WebhookTopic("github/browse/pages/pull_request/labeled/deploy-preview"),
-    cancel_on=WebhookMatch("github", match={"repository": "browse/pages", "action": "closed"}),
+    "browsed",
+    schedule=WebhookTopic(
+        "github/browse/pages/pull_request/labeled/deploy-preview", match={"draft": False}, key="number"
+    ),
+    cancel_on=WebhookMatch("github", events=["pull_request"], match=OWN | {"action": "closed"}, key="number"),
 ):
-    EmptyOperator(task_id="done")
+    WaitForWebhookOperator(
+        task_id="released", webhook="github", events=["release"], match=OWN, timeout=timedelta(hours=1)
+    )
