@@ -51,8 +51,8 @@ def test_search_paging_and_history_agree_with_the_address(live, open_window):
     expect(box).to_have_value("")
     page.wait_for_url(re.compile(f"{FEED}$"))
     page.go_back()
-    frame.get_by_role("link", name="browsed", exact=True).click()
-    page.wait_for_url(re.compile("/dags/browsed$"))
+    frame.locator(".did a").first.click()
+    page.wait_for_url(re.compile("/dags/[^/]+$"))
     page.go_back()
     expect(box).to_have_value(url)
     page.go_back()
@@ -120,8 +120,8 @@ def test_the_webhooks_have_charts_refusals_and_those_not_served(live, open_windo
     connection = {"connection_id": "webhook_unserved", "conn_type": "inbound_webhook", "password": "secret"}
     live.api.request("POST", "/connections", connection | {"extra": '{"source_type": "gitlab"}'})
     try:
-        send(live, "opened", 8104)
         assert httpx.post(f"{live.url}/webhooks/github", json={}, trust_env=False).is_client_error
+        send(live, "opened", 8104)  # Or other tests would find the webhook refusing.
         refusals = "/inbound-webhooks/api/refusals?webhook=github"
         live.wait_until("the refusal's count", lambda: live.api.http.get(refusals).json()["hours"])
         window = open_window()

@@ -5,7 +5,7 @@ import pytest
 
 from airflow_webhooks.core.diagnostics.findings import FEW, MANY
 from airflow_webhooks.core.rest_api import access, router
-from airflow_webhooks.core.ui import browse, tabs
+from airflow_webhooks.core.ui import browse, steering, tabs
 from airflow_webhooks.core.ui.app import create_app
 from airflow_webhooks.sdk import Glob
 from webhooks_devel import dags, github
@@ -13,13 +13,14 @@ from webhooks_devel import dags, github
 _SCHEMA = create_app().openapi()["paths"]
 WRITING = [path for path in _SCHEMA if "get" not in _SCHEMA[path]]
 API_PATHS = [*(path for path in _SCHEMA if path not in WRITING), f"{router.PREFIX}/openapi.json"]
-PATHS = [*API_PATHS, *(route.path for router in (browse.router, tabs.router) for route in router.routes)]
+PATHS = [*API_PATHS, *(route.path for pages in (browse, steering, tabs) for route in pages.router.routes)]
 
 
 def everything_seen(client, story):
     """Return the text of every route, asked about each delivery and about the run of ``preview``."""
     about = {
         "/timeline": {"correlation_key": story.key},
+        "/cancel": {"webhook": "github", "key": "my-org/web#8"},
         "/dag": {"dag_id": "preview"},
         "/api/topics": {"dag_id": "preview"},
         "/api/runs-per-key": {"dag_id": "preview"},

@@ -79,7 +79,7 @@ def test_a_misspelled_label_leads_with_the_nearest_dag(read, send, sync_dags, lo
     sync_dags(*others, dags.preview(schedule=WebhookTopic(f"{LABELED}/deploy-preview")))
     page = send("labeled", label="deploy-previw")
     cause = read(page, "cause")
-    assert cause.startswith("Why nothing has happened preview The Dag schedules on")
+    assert cause.startswith("Why nothing has happened preview This looks like a typo")
     assert "If 'deploy-preview' is right, correct it at the sender" in cause
     assert login("admin").get(f"/api{page}").json()["likeliest_cause"]["dag_id"] == "preview"
     assert "No Dag that you may read schedules on it" in read(send("labeled", label="docs"), "cause")
@@ -133,7 +133,7 @@ def test_the_webhooks_page_has_those_not_served_refusals_and_counts(read, stage,
     session.commit()
     github = read("/webhooks", "webhook-github")
     assert "early 1 / 2 dag_paused 1 / 1 refused 1,200 / 1,200" in github
-    assert "Not verified 1,200 1,200" in github
+    assert re.search("Not verified Set the same secret .* 1,200 1,200", github)
     assert re.match(
         "gitlab not served .* Run airflow webhooks enable gitlab", read("/webhooks", "webhook-gitlab")
     )
@@ -202,6 +202,8 @@ def test_replay_and_cancel_show_their_dry_runs_to_those_who_may(
     confirm("/cancel", **key)
     assert stage.run_states() == ["failed"]
     assert re.search("by admin .* Cancelled in preview", read("/deliveries"))
+    [webhook] = login("admin").get("/api/webhooks").json()["webhooks"]
+    assert webhook["last_received_at"] == login("admin").get(f"/api{page}").json()["received_at"]
 
 
 def test_the_state_of_recovery_shows(read, session, monkeypatch):

@@ -59,11 +59,11 @@ def describe_distance(near: TopicDistance) -> str:
         return f"{text}, which differs in accents, emoji or the like. If that one is meant, spell it in full."
     pairs = _unequal_segments(topic, offered)
     differences = (f"{repr(b) if b else 'nothing'} for {repr(a) if a else 'nothing'}" for a, b in pairs)
-    text = f"{text}, which has {listed(differences)}."
     if not near.is_slip:
-        return text
-    [(wanted, sent)] = pairs
+        return f"{text}, which has {listed(differences)}."
+    [(wanted, _)] = pairs
     return (
-        f"{text} That looks like a typo. If {wanted!r} is right, correct it at the sender, so that the event "
-        f"comes again. If {sent!r} is right, spell it so in the Dag."
+        f"This looks like a typo: the delivery has {listed(differences)}. If {wanted!r} is right, correct it "
+        f"at the sender, so that the event comes again. Otherwise change the Dag's topic, {topic!r}, to "
+        f"{offered!r}."
     )

@@ -18,7 +18,7 @@ from airflow_webhooks.core.connections.loading import (
 )
 from airflow_webhooks.core.connections.refusals import Cause
 from airflow_webhooks.core.connections.switches import WebhookState, read_switches, state_of, why_disabled
-from airflow_webhooks.core.diagnostics.feed import list_deliveries
+from airflow_webhooks.core.diagnostics.feed import last_received_at
 from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
 from airflow_webhooks.shared.naming import connection_id, is_webhook_name
 
@@ -75,14 +75,13 @@ def check_webhook(name: str, *, session: Session) -> WebhookStatus:
         why_not_served = f"The webhook {name!r} is not served."
         if source_type:
             why_not_served += f" A connection alone opens no endpoint. Run `airflow webhooks enable {name}`."
-    newest = list_deliveries(webhooks=[name], limit=1, session=session).deliveries
     return WebhookStatus(
         name,
         state,
         source_type,
         why_not_served,
         tuple(problems),
-        newest[0].received_at if newest else None,
+        last_received_at(name, session=session),
         recent_refusals(name, session=session),
     )
 
