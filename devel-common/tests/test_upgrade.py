@@ -264,6 +264,14 @@ def test_an_old_delivery_is_explained(upgrade, site, pull_request, what, reason)
     assert (reason, *site.run_of(pull_request)) in what_happened(findings)
 
 
+def test_an_old_delivery_is_found_by_its_number(site):
+    def found():
+        answer = site.airflow.api.http.get("/inbound-webhooks/api/deliveries", params={"search": "2"})
+        return {delivery["delivery_id"] for delivery in answer.raise_for_status().json()["deliveries"]}
+
+    site.wait_until("the older deliveries to be indexed", lambda: f"{CANCELLED} labeled" in found())
+
+
 def test_every_old_delivery_has_an_explanation(upgrade, site):
     assert [row for row in upgrade.left["inbound_delivery"] if not explanation(site, row["id"])] == []
 

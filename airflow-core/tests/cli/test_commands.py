@@ -170,6 +170,7 @@ def test_deliveries_are_listed_newest_first_and_filtered(webhooks, sync_dags, st
 
     assert ids() == ids("github") == ["c", "b", "a"]
     assert ids("--correlation-key", "My-Org/web#7") == ["c", "a"]
+    assert ids("--search", " web#7 ") == ["c", "a"]
     assert ids("--outcome", "accepted", "--limit", 1) == ["b"]
     assert "Did you mean 'github'?" in webhooks("deliveries", "githb").failure
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from airflow._shared.timezones import timezone
 from airflow.models import Connection
-from sqlalchemy import delete
+from sqlalchemy import delete, update
 
 from airflow_webhooks.core.connections.loading import read_webhook
 from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add_refusals, hour_of
@@ -56,6 +56,15 @@ def test_a_paused_dag_is_named_as_the_cause(read, send, sync_dags):
     )
     feed = read("/deliveries", outcome="dag_paused")
     assert ("dag_paused Missed by paused preview" in feed, "opened" in feed) == (True, False)
+
+
+def test_a_search_says_while_older_records_are_left_out(read, send, session, login):
+    send("opened", 41)
+    assert len(login("admin").get("/api/deliveries?search=41").json()["deliveries"]) == 1
+    assert "yet to index" not in read("/deliveries", search="41")
+    session.execute(update(inbound_delivery).values(key_number=None))
+    session.commit()
+    assert "yet to index" in read("/deliveries", search="41")
 
 
 def test_a_close_is_listed_by_what_it_cancelled(read, send, sync_dags, scheduler):

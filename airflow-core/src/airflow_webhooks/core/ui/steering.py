@@ -42,7 +42,7 @@ def cancel(
     request: Request, viewer: ViewerDep, webhook: Typed = "", key: Typed = "", dag_id: Typed = ""
 ) -> Response:
     typed = {"webhook": webhook.strip(), "key": key.strip(), "dag_id": dag_id.strip() or None}
-    tried = {"answer": None, "refusal": None}
+    tried: dict[str, Any] = {"answer": None, "refusal": None}
     if typed["webhook"] and typed["key"]:
         tried = _dry_run(steering.cancel, steering.CancelBody.model_validate(typed), viewer)
     return render(request, "cancel.html", typed=typed, webhooks=viewer.webhooks, **tried)

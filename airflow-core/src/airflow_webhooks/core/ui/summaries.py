@@ -27,7 +27,7 @@ Summary = dict[str, list[str]]
 
 _CANCELLED, _PENDING, _NOTHING = "Cancelled in", "Cancel pending in", "Nothing was cancelled in"
 _ASKED = "Asked to cancel in"
-_PER_KEY = {
+_PER_KEY: dict[str, str] = {
     **dict.fromkeys(Awaiting, "Waits to start"),
     **dict.fromkeys(StartOutcome, "Got no run of"),
     StartOutcome.FOLDED: "Shares a run of",

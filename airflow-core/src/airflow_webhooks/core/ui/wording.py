@@ -79,7 +79,7 @@ def badge(finding: Finding) -> tuple[str, str]:
     """Return the words and the tone that mark a finding."""
     if finding.reason in _PENDING:
         return "waiting", "pending"
-    kind = "gate" if finding.reason.startswith("gate_") else finding.kind
+    kind: str = "gate" if finding.reason.startswith("gate_") else finding.kind
     kind = "child run" if finding.reason == "child_started" else kind
     return (kind, "success") if finding.happened else (f"no {finding.kind}", "none")
 
