@@ -78,7 +78,7 @@ class Search:
         """Try every reading: ``1234567`` can be an id, a key, a pull request or a commit."""
         typed = typed.strip()
         key = text = typed.lower()
-        ways = [_row.delivery_id.in_({typed, text})]
+        ways: list[ColumnElement[bool]] = [_row.delivery_id.in_({typed, text})]
         if url := _URL.fullmatch(text):
             path = unquote(url["path"]).replace("\0", "")
             if page := _NUMBERED_PAGE.fullmatch(path):
