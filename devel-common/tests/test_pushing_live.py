@@ -69,6 +69,15 @@ def test_behind_pgbouncer_and_across_a_restart(database_server, tmp_path):
         wait_until("the server to shut down", lambda: not server.running, HOLD_SECONDS / 2)
         live.restart("api-server")
         cancel(2)
+
+        # A Dag without conditions, and a person.
+        live.github.send(github.pull_request("labeled", 3, repository="pushing/web", label="hand"))
+        live.wait_for_mark("pushed 3")
+        body = {"webhook": "github", "key": "pushing/web#3"}
+        [run] = live.api.http.post("/inbound-webhooks/api/cancels", json=body).json()["runs"]
+        assert live.wait_for_mark("pushed 3", 4) == ["started", "on_kill", "finally", "manual"]
+        live.wait_for_log("pushed_by_hand", run["run_id"], "work", "Cancelled by hand by admin")
+        assert REFUSED_HEARTBEAT not in live.task_log("pushed_by_hand", run["run_id"], "work")
         for name in ("api-server", "scheduler-1"):
             log = live.processes[name].log
             live.wait_until(f"{name}'s warning", lambda log=log: "do not arrive" in log.read_text())

@@ -1,5 +1,6 @@
 """What a triggered run inherits, and which cancels reach it."""
 
+import functools
 from datetime import timedelta
 
 import pytest
@@ -9,7 +10,10 @@ from fastapi import HTTPException
 
 from airflow_webhooks.core.db.cleaning import delete_orphans
 from airflow_webhooks.core.db.tables import webhook_awaited_run, webhook_child_run
+from airflow_webhooks.core.steering.cancelling import cancel_by_hand
+from airflow_webhooks.core.steering.person import ForbiddenError, Person
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
+from webhooks_devel.components import beside
 from webhooks_devel.dags import CLOSED, LABELED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import REPOSITORY, pull_request
 
@@ -59,6 +63,24 @@ def test_a_cancel_follows_the_tasks_that_wait_to_any_depth(
     assert stage.task_states(deepest) == {"deploy": "skipped", "e2e": "skipped"}
     assert sorted(c.dag_id for c in stage.dag_callbacks()) == ["child", "grandchild", "preview"]
     assert deliveries_of(deepest) == deliveries_of(parent) != deliveries_of(other)
+
+
+def test_a_cancel_by_hand_takes_awaited_children_and_their_permission(
+    sync_dags, start, trigger, stage, scheduler, session
+):
+    sync_dags(preview(cancel_on=None), child())
+    parent = start(7)
+    awaited, forgotten = trigger(parent, waits=True), trigger(parent)
+    scheduler.step()
+    cancel = functools.partial(cancel_by_hand, "github", f"{REPOSITORY}#7", dag_id="preview")
+    with beside(session):
+        with pytest.raises(ForbiddenError):
+            cancel(person=Person("bob", lambda right, dag_id: dag_id == "preview"))
+        listed = [(run.dag_id, run.through_parent) for run in cancel(person=Person("ada")).runs]
+    assert listed == [("child", True), ("preview", False)]
+    scheduler.step()
+    assert [run.state for run in (parent, awaited, forgotten)] == ["failed", "failed", "running"]
+    assert awaited.note.startswith("Cancelled by hand by ada")
 
 
 @pytest.mark.ci_only

@@ -9,6 +9,7 @@ from sqlalchemy import delete
 from airflow_webhooks.core.cancels.details import details_of_run
 from airflow_webhooks.core.cancels.stopping import notice_for
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_start_outcome, webhook_cancel_request
+from airflow_webhooks.core.diagnostics.webhooks import check_webhook
 from airflow_webhooks.core.steering.keys import TypedKey
 from airflow_webhooks.core.steering.person import SteeringError
 from airflow_webhooks.sdk import PerKey
@@ -154,7 +155,8 @@ def test_its_record_is_no_delivery(sync_dags, stage, scheduler, cancel, webhooks
     stage.send(labeled())
     scheduler.step()
     cancel()
-    record = stage.rows(inbound_delivery)[-1]
+    sent, record = stage.rows(inbound_delivery)
+    assert check_webhook("github", session=stage.session).last_received_at == sent.received_at
     run = make_wait(match={"event": "manual_cancel"})
     assert (record.outcome, stage.task_states(run)["deploy"]) == ("manual_cancel", "awaiting_input")
     assert "is no sender's delivery" in webhooks("replay", record.id).failure

@@ -4,7 +4,14 @@ import time
 from datetime import timedelta
 
 from airflow.providers.standard.sensors.time_delta import TimeDeltaSensor
-from airflow.sdk import DAG, BaseOperator, WebhookMatch, WebhookTopic, get_webhook_delivery
+from airflow.sdk import (
+    DAG,
+    BaseOperator,
+    WebhookMatch,
+    WebhookTopic,
+    get_webhook_cancel,
+    get_webhook_delivery,
+)
 
 from webhooks_devel import marks
 
@@ -32,3 +39,6 @@ with DAG("pushed", schedule=WebhookTopic("github/pushing/web/pull_request/labele
     TimeDeltaSensor(
         task_id="beside", delta=timedelta(days=1), mode="reschedule", poke_interval=600, cancel_on=closed
     )
+
+with DAG("pushed_by_hand", schedule=WebhookTopic("github/pushing/web/pull_request/labeled/hand")):
+    Work(task_id="work", on_failure_callback=lambda context: note(get_webhook_cancel().cause))

@@ -141,7 +141,7 @@ class _Cancel:
         runs = select(DagRun.dag_id, DagRun.conf).where(
             DagRun.dag_id.in_(naming), _is_active, func.length(cast(DagRun.conf, Text)) > len("{}")
         )
-        confs = defaultdict(list)
+        confs: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for dag_id, conf in self._session.execute(runs):
             confs[dag_id] += [conf] if isinstance(conf, dict) else []
         conditions = naming.add_columns(_condition["key"], _condition.correlation_key_conf)

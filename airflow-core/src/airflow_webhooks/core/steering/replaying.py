@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+import structlog
 from airflow._shared.timezones import timezone
 from airflow.models.asset import AssetDagRunQueue, association_table
 from airflow.models.dagrun import DagRun
@@ -76,6 +77,8 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.sources.description import Description
+
+log = structlog.get_logger(__name__)
 
 BATCH = 25
 """Deliveries in one transaction. A redelivery of one of them waits for it."""
@@ -235,7 +238,10 @@ class Replay:
 
         batch = in_transaction(work)
         for call in after_commit:
-            call()
+            try:
+                call()
+            except Exception as error:  # The batch is safe, and schedulers poll for it.
+                log.warning("Announcing replayed deliveries failed", cause=type(error).__name__)
         return batch
 
     def _has_key(self, row: Any, dag: _DagView, session: Session) -> bool:
