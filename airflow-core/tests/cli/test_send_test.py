@@ -76,7 +76,7 @@ def test_a_file_is_sent_unchanged_and_signed(received, tmp_path, capsys):
         (["github", "--data", "{}", "--event", "ping", "--url", "http://[oops"], "is no URL"),
     ],
 )
-def test_a_mistake_ends_the_command_with_its_cause(received, arguments, cause):
+def test_a_mistake_ends_the_command_with_its_cause(received, database, arguments, cause):
     with pytest.raises(SystemExit, match=cause):
         send_test(*arguments)
 

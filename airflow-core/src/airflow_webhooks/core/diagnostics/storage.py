@@ -48,7 +48,8 @@ class Storage:
     is_neglected: bool
 
     def describe(self) -> str:
-        size = f" The package's tables take {self.table_bytes / 2**20:,.1f} MiB." if self.table_bytes else ""
+        mib = (self.table_bytes or 0) / 2**20
+        size = f" The package's tables take about {mib:,.1f} MiB." if mib else ""
         stored = describe_counts(self.stored, MOST_STORED)
         overdue = describe_counts(self.overdue, MOST_OVERDUE)
         return f"Stored: {stored}.{size} Overdue: {overdue}."
