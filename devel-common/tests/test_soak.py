@@ -8,7 +8,7 @@ import pytest
 
 from webhooks_devel.soak import traffic
 from webhooks_devel.soak.checker import Checker, Rule
-from webhooks_devel.soak.evidence import Attempt, Evidence, Outage, Run, State, Wait
+from webhooks_devel.soak.evidence import DROPPED, Attempt, Evidence, Outage, Run, State, Wait
 from webhooks_devel.soak.running import FULL
 from webhooks_devel.soak.traffic import Event
 
@@ -26,20 +26,85 @@ UNANSWERED = Event(8, 2, "closed")
 WORK, IDLE, GATE, INSTANT = range(4)
 
 
+CLOSING = ("gate", "idle", "work", "replace", "skip", "quorum", "parent", "detached")
+
+
+def requests_of(*closings):
+    return [(event, dag_id, "applied") for event in closings for dag_id in CLOSING]
+
+
+def acknowledged(events):
+    return [Attempt(event, f"{event.id}.0", event.id, event.id + 0.5, 202, "") for event in events]
+
+
 @pytest.fixture
 def evidence():
-    attempts = [Attempt(event, f"{event.id}.0", event.id, event.id + 0.5, 202, "") for event in EVENTS]
-    attempts.append(Attempt(UNANSWERED, "8.0", 8, 8.5, None, "ReadError"))
+    attempts = [*acknowledged(EVENTS), Attempt(UNANSWERED, "8.0", 8, 8.5, None, "ReadError")]
     work = Run(
         "work", "a", "failed", 2, 1, [0], {"work": "failed"}, [None], starts=[1], callbacks=["cancelled"]
     )
+    work.tries, work.interrupts = {"work": 1}, [1]
     idle = Run("idle", "b", "running", None, None, [3], {"serve": "scheduled", "test": "skipped"}, ["test"])
     gate = Run("gate", "c", "success", 7, None, [5], {"gate": "success"}, starts=[1], resumes=[(1, 6)])
     gate.waits.append(Wait("resumed", 6))
     instant = Run("instant", "d", "success", 8, None, [7], {"nothing": "success"})
-    requests = [(event, dag_id, "applied") for event in (1, 2) for dag_id in ("gate", "idle", "work")]
-    state = State([*range(8)], [0, 3, 5, 7], [*requests, (4, "idle", "applied")], [work, idle, gate, instant])
+    requests = [*requests_of(1, 2), (4, "idle", "applied")]
+    state = State([*range(8)], [0, 3, 5, 7], requests, [work, idle, gate, instant])
     return Evidence(attempts, [Outage("webhooks-1", True, 8.2, 9)], {"webhooks-1": [90] + [200] * 19}, state)
+
+
+# By the id of their first event, which is also when it is sent.
+NEWER_STORIES = {
+    10: "order refunded order sample credited",
+    20: "debounce debounce debounce debounce",
+    30: "queue queue",
+    40: "latest latest latest",
+    50: "replace replace",
+    60: "skip skip",
+    70: "quorum approved seconded",
+    80: "parent closed",
+}
+
+
+@pytest.fixture
+def newer():
+    """The runs are named after their newest events, and children as the soak names them."""
+    events = [
+        Event(event_id, first, what)
+        for first, story in NEWER_STORIES.items()
+        for event_id, what in enumerate(story.split(), first)
+    ]
+
+    def run(dag_id, events, state, at=None, **fields):
+        at = at or max(events) + 0.1
+        fields = {"run_id": str(max(events)), "ended_at": None if state == "running" else at + 0.5} | fields
+        return Run(dag_id, state=state, events=events, queued_at=at, **fields)
+
+    def cancelled(dag_id, event, by, **fields):
+        return run(dag_id, [event], "failed", cancelled_by=by, audits=[None], **fields)
+
+    runs = [
+        cancelled("order", 10, 11),
+        run("order", [12], "running"),
+        run("debounce", [20, 21, 22], "success"),
+        run("debounce", [23], "success", at=25),
+        run("queue", [30], "success"),
+        run("queue", [31], "success"),
+        run("latest", [40], "success"),
+        run("latest", [41, 42], "success"),
+        cancelled("replace", 50, 51),
+        run("replace", [51], "running"),
+        run("skip", [60], "running"),
+        run("quorum", [70], "success", tasks={"gate": "success"}, resumes=[(1, 72)]),
+        cancelled("parent", 80, 81, tasks={"detach": "success", "wait": "failed"}, tries={"wait": 2}),
+        run("awaited", [80], "running", run_id="80.0-1"),
+        cancelled("awaited", 80, 81, run_id="80.0-2"),
+        cancelled("detached", 80, 81, run_id="80.0-3"),
+    ]
+    starting = [event.id for event in events if event.what not in traffic.ACTIONS]
+    requests = [(11, "order", "applied"), *requests_of(81)]
+    state = State([event.id for event in events], starting, requests, runs)
+    return Evidence(acknowledged(events), [], {}, state)
 
 
 def broken(evidence):
@@ -96,6 +161,7 @@ TAMPERING = {
     "a stuck run": (Rule.UNFINISHED, change(INSTANT, state="queued")),
     "a failed gate": (Rule.UNFINISHED, change(GATE, state="failed", tasks={"gate": "failed"})),
     "no callback": (Rule.UNFINISHED, change(WORK, callbacks=[])),
+    "no interruption": (Rule.INTERRUPTED, change(WORK, interrupts=[])),
     "no outage": (Rule.REFUSED, lambda e: e.outages.clear()),
     "a 500": (Rule.REFUSED, lambda e: e.attempts.append(replace(e.attempts[-1], status=500))),
     "a scheduler that exits": (Rule.EXITED, lambda e: e.outages.append(Outage("scheduler-1", False, 1, 2))),
@@ -105,8 +171,69 @@ TAMPERING = {
 }
 
 
-def test_sound_evidence_passes(evidence):
-    assert broken(evidence) == set()
+def alter(run_id, /, **fields):
+    return lambda e: vars(next(run for run in e.state.runs if run.run_id == run_id)).update(fields)
+
+
+def remove(run_id):
+    return lambda e: setattr(e.state, "runs", [run for run in e.state.runs if run.run_id != run_id])
+
+
+def revive(run_id):
+    return alter(run_id, state="running", ended_at=None, cancelled_by=None, audits=[])
+
+
+def take_half_an_array(evidence):
+    events = [Event(event_id, 9, "credited") for event_id in (90, 91)]
+    evidence.attempts += [Attempt(event, "90.0", 90, 91, None, "ReadError", (90, 91)) for event in events]
+    evidence.state.records.append(90)
+
+
+def drop_a_listed_one(evidence):
+    evidence.attempts.append(Attempt(Event(90, 9, "closed"), "90.0", 90, 90, None, DROPPED, listed=True))
+
+
+NEWER_TAMPERING = {
+    "a filtered start": (
+        Rule.FILTER,
+        lambda e: e.state.runs.append(Run("order", "x", "running", events=[13])),
+    ),
+    "a filtered cancel": (Rule.FILTER, lambda e: e.state.requests.append((14, "order", "applied"))),
+    "a key that cancels nothing": (Rule.ALIVE, revive("10")),
+    "a refund of an older order": (Rule.WRONG_RUN, alter("12", state="failed", cancelled_by=11)),
+    "half an array": (Rule.ARRAY, take_half_an_array),
+    "a hasty debounce": (Rule.DEBOUNCE, alter("23", queued_at=24.9)),
+    "an overfull debounce": (Rule.DEBOUNCE, alter("22", events=[20, 21, 22, 23])),
+    "a debounce that drops one": (Rule.LOST, remove("23")),
+    "a debounce of two keys": (Rule.TWICE, alter("23", events=[23, 30])),
+    "a queue that overlaps": (Rule.OVERLAP, alter("30", ended_at=32)),
+    "a queue out of order": (Rule.IN_ORDER, alter("30", queued_at=33, ended_at=34)),
+    "a queue that shares": (Rule.TWICE, alter("31", events=[30, 31])),
+    "an older one after the latest": (Rule.IN_ORDER, alter("40", queued_at=43, ended_at=44)),
+    "the latest has no run": (Rule.LOST, alter("42", events=[41])),
+    "superseded though it came first": (Rule.LOST, alter("42", events=[42])),
+    "not replaced": (Rule.ALIVE, revive("50")),
+    "replaced by an older one": (Rule.WRONG_RUN, alter("51", state="failed", cancelled_by=50)),
+    "a pending replacement": (
+        Rule.ALIVE,
+        lambda e: e.state.named_requests.append((51, "replace", "pending")),
+    ),
+    "not skipped": (Rule.OVERLAP, lambda e: e.state.runs.append(Run("skip", "x", "running", events=[61]))),
+    "all skipped": (Rule.LOST, remove("60")),
+    "one approval opens a quorum": (Rule.WRONG_RUN, lambda e: e.state.records.remove(71)),
+    "a quorum stays shut": (Rule.PARKED, alter("70", state="running", tasks={"gate": "awaiting_input"})),
+    "an awaited child lives on": (Rule.CHILD, revive("80.0-2")),
+    "a child inherits nothing": (Rule.CHILD, alter("80.0-3", events=[])),
+    "no child": (Rule.CHILD, remove("80.0-3")),
+    "a child outlives its own condition": (Rule.ALIVE, revive("80.0-3")),
+    "a broadcast leaves a Dag out": (Rule.LOST, lambda e: e.state.requests.pop()),
+    "two requests": (Rule.TWICE, lambda e: e.state.requests.append((81, "idle", "applied"))),
+    "never recovered": (Rule.RECOVERED, drop_a_listed_one),
+}
+
+
+def test_sound_evidence_passes(evidence, newer):
+    assert Checker(evidence).breaches == Checker(newer).breaches == []
 
 
 @pytest.mark.parametrize(("rule", "tamper"), TAMPERING.values(), ids=TAMPERING)
@@ -115,13 +242,26 @@ def test_tampering_breaks_its_rule(evidence, rule, tamper):
     assert rule in broken(evidence)
 
 
+@pytest.mark.parametrize(("rule", "tamper"), NEWER_TAMPERING.values(), ids=NEWER_TAMPERING)
+def test_tampering_with_the_newer_stories_breaks_its_rule(newer, rule, tamper):
+    tamper(newer)
+    assert rule in broken(newer)
+
+
 def test_every_rule_is_tampered_with():
-    assert {rule for rule, _ in TAMPERING.values()} == set(Rule)
+    assert {rule for rule, _ in (TAMPERING | NEWER_TAMPERING).values()} == set(Rule)
+
+
+@pytest.mark.parametrize(("dag_id", "rules"), [("quorum", set()), ("idle", {Rule.LOST})])
+def test_a_closing_before_the_upgrade_needs_no_request_to_a_newer_dag(evidence, dag_id, rules):
+    evidence.upgraded_at = 1.2
+    evidence.state.requests.remove((1, dag_id, "applied"))
+    assert broken(evidence) == rules
 
 
 def test_an_unanswered_delivery_that_acted_must_cancel(evidence):
     record_unanswered(evidence)
-    evidence.state.requests += [(8, dag_id, "applied") for dag_id in ("gate", "idle", "work")]
+    evidence.state.requests += requests_of(8)
     assert broken(evidence) == {Rule.ALIVE}
     change(IDLE, state="failed", cancelled_by=8, audits=[None], tasks={"serve": "skipped"})(evidence)
     assert broken(evidence) == set()
@@ -142,13 +282,21 @@ def test_only_the_dag_processors_death_excuses_a_lost_callback(evidence, outage,
 
 
 def test_the_traffic_is_seeded_and_has_copies_and_overtaking():
-    deliveries = traffic.plan(1, FULL.deliveries)
-    assert deliveries == traffic.plan(1, FULL.deliveries) != traffic.plan(2, FULL.deliveries)
-    assert len(deliveries) >= 5000
-    events = list(dict.fromkeys(delivery.event for delivery in deliveries))
-    assert len(events) < len({delivery.id for delivery in deliveries}) < len(deliveries)
-    by_arrival = sorted(events, key=lambda event: event.pull_request)
+    plan = traffic.plan(1, FULL.deliveries)
+    assert plan == traffic.plan(1, FULL.deliveries) != traffic.plan(2, FULL.deliveries)
+    sent = [event for delivery in plan.rest for event in delivery.events]
+    assert len(plan.rest) < 5000 <= len(sent)
+    events = list(dict.fromkeys(sent))
+    assert len(events) == len({event.id for event in events}) < len(sent)
+    by_arrival = sorted(events, key=lambda event: event.subject)
     assert by_arrival != sorted(events, key=lambda event: event.id)
+
+
+def test_the_release_gets_only_what_it_has_dags_for():
+    before, rest = traffic.plan(1, FULL.deliveries, upgrade=True)
+    assert 0.4 < len(before) / len(before + rest) < 0.6
+    words = {event.what for delivery in before for event in delivery.events}
+    assert words == {"instant", "idle", "work", "gate", "closed", "synchronize", "approved"}
 
 
 @pytest.mark.ci_only

@@ -96,9 +96,16 @@ class CodeHost(abc.ABC):
     def now(self) -> datetime:
         return datetime.now(UTC) + self.clock_error
 
-    def send(self, payload: github.Json, event: str | None = None, *, status: int | None = None) -> Attempt:
+    def send(
+        self,
+        payload: github.Json,
+        event: str | None = None,
+        *,
+        status: int | None = None,
+        delivery_id: str = "",
+    ) -> Attempt:
         """With a ``status``, something else than the endpoint has answered so."""
-        delivery_id = str(uuid.uuid4())
+        delivery_id = delivery_id or str(uuid.uuid4())
         first = Attempt(delivery_id, *self._sign(payload, event, delivery_id), self.now(), payload=payload)
         return self._deliver(first, status)
 
@@ -240,9 +247,9 @@ class GitLabHost(CodeHost):
     def is_disabled(self) -> bool:
         return self._failures > 3
 
-    def send(self, payload: github.Json, event: str | None = None, *, status: int | None = None) -> Attempt:
+    def send(self, payload: github.Json, event: str | None = None, **options: Any) -> Attempt:
         assert not self.is_disabled, "GitLab would drop this event without a trace"
-        return super().send(payload, event, status=status)
+        return super().send(payload, event, **options)
 
     def _deliver(self, attempt: Attempt, status: int | None = None) -> Attempt:
         super()._deliver(attempt, status)

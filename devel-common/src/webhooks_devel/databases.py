@@ -187,6 +187,8 @@ class Postgres(_NetworkServer):
             "listen_port": port,
             "unix_socket_dir": "",
             "pool_mode": "transaction",
+            "max_client_conn": 300,
+            "server_login_retry": 1,
         }
         users = self._write("pgbouncer.users", f'"airflow" "{self._password}"\n')
         options |= {"auth_type": "plain", "auth_file": users}

@@ -8,16 +8,42 @@ of its effects must agree.
 from __future__ import annotations
 
 import enum
+import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from webhooks_devel.soak.evidence import Evidence, Run
-from webhooks_devel.soak.traffic import ACTIONS, APPROVED, CLOSED, PUSHED, Event
+from webhooks_devel.soak.evidence import DROPPED, Evidence, Run
+from webhooks_devel.soak.traffic import (
+    ACTIONS,
+    APPROVED,
+    CLOSED,
+    CREDITED,
+    ORDER,
+    PER_KEY,
+    PUSHED,
+    REFUNDED,
+    SAMPLE,
+    SECONDED,
+    Event,
+    event_of,
+)
 
 GROWTH_LIMIT_MIB = 16
-_DAGS_CANCELLED_BY = {CLOSED: ("gate", "idle", "work"), PUSHED: ("idle",)}
+DEBOUNCE_SECONDS, MOST_DEBOUNCED = 2, 3
+_RELEASED_DAGS = {"instant", "idle", "work", "gate"}
+_REQUESTS_OF = {
+    CLOSED: {"idle", "work", "gate", "replace", "skip", "quorum", "parent", "detached"},
+    PUSHED: {"idle"},
+    REFUNDED: {ORDER},
+}
+# The events that cancel each Dag's older runs.
+_CANCELLED_BY = {dag_id: [CLOSED] for dag_id in (*_REQUESTS_OF[CLOSED], "awaited")}
+_CANCELLED_BY |= {"replace": [CLOSED, "replace"], ORDER: [REFUNDED]}
+_CHILDREN = ("awaited", "detached")
+_SHARING = ("debounce", "latest", "replace")
+_NEVER_ENDING = ("idle", ORDER, "replace", "skip", *_CHILDREN)
 # Airflow deletes a callback as the Dag processor takes it, which can be this long after the run's end.
 _CALLBACK_SECONDS = 30
 _EXIT_SECONDS = 30
@@ -31,6 +57,14 @@ class Rule(enum.StrEnum):
     ALIVE = "no run is left alive that should be dead"
     PARKED = "no task is left parked"
     UNFINISHED = "every other run gets as far as it can"
+    FILTER = "what a filter turns away does nothing"
+    ARRAY = "an array is taken whole or not at all"
+    OVERLAP = "runs about one key do not overlap, unless they may"
+    IN_ORDER = "runs about one key come in order"
+    DEBOUNCE = "a debounced run waits until its key is quiet, or it is full"
+    CHILD = "a child has its parent's delivery, and goes with the task that waits for it"
+    INTERRUPTED = "a cancel interrupts the task's code"
+    RECOVERED = "what the sender lists is recovered"
     REFUSED = "only an outage keeps a delivery from being acknowledged"
     EXITED = "no process exits without a cause"
     MEMORY = "memory is flat"
@@ -59,10 +93,22 @@ class Checker:
                 self._acknowledged.setdefault(attempt.event.id, attempt.answered_at)
         self._acted: dict[tuple[int, str], set[int]] = defaultdict(set)
         for event in map(self._events.__getitem__, self._state.records):
-            self._acted[event.pull_request, event.what].add(event.id)
+            self._acted[event.subject, event.what].add(event.id)
         # What Airflow itself loses in a crash.
         self.excused: Counter[str] = Counter()
-        self.breaches = [*self._answers(), *self._deliveries(), *self._runs(), *self._memory()]
+        self._parents = {
+            event: run for run in self._state.runs if run.dag_id == "parent" for event in run.events
+        }
+        parts = (
+            self._answers,
+            self._arrays,
+            self._deliveries,
+            self._requests,
+            self._keys,
+            self._runs,
+            self._memory,
+        )
+        self.breaches = [breach for part in parts for breach in part()]
 
     def _outage(self, start: float, end: float, *kinds: str) -> bool:
         return any(
@@ -72,7 +118,7 @@ class Checker:
 
     def _answers(self) -> Iterator[Breach]:
         for attempt in self._evidence.attempts:
-            if attempt.acknowledged:
+            if attempt.acknowledged or attempt.answer == DROPPED:
                 continue
             cause = {None: "webhooks", 503: "database"}.get(attempt.status)
             if not cause or not self._outage(attempt.sent_at, attempt.answered_at, cause):
@@ -83,43 +129,137 @@ class Checker:
             if not outage.killed and (outage.process.startswith("webhooks") or not with_database):
                 yield Breach(Rule.EXITED, f"{outage}")
 
+    def _arrays(self) -> Iterator[Breach]:
+        """An event can be in several, and one of them must have been taken."""
+        records = set(self._state.records)
+        whole = {a.event.id for a in self._evidence.attempts if records.issuperset(a.together)}
+        for event in records - whole:
+            yield Breach(Rule.ARRAY, f"{self._events[event]} acted without the rest of its array")
+
+    def _miscount(self, event: Event, what: str, found: int, least: int, most: int) -> Iterator[Breach]:
+        if found < least:
+            rule = Rule.LOST if event.id in self._acknowledged else Rule.PARTLY
+        elif found > most:
+            rule = Rule.TWICE if most else Rule.FILTER if event.what in (SAMPLE, CREDITED) else Rule.PARTLY
+        else:
+            return
+        yield Breach(rule, f"{event} has {found} {what}, not {least if found < least else most}")
+
+    def _has_acted(self, event: Event) -> bool:
+        return event.id in self._acted[event.subject, event.what] or event.id in self._acknowledged
+
     def _deliveries(self) -> Iterator[Breach]:
         state = self._state
         records, asset_events = Counter(state.records), Counter(state.asset_events)
-        runs = Counter((event, run.dag_id) for run in state.runs for event in run.events)
+        runs = Counter(
+            (e, run.dag_id) for run in state.runs if run.dag_id not in _CHILDREN for e in run.events
+        )
         all_runs = Counter(event for event, _ in runs.elements())
-        requests = Counter(event for event, _, _ in state.requests)
         for event in self._events.values():
-            acted = event.id in records or event.id in self._acknowledged
+            acted = int(self._has_acted(event))
             starts = int(acted and event.what not in ACTIONS)
-            for what, found, due in [
-                ("records", records[event.id], int(acted)),
-                ("asset events", asset_events[event.id], starts),
-                ("runs", all_runs[event.id], starts),
-                ("runs of its Dag", runs[event.id, event.what], starts),
-                ("cancel requests", requests[event.id], acted * len(_DAGS_CANCELLED_BY.get(event.what, ()))),
-            ]:
-                if found != due:
-                    missing = Rule.LOST if event.id in self._acknowledged else Rule.PARTLY
-                    rule = Rule.TWICE if found > due > 0 else missing if found < due else Rule.PARTLY
-                    yield Breach(rule, f"{event} has {found} {what}, not {due}")
-        for event_id, dag_id, request_state in state.requests:
+            least = int(starts and not self._may_have_no_run(event))
+            own = runs[event.id, event.what]
+            yield from self._miscount(event, "records", records[event.id], acted, acted)
+            yield from self._miscount(event, "asset events", asset_events[event.id], starts, starts)
+            yield from self._miscount(event, "runs of its Dag", own, least, starts)
+            yield from self._miscount(event, "runs of other Dags", all_runs[event.id] - own, 0, 0)
+        for event in {attempt.event for attempt in self._evidence.attempts if attempt.listed}:
+            if not records[event.id]:
+                yield Breach(Rule.RECOVERED, f"{event} is still missing")
+
+    def _may_have_no_run(self, event: Event) -> bool:
+        if event.what not in ("latest", "replace", "skip"):
+            return False
+        if self._after(event, CLOSED):
+            return True
+        if event.what == "skip":  # ``_keys`` sees that one of them has.
+            return len(self._acted[event.subject, "skip"]) > 1
+        safe_at = self._acknowledged.get(event.id, float("inf"))
+        return any(self._first_sent[newer] < safe_at for newer in self._after(event, event.what))
+
+    def _requests(self) -> Iterator[Breach]:
+        state = self._state
+        found: dict[int, Counter[str]] = defaultdict(Counter)
+        for event_id, dag_id, _ in state.requests:
+            found[event_id][dag_id] += 1
+        for event in self._events.values():
+            due = _REQUESTS_OF.get(event.what, set()) if self._has_acted(event) else set()
+            is_old = self._first_sent[event.id] < self._evidence.upgraded_at
+            for dag_id in due | found[event.id].keys():
+                most = int(dag_id in due)
+                least = 0 if is_old and dag_id not in _RELEASED_DAGS else most
+                yield from self._miscount(
+                    event, f"requests to {dag_id}", found[event.id][dag_id], least, most
+                )
+        for event_id, dag_id, request_state in state.requests + state.named_requests:
             if request_state != "applied":
                 yield Breach(Rule.ALIVE, f"The request of event {event_id} to {dag_id} is {request_state}")
 
-    def _runs(self) -> Iterator[Breach]:
-        for run in self._state.runs:
-            if len(run.events) != 1:
-                yield Breach(Rule.TWICE, f"Not started by exactly one delivery: {run}")
+    def _keys(self) -> Iterator[Breach]:
+        by_key: dict[tuple[int, str], list[Run]] = defaultdict(list)
+        for run in sorted(self._state.runs, key=lambda run: run.queued_at):
+            if run.dag_id in PER_KEY and run.events:
+                by_key[self._events[run.events[0]].subject, run.dag_id].append(run)
+        for (subject, what), acted in list(self._acted.items()):
+            if what == "skip" and acted and not by_key[subject, what] and not self._acted[subject, CLOSED]:
+                yield Breach(Rule.LOST, f"All of the events {acted} were skipped")
+        for (_, dag_id), runs in by_key.items():
+            if dag_id == "debounce":
+                yield from (Breach(Rule.DEBOUNCE, f"{run}") for run in runs if not self._is_debounced(run))
                 continue
-            label = self._events[run.events[0]]
-            closes = self._after(label, CLOSED) if run.dag_id in _DAGS_CANCELLED_BY[CLOSED] else set()
+            for first, then in itertools.combinations(runs, 2):
+                if first.ended_at is None or then.queued_at < first.ended_at:
+                    yield Breach(Rule.OVERLAP, f"{first} and {then}")
+                late, early = min(then.events), max(first.events)
+                # A queue cannot put first what has yet to come.
+                was_there = self._acknowledged.get(late, float("inf")) < self._first_sent[early]
+                if late < early and (dag_id in ("latest", "replace") or (dag_id == "queue" and was_there)):
+                    yield Breach(Rule.IN_ORDER, f"{first} came before {then}")
+
+    def _is_debounced(self, run: Run) -> bool:
+        if len(run.events) >= MOST_DEBOUNCED:
+            return len(run.events) == MOST_DEBOUNCED
+        return run.queued_at >= max(self._first_sent[event] for event in run.events) + DEBOUNCE_SECONDS
+
+    def _runs(self) -> Iterator[Breach]:
+        children = {(run.dag_id, event) for run in self._state.runs for event in run.events}
+        for event, parent in self._parents.items():
+            if parent.tasks.get("detach") == "success" and ("detached", event) not in children:
+                yield Breach(Rule.CHILD, f"Its child is missing: {parent}")
+        for run in self._state.runs:
+            if run.dag_id in _CHILDREN and run.events != [event_of(run.run_id)]:
+                yield Breach(Rule.CHILD, f"It has not its parent's delivery: {run}")
+                continue
+            if len({self._events[event].subject for event in run.events}) != 1 or (
+                len(run.events) > 1 and run.dag_id not in _SHARING
+            ):
+                yield Breach(Rule.TWICE, f"Not started by one delivery, or by those of one key: {run}")
+                continue
+            label = self._events[max(run.events)]
+            closes = {one for what in _CANCELLED_BY.get(run.dag_id, ()) for one in self._after(label, what)}
+            if run.dag_id == "awaited" and run.state != "failed":
+                if self._lost_its_parent(run, label):
+                    yield Breach(Rule.CHILD, f"It outlived the task that waited for it: {run}")
+                closes = set()
             faults = self._cancelled(run, label, closes) if closes else self._spared(run, label)
             for rule, fault in [*faults, *self._any_run(run, label)]:
                 yield Breach(rule, f"{fault}: {run}")
 
+    def _lost_its_parent(self, child: Run, label: Event) -> bool:
+        """Only a task that is running fails by a cancel. The child of a try that died goes on."""
+        if not (parent := self._parents.get(label.id)):
+            return False
+        return parent.tasks["wait"] == "failed" and child.run_id.endswith(f"-{parent.tries['wait']}")
+
     def _after(self, label: Event, what: str) -> set[int]:
-        return {event for event in self._acted[label.pull_request, what] if event > label.id}
+        return {event for event in self._acted[label.subject, what] if event > label.id}
+
+    def _approvals(self, run: Run, label: Event) -> list[set[int]]:
+        """It takes one of each to open the gate."""
+        if run.dag_id == "quorum":
+            return [self._after(label, APPROVED), self._after(label, SECONDED)]
+        return [self._acted[label.subject, APPROVED]]
 
     def _any_run(self, run: Run, label: Event) -> Iterator[tuple[Rule, str]]:
         tries = [try_number for try_number, _ in run.resumes]
@@ -127,29 +267,37 @@ class Checker:
         once_each: list[tuple[str, Sequence[object]]] = [
             ("A try started", run.starts),
             ("A try resumed", tries),
-            ("A delivery opened a wait", taken),
+            # Every try of a quorum counts the same deliveries.
+            ("A delivery opened a wait", taken if run.dag_id != "quorum" else []),
             ("A cancel was logged", run.audits),
             ("The callback ran", ["callback" for _ in run.callbacks]),
         ]
         for what, done in once_each:
             if len(set(done)) < len(done):
                 yield Rule.TWICE, f"{what} twice"
-        if {*taken, *(event for _, event in run.resumes)} - self._acted[label.pull_request, APPROVED]:
+        if {*taken, *(event for _, event in run.resumes)}.difference(*self._approvals(run, label)):
             yield Rule.WRONG_RUN, "Resumed by a delivery that is not its approval"
 
     def _cancelled(self, run: Run, label: Event, closes: set[int]) -> Iterator[tuple[Rule, str]]:
-        if run.state != "failed" or set(run.tasks.values()) - {"failed", "skipped"} or run.live_processes:
+        states = {state for task, state in run.tasks.items() if (task, state) != ("detach", "success")}
+        if run.state != "failed" or states - {"failed", "skipped"} or run.live_processes:
             yield Rule.ALIVE, "Not stopped"
             return
         if run.cancelled_by not in closes or None not in run.audits:
-            yield Rule.WRONG_RUN, "Failed, but not by its own pull request's closing"
+            yield Rule.WRONG_RUN, "Failed, but not by a newer delivery about its own key"
         if any(wait.state in ("registered", "received") for wait in run.waits):
             yield Rule.PARKED, "Its wait is still open"
         sent_at = self._first_sent[label.id]
         if run.starts and any(self._acknowledged.get(close, sent_at) < sent_at for close in closes):
             yield Rule.ALIVE, "A task started, though the closing came before the label"
-        if run.dag_id != "idle" and set(run.callbacks) != {"cancelled"}:
-            end = run.ended_at or 0
+        end = run.ended_at or 0
+        last_try = run.tries.get("work")
+        if run.tasks.get("work") == "failed" and last_try in run.starts and last_try not in run.interrupts:
+            if self._outage(run.started_at, end + _EXIT_SECONDS, "scheduler", "api-server", "database"):
+                self.excused["tasks that died before they heard of their cancel"] += 1
+            else:
+                yield Rule.INTERRUPTED, "Its code never knew"
+        if run.dag_id in ("work", "gate") and set(run.callbacks) != {"cancelled"}:
             if not run.callbacks and self._outage(end, end + _CALLBACK_SECONDS, "dag-processor", "database"):
                 self.excused["callbacks lost with the Dag processor"] += 1
             else:
@@ -163,15 +311,17 @@ class Checker:
             yield Rule.WRONG_RUN, "Cancelled"
         elif skipped != due:
             yield Rule.ALIVE, "Its task outlived a push"
-        elif run.dag_id == "gate":
+        elif run.dag_id in ("gate", "quorum"):
             yield from self._gate(run, label)
-        elif run.state != ("running" if run.dag_id == "idle" or label.endless else "success"):
+        elif run.state != ("running" if run.dag_id in _NEVER_ENDING or label.endless else "success"):
             yield Rule.UNFINISHED, "Not where it should be"
 
     def _gate(self, run: Run, label: Event) -> Iterator[tuple[Rule, str]]:
         parked = run.tasks["gate"] == "awaiting_input"
-        if not self._acted[label.pull_request, APPROVED]:
-            if not parked or run.waits[-1].state != "registered":
+        if not all(self._approvals(run, label)):
+            if run.resumes:
+                yield Rule.WRONG_RUN, "Resumed without its approvals"
+            elif not parked or run.waits[-1].state != "registered":
                 yield Rule.UNFINISHED, "Not waiting"
         elif not parked:
             if run.state != "success" or not run.resumes:

@@ -12,6 +12,9 @@ from webhooks_devel.environment import LINE
 from webhooks_devel.marks import Marks
 from webhooks_devel.soak.traffic import Event, event_of
 
+DROPPED = "dropped"
+"""The answer of an attempt that never got to a server."""
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -21,6 +24,8 @@ class Attempt:
     answered_at: float
     status: int | None
     answer: str
+    together: tuple[int, ...] = ()  # The events of its request.
+    listed: bool = False
 
     @property
     def acknowledged(self) -> bool:
@@ -56,6 +61,10 @@ class Run:
     resumes: list[tuple[int, int]] = field(default_factory=list)  # The try and the event of each.
     callbacks: list[str] = field(default_factory=list)
     live_processes: int = 0
+    queued_at: float = 0
+    tries: dict[str, int] = field(default_factory=dict)  # The last of each task.
+    started_at: float = 0  # Of the last try of any task.
+    interrupts: list[int] = field(default_factory=list)  # The try of each.
 
 
 @dataclass
@@ -66,6 +75,10 @@ class State:
     asset_events: list[int]
     requests: list[tuple[int, str, str]]  # With the Dag and the state.
     runs: list[Run]
+    # Those that name their runs: a child, or one that is replaced.
+    named_requests: list[tuple[int, str, str]] = field(default_factory=list)
+    broadcasts: int = 0
+    recovered: int = 0
 
 
 @dataclass
@@ -74,6 +87,7 @@ class Evidence:
     outages: list[Outage]
     memory: dict[str, list[float]]  # MiB of each process, sampled evenly since its last start.
     state: State
+    upgraded_at: float = float("-inf")
 
 
 _EVENT_OF_EXTRA = "e.extra::json ->> 'delivery_id'"
@@ -87,9 +101,12 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
             return list(connection.exec_driver_sql(query))
 
         runs = {
-            (dag, run): Run(dag, run, state, ended_at, event_of(note.split()[-1]) if note else None)
-            for dag, run, state, ended_at, note in rows(
-                "SELECT dag_id, run_id, state, extract(epoch FROM end_date)::float, content"
+            (dag, run): Run(
+                dag, run, state, end, event_of(note.split()[-1]) if note else None, queued_at=queued
+            )
+            for dag, run, state, end, queued, note in rows(
+                "SELECT dag_id, run_id, state, extract(epoch FROM end_date)::float,"
+                " extract(epoch FROM queued_at)::float, content"
                 " FROM dag_run LEFT JOIN dag_run_note ON dag_run_id = id"
             )
         }
@@ -98,10 +115,13 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
             " JOIN dag_run r ON r.id = dag_run_id JOIN asset_event e ON e.id = event_id"
         ):
             runs[dag, run].events.append(event_of(delivery_id))
-        for dag, run, task, state in rows(
-            f"SELECT dag_id, run_id, task_id, state FROM task_instance {_CURRENT_TRIES}"
+        for dag, run, task, state, try_number, started_at in rows(
+            "SELECT dag_id, run_id, task_id, state, try_number, extract(epoch FROM start_date)::float"
+            f" FROM task_instance {_CURRENT_TRIES}"
         ):
-            runs[dag, run].tasks[task] = state
+            one = runs[dag, run]
+            one.tasks[task], one.tries[task] = state, try_number
+            one.started_at = max(one.started_at, started_at or 0)
         for dag, run, task in rows("SELECT dag_id, run_id, task_id FROM log WHERE event = 'webhook_cancel'"):
             runs[dag, run].audits.append(task)
         for dag, run, state, delivery_id in rows(
@@ -111,14 +131,30 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
             runs[dag, run].waits.append(Wait(state, event_of(delivery_id) if delivery_id else None))
         records = [event_of(row[0]) for row in rows("SELECT delivery_id FROM inbound_delivery")]
         asset_events = [event_of(row[0]) for row in rows(f"SELECT {_EVENT_OF_EXTRA} FROM asset_event e")]
-        requests = [
-            (event_of(delivery_id), dag, state)
-            for delivery_id, dag, state in rows(
-                "SELECT delivery_id, dag_id, state FROM webhook_cancel_request"
-            )
-        ]
+        found = State(records, asset_events, [], [*runs.values()])
+        _add_requests(
+            found,
+            rows("SELECT delivery_id, dag_id, state, targets, child FROM webhook_cancel_request"),
+        )
+        [(found.recovered,)] = rows("SELECT count(*) FROM webhook_missed_delivery WHERE state = 'recovered'")
     _add_notes(runs, marks)
-    return State(records, asset_events, requests, [*runs.values()])
+    return found
+
+
+def _add_requests(found: State, rows: list[Any]) -> None:
+    """A row without a Dag stands for a request to each that it lists, until that has a row of its own."""
+    members = []
+    for delivery_id, dag_id, state, targets, child in rows:
+        event = event_of(delivery_id)
+        if not dag_id:
+            found.broadcasts += 1
+            members += [(event, one, state) for group in targets["groups"] for one in group["dag_ids"]]
+        elif child or "replaces" in targets:
+            found.named_requests.append((event, dag_id, state))
+        else:
+            found.requests.append((event, dag_id, state))
+    own = {request[:2] for request in found.requests}
+    found.requests += [member for member in members if member[:2] not in own]
 
 
 def _add_notes(runs: dict[tuple[str, str], Run], marks: Marks) -> None:
@@ -130,6 +166,8 @@ def _add_notes(runs: dict[tuple[str, str], Run], marks: Marks) -> None:
             run.live_processes += _is_alive(value, marks)
         elif what == "resumed":
             run.resumes.append((try_number, event_of(value)))
+        elif what == "interrupted":
+            run.interrupts.append(try_number)
         else:
             run.callbacks.append(value)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
+import shutil
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +14,16 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from webhooks_devel.code_hosts import GitHubHost
 from webhooks_devel.databases import Postgres
 from webhooks_devel.environment import EXAMPLE_DAGS, Config
 from webhooks_devel.live import LiveAirflow
+from webhooks_devel.marks import Marks
+from webhooks_devel.releases import RELEASES, install_release
 from webhooks_devel.soak import traffic
 from webhooks_devel.soak.checker import Checker
 from webhooks_devel.soak.evidence import Evidence, read_state
-from webhooks_devel.soak.sender import Sender
+from webhooks_devel.soak.sender import SHOP, Sender
 from webhooks_devel.soak.supervisor import DATABASE, Supervisor
 from webhooks_devel.waiting import wait_until
 
@@ -29,6 +34,8 @@ class Form:
     sending_seconds: float
     crashes: tuple[str, ...]
     bound_seconds: int
+    pgbouncer: bool = False
+    upgrade: bool = False
 
 
 _EACH_KIND = ("webhooks-1", "scheduler-1", "api-server", "dag-processor", DATABASE)
@@ -41,6 +48,7 @@ _CONFIG: Config = {
     # A callback that comes while its file is being parsed waits for the next parse.
     ("dag_processor", "min_file_process_interval"): 20,
     ("webhooks", "early_delivery_ttl"): 3600,
+    ("webhooks", "recovery_interval"): 5,
     ("workers", "min_heartbeat_interval"): 2,
     # Airflow is to notice dead schedulers and workers soon.
     ("scheduler", "scheduler_heartbeat_sec"): 2,
@@ -49,6 +57,7 @@ _CONFIG: Config = {
     ("scheduler", "task_instance_heartbeat_timeout"): 30,
     ("scheduler", "task_instance_heartbeat_timeout_detection_interval"): 5,
 }
+_DAGS, _NEWER_DAGS = (EXAMPLE_DAGS / "soak" / name for name in ("soak_dags.py", "soak_newer_dags.py"))
 _BURST = 10
 _CRASHES_END_AT = 0.6  # The rest of the traffic shows whether memory is flat.
 _STALLED_SECONDS = 90
@@ -58,48 +67,95 @@ def soak(form: Form, seed: int, home: Path) -> Evidence:
     with contextlib.ExitStack() as stack:
         database = stack.enter_context(Postgres(durable=True))
         url = database.create_database()
+        host = stack.enter_context(GitHubHost(lambda *_: 0))
+        venv = home / "venv"  # The upgrade turns this link.
+        if form.upgrade:
+            (home / "release").mkdir()
+        venv.symlink_to(install_release(RELEASES[-1], home / "release") if form.upgrade else sys.prefix)
         airflow = LiveAirflow(
-            url, dags=[EXAMPLE_DAGS / "soak"], config=_CONFIG, schedulers=2, webhook_servers=2, home=home
+            stack.enter_context(database.behind_pgbouncer(url)) if form.pgbouncer else url,
+            dags=[_DAGS] if form.upgrade else [_DAGS, _NEWER_DAGS],
+            webhooks={"github": host.extras, "shop": SHOP},
+            config=_CONFIG,
+            schedulers=2,
+            webhook_servers=2,
+            venv=venv,
+            home=home,
         )
         stack.enter_context(airflow)
         airflow.api.request("POST", "/pools", {"name": "no_slots", "slots": 0})
         supervisor = Supervisor(airflow, database)
-        sender = Sender([airflow.urls["webhooks-1"], airflow.urls["webhooks-2"]], home / "sender.jsonl")
+        sender = Sender([airflow.urls["webhooks-1"], airflow.urls["webhooks-2"]], host, home / "sender.jsonl")
         stack.callback(sender.close)
-        _send(form, seed, sender, supervisor)
+        upgraded_at = float("-inf")
+
+        def upgrade() -> None:
+            nonlocal upgraded_at
+            with supervisor.all_killed():
+                venv.unlink()
+                venv.symlink_to(sys.prefix)
+                shutil.copy(_NEWER_DAGS, airflow.dags_folder)
+                airflow.cli("db", "migrate")
+                airflow.cli("dags", "reserialize")
+                upgraded_at = time.time()
+
+        _send(form, seed, sender, supervisor, airflow.marks, upgrade)
         engine = sa.create_engine(url, poolclass=sa.NullPool)
 
         def gather() -> Evidence:
+            attempts = list(sender.attempts)  # First, as recovery goes on.
             state = read_state(engine, airflow.marks)
-            return Evidence(sender.attempts, supervisor.outages, supervisor.memory, state)
+            return Evidence(attempts, supervisor.outages, supervisor.memory, state, upgraded_at)
 
         return _settle(gather, supervisor)
 
 
-def _send(form: Form, seed: int, sender: Sender, supervisor: Supervisor) -> None:
+def _bursts(deliveries: list[traffic.Delivery]) -> list[list[traffic.Delivery]]:
+    uncued = [delivery for delivery in deliveries if delivery.cue is None]
+    return [uncued[start : start + _BURST] for start in range(0, len(uncued), _BURST)]
+
+
+def _send(
+    form: Form, seed: int, sender: Sender, supervisor: Supervisor, marks: Marks, upgrade: Callable[[], None]
+) -> None:
     chance = random.Random(seed)
-    deliveries = traffic.plan(seed, form.deliveries)
-    bursts = [deliveries[start : start + _BURST] for start in range(0, len(deliveries), _BURST)]
+    before, rest = traffic.plan(seed, form.deliveries, upgrade=form.upgrade)
+    bursts, upgrade_after = _bursts(before) + _bursts(rest), len(_bursts(before)) - 1
+    cued = [delivery for delivery in before + rest if delivery.cue is not None]
     gap = len(bursts) * _CRASHES_END_AT / len(form.crashes)
     order = chance.sample(form.crashes, len(form.crashes))
     crashes = {round(gap * number): name for number, name in enumerate(order, 1)}
 
+    def look() -> bool:
+        at_work = set(map(traffic.event_of, marks.read("at work")))
+        for delivery in [delivery for delivery in cued if delivery.cue in at_work]:
+            cued.remove(delivery)
+            sender.send(delivery)
+        return supervisor.look()
+
     def wait_for(what: str, condition: Callable[[bool], bool]) -> None:
-        wait_until(what, lambda: condition(supervisor.look()), interval=0.05)
+        wait_until(what, lambda: condition(look()), interval=0.05)
 
     wait_for("Airflow to start", bool)
     for number, burst in enumerate(bursts):
         due = time.monotonic() + form.sending_seconds / len(bursts)
-        if number in crashes:
+        if number in crashes or number == upgrade_after:
             wait_for("the last crash to be over", bool)
         for delivery in burst:
             sender.send(delivery)
-        if name := crashes.get(number):
+        if number in crashes or number == upgrade_after:
             # In the middle of the burst.
             wait_until("an answer", lambda: sender.unfinished() < _BURST, interval=0.005)
+        if number == upgrade_after:
+            print(f"Upgrading after {number * _BURST} deliveries", flush=True)
+            upgrade()
+            wait_for("the upgrade to be over", bool)
+        if name := crashes.get(number):
             print(f"Crashing {name} after {number * _BURST} deliveries", flush=True)
             supervisor.crash(name)
         wait_for("room to send", lambda _: time.monotonic() > due and sender.unfinished() < 100)  # noqa: B023
+    while left := len(cued):
+        wait_for("a task to be at work", lambda _: len(cued) < left)
     wait_for("the last answers", lambda at_work: at_work and not sender.unfinished())
 
 

@@ -13,16 +13,44 @@ from pathlib import Path
 import httpx
 
 from webhooks_devel import github
-from webhooks_devel.soak.evidence import Attempt
-from webhooks_devel.soak.traffic import ACTIONS, APPROVED, Delivery, Event
+from webhooks_devel.code_hosts import GitHubHost
+from webhooks_devel.soak.evidence import DROPPED, Attempt
+from webhooks_devel.soak.traffic import (
+    ACTIONS,
+    APPROVED,
+    OF_THE_SHOP,
+    ORDER,
+    REFUNDED,
+    SAMPLE,
+    SECONDED,
+    Delivery,
+    Event,
+)
+
+SHOP = {
+    "source_type": "hmac_json",
+    "signature_header": "X-Hub-Signature-256",
+    "signature_prefix": "sha256=",
+    "event_field": "type",
+    "delivery_id_field": "id",
+    "correlation_key_field": "customer",
+    "occurred_at_field": "at",
+}
+"""The extras of its webhook."""
 
 _TRIES = 100
 
 
 class Sender:
-    def __init__(self, urls: Sequence[str], log: Path) -> None:
+    """``host`` lists some of GitHub's deliveries, and sends them again when asked."""
+
+    def __init__(self, urls: Sequence[str], host: GitHubHost, log: Path) -> None:
         self.attempts: list[Attempt] = []
-        self._servers = [github.GitHubSender(url) for url in urls]
+        self._servers = {
+            name: [github.GitHubSender(url, name) for url in urls] for name in ("github", "shop")
+        }
+        self._host, host.endpoint = host, self._redeliver
+        self._listed: dict[str, Delivery] = {}
         self._log = log.open("ab", buffering=0)
         self._threads = ThreadPoolExecutor(32)
         self._sending: list[Future[None]] = []
@@ -43,12 +71,14 @@ class Sender:
         self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _payload(self, event: Event) -> github.Json:
+    def _of_github(self, event: Event) -> github.Json:
         # Two repositories have the same numbers, to tempt a cancel or a wait to take the wrong one.
-        number, side = divmod(event.pull_request, 2)
+        number, side = divmod(event.subject, 2)
         repository, at = f"soak/repository-{side}", self._epoch + timedelta(seconds=event.id)
-        if event.what == APPROVED:
-            return github.review(APPROVED, number + 1, repository=repository, submitted_at=at, padded=True)
+        if event.what in (APPROVED, SECONDED):
+            return github.review(
+                APPROVED, number + 1, repository=repository, submitted_at=at, sender=event.what, padded=True
+            )
         return github.pull_request(
             event.what if event.what in ACTIONS else "labeled",
             number + 1,
@@ -59,19 +89,61 @@ class Sender:
             padded=True,
         )
 
+    def _of_the_shop(self, event: Event) -> github.Json:
+        # To tempt a cancel, orders share their correlation keys, and a refund also names another order.
+        is_order = event.what in (ORDER, SAMPLE)
+        return {
+            "id": f"{event.id}.0",
+            "type": "order" if is_order else "refund",
+            "at": (self._epoch + timedelta(seconds=event.id)).isoformat(),
+            "customer": f"customer-{event.subject % 7}",
+            "total": 100 if event.what in (ORDER, REFUNDED) else 99,
+            **(
+                {"order": event.subject}
+                if is_order
+                else {"order": event.subject - 1, "refund_of": event.subject}
+            ),
+        }
+
     def _deliver(self, delivery: Delivery) -> None:
-        payload = self._payload(delivery.event)
+        status = self._try(delivery)
+        if delivery.listed:
+            self._listed[delivery.id] = delivery
+            self._host.send(self._of_github(delivery.events[0]), status=status, delivery_id=delivery.id)
+
+    def _redeliver(self, _: bytes, headers: dict[str, str]) -> int:
+        """It insists, as recovery waits for minutes after a redelivery has failed."""
+        delivery = self._listed[headers["X-GitHub-Delivery"]]
+        return self._try(dataclasses.replace(delivery, insistent=True, dropped=False))
+
+    def _try(self, delivery: Delivery) -> int:
+        """Return the last status, or 0 for no answer."""
         for tries in range(_TRIES if delivery.insistent else 1):
-            server = self._servers[(delivery.server + tries) % len(self._servers)]
             sent_at = time.time()
-            try:
-                response = server.send(payload, delivery_id=delivery.id)
-                status, answer = response.status_code, response.text
-            except httpx.TransportError as error:
-                status, answer = None, type(error).__name__
-            attempt = Attempt(delivery.event, delivery.id, sent_at, time.time(), status, answer)
-            self.attempts.append(attempt)
-            self._log.write(json.dumps(dataclasses.asdict(attempt)).encode() + b"\n")
+            status, answer = (None, DROPPED) if delivery.dropped else self._post(delivery, tries)
+            answered_at, together = time.time(), tuple(event.id for event in delivery.events)
+            for event in delivery.events:
+                attempt = Attempt(
+                    event, delivery.id, sent_at, answered_at, status, answer, together, delivery.listed
+                )
+                self.attempts.append(attempt)
+                self._log.write(json.dumps(dataclasses.asdict(attempt)).encode() + b"\n")
             if attempt.acknowledged or self._closed:
-                return
+                break
             time.sleep(min(tries, 4) / 2)
+        return status or 0
+
+    def _post(self, delivery: Delivery, tries: int) -> tuple[int | None, str]:
+        is_array = delivery.events[0].what in OF_THE_SHOP
+        servers = self._servers["shop" if is_array else "github"]
+        server = servers[(delivery.server + tries) % len(servers)]
+        try:
+            if is_array:
+                response = server.send(
+                    json.dumps([*map(self._of_the_shop, delivery.events)]).encode(), "array"
+                )
+            else:
+                response = server.send(self._of_github(delivery.events[0]), delivery_id=delivery.id)
+        except httpx.TransportError as error:
+            return None, type(error).__name__
+        return response.status_code, response.text
