@@ -6,6 +6,7 @@ So no module of this plugin imports Airflow at its top.
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import tempfile
@@ -42,6 +43,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     environment = isolated_environment(Path(home.name), server.url(DATABASE), _CONFIG)
     os.environ.clear()
     os.environ.update(environment)
+    gc.set_threshold(50_000)  # At the default, a tenth of the time goes to walking Airflow's modules.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
