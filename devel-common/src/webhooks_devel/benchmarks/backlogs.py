@@ -5,17 +5,20 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 import sqlalchemy as sa
 
 from webhooks_devel.benchmarks import load
-from webhooks_devel.benchmarks.figures import Figure, check
-from webhooks_devel.benchmarks.rig import Rig, connect, sql
+from webhooks_devel.benchmarks.figures import Figure, check, cpu_meter, interleaved, ratio
+from webhooks_devel.benchmarks.rig import Rig, connect, copy_rows, sql
+from webhooks_devel.environment import LINE
 from webhooks_devel.live import LiveAirflow
 from webhooks_devel.waiting import wait_until
 
 DAGS, CLOSES, PUSHES, CANCELLED = 300, 30, 300, 2000
+OLD_REQUESTS, ONE_SIDE = 20_000, 3000
 _SAMPLES = 7
 
 _DAGS = f"""
@@ -34,6 +37,9 @@ for number in range({DAGS}):
 dag("newest_wins", "synchronize", "synchronize")
 dag("draining", "labeled/draining", "unlabeled", max_active_runs=100)
 dag("other", "labeled/other", "locked", max_active_runs=1000)
+both = WebhookTopic("github/*/pull_request/labeled/joined") & WebhookTopic("github/*/release")
+with DAG("joined", schedule=both):
+    BaseOperator(task_id="deploy")
 """
 _STORED = """
 SELECT (SELECT sum(pg_column_size(r.*)) FROM webhook_cancel_request r)
@@ -56,7 +62,7 @@ class _Bench:
     def _until(self, dag_id: str, state: str, count: int) -> float:
         began = time.perf_counter()
         wait_until(
-            f"{count} {state} runs of {dag_id}", lambda: self.runs(dag_id, state) >= count, interval=0.01
+            f"{count} {state} runs of {dag_id}", lambda: self.runs(dag_id, state) >= count, interval=0.005
         )
         return time.perf_counter() - began
 
@@ -108,6 +114,40 @@ class _Bench:
             count - 1,
         )
 
+    def old_requests(self) -> tuple[float, float]:
+        """Return how much longer a run takes to start if its key has many old requests, and the control."""
+        numbers = dict(zip(("few", "again", "many"), load.new_numbers(3), strict=True))
+        for number in numbers.values():
+            self.send("locked", [number], outcome="cancel_requested")
+        pending = sa.text("SELECT count(*) FROM webhook_cancel_request WHERE state = 'pending'")
+        wait_until("the requests", lambda: not self._database.scalar(pending))
+        last = "id = (SELECT max(id) FROM webhook_cancel_request)"
+        older = {
+            name: f"{name} - n * interval '1 second'"
+            for name in ("happened_at", "tiebreak_at", "received_at")
+        }
+        copy_rows(
+            self._database,
+            "webhook_cancel_request",
+            last,
+            {"id": "-n", "inbound_delivery_id": "-n"} | older,
+            OLD_REQUESTS,
+        )
+        self._database.exec_driver_sql("ANALYZE")
+        seconds = defaultdict(list)
+        for side in interleaved(numbers, 2 * _SAMPLES):
+            time.sleep(0.4)
+            seconds[side].append(self.start("other", [numbers[side]]))
+        return ratio(seconds["many"], seconds["few"]), ratio(seconds["again"], seconds["few"])
+
+    def idle_cpu(self, database_pid: int, more_deliveries: int) -> float:
+        """Of the scheduler and the database, once one side of an ``&`` has so many more deliveries."""
+        self.send("labeled", load.new_numbers(more_deliveries), "joined")
+        self._database.exec_driver_sql("VACUUM ANALYZE")
+        meters = [cpu_meter(pid) for pid in (self._live.processes["scheduler-1"].pid, database_pid)]
+        time.sleep(10)
+        return sum(meter() for meter in meters)
+
     def cancelled_deliveries(self) -> tuple[float, float]:
         def pile_up() -> None:
             numbers = load.new_numbers(CANCELLED)
@@ -127,13 +167,21 @@ def run() -> list[Figure]:
         live.start("api-server", "scheduler-1")
         with connect(live.database_url) as database:
             bench = _Bench(live, database)
+            figures = []
+            if LINE == "3.3":  # On 3.4 such deliveries wait in Airflow's own queue.
+                few, again, many = (bench.idle_cpu(rig.postgres.process.pid, n) for n in (30, 1, ONE_SIDE))
+                name = f"Idle CPU with {ONE_SIDE:,} deliveries on one side of an &, to 30"
+                figures.append(Figure(name, many / few, again / few, 1.2, "{:.2f}x"))
             bench.shared_condition()  # Warms both processes.
             (shared, stored), (shared_again, _) = bench.shared_condition(), bench.shared_condition()
             (behind, short), (behind_again, short_again) = bench.pushes(PUSHES), bench.pushes(PUSHES)
             _, long = bench.pushes(4 * PUSHES)
             (start, drain), (start_again, _) = bench.cancelled_deliveries(), bench.cancelled_deliveries()
+            old = bench.old_requests()
     in_seconds = "{:.2f} s"
     return [
+        *figures,
+        Figure(f"A start beside {OLD_REQUESTS:,} old requests about its key, to one", *old, 1.2, "{:.2f}x"),
         Figure(
             f"A cancel behind {CLOSES} closes that match {DAGS} Dags",
             shared,

@@ -1,12 +1,20 @@
-"""A delivery that starts a Dag: its CPU and its answer time, against the peer and the floor."""
+"""A delivery's CPU and answer time, against the peer and the floor; an unused one; a large one's memory."""
 
 from __future__ import annotations
 
+import functools
+import json
+import multiprocessing
+import os
+import re
 import sys
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from webhooks_devel import github
 from webhooks_devel.benchmarks import floor, load
 from webhooks_devel.benchmarks.figures import Figure, check, cpu_meter, interleaved, ms, percentile, ratio
 from webhooks_devel.benchmarks.rig import PEER, Rig, sql
@@ -15,6 +23,7 @@ from webhooks_devel.processes import HOST, Process, reserve_port
 from webhooks_devel.waiting import wait_until
 
 ROUNDS, BATCH = 15, 40
+LARGE = 6 * 2**20
 BURSTS, BURST, SENDERS = 5, 320, 64
 
 
@@ -35,6 +44,9 @@ class Server:
     def send(self, count: int, senders: int = 1) -> list[float]:
         self.sent += count
         return load.send(self.url, load.pull_requests("labeled", load.new_numbers(count)), senders=senders)
+
+    def send_unused(self, count: int) -> None:
+        load.send(self.url, load.pull_requests("assigned", load.new_numbers(count)), "early")
 
     def check(self) -> None:
         check(
@@ -68,19 +80,62 @@ def _start(rig: Rig) -> dict[str, Server]:
     return {name: future.result() for name, future in starting.items()}
 
 
+def _growth(pid: int, work: Callable[[], object]) -> float:
+    """Return by how many MiB the process's memory has peaked above where it was."""
+
+    def peak() -> int:
+        return int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
+    before = peak()
+    work()
+    return (peak() - before) / 1024
+
+
+def _parsing(body: bytes) -> float:
+    """With the body itself, which the server has to hold too."""
+    return _growth(os.getpid(), lambda: json.loads(body)) + len(body) / 2**20
+
+
+def _memory(*servers: Server) -> Figure:
+    payload = github.pull_request("labeled", *load.new_numbers(1), label="preview", padded=True)
+    one = json.dumps(payload)
+    payload["copies"] = [json.loads(one.replace("my-org", f"org-{n}")) for n in range(LARGE // len(one))]
+    request = load.request_for(payload)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        parsing = fresh.submit(_parsing, json.dumps(payload).encode()).result()
+    grown = []
+    for server in servers:
+        server.sent += 1
+        grown.append(_growth(server.pid, functools.partial(load.send, server.url, [request])))
+    detail = f"{grown[0]:.0f} MiB, json.loads {parsing:.0f} MiB"
+    return Figure(
+        "Memory for a body of 6 MiB, to parsing it",
+        grown[0] / parsing,
+        grown[1] / parsing,
+        2,
+        "{:.2f}x",
+        detail,
+    )
+
+
 def run() -> list[Figure]:
     cpu, database, p99 = defaultdict(list), defaultdict(list), defaultdict(list)
     with Rig() as rig:
         servers = _start(rig)
         for server in servers.values():
             server.send(BATCH, senders=8)  # Warms the caches and fills the pool.
-        for name in interleaved(servers, ROUNDS):
-            in_server, in_database = cpu_meter(servers[name].pid), cpu_meter(rig.postgres.process.pid)
-            servers[name].send(BATCH)
+        for name in interleaved([*servers, "unused"], ROUNDS):
+            server = servers.get(name, servers["api"])
+            in_server, in_database = cpu_meter(server.pid), cpu_meter(rig.postgres.process.pid)
+            (server.send_unused if name == "unused" else server.send)(BATCH)
             cpu[name].append(in_server() / BATCH)
             database[name].append(in_database() / BATCH)
         for name in interleaved(("peer", "api", "api again"), BURSTS):
             p99[name].append(percentile(servers[name].send(BURST, SENDERS), 0.99))
+        unused = "SELECT avg(pg_column_size(d.*)) FROM inbound_delivery d WHERE outcome = 'early'"
+        stored = f"; {sql(servers['api'].database_url, unused) / 1000:.1f} KB stored"
+        memory = _memory(servers["api"], servers["api again"])
         for server in servers.values():
             server.check()
 
@@ -91,8 +146,11 @@ def run() -> list[Figure]:
             detail += f"; in PostgreSQL {ms(database[side])}, {other} {ms(database[other])}"
         return Figure(name, ratio(samples[side], samples[other]), control, at_most, "{:.2f}x", detail)
 
+    of_unused = against("CPU of a delivery that nothing uses, to one that starts", "unused", "api", cpu, 0.5)
     return [
-        against("CPU per delivery in the API server, to the peer", "api", "peer", cpu, 0.5),
+        against("CPU per delivery in the API server, to the peer", "api", "peer", cpu, 0.3),
         against("CPU per delivery under --apps webhooks, to the floor", "alone", "floor", cpu, 2.5),
         against(f"p99 answer with {SENDERS} senders, to the peer", "api", "peer", p99, 0.5),
+        replace(of_unused, detail=of_unused.detail + stored),
+        memory,
     ]

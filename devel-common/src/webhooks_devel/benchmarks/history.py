@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from webhooks_devel import github
 from webhooks_devel.benchmarks.figures import Figure, check, interleaved, ms, ratio
-from webhooks_devel.benchmarks.rig import Rig, connect, import_airflow_as, sql
+from webhooks_devel.benchmarks.rig import Rig, connect, copy_rows, import_airflow_as, sql
 
 ROUNDS = 60
 _SIDES = {"few": 100, "again": 100, "many": 100_000}
@@ -38,12 +38,7 @@ def _add_finished_runs(database_url: str, count: int) -> None:
     with connect(database_url) as database:
         database.exec_driver_sql("SET session_replication_role = replica")  # Skips foreign keys, for speed.
         for table, (first, changed) in _COPIES.items():
-            columns = [c["name"] for c in sa.inspect(database).get_columns(table) if "computed" not in c]
-            names = ", ".join(f'"{name}"' for name in columns)
-            values = ", ".join(changed.get(name, f'"{name}"') for name in columns)
-            copies = f"SELECT {values} FROM {table}, generate_series(1001, {1000 + count}) n WHERE {first}"
-            added = database.exec_driver_sql(f"INSERT INTO {table} ({names}) {copies}").rowcount
-            check(f"Rows added to {table}", added, count)
+            copy_rows(database, table, first, changed, count)
         database.exec_driver_sql("ANALYZE")
 
 

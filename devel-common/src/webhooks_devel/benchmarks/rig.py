@@ -10,6 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from webhooks_devel.benchmarks.figures import check
 from webhooks_devel.databases import Postgres
 from webhooks_devel.environment import LINE, ROOT
 from webhooks_devel.live import LiveAirflow
@@ -75,3 +76,16 @@ def sql(database_url: str, statement: str) -> Any:
     with connect(database_url) as connection:
         result = connection.execute(sa.text(statement))
         return result.scalar() if result.returns_rows else None
+
+
+def copy_rows(database: sa.Connection, table: str, which: str, changed: dict[str, str], count: int) -> None:
+    """Copy one row so many times. The SQL in ``changed`` can use ``n``, which numbers the copies."""
+    columns = [c["name"] for c in sa.inspect(database).get_columns(table) if "computed" not in c]
+    names = ", ".join(f'"{name}"' for name in columns)
+    values = ", ".join(changed.get(name, f'"{name}"') for name in columns)
+    copies = f"SELECT {values} FROM {table}, generate_series(1001, {1000 + count}) n WHERE {which}"
+    check(
+        f"Rows added to {table}",
+        database.exec_driver_sql(f"INSERT INTO {table} ({names}) {copies}").rowcount,
+        count,
+    )
