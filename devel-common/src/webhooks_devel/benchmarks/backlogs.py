@@ -107,8 +107,9 @@ class _Bench:
         others = load.new_numbers(_SAMPLES)
         self.start("other", others)
         (number,) = load.new_numbers(1)
+        pushes = [one for n in range(count) for one in load.pull_requests("synchronize", [number], str(n))]
         return self.behind(
-            lambda: self.send("synchronize", [number] * count),
+            lambda: load.send(self._live.url, pushes),
             lambda: self.cancel("other", "locked", others.pop()),
             "newest_wins",
             count - 1,
