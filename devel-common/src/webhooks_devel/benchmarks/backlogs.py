@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import signal
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Callable
 
 import sqlalchemy as sa
 
+from webhooks_devel import github
 from webhooks_devel.benchmarks import load
 from webhooks_devel.benchmarks.figures import Figure, check, cpu_meter, interleaved, ratio
 from webhooks_devel.benchmarks.rig import Rig, connect, copy_rows, sql
@@ -57,7 +59,11 @@ class _Bench:
         return self._database.scalar(query, {"dag_id": dag_id, "state": state})
 
     def send(self, action: str, numbers: list[int], label: str = "", outcome: str = "accepted") -> None:
-        load.send(self._live.url, load.pull_requests(action, numbers, label), outcome)
+        # Without a title of its own, an event would repeat the one before it in that second.
+        events = (
+            github.pull_request(action, n, label=label, title=uuid.uuid4().hex, padded=True) for n in numbers
+        )
+        load.send(self._live.url, list(map(load.request_for, events)), outcome)
 
     def _until(self, dag_id: str, state: str, count: int) -> float:
         began = time.perf_counter()
@@ -107,9 +113,8 @@ class _Bench:
         others = load.new_numbers(_SAMPLES)
         self.start("other", others)
         (number,) = load.new_numbers(1)
-        pushes = [one for n in range(count) for one in load.pull_requests("synchronize", [number], str(n))]
         return self.behind(
-            lambda: load.send(self._live.url, pushes),
+            lambda: self.send("synchronize", [number] * count),
             lambda: self.cancel("other", "locked", others.pop()),
             "newest_wins",
             count - 1,
