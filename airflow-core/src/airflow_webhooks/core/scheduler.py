@@ -51,6 +51,7 @@ from airflow_webhooks.core.per_key.starting import run_has_ended, start_runs_per
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import can_get_runs, schedulers_create_runs, start_runs
 from airflow_webhooks.core.waits.sweep import sweep_run, sweep_waits
+from airflow_webhooks.shared.naming import TOPIC_GROUP
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -295,7 +296,10 @@ class SchedulerHooks:
             return True
         # Another scheduler can have applied a person's cancel since the last poll, and teardowns must wait.
         may_be_ours = self._serves_webhooks and run.run_type == DagRunType.ASSET_TRIGGERED
-        return may_be_ours and any(task.is_teardown for task in dag.task_dict.values())
+        if not may_be_ours or not any(task.is_teardown for task in dag.task_dict.values()):
+            return False
+        assets = dag.timetable.asset_condition.iter_assets() if dag.timetable.asset_condition else ()
+        return any(asset.group == TOPIC_GROUP for _, asset in assets)
 
     def may_have_cancelled_runs(self, run: DagRun) -> bool:
         """Of the run's Dag. Any Dag can have had children."""

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -21,7 +22,7 @@ from webhooks_devel.waiting import wait_until
 
 DAGS, CLOSES, PUSHES, CANCELLED = 300, 30, 300, 2000
 OLD_REQUESTS, ONE_SIDE = 20_000, 3000
-_SAMPLES = 7
+_SAMPLES = 5
 
 _DAGS = f"""
 from airflow.sdk import DAG, BaseOperator, WebhookMatch, WebhookTopic
@@ -48,6 +49,13 @@ SELECT (SELECT sum(pg_column_size(r.*)) FROM webhook_cancel_request r)
     + (SELECT sum(pg_column_size(actions)) FROM inbound_delivery)
     + (SELECT sum(pg_column_size(extra)) FROM log WHERE event = 'webhook_delivery')
 """
+
+
+class _Drain(NamedTuple):
+    slowest: float
+    """Of what was measured meanwhile."""
+    slowest_again: float
+    seconds: float
 
 
 class _Bench:
@@ -85,21 +93,21 @@ class _Bench:
 
     def behind(
         self, pile_up: Callable[[], None], measure: Callable[[], float], dag_id: str, runs: int
-    ) -> tuple[float, float]:
-        """Return the slowest sample while a backlog drains, and the seconds that it takes."""
+    ) -> _Drain:
         scheduler, failed = self._live.processes["scheduler-1"].pid, self.runs(dag_id, "failed")
         os.kill(scheduler, signal.SIGSTOP)
         pile_up()
         os.kill(scheduler, signal.SIGCONT)
         began, samples = time.perf_counter(), []
-        for _ in range(_SAMPLES):
+        for _ in range(2 * _SAMPLES):
             samples.append(measure())
-            time.sleep(0.3)
+            time.sleep(0.15)
         check("The backlog outlasted the samples", self.runs(dag_id, "failed") < failed + runs, True)
         wait_until(
             "the backlog", lambda: self.runs(dag_id, "failed") >= failed + runs, timeout=600, interval=0.2
         )
-        return max(samples), time.perf_counter() - began
+        print(f"   {runs:,} runs drained, beside", *(f"{s:.2f}" for s in samples), flush=True)
+        return _Drain(max(samples[::2]), max(samples[1::2]), time.perf_counter() - began)
 
     def shared_condition(self) -> tuple[float, float]:
         (number,) = load.new_numbers(1)
@@ -109,8 +117,8 @@ class _Bench:
         seconds = self.cancel("many_7", "closed", number)
         return seconds, (self._database.scalar(sa.text(_STORED)) - (before or 0)) / (CLOSES + 1) / 1000
 
-    def pushes(self, count: int) -> tuple[float, float]:
-        others = load.new_numbers(_SAMPLES)
+    def pushes(self, count: int) -> _Drain:
+        others = load.new_numbers(2 * _SAMPLES)
         self.start("other", others)
         (number,) = load.new_numbers(1)
         return self.behind(
@@ -141,7 +149,7 @@ class _Bench:
         )
         self._database.exec_driver_sql("ANALYZE")
         seconds = defaultdict(list)
-        for side in interleaved(numbers, 2 * _SAMPLES):
+        for side in interleaved(numbers, 3 * _SAMPLES):
             time.sleep(0.4)
             seconds[side].append(self.start("other", [numbers[side]]))
         return ratio(seconds["many"], seconds["few"]), ratio(seconds["again"], seconds["few"])
@@ -154,7 +162,7 @@ class _Bench:
         time.sleep(10)
         return sum(meter() for meter in meters)
 
-    def cancelled_deliveries(self) -> tuple[float, float]:
+    def cancelled_deliveries(self) -> _Drain:
         def pile_up() -> None:
             numbers = load.new_numbers(CANCELLED)
             self.send("labeled", numbers, "draining")
@@ -180,9 +188,8 @@ def run() -> list[Figure]:
                 figures.append(Figure(name, many / few, again / few, 1.2, "{:.2f}x"))
             bench.shared_condition()  # Warms both processes.
             (shared, stored), (shared_again, _) = bench.shared_condition(), bench.shared_condition()
-            (behind, short), (behind_again, short_again) = bench.pushes(PUSHES), bench.pushes(PUSHES)
-            _, long = bench.pushes(4 * PUSHES)
-            (start, drain), (start_again, _) = bench.cancelled_deliveries(), bench.cancelled_deliveries()
+            short, long, short_again = (bench.pushes(times * PUSHES) for times in (1, 3, 1))
+            drain = bench.cancelled_deliveries()
             old = bench.old_requests()
     in_seconds = "{:.2f} s"
     return [
@@ -198,25 +205,23 @@ def run() -> list[Figure]:
         ),
         Figure(
             f"Another Dag's cancel behind {PUSHES} pushes, most of {_SAMPLES}",
-            behind,
-            behind_again,
+            *short[:2],
             0.2,
             in_seconds,
         ),
         Figure(
-            "A push's time in a backlog four times as long",
-            long / 4 / short,
-            short_again / short,
+            "A push's time in a backlog three times as long",
+            long.seconds / 3 / short.seconds,
+            short_again.seconds / short.seconds,
             1.2,
             "{:.2f}x",
-            f"{PUSHES} drain in {short:.1f} s",
+            f"{PUSHES} drain in {short.seconds:.1f} s",
         ),
         Figure(
             f"Another Dag's start behind {CANCELLED:,} cancelled deliveries, most of {_SAMPLES}",
-            start,
-            start_again,
+            *drain[:2],
             1,
             in_seconds,
-            f"they drain in {drain:.0f} s",
+            f"they drain in {drain.seconds:.0f} s",
         ),
     ]

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import csv
 import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Text, bindparam, cast, select
+from sqlalchemy import ColumnElement, Text, bindparam, cast, literal_column, select, table
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 
 if TYPE_CHECKING:
-    from sqlalchemy import Row
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
@@ -33,13 +33,13 @@ def payload_values(delivery: Delivery) -> dict[str, Any]:
     return {"compressed_payload": compressed, "payload_form": delivery.store_payload}
 
 
-def payload_json(row: Row[Any]) -> bytes | None:
+def payload_json(row: Any) -> bytes | None:
     if row.compressed_payload:
         return zlib.decompress(row.compressed_payload)
     return row.plain_payload and row.plain_payload.encode()
 
 
-def payload_of(row: Row[Any]) -> Any:
+def payload_of(row: Any) -> Any:
     return (document := payload_json(row)) and msgspec.json.decode(document)
 
 
@@ -59,3 +59,17 @@ def records_holding(words: list[str], *where: ColumnElement[bool], session: Sess
             document = (payload_json(row) or b"").lower()
             if all(word in document for word in wanted):
                 yield row.id
+
+
+def export_records(archive: str, path: str, *, session: Session) -> None:
+    """Write a table of archived records as CSV, with ``payload`` as JSON however it was stored."""
+    query = select(literal_column("*")).select_from(table(archive)).execution_options(yield_per=_BATCH)
+    found = session.execute(query)
+    names = [name for name in found.keys() if name != "compressed_payload"]  # noqa: SIM118
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, names, extrasaction="ignore")
+        writer.writeheader()
+        for record in map(dict, found.mappings()):
+            if compressed := record.get("compressed_payload"):
+                record["payload"] = zlib.decompress(compressed).decode()
+            writer.writerow(record)

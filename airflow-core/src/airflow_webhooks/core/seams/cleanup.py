@@ -55,6 +55,16 @@ def orphans(
             delete_orphans(session=session)
 
 
+@wrap(f"{_CLEANUP}:_dump_table_to_file", feature="db clean", reason="Exports archived payloads as JSON.")
+def export(original: Callable[..., None], *, target_table: str, file_path: str, **kwargs: Any) -> None:
+    from airflow_webhooks.core.deliveries.payloads import export_records
+
+    if "__inbound_delivery__" in target_table and kwargs["export_format"] == "csv":
+        export_records(target_table, file_path, session=kwargs["session"])
+    else:
+        original(target_table=target_table, file_path=file_path, **kwargs)
+
+
 @extend(
     f"{_CLEANUP}:config_dict",
     feature="db clean",
@@ -63,7 +73,7 @@ def orphans(
 def tables(config_dict: dict[str, Any]) -> None:
     from airflow_webhooks.core.db.cleaning import AGING
 
-    require("db clean")  # Declared last: without the two above, rows that are still needed would go.
+    require("db clean")  # Declared last: without those above, rows that are still needed would go.
     cleanup = sys.modules[_CLEANUP]
     for arguments in AGING:
         config = config_dict[arguments["table_name"]] = cleanup._TableConfig(**arguments)
