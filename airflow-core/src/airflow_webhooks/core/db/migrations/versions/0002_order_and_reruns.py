@@ -26,7 +26,14 @@ def upgrade() -> None:
     op.add_column("inbound_delivery", sa.Column("before_digest", _exact(32)))
     op.add_column("inbound_delivery", sa.Column("after_digest", _exact(32)))
     op.add_column("inbound_delivery", sa.Column("subject_digest", _exact(32)))
-    _index("inbound_delivery", "subject_digest", "id")
+    is_set = sa.text("subject_digest IS NOT NULL")
+    op.create_index(
+        "idx_inbound_delivery_subject_digest",
+        "inbound_delivery",
+        ["subject_digest", "id"],
+        postgresql_where=is_set,
+        sqlite_where=is_set,
+    )
     for table in ("inbound_delivery", "inbound_event", "webhook_cancel_request"):
         op.add_column(table, sa.Column("tiebreak_at", UtcDateTime))
     op.create_index(

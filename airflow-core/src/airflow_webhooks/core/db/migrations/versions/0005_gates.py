@@ -24,8 +24,13 @@ def upgrade() -> None:
     op.add_column("inbound_wait", sa.Column("on_cancel", sa.JSON))
     op.add_column("inbound_match_shape", sa.Column("created_at", UtcDateTime))
     op.add_column("inbound_delivery", sa.Column("stable_digest", _exact(32)))
+    is_set = sa.text("stable_digest IS NOT NULL")
     op.create_index(
-        "idx_inbound_delivery_stable_digest_webhook", "inbound_delivery", ["stable_digest", "webhook"]
+        "idx_inbound_delivery_stable_digest",
+        "inbound_delivery",
+        ["stable_digest", "webhook"],
+        postgresql_where=is_set,
+        sqlite_where=is_set,
     )
     op.create_table(
         "inbound_delivery_key",
