@@ -75,8 +75,8 @@ def test_a_signed_id_alone_tells_a_repeat(source):
     [
         ({"kind": "x" * 256}, "event's name is longer than 255"),
         ({"id": "x" * 256}, "delivery id is longer than 255"),
-        ({"job": {"id": "x" * 1025}}, "correlation key is longer than 1024"),
-        ({"service": "x" * 1025}, "path is longer than 1024"),
+        ({"job": {"id": "x" * 1025}}, "correlation key is longer than 1,024"),
+        ({"service": "x" * 1025}, "path is longer than 1,024"),
         ({"service": "x/" * 40}, "path has more than 32 segments"),
     ],
 )

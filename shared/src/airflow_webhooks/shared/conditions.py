@@ -74,7 +74,7 @@ def _check_conf_key(key: object) -> str | None:
     if not isinstance(key, str) or not 1 <= len(key) <= CONF_KEY_LENGTH:
         raise MatchError(
             f"correlation_key_conf must name a top-level key of the run's conf, in 1 to {CONF_KEY_LENGTH} "
-            f"characters, such as 'pr'. It is {key!r}."
+            f"characters, such as 'pr'. It is {key!r:.200}."
         )
     return check_text(key, "correlation_key_conf")
 

@@ -144,6 +144,6 @@ def check_key(key: object) -> KeyNames | None:
     if not 1 <= len(names) <= MAX_PARTS or not all(isinstance(name, str) and name for name in names):
         raise MatchError(
             f"key must be an attribute's name or a path, or a list of up to {MAX_PARTS} of them, such as "
-            f"'head_sha' or ['repository', '$.ref']. It is {key!r}."
+            f"'head_sha' or ['repository', '$.ref']. It is {key!r:.200}."
         )
     return tuple(check_name(name, "key") for name in names)

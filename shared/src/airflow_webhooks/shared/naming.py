@@ -25,8 +25,8 @@ _NORMALIZES_TO_ASCII = re.compile("[\u037e\u1fef\u212a]")
 def check_webhook_name(name: object) -> str:
     if not isinstance(name, str) or not _WEBHOOK_NAME.fullmatch(name):
         raise ValueError(
-            f"{name!r} is not a webhook name. Use 1 to {WEBHOOK_NAME_LENGTH} lower-case letters, digits, "
-            "'-' and '_', starting with a letter or digit, such as 'github'."
+            f"{name!r:.100} is not a webhook name. Use 1 to {WEBHOOK_NAME_LENGTH} lower-case letters, "
+            "digits, '-' and '_', starting with a letter or digit, such as 'github'."
         )
     if name == UNKNOWN_WEBHOOK:
         raise ValueError(f"The webhook name {name!r} is reserved for metrics. Choose another.")
@@ -124,5 +124,7 @@ def topic_from_name(name: str) -> str:
 
 def _within_limit(name: str) -> str:
     if len(name) > TOPIC_LENGTH:
-        raise ValueError(f"A topic has at most {TOPIC_LENGTH} characters, and {name[:60]}… has {len(name)}.")
+        raise ValueError(
+            f"A topic has at most {TOPIC_LENGTH:,} characters, and {name[:60]}… has {len(name):,}."
+        )
     return name

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from airflow_webhooks.shared.limits import TEXT_LENGTH
+
 if TYPE_CHECKING:
     from jsonpath_rfc9535 import JSONPathNode, JSONPathQuery
 
@@ -23,6 +25,10 @@ def compile_path(path: str) -> JSONPathQuery:
     from jsonpath_rfc9535.segments import JSONPathChildSegment
     from jsonpath_rfc9535.selectors import IndexSelector, NameSelector, WildcardSelector
 
+    if len(path) > TEXT_LENGTH:  # Following it takes a level of recursion for each step.
+        raise ValueError(
+            f"A path has at most {TEXT_LENGTH:,} characters, and {path[:60]}… has {len(path):,}."
+        )
     try:
         query = jsonpath_rfc9535.compile(path)
     except jsonpath_rfc9535.JSONPathError as error:

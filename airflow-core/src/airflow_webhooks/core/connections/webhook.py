@@ -169,7 +169,7 @@ def _read(
 def _within(limit: int, what: str, text: str) -> str:
     """Refuse text that is too long: cut short, it could stand for something else."""
     if len(text) > limit:
-        raise MalformedError(f"The {what} is longer than {limit} characters.")
+        raise MalformedError(f"The {what} is longer than {limit:,} characters.")
     return safe_text(text)
 
 

@@ -92,7 +92,7 @@ def parse_form(body: bytes) -> Payload:
         fields = parse_qsl(body.decode(), True, True, errors="strict", max_num_fields=MAX_FORM_FIELDS)
     except ValueError:
         raise MalformedError(
-            f"The body is neither JSON nor a UTF-8 form of at most {MAX_FORM_FIELDS} fields."
+            f"The body is neither JSON nor a UTF-8 form of at most {MAX_FORM_FIELDS:,} fields."
         ) from None
     values: dict[str, list[str]] = {}
     for name, value in fields:

@@ -10,7 +10,7 @@ from airflow_webhooks.core.sources.base import SENDERS_TEST, Field, Fields, Hand
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import kind, list_at, text_at, time_at
 from airflow_webhooks.core.sources.known import Known, words
-from airflow_webhooks.core.sources.payloads import Payload, events_from
+from airflow_webhooks.core.sources.payloads import MAX_EVENTS, Payload, events_from
 from airflow_webhooks.core.sources.request import MalformedError, Request
 from airflow_webhooks.core.sources.signatures import Password
 
@@ -61,7 +61,7 @@ def events_in(document: Any) -> list[Payload] | Handshake | None:
     if text_at(document, "source") == "aws.s3" and text_at(document, "detail.bucket.name"):
         return [document]
     records = list_at(document, "Records")
-    is_of_s3 = records and all(text_at(record, "s3.bucket.name") for record in records)
+    is_of_s3 = records and all(text_at(record, "s3.bucket.name") for record in records[:MAX_EVENTS])
     return events_from(records) if is_of_s3 else None
 
 
