@@ -88,14 +88,14 @@ async def test_each_event_has_its_own_repeats(serve, sync_dags, session):
 
 
 async def test_all_events_are_committed_or_none(serve, session, monkeypatch):
-    send, insert = serve("jobs", **JOBS), dispatch.insert_record
+    send, insert = serve("jobs", **JOBS), dispatch.record_events
 
     def fail_on_the_last(delivery, *arguments, **options):
         if delivery.description.delivery_id == "last":
             raise DataError("INSERT", None, ValueError("no room"))
         return insert(delivery, *arguments, **options)
 
-    monkeypatch.setattr(dispatch, "insert_record", fail_on_the_last)
+    monkeypatch.setattr(dispatch, "record_events", fail_on_the_last)
     for events, status, said in [
         ([{"id": 1}, {"id": "last"}], 503, "not recorded"),
         ([{"id": 1}, {"id": "x" * 256}], 400, "event 2"),

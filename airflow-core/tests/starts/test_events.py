@@ -14,6 +14,7 @@ from sqlalchemy import select
 from airflow_webhooks.core import dispatch
 from airflow_webhooks.core.db.tables import inbound_delivery, webhook_cancel_request
 from airflow_webhooks.core.db.transactions import NotRecordedError
+from airflow_webhooks.core.deliveries.payloads import PAYLOAD_COLUMNS, payload_of
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.stage import github_delivery
@@ -75,7 +76,7 @@ def test_how_much_of_the_payload_is_kept(
     forms = {"payload": PAYLOAD, "summary": delivery.summary, None: None}
     extra = events(session)[0].extra
     assert delivery.summary != PAYLOAD
-    assert stage.rows(inbound_delivery)[0].payload == forms[in_record]
+    assert payload_of(session.execute(select(*PAYLOAD_COLUMNS)).one()) == forms[in_record]
     assert (extra["payload"], extra["payload_truncated"]) == (forms[in_event], truncated)
 
 

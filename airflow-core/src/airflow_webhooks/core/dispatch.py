@@ -8,35 +8,37 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import structlog
 from sqlalchemy.exc import IntegrityError
 
-from airflow_webhooks.core.cancels.requests import Cancel, find_cancels, insert_requests
+from airflow_webhooks.core.cancels.requests import Cancel, find_cancels, insert_request_rows, request_rows
 from airflow_webhooks.core.db.notifications import announce_delivery
 from airflow_webhooks.core.db.statements import Rows, insert_together
 from airflow_webhooks.core.db.tables import inbound_delivery
-from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
-from airflow_webhooks.core.deliveries.index import Lookup, look_up
+from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, batch, in_transaction
+from airflow_webhooks.core.deliveries.index import Lookup, look_up, look_up_all
+from airflow_webhooks.core.deliveries.order import sender_time
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import (
+    NewRecord,
     Record,
+    count_copies,
     count_copy,
-    insert_record,
+    insert_records,
     is_copy_of,
     lock_stripes,
     own_stripe,
-    recorded_repeat_keys,
     stripe_of,
-    update_record,
+    update_records,
 )
 from airflow_webhooks.core.deliveries.subjects import Recalled, recall
 from airflow_webhooks.core.starts.events import record_events
 from airflow_webhooks.core.starts.subscribers import Subscriber, plan_routes, plan_topics, subscribers_taking
 from airflow_webhooks.core.telemetry import audit_row
-from airflow_webhooks.core.waits.early import UNUSED, enforce_cap, look_again
+from airflow_webhooks.core.waits.early import UNUSED, enforce_cap, look_again, may_find_waits
 from airflow_webhooks.core.waits.gates import count_delivery
 from airflow_webhooks.core.waits.resuming import Claim, find_claims, lock_claims, settle_claims
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks
@@ -51,11 +53,31 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger(__name__)
 
+_GROUP_SIZE = 500
+
 
 @dataclass(frozen=True)
 class Receipt:
     inbound_delivery_id: int
     outcome: Outcome
+
+
+@dataclass
+class _Work:
+    """A delivery on its way through one try of a transaction."""
+
+    recalled: Recalled
+    lookup: Lookup
+    is_earlier: ColumnElement[bool] | None
+    """Finds the record that it may repeat."""
+    earlier: Record | None = None
+    """That record, once this copy is counted in it."""
+    after_commit: AfterCommit = field(default_factory=list)
+    receipt: Receipt = field(init=False)
+
+    @property
+    def delivery(self) -> Delivery:
+        return self.recalled.delivery
 
 
 def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Receipt:
@@ -64,22 +86,21 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
 
     :param repeats: The id of a record to process again, even if it has no repeat key.
     """
-    after_commit: AfterCommit = []
     is_first_try = True
 
-    def attempt(session: Session) -> tuple[Delivery, Receipt]:
+    def attempt(session: Session) -> _Work:
         nonlocal is_first_try
-        after_commit.clear()
         # Nearly every delivery is new, so look for a record only once inserting one has failed.
         earlier, is_first_try = None if is_first_try else is_copy_of(delivery), False
         if repeats is not None:
             earlier = inbound_delivery.c.id == repeats
         lock_stripes(_first_locks(delivery), session=session)
         recalled = recall(delivery, earlier, session=session)
-        return recalled.delivery, _process(recalled, earlier, after_commit, session)
+        work = _Work(recalled, _look_up(recalled.delivery, session), earlier)
+        _process([work], session)
+        return work
 
-    as_recorded, receipt = in_transaction(attempt, retry_on=(IntegrityError,))
-    return _follow_up(as_recorded, receipt, after_commit)
+    return _follow_up(in_transaction(attempt, retry_on=(IntegrityError,)))
 
 
 def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
@@ -87,18 +108,61 @@ def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
     if len(deliveries) < 2:
         return list(map(process_delivery, deliveries))
 
-    def attempt(session: Session) -> list[tuple[Delivery, Receipt, AfterCommit]]:
-        _lock_for_all(deliveries, session)
-        recorded, done = recorded_repeat_keys(deliveries, session=session), []
-        for delivery in deliveries:
-            after_commit: AfterCommit = []
-            earlier = is_copy_of(delivery) if delivery.repeat_key in recorded else None
-            recalled = recall(delivery, earlier, session=session)
-            done.append((recalled.delivery, _process(recalled, earlier, after_commit, session), after_commit))
-            recorded.add(delivery.repeat_key or "")
-        return done
+    def attempt(session: Session) -> list[_Work]:
+        lookups = _lock_for_all(deliveries, session)
+        counted, seen, works = count_copies(deliveries, session=session), set(), []
+        for delivery, lookup in zip(deliveries, lookups, strict=True):
+            earlier = counted.pop(delivery.repeat_key, None)
+            is_earlier = is_copy_of(delivery) if earlier or delivery.repeat_key in seen else None
+            works.append(_Work(Recalled(delivery), lookup, is_earlier, earlier))
+            seen.add(delivery.repeat_key)
+        with batch(session):
+            for group in _groups(works):
+                if (first := group[0]).delivery.description.subject:
+                    first.recalled = recall(first.delivery, first.is_earlier, session=session)
+                    first.lookup = _look_up(first.delivery, session)
+                _process(group, session)
+        return works
 
-    return [_follow_up(*one) for one in in_transaction(attempt, retry_on=(IntegrityError,))]
+    works = in_transaction(attempt, retry_on=(IntegrityError,))
+    looks = may_find_waits([work.delivery for work in works])
+    return [_follow_up(work, looks_again=look) for work, look in zip(works, looks, strict=True)]
+
+
+def _groups(works: list[_Work]) -> list[list[_Work]]:
+    """Cut a request wherever an event could read what one before it in its group writes."""
+    groups: list[list[_Work]] = []
+    agreed: dict[object, object] = {}
+    for work in works:
+        terms = _terms(work)
+        differs = any(agreed.get(name, value) != value for name, value in terms.items())
+        if not groups or differs or len(groups[-1]) == _GROUP_SIZE:
+            groups.append([])
+            agreed = {}
+        groups[-1].append(work)
+        agreed |= terms
+    return groups
+
+
+def _terms(work: _Work) -> dict[object, object]:
+    """Events can be written together if they have equal values under the names that they share."""
+    delivery, about, unique = work.delivery, work.delivery.description, object()
+    # One without a time takes the newest that its keys have, ``key=`` too. Others like it change none.
+    is_timed = sender_time(about, delivery.received_at) is not None
+    is_old = about.is_recovered or (work.is_earlier is not None and not is_timed)
+    terms: dict[object, object] = {
+        "kind": unique if is_old or about.subject or work.lookup.wait_keys else is_timed
+    }
+    if delivery.repeat_key:
+        terms["copy", delivery.repeat_key] = unique
+    if key := about.correlation_key:
+        is_linked = about.revisions or about.sequence is not None
+        terms |= dict.fromkeys(filter(None, (key.digest, key.stable_digest)), unique if is_linked else key)
+    return terms
+
+
+def _look_up(delivery: Delivery, session: Session) -> Lookup:
+    return look_up(delivery.webhook, delivery.description, connection=session.connection())
 
 
 def _first_locks(delivery: Delivery) -> Iterator[int]:
@@ -112,8 +176,12 @@ def _first_locks(delivery: Delivery) -> Iterator[int]:
         yield own_stripe(delivery.webhook, about.correlation_key.digest)
 
 
-def _lock_for_all(deliveries: Sequence[Delivery], session: Session) -> None:
-    """Taken event by event, locks would come in the sender's order, and two requests could deadlock."""
+def _lock_for_all(deliveries: Sequence[Delivery], session: Session) -> list[Lookup]:
+    """
+    Taken event by event, locks would come in the sender's order, and two requests could deadlock.
+
+    Return each event's lookup. It leads to no waits unless the event would change one.
+    """
     stripes = [stripe for delivery in deliveries for stripe in _first_locks(delivery)]
     for delivery in deliveries:
         if delivery.repeat_key:  # Stands for its record, which may not be there yet.
@@ -121,15 +189,23 @@ def _lock_for_all(deliveries: Sequence[Delivery], session: Session) -> None:
     if any(route.partition_key_field for route in deliveries[0].asset_routes):  # Airflow locks their assets.
         stripes.append(own_stripe(deliveries[0].webhook, "0"))
     lock_stripes(stripes, session=session)
+    abouts = [delivery.description for delivery in deliveries]
+    found = look_up_all(deliveries[0].webhook, abouts, connection=session.connection())
     waits: dict[int, Wait] = {}
-    for delivery in deliveries:
-        keys = look_up(delivery.webhook, delivery.description, connection=session.connection()).wait_keys
-        waits |= {c.wait.id: c.wait for c in find_claims(delivery, keys, session=session) if c.writes}
+    lookups = []
+    for delivery, lookup in zip(deliveries, found, strict=True):
+        its = {
+            c.wait.id: c.wait for c in find_claims(delivery, lookup.wait_keys, session=session) if c.writes
+        }
+        waits |= its
+        lookups.append(lookup if its else lookup._replace(wait_keys=[]))
     if waits:
         lock_with_tasks(waits.values(), session=session)
+    return lookups
 
 
-def _follow_up(delivery: Delivery, receipt: Receipt, after_commit: AfterCommit) -> Receipt:
+def _follow_up(work: _Work, *, looks_again: bool = True) -> Receipt:
+    delivery, receipt, after_commit = work.delivery, work.receipt, work.after_commit
     record_id = receipt.inbound_delivery_id
     if receipt.outcome.is_final:  # It has started a run or resumed a task.
         after_commit.insert(0, announce_delivery)
@@ -138,7 +214,7 @@ def _follow_up(delivery: Delivery, receipt: Receipt, after_commit: AfterCommit) 
             call()
     # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
     with _already_recorded(receipt):  # The scheduler's sweep pairs what this misses.
-        if look_again(delivery, record_id):
+        if looks_again and look_again(delivery, record_id):
             with _already_recorded(receipt):
                 announce_delivery()
             return Receipt(record_id, Outcome.RESUMED_WAIT)
@@ -159,26 +235,42 @@ def _already_recorded(receipt: Receipt) -> Iterator[None]:
         log.error("A step after a delivery's commit failed", record=receipt.inbound_delivery_id, cause=cause)
 
 
-def _process(
-    recalled: Recalled, is_earlier: ColumnElement[bool] | None, after_commit: AfterCommit, session: Session
-) -> Receipt:
-    delivery = recalled.delivery
-    lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
-    claims = lock_claims(delivery, find_claims(delivery, lookup.wait_keys, session=session), session=session)
-    earlier = None if is_earlier is None else count_copy(is_earlier, session=session)
-    if earlier and earlier.outcome.is_final:
-        return Receipt(earlier.id, Outcome.DUPLICATE)
-    plan = _plan(recalled, earlier.actions if earlier else Actions(), lookup, claims, session)
-    if earlier:
-        record = update_record(earlier, delivery, plan.actions, session=session)
-    else:
-        record = insert_record(delivery, plan.actions, lookup.gate_keys, session=session)
-    rows = record_events(delivery, record, plan.subscribers, lookup, after_commit, session=session)
-    insert_together(rows + _audit_rows(delivery, record, plan), session=session)
-    settle_claims(plan.claims, record.id, session=session)
-    record = count_delivery(plan.claims, delivery.webhook, delivery.description, record, session=session)
-    insert_requests(delivery, record, plan.new_cancels, session=session)
-    return Receipt(record.id, record.outcome)
+def _process(group: list[_Work], session: Session) -> None:
+    """Decide, record and act, for deliveries of which none reads what another writes."""
+    planned: list[tuple[_Work, Plan]] = []
+    for work in group:
+        claims = find_claims(work.delivery, work.lookup.wait_keys, session=session)
+        claims = lock_claims(work.delivery, claims, session=session)
+        if work.is_earlier is not None and not work.earlier:
+            work.earlier = count_copy(work.is_earlier, session=session)
+        if work.earlier and work.earlier.outcome.is_final:
+            work.receipt = Receipt(work.earlier.id, Outcome.DUPLICATE)
+        else:
+            done = work.earlier.actions if work.earlier else Actions()
+            planned.append((work, _plan(work.recalled, done, work.lookup, claims, session)))
+
+    news = [NewRecord(w.delivery, plan.actions, w.lookup.gate_keys) for w, plan in planned if not w.earlier]
+    repeats = [(w.earlier, w.delivery, plan.actions) for w, plan in planned if w.earlier]
+    inserted = iter(insert_records(news, session=session))
+    updated = iter(update_records(repeats, session=session))
+    recorded = [(work, next(updated if work.earlier else inserted), plan) for work, plan in planned]
+
+    rows: Rows = []
+    for work, record, plan in recorded:
+        rows += record_events(
+            work.delivery, record, plan.subscribers, work.lookup, work.after_commit, session=session
+        )
+        rows += _audit_rows(work.delivery, record, plan)
+    insert_together(rows, in_order=len(group) > 1, session=session)
+
+    requests = []
+    for work, record, plan in recorded:
+        delivery = work.delivery
+        settle_claims(plan.claims, record.id, session=session)
+        counted = count_delivery(plan.claims, delivery.webhook, delivery.description, record, session=session)
+        requests += request_rows(delivery, counted, plan.new_cancels, session=session)
+        work.receipt = Receipt(counted.id, counted.outcome)
+    insert_request_rows(requests, session=session)
 
 
 def _audit_rows(delivery: Delivery, record: Record, plan: Plan) -> Rows:
@@ -205,7 +297,7 @@ class Plan:
 def plan_delivery(recalled: Recalled, earlier: Actions, *, session: Session) -> Plan:
     """Decide what to do, given what earlier copies did. Those at most made cancel requests."""
     delivery = recalled.delivery
-    lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
+    lookup = _look_up(delivery, session)
     claims = find_claims(delivery, lookup.wait_keys, session=session)
     return _plan(recalled, earlier, lookup, claims, session)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancel_request,
 )
 from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.db.transactions import once_per_batch
 from airflow_webhooks.core.deliveries.order import Position, position_under
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.digests import digest
@@ -188,6 +190,11 @@ def _decode(events: str | None, match: str, key: str | None) -> tuple[Pattern, K
     return Pattern.from_json(json.loads(events or "null"), json.loads(match)), tuple(json.loads(key or "[]"))
 
 
+@once_per_batch
+def _candidates(keys: tuple[str, ...], *, session: Session) -> Sequence[Any]:
+    return session.connection().execute(_CANDIDATES, {"keys": list(keys)}).all()
+
+
 def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> list[Cancel]:
     about = recalled.delivery.description
     if not lookup.condition_keys or not (about.correlation_key or lookup.has_conditions_with_keys):
@@ -195,7 +202,7 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
     facts = about.facts
     found: dict[tuple[str, KeyNames], Targets] = {}
     holds = functools.cache(lambda pattern: pattern.matches(facts))
-    candidates = session.connection().execute(_CANDIDATES, {"keys": lookup.condition_keys}).all()
+    candidates = _candidates(tuple(lookup.condition_keys), session=session)
     for dag_id, task_id, state, conf_key, *tests in candidates:
         pattern, names = _decode(*tests)
         if holds(pattern):
@@ -214,8 +221,20 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
 
 
 def insert_requests(delivery: Delivery, record: Record, cancels: list[Cancel], *, session: Session) -> None:
+    insert_request_rows(request_rows(delivery, record, cancels, session=session), session=session)
+
+
+def insert_request_rows(rows: list[dict[str, Any]], *, session: Session) -> None:
+    if rows:
+        session.connection().execute(_INSERT, rows)
+        wake_schedulers(session=session)
+
+
+def request_rows(
+    delivery: Delivery, record: Record, cancels: list[Cancel], *, session: Session
+) -> list[dict[str, Any]]:
     if not cancels:
-        return
+        return []
     about, own = delivery.description, record.position(delivery.description)
     alike = {
         "webhook": delivery.webhook,
@@ -231,8 +250,7 @@ def insert_requests(delivery: Delivery, record: Record, cancels: list[Cancel], *
     for (key, _), same in by_key.items():
         position = same[0].position(delivery.webhook, about, own, session=session)
         rows += [alike | _columns_of(key) | position._asdict() | row for row in _addressed(same)]
-    session.connection().execute(_INSERT, rows)
-    wake_schedulers(session=session)
+    return rows
 
 
 def _addressed(cancels: list[Cancel]) -> list[dict[str, Any]]:
@@ -282,8 +300,7 @@ def insert_manual_requests(requests: list[Request], retain_until: datetime, *, s
         | {"names_digest": digest("manual", number)}
         for number, request in enumerate(requests)
     ]
-    session.connection().execute(_INSERT, rows)
-    wake_schedulers(session=session)
+    insert_request_rows(rows, session=session)
 
 
 def _columns_of(key: Key) -> dict[str, Any]:

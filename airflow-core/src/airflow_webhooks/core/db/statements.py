@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +24,7 @@ from sqlalchemy import (
     insert,
     literal,
     select,
+    text,
 )
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.types import UserDefinedType
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
 Rows = list[tuple["Table", dict[str, Any]]]
 
 _MOST_IN_ONE_STATEMENT = 8
+_NEXT_IDS = text(
+    "SELECT nextval(pg_get_serial_sequence(:name, 'id')) FROM generate_series(1, :count) ORDER BY 1"
+)
 
 
 class IdOf(NamedTuple):
@@ -43,11 +47,15 @@ class IdOf(NamedTuple):
     table: Table
 
 
-def insert_together(rows: Rows, *, session: Session) -> None:
-    """PostgreSQL takes a few rows in one statement, and statements are most of what a delivery costs."""
+def insert_together(rows: Rows, *, in_order: bool = False, session: Session) -> None:
+    """
+    PostgreSQL takes a few rows in one statement, and statements are most of what a delivery costs.
+
+    It then numbers them in any order, unless they are to be ``in_order``.
+    """
     connection = session.connection()
-    if connection.dialect.name != "postgresql" or not 1 < len(rows) <= _MOST_IN_ONE_STATEMENT:
-        _insert_in_turn(rows, connection)
+    if in_order or connection.dialect.name != "postgresql" or not 1 < len(rows) <= _MOST_IN_ONE_STATEMENT:
+        _insert_by_table(rows, connection)
         return
     layout = tuple(
         (table, tuple((name, value if isinstance(value, IdOf) else None) for name, value in row.items()))
@@ -62,17 +70,40 @@ def insert_together(rows: Rows, *, session: Session) -> None:
     connection.execute(_chained(layout), values)
 
 
-def _insert_in_turn(rows: Rows, connection: Connection) -> None:
+def _insert_by_table(rows: Rows, connection: Connection) -> None:
+    """The rows that others refer to must refer to none."""
     referred_to = {value.table for _, row in rows for value in row.values() if isinstance(value, IdOf)}
+    coming = {
+        table: iter(insert_numbered(table, [row for its, row in rows if its is table], connection=connection))
+        for table in referred_to
+    }
     ids: dict[Table, int] = {}
-    for table, alike in itertools.groupby(rows, lambda entry: entry[0]):
-        batch = [{k: ids[v.table] if isinstance(v, IdOf) else v for k, v in row.items()} for _, row in alike]
-        statement = insert(table).values({name: _parameter(table, name, name) for name in batch[0]})
-        if table not in referred_to:
-            connection.execute(statement, batch)
-            continue
-        for row in batch:
-            (ids[table],) = connection.execute(statement, row).inserted_primary_key  # type: ignore[misc]
+    alike = defaultdict(list)
+    for table, row in rows:
+        if table in coming:
+            ids[table] = next(coming[table])
+        else:
+            values = {name: ids[v.table] if isinstance(v, IdOf) else v for name, v in row.items()}
+            alike[table, tuple(row)].append(values)
+    for (table, columns), values_of_rows in alike.items():
+        connection.execute(_inserting(table, columns), values_of_rows)
+
+
+def insert_numbered(table: Table, rows: list[dict[str, Any]], *, connection: Connection) -> list[int]:
+    """Insert rows with the same columns, and return their ids, which rise."""
+    if connection.dialect.name == "postgresql" and len(rows) > 1:
+        wanted = {"name": connection.dialect.identifier_preparer.format_table(table), "count": len(rows)}
+        if all(ids := list(connection.scalars(_NEXT_IDS, wanted))):  # Unless the column owns no sequence.
+            numbered = [row | {"id": row_id} for row, row_id in zip(rows, ids, strict=True)]
+            connection.execute(_inserting(table, tuple(numbered[0])), numbered)
+            return ids
+    results = (connection.execute(_inserting(table, tuple(row)), row) for row in rows)
+    return [result.inserted_primary_key[0] for result in results]  # type: ignore[index]
+
+
+@functools.lru_cache
+def _inserting(table: Table, columns: tuple[str, ...]) -> Insert:
+    return insert(table).values({name: _parameter(table, name, name) for name in columns})
 
 
 @functools.lru_cache
@@ -102,8 +133,8 @@ def insert_missing(table: Table, rows: list[dict[str, Any]], *, session: Session
     session.connection().execute(_statement(table, session.get_bind().dialect.name), rows)
 
 
-def insert_or_lock(table: Table, row: dict[str, Any], *, session: Session) -> None:
-    """Hold a row until the transaction ends, whether or not it was there."""
+def insert_or_lock(table: Table, row: dict[str, Any] | list[dict[str, Any]], *, session: Session) -> None:
+    """Hold a row, or several in their order, until the transaction ends, whether or not they were there."""
     session.connection().execute(_statement(table, session.get_bind().dialect.name, locks=True), row)
 
 

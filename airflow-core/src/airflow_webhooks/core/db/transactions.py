@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import structlog
 from airflow import settings
@@ -38,6 +39,7 @@ _locking: dict[tuple[Select[Any], str], Select[Any]] = {}
 
 AfterCommit = list[Callable[[], None]]
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 TRIES = 3  # With the cap on each lock wait, that fits in the ten seconds that GitHub gives.
@@ -75,6 +77,31 @@ def short_lock_waits(session: Session, *, patient: bool = True) -> Iterator[None
     finally:
         if not connection.closed and not connection.invalidated:
             connection.execute(_UNCAP_MYSQL)
+
+
+@contextlib.contextmanager
+def batch(session: Session) -> Iterator[None]:
+    """Within one transaction, have the block's deliveries share what is marked ``once_per_batch``."""
+    session.info[batch] = {}
+    try:
+        yield
+    finally:
+        del session.info[batch]
+
+
+def once_per_batch(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a function of hashable values and ``session=``, whose result no delivery or caller changes."""
+
+    @functools.wraps(function)
+    def shared(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        session: Any = keywords["session"]
+        if (results := session.info.get(batch)) is None:
+            return function(*arguments, **keywords)
+        if (call := (function, arguments, *keywords.items())) not in results:
+            results[call] = function(*arguments, **keywords)
+        return results[call]
+
+    return shared
 
 
 class NotRecordedError(Exception):

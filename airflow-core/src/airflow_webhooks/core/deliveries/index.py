@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _last_shapes: dict[str, set[Shape]] = {}
 
 _MAX_ALTERNATIVES = 32
+_KEYS_AT_ONCE = 1000
 
 
 def add_shapes(shapes: Collection[tuple[str, Shape]], *, session: Session) -> None:
@@ -94,23 +95,43 @@ def _shapes_and_finds(dialect: str) -> Select[Any]:
 
 
 def look_up(webhook: str, about: Description, *, connection: Connection) -> Lookup:
+    return look_up_all(webhook, [about], connection=connection)[0]
+
+
+def look_up_all(webhook: str, abouts: Sequence[Description], *, connection: Connection) -> list[Lookup]:
     """One statement reads the shapes and tries the keys of those seen last time, which seldom differ."""
     shapes = _last_shapes.get(webhook, set())
     query = _shapes_and_finds(connection.dialect.name)
-    while True:
-        keys = list(lookup_keys(webhook, shapes, about.event, about.attributes))
-        plain, custom = keys_for_gates(webhook, shapes, about.facts, about.correlation_key)
-        keys += plain + custom
-        rows = connection.execute(query, {"webhook": webhook, "keys": keys}).all()
-        guessed, shapes = shapes, {tuple(row.names) for row in rows}
-        _last_shapes[webhook] = shapes
+    keys = [_keys_of(webhook, shapes, about) for about in abouts]
+    every = list({key for its_keys in keys for part in its_keys for key in part})
+    near_waits: set[str] = set()
+    near_conditions: set[str] = set()
+    for start in range(0, len(every) or 1, _KEYS_AT_ONCE):
+        tried = every[start : start + _KEYS_AT_ONCE]
+        rows = connection.execute(query, {"webhook": webhook, "keys": tried}).all()
+        _last_shapes[webhook] = in_use = {tuple(row.names) for row in rows}
         if not rows:
-            return Lookup([], [], [], 0, False)
-        if shapes <= guessed:
-            waits, conditions = (
-                keys if finds else [] for finds in (rows[0].finds_waits, rows[0].finds_conditions)
-            )
-            return Lookup(waits, conditions, keys, len(rows), rows[0].keyed is not None, custom)
+            return [Lookup([], [], [], 0, False) for _ in abouts]
+        if not in_use <= shapes:
+            return look_up_all(webhook, abouts, connection=connection)
+        near_waits.update(tried if rows[0].finds_waits else ())
+        near_conditions.update(tried if rows[0].finds_conditions else ())
+    return [
+        Lookup(
+            wait_keys=[key for key in of_patterns + plain + custom if key in near_waits],
+            condition_keys=[key for key in of_patterns if key in near_conditions],
+            topic_keys=of_patterns,
+            shape_count=len(rows),
+            has_conditions_with_keys=rows[0].keyed is not None,
+            gate_keys=custom,
+        )
+        for of_patterns, plain, custom in keys
+    ]
+
+
+def _keys_of(webhook: str, shapes: set[Shape], about: Description) -> tuple[list[str], list[str], list[str]]:
+    of_patterns = sorted(lookup_keys(webhook, shapes, about.event, about.attributes))
+    return of_patterns, *keys_for_gates(webhook, shapes, about.facts, about.correlation_key)
 
 
 def _term(name: str, value: str) -> str:

@@ -6,14 +6,21 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import ARRAY, ColumnElement, Select, String, bindparam, func, insert, select, update
 
-from airflow_webhooks.core.db.statements import among, insert_or_lock, payload_parameter
+from airflow_webhooks.core.db.statements import among, insert_numbered, insert_or_lock, payload_parameter
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_delivery_key, inbound_key_lock
 from airflow_webhooks.core.deliveries.index import terms_of
-from airflow_webhooks.core.deliveries.order import Position, find_position, revision_digests, sender_time
+from airflow_webhooks.core.deliveries.order import (
+    Position,
+    find_position,
+    is_placed_by_others,
+    new_keys,
+    revision_digests,
+    sender_time,
+)
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.payloads import payload_values, read_payload
 from airflow_webhooks.core.deliveries.search import search_columns
@@ -29,8 +36,8 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.delivery import Delivery
 
 _JSON = ("description", "actions")
-_INSERT = insert(inbound_delivery).values({name: payload_parameter(name) for name in _JSON})
 _row = inbound_delivery.c
+_UPDATE = update(inbound_delivery).where(_row.id == bindparam("record_id"))
 
 RECORD_COLUMNS = (
     *(_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions),
@@ -60,11 +67,13 @@ class Record:
         return Position(happened_at, self.tiebreak_at or self.received_at, self.id, self.received_at)
 
 
-def new_record(delivery: Delivery, record_id: int, *, session: Session) -> Record:
+def new_record(delivery: Delivery, record_id: int, *, is_first: bool = False, session: Session) -> Record:
     """Return the record of a delivery that has done nothing yet, in its place in the order."""
     received_at = delivery.received_at
     retain_until = received_at + timedelta(seconds=get_settings().delivery_retention)
-    position = find_position(delivery.webhook, delivery.description, received_at, session=session)
+    position = find_position(
+        delivery.webhook, delivery.description, received_at, is_first=is_first, session=session
+    )
     return Record(record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), *position)
 
 
@@ -78,19 +87,52 @@ def own_stripe(webhook: str, hex_digest: str) -> int:
 
 
 def lock_stripes(stripes: Iterable[int], *, session: Session) -> None:
-    for stripe in sorted(set(stripes)):
-        insert_or_lock(inbound_key_lock, {"stripe": stripe}, session=session)
+    if rows := [{"stripe": stripe} for stripe in sorted(set(stripes))]:
+        insert_or_lock(inbound_key_lock, rows, session=session)
 
 
-def insert_record(
-    delivery: Delivery, actions: Actions, gate_keys: Sequence[str] = (), *, session: Session
-) -> Record:
-    """Raises ``IntegrityError`` if a copy of the delivery has a record."""
+class NewRecord(NamedTuple):
+    delivery: Delivery
+    actions: Actions
+    gate_keys: Sequence[str] = ()
+
+
+def insert_record(delivery: Delivery, actions: Actions, *, session: Session) -> Record:
+    return insert_records([NewRecord(delivery, actions)], session=session)[0]
+
+
+def insert_records(news: Sequence[NewRecord], *, session: Session) -> list[Record]:
+    """
+    Record deliveries of one webhook, each placed without regard to the others.
+
+    Raises ``IntegrityError`` if a copy of one has a record.
+    """
+    firsts = _new_keys([new.delivery for new in news], session) if len(news) > 1 else set()
+    records = [
+        new_record(delivery, 0, is_first=delivery.description.correlation_key in firsts, session=session)
+        for delivery, *_ in news
+    ]
+    rows = [_values(new.delivery, new.actions, record) for new, record in zip(news, records, strict=True)]
+    ids = _insert(rows, [new.gate_keys for new in news], session)
+    return [
+        replace(record, id=record_id, outcome=row["outcome"], actions=new.actions)
+        for new, record, row, record_id in zip(news, records, rows, ids, strict=True)
+    ]
+
+
+def _new_keys(deliveries: list[Delivery], session: Session) -> set[CorrelationKey]:
+    keys = {
+        key
+        for one in deliveries
+        if (key := one.description.correlation_key) and is_placed_by_others(one.description, one.received_at)
+    }
+    return new_keys(deliveries[0].webhook, keys, session=session) if len(keys) > 1 else set()
+
+
+def _values(delivery: Delivery, actions: Actions, record: Record) -> dict[str, Any]:
     about, key = delivery.description, delivery.description.correlation_key
-    record = new_record(delivery, 0, session=session)
     before, after = revision_digests(about)
-    done = _what_it_did(delivery, actions)
-    values = {
+    return {
         "webhook": delivery.webhook,
         "source_type": delivery.source_type,
         "delivery_id": about.delivery_id,
@@ -109,22 +151,25 @@ def insert_record(
         "before_digest": before,
         "after_digest": after,
         "subject_digest": _subject_digest(delivery),
-        **done,
+        **_what_it_did(delivery, actions),
     }
-    record_id = _insert(values, gate_keys, session)
-    return replace(record, id=record_id, outcome=done["outcome"], actions=actions)
 
 
-def _insert(values: dict[str, Any], gate_keys: Sequence[str], session: Session) -> int:
+def _insert(rows: list[dict[str, Any]], gate_keys: list[Sequence[str]], session: Session) -> list[int]:
     connection = session.connection()
-    if gate_keys and connection.dialect.name == "postgresql":
-        parameters = {f"{name}_": value for name, value in values.items()} | {"gate_keys": list(gate_keys)}
-        return connection.execute(_insert_with_keys(tuple(values)), parameters).scalars().all()[0]
-    (record_id,) = connection.execute(_INSERT, values).inserted_primary_key  # type: ignore[misc]
-    if gate_keys:
-        alike = {"inbound_delivery_id": record_id, "received_at": values["received_at"]}
-        connection.execute(insert(inbound_delivery_key), [alike | {"lookup_key": key} for key in gate_keys])
-    return record_id
+    if len(rows) == 1 and gate_keys[0] and connection.dialect.name == "postgresql":
+        parameters = {f"{name}_": value for name, value in rows[0].items()} | {
+            "gate_keys": list(gate_keys[0])
+        }
+        return [connection.execute(_insert_with_keys(tuple(rows[0])), parameters).scalars().all()[0]]
+    ids = insert_numbered(inbound_delivery, rows, connection=connection)
+    if filed := [
+        {"inbound_delivery_id": record_id, "received_at": row["received_at"], "lookup_key": key}
+        for record_id, row, keys in zip(ids, rows, gate_keys, strict=True)
+        for key in keys
+    ]:
+        connection.execute(insert(inbound_delivery_key), filed)
+    return ids
 
 
 @functools.cache
@@ -137,10 +182,17 @@ def _insert_with_keys(columns: tuple[str, ...]) -> Any:
     return filing.returning(inbound_delivery_key.c.inbound_delivery_id)
 
 
-def update_record(record: Record, delivery: Delivery, actions: Actions, *, session: Session) -> Record:
-    done = _what_it_did(delivery, actions)
-    session.execute(update(inbound_delivery).where(_row.id == record.id).values(done))
-    return replace(record, outcome=done["outcome"], actions=actions)
+def update_records(repeats: Sequence[tuple[Record, Delivery, Actions]], *, session: Session) -> list[Record]:
+    """For deliveries of one webhook that have been processed again."""
+    rows: list[dict[str, Any]] = [
+        _what_it_did(delivery, actions) | {"record_id": old.id} for old, delivery, actions in repeats
+    ]
+    if rows:
+        session.connection().execute(_UPDATE, rows)
+    return [
+        replace(old, outcome=row["outcome"], actions=actions)
+        for (old, _, actions), row in zip(repeats, rows, strict=True)
+    ]
 
 
 def update_actions(record: Record, actions: Actions, *, has_key: bool, session: Session) -> None:
@@ -166,18 +218,25 @@ def is_copy_of(delivery: Delivery) -> ColumnElement[bool] | None:
     return (_row.webhook == delivery.webhook) & (_row.repeat_key == delivery.repeat_key)
 
 
-def recorded_repeat_keys(deliveries: Sequence[Delivery], *, session: Session) -> set[str]:
-    """The deliveries are one webhook's."""
+def count_copies(deliveries: Sequence[Delivery], *, session: Session) -> dict[str | None, Record]:
+    """Count one more copy of each record that one webhook's deliveries repeat. Return those by repeat key."""
     keys = [delivery.repeat_key for delivery in deliveries if delivery.repeat_key]
     where = _row.webhook == deliveries[0].webhook, among(_row.repeat_key, keys, session=session)
-    return set(session.scalars(select(_row.repeat_key).where(*where)))
+    # By id, as MySQL would also lock the gaps where the others are yet to be inserted.
+    ids = list(session.scalars(select(_row.id).where(*where)))
+    rows = _count(among(_row.id, ids, session=session), session) if ids else ()
+    return {row.repeat_key: Record.from_row(row) for row in rows}
 
 
 def count_copy(which: ColumnElement[bool], *, session: Session) -> Record | None:
-    """Count one more copy and return the record. The write locks it on every database, SQLite too."""
+    """Count one more copy and return the record."""
+    return next(map(Record.from_row, _count(which, session)), None)
+
+
+def _count(which: ColumnElement[bool], session: Session) -> Sequence[Any]:
+    """The write locks the records on every database, SQLite too."""
     session.execute(update(inbound_delivery).where(which).values(copies=_row.copies + 1))
-    found = session.execute(select(*RECORD_COLUMNS).where(which)).first()
-    return Record.from_row(found) if found else None
+    return session.execute(select(*RECORD_COLUMNS, _row.repeat_key).where(which)).all()
 
 
 def _described(*where: ColumnElement[bool]) -> Select[Any]:

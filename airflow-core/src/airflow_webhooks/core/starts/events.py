@@ -50,7 +50,7 @@ def record_events(
         "webhook": delivery.webhook,
         **(key.columns if key else {}),
     }
-    started = record.actions.dags_started
+    started = frozenset(record.actions.dags_started)
     of_conditions = keys_of_conditions(started, session=session) if lookup.has_conditions_with_keys else {}
     keys = EventKeys(delivery.webhook, delivery.description, record, of_conditions, session)
     of_topics = {(subscriber.asset_id, subscriber.dag_id): subscriber.keys for subscriber in subscribers}

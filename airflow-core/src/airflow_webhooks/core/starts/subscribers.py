@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,7 @@ from airflow_webhooks.core.compat import dag_is_draining
 from airflow_webhooks.core.db.statements import is_among
 from airflow_webhooks.core.db.tables import UNFILTERED, dag_topic, inbound_match_shape
 from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.db.transactions import once_per_batch
 from airflow_webhooks.core.deliveries.index import Lookup, look_up
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.core.sources.fields import value_at
@@ -129,6 +130,7 @@ def subscribers_of_topics(topics: Collection[str], *, session: Session) -> list[
     return _read("name", topics, session)
 
 
+@once_per_batch
 def subscribers_of_asset(asset_id: int, *, session: Session) -> list[Subscriber]:
     return _read("id", [asset_id], session)
 
@@ -146,20 +148,29 @@ def subscribers_taking(
     webhook: str, about: Description, topics: list[str], lookup: Lookup, *, session: Session
 ) -> list[Subscriber]:
     """Return the Dags that schedule on a delivery's topics, and whose filters take it."""
-    connection = session.connection()
-    query = _subscribers_by("name", connection.dialect.name, filtered=True)
     while True:
-        filing = {"keys": [UNFILTERED, *lookup.topic_keys], "shape_count": lookup.shape_count}
-        rows = connection.execute(query, {"wanted": topics, "webhook": webhook, **filing}).all()
+        rows = _candidates(
+            webhook, tuple(topics), tuple(lookup.topic_keys), lookup.shape_count, session=session
+        )
         if all(row[0] for row in rows):
             break
-        lookup = look_up(webhook, about, connection=connection)
+        lookup = look_up(webhook, about, connection=session.connection())
     keys: dict[Any, set[KeyNames | None]] = defaultdict(set)
     for row in rows:
         way = row[-1] and TopicFilter.from_text(row[-1])
         if not way or way.pattern.matches(about.facts, for_start=True):
             keys[row[:-1]].add(way.key if way else None)
     return _subscribers(keys, session)
+
+
+@once_per_batch
+def _candidates(
+    webhook: str, topics: tuple[str, ...], keys: tuple[str, ...], shape_count: int, *, session: Session
+) -> Sequence[Any]:
+    connection = session.connection()
+    query = _subscribers_by("name", connection.dialect.name, filtered=True)
+    filing = {"keys": [UNFILTERED, *keys], "shape_count": shape_count}
+    return connection.execute(query, {"wanted": list(topics), "webhook": webhook, **filing}).all()
 
 
 def subscriptions(
@@ -244,13 +255,18 @@ def plan_routes(delivery: Delivery, *, session: Session) -> tuple[Entries, Entri
     return list(taken.values()), skipped
 
 
-def _data_asset_id(route: AssetRoute, delivery: Delivery, session: Session) -> int:
-    asset = session.execute(
+@once_per_batch
+def _active_asset(name_or_uri: str, *, session: Session) -> Any:
+    return session.execute(
         select(AssetModel.id, AssetModel.name, AssetModel.group)
         .join(AssetModel.active)
-        .where(or_(AssetModel.uri == route.asset, AssetModel.name == route.asset))
-        .order_by((AssetModel.uri == route.asset).desc())
+        .where(or_(AssetModel.uri == name_or_uri, AssetModel.name == name_or_uri))
+        .order_by((AssetModel.uri == name_or_uri).desc())
     ).first()
+
+
+def _data_asset_id(route: AssetRoute, delivery: Delivery, session: Session) -> int:
+    asset = _active_asset(route.asset, session=session)
     if asset is None:
         raise _SkippedError("asset_not_active")
     if asset.group == TOPIC_GROUP or asset.name in delivery.topics:

@@ -7,6 +7,7 @@ its own commit: the later of the two is sure to see the other, and the locks let
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import NotRecordedError, for_reading, in_transaction
-from airflow_webhooks.core.deliveries.index import look_up, may_have_key, may_match
+from airflow_webhooks.core.deliveries.index import look_up, look_up_all, may_have_key, may_match
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import lock_record, read_records, update_actions
 from airflow_webhooks.core.settings import get_settings
@@ -81,7 +82,7 @@ def commit_pairing(wait: Wait) -> int | None:
 
 def look_again(delivery: Delivery, record_id: int) -> bool:
     """After a delivery's commit, serve the waits that it could not see. Tell whether it went to one."""
-    if not may_have_key(delivery.webhook, delivery.description) or not _may_find_waits(delivery):
+    if not may_have_key(delivery.webhook, delivery.description) or not may_find_waits([delivery])[0]:
         return False
 
     gates: list[Wait] = []
@@ -117,13 +118,14 @@ def _count_late(gates: list[Wait], delivery: Delivery, record_id: int, session: 
     return False
 
 
-def _may_find_waits(delivery: Delivery) -> bool:
+def may_find_waits(deliveries: Sequence[Delivery]) -> list[bool]:
     """Every delivery with a key comes this way, so the usual case takes one statement and no session."""
+    webhook, abouts = deliveries[0].webhook, [delivery.description for delivery in deliveries]
     try:
         with for_reading() as connection:
-            return bool(look_up(delivery.webhook, delivery.description, connection=connection).wait_keys)
+            return [bool(one.wait_keys) for one in look_up_all(webhook, abouts, connection=connection)]
     except Exception:  # The driver's own errors too. The full look tries again, and reports.
-        return True
+        return [True] * len(deliveries)
 
 
 def enforce_cap(webhook: str, record_id: int) -> list[int]:
