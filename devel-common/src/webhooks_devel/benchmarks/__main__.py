@@ -28,6 +28,7 @@ NAMES = (
     "startup",
     "feed",
     "poll_window",
+    "interfaces",
 )
 
 
