@@ -1,6 +1,7 @@
 """Many Dags with one condition. The model test plays its histories with broadcasts too."""
 
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from airflow.sdk import DAG
@@ -8,6 +9,7 @@ from airflow.sdk import DAG
 from airflow_webhooks.core.cancels.requests import FEW_DAGS
 from airflow_webhooks.core.db.tables import BROADCAST, inbound_start_outcome, webhook_cancel_request
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
+from airflow_webhooks.core.scheduler import SchedulerHooks
 from airflow_webhooks.sdk import PerKey, WebhookMatch
 from webhooks_devel.dags import CLOSED, Work, preview
 from webhooks_devel.github import pull_request
@@ -73,6 +75,18 @@ def test_a_repeat_reaches_the_dags_that_have_come_since(sync_dags, start, stage,
     stage.send(closed)
     scheduler.step()
     assert stage.run_states() == ["failed"]
+
+
+def test_one_that_keeps_raising_lets_the_scheduler_sleep(sync_dags, stage, scheduler, session, monkeypatch):
+    monkeypatch.setattr("airflow_webhooks.core.cancels.applying.spread", mock.Mock(side_effect=ValueError))
+    monkeypatch.setattr("airflow_webhooks.core.scheduler.POLL_SECONDS", 600)
+    sync_dags(preview(), *idle())
+    stage.send(pull_request("closed", 7))
+    hooks = SchedulerHooks(scheduler.runner)
+    with mock.patch.object(hooks, "_poll", wraps=hooks._poll) as poll, hooks.attached():
+        for _ in range(3):
+            hooks.before_scheduling(session=session)
+    assert (poll.call_count, addressees(stage)) == (1, [(BROADCAST, "pending")])
 
 
 def test_explain_leads_with_the_dag_that_had_a_run(sync_dags, start, stage, scheduler, session, monkeypatch):

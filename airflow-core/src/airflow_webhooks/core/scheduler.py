@@ -7,7 +7,7 @@ import functools
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -242,7 +242,7 @@ class SchedulerHooks:
         self._dags_with_deliveries = {*work["start"], *per_key}
         # Cancels come first: they free the slots that new runs may be waiting for.
         more = self._backlog.apply(sorted(work["cancel"]), self._runner.scheduler_dag_bag, session=session)
-        self._note_unlisted_requests(session)
+        self._note_unlisted_requests(session, listed=work["cancel"])
         if self._creates_runs:
             more |= self._start_runs(work["start"], session)
         self._cancels_for_keys = defaultdict(list)
@@ -276,14 +276,15 @@ class SchedulerHooks:
         self._backlog.give_turn(self._runner.scheduler_dag_bag, session=session)
         self._note_unlisted_requests(session)
 
-    def _note_unlisted_requests(self, session: Session) -> None:
+    def _note_unlisted_requests(self, session: Session, listed: Collection[int] = ()) -> None:
         """Do for them what a poll does for those that it lists."""
         ids, self._backlog.unlisted = self._backlog.unlisted, []
         for request_id, dag_id, waiting_dag in (
             session.execute(_DAGS_OF_REQUESTS, {"ids": ids}) if ids else ()
         ):
             self._dags_seen.add(dag_id)
-            self._due_at = 0.0
+            if dag_id != BROADCAST or request_id not in listed:  # One that stays pending is in every poll.
+                self._due_at = 0.0
             if waiting_dag and dag_id in (waiting_dag, BROADCAST):
                 self._cancels_for_keys[waiting_dag].append(request_id)
 
