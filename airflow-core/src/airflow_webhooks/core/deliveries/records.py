@@ -63,7 +63,10 @@ class Record:
         return cls(row.id, row.received_at, row.retain_until, *did, row.happened_at, row.tiebreak_at)
 
     def position(self, about: Description) -> Position:
-        happened_at = self.happened_at or sender_time(about, self.received_at) or self.received_at
+        # The first format stored the place only with events and requests, and never after the receipt.
+        happened_at = self.happened_at or min(
+            sender_time(about, self.received_at) or self.received_at, self.received_at
+        )
         return Position(happened_at, self.tiebreak_at or self.received_at, self.id, self.received_at)
 
 
