@@ -140,6 +140,7 @@ def test_mistakes_and_doubts_do_nothing(sync_dags, stage, scheduler, cancel, web
     scheduler.step()
     assert "No delivery to 'github' has the key '7'" in cancel("7").failure
     assert "The key is empty" in cancel(" ").failure
+    assert "--dag-id is empty" in cancel(KEY, "--dag-id", "").failure
     assert "no Dag 'prevew'" in cancel(KEY, "--dag-id", "prevew").failure
     assert "No run of 'idle' about" in cancel(KEY, "--dag-id", "idle").failure
     assert "Did you mean 'github'?" in webhooks("cancel", "githb", "--key", KEY).failure

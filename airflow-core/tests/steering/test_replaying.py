@@ -10,10 +10,10 @@ from airflow.models.asset import AssetEvent
 from airflow.sdk import Asset, PartitionedAssetTimetable, WebhookMatch, WebhookTopic
 from sqlalchemy import delete, select, update
 
-from airflow_webhooks.core.db.tables import inbound_event_queue
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, inbound_event_queue
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.steering import replaying
-from airflow_webhooks.core.steering.person import Person
+from airflow_webhooks.core.steering.person import ForbiddenError, Person
 from airflow_webhooks.core.steering.replaying import Replay, Selection
 from airflow_webhooks.core.steering.times import parse_time
 from airflow_webhooks.sdk import PerKey
@@ -109,6 +109,7 @@ def test_a_dag_that_was_absent_goes_by_the_original_order(sync_dags, stage, sche
 def test_one_delivery(sync_dags, stage, scheduler, webhooks):
     stage.send(labeled(), delivery_id="d-1"), stage.send(closed())
     sync_dags(preview(), preview("keeps", cancel_on=None))
+    assert "--dag-id is empty" in webhooks("replay", "d-1", "--dag-id", " ").failure
     assert "would be accepted" in webhooks("replay", "d-1", "--dry-run").out
     assert "preview: Left out, as a later delivery" in webhooks("replay", "d-1").out
     sync_dags(preview("new", cancel_on=None), preview("idle", schedule=SYNCHRONIZED))
@@ -148,6 +149,50 @@ def test_a_cancel_by_hand_holds(sync_dags, stage, scheduler, webhooks, replay):
     assert replay(again=True) == [(7, "cancelled")]
 
 
+def test_a_cancel_by_hand_that_names_no_dag_holds_for_those_that_catch_up(
+    sync_dags, stage, scheduler, webhooks, replay
+):
+    sync_dags(preview(cancel_on=None))
+    stage.send(labeled(1)), stage.send(labeled(2))
+    scheduler.step()
+    webhooks("cancel", "github", "--key", "my-org/web#1", "--yes")
+    webhooks("cancel", "github", "--key", "my-org/web#2", "--yes", "--dag-id", "preview")
+    stage.send(labeled(1, "later"))
+    sync_dags(preview("new", cancel_on=None))
+    assert replay("new") == [(1, "cancelled_elsewhere"), (2, "queued"), (1, "queued")]
+    assert replay("new", again=True)[0] == (1, "queued")
+
+
+def test_records_of_the_first_format_keep_their_order(sync_dags, stage, scheduler, session, replay):
+    second = timezone.utcnow().replace(microsecond=0) - timedelta(minutes=1)
+    sync_dags(preview(cancel_on=None))
+    payloads = [pull_request(action, 7, updated_at=second) for action in ("closed", "labeled")]
+    for number, payload in enumerate(payloads, 1):
+        sent = stage.send(payload, received_at=second + timedelta(milliseconds=100 * number))
+        plain = {"payload": payload, "compressed_payload": None, "happened_at": None, "tiebreak_at": None}
+        session.execute(update(inbound_delivery).filter_by(id=sent.inbound_delivery_id).values(plain))
+    # That format placed nothing after its receipt.
+    session.execute(update(inbound_event).values(happened_at=inbound_event.c.received_at, tiebreak_at=None))
+    scheduler.step()
+    sync_dags(preview(), preview("new"))
+    assert replay() == [(7, "cancel_requested"), (7, "already_started")]
+    assert replay("new") == [(7, "cancel_requested"), (7, "queued")]
+    scheduler.step(2)
+    assert stage.run_states() == ["running", "running"]
+    assert stage.runs("new")[0].consumed_asset_events[0].extra["payload"]["number"] == 7
+
+
+def test_a_replay_that_can_replace_runs_takes_the_right_to_edit(sync_dags, stage, session, webhooks):
+    record_id = stage.send(labeled()).inbound_delivery_id
+    sync_dags(preview(cancel_on=None, webhook_runs=PerKey(overlap="replace")))
+    bob = Person("bob", lambda right, dag_id: right != "edit")
+    with beside(session):
+        with pytest.raises(ForbiddenError, match="edit the runs of 'preview'"):
+            Replay("preview", Selection(), person=bob)
+        with pytest.raises(ForbiddenError, match="edit the runs of 'preview'"):
+            replaying.replay_for_all(record_id, person=bob)
+
+
 @pytest.mark.parametrize(
     ("arguments", "runs"),
     [
@@ -169,7 +214,7 @@ def test_schedules_decide_as_they_would_have(arguments, runs, sync_dags, stage, 
     assert not any(result == "queued" for _, result in replay())
 
 
-def test_filters_and_keys(sync_dags, stage, replay):
+def test_filters_and_keys(sync_dags, stage, replay, webhooks):
     for payload in (labeled(1, "a"), labeled(2, "b"), labeled(3, "c"), labeled(5, "a", 20)):
         stage.send(payload)
     stage.send(pull_request("unlabeled", 4, label="a", **at(10)))
@@ -177,6 +222,8 @@ def test_filters_and_keys(sync_dags, stage, replay):
     removed = WebhookMatch("github", match={"action": "unlabeled"}, key="$.label.name")
     sync_dags(preview(schedule=topic, cancel_on=removed))
     assert replay(key="My-Org/Web#1") == [(1, "cancelled")]
+    typed_wrong = webhooks("replay", "--dag-id", "preview", "--key", "B", "--yes")
+    assert "differs from 'B' only in letter case" in typed_wrong.failure
     assert replay(key="b") == [(2, "queued")]
     assert replay() == [(1, "cancelled"), (2, "already_started"), (5, "queued"), (4, "cancel_requested")]
 

@@ -8,7 +8,7 @@ from collections import Counter
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
 
 from airflow_webhooks.core.cli.output import say
-from airflow_webhooks.core.cli.running import audited, confirm, known_webhook, steering
+from airflow_webhooks.core.cli.running import audited, confirm, dag_typed, known_webhook, steering
 from airflow_webhooks.core.steering.cancelling import ManualCancel, cancel_by_hand
 
 
@@ -16,7 +16,7 @@ from airflow_webhooks.core.steering.cancelling import ManualCancel, cancel_by_ha
 @providers_configuration_loaded
 def cancel(args: Namespace) -> None:
     with steering() as (person, session):
-        name, dag_id = known_webhook(args.name, session=session), args.dag_id and args.dag_id.strip()
+        name, dag_id = known_webhook(args.name, session=session), dag_typed(args.dag_id)
         if args.dry_run or not args.yes:
             _print("Would cancel", cancel_by_hand(name, args.key, dag_id=dag_id, person=person, dry_run=True))
             if args.dry_run:

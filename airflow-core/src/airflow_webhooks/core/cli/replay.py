@@ -13,7 +13,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from airflow_webhooks.core.cli.arguments import time_typed
 from airflow_webhooks.core.cli.output import print_findings, say
-from airflow_webhooks.core.cli.running import audited, confirm, deliveries_with_id, known_webhook, steering
+from airflow_webhooks.core.cli.running import (
+    audited,
+    confirm,
+    dag_typed,
+    deliveries_with_id,
+    known_webhook,
+    steering,
+)
 from airflow_webhooks.core.db.transactions import NotRecordedError
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.steering.person import Person, SteeringError
@@ -28,7 +35,7 @@ _EXAMPLES = 5
 @audited
 @providers_configuration_loaded
 def replay(args: Namespace) -> None:
-    dag_id = args.dag_id and args.dag_id.strip()
+    dag_id = dag_typed(args.dag_id)
     selects = any(value is not None for value in (args.since, args.until, args.webhook, args.key, args.after))
     if args.id and selects:
         raise SystemExit(
@@ -154,4 +161,6 @@ def _run(selected: Replay, args: Namespace, *, dry_run: bool) -> _Tally:
             tally.print("Replayed so far:")
         option = f" with --after {last_id}" if args.again and last_id else ""
         raise SystemExit(f"{cause} To go on, run the command again{option}.") from None
+    if not tally.counts and selected.has_met_other_case:
+        raise SystemExit(f"A key on record differs from {args.key!r} only in letter case. Spell it as sent.")
     return tally

@@ -73,6 +73,13 @@ def known_webhook(typed: str, *, session: Session) -> str:
     return name
 
 
+def dag_typed(typed: str | None) -> str | None:
+    """An unset shell variable must not widen a command from one Dag to all."""
+    if typed is not None and not typed.strip():
+        raise SystemExit("--dag-id is empty. Give a Dag's id, or leave the option out.")
+    return typed and typed.strip()
+
+
 def confirm() -> None:
     try:
         is_wanted = ask_yesno("Go ahead? [y/N]", default=False)

@@ -204,9 +204,10 @@ class _Cancel:
     @functools.cached_property
     def _as_delivery(self) -> Delivery:
         keys = [cancel.key for cancel in self._cancels]
+        dags = "one" if self._only_dag else "all"
         about = Description(
             event=Outcome.MANUAL_CANCEL.value,
-            attributes={"person": self._person.name, "key": keys[0].text},
+            attributes={"person": self._person.name, "key": keys[0].text, "dags": dags},
             correlation_key=next((key for key in keys if isinstance(key, CorrelationKey)), None),
         )
         return Delivery(self._webhook, "manual", about, timezone.utcnow(), None, None, 0, str, "none")

@@ -65,6 +65,8 @@ class Verdict:
     cancelled_by: int | None = None
     in_doubt_for: int | None = None
     """It may cancel the run, which only its payload could tell."""
+    cancelled_elsewhere_by: int | None = None
+    """A person's cancel that named no Dag, and found nothing to stop in this one."""
     cancelling_tasks: set[int] = field(default_factory=set)
     """They match tasks' own conditions."""
 
@@ -115,6 +117,7 @@ class LaterCancels:
         for request in self._requests(origins, session):
             if WHOLE_DAG in reached_targets(request, run):
                 return Verdict(request.position.inbound_delivery_id)
+        verdict.cancelled_elsewhere_by = _cancel_of_all_dags(run, session)
         return verdict
 
     def _requests(self, origins: Sequence[Origin], session: Session) -> Iterator[Request]:
@@ -182,6 +185,15 @@ class LaterCancels:
             position = position._replace(happened_at=max(position.happened_at, own.happened_at))
         fields = (condition.webhook, later.delivery_id, key, position, cancel.targets)
         return Request(0, self._dag_id, *fields, RequestState.PENDING, record.received_at)
+
+
+def _cancel_of_all_dags(run: RunFacts, session: Session) -> int | None:
+    of_keys = has_digest_of(_request, [origin.key for origin in run.origins])
+    by_hand = select(webhook_cancel_request).where(of_keys, _request.person > "", _request.child.is_(None))
+    requests = map(Request.from_row, session.execute(by_hand))
+    ids = {request.position.inbound_delivery_id for request in requests if reached_targets(request, run)}
+    records = read_records(_record.id.in_(ids), session=session) if ids else ()
+    return next((record.id for record, about in records if about.attributes.get("dags") == "all"), None)
 
 
 def _key_cancelled(

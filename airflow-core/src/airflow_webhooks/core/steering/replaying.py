@@ -30,6 +30,7 @@ from airflow_webhooks.core.db.notifications import announce_delivery
 from airflow_webhooks.core.db.statements import insert_together
 from airflow_webhooks.core.db.tables import (
     StartOutcome,
+    dag_per_key,
     dag_topic,
     inbound_delivery,
     inbound_event,
@@ -68,10 +69,18 @@ from airflow_webhooks.core.starts.subscribers import (
 )
 from airflow_webhooks.core.steering.keys import TypedKey, has_digest_of
 from airflow_webhooks.core.steering.later_cancels import LaterCancels, is_sent, lacks_payload, may_hold
-from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, SteeringError, in_dag
+from airflow_webhooks.core.steering.person import (
+    ForbiddenError,
+    NotFoundError,
+    Person,
+    Right,
+    SteeringError,
+    in_dag,
+)
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CustomKey, Key
+from airflow_webhooks.shared.per_key import WebhookRuns
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -100,6 +109,7 @@ class Result(enum.StrEnum):
     ALREADY_STARTED = "already_started"
     UNDER_WAY = "under_way"
     CANCELLED = "cancelled"
+    CANCELLED_ELSEWHERE = "cancelled_elsewhere"
     MAYBE_CANCELLED = "maybe_cancelled"
     PAYLOAD_MISSING = "payload_missing"
     WEBHOOK_UNUSABLE = "webhook_unusable"
@@ -122,6 +132,10 @@ _MEANINGS = {
     Result.ALREADY_STARTED: "Left out, as the Dag has had it. To run it once more, replay with 'again'",
     Result.UNDER_WAY: "Left out, as it waits for its run, or that is still active",
     Result.CANCELLED: "Left out, as a later delivery or a person has cancelled it",
+    Result.CANCELLED_ELSEWHERE: (
+        "Left out, as a person has since cancelled the runs about its key in all Dags. To run it anyway, "
+        "replay with 'again'"
+    ),
     Result.MAYBE_CANCELLED: (
         "Left out, as a later delivery may have cancelled it, whose payload is not stored whole. To run it "
         "anyway, replay with 'again'"
@@ -133,6 +147,7 @@ _MEANINGS = {
     ),
     Result.NOT_PARTITIONED: "Left out, as the Dag is partitioned and a topic's events have no partition key",
 }
+_WITHHELD = (Result.CANCELLED, Result.CANCELLED_ELSEWHERE, Result.MAYBE_CANCELLED, Result.PAYLOAD_MISSING)
 
 
 @dataclass(frozen=True)
@@ -176,6 +191,8 @@ class Replay:
         self._dag_id, self._selection, self._again, self._person = dag_id, selection, again, person
         self._typed = None if selection.key is None else TypedKey.of(selection.key)
         self._keys: list[Key] = []
+        self.has_met_other_case = False
+        """Whether a delivery was passed over only for the letter case of a ``key=``."""
         self._webhooks = _Webhooks()
         in_transaction(self._select, takes_locks=False)
 
@@ -208,8 +225,8 @@ class Replay:
         if blocker := blocker or blockers([dag_id], session=session).get(dag_id):
             raise SteeringError(f"{describe_blocker(blocker, dag_id)} Then replay.")
         self._later.refresh(session=session)
-        if self._later.conditions:
-            self._person.require(Right.EDIT, [dag_id], "Its cancel_on can have a replay cancel runs.")
+        if self._later.conditions or _dags_that_replace([dag_id], session):
+            self._person.require(Right.EDIT, [dag_id], "Its cancel_on or PerKey lets a replay cancel runs.")
 
     def batches(self, *, dry_run: bool = False, limit: int | None = None) -> Iterator[Batch]:
         """Examine up to ``limit`` deliveries, in the order of their records. Each batch comes committed."""
@@ -251,8 +268,16 @@ class Replay:
         if about.correlation_key and any(key.is_same(about.correlation_key) for key in self._keys):
             return True
         # Only a key that is spelled as it was typed is sure to be the one that is meant.
-        custom = (CustomKey.of(about.facts, names) for names in dag.key_names)
-        return any(key and self._typed.spells(key) for key in custom)
+        custom = list(filter(None, (CustomKey.of(about.facts, names) for names in dag.key_names)))
+        if any(map(self._typed.spells, custom)):
+            return True
+        self.has_met_other_case |= any(self._typed.spells(key, in_any_case=True) for key in custom)
+        return False
+
+
+def _dags_that_replace(dag_ids: Collection[str], session: Session) -> set[str]:
+    rows = session.execute(select(dag_per_key).where(dag_per_key.c.dag_id.in_(dag_ids)))
+    return {r.dag_id for r in rows if WebhookRuns.from_json(r.webhook_runs).per_key.overlap == "replace"}
 
 
 def replay_for_all(
@@ -283,7 +308,7 @@ def replay_for_all(
             later.refresh(session=session)
             step = _Step(_DagView(dag_id, [row.webhook], session), later, webhooks, False, session)
             start = step.plan_start(row, webhook)
-            if start and start.result in (Result.CANCELLED, Result.MAYBE_CANCELLED, Result.PAYLOAD_MISSING):
+            if start and start.result in _WITHHELD:
                 withheld.append(_replayed(row, dag_id, start.result, start.by_delivery))
             elif start and start.cancelling_tasks:
                 owed.append((dag_id, step, start.cancelling_tasks))
@@ -297,7 +322,7 @@ def replay_for_all(
         advice = "Name a Dag to replay for that one alone."
         person.require(Right.TRIGGER, does[Result.QUEUED], advice)
         edited = {*does[Result.CANCEL_REQUESTED], *does[Result.RESUMED], *(dag_id for dag_id, *_ in owed)}
-        person.require(Right.EDIT, edited, advice)
+        person.require(Right.EDIT, edited | _dags_that_replace(does[Result.QUEUED], session), advice)
         replayed = [_replayed(row, dag_id, result) for result in does for dag_id in sorted(does[result])]
         if not dry_run:
             for _, step, record_ids in owed:
@@ -440,6 +465,8 @@ class _Step:
         verdict = self._later.judge(about, _origins(row.webhook, about, record, key_rows), session=session)
         if verdict.cancelled_by:
             return _Start(Result.CANCELLED, verdict.cancelled_by)
+        if verdict.cancelled_elsewhere_by and not self._again:
+            return _Start(Result.CANCELLED_ELSEWHERE, verdict.cancelled_elsewhere_by)
         if verdict.in_doubt_for and not self._again:
             return _Start(Result.MAYBE_CANCELLED, verdict.in_doubt_for)
         if any(route["partition_key"] and route["dag_ids"] != [dag_id] for route in routes):
