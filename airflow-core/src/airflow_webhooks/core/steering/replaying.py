@@ -69,14 +69,7 @@ from airflow_webhooks.core.starts.subscribers import (
 )
 from airflow_webhooks.core.steering.keys import TypedKey, has_digest_of
 from airflow_webhooks.core.steering.later_cancels import LaterCancels, is_sent, lacks_payload, may_hold
-from airflow_webhooks.core.steering.person import (
-    ForbiddenError,
-    NotFoundError,
-    Person,
-    Right,
-    SteeringError,
-    in_dag,
-)
+from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, SteeringError, in_dag
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CustomKey, Key
