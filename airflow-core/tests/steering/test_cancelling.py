@@ -10,12 +10,14 @@ from airflow_webhooks.core.cancels.details import details_of_run
 from airflow_webhooks.core.cancels.stopping import notice_for
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_start_outcome, webhook_cancel_request
 from airflow_webhooks.core.diagnostics.webhooks import check_webhook
+from airflow_webhooks.core.steering.cancelling import cancel_by_hand
 from airflow_webhooks.core.steering.keys import TypedKey
-from airflow_webhooks.core.steering.person import SteeringError
+from airflow_webhooks.core.steering.person import Person, SteeringError
 from airflow_webhooks.sdk import PerKey
 from airflow_webhooks.shared.keys import CorrelationKey, CustomKey
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
+from webhooks_devel.races import before
 
 KEY = "my-org/web#7"
 
@@ -96,6 +98,19 @@ def test_waiting_deliveries_are_dropped(arguments, sync_dags, stage, scheduler, 
     assert "a person cancelled it by hand" in webhooks("explain", waiting).out
     assert "no delivery about it waits" in cancel().failure
     assert cancel("my-org/web#8", "--dry-run").failure == ""
+
+
+def test_a_delivery_that_gets_its_run_meanwhile_is_not_missed(sync_dags, stage, scheduler, session, race):
+    sync_dags(preview(cancel_on=None))
+    stage.send(labeled())
+    session.commit()
+    cancelling = race.hold(
+        lambda _: cancel_by_hand("github", KEY, person=Person("ada")), before("inbound_event_queue")
+    )
+    scheduler.step()
+    assert len(cancelling.result().runs) == 1
+    scheduler.step()
+    assert stage.run_states() == ["failed"]
 
 
 def test_keys_of_every_kind(sync_dags, stage, scheduler, trigger_run, cancel, session):

@@ -184,8 +184,7 @@ class _Cancel:
             return (r for r in rows if key.is_same(CorrelationKey(r.correlation_key, stable=r.stable_key)))
 
         event_id, log = _event.asset_event_id, PartitionedAssetKeyLog
-        consuming = _consumed.event_id == event_id, _consumed.dag_run_id == DagRun.id, _is_active
-        dag_ids = {row.dag_id for row in about_key(DagRun.dag_id, *consuming)}
+        dag_ids = set()
         has_no_run = exists().where(
             AssetPartitionDagRun.id == log.asset_partition_dag_run_id,
             AssetPartitionDagRun.created_dag_run_id.is_(None),
@@ -199,7 +198,9 @@ class _Cancel:
         for row in (row for queue in queues for row in about_key(*queue)):
             self._waiting.add(DroppedDelivery(row.dag_id, row.inbound_delivery_id))
             dag_ids.add(row.dag_id)
-        return dag_ids
+        # In the order in which a delivery moves, so one that gets its run meanwhile is seen at least once.
+        consuming = _consumed.event_id == event_id, _consumed.dag_run_id == DagRun.id, _is_active
+        return dag_ids | {row.dag_id for row in about_key(DagRun.dag_id, *consuming)}
 
     @functools.cached_property
     def _as_delivery(self) -> Delivery:
