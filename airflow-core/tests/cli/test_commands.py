@@ -52,6 +52,17 @@ def test_add_prints_the_secret_that_the_webhook_then_has(webhooks, stage):
     assert not any(webhook.secrets[0] in entry.extra for entry in entries)
 
 
+@pytest.mark.parametrize("option", [["--extra", "{}"], ["--extra={}"]])
+def test_add_keeps_its_extras_from_the_audit_log(webhooks, stage, monkeypatch, option):
+    extra = '{"hook_token": "t0ken", "previous_secret": "t0ken"}'
+    arguments = ["add", "ci", "--source-type", "github", *(word.format(extra) for word in option)]
+    monkeypatch.setattr("sys.argv", ["airflow", "webhooks", *arguments])
+    assert webhooks(*arguments).failure == ""
+    [entry] = stage.audit_log("cli_webhooks_add")
+    assert ("--extra" in entry.extra, "t0ken" in entry.extra) == (True, False)
+    assert load_webhook("ci").secrets[1] == "t0ken"
+
+
 def test_add_has_the_dags_that_were_warned_parsed_again(webhooks, sync_dags, session):
     dag = preview(cancel_on=WebhookMatch("gitlab", match={"acton": "closed"}))
     sync_dags(dag)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
+import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +25,7 @@ from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import NotRecordedError
 from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries, recorded_webhooks
 from airflow_webhooks.core.diagnostics.webhooks import existing_webhooks
+from airflow_webhooks.core.sources.fields import MASK
 from airflow_webhooks.core.sources.payloads import safe_text
 from airflow_webhooks.core.steering.person import Person, SteeringError
 
@@ -35,7 +39,16 @@ _SHARING_AN_ID = 10
 def audited(command: Callable[..., None]) -> Any:
     """Have Airflow's audit log say who ran it, as ``cli_webhooks_<command>``."""
     command.__name__ = f"webhooks_{command.__name__}"
-    return action_cli(command, check_db=False)
+    logged = action_cli(command, check_db=False)
+
+    @functools.wraps(command)
+    def run(args: Namespace) -> None:
+        # Airflow stores the command line, and many more may read that log than a connection's tokens.
+        if extra := getattr(args, "extra", None):
+            sys.argv = [word.replace(extra, MASK) for word in sys.argv]
+        logged(args)
+
+    return run
 
 
 @contextlib.contextmanager
