@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 from sqlalchemy import update
+from structlog.testing import capture_logs
 
 from airflow_webhooks.core import background
 from airflow_webhooks.core.background import Job, JobRunner
@@ -74,6 +75,22 @@ def test_an_outage_makes_a_job_due(monkeypatch):
         started.run_if_due()
     started.run_if_due()
     assert len(runs) == 3
+
+
+def test_a_job_whose_statement_keeps_failing_says_so_and_pauses(stage):
+    runs = []
+
+    def run(keep_lease):
+        runs.append(1)
+        raise NotRecordedError("The database failed: DataError")
+
+    one = runner(run, after_outage=True)
+    with capture_logs() as logs:
+        one.run_if_due()
+        one.run_if_due()
+    assert (len(runs), [entry["cause"] for entry in logs]) == (1, ["The database failed: DataError"])
+    [row] = stage.rows(webhook_job)
+    assert (row.due_at - datetime.now(UTC)).total_seconds() <= background.RETRY_SECONDS
 
 
 def test_a_lease_keeps_others_out_until_it_runs_out(session, monkeypatch):

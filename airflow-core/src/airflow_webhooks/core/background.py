@@ -36,6 +36,7 @@ log = structlog.get_logger(__name__)
 
 LOOK_SECONDS = 5.0
 LEASE_SECONDS = 120.0
+RETRY_SECONDS = 60.0
 _RENEW_SECONDS = 10.0
 _STOP_SECONDS = 2.0
 
@@ -138,8 +139,9 @@ class JobRunner:
             seconds = self._job.run(self._keep_lease)
         except _Interrupted:
             return 0
-        except NotRecordedError:
-            raise
+        except NotRecordedError as error:  # In an outage, storing that time fails too.
+            log.warning("A background job was cut short", job=self._job.name, cause=str(error))
+            seconds = RETRY_SECONDS
         except Exception:
             log.exception("A background job failed", job=self._job.name)
             seconds = None
