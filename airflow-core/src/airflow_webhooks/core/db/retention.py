@@ -119,7 +119,8 @@ def _overdue(now: datetime, session: Session) -> list[_Overdue]:
 def _delete(table: Table, referred_to_as: str, ids: list[int], session: Session) -> None:
     session.execute(delete(table).where(table.c.id.in_(ids)))
     for dependent, is_orphan in orphans():
-        if referred_to_as in dependent.c:
+        # Rows about an asset event go with that, and asking for it can take a scan of Airflow's table.
+        if referred_to_as in dependent.c and "asset_event_id" not in dependent.c:
             session.execute(delete(dependent).where(dependent.c[referred_to_as].in_(ids), is_orphan))
 
 
