@@ -12,8 +12,9 @@ from sqlalchemy import delete
 from structlog.testing import capture_logs
 
 from airflow_webhooks.core.cli import recover
+from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add_refusals, hour_of
 from airflow_webhooks.core.db.tables import inbound_delivery, webhook_missed_delivery, webhook_recovery
-from airflow_webhooks.core.recovery import asking
+from airflow_webhooks.core.recovery import asking, senders
 from webhooks_devel.code_hosts import TOKEN, GitHubHost, Reply
 from webhooks_devel.dags import preview
 from webhooks_devel.github import pull_request
@@ -248,6 +249,18 @@ def test_a_hook_that_gitlab_disabled_is_enabled_without_a_push(lab, job, webhook
     assert "cannot be recovered" in webhooks("check", "gitlab").out
 
 
+def test_the_job_does_not_have_gitlab_disable_the_hook(lab, job, let_time_pass):
+    endpoint, lab.endpoint = lab.endpoint, lambda *_: DOWN
+    missed = miss(lab, 2)
+    for _ in range(5):
+        job()
+        let_time_pass(minutes=2)
+    assert (lab.is_disabled, lab.redelivered) == (False, missed[:1])
+    lab.endpoint = endpoint
+    let_time_pass(minutes=5)
+    assert (job(), lab.redelivered[1:]) == (None, missed[::-1])
+
+
 def test_a_hook_that_takes_the_test_event_is_left_to_a_person(lab, webhooks):
     lab.settings["resource_access_token_events"] = True
     miss(lab, 4)
@@ -312,6 +325,28 @@ def test_check_and_the_command_say_what_is_set_up(hub, connect, webhooks, job):
     assert "the extras hook_url" in webhooks("recover", "github").failure
     connect("github", source_type="gitea")
     assert "Only github and gitlab" in webhooks("recover", "github").failure
+
+
+def test_a_recovery_ends_the_warning_that_requests_are_refused(hub, webhooks, job, session):
+    miss(hub, status=401)
+    hub.attempts[0].at -= timedelta(minutes=1)
+    now = datetime.now(UTC)
+    add_refusals({Bucket("github", hour_of(now), Cause.NOT_VERIFIED): Tally(1, now)}, session=session)
+    assert "The latest requests were refused" in webhooks("check", "github").out
+    job()
+    assert "The latest requests were refused" not in webhooks("check", "github").out
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("SSL_CERT_FILE", "/no/such.pem"), ("HTTPS_PROXY", "ftp://me:pw@")]
+)
+def test_a_bad_variable_is_named(hub, webhooks, job, state, monkeypatch, name, value):
+    monkeypatch.setattr(senders, "is_local", lambda _: False)
+    monkeypatch.setenv(name.lower(), value)
+    monkeypatch.setenv(name, value)
+    job()
+    for text in (state().last_error, webhooks("recover", "github").failure):
+        assert (name in text, value in text) == (True, False)
 
 
 def test_a_disabled_webhook_is_left_alone_until_it_is_enabled(hub, webhooks, job):

@@ -20,6 +20,7 @@ from airflow_webhooks.core.connections.refusals import Cause
 from airflow_webhooks.core.connections.switches import WebhookState, read_switches, state_of, why_disabled
 from airflow_webhooks.core.diagnostics.feed import last_received_at
 from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
+from airflow_webhooks.core.recovery.state import last_recovered_at
 from airflow_webhooks.shared.naming import connection_id, is_webhook_name
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class WebhookStatus:
     last_received_at: datetime | None
     """Of the newest delivery on record."""
     refusals: list[Refusals]
+    last_recovered_at: datetime | None = None
 
     @property
     def problems(self) -> list[str]:
@@ -48,7 +50,7 @@ class WebhookStatus:
     @property
     def is_refusing(self) -> bool:
         """It has refused a POST in the last day, and taken no delivery since."""
-        since = self.last_received_at
+        since = max(filter(None, [self.last_received_at, self.last_recovered_at]), default=None)
         return any(
             one.last_day and one.cause not in _SAY_NOTHING_OF_SENDER and (not since or one.last_at > since)
             for one in self.refusals
@@ -83,6 +85,7 @@ def check_webhook(name: str, *, session: Session) -> WebhookStatus:
         tuple(problems),
         last_received_at(name, session=session),
         recent_refusals(name, session=session),
+        last_recovered_at(name, session=session),
     )
 
 

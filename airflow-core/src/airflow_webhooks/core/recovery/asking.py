@@ -237,7 +237,8 @@ def _take_turn(hook: Hook, keep_lease: Callable[[], None]) -> float | None:
             lacking = recoverer.look(recoverer.resume_from)
             if recoverer.is_disabled:
                 recoverer.enable()
-            seconds = _ask_for_due(recoverer, [one for one in lacking if one.state == MissedState.MISSING])
+            missing = [one for one in lacking if one.state == MissedState.MISSING]
+            seconds = _ask_for_due(recoverer, missing, api.probe_seconds)
         except SenderError as error:
             if not state or state.error != str(error):
                 log.warning("Recovering missed deliveries stopped", webhook=hook.webhook, cause=str(error))
@@ -247,9 +248,16 @@ def _take_turn(hook: Hook, keep_lease: Callable[[], None]) -> float | None:
     return seconds
 
 
-def _ask_for_due(recoverer: Recoverer, missing: list[Missed]) -> float | None:
+def _ask_for_due(recoverer: Recoverer, missing: list[Missed], probe_seconds: float) -> float | None:
     """While the endpoint seems down, one delivery tries it for all."""
     ends_at, unasked = time.monotonic() + TURN_SECONDS, list(missing)
+    if probe_seconds and missing and not recoverer.seems_up:
+        too_recent = timezone.utcnow() - timedelta(seconds=probe_seconds)
+        if any(one.asked_at and one.asked_at > too_recent for one in missing):
+            return RETRY_SECONDS
+        # They take turns, or one that alone keeps failing would use up every try.
+        probe = min(missing, key=lambda one: one.asks)
+        unasked.sort(key=lambda one: one is not probe)
     while one := next((one for one in unasked if is_due(one, seems_up=recoverer.seems_up)), None):
         if time.monotonic() > ends_at:
             return 0

@@ -73,17 +73,20 @@ class Api(ABC):
     """The longest that the sender lists an attempt."""
     pace: ClassVar[tuple[int, float]]
     """So many redeliveries in so many seconds."""
+    probe_seconds: ClassVar[float] = 0
+    """The least time between two redeliveries to an endpoint that seems down."""
     needs: ClassVar[str]
     accepts: ClassVar[str] = "application/json"
 
     def __init__(self, hook: Hook) -> None:
         self.hook = hook
-        self._http = httpx.Client(timeout=TIMEOUT_SECONDS, trust_env=not is_local(hook.url))
+        self._http: httpx.Client | None = None
         self._clock_lag = timedelta()
         self._no_requests_until = 0.0
 
     def close(self) -> None:
-        self._http.close()
+        if self._http:
+            self._http.close()
 
     @abstractmethod
     def page(self, cursor: str | None = None) -> tuple[list[Attempt], str | None]:
@@ -130,7 +133,7 @@ class Api(ABC):
         }
         deadline, body = time.monotonic() + TIMEOUT_SECONDS, bytearray()
         try:
-            with self._http.stream(method, url, headers=headers) as response:
+            with self._client().stream(method, url, headers=headers) as response:
                 for piece in response.iter_bytes():
                     body += piece
                     if len(body) > MAX_BYTES or time.monotonic() > deadline:
@@ -142,6 +145,17 @@ class Api(ABC):
             )
             raise SenderError(f"{url.host} could not be reached: {cause}.") from None
         return response, body
+
+    def _client(self) -> httpx.Client:
+        try:
+            self._http = self._http or httpx.Client(
+                timeout=TIMEOUT_SECONDS, trust_env=not is_local(self.hook.url)
+            )
+        except OSError:
+            raise SenderError("SSL_CERT_FILE is not a file of certificates that can be read.") from None
+        except (ImportError, ValueError, httpx.InvalidURL):  # Its text can quote the proxy's password.
+            raise SenderError("HTTPS_PROXY, or another proxy variable, is no HTTP address.") from None
+        return self._http
 
     def _check(self, response: httpx.Response, message: str) -> None:
         headers, status = response.headers, response.status_code
@@ -218,6 +232,7 @@ class GitHubApi(Api):
 class GitLabApi(Api):
     keeps = timedelta(days=7)
     pace = 5, 61.0
+    probe_seconds = 900  # Four failures in a row disable the hook, and what happens then is lost for good.
     needs = (
         "The token needs the scope api, and the role Maintainer of a project or Owner of a group. GitLab "
         "must be 17.4 or later."

@@ -88,6 +88,12 @@ def _of_hook(hook: Hook, session: Session) -> HookRecovery:
     )
 
 
+def last_recovered_at(name: str, *, session: Session) -> datetime | None:
+    """The record of a recovered delivery is dated back, so it does not say when the endpoint took it."""
+    recovered = (_missed.webhook == name, _missed.state == MissedState.RECOVERED)
+    return session.scalar(select(func.max(_missed.asked_at)).where(*recovered))
+
+
 def read_state(hook: Hook, *, session: Session) -> Row[Any] | None:
     return session.execute(select(webhook_recovery).filter_by(hook=hook.id)).first()
 
