@@ -1,7 +1,6 @@
 """The pages inside Airflow's own UI. Screenshots stay in pytest's temporary ``screenshots0/``."""
 
 import contextlib
-import functools
 import re
 from urllib.parse import quote, unquote
 
@@ -10,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from webhooks_devel import github
-from webhooks_devel.browser import CHROMIUM, Window, chromium
+from webhooks_devel.browser import CHROMIUM
 from webhooks_devel.processes import HOST, reserve_port
 from webhooks_devel.questions import Question
 from webhooks_devel.screenshots import play_pull_request
@@ -37,32 +36,6 @@ def prefixed(live):
 @pytest.fixture(scope="module")
 def run_id(live, prefixed):
     return play_pull_request(live, NUMBER)
-
-
-@pytest.fixture(scope="module")
-def log_in(live):
-    with chromium() as browser:
-        yield functools.cache(functools.partial(Window, browser, timezone_id="Asia/Tokyo"))
-
-
-@pytest.fixture(scope="module")
-def shots(tmp_path_factory):
-    return tmp_path_factory.mktemp("screenshots")
-
-
-@pytest.fixture
-def open_window(live, log_in):
-    opened = []
-
-    def open_window(url=live.url, user="admin"):
-        opened.append(log_in(url, user))
-        opened[-1].faults.clear()
-        return opened[-1]
-
-    yield open_window
-    for window in opened:
-        window.page.goto("about:blank")  # Airflow's pages keep asking its API.
-        assert window.faults == []
 
 
 def expect_run(window, run_id):

@@ -124,7 +124,7 @@ async def asend(original: Callable[..., Any], self: Any, msg: Any) -> Any:
 @wrap(
     "airflow.sdk.execution_time.hitl:upsert_hitl_detail",
     feature=POLL_WINDOW,
-    reason="Opens the window before anybody can see the request, or be notified of it.",
+    reason="Opens the window before anybody can see the request, and links that to its form.",
 )
 def write_request(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     from airflow_webhooks.sdk.poll_window import before_request
