@@ -41,14 +41,15 @@ def test_a_run_from_its_gate_to_its_cancel_its_rerun_and_a_new_run_with_its_id(l
     window.open(f"/plugin/webhook-deliveries/inbound-webhooks/timeline?correlation_key={REPOSITORY}%231")
     canvas, fold = frame.locator(".canvas"), frame.locator("summary")
     expect(fold).to_contain_text("51 deliveries that changed no run")
-    assert canvas.evaluate("canvas => canvas.scrollLeft") > 10
-    canvas.evaluate("canvas => canvas.scrollTo(10, 0)")
+    canvas.evaluate("canvas => canvas.scrollTo(30, 0)")
     fold.click()
     send(live, "closed", 1)
-    expect(frame.locator(".mark text")).to_have_text(["started", "cancelled"])
+    expect(frame.locator(".mark.failed")).to_have_text("cancelled")
     expect(fold).to_be_focused()
     expect(frame.locator("details")).to_have_attribute("open", "")
-    assert canvas.evaluate("canvas => canvas.scrollLeft") == 10
+    assert canvas.evaluate("canvas => canvas.scrollLeft") == 30
+    window.page.reload()
+    expect(frame.locator(".card", has_text="closed")).to_be_in_viewport(ratio=0.9)
     window.photograph(shots, "narrow-timeline")
 
     window.page.set_viewport_size({"width": 1700, "height": 950})
@@ -117,3 +118,7 @@ def test_a_loops_tab_shows_the_pass_that_airflow_shows(live, open_window, shots)
     expect(frame.get_by_role("status")).to_contain_text("Answered done")
     frame.get_by_role("link", name="Pass 1").click()
     expect(frame.get_by_role("status")).to_contain_text("Answered again")
+    window.page.set_viewport_size({"width": 2400, "height": 950})
+    window.page.get_by_role("link", name="Details", exact=True).click()
+    window.open_tab()
+    expect(frame.locator("[aria-current]")).to_have_text("Pass 1")

@@ -111,7 +111,7 @@ def test_a_dags_tab_has_its_topics_and_conditions_and_what_stands_in_their_way(p
     assert "paused" not in tab
     assert "The Dag is paused" in page("/dag", dag_id="hush_paused")
     settings(names="gitlab")
-    assert "not in [webhooks] names" in page("/dag", dag_id="preview")
+    assert ">not served<" in page("/dag", dag_id="preview")
 
 
 def test_a_runs_tab_outlives_the_records_of_its_deliveries(page, story, session):

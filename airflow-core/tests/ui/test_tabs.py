@@ -163,7 +163,7 @@ def test_a_dags_tab_lists_the_waits_and_gates_of_its_file(page, sync_dags):
         "a until event = check_run from github about the same head_sha skip_on event = pull_request",
         "for_each workflow: {{ w }} the default",
         "b event = issues label = Glob('x*') or y number = {{ n }} from github 10 min",
-        "c a delivery from gitlab not in [webhooks] names",
+        "c a delivery from gitlab not served",
         "d It is told as it runs.",
     ):
         assert expected in told

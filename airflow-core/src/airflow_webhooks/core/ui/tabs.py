@@ -15,6 +15,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import LoopPass, at_public_map_index, loop_passes
+from airflow_webhooks.core.connections.switches import served_names
 from airflow_webhooks.core.db.tables import WaitState, inbound_wait, webhook_child_run
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.conditions import ConditionFilters, find_conditions
@@ -24,7 +25,6 @@ from airflow_webhooks.core.rest_api.parameters import MAX_PAGE_SIZE
 from airflow_webhooks.core.rest_api.per_key import find_runs_per_key
 from airflow_webhooks.core.rest_api.topics import find_topics
 from airflow_webhooks.core.rest_api.waits import WaitFilters, find_waits, read_page
-from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.ui.answers import open_questions
 from airflow_webhooks.core.ui.declared import declared_waits, warnings_of
 from airflow_webhooks.core.ui.relations import CHILDREN_SHOWN, link_to_parent, links_to_children, subjects_of
@@ -44,7 +44,8 @@ def _require(allowed: bool, what: str) -> None:
 
 
 def _render(request: Request, template: str, viewer: Viewer, *, is_busy: bool, **values: Any) -> Response:
-    shared = {"served": get_settings().names, "readable": viewer.webhooks, "children_shown": CHILDREN_SHOWN}
+    served = served_names(session=viewer.session)
+    shared = {"served": served, "readable": viewer.webhooks, "children_shown": CHILDREN_SHOWN}
     return render(request, template, in_tab=True, live="busy" if is_busy else "idle", **shared, **values)
 
 

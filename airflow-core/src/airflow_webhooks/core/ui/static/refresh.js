@@ -52,15 +52,22 @@ function patch(old, fresh) {
 
 function show(main, fresh) {
   const canvas = main.querySelector(".canvas");
-  const followsNewest = !canvas || canvas.scrollLeft + canvas.clientWidth >= canvas.scrollWidth - 2;
+  const followsNewest = !canvas || Math.abs(canvas.scrollLeft - placeOfNewest(canvas)) < 2;
   showTimes(fresh);
   patch(main, fresh);
   if (followsNewest) showNewest();
 }
 
+// As far right as keeps the last delivery in sight.
+function placeOfNewest(canvas) {
+  const card = [...canvas.querySelectorAll(".card")].pop().getBoundingClientRect();
+  const before = card.left - canvas.getBoundingClientRect().left + canvas.scrollLeft - 12;
+  return Math.max(0, Math.min(before, canvas.scrollWidth - canvas.clientWidth));
+}
+
 function showNewest() {
   const canvas = document.querySelector(".canvas");
-  canvas?.scrollTo(canvas.scrollWidth, 0);
+  canvas?.scrollTo(placeOfNewest(canvas), 0);
 }
 
 // Airflow does not tell a tab which pass of a loop is chosen, nor load it again for another.
