@@ -78,6 +78,7 @@ def test_a_dags_tab_follows_what_waits_and_what_keeps_it_from_starting(live, ope
     live.api.pause("tabs_joined")
     expect(frame.locator("#blockers")).to_contain_text("The Dag is paused. Run airflow dags unpause")
     window.photograph(shots, "joined-dag")
+    live.api.pause("tabs_joined", False)
 
 
 def test_airflows_page_leads_to_a_form_that_keeps_what_is_typed(live, open_window, shots):
