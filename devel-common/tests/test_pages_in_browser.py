@@ -180,6 +180,7 @@ def test_airflows_refusal_of_an_answer_shows_in_the_form(live, open_window):
     question = ask(live, window, "ui_approval")
     window.frame.get_by_label("Reject").check()
     question.answer("Approve").raise_for_status()
+    expect(window.frame.get_by_text("no longer open")).to_be_visible()
     window.frame.get_by_role("button", name="Respond").click()
     expect(window.frame.get_by_role("alert")).to_contain_text("already")
 

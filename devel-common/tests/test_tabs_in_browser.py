@@ -17,15 +17,17 @@ REPOSITORY = "tabs/web"
 
 def send(live, action, number, **fields):
     payload = github.pull_request(action, number, repository=REPOSITORY, **fields)
-    return live.github.send(payload).raise_for_status().json()["delivery_id"]
+    live.github.send(payload).raise_for_status()
 
 
 def path_of(dag_id, run_id):
     return f"/dags/{dag_id}/runs/{quote(run_id, safe='')}"
 
 
-def test_a_run_from_its_gate_to_its_cancel_its_rerun_and_a_new_run_with_its_id(live, open_window, shots):
-    run_id = live.wait_for_run_of("tabs_gated", send(live, "labeled", 1, label="go"))
+def test_a_run_from_its_gate_to_its_cancel_its_rerun_and_its_deletion(live, open_window, shots):
+    send(live, "labeled", 1, label="go")
+    # Not by its events, which Airflow 3.3 cannot list while the child is queued.
+    run_id = live.wait_until("the run", lambda: live.api.runs("tabs_gated"))[0]["dag_run_id"]
     window = open_window()
     frame = window.frame
     window.open(f"{path_of('tabs_gated', run_id)}/plugin/webhooks-dag_run")
@@ -34,6 +36,8 @@ def test_a_run_from_its_gate_to_its_cancel_its_rerun_and_a_new_run_with_its_id(l
     expect(frame.locator("#waits")).to_contain_text("has 'lint' and lacks 'test'")
     expect(frame.locator("#children")).to_contain_text("tabs_child")
     window.photograph(shots, "gated-run")
+    frame.get_by_role("link", name="Cancel runs…").click()
+    expect(frame.get_by_role("button", name="Cancel these")).to_be_visible()
 
     for number in range(50):
         live.github.send(github.check_run(f"job-{number}", None, repository=REPOSITORY))

@@ -14,7 +14,7 @@ from airflow.sdk import DAG, Asset, task
 from sqlalchemy import insert, update
 
 from airflow_webhooks.core import poll_window
-from airflow_webhooks.core.db.tables import inbound_wait, webhook_cancel_request
+from airflow_webhooks.core.db.tables import inbound_wait
 from airflow_webhooks.core.ui.lanes import cut_run_id
 from airflow_webhooks.sdk import Glob, PerKey, WaitForWebhookOperator, WebhookMatch
 from airflow_webhooks.shared.features import FORM_NOTE
@@ -93,16 +93,33 @@ def test_a_run_with_the_id_of_a_deleted_one_has_none_of_its_history(
 
 
 def test_a_runs_tab_names_its_key_to_readers_of_its_asset_events_and_who_cancelled(
-    page, sync_dags, send, stage, session
+    page, login, sync_dags, send, stage, scheduler
 ):
     sync_dags(dags.preview())
     send("labeled")
-    send("closed")
-    session.execute(update(webhook_cancel_request).values(person="ana"))
+    login("admin").post("/api/cancels", json={"webhook": "github", "key": KEY}).raise_for_status()
+    scheduler.step()
     told = page("/run", "viewer", **of(stage.runs()[0]))
     assert (f"About {KEY}" in words(told), "timeline?" in told) == (True, False)
-    assert "Cancelled the run, as ana asked" in words(told)
-    assert "cancelled by ana" in page("/timeline", correlation_key=KEY)
+    assert "Cancelled the run, as admin asked" in words(told)
+    assert "cancelled by admin" in page("/timeline", correlation_key=KEY)
+
+
+def test_the_tabs_lead_those_who_may_to_a_replay_and_a_cancel(page, login, sync_dags, send, stage):
+    def buttons(path, user):
+        found = re.findall(
+            r'class="button"[^>]*href="/plugin/webhook-deliveries([^"]*)', page(path, user, **run)
+        )
+        return [words(login(user).get(f"http://testserver{html.unescape(url)}").text) for url in found]
+
+    sync_dags(dags.preview())
+    send("labeled")
+    run = of(stage.runs()[0])
+    replay, cancel = buttons("/run", "admin")
+    assert (replay.endswith("Replay"), f"Cancel the run {run['run_id']}" in cancel) == (True, True)
+    feed, cancel = buttons("/dag", "admin")
+    assert (KEY in feed, "Cancel the runs about a key" in cancel) == (True, True)
+    assert buttons("/run", "integrator") == buttons("/dag", "integrator") == []
 
 
 def test_a_dags_tab_shows_how_its_schedule_is_joined_and_the_routes_to_it(page, sync_dags, monkeypatch):
@@ -198,7 +215,7 @@ def test_each_pass_of_a_loop_is_shown_by_itself(page, sync_dags, trigger_run, st
     loop = LoopingRun(trigger_run("looping"), stage, scheduler)
     for number in (1, 2):
         work = Try(loop.begin("work")).register(match={"label": f"round-{number}"}).park()
-        stage.send(github.pull_request("labeled", label=f"round-{number}"))
+        receipt = stage.send(github.pull_request("labeled", label=f"round-{number}"))
         loop.report(work.start().id)
         loop.report(loop.begin("gate"), **GO_ON)
     first, second, _ = loop.instances("work")
@@ -212,6 +229,7 @@ def test_each_pass_of_a_loop_is_shown_by_itself(page, sync_dags, trigger_run, st
     for text in (page("/run", **of(loop.run)), page("/timeline", correlation_key=KEY)):
         links = set(re.findall(r'/tasks/work([^"]*)"[^>]*>work, pass ([12])', html.unescape(text)))
         assert links == {(f"?region_id={first.region_id}&region_index={n}", str(n)) for n in (1, 2)}
+    assert '/tasks/work"' not in page(f"/deliveries/{receipt.inbound_delivery_id}")
 
 
 @pytest.fixture

@@ -131,7 +131,8 @@ def effects_on(dag_id: str, run_id: str, viewer: Viewer) -> list[Effect]:
 
 
 def _read(viewer: Viewer, **wanted: Collection[object]) -> list[Effect]:
-    session, rows = viewer.session, []
+    session = viewer.session
+    rows: list[dict[str, Any]] = []
     for kind, query in _QUERIES.items():
         chosen = (query.selected_columns[name].in_(values) for name, values in wanted.items())
         rows += [row._asdict() | {"kind": kind} for row in session.execute(query.where(*chosen))]
@@ -148,3 +149,13 @@ def passes_of(task_instance_ids: Collection[UUID | None], viewer: Viewer) -> dic
     return loop_passes(
         among(TaskInstance.__table__.c.id, ids, session=viewer.session), session=viewer.session
     )
+
+
+def tasks_in_loops(runs: Collection[tuple[str, str]], viewer: Viewer) -> set[tuple[str, str, str]]:
+    """Return the Dag, run and task ids of those tasks of these runs that are in loops."""
+    ti = TaskInstance.__table__.c
+    of_runs = (ti.dag_id.in_({dag_id for dag_id, _ in runs}), ti.run_id.in_({run_id for _, run_id in runs}))
+    if not runs or not (ids := list(loop_passes(*of_runs, session=viewer.session))):
+        return set()
+    query = select(ti.dag_id, ti.run_id, ti.task_id).where(among(ti.id, ids, session=viewer.session))
+    return set(map(tuple, viewer.session.connection().execute(query.distinct())))

@@ -54,6 +54,10 @@ class Topics(BaseModel):
     schedule: Schedule | None = None
     blockers: list[Obstacle] = Field(default=[], description="What now keeps deliveries from getting runs.")
 
+    def webhooks(self) -> list[str]:
+        assets = self.schedule.assets() if self.schedule else ()
+        return [way.webhook for asset in assets for ways in (asset.topics, asset.routes) for way in ways]
+
 
 @router.get("/topics")
 def find_topics(dag_id: str, viewer: ViewerDep) -> Topics:
@@ -79,7 +83,7 @@ class _ScheduleReader:
         self._known = known_names(session=viewer.session)
         self._filters = read_filters(dag_topic.c.dag_id == dag_id, session=viewer.session)
 
-    def read(self, expression: dict[str, Any]) -> Schedule:
+    def read(self, expression: dict[Any, Any]) -> Schedule:
         [(kind, inner)] = expression.items()
         if kind in ("all", "any"):
             parts = list(map(self.read, filter(None, inner)))

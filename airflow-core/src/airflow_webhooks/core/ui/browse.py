@@ -12,12 +12,14 @@ from airflow_webhooks.core.connections.switches import any_known
 from airflow_webhooks.core.deliveries.search import STILL_INDEXING, has_unindexed_records
 from airflow_webhooks.core.rest_api.access import ViewerDep
 from airflow_webhooks.core.rest_api.deliveries import (
+    DeliveryDetails,
     DeliveryFilters,
     dags_named_like,
     get_delivery,
     read_page,
     shown_deliveries,
 )
+from airflow_webhooks.core.rest_api.effects import tasks_in_loops
 from airflow_webhooks.core.rest_api.parameters import RowId
 from airflow_webhooks.core.rest_api.webhooks import find_webhooks
 from airflow_webhooks.core.ui import wording
@@ -79,12 +81,18 @@ def delivery(request: Request, inbound_delivery_id: RowId, viewer: ViewerDep, da
         request,
         "delivery.html",
         delivery=details,
+        in_loops=tasks_in_loops(_runs_named(details), viewer),
         summary=summarize([details], viewer)[inbound_delivery_id],
         rights=rights_in((finding.dag_id for finding in details.explanation), viewer),
         live=wording.how_live(details.explanation),
         dag_id=dag_id,
         meant=dags_named_like(dag_id, readable) if is_unknown else None,
     )
+
+
+def _runs_named(details: DeliveryDetails) -> set[tuple[str, str]]:
+    cancelled = {(r.dag_id, task["run_id"]) for r in details.requests for task in r.result["task_instances"]}
+    return cancelled | {(f.dag_id, f.run_id) for f in details.explanation if f.dag_id and f.run_id}
 
 
 @router.get("/timeline")

@@ -39,7 +39,7 @@ def declared_waits(dag_id: str, viewer: Viewer) -> list[DeclaredWait]:
         gate = declared.get(entry["task_id"])
         conditions = [{"role": role, **c.to_json()} for role, c in gate.conditions] if gate else []
         conditions.sort(key=lambda condition: condition["role"] is not gates.Role.UNTIL)
-        timeout = {"timeout": entry["timeout"] and timedelta(seconds=entry["timeout"])}
+        timeout: Any = {"timeout": entry["timeout"] and timedelta(seconds=entry["timeout"])}
         return DeclaredWait(
             **entry | timeout, conditions=conditions, lookback=gate.lookback if gate else None
         )

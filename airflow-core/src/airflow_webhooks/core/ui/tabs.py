@@ -29,6 +29,7 @@ from airflow_webhooks.core.ui.answers import open_questions
 from airflow_webhooks.core.ui.declared import declared_waits, warnings_of
 from airflow_webhooks.core.ui.relations import CHILDREN_SHOWN, link_to_parent, links_to_children, subjects_of
 from airflow_webhooks.core.ui.rendering import render
+from airflow_webhooks.core.ui.steering import rights_in
 
 router = APIRouter()
 
@@ -45,7 +46,7 @@ def _require(allowed: bool, what: str) -> None:
 
 def _render(request: Request, template: str, viewer: Viewer, *, is_busy: bool, **values: Any) -> Response:
     served = served_names(session=viewer.session)
-    shared = {"served": served, "readable": viewer.webhooks, "children_shown": CHILDREN_SHOWN}
+    shared: dict[str, Any] = {"served": served, "readable": viewer.webhooks, "children_shown": CHILDREN_SHOWN}
     return render(request, template, in_tab=True, live="busy" if is_busy else "idle", **shared, **values)
 
 
@@ -59,6 +60,7 @@ def dag_tab(request: Request, dag_id: str, viewer: ViewerDep) -> Response:
         viewer,
         is_busy=bool(per_key.waiting or questions),
         dag_id=dag_id,
+        rights=rights_in([dag_id], viewer),
         starts=find_topics(dag_id, viewer),
         warnings=warnings_of(dag_id, viewer),
         per_key=per_key,
@@ -79,6 +81,7 @@ def run_tab(request: Request, dag_id: str, run_id: str, viewer: ViewerDep) -> Re
         viewer,
         is_busy=bool(run and run.state in State.unfinished_dr_states),
         run=run,
+        rights=rights_in([dag_id], viewer),
         subjects=subjects_of(run, viewer) if run else [],
         parent=run and link_to_parent(run, viewer),
         children=links_to_children(run, viewer) if run else [],
