@@ -115,8 +115,12 @@ def test_the_tabs_lead_those_who_may_to_a_replay_and_a_cancel(page, login, sync_
     sync_dags(dags.preview())
     send("labeled")
     run = of(stage.runs()[0])
-    replay, cancel = buttons("/run", "admin")
-    assert (replay.endswith("Replay"), f"Cancel the run {run['run_id']}" in cancel) == (True, True)
+    [cancel] = buttons("/run", "admin")
+    assert f"Cancel the run {run['run_id']}" in cancel
+    assert buttons("/run", "integrator") == []
+    stage.runs()[0].state = "failed"
+    [replay] = buttons("/run", "admin")
+    assert "yes preview" in replay
     feed, cancel = buttons("/dag", "admin")
     assert (KEY in feed, "Cancel the runs about a key" in cancel) == (True, True)
     assert buttons("/run", "integrator") == buttons("/dag", "integrator") == []
