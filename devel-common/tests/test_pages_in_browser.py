@@ -114,7 +114,7 @@ def test_pages_work_under_a_base_url_with_a_path(live, open_window, prefixed, ru
     window.open_tab()
     expect(frame.locator("#topics")).to_contain_text("github/my-org/web/pull_request/labeled/deploy-preview")
     window.photograph(shots, "dag")
-    frame.get_by_role("link", name="deliveries").click()
+    frame.locator("#topics").get_by_role("link", name="github").click()
     expect(frame.get_by_text(MARKUP)).to_be_visible()
     frame.get_by_role("link", name="Webhooks", exact=True).click()
     expect(frame.get_by_text(f"{prefixed}/webhooks/github", exact=True)).to_be_visible()
