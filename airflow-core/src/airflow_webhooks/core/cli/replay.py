@@ -48,7 +48,7 @@ def replay(args: Namespace) -> None:
     with steering() as (person, session):
         if args.id:
             _replay_one(args, dag_id, person, session)
-        else:
+        elif dag_id:
             _replay_many(args, dag_id, person, session)
 
 
