@@ -194,7 +194,7 @@ def test_a_run_by_hand_counts_from_its_first_queueing(start, stage):
         ({"until": WebhookMatch("github", correlation_key_conf="id")}, NoKeyError, "under 'id'"),
         ({"until": MERGED, "for_each": {"workflw": 2}}, WaitRefusedError, "Did you mean 'workflow'"),
         ({"until": MERGED, "lookback": timedelta(days=400)}, WaitRefusedError, "delivery_retention"),
-        ({"until": MERGED, "skip_on": WebhookMatch("gitlab")}, WaitRefusedError, "not in .webhooks. names"),
+        ({"until": MERGED, "skip_on": WebhookMatch("gitlab")}, WaitRefusedError, "is not served"),
         ({"until": WebhookMatch("github", events=["ping"])}, WaitRefusedError, "no correlation key"),
     ],
 )

@@ -185,7 +185,7 @@ class Fleet:
                 json.dumps(payload),
             ),
             ("deliveries", "cancel_requested", "deliveries", "github", "-o", "json"),
-            ("replay", "app_8", "replay", "--dag-id=app_8", "--since=1h", dry),
+            ("replay", "app_8", "replay", "--dag-id=app_8", "--webhook=github", "--since=1h", dry),
             ("cancel", "app_8", "cancel", "github", "--key=my-org/app-8#1", dry),
             ("clean", "deliveries", "clean", dry, "-o", "json"),
         ):
@@ -208,7 +208,11 @@ class Fleet:
             ("api/refusals", "{"),
             ("api/deliveries", key),
             (f"api/deliveries/{record}", "app_7"),
-            ("api/replays", "already_started", {"dag_id": "app_0", "since": "1h", "dry_run": True}),
+            (
+                "api/replays",
+                "already_started",
+                {"dag_id": "app_0", "webhook": "github", "since": "1h", "dry_run": True},
+            ),
             ("api/cancels", "app_8", {"webhook": "github", "key": "my-org/app-8#1", "dry_run": True}),
             ("webhooks", "github"),
             (f"deliveries/{record}", "app_7"),
