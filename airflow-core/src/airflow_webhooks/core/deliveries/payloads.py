@@ -63,7 +63,7 @@ def records_holding(words: list[str], *where: ColumnElement[bool], session: Sess
 
 def export_records(archive: str, path: str, *, session: Session) -> None:
     """Write a table of archived records as CSV, with ``payload`` as JSON however it was stored."""
-    query = select(literal_column("*")).select_from(table(archive)).execution_options(yield_per=_BATCH)
+    query: Any = select(literal_column("*")).select_from(table(archive)).execution_options(yield_per=_BATCH)
     found = session.execute(query)
     names = [name for name in found.keys() if name != "compressed_payload"]  # noqa: SIM118
     with open(path, "w", encoding="utf-8", newline="") as file:
