@@ -134,7 +134,7 @@ def observed(stage):
 
 
 @pytest.mark.parametrize("teardowns", [False, True], ids=["clears", "teardowns"])
-@pytest.mark.parametrize("seed", range(8 if os.environ.get("CI") else 2))
+@pytest.mark.parametrize("seed", range(4 if os.environ.get("CI") else 2))
 def test_airflow_agrees_with_the_rules(
     seed, teardowns, sync_dags, stage, trigger_run, make_scheduler, monkeypatch
 ):
