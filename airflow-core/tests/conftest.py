@@ -64,3 +64,16 @@ def break_file(session):
         session.commit()
 
     return break_file
+
+
+@pytest.fixture
+def webhooks(session):
+    """Runs an ``airflow webhooks`` command."""
+    from webhooks_devel.commands import airflow
+    from webhooks_devel.components import beside
+
+    def run(*arguments):
+        with beside(session):
+            return airflow("webhooks", *arguments)
+
+    return run

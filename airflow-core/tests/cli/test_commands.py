@@ -15,20 +15,9 @@ from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.payloads import payload_of
 from airflow_webhooks.core.sources.registry import BUILT_IN
 from airflow_webhooks.shared import seams
-from webhooks_devel.commands import airflow
-from webhooks_devel.components import beside
 from webhooks_devel.dags import LABELED, PUSHED, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.senders import EXTRAS, TYPICAL, WITH_SECRET, s3_record
-
-
-@pytest.fixture
-def webhooks(session):
-    def run(*arguments):
-        with beside(session):
-            return airflow("webhooks", *arguments)
-
-    return run
 
 
 @pytest.fixture

@@ -19,8 +19,6 @@ from airflow_webhooks.core.diagnostics.refusals import label_of, recent_refusals
 from airflow_webhooks.core.ingress import refusals
 from airflow_webhooks.core.ingress.endpoint import Endpoint
 from webhooks_devel import github
-from webhooks_devel.commands import airflow
-from webhooks_devel.components import beside
 from webhooks_devel.statements import observe
 
 
@@ -43,19 +41,14 @@ class Server:
 
 
 @pytest.fixture
-def webhooks(session, monkeypatch):
+def webhooks(webhooks, monkeypatch):
     monkeypatch.setattr(cache, "SWITCH_SECONDS", 0)
     monkeypatch.setattr(cache, "SLOW_BACKEND_SECONDS", 60)
     monkeypatch.setattr(refusals, "WRITE_INTERVAL_SECONDS", 3600)
     monkeypatch.setenv(
         "AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps({"conn_type": "inbound_webhook", "password": github.SECRET})
     )
-
-    def run(*arguments):
-        with beside(session):
-            return airflow("webhooks", *arguments)
-
-    return run
+    return webhooks
 
 
 def outage(moment, statement, _):

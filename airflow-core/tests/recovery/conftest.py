@@ -14,7 +14,6 @@ from airflow_webhooks.core.recovery.senders import GitHubApi
 from airflow_webhooks.core.recovery.state import read_recovery
 from webhooks_devel import github
 from webhooks_devel.code_hosts import GitHubHost, GitLabHost
-from webhooks_devel.commands import airflow
 from webhooks_devel.components import beside
 
 
@@ -59,15 +58,6 @@ def hub(make_host):
 @pytest.fixture
 def lab(make_host):
     return make_host("gitlab")
-
-
-@pytest.fixture
-def webhooks(session):
-    def run(*arguments):
-        with beside(session):
-            return airflow("webhooks", *arguments)
-
-    return run
 
 
 @pytest.fixture

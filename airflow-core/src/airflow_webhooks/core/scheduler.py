@@ -265,10 +265,12 @@ class SchedulerHooks:
         """Return whether the Dag has used it up."""
         for done in range(0, share, _RUNS_PER_STEP):
             self._give_cancels_a_turn(session)
-            most, started = min(_RUNS_PER_STEP, share - done), 0
-            with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
-                started = start_runs(dag_id, most, self._runner, session=session)
-            if started < most:
+            most, is_full = min(_RUNS_PER_STEP, share - done), False
+            with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session):
+                with step(session):
+                    started = start_runs(dag_id, most, self._runner, session=session)
+                is_full = started == most
+            if not is_full:
                 return False
         return True
 
