@@ -2,6 +2,7 @@
 
 import threading
 from datetime import UTC, datetime
+from unittest import mock
 
 import pytest
 from sqlalchemy import update
@@ -136,3 +137,16 @@ def test_a_scheduler_that_stops_leaves_its_job_due():
     thread.join(TIMEOUT)
     runner(runs.append).run_if_due()
     assert len(runs) == 1
+
+
+def test_only_a_job_that_an_outage_could_leave_behind_looks_often(settings):
+    def pause_of(job):
+        stopping = threading.Event()
+        with mock.patch.object(stopping, "wait", side_effect=lambda _: stopping.set()) as wait:
+            JobRunner(job, stopping).serve()
+        return wait.call_args.args[0]
+
+    settings(clean_interval=3600, names="")
+    assert [pause_of(job) for job in background.configured_jobs()] == [background.IDLE_LOOK_SECONDS] * 4
+    assert pause_of(Job("job", lambda _: None, 3600, after_outage=True)) == background.LOOK_SECONDS
+    assert pause_of(Job("frequent", lambda _: None, 10)) == 10

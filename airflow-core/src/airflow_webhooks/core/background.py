@@ -8,6 +8,7 @@ its lease. A lease runs out, so the job of a scheduler that died goes to another
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 import uuid
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 LOOK_SECONDS = 5.0
+IDLE_LOOK_SECONDS = 60.0
 LEASE_SECONDS = 120.0
 RETRY_SECONDS = 60.0
 _RENEW_SECONDS = 10.0
@@ -49,7 +51,8 @@ class Job:
     run: Callable[[Callable[[], None]], float | None]
     """
     It calls its argument between two pieces of work, each well under ``LEASE_SECONDS``. That keeps the lease,
-    or ends the run by raising. It may return the seconds after which it has more to do.
+    or ends the run by raising. It may return the seconds after which it has more to do, or infinity if it
+    has nothing to work on, so that no outage can leave it behind.
     """
     interval: float
     """Seconds from the end of one run to the start of the next."""
@@ -97,6 +100,7 @@ class JobRunner:
         self._stopping = stopping
         self._holder = uuid.uuid4()
         self._had_outage = True
+        self._is_idle = False
         self._renew_at = 0.0
 
     def serve(self) -> None:
@@ -105,7 +109,12 @@ class JobRunner:
                 self.run_if_due()
             except Exception:
                 log.exception("Looking for a background job failed", job=self._job.name)
-            self._stopping.wait(LOOK_SECONDS)
+            self._stopping.wait(self._seconds_to_next_look())
+
+    def _seconds_to_next_look(self) -> float:
+        if self._job.after_outage and not self._is_idle:
+            return LOOK_SECONDS  # Only a look that fails tells of an outage.
+        return min(max(self._job.interval, LOOK_SECONDS), IDLE_LOOK_SECONDS)
 
     def run_if_due(self) -> None:
         try:
@@ -135,6 +144,7 @@ class JobRunner:
 
     def _run(self) -> float:
         """Return the seconds until the job is due again."""
+        self._is_idle = False
         try:
             seconds = self._job.run(self._keep_lease)
         except _Interrupted:
@@ -145,6 +155,7 @@ class JobRunner:
         except Exception:
             log.exception("A background job failed", job=self._job.name)
             seconds = None
+        self._is_idle = seconds == math.inf
         return self._job.interval if seconds is None else min(seconds, self._job.interval)
 
     def _keep_lease(self) -> None:

@@ -7,6 +7,7 @@ that had none, a batch at a time, so that the migration rewrites no row.
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Callable
@@ -125,12 +126,12 @@ def has_unindexed_records(*, session: Session) -> bool:
     return session.scalar(_UNINDEXED.limit(1)) is not None
 
 
-def index_older_records(keep_lease: Callable[[], None]) -> None:
-    """Fill in the columns of the records that lack them, the newest first."""
+def index_older_records(keep_lease: Callable[[], None]) -> float:
+    """Fill in the columns of the records that lack them, the newest first. Then the job is idle."""
     while True:
         began = time.monotonic()
         if in_transaction(_index_batch) < BATCH:
-            return
+            return math.inf
         time.sleep(2 * (time.monotonic() - began))  # Leaves most of the time to deliveries and scheduling.
         keep_lease()
 

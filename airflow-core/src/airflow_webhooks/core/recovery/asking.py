@@ -6,6 +6,7 @@ The command does it once and waits where it must. The schedulers' job does a lit
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -205,16 +206,18 @@ def _read(work: Callable[[Session], _T]) -> _T:
 
 
 def recover_all(keep_lease: Callable[[], None]) -> float | None:
-    """The schedulers' job. Return the seconds after which it has more to do."""
-    waits = []
+    """The schedulers' job. Return the seconds after which it has more to do, or infinity without a hook."""
+    waits, may_have_hooks = [], False
     for name in _read(lambda session: served_names(session=session)):
         keep_lease()
         try:
             hooks = hooks_of(read_webhook(name))
         except WebhookError:  # ``check`` reports it.
+            may_have_hooks = True
             continue
+        may_have_hooks |= bool(hooks)
         waits += [seconds for hook in hooks if (seconds := _take_turn(hook, keep_lease)) is not None]
-    return min(waits, default=None)
+    return min(waits, default=None if may_have_hooks else math.inf)
 
 
 def _take_turn(hook: Hook, keep_lease: Callable[[], None]) -> float | None:
