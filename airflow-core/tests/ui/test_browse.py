@@ -2,6 +2,7 @@ import html
 import json
 import re
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from airflow._shared.timezones import timezone
@@ -19,7 +20,8 @@ from airflow_webhooks.core.ui.rendering import prose
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
 from webhooks_devel import dags
 from webhooks_devel.components import beside
-from webhooks_devel.github import pull_request
+from webhooks_devel.github import pull_request, review
+from webhooks_devel.waits import Try
 
 LABELED = "github/my-org/web/pull_request/labeled"
 
@@ -81,6 +83,63 @@ def test_a_close_is_listed_by_what_it_cancelled(read, send, sync_dags, scheduler
     assert "Nothing was cancelled" in read(page, "effects")
     assert "no queued or running run was about 'my-org/web#2'" in read(page, "cause")
     assert "Cancelled in" not in read("/deliveries", user="no_runs")
+
+
+def test_a_cancel_that_could_not_be_done_shows_beside_one_that_was(read, send, sync_dags, scheduler):
+    sync_dags(dags.preview(), dags.preview("lost"))
+    send("labeled", label="go")
+    scheduler.step()
+    send("closed")
+    bag = scheduler.runner.scheduler_dag_bag
+    load = bag.get_dag_for_run
+
+    def load_only_preview(dag_run, session):
+        return load(dag_run, session=session) if dag_run.dag_id == "preview" else None
+
+    with mock.patch.object(bag, "get_dag_for_run", load_only_preview):
+        scheduler.step()
+    feed = read("/deliveries")
+    assert ("Cancelled in preview" in feed, "Could not cancel in lost" in feed) == (True, True)
+
+
+def test_what_a_viewer_may_not_read_is_not_said_to_be_nothing(read, send, story, trigger_run, make_wait):
+    for user, record_id in [("no_runs", story.labeled), ("no_tasks", story.synchronize)]:
+        assert read(f"/deliveries/{record_id}", "cause", user) == ""
+        assert "that you may not read is left out" in read(f"/deliveries/{record_id}", "effects", user)
+    assert "is left out" not in read(f"/deliveries/{story.labeled}", "effects", "integrator")
+    make_wait(trigger_run("preview"), match={"number": 8})
+    assert read(send("edited", 8), "cause", "no_tasks") == ""
+
+
+def test_a_delivery_shows_how_far_it_brought_a_gate(read, send, sync_dags, scheduler, stage, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@")
+    sync_dags(dags.preview())
+    send("labeled", 7, label="go")
+    scheduler.step()
+    task = Try(stage.task_instances(stage.runs()[0], "deploy")[0].id)
+    until = WebhookMatch("github", match={"review_state": "approved"})
+    task.start().register_gate(until=until, for_each={"sender": ["ana", "ben"]}).park()
+    first, last = (
+        f"/deliveries/{stage.send(review('approved', 7, sender=name)).inbound_delivery_id}"
+        for name in ("ana", "ben")
+    )
+    assert "It counted toward the gate. Of sender, the gate has 'ana'" in read(first, "explanation")
+    assert "Seen by a gate in preview" in read(first, "effects")
+    assert "It opened the gate" in read(last, "explanation")
+    assert [read("/deliveries", user=user).count("by a gate") for user in ("admin", "no_tasks")] == [1, 0]
+
+
+def test_a_delivery_shows_child_runs_to_their_readers(read, send, sync_dags, scheduler, stage, trigger):
+    sync_dags(dags.preview(), dags.preview("hush_dag", schedule=None, cancel_on=None))
+    label = send("labeled", label="go")
+    scheduler.step()
+    trigger(stage.runs()[0], "hush_dag", run_id="hush-run", waits=True)
+    close = send("closed")
+    scheduler.step()
+    for verb, page in [("Started", label), ("Cancelled", close)]:
+        assert f"{verb} the run hush-run of hush_dag through its parent" in read(page, "effects")
+        assert "hush" not in read(page, user="integrator")
+    assert "hush_dag the run through its parent" in read(close, "requests")
 
 
 def test_a_misspelled_label_leads_with_the_nearest_dag(read, send, sync_dags, login):

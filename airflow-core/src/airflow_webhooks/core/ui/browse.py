@@ -77,10 +77,12 @@ def delivery(request: Request, inbound_delivery_id: RowId, viewer: ViewerDep, da
     readable = viewer.dag_ids() if dag_id else set()
     is_unknown = bool(dag_id) and dag_id not in readable
     details = get_delivery(inbound_delivery_id, viewer, "" if is_unknown else dag_id)
+    touched = details.actions.dags_started | {entry["dag_id"] for entry in details.actions.cancel_requests}
     return render(
         request,
         "delivery.html",
         delivery=details,
+        unseen=sorted(one for one in touched if not viewer.sees_tasks(one)),
         in_loops=tasks_in_loops(_runs_named(details), viewer),
         summary=summarize([details], viewer)[inbound_delivery_id],
         rights=rights_in((finding.dag_id for finding in details.explanation), viewer),

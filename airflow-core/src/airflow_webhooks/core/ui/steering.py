@@ -41,7 +41,7 @@ def replay(
 def cancel(
     request: Request, viewer: ViewerDep, webhook: Typed = "", key: Typed = "", dag_id: Typed = ""
 ) -> Response:
-    typed = {"webhook": webhook.strip(), "key": key.strip(), "dag_id": dag_id.strip() or None}
+    typed = {"webhook": webhook.strip().lower(), "key": key.strip(), "dag_id": dag_id.strip() or None}
     tried: dict[str, Any] = {"answer": None, "refusal": None}
     if typed["webhook"] and typed["key"]:
         tried = _dry_run(steering.cancel, steering.CancelBody.model_validate(typed), viewer)

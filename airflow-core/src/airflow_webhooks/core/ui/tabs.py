@@ -8,6 +8,7 @@ from uuid import UUID
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.models import DagRun, TaskInstance
+from airflow.models.hitl import HITLDetail
 from airflow.utils.state import State
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import BeforeValidator
@@ -119,6 +120,10 @@ def task_tab(
     by_task = link.parent_task_id == task_id
     if number or map_index >= 0:
         by_task = link.parent_task_instance_id.in_(shown.tries)
+    asked = None
+    if ti and viewer.may(dag_id, DagAccessEntity.HITL_DETAIL):
+        # For its eager join, SQLite would read every task instance.
+        asked = viewer.session.get(HITLDetail, ti.id, options=[lazyload("*")])
     return _render(
         request,
         "task.html",
@@ -127,7 +132,7 @@ def task_tab(
         follows="region_id region_index" if number else None,
         address=address | {"map_index": map_index},
         shown=shown,
-        asked=ti.hitl_detail if ti and viewer.may(dag_id, DagAccessEntity.HITL_DETAIL) else None,
+        asked=asked,
         questions=open_questions(dag_id, viewer, TaskInstance.id == ti.id) if ti else [],
         may_answer=viewer.may(dag_id, DagAccessEntity.HITL_DETAIL, "PUT"),
         waits=read_page(WaitFilters(**address, map_index=map_index), viewer, *of_pass),
