@@ -138,7 +138,7 @@ def test_a_runs_api_transaction_commits_after_the_request_was_applied(
 def test_a_request_comes_as_its_run_leaves_queued(race, stage, scheduler, other, assert_each_cancelled_once):
     for number in NUMBERS:
         stage.send(earlier_label(number))
-        starting = race.hold(stepping(scheduler), before_commit(r"webhook_cancel_request\.key_digest IN"))
+        starting = race.hold(stepping(scheduler), before_commit(r"webhook_cancel_request\.key_digest = "))
         stage.send(pull_request("closed", number))
         applying = race.start(stepping(other)).wait_blocked()
         starting.result()

@@ -42,13 +42,13 @@ CALLBACKS = {"failed": "failure", "skipped": "skipped"}
 
 
 @pytest.fixture
-def work(start, scheduler, session, monkeypatch):
+def work(start, sync_dags, trigger_run, scheduler, session, monkeypatch):
     """Runs a task that calls ``first`` and raises ``ending``. Returns its run and the hooks called."""
 
     def no_folder():
         raise FileNotFoundError("No usable temporary directory")
 
-    def work(ending, first=lambda: None, during_callback=lambda: None, **arguments):
+    def work(ending, first=lambda: None, during_callback=lambda: None, by_hand=False, **arguments):
         called = []
 
         class Ending(BaseOperator):
@@ -64,7 +64,12 @@ def work(start, scheduler, session, monkeypatch):
             arguments[f"on_{kind}_callback"] = lambda _, kind=kind: (called.append(kind), during_callback())
         with DAG("ending", schedule=LABELED) as dag:
             task = Ending(task_id="work", retries=1, **arguments)
-        run = start(dag)
+        if by_hand:
+            sync_dags(dag)
+            run = trigger_run("ending")
+            scheduler.step()
+        else:
+            run = start(dag)
         session.commit()
         with monkeypatch.context() as patch:
             patch.setattr(tempfile, "gettempdir", no_folder)
@@ -112,7 +117,7 @@ def test_an_old_cancel_does_not_hide_the_failure_of_an_instance_that_runs_again(
 
 
 @pytest.mark.parametrize("how", ENDINGS | PARKINGS)
-def test_a_dag_without_conditions_makes_no_request_of_ours(work, monkeypatch, how):
+def test_a_run_without_conditions_or_a_delivery_makes_no_request_of_ours(work, monkeypatch, how):
     paths, send = [], Client.send
 
     def record(client, request, **arguments):
@@ -120,7 +125,7 @@ def test_a_dag_without_conditions_makes_no_request_of_ours(work, monkeypatch, ho
         return send(client, request, **arguments)
 
     monkeypatch.setattr(Client, "send", record)
-    work((ENDINGS | PARKINGS)[how])
+    work((ENDINGS | PARKINGS)[how], by_hand=True)
     assert "state" in paths
     assert "webhook-cancel" not in paths
 
