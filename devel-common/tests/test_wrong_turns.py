@@ -52,6 +52,7 @@ def logged(server, name, words):
     server.wait_until(f"{name} to log {words}", lambda: words in server.processes[name].tail(1000))
 
 
+@pytest.mark.ci_only
 def test_from_installing_to_a_cancelled_run(server, settings, monkeypatch):
     own_connection = json.dumps(
         {"conn_type": "inbound_webhook", "password": "x", "extra": {"source_type": "github"}}

@@ -51,8 +51,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             item.add_marker(pytest.mark.skip(reason="../shared/payloads is not there"), append=False)
     yield
     config.hook.pytest_deselected(items=[item for item in items if not _applies(item)])
-    # Live tests come last, so that an idle Airflow takes no time from the others.
-    items[:] = sorted(filter(_applies, items), key=lambda item: bool(item.get_closest_marker("live")))
+    items[:] = sorted(filter(_applies, items), key=_turn)
+
+
+def _turn(item: pytest.Item) -> tuple[bool, bool]:
+    """The shared Airflow starts last, so that it takes no time from other tests while it idles."""
+    return bool(item.get_closest_marker("live")), "live" in getattr(item, "fixturenames", ())
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
