@@ -16,7 +16,7 @@ from airflow_webhooks.shared.matching import Pattern
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
 
-READS_CONDITIONS = "FROM dag_cancel_condition JOIN"
+READS_CONDITIONS = "FROM dag_cancel_condition (INNER )?JOIN"
 
 
 def stored(stage):
