@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 from airflow.models import DagModel
 from sqlalchemy import update
@@ -11,7 +9,6 @@ from airflow_webhooks.core.deliveries.search import has_unindexed_records, index
 from airflow_webhooks.core.diagnostics.feed import list_deliveries
 from webhooks_devel import dags, github
 from webhooks_devel.records import WEEK_START, insert_deliveries
-from webhooks_devel.stage import github_delivery
 
 SHA = "c0ffee1234567890abcdef1234567890abcdef12"
 TWIN = SHA[:7].ljust(40, "0")
@@ -61,13 +58,6 @@ def test_a_delivery_is_found_by_what_people_have_at_hand(sent, session):
     assert found(session, search="41", correlation_key="my-org/api#41") == {"api"}
     assert found(session, search="41", webhooks=["other"]) == set()
     assert not has_unindexed_records(session=session)
-
-
-def test_a_push_to_several_branches_is_found_by_each_commit(sent, stage, session):
-    push, commits = github_delivery(github.push("other"), delivery_id="several"), ["ab" * 20, "cd" * 20]
-    stage.send(replace(push, description=replace(push.description, attributes={"head_sha": commits})))
-    assert [found(session, search=typed) for typed in (*commits, "cdcdcdc")] == [{"several"}] * 3
-    assert found(session, search=SHA) == {"web"}
 
 
 def test_a_job_indexes_the_records_of_an_earlier_version(sent, session, monkeypatch):

@@ -29,9 +29,6 @@ if TYPE_CHECKING:
 NO_NUMBER = -1
 """The ``key_number`` of a key that ends in none. It is null only in a record that has yet to be indexed."""
 
-SEVERAL_COMMITS = -1
-"""The ``short_commit`` of a push to several branches. Those are rare, so a search for a commit reads all."""
-
 BATCH = 500
 STILL_INDEXING = (
     "A scheduler has yet to index some deliveries from before the upgrade. Until it has, those are found "
@@ -58,10 +55,10 @@ _SHORTEST_STORED_HASH = 12  # Bitbucket's.
 def search_columns(key: str | None, attributes: Attributes, actions: Actions) -> dict[str, Any]:
     """These are stored, so changing them takes a migration."""
     numbered = _KEY_END.search(key or "")
-    commits = {_short(sha) for sha in values_of(attributes, "head_sha") if re.fullmatch(_HASH, sha.lower())}
+    commit = re.fullmatch(_HASH, next(iter(values_of(attributes, "head_sha")), "").lower())
     return {
         "key_number": int(numbered["number"]) if numbered else NO_NUMBER,
-        "short_commit": SEVERAL_COMMITS if len(commits) > 1 else next(iter(commits), None),
+        "short_commit": _short(commit["hash"]) if commit else None,
         "missed_paused_dag": actions.missed_paused_dag or None,
     }
 
@@ -116,8 +113,7 @@ def _of_page(page: re.Match[str]) -> ColumnElement[bool]:
 
 def _of_commit(commit: str) -> ColumnElement[bool]:
     stored = func.lower(_row.description[("attributes", "head_sha")].as_string())
-    may_have = _row.short_commit.in_((_short(commit), SEVERAL_COMMITS))
-    return may_have & stored.contains(commit[:_SHORTEST_STORED_HASH])
+    return (_row.short_commit == _short(commit)) & stored.contains(commit[:_SHORTEST_STORED_HASH])
 
 
 # Sorted by the index's own columns, so that no stale estimate of the nulls makes PostgreSQL scan the table.
