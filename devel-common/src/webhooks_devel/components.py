@@ -134,8 +134,6 @@ class Scheduler:
     def step(self, passes: int = 1, *, timers: bool = False) -> None:
         """Run the loop once for each pass. With ``timers``, every periodic job is due at a pass's end."""
         due = mock.patch.object(EventScheduler, "run", _run_every_timer)
-        # Their threads would move by themselves.
-        no_jobs = mock.patch("airflow_webhooks.core.background.configured_jobs", list)
-        with beside(self._test_session), no_jobs, due if timers else contextlib.nullcontext():
+        with beside(self._test_session), due if timers else contextlib.nullcontext():
             for _ in range(passes):
                 self.runner._run_scheduler_loop()

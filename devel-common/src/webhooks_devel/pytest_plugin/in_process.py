@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -96,9 +96,11 @@ def trigger_run(session: Session) -> Callable[..., DagRun]:
 
 
 @pytest.fixture
-def make_scheduler(session: Session) -> Callable[[], Scheduler]:
+def make_scheduler(session: Session, monkeypatch: pytest.MonkeyPatch) -> Callable[[], Scheduler]:
     from webhooks_devel.components import Scheduler
 
+    # The background jobs' threads would move by themselves.
+    monkeypatch.setattr("airflow_webhooks.core.background.running", nullcontext)
     return functools.partial(Scheduler, session)
 
 

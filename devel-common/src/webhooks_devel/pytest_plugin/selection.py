@@ -14,6 +14,7 @@ _MARKERS = [
     "airflow(line): applies to one Airflow line, such as '3.4'",
     "ci_only: too slow for every run; runs under --no-skips, as in CI",
     "live: starts Airflow's processes; not repeated under --again",
+    "model: plays long random histories; a plain run has it beside the live tests",
     "postgres: applies to PostgreSQL alone",
     "shared_payloads: needs the senders' published samples in ../shared/payloads",
 ]
