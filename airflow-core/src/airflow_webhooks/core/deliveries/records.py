@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import ARRAY, ColumnElement, Select, String, bindparam, func, insert, select, update
 
-from airflow_webhooks.core.db.statements import among, insert_numbered, insert_or_lock, payload_parameter
+from airflow_webhooks.core.db.statements import (
+    among,
+    distinct_values,
+    insert_numbered,
+    insert_or_lock,
+    payload_parameter,
+)
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_delivery_key, inbound_key_lock
 from airflow_webhooks.core.deliveries.index import terms_of
 from airflow_webhooks.core.deliveries.order import (
@@ -322,9 +328,6 @@ def description_of(row: Row[Any]) -> Description:
 
 
 def recorded_webhooks(*, session: Session) -> list[str]:
-    """Return the webhooks that have a delivery. This hops through an index that DISTINCT would read."""
-    names = [""]
-    first = select(_row.webhook).order_by(_row.webhook).limit(1)
-    while name := session.scalar(first.where(_row.webhook > names[-1])):
-        names.append(name)
-    return names[1:]
+    """Return the webhooks that have a delivery."""
+    name = distinct_values(_row.webhook, _row.webhook > "", session.get_bind().dialect.name).c.webhook
+    return list(session.scalars(select(name).where(name.is_not(None)).order_by(name)))
