@@ -31,11 +31,11 @@ _FOR_LATER_RUNS = select(webhook_cancel_request).where(
 
 
 def requests_to(dag_id: str) -> Select[Any]:
-    """Those that can reach runs that come later. Pass the rows through ``request_rows``."""
+    """Those that can reach runs that come later. Pass the rows through ``expand_broadcasts``."""
     return _FOR_LATER_RUNS.where(_request.dag_id.in_([dag_id, BROADCAST]))
 
 
-def request_rows(rows: Iterable[Row[Any]], dag_id: str | None = None) -> list[Any]:
+def expand_broadcasts(rows: Iterable[Row[Any]], dag_id: str | None = None) -> list[Any]:
     """Replace each broadcast with the rows that it stands for, to one Dag or all. They have its id."""
     found = list(rows)
     own = {_identity(row) for row in found}

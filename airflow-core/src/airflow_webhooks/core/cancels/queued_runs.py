@@ -21,7 +21,7 @@ from airflow.utils.state import DagRunState
 from sqlalchemy import bindparam, func, or_, select, union
 from sqlalchemy.exc import OperationalError
 
-from airflow_webhooks.core.cancels.broadcasts import request_rows, requests_to
+from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts, requests_to
 from airflow_webhooks.core.cancels.effects import is_of_run
 from airflow_webhooks.core.cancels.matching import (
     RunFacts,
@@ -173,7 +173,7 @@ def _candidates(
         .order_by(_request.happened_at, _request.inbound_delivery_id, _request.dag_id.desc())
     )
     rows = session.execute(query.limit(limit)).all()
-    return [Request.from_row(row) for row in request_rows(rows, dag_id)], len(rows) != limit
+    return [Request.from_row(row) for row in expand_broadcasts(rows, dag_id)], len(rows) != limit
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from airflow.models.dagbag import DBDagBag
 from airflow.utils.types import DagRunType
 from sqlalchemy import delete, func, insert, select
 
-from airflow_webhooks.core.cancels.broadcasts import request_rows
+from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts
 from airflow_webhooks.core.cancels.matching import (
     facts_of,
     names_digest_for_children,
@@ -110,7 +110,7 @@ def _cancels_of(run: DagRun, session: Session) -> list[datetime | None]:
     of_dag = select(webhook_cancel_request).where(
         _request.dag_id.in_([run.dag_id, BROADCAST]), _request.state == RequestState.PENDING
     )
-    pending = [Request.from_row(row) for row in request_rows(session.execute(of_dag), run.dag_id)]
+    pending = [Request.from_row(row) for row in expand_broadcasts(session.execute(of_dag), run.dag_id)]
     facts = facts_of(run, origins_of(run.dag_id, [run.id], session=session)[run.id])
     applied = select(func.max(_request.received_at)).where(
         _effect.dag_id == run.dag_id, _effect.run_id == run.run_id, _request.id == _effect.request_id

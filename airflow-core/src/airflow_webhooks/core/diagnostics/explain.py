@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from sqlalchemy import select
 
-from airflow_webhooks.core.cancels.broadcasts import request_rows
+from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts
 from airflow_webhooks.core.cancels.matching import dags_with_candidates
 from airflow_webhooks.core.cancels.requests import Cancel, Request
 from airflow_webhooks.core.connections.validation import readable_webhook
@@ -111,7 +111,7 @@ def _recorded_cancels(context: ExplainContext, *, by_hand: bool = False) -> list
     )
     made, replacing = defaultdict(list), []
     rows = context.session.execute(query.order_by(column.id)).all()
-    for row in request_rows(rows, context.only_dag):
+    for row in expand_broadcasts(rows, context.only_dag):
         request = Request.from_row(row)
         if not request.replaces:
             made[row.dag_id, request.key.names].append((request, row.finished_at, row.error))

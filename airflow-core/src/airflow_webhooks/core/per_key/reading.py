@@ -14,7 +14,7 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
 from sqlalchemy import Select, and_, exists, or_, select, union
 
-from airflow_webhooks.core.cancels.broadcasts import request_rows, requests_to
+from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts, requests_to
 from airflow_webhooks.core.cancels.matching import (
     Origin,
     RunFacts,
@@ -331,7 +331,7 @@ class KeyReader:
             return ByKey()
         query = requests_to(self.dag_id).where(or_(*ways_to_reach(origins, session=self._session)))
         newest_first = query.order_by(_request.inbound_delivery_id.desc())
-        requests = map(Request.from_row, request_rows(self._rows(newest_first), self.dag_id))
+        requests = map(Request.from_row, expand_broadcasts(self._rows(newest_first), self.dag_id))
         return ByKey((request.key, request) for request in requests if WHOLE_DAG in request.targets)
 
     def _delivery_ids(self, queue_ids: Sequence[str]) -> dict[str, list[int]]:

@@ -13,7 +13,7 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
-from airflow_webhooks.core.cancels.broadcasts import request_rows
+from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts
 from airflow_webhooks.core.cancels.runs import result_of
 from airflow_webhooks.core.db.tables import (
     RequestState,
@@ -255,7 +255,7 @@ def _requests(inbound_delivery_id: int, viewer: Viewer) -> list[CancelRequest]:
     query = select(webhook_cancel_request).where(request.inbound_delivery_id == inbound_delivery_id)
     result_of_row = functools.cache(lambda request_id: result_of(request_id, session=viewer.session))
     requests = []
-    for row in sorted(request_rows(viewer.session.execute(query)), key=lambda row: row.dag_id):
+    for row in sorted(expand_broadcasts(viewer.session.execute(query)), key=lambda row: row.dag_id):
         if viewer.may(row.dag_id):
             result = dict(result_of_row(row.id))
             if not viewer.sees_runs(row.dag_id):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, and_, or_, select, true
 
-from airflow_webhooks.core.cancels.broadcasts import request_rows, requests_to
+from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts, requests_to
 from airflow_webhooks.core.cancels.conditions import condition_of
 from airflow_webhooks.core.cancels.matching import Origin, RunFacts, reached_targets, ways_to_reach
 from airflow_webhooks.core.cancels.requests import Cancel, Request, Target
@@ -127,7 +127,7 @@ class LaterCancels:
         query = requests_to(self._dag_id).where(or_(*ways_to_reach(origins, session=session)), is_for_run)
         for ids in _pages(query.with_only_columns(_request.id), _request.id, session):
             rows = session.execute(select(webhook_cancel_request).where(_request.id.in_(ids)))
-            yield from map(Request.from_row, request_rows(rows, self._dag_id))
+            yield from map(Request.from_row, expand_broadcasts(rows, self._dag_id))
 
     def _candidates(
         self, condition: SerializedWebhookMatch, about: Description, origin: Origin, session: Session
