@@ -152,10 +152,11 @@ def test_of_two_answers_at_once_the_first_counts(ask, race):
     ("state", "exit_state", "after"),
     [("queued", "success", "queued"), ("running", "success", "running"), ("queued", "failed", "failed")],
 )
+@pytest.mark.parametrize("window", [True, False])
 def test_the_exit_of_the_process_that_parked_does_not_fail_the_resumed_task(
-    ask, scheduler, session, state, exit_state, after
+    ask, scheduler, session, window, state, exit_state, after
 ):
-    ti = ask()
+    ti = ask(window=window)
     ti.state, ti.next_method, ti.queued_by_job_id = state, "execute_complete", scheduler.runner.job.id
     if LINE != "3.3":
         scheduler.executor._register_task(ti)

@@ -3,7 +3,8 @@ Keeping the exit of the process that parked a task from harming the task, once i
 
 The executor reports that exit as a success, under the same key. If the task is queued or running again by
 then, the scheduler takes it for a task that died without a word, unless the executor says that it has it.
-An early delivery resumes a task that quickly, and so does an answer at the edge of a poll window.
+An early delivery resumes a task that quickly, and so does an answer at the edge of a poll window. So can any
+answer or trigger, as deliveries cut the scheduler's sleep short for every Dag.
 
 The Edge executor has one row for both processes. There the success would overwrite the queued job, which no
 worker would then fetch.
@@ -16,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import TaskInstanceState
 from sqlalchemy import column, select, table, update
-from sqlalchemy.orm import object_session
 from wrapt import ObjectProxy
 
 from airflow_webhooks.core.compat import has_xcom
@@ -35,7 +35,7 @@ _is_with_worker = _edge_job.c.state.in_(["running", "restarting"])
 
 
 class ResumeAwareExecutor(ObjectProxy):
-    """An executor, for one round of its events. It answers as ever for tasks with no wait or poll window."""
+    """An executor, for one round of its events. It answers as ever for tasks that have not been resumed."""
 
     def __init__(self, executor: Any) -> None:
         super().__init__(executor)
@@ -50,11 +50,8 @@ class ResumeAwareExecutor(ObjectProxy):
         return self.__wrapped__.has_task(ti) or self._has_outrun_its_exit(ti)
 
     def _has_outrun_its_exit(self, ti: TaskInstance) -> bool:
-        is_resumed = ti.next_method and ti.state in _UNDER_WAY_AGAIN
-        if not is_resumed or self._self_exited.isdisjoint([ti.id, ti.key]):
-            return False
-        session = object_session(ti)
-        return session is not None and _can_resume_at_once(ti, session)
+        is_resumed = bool(ti.next_method) and ti.state in _UNDER_WAY_AGAIN
+        return is_resumed and not self._self_exited.isdisjoint([ti.id, ti.key])
 
 
 def _can_resume_at_once(ti: TaskInstance, session: Session) -> bool:
