@@ -198,7 +198,7 @@ def sweep(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
 @wrap(
     f"{_RUNNER}.process_executor_events",
     feature=(WAITS, POLL_WINDOW),
-    reason="Keeps the exit of the process that parked or deferred a task from failing it once it has resumed.",
+    reason="Keeps the exit of the process that parked or deferred a task from failing the resumed task.",
 )
 def executor_events(original: Callable[..., int], cls: type, executor: Any, *args: Any, **kwargs: Any) -> int:
     from airflow_webhooks.core.waits.executors import ResumeAwareExecutor
