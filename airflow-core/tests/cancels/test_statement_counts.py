@@ -12,7 +12,7 @@ from webhooks_devel.github import pull_request
 
 pytestmark = pytest.mark.postgres
 
-LOOK_UP = "SELECT inbound_wait_key"
+LOOK_UP, LOOK_AGAIN = "WITH dag_topic", "SELECT inbound_wait_key"
 
 
 def outline(sql):
@@ -28,12 +28,9 @@ def test_a_delivery_that_starts_a_dag(start, stage, statements):
     with statements() as sql:
         assert stage.send(pull_request("labeled", 8, label="preview")).outcome == "accepted"
     assert outline(sql) == [
-        "SET",
         LOOK_UP,
-        "WITH dag_topic",
-        "INSERT inbound_delivery",
-        "WITH asset_event",  # And where it came from, its place in the queue, and the audit entry.
-        LOOK_UP,
+        "WITH inbound_delivery",  # And its event, its place in the queue, and the audit entry.
+        LOOK_AGAIN,
     ]
 
 
@@ -44,15 +41,12 @@ def test_a_delivery_that_cancels(start, stage, statements, monkeypatch):
     with statements() as sql:
         assert stage.send(pull_request("closed", 7)).outcome == "cancel_requested"
     assert outline(sql) == [
-        "SET",
         LOOK_UP,
-        "WITH dag_topic",
         "SELECT dag_cancel_condition",
-        "INSERT inbound_delivery",
-        "INSERT log",
+        "WITH inbound_delivery",
         "INSERT webhook_cancel_request",
         "NOTIFY",
-        LOOK_UP,
+        LOOK_AGAIN,
     ]
 
 

@@ -9,12 +9,14 @@ from airflow.listeners.listener import get_listener_manager
 from airflow.models import DagModel
 from airflow.models.asset import AssetEvent
 from airflow.sdk import DAG, Asset, PartitionedAssetTimetable
-from sqlalchemy import select
+from sqlalchemy import select, text
 
 from airflow_webhooks.core import dispatch
+from airflow_webhooks.core.db import transactions
 from airflow_webhooks.core.db.tables import inbound_delivery, webhook_cancel_request
 from airflow_webhooks.core.db.transactions import NotRecordedError
 from airflow_webhooks.core.deliveries.payloads import PAYLOAD_COLUMNS, payload_of
+from airflow_webhooks.core.starts.subscribers import subscribers_of_topics
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.stage import github_delivery
@@ -174,9 +176,24 @@ def test_the_record_says_why_a_route_did_nothing(
     assert events(session) == []
 
 
+@pytest.mark.postgres
+def test_a_delivery_gives_up_on_a_lock(session, monkeypatch):
+    monkeypatch.setattr(transactions, "TRIES", 1)
+    session.execute(text("LOCK TABLE inbound_delivery IN SHARE MODE"))
+    with pytest.raises(NotRecordedError, match="lock timeout"):
+        dispatch.process_delivery(github_delivery(PAYLOAD))
+
+
+@pytest.mark.parametrize("name", ['a"b', "a\\", "a,b", "{a}", "NULL", " a "])
+def test_a_topic_is_looked_up_as_it_is_spelled(name, sync_dags, session):
+    sync_dags(*(DAG(f"dag_{n}", schedule=Asset(its, f"x://{n}")) for n, its in enumerate([name, "a", "b"])))
+    assert [one.dag_id for one in subscribers_of_topics([name, "other"], session=session)] == ["dag_0"]
+
+
 @pytest.mark.parametrize("step", ["look_again", "enforce_cap"])
 @pytest.mark.parametrize("error", [NotRecordedError("The database failed"), KeyError("secret")])
-def test_a_recorded_delivery_is_acknowledged_whatever_fails_after_its_commit(step, error, stage):
+def test_a_recorded_delivery_is_acknowledged_whatever_fails_after_its_commit(step, error, stage, monkeypatch):
+    monkeypatch.setattr(dispatch, "are_worth_a_look", lambda *_: [True])
     with mock.patch.object(dispatch, step, side_effect=error) as failing:
         assert stage.send(pull_request("closed", 7)).outcome == "early"
     assert failing.called

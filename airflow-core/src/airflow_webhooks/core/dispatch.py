@@ -19,7 +19,7 @@ from airflow_webhooks.core.db.notifications import announce_delivery
 from airflow_webhooks.core.db.statements import Rows, insert_together
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, batch, in_transaction
-from airflow_webhooks.core.deliveries.index import Lookup, look_up, look_up_all
+from airflow_webhooks.core.deliveries.index import Lookup, look_up_all
 from airflow_webhooks.core.deliveries.order import sender_time
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import (
@@ -36,9 +36,15 @@ from airflow_webhooks.core.deliveries.records import (
 )
 from airflow_webhooks.core.deliveries.subjects import Recalled, recall
 from airflow_webhooks.core.starts.events import record_events
-from airflow_webhooks.core.starts.subscribers import Subscriber, plan_routes, plan_topics, subscribers_taking
+from airflow_webhooks.core.starts.subscribers import (
+    Subscriber,
+    look_up_with_candidates,
+    plan_routes,
+    plan_topics,
+    subscribers_taking,
+)
 from airflow_webhooks.core.telemetry import audit_row
-from airflow_webhooks.core.waits.early import UNUSED, enforce_cap, look_again, may_find_waits
+from airflow_webhooks.core.waits.early import UNUSED, are_worth_a_look, enforce_cap, look_again
 from airflow_webhooks.core.waits.gates import count_delivery
 from airflow_webhooks.core.waits.resuming import Claim, find_claims, lock_claims, settle_claims
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks
@@ -72,6 +78,8 @@ class _Work:
     """Finds the record that it may repeat."""
     earlier: Record | None = None
     """That record, once this copy is counted in it."""
+    record_id: int | None = None
+    """One that has been set aside for a new record."""
     after_commit: AfterCommit = field(default_factory=list)
     receipt: Receipt = field(init=False)
 
@@ -86,7 +94,7 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
 
     :param repeats: The id of a record to process again, even if it has no repeat key.
     """
-    is_first_try = True
+    is_first_try, stripes = True, list(_first_locks(delivery))
 
     def attempt(session: Session) -> _Work:
         nonlocal is_first_try
@@ -94,13 +102,15 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
         earlier, is_first_try = None if is_first_try else is_copy_of(delivery), False
         if repeats is not None:
             earlier = inbound_delivery.c.id == repeats
-        lock_stripes(_first_locks(delivery), session=session)
+        lock_stripes(stripes, session=session)
         recalled = recall(delivery, earlier, session=session)
-        work = _Work(recalled, _look_up(recalled.delivery, session), earlier)
+        # After those locks, so that the ids of a subject's records rise in the order of their writing.
+        lookup = look_up_with_candidates(recalled.delivery, opens=True, session=session)
+        work = _Work(recalled, lookup, earlier, record_id=lookup.rows[0].next_id)
         _process([work], session)
         return work
 
-    return _follow_up(in_transaction(attempt, retry_on=(IntegrityError,)))
+    return _follow_up_all([in_transaction(attempt, retry_on=(IntegrityError,), selects_cap=not stripes)])[0]
 
 
 def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
@@ -120,13 +130,11 @@ def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
             for group in _groups(works):
                 if (first := group[0]).delivery.description.subject:
                     first.recalled = recall(first.delivery, first.is_earlier, session=session)
-                    first.lookup = _look_up(first.delivery, session)
+                    first.lookup = look_up_with_candidates(first.delivery, session=session)
                 _process(group, session)
         return works
 
-    works = in_transaction(attempt, retry_on=(IntegrityError,))
-    looks = may_find_waits([work.delivery for work in works])
-    return [_follow_up(work, looks_again=look) for work, look in zip(works, looks, strict=True)]
+    return _follow_up_all(in_transaction(attempt, retry_on=(IntegrityError,)))
 
 
 def _groups(works: list[_Work]) -> list[list[_Work]]:
@@ -159,10 +167,6 @@ def _terms(work: _Work) -> dict[object, object]:
         is_linked = about.revisions or about.sequence is not None
         terms |= dict.fromkeys(filter(None, (key.digest, key.stable_digest)), unique if is_linked else key)
     return terms
-
-
-def _look_up(delivery: Delivery, session: Session) -> Lookup:
-    return look_up(delivery.webhook, delivery.description, connection=session.connection())
 
 
 def _first_locks(delivery: Delivery) -> Iterator[int]:
@@ -204,14 +208,20 @@ def _lock_for_all(deliveries: Sequence[Delivery], session: Session) -> list[Look
     return lookups
 
 
-def _follow_up(work: _Work, *, looks_again: bool = True) -> Receipt:
-    delivery, receipt, after_commit = work.delivery, work.receipt, work.after_commit
+def _follow_up_all(works: list[_Work]) -> list[Receipt]:
+    for work in works:
+        if work.receipt.outcome.is_final:  # It has started a run or resumed a task.
+            work.after_commit.insert(0, announce_delivery)
+        for call in work.after_commit:
+            with _already_recorded(work.receipt):
+                call()
+    looks = are_worth_a_look([work.delivery for work in works], [work.lookup for work in works])
+    return [_follow_up(work, looks_again=look) for work, look in zip(works, looks, strict=True)]
+
+
+def _follow_up(work: _Work, *, looks_again: bool) -> Receipt:
+    delivery, receipt = work.delivery, work.receipt
     record_id = receipt.inbound_delivery_id
-    if receipt.outcome.is_final:  # It has started a run or resumed a task.
-        after_commit.insert(0, announce_delivery)
-    for call in after_commit:
-        with _already_recorded(receipt):
-            call()
     # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
     with _already_recorded(receipt):  # The scheduler's sweep pairs what this misses.
         if looks_again and look_again(delivery, record_id):
@@ -249,13 +259,16 @@ def _process(group: list[_Work], session: Session) -> None:
             done = work.earlier.actions if work.earlier else Actions()
             planned.append((work, _plan(work.recalled, done, work.lookup, claims, session)))
 
-    news = [NewRecord(w.delivery, plan.actions, w.lookup.gate_keys) for w, plan in planned if not w.earlier]
+    news = [
+        NewRecord(w.delivery, plan.actions, w.lookup.gate_keys, w.record_id)
+        for w, plan in planned
+        if not w.earlier
+    ]
     repeats = [(w.earlier, w.delivery, plan.actions) for w, plan in planned if w.earlier]
-    inserted = iter(insert_records(news, session=session))
-    updated = iter(update_records(repeats, session=session))
+    records, rows = insert_records(news, session=session)
+    inserted, updated = iter(records), iter(update_records(repeats, session=session))
     recorded = [(work, next(updated if work.earlier else inserted), plan) for work, plan in planned]
 
-    rows: Rows = []
     for work, record, plan in recorded:
         rows += record_events(
             work.delivery, record, plan.subscribers, work.lookup, work.after_commit, session=session
@@ -265,9 +278,10 @@ def _process(group: list[_Work], session: Session) -> None:
 
     requests = []
     for work, record, plan in recorded:
-        delivery = work.delivery
-        settle_claims(plan.claims, record.id, session=session)
-        counted = count_delivery(plan.claims, delivery.webhook, delivery.description, record, session=session)
+        delivery, counted = work.delivery, record
+        if claims := plan.claims:
+            settle_claims(claims, record.id, session=session)
+            counted = count_delivery(claims, delivery.webhook, delivery.description, record, session=session)
         requests += request_rows(delivery, counted, plan.new_cancels, session=session)
         work.receipt = Receipt(counted.id, counted.outcome)
     insert_request_rows(requests, session=session)
@@ -297,7 +311,7 @@ class Plan:
 def plan_delivery(recalled: Recalled, earlier: Actions, *, session: Session) -> Plan:
     """Decide what to do, given what earlier copies did. Those at most made cancel requests."""
     delivery = recalled.delivery
-    lookup = _look_up(delivery, session)
+    lookup = look_up_with_candidates(delivery, session=session)
     claims = find_claims(delivery, lookup.wait_keys, session=session)
     return _plan(recalled, earlier, lookup, claims, session)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 from airflow_webhooks.shared.digests import digest
@@ -37,11 +38,11 @@ class CorrelationKey:
     """The whole key, spelled with the sender's id that survives a rename or a move, such as ``7#42``."""
     names: ClassVar[KeyNames] = ()
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return key_digest(self.text)
 
-    @property
+    @cached_property
     def stable_digest(self) -> str | None:
         return self.stable and digest(self.stable)
 

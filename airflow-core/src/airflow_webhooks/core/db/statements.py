@@ -21,10 +21,12 @@ from sqlalchemy import (
     any_,
     bindparam,
     event,
+    func,
     insert,
     literal,
+    literal_column,
+    null,
     select,
-    text,
 )
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.types import UserDefinedType
@@ -35,10 +37,7 @@ if TYPE_CHECKING:
 
 Rows = list[tuple["Table", dict[str, Any]]]
 
-_MOST_IN_ONE_STATEMENT = 8
-_NEXT_IDS = text(
-    "SELECT nextval(pg_get_serial_sequence(:name, 'id')) FROM generate_series(1, :count) ORDER BY 1"
-)
+_MOST_IN_ONE_STATEMENT = 10
 
 
 class IdOf(NamedTuple):
@@ -89,11 +88,20 @@ def _insert_by_table(rows: Rows, connection: Connection) -> None:
         connection.execute(_inserting(table, columns), values_of_rows)
 
 
+def next_id_of(table: Table, dialect: str) -> ColumnElement[Any]:
+    """Use up an id for a row that is yet to be inserted. It is null if the column owns no sequence."""
+    if dialect != "postgresql":
+        return null()
+    name = postgresql.dialect().identifier_preparer.format_table(table)
+    return func.nextval(func.pg_get_serial_sequence(literal(name), literal_column("'id'")))
+
+
 def insert_numbered(table: Table, rows: list[dict[str, Any]], *, connection: Connection) -> list[int]:
     """Insert rows with the same columns, and return their ids, which rise."""
     if connection.dialect.name == "postgresql" and len(rows) > 1:
-        wanted = {"name": connection.dialect.identifier_preparer.format_table(table), "count": len(rows)}
-        if all(ids := list(connection.scalars(_NEXT_IDS, wanted))):  # Unless the column owns no sequence.
+        wanted = select(next_id_of(table, "postgresql")).select_from(func.generate_series(1, len(rows)))
+        if all(ids := list(connection.scalars(wanted))):
+            ids.sort()
             numbered = [row | {"id": row_id} for row, row_id in zip(rows, ids, strict=True)]
             connection.execute(_inserting(table, tuple(numbered[0])), numbered)
             return ids
@@ -169,10 +177,23 @@ def payload_parameter(name: str) -> BindParameter[Any]:
     return bindparam(name, None, type_=_JsonText())
 
 
+class _ArrayText(UserDefinedType[Any]):
+    """psycopg would walk a list several times in Python, to find out its type."""
+
+    cache_ok = True
+
+    def bind_processor(self, dialect: Dialect) -> Callable[[Any], str]:
+        return lambda values: "{" + ",".join(f'"{_quoted(str(value))}"' for value in values) + "}"
+
+
+def _quoted(text: str) -> str:
+    return text.replace("\\", "\\\\").replace('"', '\\"')
+
+
 def is_among(column: ColumnElement[Any], parameter: str, dialect: str) -> ColumnElement[bool]:
     """For ``IN``, SQLAlchemy rewrites the statement at each use. PostgreSQL takes an array instead."""
     if dialect == "postgresql":
-        return column == any_(bindparam(parameter))
+        return column == any_(bindparam(parameter, type_=_ArrayText()))
     return column.in_(bindparam(parameter, expanding=True))
 
 

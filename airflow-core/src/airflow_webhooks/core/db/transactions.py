@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import structlog
 from airflow import settings
 from airflow.utils.sqlalchemy import with_row_locks
-from sqlalchemy import Select, select, text
+from sqlalchemy import ColumnElement, Select, literal_column, null, select, text
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
@@ -29,6 +29,7 @@ _CAP_POSTGRES = {
     True: text(f"SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s'"),
     False: text("SET LOCAL lock_timeout = '1ms'"),
 }
+_CAP_COLUMN: Any = literal_column(f"set_config('lock_timeout', '{LOCK_WAIT_SECONDS}s', true)")
 _CAP_MYSQL = {
     True: text(f"SET SESSION innodb_lock_wait_timeout = {LOCK_WAIT_SECONDS}"),
     False: text("SET SESSION innodb_lock_wait_timeout = 0"),
@@ -77,6 +78,11 @@ def short_lock_waits(session: Session, *, patient: bool = True) -> Iterator[None
     finally:
         if not connection.closed and not connection.invalidated:
             connection.execute(_UNCAP_MYSQL)
+
+
+def lock_cap(dialect: str) -> ColumnElement[Any]:
+    """Selecting this saves the statement that ``short_lock_waits`` costs on PostgreSQL."""
+    return _CAP_COLUMN if dialect == "postgresql" else null()
 
 
 @contextlib.contextmanager
@@ -155,9 +161,17 @@ def for_reading() -> Iterator[Connection]:
 
 
 def in_transaction(
-    work: Callable[[Session], _T], *, retry_on: tuple[type[Exception], ...] = (), takes_locks: bool = True
+    work: Callable[[Session], _T],
+    *,
+    retry_on: tuple[type[Exception], ...] = (),
+    takes_locks: bool = True,
+    selects_cap: bool = False,
 ) -> _T:
-    """Run ``work`` and commit. After a deadlock, a lock time-out or a lost connection, run it again."""
+    """
+    Run ``work`` and commit. After a deadlock, a lock time-out or a lost connection, run it again.
+
+    :param selects_cap: It selects ``lock_cap`` before it takes any lock.
+    """
     give_up_at = time.monotonic() + LOCK_WAIT_SECONDS * TRIES
     tries_left = TRIES
     while True:
@@ -166,7 +180,8 @@ def in_transaction(
             with _connect() as connection, _session_on(connection) as session:
                 if not is_migrated(session=session):
                     raise NotRecordedError(NOT_MIGRATED)
-                with short_lock_waits(session) if takes_locks else contextlib.nullcontext():
+                needs_cap = takes_locks and not (selects_cap and connection.dialect.name == "postgresql")
+                with short_lock_waits(session) if needs_cap else contextlib.nullcontext():
                     result = work(session)
                 session.commit()
                 return result

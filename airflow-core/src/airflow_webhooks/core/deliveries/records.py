@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import ARRAY, ColumnElement, Select, String, bindparam, func, insert, select, update
+from sqlalchemy import ColumnElement, Select, bindparam, select, update
 
 from airflow_webhooks.core.db.statements import (
+    Rows,
     among,
     distinct_values,
     insert_numbered,
     insert_or_lock,
-    payload_parameter,
+    insert_together,
 )
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_delivery_key, inbound_key_lock
 from airflow_webhooks.core.deliveries.index import terms_of
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
 
-_JSON = ("description", "actions")
 _row = inbound_delivery.c
 _UPDATE = update(inbound_delivery).where(_row.id == bindparam("record_id"))
 
@@ -104,29 +103,39 @@ class NewRecord(NamedTuple):
     delivery: Delivery
     actions: Actions
     gate_keys: Sequence[str] = ()
+    record_id: int | None = None
 
 
 def insert_record(delivery: Delivery, actions: Actions, *, session: Session) -> Record:
-    return insert_records([NewRecord(delivery, actions)], session=session)[0]
+    [record], rows = insert_records([NewRecord(delivery, actions)], session=session)
+    insert_together(rows, session=session)
+    return record
 
 
-def insert_records(news: Sequence[NewRecord], *, session: Session) -> list[Record]:
+def insert_records(news: Sequence[NewRecord], *, session: Session) -> tuple[list[Record], Rows]:
     """
     Record deliveries of one webhook, each placed without regard to the others.
 
-    Raises ``IntegrityError`` if a copy of one has a record.
+    Return the rows that the caller is yet to insert. Records that have their ids already are among them.
+    Either insert raises ``IntegrityError`` if a copy of one has a record.
     """
     firsts = _new_keys([new.delivery for new in news], session) if len(news) > 1 else set()
-    records = [
+    places = [
         new_record(delivery, 0, is_first=delivery.description.correlation_key in firsts, session=session)
         for delivery, *_ in news
     ]
-    rows = [_values(new.delivery, new.actions, record) for new, record in zip(news, records, strict=True)]
-    ids = _insert(rows, [new.gate_keys for new in news], session)
-    return [
-        replace(record, id=record_id, outcome=row["outcome"], actions=new.actions)
-        for new, record, row, record_id in zip(news, records, rows, ids, strict=True)
-    ]
+    values = [_values(new.delivery, new.actions, place) for new, place in zip(news, places, strict=True)]
+    rows: Rows = []
+    if len(ids := [new.record_id for new in news if new.record_id]) == len(news):
+        rows += [(inbound_delivery, row | {"id": its}) for row, its in zip(values, ids, strict=True)]
+    else:
+        ids = insert_numbered(inbound_delivery, values, connection=session.connection())
+    records = []
+    for new, place, row, record_id in zip(news, places, values, ids, strict=True):
+        records.append(replace(place, id=record_id, outcome=row["outcome"], actions=new.actions))
+        filed = {"inbound_delivery_id": record_id, "received_at": place.received_at}
+        rows += [(inbound_delivery_key, filed | {"lookup_key": key}) for key in new.gate_keys]
+    return records, rows
 
 
 def _new_keys(deliveries: list[Delivery], session: Session) -> set[CorrelationKey]:
@@ -162,33 +171,6 @@ def _values(delivery: Delivery, actions: Actions, record: Record) -> dict[str, A
         "subject_digest": _subject_digest(delivery),
         **_what_it_did(delivery, actions),
     }
-
-
-def _insert(rows: list[dict[str, Any]], gate_keys: list[Sequence[str]], session: Session) -> list[int]:
-    connection = session.connection()
-    if len(rows) == 1 and gate_keys[0] and connection.dialect.name == "postgresql":
-        parameters = {f"{name}_": value for name, value in rows[0].items()} | {
-            "gate_keys": list(gate_keys[0])
-        }
-        return [connection.execute(_insert_with_keys(tuple(rows[0])), parameters).scalars().all()[0]]
-    ids = insert_numbered(inbound_delivery, rows, connection=connection)
-    if filed := [
-        {"inbound_delivery_id": record_id, "received_at": row["received_at"], "lookup_key": key}
-        for record_id, row, keys in zip(ids, rows, gate_keys, strict=True)
-        for key in keys
-    ]:
-        connection.execute(insert(inbound_delivery_key), filed)
-    return ids
-
-
-@functools.cache
-def _insert_with_keys(columns: tuple[str, ...]) -> Any:
-    """One statement, as they are most of what a delivery costs."""
-    values = {name: (payload_parameter if name in _JSON else bindparam)(f"{name}_") for name in columns}
-    new = insert(inbound_delivery).values(values).returning(_row.id, _row.received_at).cte()
-    keys = select(new.c.id, func.unnest(bindparam("gate_keys", type_=ARRAY(String))), new.c.received_at)
-    filing = insert(inbound_delivery_key).from_select(list(inbound_delivery_key.c), keys).add_cte(new)
-    return filing.returning(inbound_delivery_key.c.inbound_delivery_id)
 
 
 def update_records(repeats: Sequence[tuple[Record, Delivery, Actions]], *, session: Session) -> list[Record]:

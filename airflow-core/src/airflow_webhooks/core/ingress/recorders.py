@@ -13,7 +13,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from airflow_webhooks.core.db.transactions import one_connection
@@ -34,18 +33,18 @@ class Recorders:
         async with self._turns:
             recorder = self._idle.pop() if self._idle else _Recorder()
             try:
-                return await asyncio.wrap_future(recorder.submit(work))
+                return await recorder.submit(work)
             finally:
                 self._idle.append(recorder)
 
 
 class _Recorder:
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="webhooks", daemon=True).start()
 
-    def submit(self, work: Callable[[], _T]) -> Future[_T]:
-        outcome: Future[_T] = Future()
+    def submit(self, work: Callable[[], _T]) -> asyncio.Future[_T]:
+        outcome = asyncio.get_running_loop().create_future()
         self._jobs.put((work, outcome))
         return outcome
 
@@ -59,9 +58,19 @@ class _Recorder:
 
     def _do_next(self, timeout: float | None) -> None:
         work, outcome = self._jobs.get(timeout=timeout)
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-                del work, outcome  # The error holds this frame, and a cycle would keep the body in memory.
+        try:
+            _answer(outcome, outcome.set_result, work())
+        except BaseException as error:
+            _answer(outcome, outcome.set_exception, error)
+            del work, outcome  # The error holds this frame, and a cycle would keep the body in memory.
+
+
+def _answer(outcome: asyncio.Future[Any], settle: Callable[[Any], None], value: object) -> None:
+    """``asyncio.wrap_future`` would do this with two futures, and more turns of the loop."""
+
+    def unless_cancelled() -> None:
+        if not outcome.cancelled():
+            settle(value)
+
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        outcome.get_loop().call_soon_threadsafe(unless_cancelled)

@@ -19,8 +19,7 @@ from airflow.models.base import ID_LEN
 from airflow.models.dag import DagModel
 from airflow.models.errors import ParseImportError
 from sqlalchemy import (
-    Executable,
-    bindparam,
+    Select,
     exists,
     false,
     func,
@@ -32,11 +31,11 @@ from sqlalchemy import (
 )
 
 from airflow_webhooks.core.compat import dag_is_draining
-from airflow_webhooks.core.db.statements import is_among
-from airflow_webhooks.core.db.tables import UNFILTERED, dag_topic, inbound_match_shape
+from airflow_webhooks.core.db.statements import is_among, next_id_of
+from airflow_webhooks.core.db.tables import UNFILTERED, dag_topic, inbound_delivery
 from airflow_webhooks.core.db.teams import dags_with_team
-from airflow_webhooks.core.db.transactions import once_per_batch
-from airflow_webhooks.core.deliveries.index import Lookup, look_up
+from airflow_webhooks.core.db.transactions import lock_cap, once_per_batch
+from airflow_webhooks.core.deliveries.index import Joined, Lookup, finds, look_up, stamp_of
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.core.sources.fields import value_at
 from airflow_webhooks.core.starts.filters import is_referenced
@@ -82,7 +81,7 @@ class Subscriber:
 
 
 @functools.cache
-def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Executable:
+def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any:
     """If ``filtered``, a topic that any Dag filters is read by the delivery's lookup keys."""
     active: Any = AssetActive.__table__
     asset_columns = [_asset.c.id, _asset.c.name, _asset.c.uri]
@@ -112,17 +111,29 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Exe
     # Dags are joined once, since PostgreSQL plans this at each delivery, which costs more than running it.
     way = union_all(*ways).subquery("way").c
     paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
-    dags = select(
+    return select(
         way.id, way.name, _dag.c.dag_id, _dag.c.timetable_partitioned, paused, way.topic_filter
     ).where(_dag.c.dag_id == way.dag_id, (_dag.c.is_stale == false()) | fails_to_import)
-    if not filtered:
-        return dags
-    # A row of nulls says that a filter has been filed in a new shape since the keys were worked out.
-    shapes = select(func.count()).where(inbound_match_shape.c.webhook == bindparam("webhook"))
-    outdated = select(*(null() for _ in dags.selected_columns)).where(
-        shapes.scalar_subquery() != bindparam("shape_count")
-    )
-    return union_all(dags, outdated)
+
+
+@functools.cache
+def _finds_and_candidates(dialect: str, *, opens: bool = False) -> Select[Any]:
+    candidates = _subscribers_by("name", dialect, filtered=True).subquery()
+    opening = next_id_of(inbound_delivery, dialect).label("next_id"), lock_cap(dialect).label("cap")
+    found = finds(dialect).add_columns(*opening if opens else ()).subquery()
+    return select(found, candidates).select_from(found.outerjoin(candidates, true()))
+
+
+def look_up_with_candidates(delivery: Delivery, *, opens: bool = False, session: Session) -> Lookup:
+    """
+    Also read what ``subscribers_taking`` needs, as statements are most of what a delivery costs.
+
+    :param opens: For the transaction that records it. Selects ``lock_cap`` and ``next_id`` too.
+    """
+    connection = session.connection()
+    query = _finds_and_candidates(connection.dialect.name, opens=opens)
+    joined = Joined(query, {"wanted": delivery.topics})
+    return look_up(delivery.webhook, delivery.description, joined, connection=connection)
 
 
 def subscribers_of_topics(topics: Collection[str], *, session: Session) -> list[Subscriber]:
@@ -148,29 +159,27 @@ def subscribers_taking(
     webhook: str, about: Description, topics: list[str], lookup: Lookup, *, session: Session
 ) -> list[Subscriber]:
     """Return the Dags that schedule on a delivery's topics, and whose filters take it."""
-    while True:
-        rows = _candidates(
-            webhook, tuple(topics), tuple(lookup.topic_keys), lookup.shape_count, session=session
-        )
-        if all(row[0] for row in rows):
+    while not (rows := lookup.rows):
+        rows = _candidates(webhook, tuple(topics), tuple(lookup.topic_keys), lookup.stamp, session=session)
+        if stamp_of(rows[0]) == lookup.stamp:  # Or a filter may have been filed in a new shape since.
             break
         lookup = look_up(webhook, about, connection=session.connection())
     keys: dict[Any, set[KeyNames | None]] = defaultdict(set)
-    for row in rows:
-        way = row[-1] and TopicFilter.from_text(row[-1])
+    for *subscriber, topic_filter in (row[-6:] for row in rows if row.dag_id):
+        way = topic_filter and TopicFilter.from_text(topic_filter)
         if not way or way.pattern.matches(about.facts, for_start=True):
-            keys[row[:-1]].add(way.key if way else None)
+            keys[tuple(subscriber)].add(way.key if way else None)
     return _subscribers(keys, session)
 
 
 @once_per_batch
 def _candidates(
-    webhook: str, topics: tuple[str, ...], keys: tuple[str, ...], shape_count: int, *, session: Session
+    webhook: str, topics: tuple[str, ...], keys: tuple[str, ...], stamp: object, *, session: Session
 ) -> Sequence[Any]:
+    """``stamp`` keeps a batch from sharing what was read for other shapes."""
     connection = session.connection()
-    query = _subscribers_by("name", connection.dialect.name, filtered=True)
-    filing = {"keys": [UNFILTERED, *keys], "shape_count": shape_count}
-    return connection.execute(query, {"wanted": list(topics), "webhook": webhook, **filing}).all()
+    parameters = {"webhook": webhook, "wanted": list(topics), "keys": [UNFILTERED, *keys]}
+    return connection.execute(_finds_and_candidates(connection.dialect.name), parameters).all()
 
 
 def subscriptions(

@@ -7,6 +7,7 @@ its own commit: the later of the two is sure to see the other, and the locks let
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -18,7 +19,7 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import NotRecordedError, for_reading, in_transaction
-from airflow_webhooks.core.deliveries.index import look_up, look_up_all, may_have_key, may_match
+from airflow_webhooks.core.deliveries.index import Lookup, look_up, may_find_waits_now, may_match
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import lock_record, read_records, update_actions
 from airflow_webhooks.core.settings import get_settings
@@ -82,9 +83,6 @@ def commit_pairing(wait: Wait) -> int | None:
 
 def look_again(delivery: Delivery, record_id: int) -> bool:
     """After a delivery's commit, serve the waits that it could not see. Tell whether it went to one."""
-    if not may_have_key(delivery.webhook, delivery.description) or not may_find_waits([delivery])[0]:
-        return False
-
     gates: list[Wait] = []
 
     def serve(session: Session) -> bool:
@@ -118,14 +116,20 @@ def _count_late(gates: list[Wait], delivery: Delivery, record_id: int, session: 
     return False
 
 
-def may_find_waits(deliveries: Sequence[Delivery]) -> list[bool]:
-    """Every delivery with a key comes this way, so the usual case takes one statement and no session."""
-    webhook, abouts = deliveries[0].webhook, [delivery.description for delivery in deliveries]
+def are_worth_a_look(deliveries: Sequence[Delivery], lookups: Sequence[Lookup]) -> list[bool]:
+    """Tell which need ``look_again``. Each with a key comes this way, so it takes no session."""
+    keyed = [
+        bool(delivery.description.correlation_key or lookup.gate_keys)
+        for delivery, lookup in zip(deliveries, lookups, strict=True)
+    ]
+    if not any(keyed):
+        return keyed
     try:
         with for_reading() as connection:
-            return [bool(one.wait_keys) for one in look_up_all(webhook, abouts, connection=connection)]
+            found = may_find_waits_now(deliveries[0].webhook, lookups, connection=connection)
     except Exception:  # The driver's own errors too. The full look tries again, and reports.
-        return [True] * len(deliveries)
+        return keyed
+    return list(map(operator.and_, keyed, found))
 
 
 def enforce_cap(webhook: str, record_id: int) -> list[int]:
