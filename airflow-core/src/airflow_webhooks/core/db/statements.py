@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 from airflow.models.dagrun import DagRun
 from sqlalchemy import (
-    ARRAY,
     JSON,
     BindParameter,
     ColumnElement,
     Dialect,
     Select,
+    Text,
     any_,
     bindparam,
+    cast,
+    column,
     event,
     func,
     insert,
@@ -141,6 +143,23 @@ def insert_missing(table: Table, rows: list[dict[str, Any]], *, session: Session
     session.connection().execute(_statement(table, session.get_bind().dialect.name), rows)
 
 
+def insert_plain(table: Table, rows: list[dict[str, Any]], *, session: Session) -> None:
+    """The same for many rows of text, numbers and times. PostgreSQL would plan a statement for each."""
+    if session.get_bind().dialect.name != "postgresql" or len(rows) < 2:
+        insert_missing(table, rows, session=session)
+    else:
+        document = msgspec.json.encode(rows).decode()
+        session.connection().execute(_inserting_json(table, tuple(rows[0])), {"document": document})
+
+
+@functools.cache
+def _inserting_json(table: Table, names: tuple[str, ...]) -> Insert:
+    rows = func.json_to_recordset(cast(bindparam("document", type_=Text), JSON))
+    typed = rows.table_valued(*(column(name, table.c[name].type) for name in names))
+    as_table = typed.render_derived(with_types=True)
+    return postgresql.insert(table).from_select(names, select(as_table)).on_conflict_do_nothing()
+
+
 def insert_or_lock(table: Table, row: dict[str, Any] | list[dict[str, Any]], *, session: Session) -> None:
     """Hold a row, or several in their order, until the transaction ends, whether or not they were there."""
     session.connection().execute(_statement(table, session.get_bind().dialect.name, locks=True), row)
@@ -200,7 +219,7 @@ def is_among(column: ColumnElement[Any], parameter: str, dialect: str) -> Column
 def among(column: Any, ids: list[Any], *, session: Session) -> ColumnElement[bool]:
     """On PostgreSQL a parameter for each id costs more than the statement does, and 65,535 is the most."""
     if session.get_bind().dialect.name == "postgresql":
-        return column == any_(literal(ids, ARRAY(column.type)))
+        return column == any_(literal(ids, _ArrayText()))
     return column.in_(ids)
 
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
 from collections.abc import Collection
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from airflow.configuration import conf
 from airflow.models.dagrun import DagRun
 from airflow.utils.types import DagRunType
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
+from airflow_webhooks.core.db.statements import is_among
 from airflow_webhooks.core.db.tables import inbound_event, inbound_event_key
 from airflow_webhooks.shared.keys import CustomKey
 
@@ -37,14 +39,22 @@ def label_of(key: str) -> str:
     return whole_words if len(whole_words) >= LABEL_LENGTH // 2 else label[-LABEL_LENGTH:].lstrip(".-")
 
 
-def _label_of_events(dag_id: str, event_ids: Collection[int], session: Session) -> str:
+@functools.cache
+def _keys_of_events(dialect: str) -> Any:
     event, own = inbound_event.c, inbound_event_key.c
-    of_topic = (own.asset_event_id == event.asset_event_id) & (own.dag_id == dag_id) & own.is_of_topic
-    rows = session.execute(
+    of_topic = (
+        (own.asset_event_id == event.asset_event_id) & (own.dag_id == bindparam("dag")) & own.is_of_topic
+    )
+    return (
         select(event.correlation_key, own.names_digest, own.custom_key, own.key_digest)
         .outerjoin_from(inbound_event, inbound_event_key, of_topic)
-        .where(event.asset_event_id.in_(event_ids))
-    ).all()
+        .where(is_among(event.asset_event_id, "events", dialect))
+    )
+
+
+def _label_of_events(dag_id: str, event_ids: Collection[int], session: Session) -> str:
+    query = _keys_of_events(session.get_bind().dialect.name)
+    rows = session.connection().execute(query, {"dag": dag_id, "events": list(event_ids)}).all()
     if len({row.key_digest if row.names_digest else row.correlation_key for row in rows}) != 1:
         return ""
     # ``text`` leaves out what was read from the payload, which not everybody who sees the run may see.

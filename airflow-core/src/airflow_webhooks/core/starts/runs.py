@@ -7,6 +7,7 @@ keeps one per event, so a delivery with two events gets two runs.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,10 +26,10 @@ from airflow.serialization.definitions.assets import SerializedAssetUniqueKey
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
-from sqlalchemy import Exists, delete, exists, insert, or_, select
+from sqlalchemy import Delete, Exists, bindparam, delete, exists, or_, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3, batches_events, dag_is_draining
-from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.statements import insert_missing, insert_plain, is_among
 from airflow_webhooks.core.db.tables import dag_per_key, inbound_event, inbound_event_queue
 from airflow_webhooks.core.starts.run_ids import new_run_id
 from airflow_webhooks.core.starts.subscribers import assets_of_dag, subscribers_of_asset
@@ -184,12 +185,21 @@ def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
 
 def _dequeue(dag_id: str, events: Events, session: Session) -> bool:
     """Where Airflow takes no row locks, deleting the rows is what claims them."""
-    rows = delete(inbound_event_queue).where(
-        _queue.dag_id == dag_id,
-        _queue.inbound_delivery_id.in_({event.inbound_delivery_id for event in events}),
-        _queue.asset_event_id.in_([event.asset_event_id for event in events]),
+    ids = {
+        "deliveries": list({event.inbound_delivery_id for event in events}),
+        "events": [event.asset_event_id for event in events],
+    }
+    connection = session.connection()
+    return connection.execute(_dequeueing(connection.dialect.name), {"dag": dag_id, **ids}).rowcount > 0
+
+
+@functools.cache
+def _dequeueing(dialect: str) -> Delete:
+    return delete(inbound_event_queue).where(
+        _queue.dag_id == bindparam("dag"),
+        is_among(_queue.inbound_delivery_id, "deliveries", dialect),
+        is_among(_queue.asset_event_id, "events", dialect),
     )
-    return session.connection().execute(rows).rowcount > 0
 
 
 def _create_run(dag: SerializedDAG, events: Events, runner: SchedulerJobRunner, session: Session) -> int:
@@ -208,9 +218,8 @@ def _create_run(dag: SerializedDAG, events: Events, runner: SchedulerJobRunner, 
 
 
 def _consume(run_id: int, events: Events, session: Session) -> None:
-    session.execute(
-        insert(association_table), [{"dag_run_id": run_id, "event_id": e.asset_event_id} for e in events]
-    )
+    rows = [{"dag_run_id": run_id, "event_id": event.asset_event_id} for event in events]
+    insert_plain(association_table, rows, session=session)
 
 
 def _hand_to_airflow(dag_id: str, events: Events, session: Session) -> None:
