@@ -6,6 +6,7 @@ from airflow.models.dagrun import DagRun
 
 from airflow_webhooks.core.cancels import applying, queued_runs
 from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.scheduler import SchedulerHooks
 from webhooks_devel.dags import PUSHED, SYNCHRONIZED, preview
 from webhooks_devel.github import pull_request
 
@@ -56,3 +57,17 @@ def test_another_dags_run_passes_a_backlog(sync_dags, stage, scheduler, monkeypa
     stage.send(pull_request("labeled", 7))
     scheduler.step()
     assert (stage.run_states("preview"), len(stage.runs("busy"))) == (["running"], 3)
+
+
+def test_a_backlog_takes_a_short_turn_for_a_new_delivery(sync_dags, stage, scheduler, monkeypatch):
+    monkeypatch.setattr(DagRun, "DEFAULT_DAGRUNS_TO_EXAMINE", 4)
+    monkeypatch.setattr("airflow_webhooks.core.scheduler._RUNS_PER_STEP", 1)
+    sync_dags(preview(), preview("busy", schedule=SYNCHRONIZED, cancel_on=None))
+    push(stage, 9)
+    poll = SchedulerHooks(scheduler.runner)._poll
+    poll(stage.session)
+    stage.send(pull_request("labeled", 7))
+    poll(stage.session)
+    assert (len(stage.runs("preview")), len(stage.runs("busy"))) == (1, 3 + 1)
+    poll(stage.session)
+    assert len(stage.runs("busy")) > 3 + 1

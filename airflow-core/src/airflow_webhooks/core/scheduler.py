@@ -239,12 +239,15 @@ class SchedulerHooks:
             self._dags_seen.add(dag_id)
         self.may_have_open_waits = "waits" in work
         self._serves_webhooks |= "switches" in work
+        # Runs leave ``queued`` only after this poll, so backlogs keep it short for a Dag that has just come.
+        briefly = bool(self._dags_with_backlog) and not self._dags_with_deliveries.issuperset(work["start"])
         self._dags_with_deliveries = {*work["start"], *per_key}
         # Cancels come first: they free the slots that new runs may be waiting for.
-        more = self._backlog.apply(sorted(work["cancel"]), self._runner.scheduler_dag_bag, session=session)
+        dag_bag = self._runner.scheduler_dag_bag
+        more = self._backlog.apply(sorted(work["cancel"]), dag_bag, briefly=briefly, session=session)
         self._note_unlisted_requests(session, listed=work["cancel"])
         if self._creates_runs:
-            more |= self._start_runs(work["start"], session)
+            more |= self._start_runs(work["start"], briefly, session)
         self._cancels_for_keys = defaultdict(list)
         for dag_id, request_ids in per_key.items() if self._creates_runs else ():
             self._give_cancels_a_turn(session)
@@ -255,9 +258,10 @@ class SchedulerHooks:
         if more:
             self._due_at = 0.0
 
-    def _start_runs(self, dag_ids: list[str], session: Session) -> bool:
+    def _start_runs(self, dag_ids: list[str], briefly: bool, session: Session) -> bool:
         """Airflow starts the oldest few queued runs in a round, so backlogs leave room for others' runs."""
         share = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4 // max(1, self._dags_with_backlog))
+        share = min(share, _RUNS_PER_STEP) if briefly else share
         self._dags_with_backlog = sum(self._start_share(dag_id, share, session) for dag_id in dag_ids)
         return bool(self._dags_with_backlog)
 

@@ -44,6 +44,7 @@ _IMPATIENT_SECONDS = 10
 _MOST_SECONDS_LOST = 1
 _LONGEST_RETRY_SECONDS = 30
 _TURN_SECONDS = 0.05
+_BRIEF_REQUESTS = 20
 
 _request = webhook_cancel_request.c
 _is_pending = _request.state == RequestState.PENDING
@@ -88,7 +89,7 @@ class Backlog:
         """The parameters of ``NEXT_REQUESTS``."""
         return {"after": self._after, "limit": self._limit + 1}
 
-    def apply(self, request_ids: list[int], dag_bag: DBDagBag, *, session: Session) -> bool:
+    def apply(self, request_ids: list[int], dag_bag: DBDagBag, *, briefly: bool, session: Session) -> bool:
         """Apply what ``NEXT_REQUESTS`` found. Return whether to go on in the next loop."""
         sees_all = not self._after and len(request_ids) <= self._limit
         pending = len(request_ids) if sees_all else session.scalar(select(func.count()).where(_is_pending))
@@ -97,8 +98,9 @@ class Backlog:
             self._have_waited.intersection_update(request_ids)
         self._after, seconds_lost, left_some = 0, 0.0, False
         self._next_turn_at, self._tried = time.monotonic() + _TURN_SECONDS, set()
+        most = min(self._limit, _BRIEF_REQUESTS) if briefly else self._limit
         for done, request_id in enumerate(request_ids):
-            if done == self._limit or seconds_lost > _MOST_SECONDS_LOST:
+            if done == most or seconds_lost > _MOST_SECONDS_LOST:
                 # Those that are still pending would fill the next look too.
                 self._after = request_id - 1 if left_some else 0
                 return True

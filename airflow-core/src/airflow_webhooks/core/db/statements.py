@@ -202,11 +202,11 @@ class _ArrayText(UserDefinedType[Any]):
     cache_ok = True
 
     def bind_processor(self, dialect: Dialect) -> Callable[[Any], str]:
-        return lambda values: "{" + ",".join(f'"{_quoted(str(value))}"' for value in values) + "}"
+        return lambda values: "{" + ",".join(_quoted(value) for value in values if value is not None) + "}"
 
 
-def _quoted(text: str) -> str:
-    return text.replace("\\", "\\\\").replace('"', '\\"')
+def _quoted(value: object) -> str:
+    return '"' + str(value).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def is_among(column: ColumnElement[Any], parameter: str, dialect: str) -> ColumnElement[bool]:
