@@ -6,7 +6,6 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.cancel_notice import DETAILS_KEY
 from airflow_webhooks.shared.features import (
     CANCEL_ON,
     KEPT_EVENTS_KEY,
@@ -57,6 +56,7 @@ def decoder(supervisor_class: Any) -> None:
 def request(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id: int) -> None:
     from airflow_webhooks.sdk.child_runs import notice_request
     from airflow_webhooks.sdk.stopping.supervisor import fetch_details, handle_request
+    from airflow_webhooks.shared.cancel_notice import DETAILS_KEY
 
     kind, reply = getattr(msg, "type", None), None
     if kind in _WAIT_MESSAGES:
