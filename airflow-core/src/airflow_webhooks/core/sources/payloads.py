@@ -10,8 +10,6 @@ import codecs
 import contextlib
 import json
 import re
-from array import array
-from itertools import accumulate
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -33,8 +31,7 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _INTEGERS = range(-(2**63), 2**64)  # What MessagePack carries to a task, and MySQL keeps exactly.
 
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_CONTAINERS = frozenset({dict, list})
 
 
 def safe_text(text: str) -> str:
@@ -113,26 +110,30 @@ _decode = msgspec.json.Decoder(float_hook=_float).decode
 
 
 def _parse_clean(document: bytes) -> Any:
-    """Parse without visiting any value in Python, or return None if something may need mending."""
-    if (
-        b'"__' in document
-        or (b"\\" in document and (b"\\u0000" in document or b"\\u005" in document))
-        or b"0" * 19 in document.translate(_DIGITS_AS_ZERO)
-        or _nests_too_deep(document)
-    ):
+    """Parse without rebuilding anything in Python, or return None if something may need mending."""
+    if (b"\\" in document and b"\\u0000" in document) or b"0" * 19 in document.translate(_DIGITS_AS_ZERO):
         return None
     try:
-        return _decode(document)
-    except ValueError:  # Also a BOM, NaN and lone surrogates, which the standard library reads.
+        parsed = _decode(document)
+    except (ValueError, RecursionError):  # Also a BOM, NaN and lone surrogates, which ``json`` reads.
         return None
+    return parsed if _has_clean_structure(parsed) else None
 
 
-def _nests_too_deep(document: bytes) -> bool:
-    if b"\\" in document:
-        document = document.replace(b"\\\\", b"").replace(b'\\"', b"")
-    structure = document.translate(_BRACKETS_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    outside_strings = b"".join(structure.split(b'"')[::2])
-    return KEPT_DEPTH + 1 in accumulate(array("b", outside_strings))
+def _has_clean_structure(parsed: Any) -> bool:
+    level: list[Any] = [[parsed]]
+    for _ in range(KEPT_DEPTH + 1):
+        level = [
+            item
+            for held in level
+            for item in (held.values() if isinstance(held, dict) else held)
+            if type(item) in _CONTAINERS
+        ]
+        if not level:
+            return True
+        if any(isinstance(held, dict) and not held.keys().isdisjoint(_RESERVED_KEYS) for held in level):
+            return False
+    return False
 
 
 def _parse_and_mend(document: bytes) -> Any:
