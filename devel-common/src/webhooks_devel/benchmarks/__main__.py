@@ -8,6 +8,7 @@ import os
 import platform
 import sys
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 
@@ -39,20 +40,26 @@ def main() -> int:
     if unknown := set(names) - set(NAMES):
         parser.error(f"There is no benchmark {', '.join(sorted(unknown))}. Choose from {', '.join(NAMES)}.")
 
-    figures = []
+    figures, failed = [], []
     for name in names:
         print(f"== {name} (load average {os.getloadavg()[0]:.1f})", flush=True)
         began = time.monotonic()
         # A process can import Airflow for one database only.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            figures += process.submit(figures_of, name).result()
+            try:
+                figures += process.submit(figures_of, name).result()
+            except Exception:  # The others' figures still count.
+                traceback.print_exc()
+                failed.append(name)
         print(f"   took {time.monotonic() - began:.0f} s", flush=True)
     if figures:
         print(
             f"\nAirflow {version('apache-airflow-core')}, Python {platform.python_version()}, "
             f"{os.cpu_count()} {platform.machine()} cores\n\n{table(figures)}"
         )
-    return 0 if all(figure.met for figure in figures) else 1
+    if failed:
+        print(f"\nFAILED, with no figures: {', '.join(failed)}")
+    return 0 if not failed and all(figure.met for figure in figures) else 1
 
 
 if __name__ == "__main__":
