@@ -4,6 +4,7 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
+import time_machine
 from airflow._shared.timezones import timezone
 from airflow.sdk import DAG
 from sqlalchemy import delete, update
@@ -158,6 +159,36 @@ def test_two_approvals_across_a_rename(labeled, stage):
     assert gate.states == PARKED
     stage.send(review("approved", sender="ben", **renamed))
     assert [d["attributes"]["sender"] for d in gate.event["deliveries"]] == ["ana", "ben"]
+
+
+@pytest.mark.parametrize(("later", "states"), [("dismissed", PARKED), ("changes_requested", RESUMED)])
+def test_a_dismissed_approval_opens_no_gate(later, states, labeled, stage):
+    gate, _ = labeled()
+    stage.send(review("approved", 7, sender="ana", submitted_at=at(-20)))
+    stage.send(review(later, 7, sender="ben", submitted_at=at(-10)))
+    gate.register_gate(until=APPROVED).park()
+    assert gate.states == states
+    stage.send(review("approved", 7, sender="ben"))
+    assert gate.states == RESUMED
+
+
+@pytest.mark.parametrize("name", ["label", "labels"])
+def test_a_removed_label_is_lacking_again(name, labeled, stage):
+    def change(action, label, others, seconds):
+        event = pull_request(action, 7, label=label, updated_at=at(seconds))
+        event["pull_request"]["labels"] = [{"name": other} for other in others]
+        stage.send(event)
+
+    gate, _ = labeled()
+    added = WebhookMatch("github", events=["pull_request"], match={"action": "labeled"})
+    change("labeled", "a", "", -30)
+    change("labeled", "b", "a", -20)
+    change("unlabeled", "a", "b", -10)
+    gate.register_gate(until=added, for_each={name: ["a", "b"]}).park()
+    assert gate.states == PARKED
+    with time_machine.travel(gate.wait.deadline + timedelta(seconds=1)):
+        sweep_waits()
+    assert (gate.event["has"], gate.event["lacks"]) == (["b"], ["a"])
 
 
 def test_a_topics_key_and_a_run_that_has_outlived_its_record(labeled, check, session):

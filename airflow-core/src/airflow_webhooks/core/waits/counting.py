@@ -15,7 +15,7 @@ from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
 if TYPE_CHECKING:
     from airflow_webhooks.core.sources.description import Description
     from airflow_webhooks.shared.conditions import SerializedWebhookMatch
-    from airflow_webhooks.shared.matching import Facts, Pattern
+    from airflow_webhooks.shared.matching import Facts, Found, Pattern
 
 _VALUES_SHOWN = 20
 # These say which thing a delivery is about or who sent it, and not how that thing stands.
@@ -146,7 +146,7 @@ class AnchoredGate:
         heard: list[tuple[Role | None, Anchor]] = [
             (role, anchor) for role, condition, anchor in conditions if condition.pattern.matches(facts)
         ]
-        if facts[for_each.name].values if for_each else _is_of_one_check(self.gate):
+        if _named(for_each, facts).values if for_each else _can_take_back(self.gate, facts):
             heard += [
                 (None, a) for role, c, a in conditions if role is Role.UNTIL and _denies(c.pattern, facts)
             ]
@@ -170,9 +170,12 @@ class AnchoredGate:
         return Uncounted.TOO_OLD
 
 
-def _is_of_one_check(gate: Gate) -> bool:
-    """Where any of several checks would do, a red one says nothing of the green one."""
-    named = {dict(condition.pattern.match).get("workflow", ()) for condition in gate.of(Role.UNTIL)}
+def _can_take_back(gate: Gate, facts: Facts) -> bool:
+    """Without ``for_each``. Where any of several checks would do, a red one says nothing of the green one."""
+    tests = [dict(condition.pattern.match) for condition in gate.of(Role.UNTIL)]
+    if all("review_state" in test for test in tests):  # Whose review it was, not every sender says.
+        return "dismissed" in facts["review_state"].values
+    named = {test.get("workflow", ()) for test in tests}
     return len(named) == 1 and [isinstance(name, str) for name in named.pop()] == [True]
 
 
@@ -190,10 +193,16 @@ def _denies(pattern: Pattern, facts: Facts) -> bool:
     )
 
 
+def _named(for_each: ForEach, facts: Facts) -> Found:
+    """A delivery that removes a label speaks for that one, and not for those that it still lists."""
+    is_removal = for_each.name == "labels" and "unlabeled" in facts["action"].values
+    return facts["label" if is_removal else for_each.name]
+
+
 def _values(for_each: ForEach | None, facts: Facts) -> tuple[str, ...]:
     if not for_each:
         return ()
-    found = facts[for_each.name]
+    found = _named(for_each, facts)
     own = dict.fromkeys(map(str.lower, found.values) if found.caseless else found.values)
     return tuple(filter(found.meets, for_each.values)) or tuple(own)
 
