@@ -161,26 +161,41 @@ def test_two_approvals_across_a_rename(labeled, stage):
     assert [d["attributes"]["sender"] for d in gate.event["deliveries"]] == ["ana", "ben"]
 
 
-@pytest.mark.parametrize(("later", "states"), [("dismissed", PARKED), ("changes_requested", RESUMED)])
-def test_a_dismissed_approval_opens_no_gate(later, states, labeled, stage):
+@pytest.mark.parametrize(
+    ("later", "reviewer", "states"),
+    [
+        ("dismissed", "ana", PARKED),
+        ("changes_requested", "ana", PARKED),
+        ("commented", "ana", RESUMED),
+        ("dismissed", "ben", RESUMED),
+        ("changes_requested", "ben", RESUMED),
+    ],
+)
+def test_an_approval_that_was_taken_back_opens_no_gate(later, reviewer, states, labeled, stage):
     gate, _ = labeled()
     stage.send(review("approved", 7, sender="ana", submitted_at=at(-20)))
-    stage.send(review(later, 7, sender="ben", submitted_at=at(-10)))
+    event = review(later, 7, sender="admin" if later == "dismissed" else reviewer, submitted_at=at(-10))
+    event["review"]["user"] = {"login": reviewer}
+    stage.send(event | ({"action": later} if later == "dismissed" else {}))
     gate.register_gate(until=APPROVED).park()
     assert gate.states == states
-    stage.send(review("approved", 7, sender="ben"))
+    stage.send(review("approved", 7, sender="eve"))
     assert gate.states == RESUMED
+    assert [d["attributes"]["sender"] for d in gate.event["deliveries"]] == [
+        "eve" if states == PARKED else "ana"
+    ]
 
 
+@pytest.mark.parametrize("match", [{"action": "labeled"}, {"draft": False}])
 @pytest.mark.parametrize("name", ["label", "labels"])
-def test_a_removed_label_is_lacking_again(name, labeled, stage):
+def test_a_removed_label_is_lacking_again(name, match, labeled, stage):
     def change(action, label, others, seconds):
         event = pull_request(action, 7, label=label, updated_at=at(seconds))
         event["pull_request"]["labels"] = [{"name": other} for other in others]
         stage.send(event)
 
     gate, _ = labeled()
-    added = WebhookMatch("github", events=["pull_request"], match={"action": "labeled"})
+    added = WebhookMatch("github", events=["pull_request"], match=match)
     change("labeled", "a", "", -30)
     change("labeled", "b", "a", -20)
     change("unlabeled", "a", "b", -10)

@@ -106,7 +106,9 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
         recalled = recall(delivery, earlier, session=session)
         # After those locks, so that the ids of a subject's records rise in the order of their writing.
         lookup = look_up_with_candidates(recalled.delivery, opens=True, session=session)
-        work = _Work(recalled, lookup, earlier, record_id=lookup.rows[0].next_id)
+        # With an id at hand the record is inserted last, which would lock it after an asset.
+        record_id = None if _locks_assets(delivery) else lookup.rows[0].next_id
+        work = _Work(recalled, lookup, earlier, record_id=record_id)
         _process([work], session)
         return work
 
@@ -180,6 +182,11 @@ def _first_locks(delivery: Delivery) -> Iterator[int]:
         yield own_stripe(delivery.webhook, about.correlation_key.digest)
 
 
+def _locks_assets(delivery: Delivery) -> bool:
+    """Airflow does, as it records a partitioned event."""
+    return any(route.partition_key_field for route in delivery.asset_routes)
+
+
 def _lock_for_all(deliveries: Sequence[Delivery], session: Session) -> list[Lookup]:
     """
     Taken event by event, locks would come in the sender's order, and two requests could deadlock.
@@ -190,7 +197,7 @@ def _lock_for_all(deliveries: Sequence[Delivery], session: Session) -> list[Look
     for delivery in deliveries:
         if delivery.repeat_key:  # Stands for its record, which may not be there yet.
             stripes.append(own_stripe(delivery.webhook, delivery.repeat_key))
-    if any(route.partition_key_field for route in deliveries[0].asset_routes):  # Airflow locks their assets.
+    if _locks_assets(deliveries[0]):
         stripes.append(own_stripe(deliveries[0].webhook, "0"))
     lock_stripes(stripes, session=session)
     abouts = [delivery.description for delivery in deliveries]
@@ -215,7 +222,7 @@ def _follow_up_all(works: list[_Work]) -> list[Receipt]:
         for call in work.after_commit:
             with _already_recorded(work.receipt):
                 call()
-    looks = are_worth_a_look([work.delivery for work in works], [work.lookup for work in works])
+    looks = are_worth_a_look(works[0].delivery.webhook, [work.lookup for work in works])
     return [_follow_up(work, looks_again=look) for work, look in zip(works, looks, strict=True)]
 
 

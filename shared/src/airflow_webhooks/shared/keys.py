@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from airflow_webhooks.shared.digests import digest
@@ -20,11 +20,12 @@ MAX_PARTS = 8
 PART_LENGTH = 1024
 
 _WHOLE_HASH = re.compile("[0-9a-f]{40}")
+_digest = lru_cache(1024)(digest)  # A key's deliveries come, and are read, together.
 
 
 def key_digest(text: str) -> str:
     """Digest a key for an index. It ignores letter case, so it finds candidates and decides nothing."""
-    return digest(text.lower())
+    return _digest(text.lower())
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,13 @@ class CorrelationKey:
     """The whole key, spelled with the sender's id that survives a rename or a move, such as ``7#42``."""
     names: ClassVar[KeyNames] = ()
 
-    @cached_property
+    @property
     def digest(self) -> str:
         return key_digest(self.text)
 
-    @cached_property
+    @property
     def stable_digest(self) -> str | None:
-        return self.stable and digest(self.stable)
+        return self.stable and _digest(self.stable)
 
     @property
     def columns(self) -> dict[str, Any]:

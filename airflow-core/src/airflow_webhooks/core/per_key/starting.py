@@ -183,7 +183,7 @@ class _Step:
                 return
             decided |= self._decide([queue for queue in in_turn if queue.id not in decided])
             ready = [decided[queue.id] for queue in in_turn if decided[queue.id][0].queue.turn]
-            started = sum(self._start(*each) for each in ready)
+            started = self._start_all(ready)
             self._save([reading.queue for reading, _ in ready])
             slots, runs_left = slots - started, runs_left - len(in_turn)
         self._has_more = True
@@ -241,23 +241,37 @@ class _Step:
             return queue.due_at > self._now
         return True
 
-    def _start(self, reading: Reading, decision: Decision) -> bool:
+    def _start_all(self, ready: Sequence[tuple[Reading, Decision]]) -> int:
+        started = [
+            (decision.start, run_id)
+            for reading, decision in ready
+            if (run_id := self._start(reading, decision))
+        ]
+        self._dequeue(_queue.inbound_delivery_id, [one.id for taken, _ in started for one in taken])
+        self._record(
+            {
+                delivery.id: Dropped(StartOutcome.FOLDED, last.id, run_id)
+                for (*others, last), run_id in started
+                for delivery in others
+            }
+        )
+        return len(started)
+
+    def _start(self, reading: Reading, decision: Decision) -> str | None:
         queue = reading.queue
         events = [event for delivery in decision.start for event in reading.deliveries[delivery.id].events]
         queue.turn = queue.awaiting = None
         # The serialized Dag can be older than the schedule. That will catch up.
         if self._run_queue.why_waiting({(e.name, e.uri): e for e in events}.values()):
             queue.due_at = self._now + _RETRY
-            return False
+            return None
         run_id = start_run(self._run_queue, events, self._runner, session=self._session)
-        *others, last = decision.start
-        self._record({delivery.id: Dropped(StartOutcome.FOLDED, last.id, run_id) for delivery in others})
         started_at = timezone.utcnow()
         for delivery in decision.start:
             queue.note_start(delivery.webhook, delivery.position, started_at)
         queue.since, queue.due_at = None, self._now
         queue.deliveries = max(0, queue.deliveries - len(decision.start))
-        return True
+        return run_id
 
     def finish(self) -> float | None:
         of_dag = _keys.dag_id == self._dag_id

@@ -130,8 +130,7 @@ def start_runs(dag_id: str, most: int, runner: SchedulerJobRunner, *, session: S
 
 
 def start_run(queue: RunQueue, events: Events, runner: SchedulerJobRunner, *, session: Session) -> str:
-    """Give these events one run, and return its run id. The caller keeps other schedulers from them."""
-    _dequeue(queue.dag_id, events, session)
+    """Give these events one run, and return its run id. The caller takes them out of the queue."""
     dag_run_id = _create_run(queue.dag, events, runner, session)
     _consume(dag_run_id, events, session)
     return session.get_one(DagRun, dag_run_id).run_id

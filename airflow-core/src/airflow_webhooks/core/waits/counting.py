@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -144,7 +144,9 @@ class AnchoredGate:
             return Uncounted.ANOTHER_KEY
         facts, for_each = about.facts, self.gate.for_each
         heard: list[tuple[Role | None, Anchor]] = [
-            (role, anchor) for role, condition, anchor in conditions if condition.pattern.matches(facts)
+            (None if role is Role.UNTIL and _loses_label(for_each, c.pattern, facts) else role, anchor)
+            for role, c, anchor in conditions
+            if c.pattern.matches(facts)
         ]
         if _named(for_each, facts).values if for_each else _can_take_back(self.gate, facts):
             heard += [
@@ -165,18 +167,26 @@ class AnchoredGate:
         for role, anchor in heard:
             if anchor.reaches(webhook, position, sent_at, self.gate.lookback):
                 has_own_order = any(c.key for _, c, _ in self if c.webhook == webhook)
-                values = _values(self.gate.for_each, about.facts)
+                values = _values(self.gate, role, about.facts)
                 return Count(role, values, webhook, position, bool(sent_at) or not has_own_order)
         return Uncounted.TOO_OLD
 
 
 def _can_take_back(gate: Gate, facts: Facts) -> bool:
     """Without ``for_each``. Where any of several checks would do, a red one says nothing of the green one."""
-    tests = [dict(condition.pattern.match) for condition in gate.of(Role.UNTIL)]
-    if all("review_state" in test for test in tests):  # Whose review it was, not every sender says.
-        return "dismissed" in facts["review_state"].values
-    named = {test.get("workflow", ()) for test in tests}
+    if _is_of_reviews(gate):
+        return bool(_reviewer(facts))
+    named = {dict(condition.pattern.match).get("workflow", ()) for condition in gate.of(Role.UNTIL)}
     return len(named) == 1 and [isinstance(name, str) for name in named.pop()] == [True]
+
+
+def _is_of_reviews(gate: Gate) -> bool:
+    return all("review_state" in dict(condition.pattern.match) for condition in gate.of(Role.UNTIL))
+
+
+def _reviewer(facts: Facts) -> tuple[str, ...]:
+    """The sender of GitHub's dismissal is whoever dismissed the review."""
+    return tuple(map(str.lower, facts["$.review.user.login"].values or facts["sender"].values))
 
 
 def _denies(pattern: Pattern, facts: Facts) -> bool:
@@ -195,13 +205,22 @@ def _denies(pattern: Pattern, facts: Facts) -> bool:
 
 def _named(for_each: ForEach, facts: Facts) -> Found:
     """A delivery that removes a label speaks for that one, and not for those that it still lists."""
-    is_removal = for_each.name == "labels" and "unlabeled" in facts["action"].values
-    return facts["label" if is_removal else for_each.name]
+    return facts["label" if for_each.name == "labels" and _is_unlabeling(facts) else for_each.name]
 
 
-def _values(for_each: ForEach | None, facts: Facts) -> tuple[str, ...]:
-    if not for_each:
-        return ()
+def _is_unlabeling(facts: Facts) -> bool:
+    return "unlabeled" in facts["action"].values
+
+
+def _loses_label(for_each: ForEach | None, until: Pattern, facts: Facts) -> bool:
+    """A removal can meet an ``until`` that does not say which action it waits for."""
+    is_of_labels = for_each is not None and for_each.name in ("label", "labels")
+    return is_of_labels and _is_unlabeling(facts) and "action" not in dict(until.match)
+
+
+def _values(gate: Gate, role: Role | None, facts: Facts) -> tuple[str, ...]:
+    if not (for_each := gate.for_each):
+        return _reviewer(facts) if role in (Role.UNTIL, None) and _is_of_reviews(gate) else ()
     found = _named(for_each, facts)
     own = dict.fromkeys(map(str.lower, found.values) if found.caseless else found.values)
     return tuple(filter(found.meets, for_each.values)) or tuple(own)
@@ -226,7 +245,7 @@ class Tally:
 
 def tally(gate: Gate, counts: Iterable[Count]) -> Tally:
     """The order of ``counts`` makes no difference."""
-    counts = list(counts)
+    counts = list(counts) if gate.for_each else _still_standing(list(counts))
     for_each, newest = gate.for_each, _newest_by_value(counts)
     if not for_each:  # A red check takes back a green one, and no other end.
         said = _newest_by_value(count for count in counts if count.role)
@@ -244,6 +263,12 @@ def tally(gate: Gate, counts: Iterable[Count]) -> Tally:
     return Tally(
         end, deciding, last_of[end] if end else None, has, tuple(v for v in listed if v not in met), needs
     )
+
+
+def _still_standing(counts: list[Count]) -> list[Count]:
+    """Without ``for_each`` only reviews have a value, the reviewer, who takes back no review of another's."""
+    reviews = _newest_by_value(count for count in counts if count.values).values()
+    return [c for c in counts if not c.values] + [replace(c, values=()) for c in reviews if c.role]
 
 
 def _receipt(count: Count) -> tuple[datetime, int]:

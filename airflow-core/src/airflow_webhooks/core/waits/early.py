@@ -7,7 +7,6 @@ its own commit: the later of the two is sure to see the other, and the locks let
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -86,8 +85,9 @@ def look_again(delivery: Delivery, record_id: int) -> bool:
     gates: list[Wait] = []
 
     def serve(session: Session) -> bool:
-        keys = look_up(delivery.webhook, delivery.description, connection=session.connection()).wait_keys
-        filed = waits_filed_under(keys, session=session)
+        lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
+        has_key = delivery.description.correlation_key or lookup.gate_keys
+        filed = waits_filed_under(lookup.wait_keys, session=session) if has_key else []
         gates[:] = [w for w in filed if w.gate and w.gate.may_count(delivery.webhook, delivery.description)]
         if not (waits := [wait for wait in filed if not wait.gate]):
             return False
@@ -116,20 +116,13 @@ def _count_late(gates: list[Wait], delivery: Delivery, record_id: int, session: 
     return False
 
 
-def are_worth_a_look(deliveries: Sequence[Delivery], lookups: Sequence[Lookup]) -> list[bool]:
-    """Tell which need ``look_again``. Each with a key comes this way, so it takes no session."""
-    keyed = [
-        bool(delivery.description.correlation_key or lookup.gate_keys)
-        for delivery, lookup in zip(deliveries, lookups, strict=True)
-    ]
-    if not any(keyed):
-        return keyed
+def are_worth_a_look(webhook: str, lookups: Sequence[Lookup]) -> list[bool]:
+    """Tell which deliveries need ``look_again``. Every one comes this way, so it takes no session."""
     try:
         with for_reading() as connection:
-            found = may_find_waits_now(deliveries[0].webhook, lookups, connection=connection)
+            return may_find_waits_now(webhook, lookups, connection=connection)
     except Exception:  # The driver's own errors too. The full look tries again, and reports.
-        return keyed
-    return list(map(operator.and_, keyed, found))
+        return [True] * len(lookups)
 
 
 def enforce_cap(webhook: str, record_id: int) -> list[int]:
