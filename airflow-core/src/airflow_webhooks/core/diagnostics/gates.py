@@ -120,7 +120,7 @@ def _how_counted(
     is_hidden = bool(gate.for_each and is_path(gate.for_each.name) and not context.shows_payload(wait.dag_id))
     is_hidden |= not all(_may_read(context, condition.webhook) for _, condition in gate.conditions)
     progress = describe_progress(gate, stand, with_values=not is_hidden)
-    if own in stand.deciding:
+    if any(count.position == own.position for count in stand.deciding):
         return (
             True,
             "gate_counted",
