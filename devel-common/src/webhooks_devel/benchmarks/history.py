@@ -60,7 +60,7 @@ def _leave_requests_pending() -> None:
             scheduler.step(2 + len(numbers) // 10)
             for number in numbers:
                 stage.send(github.pull_request("closed", number))
-    settings.dispose_orm()
+    settings.get_engine().dispose()  # A database in use cannot be copied.
 
 
 def run() -> list[Figure]:
