@@ -93,6 +93,14 @@ def test_a_cluster_policy_can_set_them(build):
     assert task_conditions(with_policy) == SKIPPED_ON_PUSH
 
 
+def test_an_operators_class_can_declare_them():
+    class Declares(Work):
+        cancel_on = (PUSHED,)
+        cancel_state = "skipped"
+
+    assert task_conditions(lambda: (Declares(task_id="t"), Work(task_id="plain"))) == SKIPPED_ON_PUSH
+
+
 def test_a_dag_takes_them_and_keeps_its_file():
     @dag(cancel_on=CLOSED)
     def decorated(): ...

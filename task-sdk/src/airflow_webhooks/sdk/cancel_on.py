@@ -48,9 +48,11 @@ def _is_state(value: object) -> bool:
 
 def _attribute(owner: object, name: str) -> Any:
     """Read an attribute without running a property, which may work only while the task runs."""
-    if name in vars(owner):
-        return vars(owner)[name]
-    found = (vars(base)[name] for base in type(owner).__mro__ if name in vars(base))
+    return vars(owner)[name] if name in vars(owner) else _class_attribute(type(owner), name)
+
+
+def _class_attribute(owner: type, name: str) -> Any:
+    found = (vars(base)[name] for base in owner.__mro__ if name in vars(base))
     return next((value for value in found if type(value) is not Default), None)
 
 
@@ -233,10 +235,21 @@ def can_be_cancelled(task: Any) -> bool:
     return not is_spared or bool(_arguments_of(task)[0])
 
 
+def _tasks_to_read(dag: DAG) -> dict[str, Any]:
+    """Leave out, cheaply, the tasks that cannot have conditions: every Dag is gathered at every parse."""
+    classes = set(map(type, dag.task_dict.values()))
+    declaring = {kind for kind in classes if holds_match(_class_attribute(kind, "cancel_on"))}
+    return {
+        task_id: task
+        for task_id, task in dag.task_dict.items()
+        if task.is_mapped or "cancel_on" in task.__dict__ or _KEPT in task.__dict__ or type(task) in declaring
+    }
+
+
 def gather(dag: DAG) -> CancelOn | None:
     """Return all of a Dag's conditions, as they stand after ``as_teardown()`` and cluster policies."""
     tasks: dict[str, tuple[Conditions, str]] = {}
-    for task_id, task in dag.task_dict.items():
+    for task_id, task in _tasks_to_read(dag).items():
         conditions, state = _checked(task_id, *_arguments_of(task))
         if conditions and task.is_teardown:
             raise ValueError(
@@ -273,8 +286,8 @@ def add_to_serialized(dag: DAG, serialized: dict[str, Any]) -> None:
                 if not serialized["default_args"]["__var"]:
                     del serialized["default_args"]
     for encoded in serialized["tasks"]:
-        copies = encoded["__var"].get("partial_kwargs", {})
-        for name in copies.keys() & ARGUMENTS:
+        copies = encoded["__var"].get("partial_kwargs")
+        for name in copies.keys() & ARGUMENTS if copies else ():
             task: Any = dag.task_dict[encoded["__var"]["task_id"]]
             if holds_match(task.partial_kwargs[name]) or not is_operators_own(task.operator_class, name):
                 del copies[name]
