@@ -37,7 +37,6 @@ from airflow_webhooks.core.starts.subscribers import assets_of_dag, subscribers_
 if TYPE_CHECKING:
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
     from airflow.models.dagbag import DBDagBag
-    from airflow.serialization.definitions.dag import SerializedDAG
     from sqlalchemy.orm import Session
 
     Events = Sequence[Any]
@@ -124,16 +123,27 @@ def start_runs(dag_id: str, most: int, runner: SchedulerJobRunner, *, session: S
         events = list(group)
         # It can wait because the serialized Dag is older than the subscription. That will catch up.
         if not queue.why_waiting(events, ahead=started) and _dequeue(dag_id, events, session):
-            _consume(_create_run(queue.dag, events, runner, session), events, session)
+            start_run(queue, events, runner, session=session)
             started += 1
     return started
 
 
 def start_run(queue: RunQueue, events: Events, runner: SchedulerJobRunner, *, session: Session) -> str:
     """Give these events one run, and return its run id. The caller takes them out of the queue."""
-    dag_run_id = _create_run(queue.dag, events, runner, session)
-    _consume(dag_run_id, events, session)
-    return session.get_one(DagRun, dag_run_id).run_id
+    run_after = timezone.coerce_datetime(max(event.timestamp for event in events))
+    event_ids = [event.asset_event_id for event in events]
+    run = queue.dag.create_dagrun(
+        run_id=new_run_id(queue.dag_id, event_ids, run_after, session=session),
+        run_after=run_after,
+        run_type=DagRunType.ASSET_TRIGGERED,
+        triggered_by=DagRunTriggeredByType.ASSET,
+        state=DagRunState.QUEUED,
+        creating_job_id=runner.job.id,
+        session=session,
+    )
+    stats.incr("asset.triggered_dagruns")
+    _consume(run.id, events, session)
+    return run.run_id
 
 
 def assets_in_airflows_queue(dag_id: str, *, session: Session) -> Events:
@@ -201,21 +211,6 @@ def _dequeueing(dialect: str) -> Delete:
     )
 
 
-def _create_run(dag: SerializedDAG, events: Events, runner: SchedulerJobRunner, session: Session) -> int:
-    run_after = timezone.coerce_datetime(max(event.timestamp for event in events))
-    run = dag.create_dagrun(
-        run_id=new_run_id(dag.dag_id, [event.asset_event_id for event in events], run_after, session=session),
-        run_after=run_after,
-        run_type=DagRunType.ASSET_TRIGGERED,
-        triggered_by=DagRunTriggeredByType.ASSET,
-        state=DagRunState.QUEUED,
-        creating_job_id=runner.job.id,
-        session=session,
-    )
-    stats.incr("asset.triggered_dagruns")
-    return run.id
-
-
 def _consume(run_id: int, events: Events, session: Session) -> None:
     rows = [{"dag_run_id": run_id, "event_id": event.asset_event_id} for event in events]
     insert_plain(association_table, rows, session=session)
@@ -258,7 +253,7 @@ def _start_batch_on_3_3(queue: RunQueue, runner: SchedulerJobRunner, session: Se
     if not events or queue.why_waiting([*events, *theirs]) or not _dequeue(dag.dag_id, events, session):
         return
     if not theirs:
-        _consume(_create_run(dag, events, runner, session), events, session)
+        start_run(queue, events, runner, session=session)
         return
     own_runs = select(DagRun.id).where(DagRun.dag_id == dag.dag_id, DagRun.creating_job_id == runner.job.id)
     newest = own_runs.order_by(DagRun.id.desc()).limit(1)
