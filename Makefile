@@ -28,9 +28,9 @@ soak: venv
 # A plain run has two halves side by side, on the best database installed.
 test: venv
 ifeq ($(DB)$(ARGS),)
-	@$(VENV)/bin/pytest -m "live or model" >$(VENV)/live.log 2>&1 & live=$$!; \
+	@$(VENV)/bin/pytest -m "live or second_half" >$(VENV)/live.log 2>&1 & live=$$!; \
 	trap 'kill $$live' INT TERM; \
-	$(VENV)/bin/pytest -m "not live and not model"; first=$$?; \
+	$(VENV)/bin/pytest -m "not live and not second_half"; first=$$?; \
 	wait $$live; second=$$?; cat $(VENV)/live.log; exit $$((first || second))
 else
 	$(VENV)/bin/pytest $(if $(DB),--db $(DB)) $(ARGS)

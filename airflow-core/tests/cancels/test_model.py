@@ -133,7 +133,6 @@ def observed(stage):
     }
 
 
-@pytest.mark.model
 @pytest.mark.parametrize("teardowns", [False, True], ids=["clears", "teardowns"])
 @pytest.mark.parametrize("seed", range(4 if os.environ.get("CI") else 2))
 def test_airflow_agrees_with_the_rules(

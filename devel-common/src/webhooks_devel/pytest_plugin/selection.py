@@ -14,8 +14,8 @@ _MARKERS = [
     "airflow(line): applies to one Airflow line, such as '3.4'",
     "ci_only: too slow for every run; runs under --no-skips, as in CI",
     "live: starts Airflow's processes; not repeated under --again",
-    "model: plays long random histories; a plain run has it beside the live tests",
     "postgres: applies to PostgreSQL alone",
+    "second_half: a plain run has it with the live tests, so that its halves take equally long",
     "shared_payloads: needs the senders' published samples in ../shared/payloads",
 ]
 _MARKER_OF_FIXTURE = {"live": "live", "race": "postgres", "shared_payloads": "shared_payloads"}
@@ -46,6 +46,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for item in items:
         for fixture in _MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
             item.add_marker(_MARKER_OF_FIXTURE[fixture])
+        if item.path.parent.name == "waits" or item.path.name == "test_model.py":
+            item.add_marker("second_half")
         if item.get_closest_marker("postgres") and not Postgres.is_installed():
             item.add_marker(pytest.mark.skip(reason="PostgreSQL is not installed"))
         if item.get_closest_marker("shared_payloads") and not SHARED_PAYLOADS.is_dir():
