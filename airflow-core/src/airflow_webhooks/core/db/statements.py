@@ -13,7 +13,6 @@ import msgspec
 from airflow.models.dagrun import DagRun
 from sqlalchemy import (
     JSON,
-    BindParameter,
     ColumnElement,
     Dialect,
     Select,
@@ -136,7 +135,8 @@ def _chained(layout: tuple[tuple[Table, tuple[tuple[str, IdOf | None], ...]], ..
 
 
 def _parameter(table: Table, column: str, name: str) -> Any:
-    return payload_parameter(name) if isinstance(table.c[column].type, JSON) else bindparam(name)
+    is_json = isinstance(table.c[column].type, JSON)
+    return bindparam(name, None, type_=_JsonText()) if is_json else bindparam(name)
 
 
 def insert_missing(table: Table, rows: list[dict[str, Any]], *, session: Session) -> None:
@@ -177,6 +177,8 @@ def _statement(table: Table, dialect: str, *, locks: bool = False) -> Insert:
 
 
 class _JsonText(UserDefinedType[Any]):
+    """Stands for a JSON column's value in a statement. None is stored as NULL."""
+
     cache_ok = True
 
     def bind_processor(self, dialect: Dialect) -> Callable[[Any], str | None]:
@@ -189,11 +191,6 @@ def _encode(value: Any) -> str | None:
     encoded = msgspec.json.encode(value)
     # msgspec cannot escape other characters, and escapes pass whatever character set the database has.
     return encoded.decode() if encoded.isascii() else json.dumps(value)
-
-
-def payload_parameter(name: str) -> BindParameter[Any]:
-    """Stands for a JSON column's value in a statement. None is stored as NULL."""
-    return bindparam(name, None, type_=_JsonText())
 
 
 class _ArrayText(UserDefinedType[Any]):
