@@ -16,7 +16,7 @@ from airflow_webhooks.core.rest_api.deliveries import DeliveryFilters
 from airflow_webhooks.core.rest_api.steering import CancelBody, ReplayBody
 from airflow_webhooks.core.rest_api.waits import WaitFilters
 from airflow_webhooks.sdk import Glob, PerKey, WaitForWebhookOperator, WebhookMatch, WebhookTopic
-from airflow_webhooks.shared.keys import CustomKey
+from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.match_index import file_pattern
 from webhooks_devel import github
 from webhooks_devel.environment import ROOT
@@ -113,7 +113,7 @@ CUT = {
     "attribute's value": (lambda: job(job={"status": LONG}).attributes, {}),
     "attribute's values": (lambda: len(job(job={"tags": list(range(MANY))}).attributes["tag"]), 100),
     "files": (pushed_files, 1000),
-    "key's part": (lambda: CustomKey.of(job(text=LONG).facts, ("$.text",)), None),
+    "key's part": (lambda: Key.of(job(text=LONG).facts, ("$.text",)), None),
     "object's name": (
         lambda: len(read("s3", {"Records": [s3_record("a/" * MIB)]}).description.correlation_key.text),
         1024,

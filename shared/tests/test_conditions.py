@@ -64,4 +64,8 @@ def test_what_cannot_be_read_exactly_is_refused(spoil):
 
 def test_a_key_ignores_letter_case_in_its_path_alone():
     key = CorrelationKey("Org/Web:Main", caseless_prefix=len("Org/Web"))
-    assert [key.matches(text) for text in ("org/web:Main", "org/web:main", "Org/Web")] == [True, False, False]
+    assert [key.is_in_conf(text) for text in ("org/web:Main", "org/web:main", "Org/Web")] == [
+        True,
+        False,
+        False,
+    ]

@@ -14,7 +14,7 @@ from airflow_webhooks.core.steering.cancelling import cancel_by_hand
 from airflow_webhooks.core.steering.keys import TypedKey
 from airflow_webhooks.core.steering.person import Person, SteeringError
 from airflow_webhooks.sdk import PerKey
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey
+from airflow_webhooks.shared.keys import CorrelationKey, Key
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.races import before
@@ -145,7 +145,7 @@ def test_letter_case_counts_where_it_tells_keys_apart():
     assert TypedKey("org/web@Fix").choose([upper]) == [upper]
     with pytest.raises(SteeringError, match="differ only in letter case"):
         TypedKey("org/web@Fix").choose([fix, upper])
-    with_comma = CustomKey(("$.name",), ("a, b",), (False,))
+    with_comma = Key.written("a, b", ("$.name",))
     assert TypedKey("a, b").choose([with_comma, fix]) == [with_comma]
 
 

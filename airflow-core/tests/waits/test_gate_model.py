@@ -12,7 +12,7 @@ from airflow_webhooks.core.deliveries.order import Position, sender_time
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate, Count, tally
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from airflow_webhooks.sdk.waits.gates import make_gate
-from airflow_webhooks.shared.keys import CustomKey
+from airflow_webhooks.shared.keys import Key
 from webhooks_devel.dags import Work
 from webhooks_devel.github import check_run, pull_request
 from webhooks_devel.stage import github_delivery
@@ -113,7 +113,7 @@ def by_the_rule(story):
 
     own = story.arrivals.index(OWN)
     about, gate = deliveries[own].description, make_gate(story.arguments())
-    key = CustomKey.of(about.facts, (story.key,)) if story.key else about.correlation_key
+    key = Key.of(about.facts, (story.key,)) if story.key else about.correlation_key
     anchor = Anchor(key, position(own), "github", position(own).happened_at)
     anchored = AnchoredGate.from_json(AnchoredGate(gate, (anchor,) * len(gate.conditions)).to_json())
     said = [anchored.count("github", d.description, position(n)) for n, d in enumerate(deliveries)]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.matching import Facts, check_name
@@ -29,57 +29,20 @@ def key_digest(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class CorrelationKey:
-    """The key that a source gives a delivery."""
-
-    text: str
-    caseless_prefix: int = 0
-    """How many leading characters are a repository's path, in which code hosts ignore letter case."""
-    stable: str | None = None
-    """The whole key, spelled with the sender's id that survives a rename or a move, such as ``7#42``."""
-    names: ClassVar[KeyNames] = ()
-
-    @property
-    def digest(self) -> str:
-        return key_digest(self.text)
-
-    @property
-    def stable_digest(self) -> str | None:
-        return self.stable and _digest(self.stable)
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        """As events and requests store it."""
-        by_name = {"correlation_key": self.text, "key_digest": self.digest}
-        return by_name | {"stable_key": self.stable, "stable_digest": self.stable_digest}
-
-    def matches(self, text: str) -> bool:
-        cut = self.caseless_prefix
-        return text[cut:] == self.text[cut:] and text[:cut].lower() == self.text[:cut].lower()
-
-    def is_same(self, other: Key) -> bool:
-        if not isinstance(other, CorrelationKey):
-            return False
-        return self.stable == other.stable if self.stable and other.stable else self.matches(other.text)
-
-    def is_in_conf(self, value: object) -> bool:
-        return type(value) in (str, int) and self.matches(str(value))
-
-    def show(self, *, with_payload: bool) -> str:
-        return repr(self.text)
-
-
-@dataclass(frozen=True)
-class CustomKey:
-    """The values that a delivery has under the names of a ``key=``."""
+class Key:
+    """The correlation key that a source gives a delivery, or the delivery's values under a ``key=``."""
 
     names: KeyNames
+    """Empty for a correlation key, which has one part."""
     parts: tuple[str, ...]
-    caseless: tuple[bool, ...]
+    caseless: tuple[int, ...]
+    """For each part, in how many leading characters the sender ignores letter case."""
+    stable: str | None = None
+    """The whole key, spelled with the sender's id that survives a rename or a move, such as ``7#42``."""
 
     @classmethod
-    def of(cls, facts: Facts, names: KeyNames) -> CustomKey | None:
-        """A delivery that lacks a part, or has several values for one, has no key."""
+    def of(cls, facts: Facts, names: KeyNames) -> Key | None:
+        """Read a ``key=``. A delivery that lacks a part, or has several values for one, has no key."""
         found = [facts[name] for name in names]
         values = [set(part.values) for part in found]
         if any(len(held) != 1 for held in values) or any(part.gap for part in found):
@@ -87,52 +50,115 @@ class CustomKey:
         parts = tuple(held.pop() for held in values)
         if not all(0 < len(part) <= PART_LENGTH for part in parts):
             return None
-        return cls(names, parts, tuple(part.caseless for part in found))
+        return cls(names, parts, _lengths(parts, [part.caseless for part in found]))
 
     @classmethod
-    def from_json(cls, data: Any) -> CustomKey:
-        return cls(tuple(data["names"]), tuple(data["parts"]), tuple(data["caseless"]))
+    def written(cls, value: object, names: KeyNames = ()) -> Key | None:
+        """Read a key as a person writes it, as in a run's conf: a string, an integer, or a list of parts."""
+        parts = value if names and isinstance(value, list | tuple) else [value]
+        if len(parts) != (len(names) or 1) or any(
+            type(part) not in (str, int) or part == "" for part in parts
+        ):
+            return None
+        return cls(names, tuple(map(str, parts)), (0,) * len(parts))
+
+    @classmethod
+    def from_json(cls, data: Any) -> Key:
+        if "text" in data:
+            return CorrelationKey(**data)
+        return cls(tuple(data["names"]), tuple(data["parts"]), _lengths(data["parts"], data["caseless"]))
 
     def to_json(self) -> dict[str, Any]:
-        """This form is stored, so changing it takes a migration."""
-        return {name: list(values) for name, values in vars(self).items()}
+        """These forms are stored, so changing them takes a migration."""
+        if not self.names:
+            return {"text": self.text, "caseless_prefix": self.caseless_prefix, "stable": self.stable}
+        return {
+            "names": list(self.names),
+            "parts": list(self.parts),
+            "caseless": list(map(bool, self.caseless)),
+        }
+
+    @classmethod
+    def from_row(cls, row: Any) -> Key:
+        if row.custom_key:
+            return cls.from_json(row.custom_key)
+        return CorrelationKey(row.correlation_key, row.caseless_prefix, row.stable_key)
+
+    def to_row(self) -> dict[str, Any]:
+        """Return the columns in which a cancel request and a key's queue store it."""
+        custom_key = self.to_json() if self.names else None
+        return self.columns | {"caseless_prefix": self.caseless_prefix, "custom_key": custom_key}
 
     @property
-    def digest(self) -> str:
-        """Of the parts alone, and alike for all that can be the same."""
-        return digest("parts", [_short_hash(part.lower()) for part in self.parts])
+    def columns(self) -> dict[str, Any]:
+        """The columns by which it is shown and found."""
+        by_name = {"correlation_key": self.text, "key_digest": self.digest}
+        return by_name | {"stable_key": self.stable, "stable_digest": self.stable_digest}
 
     @property
     def text(self) -> str:
         """Leaves out what was read from the payload, which not everybody may see."""
+        if not self.names:
+            return self.parts[0]
         return ", ".join("…" if is_path(n) else part for n, part in zip(self.names, self.parts, strict=True))
 
+    @property
+    def caseless_prefix(self) -> int:
+        """Of a correlation key: the length of the repository's path, in which code hosts ignore case."""
+        return 0 if self.names else self.caseless[0]
+
+    @property
+    def digest(self) -> str:
+        """Alike for all keys that can be the same by their spelling."""
+        if not self.names:
+            return key_digest(self.text)
+        return digest("parts", [_short_hash(part.lower()) for part in self.parts])
+
+    @property
+    def stable_digest(self) -> str | None:
+        return self.stable and _digest(self.stable)
+
+    @property
+    def digests(self) -> list[str]:
+        """A key that is the same shares one of these. The stable one is first, as it is the better proof."""
+        return [self.stable_digest, self.digest] if self.stable_digest else [self.digest]
+
     def is_same(self, other: Key) -> bool:
-        if not isinstance(other, CustomKey) or len(other.parts) != len(self.parts):
+        if len(self.names) != len(other.names):
             return False
+        if self.stable and other.stable:
+            return self.stable == other.stable
         return all(self._has_part(n, other) for n in range(len(self.parts)))
 
-    def _has_part(self, n: int, other: CustomKey) -> bool:
-        mine, theirs = self.parts[n], other.parts[n]
-        if self.caseless[n] or other.caseless[n]:
-            mine, theirs = mine.lower(), theirs.lower()
-        is_hash = "head_sha" in (self.names[n], other.names[n])
+    def _has_part(self, n: int, other: Key) -> bool:
+        cut = max(self.caseless[n], other.caseless[n])
+        mine, theirs = (key.parts[n][:cut].lower() + key.parts[n][cut:] for key in (self, other))
+        is_hash = "head_sha" in (*self.names[n : n + 1], *other.names[n : n + 1])
         return mine == theirs or (is_hash and (_short_hash(mine) == theirs or mine == _short_hash(theirs)))
 
     def is_in_conf(self, value: object) -> bool:
-        parts = value if isinstance(value, list) else [value]
-        if len(parts) != len(self.parts) or not all(type(part) in (str, int) for part in parts):
-            return False
-        return self.is_same(CustomKey(self.names, tuple(map(str, parts)), self.caseless))
+        written = Key.written(value, self.names)
+        return written is not None and self.is_same(written)
+
+    def in_any_case(self) -> Key:
+        return replace(self, caseless=tuple(map(len, self.parts)))
 
     def show(self, *, with_payload: bool) -> str:
+        if not self.names:
+            return repr(self.text)
         return ", ".join(
             f"{name} {repr(part) if with_payload or not is_path(name) else '(hidden)'}"
             for name, part in zip(self.names, self.parts, strict=True)
         )
 
 
-Key = CorrelationKey | CustomKey
+def CorrelationKey(text: str, caseless_prefix: int = 0, stable: str | None = None) -> Key:
+    """Make the key that a source gives a delivery, such as ``my-org/web#42``."""
+    return Key((), (text,), (caseless_prefix,), stable)
+
+
+def _lengths(parts: Sequence[str], are_caseless: Sequence[bool]) -> tuple[int, ...]:
+    return tuple(len(part) if caseless else 0 for part, caseless in zip(parts, are_caseless, strict=True))
 
 
 def _short_hash(part: str) -> str:

@@ -15,7 +15,7 @@ import math
 from collections.abc import Collection, Mapping
 
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key, KeyNames
+from airflow_webhooks.shared.keys import Key, KeyNames
 from airflow_webhooks.shared.matching import Attributes, Facts, Pattern, spellings, values_of
 
 Shape = tuple[str, ...]
@@ -57,19 +57,18 @@ def gate_shapes(events: Collection[str] | None, key: KeyNames | None) -> list[Sh
 
 
 def gate_lookup_keys(webhook: str, shape: Shape, key: Key) -> list[str]:
-    stable = [key.stable_digest] if isinstance(key, CorrelationKey) and key.stable else []
-    return [digest(webhook, shape, of_key) for of_key in (key.digest, *stable)]
+    return [digest(webhook, shape, of_key) for of_key in key.digests]
 
 
 def keys_for_gates(
-    webhook: str, shapes: Collection[Shape], facts: Facts, correlation_key: CorrelationKey | None
+    webhook: str, shapes: Collection[Shape], facts: Facts, correlation_key: Key | None
 ) -> tuple[list[str], list[str]]:
     """Return the keys of the gates that a delivery is about: by its correlation key, and by a ``key=``."""
     plain, custom = [], []
     for shape in shapes:
         if shape[:1] != (_GATE,) or shape[1] not in (facts.event, _ANY_EVENT):
             continue
-        if shape[2:] and (key := CustomKey.of(facts, shape[2:])):
+        if shape[2:] and (key := Key.of(facts, shape[2:])):
             custom += gate_lookup_keys(webhook, shape, key)
         elif not shape[2:] and correlation_key:
             plain += gate_lookup_keys(webhook, shape, correlation_key)

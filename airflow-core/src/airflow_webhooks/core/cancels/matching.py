@@ -28,7 +28,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.deliveries.order import Position
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
+from airflow_webhooks.shared.keys import CorrelationKey, Key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -92,11 +92,11 @@ class _RunsOfKey:
 
 
 _RUNS_OF = {
-    CorrelationKey: _RunsOfKey(
+    False: _RunsOfKey(
         inbound_event,
         (_event.key_digest == bindparam("key_digest")) | (_event.stable_digest == bindparam("stable_digest")),
     ),
-    CustomKey: _RunsOfKey(
+    True: _RunsOfKey(
         inbound_event_key,
         _custom.key_digest == bindparam("key_digest"),
         _custom.dag_id == bindparam("dag_id"),
@@ -142,9 +142,9 @@ class Origin:
     inherited: Inherited | None = None
 
     def is_compared_with(self, webhook: str, key: Key) -> bool:
-        if isinstance(key, CustomKey) and isinstance(self.key, CustomKey):
+        if key.names and self.key.names:
             return self.is_of_topic or (self.webhook, self.key.names) == (webhook, key.names)
-        return self.webhook == webhook and type(self.key) is type(key)
+        return self.webhook == webhook and not self.key.names and not key.names
 
     def is_about(self, webhook: str, key: Key) -> bool:
         return self.is_compared_with(webhook, key) and key.is_same(self.key)
@@ -249,7 +249,7 @@ def is_fresh(run: DagRun | Row[Any], facts: RunFacts) -> bool:
     return run.state == DagRunState.QUEUED and (run.clear_number or 0) == resets
 
 
-def names_digest_for_children(key: CustomKey) -> str:
+def names_digest_for_children(key: Key) -> str:
     """Marks a row of ``inbound_event_key`` that the Dag's own run for that event is not about."""
     return digest("child", key.names)
 
@@ -266,7 +266,7 @@ def origins_of(dag_id: str, run_ids: Collection[int], *, session: Session) -> di
             found.append((row.dag_run_id, Origin(row.webhook, key, position, inherited=inherited)))
         if row.custom_key:
             position = position._replace(happened_at=row.custom_happened_at)
-            custom = CustomKey.from_json(row.custom_key)
+            custom = Key.from_json(row.custom_key)
             # Runs of one Dag that came by an event in different ways share its rows.
             if inherited:
                 is_its = row.is_of_topic or (row.dag_run_id, row.asset_event_id) not in keyed
@@ -288,9 +288,7 @@ def _newest_of_each_key(origins: list[Origin]) -> list[Origin]:
     for origin in sorted(origins, key=lambda origin: origin.position):
         key = origin.key
         # Under a condition's key, such as a commit's hash, the last delivery's value replaces the others.
-        value = (
-            (key.stable or key.text) if isinstance(key, CorrelationKey) else origin.is_of_topic and key.parts
-        )
+        value = (key.stable or key.text) if not key.names else origin.is_of_topic and key.parts
         newest[origin.webhook, key.names, value] = origin
     return list(newest.values())
 
@@ -311,7 +309,7 @@ def ways_to_reach(origins: Sequence[Origin], *, session: Session) -> list[Column
         is_newer &= (_request.happened_at > oldest.happened_at) | (oldest.tiebreak_at <= _TIEBREAK)
         by_name = among(_request.key_digest, sorted({origin.key.digest for origin in own}), session=session)
         of_keys = [by_name]
-        if stable := {o.key.stable_digest for o in own if isinstance(o.key, CorrelationKey) and o.key.stable}:
+        if stable := {o.key.stable_digest for o in own if o.key.stable}:
             of_keys.append(among(_request.stable_digest, list(stable), session=session))
         ways += [of_key & is_newer for of_key in of_keys]
         ways += [
@@ -336,7 +334,7 @@ def dags_with_candidates(requests: Sequence[Request], *, session: Session) -> li
     for request in requests:
         by_key[request.key].append(request)
     for key, same in by_key.items():
-        found |= set(session.connection().scalars(_RUNS_OF[type(key)].dags, _parameters(same[0])))
+        found |= set(session.connection().scalars(_RUNS_OF[bool(key.names)].dags, _parameters(same[0])))
         found |= {run.dag_id for run in _triggered_with_key(same, session)}
     return sorted(found & {request.dag_id for request in requests})
 
@@ -360,16 +358,16 @@ def lock_reached_runs(
 
 def runs_started_for(request: Request, *, session: Session) -> list[int]:
     """Return the Dag's runs, in any state, that deliveries about the request's key started."""
-    return list(session.connection().scalars(_RUNS_OF[type(request.key)].every, _parameters(request)))
+    return list(session.connection().scalars(_RUNS_OF[bool(request.key.names)].every, _parameters(request)))
 
 
 def _parameters(request: Request) -> dict[str, Any]:
-    stable = request.key.stable_digest if isinstance(request.key, CorrelationKey) else None
+    stable = request.key.stable_digest if not request.key.names else None
     return {"key_digest": request.key.digest, "stable_digest": stable, "dag_id": request.dag_id}
 
 
 def _started_for_key(request: Request, session: Session) -> set[int]:
-    queries, about = _RUNS_OF[type(request.key)], _parameters(request)
+    queries, about = _RUNS_OF[bool(request.key.names)], _parameters(request)
     runs = session.connection().execute(queries.few, about).all()
     if len(runs) > _FEW_RUNS:
         return set(session.connection().scalars(queries.active, about))

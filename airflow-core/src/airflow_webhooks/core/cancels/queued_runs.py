@@ -31,7 +31,7 @@ from airflow_webhooks.core.cancels.matching import (
     reached_targets,
     ways_to_reach,
 )
-from airflow_webhooks.core.cancels.requests import Request, key_of
+from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
     RequestState,
@@ -40,7 +40,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_cancelled_task,
 )
-from airflow_webhooks.shared.keys import CorrelationKey, Key
+from airflow_webhooks.shared.keys import Key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -216,13 +216,11 @@ def _stopping_runs(dag_id: str, session: Session) -> list[StoppingRun]:
     origins = origins_of(dag_id, {row.id for row in rows}, session=session)
     # Not the keys of its Dag's other conditions, which can be as wide as a repository.
     keys = {
-        row.id: [
-            (o.webhook, o.key) for o in origins[row.id] if o.is_of_topic or isinstance(o.key, CorrelationKey)
-        ]
+        row.id: [(o.webhook, o.key) for o in origins[row.id] if o.is_of_topic or not o.key.names]
         for row in rows
     }
     for row in rows:
         if row.webhook:
-            keys[row.id].append((row.webhook, key_of(row)))
+            keys[row.id].append((row.webhook, Key.from_row(row)))
     runs = {row.id: StoppingRun(row.run_id, row.state != DagRunState.RUNNING, keys[row.id]) for row in rows}
     return [runs[run_id] for run_id in sorted(runs)]

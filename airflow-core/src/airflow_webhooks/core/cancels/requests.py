@@ -31,7 +31,7 @@ from airflow_webhooks.core.db.transactions import once_per_batch
 from airflow_webhooks.core.deliveries.order import Position, position_under
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key, KeyNames
+from airflow_webhooks.shared.keys import Key, KeyNames
 from airflow_webhooks.shared.matching import Pattern
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class Request:
             dag_id=row.dag_id,
             webhook=row.webhook,
             delivery_id=row.delivery_id,
-            key=key_of(row),
+            key=Key.from_row(row),
             position=Position.from_row(row),
             targets=decode_targets(row.targets),
             state=RequestState(row.state),
@@ -151,12 +151,6 @@ class Request:
             child=row.child and Child.from_json(row.child),
             person=row.person,
         )
-
-
-def key_of(row: Any) -> Key:
-    if row.custom_key:
-        return CustomKey.from_json(row.custom_key)
-    return CorrelationKey(row.correlation_key, row.caseless_prefix, row.stable_key)
 
 
 @dataclass(frozen=True)
@@ -180,7 +174,7 @@ class Cancel:
         return {"dag_id": self.dag_id, **({"former_key": self.key.text} if self.is_former else names)}
 
     def position(self, webhook: str, about: Description, own: Position, *, session: Session) -> Position:
-        if isinstance(self.key, CustomKey):
+        if self.key.names:
             return position_under(self.key, webhook, about, own, session=session)
         return own
 
@@ -213,7 +207,7 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
     cancels = []
     for dag_id, names in sorted(which for which in found if which[0] not in of_teams):
         targets = found[dag_id, names]
-        if key := CustomKey.of(facts, names) if names else about.correlation_key:
+        if key := Key.of(facts, names) if names else about.correlation_key:
             cancels.append(Cancel(dag_id, key, targets))
         if not names:
             cancels += [Cancel(dag_id, key, targets, is_former=True) for key in recalled.former_keys(dag_id)]
@@ -249,7 +243,7 @@ def request_rows(
     rows = []
     for (key, _), same in by_key.items():
         position = same[0].position(delivery.webhook, about, own, session=session)
-        rows += [alike | _columns_of(key) | position._asdict() | row for row in _addressed(same)]
+        rows += [alike | key.to_row() | position._asdict() | row for row in _addressed(same)]
     return rows
 
 
@@ -286,7 +280,7 @@ def request_replacement(
         "created_at": now,
         "retain_until": now + timedelta(seconds=get_settings().delivery_retention),
     }
-    insert_missing(webhook_cancel_request, [row | _columns_of(key) | position._asdict()], session=session)
+    insert_missing(webhook_cancel_request, [row | key.to_row() | position._asdict()], session=session)
     wake_schedulers(session=session)
 
 
@@ -294,17 +288,10 @@ def insert_manual_requests(requests: list[Request], retain_until: datetime, *, s
     same = ("dag_id", "webhook", "state", "created_at", "person")
     rows = [
         {name: getattr(request, name) for name in same}
-        | _columns_of(request.key)
+        | request.key.to_row()
         | request.position._asdict()
         | {"targets": encode_targets(request.targets), "retain_until": retain_until}
         | {"names_digest": digest("manual", number)}
         for number, request in enumerate(requests)
     ]
     insert_request_rows(rows, session=session)
-
-
-def _columns_of(key: Key) -> dict[str, Any]:
-    if isinstance(key, CorrelationKey):
-        return key.columns | {"caseless_prefix": key.caseless_prefix, "custom_key": None}
-    shown = CorrelationKey(key.text).columns | {"caseless_prefix": 0}
-    return shown | {"key_digest": key.digest, "custom_key": key.to_json()}

@@ -37,7 +37,7 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.starts.keys import EventKeys, keys_of_conditions
-from airflow_webhooks.shared.keys import CustomKey
+from airflow_webhooks.shared.keys import Key
 
 if TYPE_CHECKING:
     from airflow.models.dagrun import DagRun
@@ -142,7 +142,7 @@ def _add_keys(dag_id: str, events: list[Any], parent_dag_id: str, root_dag_id: s
     as_childs = [
         row | {"dag_id": dag_id, "is_of_topic": False, "names_digest": names_digest_for_children(key)}
         for row in rows
-        if (key := row["custom_key"] and CustomKey.from_json(row["custom_key"]))
+        if (key := row["custom_key"] and Key.from_json(row["custom_key"]))
     ]
     if as_childs:
         insert_missing(inbound_event_key, as_childs, session=session)

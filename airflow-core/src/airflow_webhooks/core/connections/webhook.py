@@ -20,7 +20,7 @@ from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.payloads import Payload, safe_text
 from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CorrelationKey
+from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.limits import (
     DELIVERY_ID_LENGTH,
     EVENT_LENGTH,
@@ -207,10 +207,10 @@ def _kept(values: list[str], most: int) -> list[str]:
     return [value for value, total in zip(short, totals, strict=True) if total <= VALUES_LENGTH]
 
 
-def _bounded_key(key: CorrelationKey) -> CorrelationKey:
+def _bounded_key(key: Key) -> Key:
     # Without its stable form a key is still compared by name.
     stable = safe_text(key.stable) if key.stable and len(key.stable) <= TEXT_LENGTH else None
-    return replace(key, text=_within(TEXT_LENGTH, "correlation key", key.text), stable=stable)
+    return replace(key, parts=(_within(TEXT_LENGTH, "correlation key", key.text),), stable=stable)
 
 
 def _repeat_key(

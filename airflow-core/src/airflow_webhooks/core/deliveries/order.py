@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.sources.description import Description
-    from airflow_webhooks.shared.keys import CorrelationKey, CustomKey
+    from airflow_webhooks.shared.keys import Key
 
 BEGINNING = datetime(1970, 1, 2, tzinfo=UTC)
 """Older than any sender's time, and still a time that MySQL stores."""
@@ -180,7 +180,7 @@ def is_placed_by_others(about: Description, received_at: datetime) -> bool:
     return bool(is_linked) or not sender_time(about, received_at)
 
 
-def new_keys(webhook: str, keys: Collection[CorrelationKey], *, session: Session) -> set[CorrelationKey]:
+def new_keys(webhook: str, keys: Collection[Key], *, session: Session) -> set[Key]:
     """Return keys that nothing on record is about, in one statement. Among busy keys it finds none."""
     digests: dict[str, list[Any]] = {
         "key_digest": [key.digest for key in keys],
@@ -232,7 +232,7 @@ def find_position(
 
 
 def position_under(
-    key: CustomKey, webhook: str, about: Description, own: Position, *, session: Session
+    key: Key, webhook: str, about: Description, own: Position, *, session: Session
 ) -> Position:
     """Return a delivery's position among those of a ``key=``, whatever their correlation keys are."""
     of_key = {"webhook": webhook, "key_digest": key.digest, "received_at": own.received_at}

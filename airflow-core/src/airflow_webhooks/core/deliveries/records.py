@@ -33,7 +33,7 @@ from airflow_webhooks.core.deliveries.search import search_columns
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CorrelationKey
+from airflow_webhooks.shared.keys import CorrelationKey, Key
 
 if TYPE_CHECKING:
     from sqlalchemy import Row
@@ -85,7 +85,7 @@ def new_record(delivery: Delivery, record_id: int, *, is_first: bool = False, se
     return Record(record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), *position)
 
 
-def stripe_of(key: CorrelationKey) -> int:
+def stripe_of(key: Key) -> int:
     return int(key.digest[:4], 16)
 
 
@@ -138,7 +138,7 @@ def insert_records(news: Sequence[NewRecord], *, session: Session) -> tuple[list
     return records, rows
 
 
-def _new_keys(deliveries: list[Delivery], session: Session) -> set[CorrelationKey]:
+def _new_keys(deliveries: list[Delivery], session: Session) -> set[Key]:
     keys = {
         key
         for one in deliveries

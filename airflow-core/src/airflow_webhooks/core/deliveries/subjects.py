@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
-    from airflow_webhooks.shared.keys import CorrelationKey
+    from airflow_webhooks.shared.keys import Key
 
 REMEMBERED = 20
 """How many of a subject's last deliveries are read."""
@@ -33,10 +33,10 @@ _History = list[tuple[Record, Description]]
 @dataclass(frozen=True)
 class Recalled:
     delivery: Delivery
-    started_under: dict[str, set[CorrelationKey]] = field(default_factory=dict)
+    started_under: dict[str, set[Key]] = field(default_factory=dict)
     """By Dag id, the keys of the runs that the subject has started."""
 
-    def former_keys(self, dag_id: str) -> list[CorrelationKey]:
+    def former_keys(self, dag_id: str) -> list[Key]:
         """A check can gain a pull request after it has started a run, and must still be able to end that."""
         own = self.delivery.description.correlation_key
         former = {
@@ -64,7 +64,7 @@ def recall(delivery: Delivery, is_earlier: ColumnElement[bool] | None, *, sessio
         about = _with_new_labels(about, [earlier for _, earlier in history])
     elif history and (subject.key_is_fallback or _was_overtaken_by_cancel(about, history)):
         about = _with_key_of(about, history[-1][1])
-    started_under: dict[str, set[CorrelationKey]] = {}
+    started_under: dict[str, set[Key]] = {}
     for record, earlier in () if subject.lists_labels else history:
         for dag_id in record.actions.dags_started:
             started_under.setdefault(dag_id, set()).update(filter(None, [earlier.correlation_key]))

@@ -23,7 +23,7 @@ from airflow_webhooks.core.diagnostics.findings import (
     listed,
 )
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
-from airflow_webhooks.shared.keys import CustomKey, KeyNames
+from airflow_webhooks.shared.keys import Key, KeyNames
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -90,9 +90,9 @@ def _why_idle(context: ExplainContext, idle: tuple[Use, list[Miss]]) -> Iterator
     if misses:
         reason = "condition_differs"
         message = f"{subject} does not match. {context.describe_misses(misses, use.dag_id)}{context.today}"
-    elif (names := use.condition.key) and not CustomKey.of(context.about.facts, names):
+    elif (names := use.condition.key) and not Key.of(context.about.facts, names):
         reason = "no_key"
-        lacking = listed(name for name in names if not CustomKey.of(context.about.facts, (name,)))
+        lacking = listed(name for name in names if not Key.of(context.about.facts, (name,)))
         message = (
             f"{subject} matches, but its key needs exactly one value for {lacking}, which the delivery "
             "lacks. So it is about no run."

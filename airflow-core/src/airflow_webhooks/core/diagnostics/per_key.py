@@ -28,7 +28,7 @@ from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, Wai
 from airflow_webhooks.core.per_key.starting import retention
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CustomKey
+from airflow_webhooks.shared.keys import Key
 
 if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.outcomes import Entries
@@ -132,9 +132,9 @@ def _if_it_came(context: ExplainContext, reader: KeyReader, entries: Entries) ->
     for entry in entries:
         ways = () if "asset" in entry else filters.get((reader.dag_id, entry["topic"]), ())
         taken |= {way.key for way in ways if way.pattern.matches(about.facts, for_start=True)} or {None}
-    custom = (CustomKey.of(about.facts, names) for names in sorted(filter(None, taken), key=digest)[::-1])
+    custom = (Key.of(about.facts, names) for names in sorted(filter(None, taken), key=digest)[::-1])
     key = next(filter(None, custom), about.correlation_key if None in taken else None)
-    if isinstance(key, CustomKey):
+    if key and key.names:
         position = position_under(key, context.webhook, about, position, session=session)
     near = reader.queues_near([key]).near(key) if key else ()
     queue = next((q for q in near if key and q.is_about(Origin(context.webhook, key, position))), None)

@@ -22,7 +22,7 @@ from airflow_webhooks.core.cancels.matching import (
     reached_targets,
     ways_to_reach,
 )
-from airflow_webhooks.core.cancels.requests import Request, key_of
+from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
@@ -45,7 +45,7 @@ from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import is_consumed, is_no_child
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
+from airflow_webhooks.shared.keys import CorrelationKey, Key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -87,15 +87,11 @@ class KeyQueue:
             for webhook, position in row.newest_started.items()
         }
         state = {name: getattr(row, name) for name in _STATE}
-        return cls(row.id, row.webhook, key_of(row) if row.key_digest else None, newest, **state)
+        return cls(row.id, row.webhook, Key.from_row(row) if row.key_digest else None, newest, **state)
 
     def to_row(self) -> dict[str, Any]:
-        row: dict[str, Any] = dict.fromkeys((*CorrelationKey("").columns, "custom_key"))
-        row["caseless_prefix"] = 0
-        if isinstance(self.key, CorrelationKey):
-            row |= self.key.columns | {"caseless_prefix": self.key.caseless_prefix}
-        elif self.key:
-            row |= {"key_digest": self.key.digest, "custom_key": self.key.to_json()}
+        no_key: dict[str, Any] = dict.fromkeys(CorrelationKey("").to_row()) | {"caseless_prefix": 0}
+        row = self.key.to_row() if self.key else no_key
         row["newest_started"] = {
             webhook: [v.isoformat() if isinstance(v, datetime) else v for v in position]
             for webhook, position in self.newest_started.items()
@@ -103,8 +99,9 @@ class KeyQueue:
         return row | {name: getattr(self, name) for name in ("webhook", *_STATE)}
 
     def is_about(self, origin: Origin) -> bool:
-        is_comparable = isinstance(self.key, CustomKey) or self.webhook == origin.webhook
-        return self.key is not None and is_comparable and self.key.is_same(origin.key)
+        if not self.key:
+            return False
+        return bool(self.key.names or self.webhook == origin.webhook) and self.key.is_same(origin.key)
 
     def note_start(self, webhook: str, position: Position, at: datetime) -> None:
         self.newest_started[webhook] = max(position, self.newest_started.get(webhook, position))
@@ -115,10 +112,7 @@ _STATE = ("started_at", "since", "deliveries", "awaiting", "due_at", "behind_run
 
 
 def _digests(key: Key | None) -> list[str]:
-    """The stable id's comes first, as it is the better proof."""
-    if isinstance(key, CorrelationKey) and key.stable_digest:
-        return [key.stable_digest, key.digest]
-    return [key.digest] if key else []
+    return key.digests if key else []
 
 
 class ByKey(Generic[_T]):
@@ -227,7 +221,7 @@ class KeyReader:
                 about = origins["", False]
         for row in sorted((row for row in rows if row.custom_key), key=lambda row: row.names_digest):
             under_key = position._replace(happened_at=row.custom_happened_at)
-            custom = CustomKey.from_json(row.custom_key)
+            custom = Key.from_json(row.custom_key)
             if row.names_digest == names_digest_for_children(custom):
                 continue
             origin = Origin(row.webhook, custom, under_key, row.is_of_topic)
@@ -273,7 +267,7 @@ class KeyReader:
     def _runs_about(self, queues: Sequence[KeyQueue], *where: Any) -> Iterator[tuple[KeyQueue, Origin, Any]]:
         """Yield each delivery about one of these keys that has had a run of the Dag, with a row of both."""
         keys = [queue.key for queue in queues if queue.key]
-        custom = [key.digest for key in keys if isinstance(key, CustomKey)]
+        custom = [key.digest for key in keys if key.names]
         query = self._with_custom_keys(
             select(_consumed.dag_run_id, _run.created_at.label("started_at"), inbound_event)
             .join_from(inbound_event, association_table, _consumed.event_id == _event.asset_event_id)

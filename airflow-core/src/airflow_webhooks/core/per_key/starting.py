@@ -35,7 +35,6 @@ from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, decide
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import RunQueue, open_queue, start_run
-from airflow_webhooks.shared.keys import CorrelationKey
 from airflow_webhooks.shared.per_key import WebhookRuns
 
 if TYPE_CHECKING:
@@ -112,7 +111,7 @@ class _Step:
                 queue = KeyQueue(uuid.uuid4().hex, delivery.events[0].webhook, about.key if about else None)
                 created[queue.id] = queue
                 known.add(queue.key, queue)
-            elif about and isinstance(queue.key, CorrelationKey) and isinstance(about.key, CorrelationKey):
+            elif about and queue.key and not queue.key.names:
                 renamed = replace(about.key, stable=about.key.stable or queue.key.stable)
                 if renamed != queue.key:
                     queue.key = renamed

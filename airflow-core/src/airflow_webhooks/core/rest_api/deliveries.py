@@ -36,7 +36,7 @@ from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.effects import Effect, effects_of
 from airflow_webhooks.core.rest_api.parameters import Filters, RowId, Time, TimeCursor, in_utc_unless_given
 from airflow_webhooks.core.starts.filters import read_filters
-from airflow_webhooks.shared.keys import CustomKey
+from airflow_webhooks.shared.keys import Key
 
 router = APIRouter(tags=["Deliveries"])
 
@@ -281,7 +281,7 @@ def _subscriptions(delivery: Delivery, viewer: Viewer) -> list[Subscription]:
     )
     for dag_id, key in viewer.session.execute(query):
         if key:
-            keys[dag_id].add(CustomKey.from_json(key).show(with_payload=viewer.sees_asset_events(dag_id)))
+            keys[dag_id].add(Key.from_json(key).show(with_payload=viewer.sees_asset_events(dag_id)))
     return [
         Subscription(
             dag_id=dag_id,

@@ -20,7 +20,6 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.per_key.policies import policy_of
 from airflow_webhooks.core.per_key.reading import KeyReader
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
-from airflow_webhooks.shared.keys import CorrelationKey
 
 router = APIRouter(tags=["Topics"])
 
@@ -72,7 +71,7 @@ def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
             WaitingKey(
                 key=q.key.text if q.key else None,
                 webhook=q.webhook,
-                is_correlation_key=isinstance(q.key, CorrelationKey),
+                is_correlation_key=bool(q.key and not q.key.names),
                 behind_run_id=run_ids.get(q.behind_run),
                 deliveries=q.deliveries,
                 awaiting=str(q.awaiting),

@@ -15,7 +15,7 @@ from airflow_webhooks.core.sources.fields import list_at, text_at, texts_at, val
 from airflow_webhooks.core.sources.known import BOOLEANS, Values
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import MalformedError
-from airflow_webhooks.shared.keys import CorrelationKey
+from airflow_webhooks.shared.keys import CorrelationKey, Key
 from airflow_webhooks.shared.matching import Attributes
 
 Facts = dict[str, str | bool | list[str] | None]
@@ -77,7 +77,7 @@ def describe_repository_event(
     )
 
 
-def _key(held: Attributes, key_end: str | None) -> CorrelationKey | None:
+def _key(held: Attributes, key_end: str | None) -> Key | None:
     repository, repository_id = text_at(held, "repository"), text_at(held, "repository_id")
     if not repository or not key_end:
         return None

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from airflow_webhooks.shared.keys import CorrelationKey
+from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.matching import Attributes, Facts
 from airflow_webhooks.shared.naming import offered_topics
 
@@ -38,7 +38,7 @@ class Description:
     """Each prefix of each kind, such as event, action and label, ends a topic name."""
     delivery_id: str | None = None
     """The sender's id for the delivery."""
-    correlation_key: CorrelationKey | None = None
+    correlation_key: Key | None = None
     occurred_at: datetime | None = None
     revisions: tuple[str, str] | None = None
     """For a push, the commits before and after it. They order pushes that the time does not."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.shared.digests import DIGEST_LENGTH, digest
-from airflow_webhooks.shared.keys import CorrelationKey
+from airflow_webhooks.shared.keys import CorrelationKey, Key
 from airflow_webhooks.shared.limits import TEXT_LENGTH
 from airflow_webhooks.shared.paths import compile_path, nodes_at
 from airflow_webhooks.shared.predicates import as_text
@@ -153,7 +153,7 @@ def attributes(**values: str | bool | list[str] | None) -> dict[str, str | list[
     return held
 
 
-def key_from(text: str | None) -> CorrelationKey | None:
+def key_from(text: str | None) -> Key | None:
     return CorrelationKey(text) if text else None
 
 
@@ -162,7 +162,7 @@ def fitted(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - DIGEST_LENGTH - 1]}~{digest(text)}"
 
 
-def key_of_any_length(text: str | None) -> CorrelationKey | None:
+def key_of_any_length(text: str | None) -> Key | None:
     """For a name that the sender's users choose. To refuse it would lose the request's other events too."""
     return key_from(text and fitted(text, TEXT_LENGTH))
 

@@ -31,7 +31,7 @@ from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CustomKey, KeyNames
+from airflow_webhooks.shared.keys import Key, KeyNames
 from airflow_webhooks.shared.matching import Gap
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class EventKeys:
 
     def _columns(self, names: KeyNames) -> dict[str, Any]:
         if names not in self._read:
-            key, position = CustomKey.of(self._about.facts, names), self._record.position(self._about)
+            key, position = Key.of(self._about.facts, names), self._record.position(self._about)
             if key:
                 position = position_under(key, self._webhook, self._about, position, session=self._session)
             self._read[names] = {

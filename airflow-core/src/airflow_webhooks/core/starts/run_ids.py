@@ -16,7 +16,7 @@ from sqlalchemy import bindparam, select
 
 from airflow_webhooks.core.db.statements import is_among
 from airflow_webhooks.core.db.tables import inbound_event, inbound_event_key
-from airflow_webhooks.shared.keys import CustomKey
+from airflow_webhooks.shared.keys import Key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -58,7 +58,7 @@ def _label_of_events(dag_id: str, event_ids: Collection[int], session: Session) 
     if len({row.key_digest if row.names_digest else row.correlation_key for row in rows}) != 1:
         return ""
     # ``text`` leaves out what was read from the payload, which not everybody who sees the run may see.
-    if rows[0].custom_key and (label := label_of(CustomKey.from_json(rows[0].custom_key).text)):
+    if rows[0].custom_key and (label := label_of(Key.from_json(rows[0].custom_key).text)):
         return label
     keys = {row.correlation_key for row in rows}
     return label_of(keys.pop() or "") if len(keys) == 1 else ""

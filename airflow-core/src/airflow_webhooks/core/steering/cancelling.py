@@ -54,7 +54,7 @@ from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.steering.keys import TypedKey, has_digest_of
 from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, in_dag
 from airflow_webhooks.core.telemetry import audit_row
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
+from airflow_webhooks.shared.keys import CorrelationKey, Key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -148,27 +148,19 @@ class _Cancel:
         for dag_id, names, name in self._session.execute(conditions.where(_condition.dag_id.in_(confs))):
             self._conf_keys[dag_id, tuple(names or ())].add(name)
             for value in (conf.get(name) for conf in confs[dag_id]):
-                parts = tuple(map(str, value if isinstance(value, list) else [value]))
-                if len(parts) != len(names or [name]):
-                    continue
-                key = (
-                    CustomKey(tuple(names), parts, (False,) * len(parts))
-                    if names
-                    else CorrelationKey(parts[0])
-                )
-                if key.is_in_conf(value):
+                if key := Key.written(value, tuple(names or ())):
                     yield dag_id, key
 
     def _custom_keys(self) -> Iterator[Key]:
         of_key = _custom.key_digest.in_(self._typed.custom_digests), _custom.webhook == self._webhook
         query = select(_custom.custom_key).where(*of_key)
-        return map(CustomKey.from_json, self._session.scalars(query))
+        return map(Key.from_json, self._session.scalars(query))
 
     def _dags_about(self, key: Key) -> set[str]:
         """Return the Dags that have an active run or a waiting delivery about a key, and note the latter."""
         events = select(_event.inbound_delivery_id, _event.correlation_key, _event.stable_key)
         events = events.where(_event.webhook == self._webhook)
-        if isinstance(key, CustomKey):
+        if key.names:
             events = events.add_columns(_custom.custom_key).where(
                 _custom.asset_event_id == _event.asset_event_id, _custom.key_digest == key.digest
             )
@@ -177,9 +169,9 @@ class _Cancel:
 
         def about_key(dag_column: Any, *where: Any) -> Iterator[Any]:
             query = self._of_dag(events.add_columns(dag_column.label("dag_id")).where(*where), dag_column)
-            if isinstance(key, CustomKey):
+            if key.names:
                 rows = self._session.execute(query.where(_custom.dag_id == dag_column))
-                return (r for r in rows if _is_same_custom(key, CustomKey.from_json(r.custom_key)))
+                return (r for r in rows if _is_same_custom(key, Key.from_json(r.custom_key)))
             rows = self._session.execute(query)
             return (r for r in rows if key.is_same(CorrelationKey(r.correlation_key, stable=r.stable_key)))
 
@@ -209,7 +201,7 @@ class _Cancel:
         about = Description(
             event=Outcome.MANUAL_CANCEL.value,
             attributes={"person": self._person.name, "key": keys[0].text, "dags": dags},
-            correlation_key=next((key for key in keys if isinstance(key, CorrelationKey)), None),
+            correlation_key=next((key for key in keys if not key.names), None),
         )
         return Delivery(self._webhook, "manual", about, timezone.utcnow(), None, None, 0, str, "none")
 
@@ -316,5 +308,5 @@ class _Cancel:
             insert_missing(inbound_start_outcome, rows, session=session)
 
 
-def _is_same_custom(key: CustomKey, other: CustomKey) -> bool:
+def _is_same_custom(key: Key, other: Key) -> bool:
     return key.names == other.names and key.is_same(other)

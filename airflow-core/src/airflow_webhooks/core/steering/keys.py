@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, func, select
@@ -15,7 +15,7 @@ from airflow_webhooks.core.diagnostics.findings import listed
 from airflow_webhooks.core.sources.payloads import safe_text
 from airflow_webhooks.core.steering.person import SteeringError
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key, KeyNames, key_digest
+from airflow_webhooks.shared.keys import CorrelationKey, Key, KeyNames, key_digest
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -41,19 +41,17 @@ class TypedKey:
 
     @property
     def custom_digests(self) -> list[str]:
-        return [CustomKey((), parts, ()).digest for parts in self._readings]
+        return [Key(("",) * len(parts), parts, ()).digest for parts in self._readings]
 
-    def under(self, names: KeyNames) -> Iterator[CustomKey]:
-        """Read it as the values of a ``key=``, if it has as many."""
-        fitting = (parts for parts in self._readings if len(parts) == len(names))
-        return (CustomKey(names, parts, (False,) * len(parts)) for parts in fitting)
+    def under(self, names: KeyNames) -> Iterator[Key]:
+        """Read it as the values of a ``key=``, if it has as many, or without names as a correlation key."""
+        return filter(
+            None, (Key.written(value, names) for value in (self._readings if names else [self.text]))
+        )
 
     def spells(self, key: Key, *, in_any_case: bool = False) -> bool:
-        if isinstance(key, CustomKey):
-            key = replace(key, caseless=(True,) * len(key.parts)) if in_any_case else key
-            return any(map(key.is_same, self.under(key.names)))
-        key = replace(key, caseless_prefix=len(key.text)) if in_any_case else key
-        return key.matches(self.text) or key.stable == self.text
+        key = key.in_any_case() if in_any_case else key
+        return key.stable == self.text or any(map(key.is_same, self.under(key.names)))
 
     def choose(self, known: Collection[Key]) -> list[Key]:
         """Return the keys that are meant. Letter case counts only where it tells two of them apart."""
@@ -84,11 +82,11 @@ class TypedKey:
 
 
 def _in_full(key: Key) -> str:
-    return ",".join(key.parts) if isinstance(key, CustomKey) else key.text
+    return ",".join(key.parts)
 
 
 def has_digest_of(table: Any, keys: Collection[Key]) -> ColumnElement[bool]:
     """Find the rows that may be about one of these keys, among a table's columns."""
-    stable = {key.stable_digest for key in keys if isinstance(key, CorrelationKey) and key.stable}
+    stable = {key.stable_digest for key in keys if key.stable}
     by_name = table.key_digest.in_({key.digest for key in keys})
     return by_name | table.stable_digest.in_(stable) if stable else by_name

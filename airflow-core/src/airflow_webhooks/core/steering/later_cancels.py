@@ -34,7 +34,7 @@ from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import Record, read_records
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.steering.keys import has_digest_of
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key, KeyNames
+from airflow_webhooks.shared.keys import CorrelationKey, Key, KeyNames
 from airflow_webhooks.shared.matching import Facts, Gap, Pattern
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ class LaterCancels:
         self, condition: SerializedWebhookMatch, about: Description, origin: Origin, session: Session
     ) -> Iterator[tuple[Record, Description]]:
         """Yield the deliveries that may be about a key, and may match, from the last back."""
-        like: Key = CustomKey(condition.key, (), ()) if condition.key else CorrelationKey("")
+        like: Key = Key(condition.key, (), ()) if condition.key else CorrelationKey("")
         if not origin.is_compared_with(condition.webhook, like):
             return
         if condition.key:
@@ -162,7 +162,7 @@ class LaterCancels:
         while ids := session.scalars(new.where(_record.id > self._filed_up_to)).all():
             for record, about in read_records(_record.id.in_(ids), session=session):
                 for names in {c.key for c in keyed if c.key and may_hold(c.pattern, about.facts)}:
-                    if key := CustomKey.of(about.facts, names):
+                    if key := Key.of(about.facts, names):
                         self._filed[key.digest].append(record.id)
                     elif lacks_payload(about.facts, names):
                         self._filed[None].append(record.id)
@@ -200,10 +200,10 @@ def _key_cancelled(
     condition: SerializedWebhookMatch, later: Description, about: Description, origin: Origin
 ) -> Key | None:
     names: KeyNames = condition.key or ()
-    if names and lacks_payload(later.facts, names) and isinstance(origin.key, CustomKey):
+    if names and lacks_payload(later.facts, names) and origin.key.names:
         return replace(origin.key, names=names) if len(names) == len(origin.key.parts) else None
     if names:
-        return CustomKey.of(later.facts, names)
+        return Key.of(later.facts, names)
     # A subject's deliveries also cancel under the keys that it has had before.
     is_same_subject = about.subject and later.subject and about.subject.id == later.subject.id
     return origin.key if is_same_subject else later.correlation_key

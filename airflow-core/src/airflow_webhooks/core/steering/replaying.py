@@ -72,7 +72,7 @@ from airflow_webhooks.core.steering.later_cancels import LaterCancels, is_sent, 
 from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, SteeringError, in_dag
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CustomKey, Key
+from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.per_key import WebhookRuns
 
 if TYPE_CHECKING:
@@ -261,7 +261,7 @@ class Replay:
         if about.correlation_key and any(key.is_same(about.correlation_key) for key in self._keys):
             return True
         # Only a key that is spelled as it was typed is sure to be the one that is meant.
-        custom = list(filter(None, (CustomKey.of(about.facts, names) for names in dag.key_names)))
+        custom = list(filter(None, (Key.of(about.facts, names) for names in dag.key_names)))
         if any(map(self._typed.spells, custom)):
             return True
         self.has_met_other_case |= any(self._typed.spells(key, in_any_case=True) for key in custom)
@@ -552,9 +552,7 @@ def _origins(webhook: str, about: Description, record: Record, key_rows: Entries
     for row in key_rows:
         if row["custom_key"]:
             under_key = position._replace(happened_at=row["happened_at"])
-            origins.append(
-                Origin(webhook, CustomKey.from_json(row["custom_key"]), under_key, row["is_of_topic"])
-            )
+            origins.append(Origin(webhook, Key.from_json(row["custom_key"]), under_key, row["is_of_topic"]))
     return list(dict.fromkeys(origins))
 
 

@@ -11,7 +11,6 @@ from sqlalchemy import exists, select
 from airflow_webhooks.core.cancels.matching import is_link_of_run, origins_of
 from airflow_webhooks.core.db.tables import webhook_awaited_run, webhook_child_run
 from airflow_webhooks.core.rest_api.access import Viewer
-from airflow_webhooks.shared.keys import CorrelationKey
 
 CHILDREN_SHOWN = 50
 
@@ -46,7 +45,7 @@ def subjects_of(run: DagRun, viewer: Viewer) -> list[Subject]:
         return []
     subjects = (
         Subject(origin.webhook, origin.key.text, is_correlation_key=True)
-        if isinstance(origin.key, CorrelationKey)
+        if not origin.key.names
         else Subject(origin.webhook, origin.key.show(with_payload=True), is_correlation_key=False)
         for origin in origins_of(run.dag_id, [run.id], session=viewer.session)[run.id]
     )

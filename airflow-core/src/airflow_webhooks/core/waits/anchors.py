@@ -21,7 +21,7 @@ from airflow_webhooks.core.deliveries.order import Position, sender_time
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate
 from airflow_webhooks.shared.gates import Gate, Role
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
+from airflow_webhooks.shared.keys import CorrelationKey, Key
 from airflow_webhooks.shared.matching import Facts
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class _OwnDelivery:
 
     event: Any
     session: Session
-    topic_keys: list[CustomKey | None] = field(default_factory=list)
+    topic_keys: list[Key | None] = field(default_factory=list)
 
     @functools.cached_property
     def position(self) -> Position:
@@ -73,7 +73,7 @@ class _OwnDelivery:
         if condition.webhook != self.event.webhook:
             return None
         if condition.key:
-            return CustomKey.of(self.facts, condition.key)
+            return Key.of(self.facts, condition.key)
         return self.event.correlation_key and CorrelationKey(
             self.event.correlation_key, 0, self.event.stable_key
         )
@@ -108,7 +108,7 @@ def anchor_gate(gate: Gate, ti: TaskInstance, *, session: Session) -> AnchoredGa
 
 
 def _is_same(key: Key, other: Key, delivery: _OwnDelivery) -> bool:
-    as_sent = delivery.about.correlation_key if delivery.about and isinstance(key, CorrelationKey) else None
+    as_sent = delivery.about.correlation_key if delivery.about and not key.names else None
     return (as_sent or key).is_same(other)
 
 
@@ -131,7 +131,7 @@ def _own_deliveries(dag_id: str, dag_run_id: int, session: Session) -> list[_Own
     for row in session.execute(query):
         delivery = by_id.setdefault(row.inbound_delivery_id, _OwnDelivery(row, session))
         if row.is_of_topic:
-            delivery.topic_keys.append(row.custom_key and CustomKey.from_json(row.custom_key))
+            delivery.topic_keys.append(row.custom_key and Key.from_json(row.custom_key))
     # The order holds among deliveries about one key. Receipt decides between keys.
     of_key = defaultdict(list)
     for delivery in sorted(by_id.values(), key=lambda d: d.position, reverse=True):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_webhooks.core.deliveries.order import Position, sender_time
 from airflow_webhooks.shared.gates import ForEach, Gate, Role
-from airflow_webhooks.shared.keys import CorrelationKey, CustomKey, Key
+from airflow_webhooks.shared.keys import Key
 
 if TYPE_CHECKING:
     from airflow_webhooks.core.sources.description import Description
@@ -44,20 +44,12 @@ class Anchor:
     def in_conf(
         cls, condition: SerializedWebhookMatch, conf: Mapping[str, Any], queued_at: datetime
     ) -> Anchor | None:
-        value = conf.get(condition.correlation_key_conf or "")
-        parts = value if condition.key and isinstance(value, list) else [value]
-        if len(parts) != len(condition.key or [None]) or any(
-            type(p) not in (str, int) or p == "" for p in parts
-        ):
-            return None
-        texts, position = tuple(map(str, parts)), Position(queued_at, queued_at, 0, queued_at)
-        if condition.key:
-            return cls(CustomKey(condition.key, texts, (False,) * len(texts)), position)
-        return cls(CorrelationKey(texts[0]), position)
+        key = Key.written(conf.get(condition.correlation_key_conf or ""), condition.key or ())
+        return key and cls(key, Position(queued_at, queued_at, 0, queued_at))
 
     @classmethod
     def from_json(cls, data: Any) -> Anchor:
-        key = CustomKey.from_json(data["key"]) if "parts" in data["key"] else CorrelationKey(**data["key"])
+        key = Key.from_json(data["key"])
         position = (datetime.fromisoformat(v) if isinstance(v, str) else v for v in data["position"])
         sent_at = data["sent_at"] and datetime.fromisoformat(data["sent_at"])
         return cls(key, Position._make(position), data["webhook"], sent_at)
@@ -65,7 +57,7 @@ class Anchor:
     def to_json(self) -> dict[str, Any]:
         """This form is stored, so changing it takes a migration."""
         return {
-            "key": self.key.to_json() if isinstance(self.key, CustomKey) else dict(vars(self.key)),
+            "key": self.key.to_json(),
             "position": [v.isoformat() if isinstance(v, datetime) else v for v in self.position],
             "webhook": self.webhook,
             "sent_at": self.sent_at and self.sent_at.isoformat(),
@@ -81,7 +73,7 @@ class Anchor:
         same_clock = self.webhook == webhook
         if same_clock and self.sent_at and sent_at:
             age = self.sent_at - sent_at
-        elif isinstance(self.key, CustomKey):  # A place without a time holds only under its correlation key.
+        elif self.key.names:  # A place without a time holds only under its correlation key.
             same_clock = False
         return self.position.is_before(position, same_clock=same_clock) or (
             bool(lookback) and age <= lookback
@@ -135,7 +127,7 @@ class AnchoredGate:
             (role, condition, anchor)
             for role, condition, anchor in self
             if condition.webhook == webhook
-            and (key := CustomKey.of(about.facts, condition.key) if condition.key else about.correlation_key)
+            and (key := Key.of(about.facts, condition.key) if condition.key else about.correlation_key)
             and key.is_same(anchor.key)
         ]
 

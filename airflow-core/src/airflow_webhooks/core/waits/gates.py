@@ -32,7 +32,6 @@ from airflow_webhooks.core.waits.resuming import Claim, settle_claims
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks
 from airflow_webhooks.core.waits.verdicts import Verdict, judge_task
 from airflow_webhooks.shared.gates import Gate, Role
-from airflow_webhooks.shared.keys import CustomKey
 from airflow_webhooks.shared.match_index import gate_lookup_keys, gate_shapes
 from airflow_webhooks.shared.paths import is_path
 
@@ -207,7 +206,7 @@ def _ways_to(
 ) -> Iterator[ColumnElement[bool]]:
     """Yield filters that each suit an index, and together find the records about a key."""
     key, of_webhook = anchor.key, _record.webhook == condition.webhook
-    if not isinstance(key, CustomKey):
+    if not key.names:
         yield of_webhook & (_record.key_digest == key.digest)
         if key.stable:
             yield of_webhook & (_record.stable_digest == key.stable_digest)
