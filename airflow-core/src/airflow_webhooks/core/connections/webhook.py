@@ -219,7 +219,7 @@ def _repeat_key(
     if about.delivery_id and source.signs_delivery_id(request):
         return digest("id", about.delivery_id)
     # The JSON rather than the body, as Gitea's signature holds for either encoding of it.
-    content = hashlib.sha256(document).hexdigest()
+    content = hashlib.sha256(source.as_resent(document)).hexdigest()
     if has_time:
         # Its time sets this body apart from every other event's, so a replay under a new id is a repeat.
         return digest("event", about.event, content)

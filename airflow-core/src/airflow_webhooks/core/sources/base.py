@@ -210,6 +210,10 @@ class Source(ABC):
         """
         return None
 
+    def as_resent(self, document: bytes) -> bytes:
+        """Return a body as the sender would send it again, if it alters what it keeps. Repeats go by this."""
+        return document
+
     def can_have_key(self, event: str | None) -> bool:
         """Tell whether a delivery of this event, or with None of any, can have a correlation key."""
         return True

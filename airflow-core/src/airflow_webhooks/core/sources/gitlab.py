@@ -34,6 +34,13 @@ _REVIEW_STATES = {
 _LABELS = ("labels", "object_attributes.labels", "merge_request.labels", "issue.labels", "work_item.labels")
 # The names that GitLab gives to the users of access tokens, and to service accounts.
 _BOT = re.compile(r"(project|group)_[0-9]+_bot([0-9]*$|_)|service_account_")
+# An e-mail address in JSON text: a whole value, or a word of one. ``git@`` starts a repository's SSH URL.
+_ADDRESS = re.compile(
+    rb"""(?: (?<=") [\w.!#$%&'*+/=?^`{|}~-]{1,64}+ @ [\w.-]++ (?=")
+           | (?: (?<![\w.%+\\-]) | (?<=\\[nrt]) | (?<=\\u[0-9a-f]{4}) )
+             (?!git@) [\w.%+-]{1,64}+ @ [\w-]++ (?:\.[\w-]++)++ )""",
+    re.VERBOSE,
+)
 
 _ISSUE_ACTIONS = "open opened close closed reopen reopened update labeled"
 _STATUSES = (
@@ -132,6 +139,10 @@ class GitLab(Source):
 
     def signs_delivery_id(self, request: Request) -> bool:
         return bool(request.header("webhook-signature"))
+
+    def as_resent(self, document: bytes) -> bytes:
+        # A resend is the copy in GitLab's log, which has no e-mail addresses.
+        return _ADDRESS.sub(b"[REDACTED]", document)
 
     def spell_event(self, event: str) -> str:
         return code_hosts.snake_case_event(event.removesuffix(" Hook"))  # As X-Gitlab-Event has it.
