@@ -27,7 +27,7 @@ def give_to_team(session, conf_vars):
 @pytest.fixture
 def make_wait(sync_dags, trigger_run, scheduler, stage, session, monkeypatch):
     """Makes the task ``deploy`` of a run wait for pull request 7 to be closed, and returns the run."""
-    from airflow_webhooks.core.waits.registering import WaitRequest, register_wait
+    from airflow_webhooks.core.waits.registering import WaitRegistration, register_wait
     from airflow_webhooks.core.waits.resuming import park
     from webhooks_devel.components import beside
     from webhooks_devel.dags import preview
@@ -43,7 +43,7 @@ def make_wait(sync_dags, trigger_run, scheduler, stage, session, monkeypatch):
         task_instance_id = stage.task_instances(run, "deploy")[0].id
         match = {"action": "closed", "number": 7} if match is None else match
         with beside(session):
-            request = WaitRequest(uuid.uuid4(), "github", None, match, timeout, takes_early)
+            request = WaitRegistration(uuid.uuid4(), "github", None, match, timeout, takes_early)
             wait_id = register_wait(task_instance_id, request).id
         if parked:
             session.execute(park(task_instance_id, "execute", {"wait_id": wait_id}, session=session)[0])

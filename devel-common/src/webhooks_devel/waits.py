@@ -19,7 +19,7 @@ from sqlalchemy import select
 
 from airflow_webhooks.core.db.tables import inbound_wait
 from airflow_webhooks.core.waits.events import read_event
-from airflow_webhooks.core.waits.registering import GateRequest, WaitRequest, register_wait
+from airflow_webhooks.core.waits.registering import GateRegistration, WaitRegistration, register_wait
 from airflow_webhooks.core.waits.rows import Wait, read_waits
 from airflow_webhooks.sdk.waits.gates import make_gate
 from airflow_webhooks.shared.waits import RESUME_METHOD
@@ -33,7 +33,7 @@ _PAYLOADS: dict[str, Any] = {
 _dag_bag = DBDagBag()
 
 
-def wait_request(number: int = 7, **fields: Any) -> WaitRequest:
+def wait_request(number: int = 7, **fields: Any) -> WaitRegistration:
     """An hour's wait for a pull request to close, unless ``fields`` say otherwise."""
     defaults: dict[str, Any] = {
         "token": uuid.uuid4(),
@@ -43,7 +43,7 @@ def wait_request(number: int = 7, **fields: Any) -> WaitRequest:
         "timeout": 3600,
         "takes_early": True,
     }
-    return WaitRequest(**(defaults | fields))
+    return WaitRegistration(**(defaults | fields))
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Try:
     def register_gate(self, timeout: float = 3600, **arguments: Any) -> Try:
         gate = make_gate(arguments)
         assert gate
-        self.wait_id = register_wait(self.id, GateRequest(uuid.uuid4(), gate.to_json(), timeout)).id
+        self.wait_id = register_wait(self.id, GateRegistration(uuid.uuid4(), gate.to_json(), timeout)).id
         return self
 
     def park(self) -> Try:

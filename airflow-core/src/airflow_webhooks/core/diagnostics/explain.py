@@ -37,7 +37,7 @@ from airflow_webhooks.core.diagnostics.starts import explain_starts
 from airflow_webhooks.core.diagnostics.waits import predicted_waits, recorded_waits
 from airflow_webhooks.core.dispatch import Plan, plan_delivery
 from airflow_webhooks.core.waits.gates import plan_steps
-from airflow_webhooks.core.waits.verdicts import Verdict
+from airflow_webhooks.core.waits.verdicts import WaitDecision
 from airflow_webhooks.shared.keys import KeyNames
 
 if TYPE_CHECKING:
@@ -191,7 +191,7 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
     cancels = _predicted_cancels(context, plan)
     freed = Counter(str(finding.dag_id) for finding in cancels if finding.reason == "run_cancelled")
     waits = predicted_waits(context, plan.claims, delivery.received_at)
-    gates = [claim.wait for claim in plan.claims if claim.verdict is Verdict.COUNTS]
+    gates = [claim.wait for claim in plan.claims if claim.verdict is WaitDecision.COUNTS]
     steps = plan_steps(gates, delivery.webhook, delivery.description, context.position, session=session)
     outcome = Outcome.RESUMED_WAIT if any(step.tally.end for step in steps) else plan.outcome
     return Prediction(outcome, [*explain_starts(context, freed), *waits, *cancels], delivery.description)

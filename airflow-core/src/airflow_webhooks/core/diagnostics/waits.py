@@ -13,7 +13,7 @@ from airflow_webhooks.core.diagnostics.blockers import NO_SCHEDULER
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, distance, first_few
 from airflow_webhooks.core.diagnostics.gates import explain_gates
 from airflow_webhooks.core.waits.rows import Wait, dags_with_waits, read_waits, task_states
-from airflow_webhooks.core.waits.verdicts import Verdict, judge, judge_early
+from airflow_webhooks.core.waits.verdicts import WaitDecision, judge, judge_early
 
 if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.records import Record
@@ -25,20 +25,20 @@ _NEIGHBOURS = 500
 
 _TASK_STOPPED = "The wait's try was cleared, marked, failed or cancelled. A new try makes a new wait."
 _NOT_TAKEN = {
-    Verdict.TASK_STOPPED: _TASK_STOPPED,
-    Verdict.TOO_EARLY: (
+    WaitDecision.TASK_STOPPED: _TASK_STOPPED,
+    WaitDecision.TOO_EARLY: (
         "The delivery came too long before the wait. A wait looks back [webhooks] early_delivery_ttl, and "
         "one made with register_webhook_wait not at all. Have the event sent again."
     ),
-    Verdict.NO_CORRELATION_KEY: (
+    WaitDecision.NO_CORRELATION_KEY: (
         "The delivery came before the wait, and only those with a correlation key are kept for later. "
         "Register the wait before asking for the event, or set correlation_key_field."
     ),
-    Verdict.EXPIRED: (
+    WaitDecision.EXPIRED: (
         "The delivery came before the wait, and newer ones had pushed it out. Redeliver it at the sender, "
         "and raise [webhooks] early_delivery_max_per_webhook."
     ),
-    Verdict.USED_IN_DAG: (
+    WaitDecision.USED_IN_DAG: (
         "The delivery came before the wait, and had already started or resumed something in this Dag. The "
         "wait needs a delivery of its own."
     ),
@@ -46,7 +46,7 @@ _NOT_TAKEN = {
 
 
 def predicted_waits(context: ExplainContext, claims: list[Claim], received_at: datetime) -> list[Finding]:
-    resumed = {claim.wait.id for claim in claims if claim.verdict is Verdict.RESUME}
+    resumed = {claim.wait.id for claim in claims if claim.verdict is WaitDecision.RESUME}
     return _explain(
         context,
         received_at,
@@ -56,7 +56,7 @@ def predicted_waits(context: ExplainContext, claims: list[Claim], received_at: d
 
 
 def recorded_waits(context: ExplainContext, record: Record) -> list[Finding]:
-    def verdict_on(wait: Wait, task_state: str | None) -> Verdict:
+    def verdict_on(wait: Wait, task_state: str | None) -> WaitDecision:
         if wait.created_at > record.received_at:
             return judge_early(wait, context.about, record, task_state)
         return judge(wait, context.about, record.received_at, task_state)
@@ -70,7 +70,7 @@ def _explain(
     context: ExplainContext,
     received_at: datetime,
     state_of: Callable[[int], WaitState | None],
-    verdict_on: Callable[[Wait, str | None], Verdict],
+    verdict_on: Callable[[Wait, str | None], WaitDecision],
 ) -> list[Finding]:
     def taken(entry: dict[str, Any]) -> list[Finding]:
         return [_finding(entry, *_how_taken(context, state_of(entry["wait_id"])))]
@@ -129,15 +129,15 @@ def _how_taken(context: ExplainContext, state: WaitState | None) -> tuple[bool, 
     return False, "task_stopped", f"The wait held the delivery, but never resumed with it. {_TASK_STOPPED}"
 
 
-def _why_not(context: ExplainContext, wait: Wait, verdict: Verdict) -> tuple[str, str]:
-    if verdict is Verdict.MISMATCH:
+def _why_not(context: ExplainContext, wait: Wait, verdict: WaitDecision) -> tuple[str, str]:
+    if verdict is WaitDecision.MISMATCH:
         return (
             "wait_differs",
             f"The wait does not match. {context.describe_misses(context.misses(wait.pattern), wait.dag_id)}",
         )
     if verdict.takes:
         return "pairing_due", "The wait and the delivery crossed. The scheduler pairs them within a minute."
-    if verdict not in (Verdict.WAIT_CLOSED, Verdict.TOO_LATE):
+    if verdict not in (WaitDecision.WAIT_CLOSED, WaitDecision.TOO_LATE):
         return str(verdict), _NOT_TAKEN[verdict]
     if wait.state is WaitState.ENDED:
         return "task_stopped", _TASK_STOPPED

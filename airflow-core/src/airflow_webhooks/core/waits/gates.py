@@ -30,7 +30,7 @@ from airflow_webhooks.core.deliveries.records import Record, read_records, updat
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate, Count, Tally, Uncounted, tally
 from airflow_webhooks.core.waits.resuming import Claim, settle_claims
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks
-from airflow_webhooks.core.waits.verdicts import Verdict, judge_task
+from airflow_webhooks.core.waits.verdicts import WaitDecision, judge_task
 from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.match_index import gate_lookup_keys, gate_shapes
 from airflow_webhooks.shared.paths import is_path
@@ -96,7 +96,7 @@ class Step:
 
     @property
     def claim(self) -> Claim:
-        return Claim(self.wait, Verdict.RESUME if self.wait.parked_at else Verdict.MARK)
+        return Claim(self.wait, WaitDecision.RESUME if self.wait.parked_at else WaitDecision.MARK)
 
 
 def _steps(offered: Mapping[Wait, list[Count]], session: Session) -> list[Step]:
@@ -133,7 +133,7 @@ def count_delivery(
     claims: Collection[Claim], webhook: str, about: Description, record: Record, *, session: Session
 ) -> Record:
     """Count a delivery toward the locked gates among its claims. Return its record as it then is."""
-    waits = [claim.wait for claim in claims if claim.verdict is Verdict.COUNTS]
+    waits = [claim.wait for claim in claims if claim.verdict is WaitDecision.COUNTS]
     steps = plan_steps(waits, webhook, about, record.position(about), session=session) if waits else []
     _write(steps, session)
     if not (ended := [step.claim for step in steps if step.tally.end]):

@@ -63,7 +63,7 @@ class WaitRefusedError(Exception):
 
 
 @dataclass(frozen=True)
-class WaitRequest:
+class WaitRegistration:
     token: UUID
     webhook: str
     events: Any
@@ -74,21 +74,25 @@ class WaitRequest:
 
 
 @dataclass(frozen=True)
-class GateRequest:
+class GateRegistration:
     token: UUID
     gate: Any
     timeout: float | None
 
 
-def register_wait(task_instance_id: UUID, request: WaitRequest | GateRequest) -> Wait:
+def register_wait(task_instance_id: UUID, registration: WaitRegistration | GateRegistration) -> Wait:
     """Commit a wait, or raise ``WaitRefusedError`` or ``NoKeyError``. After any other error, call again."""
     # The scheduler's seams too. The first wait pays for importing their targets.
     if misfits := seams.problems(FEATURE):
         raise WaitRefusedError(" ".join(misfits))
-    wanted = _check_gate(request) if isinstance(request, GateRequest) else _check_pattern(request)
-    timeout = _check_timeout(request.timeout)
+    wanted = (
+        _check_gate(registration)
+        if isinstance(registration, GateRegistration)
+        else _check_pattern(registration)
+    )
+    timeout = _check_timeout(registration.timeout)
     wait = in_transaction(
-        lambda session: _register(task_instance_id, request.token, wanted, timeout, session)
+        lambda session: _register(task_instance_id, registration.token, wanted, timeout, session)
     )
     if wait.state is WaitState.REGISTERED:
         commit_pairing(wait)
@@ -121,23 +125,23 @@ def _check_timeout(timeout: float | None) -> timedelta:
     return timedelta(seconds=seconds)
 
 
-def _check_pattern(request: WaitRequest) -> _Wanted:
+def _check_pattern(registration: WaitRegistration) -> _Wanted:
     with _refusing():
-        pattern = Pattern.from_json(request.events, request.match)
+        pattern = Pattern.from_json(registration.events, registration.match)
         try:
-            webhook = load_webhook(request.webhook)
+            webhook = load_webhook(registration.webhook)
         except NotListedError:
-            raise WaitRefusedError(not_served(request.webhook)) from None
+            raise WaitRefusedError(not_served(registration.webhook)) from None
     if causes := list(never_given(pattern, webhook)):
         raise WaitRefusedError(" ".join(causes))
     if pattern.paths and webhook.store_payload != "full":
         raise WaitRefusedError(payload_not_stored(pattern.paths[0], webhook))
-    return _Wanted(request.webhook, pattern, request.takes_early)
+    return _Wanted(registration.webhook, pattern, registration.takes_early)
 
 
-def _check_gate(request: GateRequest) -> _Wanted:
+def _check_gate(registration: GateRegistration) -> _Wanted:
     with _refusing():
-        gate = Gate.from_json(request.gate)
+        gate = Gate.from_json(registration.gate)
         causes = gate_refusals(gate, load_webhook)
     if causes:
         raise WaitRefusedError(" ".join(causes))

@@ -26,7 +26,7 @@ from airflow_webhooks.core.waits.rows import (
     task_states,
     waits_filed_under,
 )
-from airflow_webhooks.core.waits.verdicts import Verdict, judge, judge_gate
+from airflow_webhooks.core.waits.verdicts import WaitDecision, judge, judge_gate
 from airflow_webhooks.shared.seams import is_switched_off
 
 if TYPE_CHECKING:
@@ -45,11 +45,11 @@ _task_instance: Any = TaskInstance.__table__
 @dataclass(frozen=True)
 class Claim:
     wait: Wait
-    verdict: Verdict
+    verdict: WaitDecision
 
     @property
     def writes(self) -> bool:
-        return self.verdict.takes or self.verdict in (Verdict.COUNTS, Verdict.TASK_STOPPED)
+        return self.verdict.takes or self.verdict in (WaitDecision.COUNTS, WaitDecision.TASK_STOPPED)
 
 
 def find_claims(delivery: Delivery, lookup_keys: list[str], *, session: Session) -> list[Claim]:
@@ -80,7 +80,7 @@ def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, sessio
     """
     stopped, running, parked = (
         [claim.wait for claim in claims if claim.verdict is verdict]
-        for verdict in (Verdict.TASK_STOPPED, Verdict.MARK, Verdict.RESUME)
+        for verdict in (WaitDecision.TASK_STOPPED, WaitDecision.MARK, WaitDecision.RESUME)
     )
     move(stopped, WaitState.ENDED, session=session)
     if not (takers := running + parked):

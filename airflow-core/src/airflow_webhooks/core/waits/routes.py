@@ -14,7 +14,12 @@ from airflow_webhooks.core.db.manager import NOT_MIGRATED
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.waits.anchors import NoKeyError
 from airflow_webhooks.core.waits.events import read_event
-from airflow_webhooks.core.waits.registering import GateRequest, WaitRefusedError, WaitRequest, register_wait
+from airflow_webhooks.core.waits.registering import (
+    GateRegistration,
+    WaitRefusedError,
+    WaitRegistration,
+    register_wait,
+)
 from airflow_webhooks.core.waits.resuming import set_on_cancel
 from airflow_webhooks.shared.waits import EVENT_ROUTE, GATE_ROUTE, NO_KEY, ON_CANCEL_ROUTE, REFUSED, ROUTE
 
@@ -35,7 +40,7 @@ def create_wait(
     match: Annotated[Any, Body()] = None,
     timeout: Annotated[float | None, Body()] = None,
 ) -> dict[str, Any]:
-    return _create(task_instance_id, WaitRequest(token, webhook, events, match, timeout, takes_early))
+    return _create(task_instance_id, WaitRegistration(token, webhook, events, match, timeout, takes_early))
 
 
 @router.post(f"/{GATE_ROUTE}", response_model=None)
@@ -45,12 +50,12 @@ def create_gate(
     gate: Annotated[Any, Body()],
     timeout: Annotated[float | None, Body()] = None,
 ) -> dict[str, Any]:
-    return _create(task_instance_id, GateRequest(token, gate, timeout))
+    return _create(task_instance_id, GateRegistration(token, gate, timeout))
 
 
-def _create(task_instance_id: UUID, request: WaitRequest | GateRequest) -> dict[str, Any]:
+def _create(task_instance_id: UUID, registration: WaitRegistration | GateRegistration) -> dict[str, Any]:
     try:
-        wait = register_wait(task_instance_id, request)
+        wait = register_wait(task_instance_id, registration)
     except NoKeyError as error:
         raise HTTPException(HTTPStatus.CONFLICT, {"reason": NO_KEY, "message": str(error)}) from None
     except (WaitRefusedError, BackendError, NotRecordedError) as error:

@@ -20,7 +20,7 @@ from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.waits.early import pair_early
 from airflow_webhooks.core.waits.resuming import resume
 from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, move, note, read_waits
-from airflow_webhooks.core.waits.verdicts import Verdict, judge_task
+from airflow_webhooks.core.waits.verdicts import WaitDecision, judge_task
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -92,16 +92,16 @@ def _attend(seen: Wait, session: Session) -> None:
         if wait.state not in OPEN_STATES:
             return
         verdict = judge_task(wait, task_state)
-        if verdict is Verdict.TASK_STOPPED:
+        if verdict is WaitDecision.TASK_STOPPED:
             move([wait], WaitState.ENDED, session=session)
-        elif wait.state is WaitState.RECEIVED and verdict is Verdict.RESUME:
+        elif wait.state is WaitState.RECEIVED and verdict is WaitDecision.RESUME:
             move([wait], WaitState.RESUMED, session=session)
             resume([wait], session=session)
         elif wait.state is WaitState.RECEIVED or pair_early(wait, session=session):
             return
         elif wait.deadline < timezone.utcnow():
             move([wait], WaitState.TIMED_OUT, session=session)
-            if verdict is Verdict.RESUME:
+            if verdict is WaitDecision.RESUME:
                 resume([wait], session=session)
         else:
             note(wait, recheck_at=None, session=session)

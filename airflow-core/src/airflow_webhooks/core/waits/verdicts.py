@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.waits.rows import Wait
 
 
-class Verdict(enum.StrEnum):
+class WaitDecision(enum.StrEnum):
     RESUME = "resume"
     MARK = "mark"  # The task still runs, and resumes as it parks.
     COUNTS = "counts"  # A gate hears it. What comes of that takes the delivery's place in the order.
@@ -34,45 +34,49 @@ class Verdict(enum.StrEnum):
 
     @property
     def takes(self) -> bool:
-        return self in (Verdict.RESUME, Verdict.MARK)
+        return self in (WaitDecision.RESUME, WaitDecision.MARK)
 
 
-def judge_task(wait: Wait, task_state: str | None) -> Verdict:
+def judge_task(wait: Wait, task_state: str | None) -> WaitDecision:
     """``task_state`` is that of the wait's own try, and None if the try is gone."""
     if wait.parked_at:
-        return Verdict.RESUME if task_state == TaskInstanceState.AWAITING_INPUT else Verdict.TASK_STOPPED
-    return Verdict.MARK if task_state == TaskInstanceState.RUNNING else Verdict.TASK_STOPPED
+        return (
+            WaitDecision.RESUME
+            if task_state == TaskInstanceState.AWAITING_INPUT
+            else WaitDecision.TASK_STOPPED
+        )
+    return WaitDecision.MARK if task_state == TaskInstanceState.RUNNING else WaitDecision.TASK_STOPPED
 
 
-def judge_gate(wait: Wait, webhook: str, about: Description, task_state: str | None) -> Verdict:
+def judge_gate(wait: Wait, webhook: str, about: Description, task_state: str | None) -> WaitDecision:
     if not wait.gate or not wait.gate.may_count(webhook, about):
-        return Verdict.MISMATCH
+        return WaitDecision.MISMATCH
     if wait.state is not WaitState.REGISTERED:
-        return Verdict.WAIT_CLOSED
-    return Verdict.COUNTS if judge_task(wait, task_state).takes else Verdict.TASK_STOPPED
+        return WaitDecision.WAIT_CLOSED
+    return WaitDecision.COUNTS if judge_task(wait, task_state).takes else WaitDecision.TASK_STOPPED
 
 
-def judge(wait: Wait, about: Description, received_at: datetime, task_state: str | None) -> Verdict:
+def judge(wait: Wait, about: Description, received_at: datetime, task_state: str | None) -> WaitDecision:
     """Judge a delivery to the wait's webhook that is being processed now."""
     if not wait.pattern.matches(about.facts):
-        return Verdict.MISMATCH
+        return WaitDecision.MISMATCH
     if received_at < wait.takes_since:
-        return Verdict.TOO_EARLY
+        return WaitDecision.TOO_EARLY
     if received_at > wait.deadline:
-        return Verdict.TOO_LATE
+        return WaitDecision.TOO_LATE
     if wait.state is not WaitState.REGISTERED:
-        return Verdict.WAIT_CLOSED
+        return WaitDecision.WAIT_CLOSED
     return judge_task(wait, task_state)
 
 
-def judge_early(wait: Wait, about: Description, record: Record, task_state: str | None) -> Verdict:
+def judge_early(wait: Wait, about: Description, record: Record, task_state: str | None) -> WaitDecision:
     """Judge a delivery that was processed before the wait was there."""
     return judge_all_early([(wait, task_state)], about, record)[0]
 
 
 def judge_all_early(
     waits: Iterable[tuple[Wait, str | None]], about: Description, record: Record
-) -> list[Verdict]:
+) -> list[WaitDecision]:
     """The same for many waits, each with its task's state."""
     served = record.actions.dags_served
     return [_judge_early(wait, about, record, task_state, served) for wait, task_state in waits]
@@ -80,12 +84,12 @@ def judge_all_early(
 
 def _judge_early(
     wait: Wait, about: Description, record: Record, task_state: str | None, served: set[str]
-) -> Verdict:
+) -> WaitDecision:
     verdict = judge(wait, about, record.received_at, task_state)
-    if verdict in (Verdict.MISMATCH, Verdict.TOO_EARLY, Verdict.TOO_LATE):
+    if verdict in (WaitDecision.MISMATCH, WaitDecision.TOO_EARLY, WaitDecision.TOO_LATE):
         return verdict
     if about.correlation_key is None:
-        return Verdict.NO_CORRELATION_KEY
+        return WaitDecision.NO_CORRELATION_KEY
     if record.outcome is Outcome.EXPIRED:
-        return Verdict.EXPIRED
-    return Verdict.USED_IN_DAG if wait.dag_id in served else verdict
+        return WaitDecision.EXPIRED
+    return WaitDecision.USED_IN_DAG if wait.dag_id in served else verdict
