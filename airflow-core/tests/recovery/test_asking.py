@@ -261,6 +261,26 @@ def test_the_job_does_not_have_gitlab_disable_the_hook(lab, job, let_time_pass):
     assert (job(), lab.redelivered[1:]) == (None, missed[::-1])
 
 
+@pytest.mark.parametrize("options", [(), ("--all",)])
+@pytest.mark.parametrize(("count", "status"), [(1, DOWN), (2, 0), (3, DOWN), (2, 400)])
+def test_the_command_does_not_have_gitlab_disable_the_hook(lab, webhooks, options, count, status):
+    lab.endpoint = lambda *_: status
+    miss(lab, count)
+    for _ in range(3):
+        webhooks("recover", "gitlab", *options)
+    assert not lab.is_disabled
+    assert len(lab.attempts) == 3
+
+
+def test_the_command_risks_gitlabs_hook_only_by_force(lab, webhooks):
+    missed = miss(lab, 3)
+    stopped = webhooks("recover", "gitlab")
+    assert ("--force" in stopped.out, "3 did not arrive" in stopped.failure) == (True, True)
+    assert lab.redelivered == []
+    assert "Recovered 3 of 3." in webhooks("recover", "gitlab", "--force").out
+    assert lab.redelivered == missed
+
+
 def test_a_hook_that_takes_the_test_event_is_left_to_a_person(lab, webhooks):
     lab.settings["resource_access_token_events"] = True
     miss(lab, 4)

@@ -115,6 +115,7 @@ COMMANDS = (
         ARG_NAME,
         Arg(("--since",), metavar="TIME", help="Such as 2h or 2026-03-01T09:00. Default: as far as possible"),
         Arg(("--all",), action="store_true", help="Also those refused for good, and go on after failures"),
+        Arg(("--force",), action="store_true", help="Ask even if one more failure disables GitLab's hook"),
         Arg(("--dry-run",), action="store_true", help="Only list them"),
     ),
     _command(

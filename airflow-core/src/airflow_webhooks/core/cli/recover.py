@@ -23,7 +23,10 @@ from airflow_webhooks.core.sources.code_hosts import HookOptions
 from airflow_webhooks.shared.naming import connection_id
 
 FAILURES_IN_A_ROW = 3
-"""GitLab disables a hook at the next."""
+_HOOK_AT_RISK = (
+    "Stopped, as one more failure would make GitLab disable the hook, and what happens then is lost. Run "
+    "this again after a delivery has got through, or with --force once you know that the endpoint is up."
+)
 
 
 @audited
@@ -97,13 +100,16 @@ def _recover(recoverer: Recoverer, api: Api, since: datetime | None, args: Names
             say(_line(one, _answer(one.status)))
         say(f"Would ask for {len(wanted):,}.")
     else:
-        return _ask(recoverer, wanted, goes_on=args.all)
+        return _ask(recoverer, wanted, goes_on=args.all, force=args.force)
     return []
 
 
-def _ask(recoverer: Recoverer, wanted: list[Missed], *, goes_on: bool) -> list[str]:
+def _ask(recoverer: Recoverer, wanted: list[Missed], *, goes_on: bool, force: bool) -> list[str]:
     failures = 0
     for one in wanted:
+        if recoverer.risks_the_hook and not force:
+            say(_HOOK_AT_RISK)
+            break
         status = recoverer.ask(one)
         answer = "has not arrived" if status is None else _answer(status)
         say(_line(one, "recovered" if one.state == MissedState.RECOVERED else answer))

@@ -6,6 +6,7 @@ The command does it once and waits where it must. The schedulers' job does a lit
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -34,6 +35,7 @@ from airflow_webhooks.core.recovery.senders import (
     Attempt,
     RateLimitedError,
     SenderError,
+    is_success,
     open_api,
 )
 from airflow_webhooks.core.recovery.state import read_state, write_state
@@ -83,6 +85,8 @@ class Recoverer:
         """Whether the last delivery that is known of got through."""
         self.trouble: str | None = None
         """What went wrong without ending the recovery."""
+        self._failures = 0
+        """How many of the hook's last attempts the sender counts as failed."""
         self._api, self._hook, self._pause, self._dry_run = api, api.hook, pause, dry_run
         state = _read(lambda session: read_state(self._hook, session=session))
         self.resume_from: datetime = (state and state.resume_from) or timezone.utcnow() - FIRST_LOOKBACK
@@ -94,6 +98,7 @@ class Recoverer:
         self.is_disabled = self._call(self._api.is_disabled)
         attempts = self._attempts(start)
         self.seems_up = bool(attempts) and got_through(attempts[-1].status)
+        self._failures = len(list(itertools.takewhile(lambda a: not is_success(a.status), attempts[::-1])))
         lacking, changed = _read(
             lambda session: find_missed(self._hook, attempts, since=start, oldest=oldest, session=session)
         )
@@ -125,7 +130,12 @@ class Recoverer:
 
     def enable(self) -> None:
         self._call(self._api.enable)
-        self.is_disabled, self.seems_up = False, True
+        self.is_disabled, self.seems_up, self._failures = False, True, 0
+
+    @property
+    def risks_the_hook(self) -> bool:
+        """Whether one more failure would make the sender disable the hook."""
+        return self._api.disables_after is not None and self._failures + 1 >= self._api.disables_after
 
     def ask(self, one: Missed) -> int | None:
         """Have a delivery sent again, and return the answer that the sender is known to have got."""
@@ -144,6 +154,7 @@ class Recoverer:
             status = self._await_answer(one)
         if status is not None:
             one.note_answer(status)
+            self._failures = 0 if is_success(status) else self._failures + 1
         if self._has_record(one):  # Even if the sender did not wait for the answer.
             one.state = MissedState.RECOVERED
         self.seems_up = one.state == MissedState.RECOVERED or got_through(status)

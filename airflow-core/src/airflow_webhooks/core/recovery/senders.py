@@ -75,6 +75,8 @@ class Api(ABC):
     """So many redeliveries in so many seconds."""
     probe_seconds: ClassVar[float] = 0
     """The least time between two redeliveries to an endpoint that seems down."""
+    disables_after: ClassVar[int | None] = None
+    """So many answers in a row that are no 2xx make the sender disable the hook."""
     needs: ClassVar[str]
     accepts: ClassVar[str] = "application/json"
 
@@ -232,7 +234,8 @@ class GitHubApi(Api):
 class GitLabApi(Api):
     keeps = timedelta(days=7)
     pace = 5, 61.0
-    probe_seconds = 900  # Four failures in a row disable the hook, and what happens then is lost for good.
+    disables_after = 4
+    probe_seconds = 900  # What happens while the hook is disabled is lost for good.
     needs = (
         "The token needs the scope api, and the role Maintainer of a project or Owner of a group. GitLab "
         "must be 17.4 or later."
