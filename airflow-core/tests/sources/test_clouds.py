@@ -122,6 +122,9 @@ def test_the_partition_gives_the_host():
         == "https://sns.cn-north-1.amazonaws.com.cn/"
     )
     assert sns.origin_of("arn:aws-us-gov:sns:us-gov-west-1:123456789012:t").endswith("west-1.amazonaws.com/")
+    sovereign = "arn:aws-eusc:sns:eusc-de-east-1:123456789012:t"
+    assert sns.origin_of(sovereign) == "https://sns.eusc-de-east-1.amazonaws.eu/"
+    assert make_webhook("sns", topic_arns=sovereign).source.options.topic_arns == (sovereign,)
 
 
 def test_strangers_cause_few_fetches_and_leave_known_certificates_alone(clouds, clock):

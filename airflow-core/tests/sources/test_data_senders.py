@@ -10,7 +10,18 @@ import time_machine
 
 from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
 from webhooks_devel.github import SECRET
-from webhooks_devel.senders import TIME, TYPICAL, alert, blob_event, make_webhook, read, read_all, s3_record
+from webhooks_devel.senders import (
+    TIME,
+    TYPICAL,
+    alert,
+    blob_event,
+    make_webhook,
+    read,
+    read_all,
+    s3_record,
+    sns_message,
+    storage_message,
+)
 
 
 def verifies(webhook, headers, query=b"", body=b"{}"):
@@ -62,12 +73,17 @@ def test_each_senders_signature_as_it_sends_it():
     timed = make_webhook("grafana", signature_header="X-Sig", timestamp_header="X-Time")
     for at, is_fresh in ((now, True), (now - 400, False)):
         assert verifies(timed, {"X-Time": str(at), "X-Sig": mac(b"%d:{}" % at).hexdigest()}) == is_fresh
-        body = b'{"webhookTimestamp": %d}' % (at * 1000)
-        assert (
-            verifies(make_webhook("linear"), {"Linear-Signature": mac(body).hexdigest()}, body=body)
-            == is_fresh
-        )
     assert not verifies(timed, {"X-Sig": good})
+
+
+@pytest.mark.parametrize(
+    ("minutes_ago", "is_taken"), [(0, True), (61, True), (421, True), (490, False), (-10, False)]
+)
+def test_linears_retries_are_taken_with_the_time_of_the_first_try(minutes_ago, is_taken):
+    body = b'{"webhookTimestamp": %d}' % ((time.time() - 60 * minutes_ago) * 1000)
+    assert (
+        verifies(make_webhook("linear"), {"Linear-Signature": mac(body).hexdigest()}, body=body) == is_taken
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,6 +130,62 @@ def test_event_bridge_is_read_in_the_words_of_s3(detail_type, detail, kind):
     assert (about.kinds, about.delivery_id, about.sequence) == ((kind,), "e1", 15)
     with pytest.raises(MalformedError, match="no S3 event"):
         read("s3", event | {"source": "aws.ec2"})
+
+
+@pytest.mark.parametrize("name", ["out/at=09:30+02:00.csv", "out/100%25 sure.csv"])
+def test_event_bridge_gives_names_as_they_are(name):
+    detail = {"bucket": {"name": "lake"}, "object": {"key": name}}
+    event = {"id": "e1", "source": "aws.s3", "detail-type": "Object Created", "time": TIME, "detail": detail}
+    for delivery in (read("s3", event), read("sns", sns_message(event))):
+        about = delivery.description
+        assert (about.attributes["object"], about.correlation_key.text) == (name, f"lake/{name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "is_folder"),
+    [
+        ("out/may/", 0, "true"),
+        ("out/may/", None, "true"),
+        ("out/may_$folder$", 0, "true"),
+        ("out/may/", 3, "false"),
+        ("out/may/_SUCCESS", 0, "false"),
+    ],
+)
+def test_every_store_tells_a_folder_from_a_file(name, size, is_folder):
+    record, message = s3_record(name), storage_message(objectId=name)
+    record["s3"]["object"]["size"] = size
+    message["message"]["data"] = base64.b64encode(json.dumps({"size": size}).encode()).decode()
+    deliveries = [
+        read("s3", {"Records": [record]}),
+        read("sns", sns_message({"Records": [record]})),
+        read("pubsub", message),
+        read("event_grid", blob_event(name, contentLength=size)),
+    ]
+    assert [one.description.attributes["is_folder"] for one in deliveries] == [is_folder] * 4
+
+
+def slack_blocks(heading):
+    return [{"type": "section", "text": {"type": "mrkdwn", "text": heading}}]
+
+
+@pytest.mark.parametrize(
+    "words", [{"text": "Sync queued"}, {"blocks": slack_blocks(":hourglass: *Sync queued*: <url|CRM>")}]
+)
+def test_a_queued_airbyte_sync_has_not_failed_and_hides_no_failure(words):
+    failure = TYPICAL["airbyte"].payload | {"blocks": slack_blocks("Sync failed: <url|Sync queued>")}
+    queued, failed = read("airbyte", failure | words), read("airbyte", failure)
+    assert "airbyte/c1/sync_queued" in queued.topics
+    assert "airbyte/c1/sync" not in queued.topics
+    assert "status" not in queued.description.attributes
+    assert "airbyte/c1/sync/failed" in failed.topics
+    assert failed.repeat_key != queued.repeat_key == read("airbyte", failure | words).repeat_key
+    assert queued.description.correlation_key == failed.description.correlation_key
+
+
+def test_an_airbyte_notice_is_no_test():
+    notice = read("airbyte", {"text": "The schema has changed", "blocks": slack_blocks("New columns")})
+    assert "airbyte/*/notification" in notice.topics
+    assert notice.summary == {"text": "The schema has changed"}
 
 
 def test_a_dags_test_takes_a_body_with_one_event():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow_webhooks.core.sources.base import Field, Fields, Signature, Source
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import attributes, key_from, pairs_at, pick, text_at, time_at
+from airflow_webhooks.core.sources.fields import attributes, key_within, pairs_at, pick, text_at, time_at
 from airflow_webhooks.core.sources.known import Known
 from airflow_webhooks.core.sources.payloads import Payload, events_from
 from airflow_webhooks.core.sources.request import MalformedError, Request
@@ -48,7 +48,7 @@ class Alertmanager(Source):
             ),
             path=name or "*",
             kinds=((event,),),
-            correlation_key=key_from(fingerprint),
+            correlation_key=key_within(text_at(payload, "orgId"), fingerprint),
             occurred_at=time_at(payload, "endsAt" if event == "resolved" else "startsAt"),
             has_exact_time=True,
         )

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from airflow_webhooks.core.sources.base import Field, Fields, Source
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import attributes, key_of_any_length, text_at, time_at
+from airflow_webhooks.core.sources.fields import attributes, key_within, text_at, time_at
 from airflow_webhooks.core.sources.payloads import Payload, events_from, parse_events, parse_inner, safe_text
 from airflow_webhooks.core.sources.request import MalformedError, Request
 from airflow_webhooks.core.sources.signatures import Password
@@ -69,12 +69,12 @@ class CloudEvents(Source):
         return events
 
     def describe(self, event: str, payload: Payload) -> Description:
-        subject = text_at(payload, "subject")
+        source, subject = text_at(payload, "source"), text_at(payload, "subject")
         return Description(
             event=event,
-            attributes=attributes(source=text_at(payload, "source"), subject=subject),
+            attributes=attributes(source=source, subject=subject),
             kinds=((event,),),
-            correlation_key=key_of_any_length(subject),
+            correlation_key=key_within(source, subject),
             occurred_at=time_at(payload, "time"),
             has_exact_time=True,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow_webhooks.core.sources.base import SENDERS_TEST, Field, Fields, Handshake, Source
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import attributes, key_from, kind, text_at
+from airflow_webhooks.core.sources.fields import attributes, key_within, kind, text_at
 from airflow_webhooks.core.sources.known import Known, words
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import Request
@@ -43,7 +43,7 @@ class Databricks(Source):
             attributes=attributes(**facts),
             path=facts["job_id"] or "*",
             kinds=(kind(event, facts["task"]),),
-            correlation_key=key_from(facts["run_id"]),
+            correlation_key=key_within(facts["workspace_id"], facts["run_id"]),
             sequence=_SEQUENCE.get(event),
         )
 

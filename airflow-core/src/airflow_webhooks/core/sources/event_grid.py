@@ -8,11 +8,11 @@ from dataclasses import replace
 from airflow_webhooks.core.sources import object_stores
 from airflow_webhooks.core.sources.base import Field, Handshake, Source
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.sources.fields import attributes, key_of_any_length, text_at, time_at
+from airflow_webhooks.core.sources.fields import attributes, key_within, text_at, time_at
+from airflow_webhooks.core.sources.known import Known
 from airflow_webhooks.core.sources.payloads import Payload, events_from, parse_events
 from airflow_webhooks.core.sources.request import Request
 from airflow_webhooks.core.sources.signatures import Password
-from airflow_webhooks.shared.digests import digest
 
 _VALIDATION = "Microsoft.EventGrid.SubscriptionValidationEvent"
 _BLOB = re.compile("/blobServices/default/containers/([^/]+)/blobs/(.+)", re.DOTALL)
@@ -25,6 +25,7 @@ class EventGrid(Source):
     event_at = Field("eventType", "type")
     delivery_id_at = Field("id")
     attribute_names = object_stores.ATTRIBUTES | {"resource", "subject", "api"}
+    known = Known(values=object_stores.VALUES)
     summary_fields = (
         *("id", "topic", "source", "subject", "eventType", "type", "eventTime", "time"),
         *("data.api", "data.url", "data.contentLength"),
@@ -43,15 +44,15 @@ class EventGrid(Source):
 
     def describe(self, event: str, payload: Payload) -> Description:
         subject, occurred_at = text_at(payload, "subject"), time_at(payload, "eventTime", "time")
-        resource = (text_at(payload, "topic", "source") or "").rstrip("/").rpartition("/")[2] or None
-        key = key_of_any_length(subject)
-        if not (key and event.startswith("Microsoft.Storage.") and (blob := _BLOB.fullmatch(subject or ""))):
+        publisher = (text_at(payload, "topic", "source") or "").rstrip("/")
+        resource = publisher.rpartition("/")[2] or None
+        if not (event.startswith("Microsoft.Storage.") and (blob := _BLOB.fullmatch(subject or ""))):
             return Description(
                 event=event,
                 attributes=attributes(resource=resource, subject=subject),
                 path=resource or "*",
                 kinds=((event,),),
-                correlation_key=key,
+                correlation_key=key_within(publisher.lower(), subject),  # Azure's ids ignore letter case.
                 occurred_at=occurred_at,
                 has_exact_time=True,
             )
@@ -63,6 +64,7 @@ class EventGrid(Source):
             size=text_at(payload, "data.contentLength"),
             occurred_at=occurred_at,
             sequence=object_stores.from_hex(text_at(payload, "data.sequencer")),
+            is_directory=event.startswith("Microsoft.Storage.Directory"),
             resource=resource,
             subject=subject,
             api=api,
@@ -70,6 +72,6 @@ class EventGrid(Source):
         return replace(
             about,
             # The subject does not name the account, and two accounts' blobs are two things.
-            correlation_key=replace(key, stable=digest((resource or "").lower(), key.text)),
+            correlation_key=key_within((resource or "").lower(), subject),
             ignored_because=_STILL_EMPTY if api in _ONLY_OPENS else None,
         )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice, takewhile
 from typing import Any
@@ -165,6 +166,16 @@ def fitted(text: str, length: int) -> str:
 def key_of_any_length(text: str | None) -> Key | None:
     """For a name that the sender's users choose. To refuse it would lose the request's other events too."""
     return key_from(text and fitted(text, TEXT_LENGTH))
+
+
+def key_within(scope: str | None, text: str | None) -> CorrelationKey | None:
+    """
+    For a name that is unique only within a scope, such as a publisher or a workspace.
+
+    The key still reads as the bare name. So a run's conf, or a record without the scope, matches by name.
+    """
+    key = key_of_any_length(text)
+    return replace(key, stable=digest(scope, key.text)) if key and scope else key
 
 
 def kind(*segments: str | None) -> tuple[str, ...]:

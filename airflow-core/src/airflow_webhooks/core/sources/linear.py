@@ -22,6 +22,8 @@ from airflow_webhooks.core.sources.payloads import Payload, parse_json
 from airflow_webhooks.core.sources.request import Request
 from airflow_webhooks.core.sources.signatures import BodySignature, require_fresh
 
+_RETRY_SECONDS = 8 * 3600
+"""A retry can keep the time of the first try, and the last retry comes after some seven hours."""
 _SENT_AT = "webhookTimestamp"
 _SENT_AT_IN_BODY = re.compile(rb'("webhookTimestamp"\s*:\s*)[0-9]+')
 
@@ -38,7 +40,7 @@ class _Signature(BodySignature):
         except (ValueError, RecursionError):  # Signed, so it gets what any such body does.
             milliseconds = parse_json(request.document).get(_SENT_AT)
         if milliseconds is not None:
-            require_fresh(str(milliseconds)[:-3])
+            require_fresh(str(milliseconds)[:-3], max_age=_RETRY_SECONDS)
 
 
 class Linear(Source):

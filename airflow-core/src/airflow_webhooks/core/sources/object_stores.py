@@ -7,11 +7,14 @@ from datetime import datetime
 
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, key_of_any_length
+from airflow_webhooks.core.sources.known import BOOLEANS
 from airflow_webhooks.shared.limits import PATH_SEGMENTS, TEXT_LENGTH
 
-ATTRIBUTES = frozenset({"bucket", "object", "size"})
+ATTRIBUTES = frozenset({"bucket", "object", "size", "is_folder"})
+VALUES = {"is_folder": BOOLEANS}
 PATH_LENGTHS = range(1, PATH_SEGMENTS + 1)
 
+_FOLDER_ENDS = ("/", "_$folder$")  # The second is Hadoop's.
 _HEX = re.compile("[0-9A-Fa-f]{1,128}")
 
 
@@ -23,12 +26,14 @@ def describe_object(
     size: str | None,
     occurred_at: datetime | None,
     sequence: int | None,
+    is_directory: bool = False,
     **others: str | bool | None,
 ) -> Description:
     """Describe an event, the first segment of ``kind``, of an object whose name is decoded."""
+    is_folder = is_directory or ((name or "").endswith(_FOLDER_ENDS) and size in (None, "0"))
     return Description(
         event=kind[0],
-        attributes=attributes(bucket=bucket, object=name, size=size, **others),
+        attributes=attributes(bucket=bucket, object=name, size=size, is_folder=is_folder, **others),
         path=_folder(bucket or "*", name or ""),
         path_is_folder=True,
         kinds=(kind,),

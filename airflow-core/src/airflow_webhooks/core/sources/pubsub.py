@@ -99,7 +99,7 @@ class PubSub(Source):
     delivery_id_at = Fields("message.messageId", optional=("subscription",))
     attribute_names = object_stores.ATTRIBUTES | {"subscription", "attributes", "version", "overwritten"}
     known = Known(
-        values={"overwritten": BOOLEANS},
+        values={"overwritten": BOOLEANS, **object_stores.VALUES},
         events={event: {} for event in (MESSAGE, *_OF_STORAGE)},
         kinds=dict.fromkeys((MESSAGE, *_OF_STORAGE), ()),
         path_lengths=object_stores.PATH_LENGTHS,

@@ -71,6 +71,7 @@ class S3(Source):
     delivery_id_at = _RECORD_ID
     attribute_names = object_stores.ATTRIBUTES | {"action", "version"}
     known = Known(
+        values=object_stores.VALUES,
         events={event: {"action": actions} for event, actions in KINDS.items()},
         kinds=KINDS,
         path_lengths=object_stores.PATH_LENGTHS,
@@ -99,10 +100,11 @@ class S3(Source):
         about = payload.get("s3" if is_record else "detail")
         name = event.removeprefix("s3:") if is_record else _name_from_event_bridge(event, about)
         thing, _, action = _NO_CREATIONS.get(name, name).partition(":")
+        key = text_at(about, "object.key")
         return object_stores.describe_object(
             kind(thing or event, action),
             text_at(about, "bucket.name"),
-            unquote_plus(text_at(about, "object.key") or "") or None,
+            unquote_plus(key) if key and is_record else key,  # EventBridge does not encode names.
             size=text_at(about, "object.size"),
             occurred_at=time_at(payload, "eventTime", "time"),
             sequence=object_stores.from_hex(text_at(about, "object.sequencer")),

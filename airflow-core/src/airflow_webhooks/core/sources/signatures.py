@@ -46,14 +46,13 @@ def require_match(expected: str, offered: Iterable[str]) -> None:
         )
 
 
-def require_fresh(timestamp: str, *, may_be_ahead: bool = False) -> None:
+def require_fresh(timestamp: str, *, may_be_ahead: bool = False, max_age: int = TOLERANCE_SECONDS) -> None:
     if not _TIMESTAMP.fullmatch(timestamp):
         raise NotVerifiedError("The signed timestamp is not a number of seconds.")
     age = time.time() - int(timestamp)
-    if (age if may_be_ahead else abs(age)) > TOLERANCE_SECONDS:
-        raise NotVerifiedError(
-            f"The signed timestamp is over {TOLERANCE_SECONDS} s off: a replay, or a wrong clock."
-        )
+    limit = max_age if age > 0 else TOLERANCE_SECONDS
+    if (age if may_be_ahead else abs(age)) > limit:
+        raise NotVerifiedError(f"The signed timestamp is over {limit} s off: a replay, or a wrong clock.")
 
 
 def timestamp_now() -> str:

@@ -28,10 +28,16 @@ MAX_BYTES = 8 * 1024 * 1024
 """The body is parsed before it is verified. This is a message of 1 MiB with every character escaped."""
 CERTIFICATE_SECONDS = 24 * 3600
 
+_DOMAINS = {
+    "aws": "amazonaws.com",
+    "aws-us-gov": "amazonaws.com",
+    "aws-cn": "amazonaws.com.cn",
+    "aws-eusc": "amazonaws.eu",
+}
 # The region is held to its form, as "s3-us-west-2" would make a host that anybody can own.
 _ARN = re.compile(
-    r"arn:(?P<partition>aws|aws-cn|aws-us-gov):sns:(?P<region>[a-z]{2}(-gov)?-[a-z]+-[0-9]{1,2})"
-    r":[0-9]{12}:[A-Za-z0-9_-]{1,256}"
+    rf"arn:(?P<partition>{'|'.join(_DOMAINS)}):sns:"
+    r"(?P<region>(eusc-)?[a-z]{2}(-gov)?-[a-z]+-[0-9]{1,2}):[0-9]{12}:[A-Za-z0-9_-]{1,256}"
 )
 _CERTIFICATE = re.compile(r"SimpleNotificationService-[A-Za-z0-9]{1,64}\.pem")
 _OF_CONFIRMATION = ("Message", "MessageId", "SubscribeURL", "Timestamp", "Token", "TopicArn", "Type")
@@ -60,7 +66,7 @@ class _Envelope(msgspec.Struct):
 def origin_of(topic_arn: str) -> str:
     if not (arn := _ARN.fullmatch(topic_arn)):
         raise ValueError("each must be a topic's ARN, such as arn:aws:sns:eu-west-1:123456789012:uploads")
-    return f"https://sns.{arn['region']}.amazonaws.com{'.cn' if arn['partition'] == 'aws-cn' else ''}/"
+    return f"https://sns.{arn['region']}.{_DOMAINS[arn['partition']]}/"
 
 
 def certificate_url(topic_arn: str, offered: str) -> str:
