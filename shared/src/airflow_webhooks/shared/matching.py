@@ -30,7 +30,11 @@ Attributes = Mapping[str, str | list[str]]
 Match = Mapping[str, MatchValue | Collection[MatchValue]]
 
 FILES = "files"
+ON_REQUEST = {"deleted": "a push that deletes its branch or tag", "is_folder": "a folder"}
+"""What each attribute marks that ``must_be_named`` returns."""
 _FOUND_SHOWN = 20
+_PUSHES = ("push", "tag_push", "repo:push", "repo:refs_changed")
+_DIRECTORY_EVENTS = "Microsoft.Storage.Directory"
 
 
 def values_of(attributes: Attributes, name: str) -> list[str]:
@@ -127,12 +131,27 @@ class Facts:
         )
 
 
+def must_be_named(facts: Facts) -> str | None:
+    """
+    Return the attribute that a topic's ``match`` has to name, if the delivery starts only Dags that ask.
+
+    A push that deletes its ref has no commit to build, and a folder has no data to load. Each comes under
+    the same event as the real thing. An event of its own, such as GitHub's ``delete``, needs no asking.
+    """
+    if facts.attributes.get("deleted") == "true" and facts.event in _PUSHES:
+        return "deleted"
+    if facts.attributes.get("is_folder") == "true" and not facts.event.startswith(_DIRECTORY_EVENTS):
+        return "is_folder"
+    return None
+
+
 @dataclass(frozen=True)
 class Miss:
     """One reason why a delivery does not match."""
 
     attribute: str
     wanted: tuple[Wanted, ...]
+    """Empty if the match fails to name the attribute. See ``must_be_named``."""
     found: tuple[str, ...]
     gap: Gap | None = None
 
@@ -186,6 +205,8 @@ class Pattern:
     def matches(self, facts: Facts, *, for_start: bool = False) -> bool:
         if self.events is not None and facts.event not in self.events:
             return False
+        if for_start and self._unnamed(facts):
+            return False
         # Paths sort first, and cost most.
         return all(_holds(wanted, facts[name], for_start) for name, wanted in reversed(self.match))
 
@@ -196,7 +217,17 @@ class Pattern:
         for name, wanted in self.match:
             if not _holds(wanted, found := facts[name], for_start):
                 misses.append(Miss(name, wanted, tuple(found.values)[:_FOUND_SHOWN], found.gap))
+        if for_start and (unnamed := self._unnamed(facts)):
+            misses.append(Miss(unnamed, (), tuple(facts[unnamed].values)))
         return misses
+
+    def _unnamed(self, facts: Facts) -> str | None:
+        needed = must_be_named(facts)
+        return needed if needed and needed not in dict(self.match) else None
+
+
+NO_MATCH = Pattern(None, ())
+"""The pattern of a topic or an asset route that has no ``match``."""
 
 
 def _holds(wanted: tuple[Wanted, ...], found: Found, for_start: bool) -> bool:

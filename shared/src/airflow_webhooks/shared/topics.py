@@ -17,7 +17,7 @@ from typing import Any
 
 from airflow_webhooks.shared.conditions import read_fields
 from airflow_webhooks.shared.keys import KeyNames, check_key
-from airflow_webhooks.shared.matching import Pattern
+from airflow_webhooks.shared.matching import NO_MATCH, Pattern
 from airflow_webhooks.shared.predicates import MatchError
 
 SERIALIZED_KEY = "webhook_topics"
@@ -31,7 +31,7 @@ class TopicFilter:
 
     @classmethod
     def plain(cls, topic: str) -> TopicFilter:
-        return cls(topic, Pattern(None, ()), None)
+        return cls(topic, NO_MATCH, None)
 
     @property
     def webhook(self) -> str:

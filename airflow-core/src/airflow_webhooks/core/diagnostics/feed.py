@@ -169,7 +169,7 @@ def last_received_at(webhook: str, *, session: Session) -> datetime | None:
 
 def get_deliveries(ids: Collection[int], *, session: Session) -> list[ListedDelivery]:
     """Return those that have a record, newest first."""
-    rows = session.execute(_WITHOUT_PAYLOAD.where(_row.id.in_(ids)).order_by(*_NEWEST_FIRST)) if ids else ()
+    rows = session.execute(_WITHOUT_PAYLOAD.where(_row.id.in_(ids))) if ids else ()
     return [
         ListedDelivery(
             id=row.id,
@@ -186,5 +186,6 @@ def get_deliveries(ids: Collection[int], *, session: Session) -> list[ListedDeli
             received_at=row.received_at,
             retain_until=row.retain_until,
         )
-        for row in rows
+        # Sorted here, as one row's JSON can overrun MySQL's sort buffer.
+        for row in sorted(rows, key=lambda row: (row.received_at, row.id), reverse=True)
     ]

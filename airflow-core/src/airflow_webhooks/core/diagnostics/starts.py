@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from airflow.models.asset import (
@@ -50,7 +50,7 @@ from airflow_webhooks.core.starts.runs import (
     schedulers_create_runs,
 )
 from airflow_webhooks.core.starts.subscribers import subscriptions
-from airflow_webhooks.shared.matching import Miss
+from airflow_webhooks.shared.matching import NO_MATCH, ON_REQUEST, Miss, must_be_named
 from airflow_webhooks.shared.naming import readable
 
 _event, _queue, _consumed = inbound_event.c, inbound_event_queue.c, association_table.c
@@ -122,8 +122,21 @@ def _routes(context: ExplainContext) -> Iterator[Finding]:
         yield Finding("route", True, "routed", f"An asset route {verb} an event on {route['asset']!r}.")
     for route in context.actions.skipped_asset_routes:
         verb = context.tense("would do", "did")
-        message = f"The asset route to {route['asset']!r} {verb} nothing: {_IDLE_ROUTES[route['reason']]}."
+        start = f"The asset route to {route['asset']!r} {verb} nothing"
+        if route["reason"] == "not_asked_for":
+            message = f"{start}, as a route has no match. {_how_to_ask(context, route['topic'])}"
+        else:
+            message = f"{start}: {_IDLE_ROUTES[route['reason']]}."
         yield Finding("route", False, route["reason"], message)
+
+
+def _how_to_ask(context: ExplainContext, topic: str) -> str:
+    name = str(must_be_named(context.about.facts))
+    return (
+        f"The delivery is about {ON_REQUEST[name]}, so it starts only Dags that ask for that. To ask, "
+        f"schedule on WebhookTopic({readable(topic)!r}, match={{{name!r}: True}}), or with [True, False] to "
+        "take the topic's other deliveries too."
+    )
 
 
 def _given_events(context: ExplainContext, dag_id: str, entries: Entries, freed: int) -> list[Finding]:
@@ -154,8 +167,8 @@ def _given_events(context: ExplainContext, dag_id: str, entries: Entries, freed:
 
 
 def explain_holds(context: ExplainContext, dag_id: str, run_ids: list[str]) -> Iterator[Finding]:
-    query = select(DagRun).filter_by(dag_id=dag_id, state=DagRunState.QUEUED).order_by(DagRun.run_after)
-    queued = context.session.scalars(query).all()
+    query = select(DagRun).filter_by(dag_id=dag_id, state=DagRunState.QUEUED)
+    queued = sorted(context.session.scalars(query), key=lambda run: run.run_after)
     is_queued = any(run.run_id in run_ids for run in queued)
     for run, hold in held_runs(dag_id, queued, session=context.session).items() if is_queued else ():
         if run.run_id not in run_ids or not hold.behind:
@@ -255,7 +268,8 @@ def _near_misses(context: ExplainContext, explained: set[str]) -> list[Finding]:
             for dag_id in dag_ids:
                 if dag_id not in explained and context.asks_about(dag_id):
                     best[dag_id] = min(near, best.get(dag_id, near), key=_nearest_first)
-    misses = _misses_of_filters(context, {dag_id for dag_id, near in best.items() if not near.unequal})
+    offered = {topic: dag_ids for topic, dag_ids in subscribed.items() if topic in context.topics}
+    misses = _misses_of_filters(context, offered, best.keys())
     ranked = sorted(
         best,
         key=lambda dag_id: (
@@ -276,13 +290,17 @@ def _nearest_first(near: TopicDistance) -> tuple[int, int, bool, str]:
     return near.differing, near.unequal, not near.is_slip, near.topic
 
 
-def _misses_of_filters(context: ExplainContext, dag_ids: set[str]) -> dict[str, tuple[str, list[Miss]]]:
+def _misses_of_filters(
+    context: ExplainContext, subscribers: Mapping[str, list[str]], dag_ids: Collection[str]
+) -> dict[str, tuple[str, list[Miss]]]:
     """Return, by Dag, the offered topic whose filter comes nearest, and how the delivery misses that."""
     offered = dag_topic.c.asset_id.in_(select(AssetModel.id).where(AssetModel.name.in_(context.topics)))
     found: dict[str, list[tuple[str, list[Miss]]]] = defaultdict(list)
-    for (dag_id, topic), ways in read_filters(offered, session=context.session).items() if dag_ids else ():
-        if dag_id in dag_ids:
-            found[dag_id] += [(topic, context.misses(way.pattern, for_start=True)) for way in ways]
+    wanted = [(dag_id, topic) for topic, dags in subscribers.items() for dag_id in dags if dag_id in dag_ids]
+    filters = read_filters(offered, session=context.session) if wanted else {}
+    for dag_id, topic in wanted:
+        patterns = [way.pattern for way in filters.get((dag_id, topic), ())] or [NO_MATCH]
+        found[dag_id] += [(topic, context.misses(pattern, for_start=True)) for pattern in patterns]
     return {dag_id: min(tried, key=lambda item: distance(item[1])) for dag_id, tried in found.items()}
 
 
@@ -291,9 +309,11 @@ def _near_miss(
 ) -> Iterator[Finding]:
     if near.unequal:
         reason, message = "topic_differs", describe_distance(near) + context.today
-    elif filtered and filtered[1]:
-        reason, why = "filter_differs", context.describe_misses(filtered[1], dag_id)
+    elif filtered and (failed_tests := [miss for miss in filtered[1] if miss.wanted]):
+        reason, why = "filter_differs", context.describe_misses(failed_tests, dag_id)
         message = f"The Dag's match on {readable(filtered[0])!r} turns it away. {why}{context.today}"
+    elif filtered and filtered[1]:
+        reason, message = "not_asked_for", _how_to_ask(context, filtered[0]) + context.today
     elif blocker := blockers([dag_id], session=context.session).get(dag_id):
         reason, message = (
             blocker,
