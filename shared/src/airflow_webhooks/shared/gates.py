@@ -49,31 +49,38 @@ class Gate:
     conditions: tuple[tuple[Role, SerializedWebhookMatch], ...]
     for_each: ForEach | None
     lookback: timedelta
+    keep_approvals: bool = False
 
     @classmethod
-    def checked(cls, conditions: Mapping[Role, Any], for_each: object, lookback: object) -> Gate:
+    def checked(
+        cls, conditions: Mapping[Role, Any], for_each: object, lookback: object, keep_approvals: object = None
+    ) -> Gate:
         if not conditions[Role.UNTIL]:
             raise MatchError(
                 "until is missing or empty, so nothing could open the gate. Give it a WebhookMatch."
             )
+        if not isinstance(keep_approvals, bool | None):
+            raise MatchError(f"keep_approvals must be True or False, not {keep_approvals!r}.")
         in_order = tuple((role, condition) for role in Role for condition in conditions[role])
-        return cls(in_order, _check_for_each(for_each), _check_lookback(lookback))
+        return cls(in_order, _check_for_each(for_each), _check_lookback(lookback), bool(keep_approvals))
 
     @classmethod
     def from_json(cls, data: object) -> Gate:
         """Raises ``ValueError``."""
-        *lists, for_each, lookback = read_fields(data, *Role, "for_each", "lookback")
+        data = {"keep_approvals": False, **data} if isinstance(data, Mapping) else data
+        *lists, for_each, lookback, keeps = read_fields(data, *Role, "for_each", "lookback", "keep_approvals")
         try:
             decoded = [list(map(SerializedWebhookMatch.from_json, given)) for given in lists]
         except TypeError as error:
             raise MatchError(f"The gate is malformed: {error!r}.") from error
-        return cls.checked(dict(zip(Role, decoded, strict=True)), for_each, lookback)
+        return cls.checked(dict(zip(Role, decoded, strict=True)), for_each, lookback, keeps)
 
     def to_json(self) -> dict[str, Any]:
         return {
             **{role.value: [condition.to_json() for condition in self.of(role)] for role in Role},
             "for_each": self.for_each and self.for_each.to_json(),
             "lookback": self.lookback.total_seconds(),
+            **({"keep_approvals": True} if self.keep_approvals else {}),
         }
 
     def of(self, role: Role) -> list[SerializedWebhookMatch]:

@@ -15,6 +15,7 @@ from airflow_webhooks.core.sources.fields import (
     time_at,
     value_at,
 )
+from airflow_webhooks.core.sources.host_reports import with_reports
 from airflow_webhooks.core.sources.known import Known, Values, words
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
@@ -142,9 +143,10 @@ class Bitbucket(Source):
         revisions = _revisions(list_at(payload, "push.changes")) if event == "repo:push" and key_end else None
         # Bitbucket never lists files.
         lacks = thing == "pullrequest" or (event == "repo:push" and facts["deleted"] is not True)
-        return code_hosts.describe_repository_event(
+        about = code_hosts.describe_repository_event(
             event, held, kinds, key_end, occurred_at, revisions, lacks_files=lacks, has_exact_time=True
         )
+        return with_reports(about, payload)
 
 
 def _refuse_contradiction(event: str, payload: Payload) -> None:

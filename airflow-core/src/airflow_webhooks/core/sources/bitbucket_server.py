@@ -9,6 +9,7 @@ from airflow_webhooks.core.sources.base import SENDERS_TEST, Field, Handshake, H
 from airflow_webhooks.core.sources.code_hosts import Facts, marked
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, kind, list_at, text_at, time_at, value_at
+from airflow_webhooks.core.sources.host_reports import with_reports
 from airflow_webhooks.core.sources.known import Known, words
 from airflow_webhooks.core.sources.payloads import Payload, events_from
 from airflow_webhooks.core.sources.request import Request
@@ -110,7 +111,7 @@ class BitbucketServer(Source):
         branch = text_at(facts, "branch") if event == _PUSH else None
         # A topic can spell the event as ``events`` does, or in segments.
         names = [*((event.partition(":")[0], *action.split(":")) for action in actions), (event,)]
-        return code_hosts.describe_repository_event(
+        about = code_hosts.describe_repository_event(
             event,
             held,
             [kind(*name, branch) for name in names],
@@ -119,6 +120,7 @@ class BitbucketServer(Source):
             code_hosts.revisions_at(change, "fromHash", "toHash") if event == _PUSH else None,
             lacks_files=event.startswith("pr:") or (event == _PUSH and facts["deleted"] is not True),
         )
+        return with_reports(about, payload)
 
 
 def _is_ping(request: Request) -> bool:

@@ -8,6 +8,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from airflow_webhooks.core.sources.reports import Report
 from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.matching import Attributes, Facts
 from airflow_webhooks.shared.naming import offered_topics
@@ -53,6 +54,8 @@ class Description:
     """The delivery is about something in the path, so the whole path and a star is offered too."""
     sequence: int | None = None
     """Rises with each event about the key, and counts for more than the time does."""
+    reports: tuple[Report, ...] | None = None
+    """How the things stand that gates ask about. With None, that is told from the attributes."""
     attribute_names: frozenset[str] | None = field(default=None, compare=False)
     """All that the source can give. Like the next, it is added to what the source says, and not stored."""
     read_payload: Callable[[], Any] = field(default=lambda: None, compare=False, repr=False)

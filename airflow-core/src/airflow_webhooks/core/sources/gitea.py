@@ -6,6 +6,7 @@ from airflow_webhooks.core.sources import code_hosts, github, github_events
 from airflow_webhooks.core.sources.base import Header, Source
 from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.core.sources.fields import attributes, kind, text_at, time_at
+from airflow_webhooks.core.sources.host_reports import with_reports
 from airflow_webhooks.core.sources.known import Known, Values, words
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import MalformedError, NotVerifiedError, Request
@@ -160,6 +161,7 @@ class Gitea(Source):
             repository = text_at(held, "repository_id", "repository")
             subject = Subject(f"labels {repository}{key_end}", lists_labels=True)
         revisions, lacks = code_hosts.revisions_at(payload), github.lacks_files(event, payload, _MOST_COMMITS)
-        return code_hosts.describe_repository_event(
+        about = code_hosts.describe_repository_event(
             event, held, kinds, key_end, occurred_at, revisions, subject, lacks_files=lacks
         )
+        return with_reports(about, payload)

@@ -20,6 +20,7 @@ from airflow_webhooks.core.sources.fields import (
     time_at,
     value_at,
 )
+from airflow_webhooks.core.sources.host_reports import with_reports
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
 
@@ -148,9 +149,10 @@ class GitHub(Source):
         check = _CHECKS.get(event) if is_known else None
         subject = code_hosts.check_subject(check, text_at(payload, f"{check}.id"), held) if check else None
         lacks = lacks_files(event, payload, _MOST_COMMITS)
-        return code_hosts.describe_repository_event(
+        about = code_hosts.describe_repository_event(
             event, held, kinds, key_end, occurred_at, revisions, subject, lacks_files=lacks
         )
+        return with_reports(about, payload)
 
 
 def _labels(payload: Payload, action: str | None, changed: str | None) -> list[str]:

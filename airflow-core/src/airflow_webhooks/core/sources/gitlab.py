@@ -10,6 +10,7 @@ from airflow_webhooks.core.sources.base import Field, Header, Source
 from airflow_webhooks.core.sources.code_hosts import Facts, marked
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes, kind, text_at, texts_at, time_at
+from airflow_webhooks.core.sources.host_reports import with_reports
 from airflow_webhooks.core.sources.known import Known, Values, words
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.request import NotVerifiedError, Request
@@ -190,9 +191,10 @@ class GitLab(Source):
         pipeline_id = text_at(payload, "object_attributes.id") if event == "pipeline" else None
         subject = code_hosts.check_subject(event, pipeline_id, held)
         lacks = _lacks_files(event, payload)
-        return code_hosts.describe_repository_event(
+        about = code_hosts.describe_repository_event(
             event, held, kinds, key_end, occurred_at, revisions, subject, lacks_files=lacks
         )
+        return with_reports(about, payload)
 
 
 def _command(payload: Payload, action: str | None) -> str | None:

@@ -39,6 +39,8 @@ class Anchor:
     webhook: str | None = None
     """That of the run's delivery. None if the run counts from its queueing."""
     sent_at: datetime | None = None
+    commit: str | None = None
+    """That of the run's delivery. Approvals of any other do not count."""
 
     @classmethod
     def in_conf(

@@ -23,6 +23,7 @@ class GateArguments(TypedDict, total=False):
     skip_on: Conditions | None
     for_each: ForEach | None
     lookback: timedelta | float | None
+    keep_approvals: bool | None
 
 
 ARGUMENTS = tuple(GateArguments.__annotations__)
@@ -43,7 +44,7 @@ def make_gate(given: Mapping[str, Any], **others: object) -> Gate | None:
             "until=WebhookMatch(...)."
         )
     conditions = {role: _conditions(given.get(role), role) for role in Role}
-    return Gate.checked(conditions, given.get("for_each"), given.get("lookback"))
+    return Gate.checked(conditions, given.get("for_each"), given.get("lookback"), given.get("keep_approvals"))
 
 
 def _conditions(given: object, role: Role) -> list[SerializedWebhookMatch]:

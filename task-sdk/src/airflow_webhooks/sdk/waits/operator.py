@@ -39,6 +39,7 @@ class WaitForWebhookOperator(BaseOperator):
     :param skip_on: Conditions that skip it.
     :param for_each: One name with the values that each need a delivery, or with how many do. Templated.
     :param lookback: Also count deliveries from this long before the run's own.
+    :param keep_approvals: Count approvals of any commit, and not only those of the run's own.
     :param webhook: The webhook's name, as in its URL.
     :param events: The events to take, or None for any.
     :param match: What the delivery must have, as in ``WebhookMatch``. Templated.
@@ -58,6 +59,7 @@ class WaitForWebhookOperator(BaseOperator):
         skip_on: Conditions | None = None,
         for_each: ForEach | Any | None = None,
         lookback: timedelta | float | None = None,
+        keep_approvals: bool | None = None,
         webhook: str | None = None,
         events: Collection[str] | None = None,
         match: Match | str | None = None,
@@ -70,6 +72,7 @@ class WaitForWebhookOperator(BaseOperator):
         validate_match(events, _with_stand_ins(match))
         check_timeout(timeout)
         self.until, self.fail_on, self.skip_on, self.lookback = until, fail_on, skip_on, lookback
+        self.keep_approvals = keep_approvals
         self.for_each: Any = for_each
         self._has_for_each = for_each is not None
         # ``default_args`` may name a webhook for the Dag's other waits.
