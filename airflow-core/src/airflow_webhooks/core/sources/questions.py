@@ -9,12 +9,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from airflow_webhooks.shared.matching import Facts, Miss, Pattern
+from airflow_webhooks.shared.matching import Facts, Found, Miss, Pattern
 from airflow_webhooks.shared.paths import is_path
 
-COMMIT = "head_sha"
 LABELS = frozenset({"label", "labels"})
-CHECK_NAME = "workflow"
 
 # These say which thing a delivery is about or who sent it, and not how that thing stands.
 _TELL_WHICH = frozenset(
@@ -30,6 +28,9 @@ _CHECK_ANSWERS = frozenset({"action", "conclusion", "state", "status", "build_st
 _GITLAB_REVIEW_ACTIONS = frozenset({"approval", "approved", "unapproval", "unapproved"})
 
 _BITBUCKET_STATUSES = frozenset({"repo:commit_status_created", "repo:commit_status_updated"})
+_CHECK_EVENTS = _BITBUCKET_STATUSES.union(
+    {"check_run", "check_suite", "workflow_run", "workflow_job", "status", "pipeline", "build"}
+)
 # Each host's events of reviews, and those that bring a pull request a new commit.
 _REVIEWS = {
     frozenset({"pull_request_review"}): {"pull_request"},
@@ -43,6 +44,15 @@ _REVIEWS = {
     ): {"pr:from_ref_updated"},
 }
 _FAMILIES = {event: family for family in (_BITBUCKET_STATUSES, *_REVIEWS) for event in family}
+
+
+def commit_of(facts: Facts) -> str | None:
+    commits = list(facts["head_sha"].values)
+    return commits[0] if len(commits) == 1 else None
+
+
+def is_same_commit(one: str, other: str) -> bool:
+    return Found("head_sha", [one], is_present=True).meets(other)
 
 
 def family_of(event: str) -> Collection[str]:
@@ -69,6 +79,18 @@ def asks_of_reviews(pattern: Pattern) -> bool:
         )
         or any("review" in re.findall(r"\w+", path) for path in pattern.paths)
     )
+
+
+def hears_reports(pattern: Pattern) -> bool:
+    """Tell whether a condition can be about checks, reviews or labels."""
+    is_of_checks = pattern.events is None or not _CHECK_EVENTS.isdisjoint(pattern.events)
+    return is_of_checks or asks_of_reviews(pattern) or not LABELS.isdisjoint(dict(pattern.match))
+
+
+def may_ask_of_check(pattern: Pattern, misses: Collection[Miss]) -> bool:
+    """Tell whether another attempt at a check could meet a condition, as when somebody else reran it."""
+    is_of_checks = pattern.events is not None or any(_last_word(n) in _CHECK_ANSWERS for n, _ in pattern.match)
+    return is_of_checks and all(miss.attribute != "workflow" for miss in misses)
 
 
 def is_other_result(miss: Miss, event: str) -> bool:
