@@ -10,7 +10,7 @@ from airflow.serialization.serialized_objects import DagSerialization
 from sqlalchemy import select
 
 from airflow_webhooks.core import dag_processor
-from airflow_webhooks.core.db.tables import dag_cancel_condition, dag_cancel_condition_key
+from airflow_webhooks.core.db.tables import dag_cancel_condition, inbound_match_entry
 from airflow_webhooks.shared import seams
 from airflow_webhooks.shared.matching import Pattern
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, SYNCHRONIZED, Work, preview
@@ -39,7 +39,8 @@ def test_rows_follow_the_dag_and_count_from_the_next_delivery(sync_dags, stage):
         "cancel_requested",
     ]
     sync_dags(preview(cancel_on=None))
-    assert stage.rows(dag_cancel_condition) == stage.rows(dag_cancel_condition_key) == []
+    assert stage.rows(dag_cancel_condition) == []
+    assert {entry.kind for entry in stage.rows(inbound_match_entry)} == {"topic"}
 
 
 def test_an_unchanged_batch_costs_one_query_and_no_write(sync_dags, statements):

@@ -96,8 +96,8 @@ def test_records_go_after_their_retention_and_in_the_end_nothing_is_left(
     # The run is still there, and clears and max_consecutive_failed_dag_runs must know what was cancelled.
     assert filled() == {
         "dag_cancel_condition",
-        "dag_cancel_condition_key",
         "dag_topic",
+        "inbound_match_entry",
         "webhook_cancelled_run",
         "webhook_cancelled_task",
     }
@@ -146,10 +146,11 @@ def test_an_event_that_no_run_comes_for_lasts_as_long_as_its_record(
     sync_dags(preview(schedule=LABELED & SYNCHRONIZED, cancel_on=None))
     stage.send(pull_request("labeled", 7, label="preview"))
     session.execute(update(DagModel).values(is_paused=paused))
+    declared = {"dag_topic", "inbound_match_entry"}
     clean(days=1)
-    assert filled() == {"dag_topic", "inbound_delivery", "inbound_event", "inbound_event_queue"}
+    assert filled() == {*declared, "inbound_delivery", "inbound_event", "inbound_event_queue"}
     clean()
-    assert (filled(), session.scalars(select(AssetEvent)).all()) == ({"dag_topic"}, [])
+    assert (filled(), session.scalars(select(AssetEvent)).all()) == (declared, [])
 
 
 def test_waits_and_the_delivery_that_one_holds_stay_until_their_run_ends(
@@ -159,7 +160,7 @@ def test_waits_and_the_delivery_that_one_holds_stay_until_their_run_ends(
     send("closed")
     clean()
     assert [wait.state for wait in stage.rows(inbound_wait)] == ["registered", "received"]
-    assert filled() == {"inbound_wait", "inbound_wait_key", "inbound_delivery"}
+    assert filled() == {"inbound_wait", "inbound_match_entry", "inbound_delivery"}
     for run in runs:
         stage.put(run, {"deploy": "failed", "e2e": "failed"})
     scheduler.step(timers=True)

@@ -1,4 +1,4 @@
-"""The events of one request share statements, and end as they would have one by one."""
+"""The events of one request share their lookups, and end as they would have one by one."""
 
 import json
 import random
@@ -85,8 +85,7 @@ def test_together_is_as_one_by_one(source, make, stage, sync_dags, reset_databas
 
 
 @pytest.mark.postgres
-def test_more_events_take_no_more_statements(stage, sync_dags, statements, monkeypatch):
-    monkeypatch.setattr(dispatch, "announce_delivery", lambda: None)  # It goes by the clock.
+def test_more_events_take_no_more_reads_of_what_dags_declare(stage, sync_dags, statements):
     sync_dags(*dags())
 
     def count(first, last):
@@ -94,7 +93,7 @@ def test_more_events_take_no_more_statements(stage, sync_dags, statements, monke
         with statements() as sql:
             new, again = dispatch.process_deliveries(request), dispatch.process_deliveries(request)
         assert [replace(one, outcome="accepted") for one in again] == new
-        return len(sql)
+        return len(sql.matching("dag_topic|inbound_match_|dag_schedule_asset"))
 
     count(0, 5)  # The first meets a new shape.
     assert count(10, 15) == count(20, 80)

@@ -10,8 +10,8 @@ from sqlalchemy import event, func, select, update
 from airflow_webhooks.core.cancels.applying import ClaimResult, claim_and_apply
 from airflow_webhooks.core.db.tables import (
     RequestState,
+    inbound_match_entry,
     inbound_wait,
-    inbound_wait_key,
     webhook_cancel_request,
 )
 from airflow_webhooks.core.dispatch import process_delivery
@@ -64,7 +64,7 @@ def rounds(kind, start, stage):
             yield gate, number, lambda _, d=delivery: process_delivery(d)
         entries = [json.loads(entry.extra) for entry in stage.audit_log("webhook_delivery")]
         assert sum("wait_id" in entry for entry in entries) == resumes
-        assert stage.rows(inbound_wait_key) == []
+        assert [entry for entry in stage.rows(inbound_match_entry) if entry.kind == "wait"] == []
 
     return play
 

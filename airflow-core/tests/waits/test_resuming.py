@@ -11,13 +11,12 @@ from airflow._shared.timezones import timezone
 from airflow.models.hitl import HITLDetail
 from sqlalchemy import insert
 
-from airflow_webhooks.core.db.tables import inbound_wait, inbound_wait_key
-from airflow_webhooks.core.deliveries.index import add_shapes
+from airflow_webhooks.core.db.tables import EntryKind, inbound_match_entry, inbound_wait
+from airflow_webhooks.core.deliveries.index import Entry, file_patterns
 from airflow_webhooks.core.deliveries.outcomes import Actions
 from airflow_webhooks.core.deliveries.subjects import Recalled
 from airflow_webhooks.core.dispatch import plan_delivery
 from airflow_webhooks.core.waits.rows import Wait
-from airflow_webhooks.shared.match_index import file_pattern
 from airflow_webhooks.shared.matching import validate_match
 from webhooks_devel.dags import CLOSED, preview
 from webhooks_devel.github import pull_request
@@ -47,7 +46,7 @@ def test_a_parked_task_resumes_with_the_delivery(gate, stage, record):
         "a",
         "abc",
     )
-    assert stage.rows(inbound_wait_key) == []
+    assert stage.rows(inbound_match_entry) == []
 
 
 def test_a_running_task_keeps_the_first_delivery_and_resumes_as_it_parks(gate, stage):
@@ -135,7 +134,8 @@ def test_a_cancel_ends_the_wait(parks, start, stage, scheduler):
         gate.park()
     stage.send(pull_request("closed", 7))
     scheduler.step()
-    assert (gate.states, stage.rows(inbound_wait_key)) == (("failed", "ended"), [])
+    assert gate.states == ("failed", "ended")
+    assert [entry for entry in stage.rows(inbound_match_entry) if entry.kind == "wait"] == []
 
 
 def test_one_merge_resumes_a_gate_and_cancels_a_preview(gate, sync_dags, stage, scheduler):
@@ -181,19 +181,17 @@ def test_ten_thousand_other_waits_change_no_statement_and_none_is_read(gate, sta
     without = send("One")
     gate.register(8)
     [model] = stage.rows(inbound_wait)
-    waits, keys = [], []
+    waits, patterns = [], []
     for wait_id in range(model.id + 1, model.id + 10_000):
         request = wait_request(wait_id + 10)
         pattern = validate_match(request.events, request.match)
-        shape, [key] = file_pattern("github", pattern)
         waits.append({**model._mapping, **pattern.to_json(), "id": wait_id, "token": uuid.uuid4()})
-        keys.append({"lookup_key": key, "wait_id": wait_id, "dag_id": "gated"})
+        patterns.append((Entry(EntryKind.WAIT, "gated", target_id=wait_id), "github", pattern))
     session.execute(insert(inbound_wait), waits)
-    session.execute(insert(inbound_wait_key), keys)
-    add_shapes([("github", shape)], session=session)
+    file_patterns(patterns, session=session)
     send("The first to meet a shape looks twice")
     assert send("Two") == without
-    assert (without[1], sum("inbound_wait" in statement for statement in without[0])) == (0, 2)
+    assert without[1] == 0
 
 
 @pytest.mark.airflow("3.4")

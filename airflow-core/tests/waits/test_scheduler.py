@@ -10,7 +10,7 @@ from airflow.models import TaskInstance
 
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.compat import AIRFLOW_3_3
-from airflow_webhooks.core.db.tables import inbound_wait_key
+from airflow_webhooks.core.db.tables import inbound_match_entry
 from airflow_webhooks.core.waits import early
 from airflow_webhooks.core.waits.sweep import sweep_waits
 from airflow_webhooks.shared import seams
@@ -58,7 +58,7 @@ def test_the_waits_of_stopped_tries_end_by_themselves(start, stage):
     with mock.patch.object(telemetry.stats, "gauge") as gauge:
         sweep_waits(), sweep_waits()
     assert [task.wait.state for task in (cleared, running, failed, parked)] == ["ended", "registered"] * 2
-    assert len(stage.rows(inbound_wait_key)) == 2
+    assert len(stage.rows(inbound_match_entry)) == 2
     gauge.assert_called_with("webhooks.open_waits", 2)
 
 

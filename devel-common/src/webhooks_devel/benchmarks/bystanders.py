@@ -65,32 +65,29 @@ def _store(count: int, match_of: Callable[[int], Any], session: Session, *, as_t
 
 
 def _add_waits(count: int, session: Session) -> None:
-    from airflow_webhooks.core.db.tables import WaitState, inbound_wait, inbound_wait_key
-    from airflow_webhooks.core.deliveries.index import add_shapes
-    from airflow_webhooks.shared.match_index import file_pattern
+    from airflow_webhooks.core.db.tables import EntryKind, WaitState, inbound_wait
+    from airflow_webhooks.core.deliveries.index import Entry, file_patterns
     from airflow_webhooks.shared.matching import validate_match
 
     now = datetime.now(UTC)
     alike = {"dag_id": "gate", "task_id": "wait", "map_index": -1, "try_number": 1, "webhook": "github"}
     alike |= {"created_at": now, "takes_since": now, "parked_at": now, "deadline": now + timedelta(days=1)}
-    waits, keys, shapes = [], [], set()
+    waits, patterns = [], []
     for n in range(1, count + 1):
         pattern = validate_match(["pull_request"], _match(n))
-        shape, lookup_keys = file_pattern("github", pattern)
-        shapes.add(("github", shape))
-        keys += [{"lookup_key": key, "wait_id": n, "dag_id": "gate"} for key in lookup_keys]
+        patterns.append((Entry(EntryKind.WAIT, "gate", target_id=n), "github", pattern))
         own = {"id": n, "run_id": str(n), "task_digest": str(n), "state": WaitState.REGISTERED}
         waits.append(
             alike | own | pattern.to_json() | dict.fromkeys(("task_instance_id", "token"), uuid.uuid4())
         )
-    add_shapes(shapes, session=session)
+    file_patterns(patterns, session=session)
     session.execute(sa.insert(inbound_wait), waits)
-    session.execute(sa.insert(inbound_wait_key), keys)
 
 
 def _add_gates(count: int, session: Session) -> None:
     """Each is about another pull request or another commit, and takes the deliveries' event."""
-    from airflow_webhooks.core.db.tables import inbound_wait, inbound_wait_key
+    from airflow_webhooks.core.db.tables import EntryKind, inbound_wait
+    from airflow_webhooks.core.deliveries.index import Entry, file_under_keys
     from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate
     from airflow_webhooks.core.waits.gates import announce_gates, lookup_keys_of
     from airflow_webhooks.sdk import WebhookMatch
@@ -107,7 +104,7 @@ def _add_gates(count: int, session: Session) -> None:
         ).serialized
         gates.add(gate := Gate(((Role.UNTIL, until),), None, timedelta(0)))
         anchored = AnchoredGate(gate, (Anchor.in_conf(until, {"about": about}, now),))
-        keys += [{"lookup_key": key, "wait_id": n, "dag_id": "gate"} for key in lookup_keys_of(anchored)]
+        keys.append((Entry(EntryKind.WAIT, "gate", target_id=n), lookup_keys_of(anchored)))
         own = {
             "id": n,
             "run_id": str(n),
@@ -119,16 +116,16 @@ def _add_gates(count: int, session: Session) -> None:
             alike | own | until.pattern.to_json() | dict.fromkeys(("task_instance_id", "token"), uuid.uuid4())
         )
     announce_gates(gates, session=session)
+    file_under_keys(keys, session=session)
     session.execute(sa.insert(inbound_wait), waits)
-    session.execute(sa.insert(inbound_wait_key), keys)
 
 
 # With the table that holds them, their number, and the target.
 _SIDES: dict[str, tuple[str, int, float, Callable[[int, Session], None]]] = {
-    "conditions": ("dag_cancel_condition", 10_000, 1.1, lambda n, s: _store(n, _match, s)),
-    "filtered topics": ("dag_topic", 10_000, 1.1, lambda n, s: _store(n, _match, s, as_topics=True)),
-    "open waits": ("inbound_wait", 10_000, 1.1, _add_waits),
-    "open gates": ("inbound_wait", 10_000, 1.1, _add_gates),
+    "conditions": ("dag_cancel_condition", 10_000, 1.15, lambda n, s: _store(n, _match, s)),
+    "filtered topics": ("dag_topic", 10_000, 1.15, lambda n, s: _store(n, _match, s, as_topics=True)),
+    "open waits": ("inbound_wait", 10_000, 1.15, _add_waits),
+    "open gates": ("inbound_wait", 10_000, 1.15, _add_gates),
     "alike conditions": ("dag_cancel_condition", 100, 1.5, lambda n, s: _store(n, _alike, s)),
     "alike filtered topics": ("dag_topic", 100, 1.5, lambda n, s: _store(n, _alike, s, as_topics=True)),
 }

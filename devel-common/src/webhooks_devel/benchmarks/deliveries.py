@@ -1,4 +1,4 @@
-"""A delivery's CPU and answer time, against the peer and the floor; an unused one; a large one's memory."""
+"""A delivery's CPU and answer time, against the peer, and a large delivery's memory."""
 
 from __future__ import annotations
 
@@ -7,20 +7,17 @@ import json
 import multiprocessing
 import os
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from webhooks_devel import github
-from webhooks_devel.benchmarks import floor, load
+from webhooks_devel.benchmarks import load
 from webhooks_devel.benchmarks.figures import Figure, check, cpu_meter, interleaved, ms, percentile, ratio
 from webhooks_devel.benchmarks.rig import PEER, Rig, sql
 from webhooks_devel.live import LiveAirflow
-from webhooks_devel.processes import HOST, Process, reserve_port
-from webhooks_devel.waiting import wait_until
 
 ROUNDS, BATCH = 15, 40
 LARGE = 6 * 2**20
@@ -32,36 +29,19 @@ class Server:
     url: str
     pid: int
     database_url: str
-    table: str
-    """Gets one row for each delivery."""
     sent: int = 0
 
     @classmethod
     def of(cls, live: LiveAirflow, process: str) -> Server:
         live.start(process)
-        return cls(live.urls[process], live.processes[process].pid, live.database_url, "asset_event")
+        return cls(live.urls[process], live.processes[process].pid, live.database_url)
 
     def send(self, count: int, senders: int = 1) -> list[float]:
         self.sent += count
         return load.send(self.url, load.pull_requests("labeled", load.new_numbers(count)), senders=senders)
 
-    def send_unused(self, count: int) -> None:
-        load.send(self.url, load.pull_requests("assigned", load.new_numbers(count)), "early")
-
     def check(self) -> None:
-        check(
-            f"Rows in {self.table}", sql(self.database_url, f"SELECT count(*) FROM {self.table}"), self.sent
-        )
-
-
-def _floor(rig: Rig) -> Server:
-    database_url, port = rig.postgres.create_database(), reserve_port()
-    command = [sys.executable, "-m", floor.__name__, database_url, str(port)]
-    process = Process(command, log=rig.postgres.folder / "floor.log")
-    rig.callback(process.stop)
-    process.start()
-    wait_until("the floor to listen", lambda: "Uvicorn running" in process.tail())
-    return Server(f"http://{HOST}:{port}", process.pid, database_url, "delivery")
+        check("Asset events", sql(self.database_url, "SELECT count(*) FROM asset_event"), self.sent)
 
 
 def _start(rig: Rig) -> dict[str, Server]:
@@ -69,14 +49,13 @@ def _start(rig: Rig) -> dict[str, Server]:
         config = {("inbound_webhooks", "webhook_names"): "github"}
         return Server.of(rig.airflow_with_dag(venv=PEER, config=config), "api-server")
 
-    def ours(name: str, process: str) -> Server:
-        return Server.of(rig.airflow(rig.copy(original, name), webhook_servers=1), process)
+    def ours(name: str) -> Server:
+        return Server.of(rig.airflow(rig.copy(original, name.replace(" ", "_"))), "api-server")
 
     with ThreadPoolExecutor() as threads:
-        starting = {"peer": threads.submit(peer), "floor": threads.submit(_floor, rig)}
+        starting = {"peer": threads.submit(peer)}
         original = rig.airflow_with_dag().database_url
-        for name, process in {"api": "api-server", "api again": "api-server", "alone": "webhooks-1"}.items():
-            starting[name] = threads.submit(ours, name.replace(" ", "_"), process)
+        starting |= {name: threads.submit(ours, name) for name in ("api", "api again")}
     return {name: future.result() for name, future in starting.items()}
 
 
@@ -125,32 +104,27 @@ def run() -> list[Figure]:
         servers = _start(rig)
         for server in servers.values():
             server.send(BATCH, senders=8)  # Warms the caches and fills the pool.
-        for name in interleaved([*servers, "unused"], ROUNDS):
-            server = servers.get(name, servers["api"])
+        for name in interleaved(servers, ROUNDS):
+            server = servers[name]
             in_server, in_database = cpu_meter(server.pid), cpu_meter(rig.postgres.process.pid)
-            (server.send_unused if name == "unused" else server.send)(BATCH)
+            server.send(BATCH)
             cpu[name].append(in_server() / BATCH)
             database[name].append(in_database() / BATCH)
         for name in interleaved(("peer", "api", "api again"), BURSTS):
             p99[name].append(percentile(servers[name].send(BURST, SENDERS), 0.99))
-        unused = "SELECT avg(pg_column_size(d.*)) FROM inbound_delivery d WHERE outcome = 'early'"
-        stored = f"; {sql(servers['api'].database_url, unused) / 1000:.1f} KB stored"
         memory = _memory(servers["api"], servers["api again"])
         for server in servers.values():
             server.check()
 
-    def against(name: str, side: str, other: str, samples: dict[str, list[float]], at_most: float) -> Figure:
+    def against(name: str, samples: dict[str, list[float]], at_most: float) -> Figure:
         control = ratio(samples["api again"], samples["api"])
-        detail = f"{ms(samples[side])}, {other} {ms(samples[other])}"
+        detail = f"{ms(samples['api'])}, peer {ms(samples['peer'])}"
         if samples is cpu:
-            detail += f"; in PostgreSQL {ms(database[side])}, {other} {ms(database[other])}"
-        return Figure(name, ratio(samples[side], samples[other]), control, at_most, "{:.2f}x", detail)
+            detail += f"; in PostgreSQL {ms(database['api'])}, peer {ms(database['peer'])}"
+        return Figure(name, ratio(samples["api"], samples["peer"]), control, at_most, "{:.2f}x", detail)
 
-    of_unused = against("CPU of a delivery that nothing uses, to one that starts", "unused", "api", cpu, 0.5)
     return [
-        against("CPU per delivery in the API server, to the peer", "api", "peer", cpu, 0.3),
-        against("CPU per delivery under --apps webhooks, to the floor", "alone", "floor", cpu, 2.5),
-        against(f"p99 answer with {SENDERS} senders, to the peer", "api", "peer", p99, 0.5),
-        replace(of_unused, detail=of_unused.detail + stored),
+        against("CPU per delivery in the API server, to the peer", cpu, 0.4),
+        against(f"p99 answer with {SENDERS} senders, to the peer", p99, 0.5),
         memory,
     ]

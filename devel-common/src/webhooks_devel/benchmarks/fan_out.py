@@ -37,28 +37,26 @@ def _park_all(number: int) -> None:
     from airflow.models import TaskInstance
     from airflow.utils.session import create_session
 
-    from airflow_webhooks.core.db.tables import WaitState, inbound_wait, inbound_wait_key
-    from airflow_webhooks.core.deliveries.index import add_shapes
-    from airflow_webhooks.shared.match_index import file_pattern
+    from airflow_webhooks.core.db.tables import EntryKind, WaitState, inbound_wait
+    from airflow_webhooks.core.deliveries.index import Entry, file_patterns
     from airflow_webhooks.shared.matching import validate_match
     from airflow_webhooks.shared.waits import RESUME_METHOD
 
     pattern = validate_match(["pull_request"], {"action": "reopened", "number": number})
-    shape, [key] = file_pattern("github", pattern)
     now = datetime.now(UTC)
     alike = pattern.to_json() | {"webhook": "github", "state": WaitState.REGISTERED, "token": uuid.uuid4()}
     alike |= {"created_at": now, "takes_since": now, "parked_at": now, "deadline": now + timedelta(days=1)}
     ti, wait = TaskInstance.__table__.c, inbound_wait.c
     tasks = sa.select(ti.id.label("task_instance_id"), ti.dag_id, ti.run_id, ti.task_id, ti.try_number)
-    keys = sa.select(sa.literal(key), wait.id, wait.dag_id).where(wait.token == alike["token"])
+    new = sa.select(wait.id, wait.dag_id).where(wait.token == alike["token"])
     with create_session() as session:
         session.execute(sa.update(TaskInstance).values(state="awaiting_input", next_method=RESUME_METHOD))
         waits = [
             alike | row._asdict() | {"map_index": -1, "task_digest": ""} for row in session.execute(tasks)
         ]
         session.execute(sa.insert(inbound_wait), waits)
-        session.execute(sa.insert(inbound_wait_key).from_select(["lookup_key", "wait_id", "dag_id"], keys))
-        add_shapes([("github", shape)], session=session)
+        entries = [Entry(EntryKind.WAIT, row.dag_id, target_id=row.id) for row in session.execute(new)]
+        file_patterns([(entry, "github", pattern) for entry in entries], session=session)
 
 
 def _request(number: int, padding: int) -> bytes:

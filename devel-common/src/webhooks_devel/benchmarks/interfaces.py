@@ -61,26 +61,32 @@ def sources(kilobytes: int) -> Work:
 
 
 def requests(events: int) -> Work:
+    from airflow.sdk import Asset
+
     from airflow_webhooks.core.dispatch import process_deliveries
     from airflow_webhooks.sdk import Glob, WebhookMatch, WebhookTopic
     from webhooks_devel.components import write_dags
     from webhooks_devel.dags import preview
 
-    def send(source: str, body: Any, outcome: str) -> None:
+    def send(source: Any, body: Any, outcome: str) -> None:
         receipts = process_deliveries(senders.read_all(source, body))
-        check(f"Events of {source}", Counter(one.outcome for one in receipts), {outcome: events})
+        check("Outcomes", Counter(one.outcome for one in receipts), {outcome: events})
 
     files = WebhookTopic("s3/lake/*/ObjectCreated", match={"object": Glob("**.csv")})
     resolved = WebhookMatch("alertmanager", events=["resolved"])
     write_dags(
         preview("load", schedule=files, cancel_on=None),
         preview("mend", schedule=WebhookTopic("alertmanager/*/firing"), cancel_on=[resolved]),
+        preview("route", schedule=Asset("orders"), cancel_on=None),
         preview("bill", schedule=WebhookTopic("hmac_json/*/job.done"), cancel_on=None),
     )
     ids, now = list(itertools.islice(_numbers, events)), datetime.now(UTC).isoformat()
     records = {"Records": [senders.s3_record(f"in/{n % 30}/{n}.csv", time=now) for n in ids]}
     yield "files that start a Dag", partial(send, "s3", records, "accepted")
     yield "the same again", partial(send, "s3", records, "duplicate")
+    routed = senders.make_webhook("s3", asset_routes=[{"topic": "s3/*/ObjectCreated", "asset": "orders"}])
+    records = {"Records": [senders.s3_record(f"in/{n % 30}/{n}.json", time=now) for n in ids]}
+    yield "files that take an asset route", partial(send, routed, records, "accepted")
     alerts = {"alerts": [senders.alert(f"f{n}", "resolved", endsAt=now) for n in ids]}
     yield "alerts that cancel", partial(send, "alertmanager", alerts, "cancel_requested")
     yield "those again", partial(send, "alertmanager", alerts, "cancel_requested")
@@ -293,7 +299,7 @@ def run() -> list[Figure]:
         set_up(rig)
         return [
             measure("Verifying and reading {:,} KB", sources, 250, 0.05, rig, calls=10),
-            measure("A request of {:,} events", requests, 5000, 10, rig),
+            measure("A request of {:,} events", requests, 500, 1.5, rig),
             measure("Commands, routes and pages with {:,} Dags", Fleet().work, 1000, 2, rig),
             measure("A Dag with {:,} conditions", authoring, 1000, 5, rig),
             measure("Migrating {:,} deliveries", partial(migration, rig), STORED, STORED / 20_000, rig),

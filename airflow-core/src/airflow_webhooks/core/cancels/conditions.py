@@ -13,11 +13,10 @@ from sqlalchemy import Row, delete, exists, insert, select
 
 from airflow_webhooks.core.cancels.tasks import may_still_work
 from airflow_webhooks.core.compat import is_live_try
-from airflow_webhooks.core.db.tables import WHOLE_DAG, dag_cancel_condition, dag_cancel_condition_key
-from airflow_webhooks.core.deliveries.index import add_shapes
+from airflow_webhooks.core.db.tables import WHOLE_DAG, EntryKind, dag_cancel_condition
+from airflow_webhooks.core.deliveries.index import Entry, file_patterns, remove_entries_of_dag
 from airflow_webhooks.shared.conditions import SERIALIZED_KEY, CancelOn, SerializedWebhookMatch
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.match_index import file_pattern
 from airflow_webhooks.shared.matching import Pattern
 
 if TYPE_CHECKING:
@@ -81,8 +80,8 @@ def condition_of(row: Row[Any]) -> SerializedWebhookMatch:
 
 
 def delete_conditions(dag_id: str, *, session: Session) -> None:
-    for table in (dag_cancel_condition, dag_cancel_condition_key):
-        session.execute(delete(table).where(table.c.dag_id == dag_id))
+    session.execute(delete(dag_cancel_condition).where(_row.dag_id == dag_id))
+    remove_entries_of_dag(EntryKind.CONDITION, dag_id, session=session)
 
 
 def _uses(cancel_on: CancelOn | None) -> Iterator[_Use]:
@@ -98,12 +97,7 @@ def _insert(dag_id: str, uses: list[_Use], session: Session) -> None:
         | {"task_gone_at": gone_at, "key": None, "names_digest": c.key and digest(c.key), **c.to_json()}
         for task_id, c, state, gone_at in uses
     ]
-    shapes = set()
-    keys: list[dict[str, Any]] = []
-    for condition in {use.condition for use in uses}:
-        shape, lookup_keys = file_pattern(condition.webhook, condition.pattern)
-        shapes.add((condition.webhook, shape))
-        keys += [{"lookup_key": key, "dag_id": dag_id, "digest": condition.digest} for key in lookup_keys]
-    add_shapes(shapes, session=session)
     session.execute(insert(dag_cancel_condition), rows)
-    session.execute(insert(dag_cancel_condition_key), keys)
+    conditions = {use.condition for use in uses}
+    patterns = ((Entry(EntryKind.CONDITION, dag_id, c.digest), c.webhook, c.pattern) for c in conditions)
+    file_patterns(patterns, session=session)

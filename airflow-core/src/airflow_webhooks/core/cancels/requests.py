@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import Text, bindparam, cast, insert, select
+from sqlalchemy import Text, cast, insert, select
 
 from airflow_webhooks.core.cancels.conditions import is_in_force
 from airflow_webhooks.core.db.notifications import wake_schedulers
@@ -20,14 +19,14 @@ from airflow_webhooks.core.db.tables import (
     BROADCAST,
     REPLACING,
     WHOLE_DAG,
+    EntryKind,
     RequestState,
     dag_cancel_condition,
-    dag_cancel_condition_key,
     inbound_delivery,
     webhook_cancel_request,
 )
 from airflow_webhooks.core.db.teams import dags_with_team
-from airflow_webhooks.core.db.transactions import once_per_batch
+from airflow_webhooks.core.deliveries.index import filed_under_keys
 from airflow_webhooks.core.deliveries.order import Position, position_under
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.digests import digest
@@ -44,7 +43,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.subjects import Recalled
     from airflow_webhooks.core.sources.description import Description
 
-_condition, _key = dag_cancel_condition.c, dag_cancel_condition_key.c
+_condition, _filed = dag_cancel_condition.c, filed_under_keys(EntryKind.CONDITION)
 # As text, so that a pattern that has been decoded before need not be again.
 _TESTS = [cast(_condition[name], Text).label(name) for name in ("events", "match", "key")]
 _CANDIDATES = (
@@ -55,8 +54,8 @@ _CANDIDATES = (
         _condition.correlation_key_conf,
         *_TESTS,
     )
-    .join(dag_cancel_condition_key, (_key.dag_id == _condition.dag_id) & (_key.digest == _condition.digest))
-    .where(_key.lookup_key.in_(bindparam("keys", expanding=True)), is_in_force)
+    .join(_filed, (_filed.c.dag_id == _condition.dag_id) & (_filed.c.digest == _condition.digest))
+    .where(is_in_force)
 )
 _INSERT = insert(webhook_cancel_request)
 
@@ -184,11 +183,6 @@ def _decode(events: str | None, match: str, key: str | None) -> tuple[Pattern, K
     return Pattern.from_json(json.loads(events or "null"), json.loads(match)), tuple(json.loads(key or "[]"))
 
 
-@once_per_batch
-def _candidates(keys: tuple[str, ...], *, session: Session) -> Sequence[Any]:
-    return session.connection().execute(_CANDIDATES, {"keys": list(keys)}).all()
-
-
 def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> list[Cancel]:
     about = recalled.delivery.description
     if not lookup.condition_keys or not (about.correlation_key or lookup.has_conditions_with_keys):
@@ -196,7 +190,7 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
     facts = about.facts
     found: dict[tuple[str, KeyNames], Targets] = {}
     holds = functools.cache(lambda pattern: pattern.matches(facts))
-    candidates = _candidates(tuple(lookup.condition_keys), session=session)
+    candidates = session.connection().execute(_CANDIDATES, {"keys": lookup.condition_keys}).all()
     for dag_id, task_id, state, conf_key, *tests in candidates:
         pattern, names = _decode(*tests)
         if holds(pattern):

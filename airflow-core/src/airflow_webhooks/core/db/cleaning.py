@@ -29,9 +29,9 @@ from airflow_webhooks.core.db.tables import (
     BROADCAST,
     NOT_FILED,
     OPEN_STATES,
+    EntryKind,
     RequestState,
     dag_cancel_condition,
-    dag_cancel_condition_key,
     dag_per_key,
     dag_topic,
     inbound_delivery,
@@ -40,10 +40,10 @@ from airflow_webhooks.core.db.tables import (
     inbound_event_key,
     inbound_event_queue,
     inbound_key_queue,
+    inbound_match_entry,
     inbound_start_outcome,
     inbound_wait,
     inbound_wait_count,
-    inbound_wait_key,
     metadata,
     webhook_awaited_run,
     webhook_cancel_request,
@@ -167,6 +167,7 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
         return ~exists().where(_request.id == table.c.request_id) & lacks_run(table)
 
     awaiting_task = TaskInstance.__table__.c.id == webhook_awaited_run.c.task_instance_id
+    is_of_wait = inbound_match_entry.c.kind == EntryKind.WAIT.value
 
     return [
         (inbound_event, lacks_event(inbound_event)),
@@ -180,11 +181,11 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
             & ~exists().where(_delivery.id == inbound_start_outcome.c.inbound_delivery_id),
         ),
         (inbound_event_queue, lacks_event(inbound_event_queue) | lacks_dag(inbound_event_queue)),
-        (inbound_wait_key, ~exists().where(_wait.id == inbound_wait_key.c.wait_id)),
         (inbound_wait_count, ~exists().where(_wait.id == inbound_wait_count.c.wait_id)),
         (inbound_delivery_key, ~exists().where(_delivery.id == inbound_delivery_key.c.inbound_delivery_id)),
         (dag_cancel_condition, lacks_dag(dag_cancel_condition)),
-        (dag_cancel_condition_key, lacks_dag(dag_cancel_condition_key)),
+        (inbound_match_entry, ~is_of_wait & lacks_dag(inbound_match_entry)),
+        (inbound_match_entry, is_of_wait & ~exists().where(_wait.id == inbound_match_entry.c.target_id)),
         (webhook_child_run, lacks_run(webhook_child_run)),
         (webhook_awaited_run, ~exists().where(awaiting_task)),
         # A clear, and max_consecutive_failed_dag_runs, have to know of any run what was cancelled in it.

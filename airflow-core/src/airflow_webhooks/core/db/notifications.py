@@ -18,7 +18,6 @@ import structlog
 from airflow import settings
 from sqlalchemy import text
 
-from airflow_webhooks.core.db.transactions import for_reading
 from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
@@ -82,7 +81,10 @@ def wake_workers(task_instance_ids: Sequence[UUID], *, session: Session) -> None
 
 
 def _send_alone(statement: str) -> None:
-    with for_reading() as connection, contextlib.closing(connection.connection.cursor()) as cursor:
+    with (
+        settings.get_engine().begin() as connection,
+        contextlib.closing(connection.connection.cursor()) as cursor,
+    ):
         cursor.execute(statement)
 
 

@@ -208,14 +208,13 @@ inbound_event_key = Table(
 UNFILTERED = ""
 """The lookup key and digest of a Dag that takes all of an asset's deliveries."""
 
-# Dags' references to assets, filed by their filters. Airflow's own table would have a delivery read them all.
+# An asset that a Dag schedules on, once for each filter that the Dag gives it.
 dag_topic = Table(
     "dag_topic",
     metadata,
     Column("asset_id", Integer, primary_key=True, autoincrement=False),
-    Column("lookup_key", Digest, primary_key=True),
-    Column("dag_id", StringID(), primary_key=True),
     Column("digest", Digest, primary_key=True),
+    Column("dag_id", StringID(), primary_key=True),
     Column("topic_filter", ExactText),  # See ``shared.topics``.
     Index(None, "dag_id"),
 )
@@ -332,16 +331,6 @@ dag_cancel_condition = Table(
     Column("key", JSON(none_as_null=True)),
     Column("names_digest", Digest),  # Of the key.
     Index(None, "webhook", "names_digest"),
-)
-
-
-dag_cancel_condition_key = Table(
-    "dag_cancel_condition_key",
-    metadata,
-    Column("lookup_key", Digest, primary_key=True),
-    Column("dag_id", StringID(), primary_key=True),
-    Column("digest", Digest, primary_key=True),
-    Index(None, "dag_id"),
 )
 
 
@@ -503,17 +492,6 @@ inbound_wait = Table(
 )
 
 
-# Only a wait that is ``registered`` has keys. See ``shared.match_index``.
-inbound_wait_key = Table(
-    "inbound_wait_key",
-    metadata,
-    Column("lookup_key", Digest, primary_key=True),
-    Column("wait_id", RowId, primary_key=True, autoincrement=False),
-    Column("dag_id", StringID(), nullable=False),
-    Index(None, "wait_id"),
-)
-
-
 # A delivery that a gate has counted. See ``waits.counting.Count``.
 inbound_wait_count = Table(
     "inbound_wait_count",
@@ -530,6 +508,26 @@ inbound_wait_count = Table(
     Column("received_at", UtcDateTime, nullable=False),
     Column("is_placed", Boolean, nullable=False),
     Index(None, "inbound_delivery_id"),
+)
+
+
+class EntryKind(enum.StrEnum):
+    TOPIC = "topic"
+    CONDITION = "condition"
+    WAIT = "wait"  # Only while it is ``registered``.
+
+
+# A lookup key that a topic, a condition or a wait is filed under. See ``deliveries.index``.
+inbound_match_entry = Table(
+    "inbound_match_entry",
+    metadata,
+    Column("lookup_key", Digest, primary_key=True),
+    Column("kind", Word, primary_key=True),
+    Column("target_id", RowId, primary_key=True, autoincrement=False),  # A topic's asset, a wait, or 0.
+    Column("dag_id", StringID(), primary_key=True),
+    Column("digest", Digest, primary_key=True),  # Of a topic's filter or a condition, or empty.
+    Index(None, "dag_id", "kind"),
+    Index(None, "target_id", "kind"),
 )
 
 

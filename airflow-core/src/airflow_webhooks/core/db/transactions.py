@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import structlog
 from airflow import settings
 from airflow.utils.sqlalchemy import with_row_locks
-from sqlalchemy import ColumnElement, Select, literal_column, null, select, text
+from sqlalchemy import Select, select, text
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
@@ -29,7 +27,6 @@ _CAP_POSTGRES = {
     True: text(f"SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s'"),
     False: text("SET LOCAL lock_timeout = '1ms'"),
 }
-_CAP_COLUMN: Any = literal_column(f"set_config('lock_timeout', '{LOCK_WAIT_SECONDS}s', true)")
 _CAP_MYSQL = {
     True: text(f"SET SESSION innodb_lock_wait_timeout = {LOCK_WAIT_SECONDS}"),
     False: text("SET SESSION innodb_lock_wait_timeout = 0"),
@@ -40,7 +37,6 @@ _locking: dict[tuple[Select[Any], str], Select[Any]] = {}
 
 AfterCommit = list[Callable[[], None]]
 
-_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 TRIES = 3  # With the cap on each lock wait, that fits in the ten seconds that GitHub gives.
@@ -80,84 +76,8 @@ def short_lock_waits(session: Session, *, patient: bool = True) -> Iterator[None
             connection.execute(_UNCAP_MYSQL)
 
 
-def lock_cap(dialect: str) -> ColumnElement[Any]:
-    """Selecting this saves the statement that ``short_lock_waits`` costs on PostgreSQL."""
-    return _CAP_COLUMN if dialect == "postgresql" else null()
-
-
-@contextlib.contextmanager
-def batch(session: Session) -> Iterator[None]:
-    """Within one transaction, have the block's deliveries share what is marked ``once_per_batch``."""
-    session.info[batch] = {}
-    try:
-        yield
-    finally:
-        del session.info[batch]
-
-
-def once_per_batch(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For a function of hashable values and ``session=``, whose result no delivery or caller changes."""
-
-    @functools.wraps(function)
-    def shared(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        session: Any = keywords["session"]
-        if (results := session.info.get(batch)) is None:
-            return function(*arguments, **keywords)
-        if (call := (function, arguments, *keywords.items())) not in results:
-            results[call] = function(*arguments, **keywords)
-        return results[call]
-
-    return shared
-
-
 class NotRecordedError(Exception):
     """The database did not take a delivery. The message names the cause, and holds none of the payload."""
-
-
-_spare: ContextVar[list[Connection] | None] = ContextVar("spare_connection", default=None)
-
-
-@contextlib.contextmanager
-def one_connection() -> Iterator[None]:
-    """Have the block's transactions follow each other on one connection, with no trip to the pool between."""
-    spare: list[Connection] = []
-    token = _spare.set(spare)
-    try:
-        yield
-    finally:
-        _spare.reset(token)
-        for connection in spare:
-            connection.close()
-
-
-@contextlib.contextmanager
-def _connect() -> Iterator[Connection]:
-    """The block must end its transaction."""
-    spare = _spare.get()
-    with contextlib.ExitStack() as closing:
-        connection = closing.enter_context(spare.pop() if spare else settings.get_engine().connect())
-        yield connection
-        if spare is not None:
-            closing.pop_all()
-            spare.append(connection)
-
-
-@contextlib.contextmanager
-def for_reading() -> Iterator[Connection]:
-    """For a statement that needs no transaction. On PostgreSQL that saves two round trips in three."""
-    with _connect() as connection:
-        driver: Any = connection.connection.driver_connection
-        is_free = connection.dialect.name == "postgresql"
-        try:
-            if is_free:
-                driver.autocommit = True
-            with connection.begin():
-                yield connection
-            if is_free:
-                driver.autocommit = False
-        except BaseException:
-            connection.invalidate()  # Or the pool would hand it out in autocommit.
-            raise
 
 
 def in_transaction(
@@ -165,23 +85,17 @@ def in_transaction(
     *,
     retry_on: tuple[type[Exception], ...] = (),
     takes_locks: bool = True,
-    selects_cap: bool = False,
 ) -> _T:
-    """
-    Run ``work`` and commit. After a deadlock, a lock time-out or a lost connection, run it again.
-
-    :param selects_cap: It selects ``lock_cap`` before it takes any lock.
-    """
+    """Run ``work`` and commit. After a deadlock, a lock time-out or a lost connection, run it again."""
     give_up_at = time.monotonic() + LOCK_WAIT_SECONDS * TRIES
     tries_left = TRIES
     while True:
         tries_left -= 1
         try:
-            with _connect() as connection, _session_on(connection) as session:
+            with settings.get_engine().connect() as connection, _session_on(connection) as session:
                 if not is_migrated(session=session):
                     raise NotRecordedError(NOT_MIGRATED)
-                needs_cap = takes_locks and not (selects_cap and connection.dialect.name == "postgresql")
-                with short_lock_waits(session) if needs_cap else contextlib.nullcontext():
+                with short_lock_waits(session) if takes_locks else contextlib.nullcontext():
                     result = work(session)
                 session.commit()
                 return result

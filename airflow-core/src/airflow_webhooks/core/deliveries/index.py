@@ -1,9 +1,11 @@
 """
-Finding the conditions and waits that a delivery can match, and the records that a wait can.
+The index by which a delivery finds the topics, conditions and waits that it can match, and reads no others.
 
-Patterns are filed by shape: see ``shared.match_index``. An index of attributes would cost each delivery a row
-per attribute, so a record has them as one line of short hashes, its *terms*. Both ignore letter case and can
-collide: they find candidates, and the pattern decides.
+Each is an *entry*, filed under lookup keys by the shape of its pattern: see ``shared.match_index``.
+
+The other way round, a wait finds earlier deliveries by their *terms*: a record's attributes as one line of
+short hashes. Keys and terms ignore letter case and can collide: they find candidates, and the pattern
+decides.
 """
 
 from __future__ import annotations
@@ -11,47 +13,89 @@ from __future__ import annotations
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import ColumnElement, Select, Table, bindparam, func, or_, select
+from sqlalchemy import ColumnElement, bindparam, delete, func, insert, literal_column, or_, select, union
 
-from airflow_webhooks.core.db.statements import insert_missing, is_among
+from airflow_webhooks.core.db.statements import among, insert_missing, is_among
 from airflow_webhooks.core.db.tables import (
     UNFILTERED,
+    EntryKind,
     dag_cancel_condition,
-    dag_cancel_condition_key,
     inbound_delivery,
+    inbound_match_entry,
     inbound_match_shape,
-    inbound_wait_key,
 )
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.match_index import Shape, keys_for_gates, lookup_keys
+from airflow_webhooks.shared.match_index import Shape, file_pattern, keys_for_gates, lookup_keys
 from airflow_webhooks.shared.matching import FILES, Pattern, spellings, values_of
 
 if TYPE_CHECKING:
-    from sqlalchemy import Connection
+    from sqlalchemy import Connection, Subquery
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.sources.description import Description
 
-
-class _Shapes(NamedTuple):
-    stamp: tuple[Any, ...] = (0, None, None)
-    in_use: Collection[Shape] = ()
-
-
-# By webhook. Only ever a guess, which each lookup holds against the table.
-_last_shapes: dict[str, _Shapes] = defaultdict(_Shapes)
-
-_shape = inbound_match_shape.c
+_entry, _shape = inbound_match_entry.c, inbound_match_shape.c
 _of_webhook = _shape.webhook == bindparam("webhook")
-_NAMES = select(_shape.names).where(_of_webhook)
+_SHAPES = select(_shape.digest, _shape.names).where(_of_webhook)
 
 _MAX_ALTERNATIVES = 32
 _KEYS_AT_ONCE = 1000
+
+# The shapes that this process last saw, by webhook and digest. Each lookup holds them against the table.
+_last_shapes: dict[str, dict[str, Shape]] = defaultdict(dict)
+
+
+class Entry(NamedTuple):
+    """Names a row of ``dag_topic``, a condition in ``dag_cancel_condition``, or a row of ``inbound_wait``."""
+
+    kind: EntryKind
+    dag_id: str
+    digest: str = ""
+    target_id: int = 0
+    """The id of a topic's asset, or of a wait."""
+
+
+def file_patterns(patterns: Iterable[tuple[Entry, str, Pattern]], *, session: Session) -> None:
+    """File each entry where the deliveries to its webhook that can match its pattern will look."""
+    shapes: set[tuple[str, Shape]] = set()
+    filed: list[tuple[Entry, Collection[str]]] = []
+    for entry, webhook, pattern in patterns:
+        shape, keys = file_pattern(webhook, pattern)
+        shapes.add((webhook, shape))
+        filed.append((entry, keys))
+    if shapes:
+        add_shapes(shapes, session=session)
+    file_under_keys(filed, session=session)
+
+
+def file_under_keys(entries: Iterable[tuple[Entry, Collection[str]]], *, session: Session) -> None:
+    """For a topic without a filter, and for a gate, whose shapes the caller adds."""
+    if rows := [entry._asdict() | {"lookup_key": key} for entry, keys in entries for key in keys]:
+        session.execute(insert(inbound_match_entry), rows)
+
+
+def remove_entries_of_dag(kind: EntryKind, dag_id: str, *, session: Session) -> None:
+    session.execute(delete(inbound_match_entry).where(_entry.dag_id == dag_id, _entry.kind == kind))
+
+
+def remove_entries_of_waits(wait_ids: list[int], *, session: Session) -> None:
+    of_waits = among(_entry.target_id, wait_ids, session=session), _entry.kind == EntryKind.WAIT
+    session.connection().execute(delete(inbound_match_entry).where(*of_waits))
+
+
+def filed_under_keys(kind: EntryKind) -> Subquery:
+    """Select the entries under the statement's parameter ``keys``, to be joined with what they name."""
+    is_filed = _entry.lookup_key.in_(bindparam("keys", expanding=True))
+    return select(inbound_match_entry).where(is_filed, _entry.kind == _word(kind)).subquery()
+
+
+def _word(word: str) -> ColumnElement[str]:
+    return literal_column(f"'{word}'")
 
 
 def add_shapes(shapes: Collection[tuple[str, Shape]], *, session: Session) -> None:
@@ -71,112 +115,73 @@ def in_use_since(webhook: str, shapes: Collection[Shape], *, session: Session) -
 
 
 class Lookup(NamedTuple):
-    """Whatever matches a delivery is filed under one of these keys. Where nothing is, there are none."""
+    """Where the entries are that a delivery can match."""
 
-    wait_keys: list[str]
-    condition_keys: list[str]
     topic_keys: list[str]
-    tried_keys: list[str]
-    stamp: tuple[Any, ...]
-    """Of the shapes that the keys were worked out for."""
+    """All that a topic can be filed under."""
+    condition_keys: list[str]
+    """Those that a condition is filed under."""
+    wait_keys: list[str]
+    """Those that a wait is filed under."""
+    gate_keys: list[str]
+    """Those to file the delivery itself under, for gates with a ``key=`` that are yet to come."""
     has_conditions_with_keys: bool
-    gate_keys: Sequence[str] = ()
-    """Those to file the delivery under, for gates with a ``key=`` that are yet to come."""
-    rows: Sequence[Any] = ()
-    """All that was read, if the caller has added to the statement."""
+    """Whether any of the webhook's conditions has a ``key=``."""
 
 
-def _filed_in(table: Table, dialect: str) -> ColumnElement[int]:
-    # A count, because for EXISTS PostgreSQL would scan a table of middling size in the hope of an early find.
-    return select(func.count()).where(is_among(table.c.lookup_key, "keys", dialect)).scalar_subquery()
+_SHAPE, _KEY_NAMES = "shape", "key_names"
 
 
 @functools.cache
-def finds(dialect: str) -> Select[Any]:
-    """Select one row: a stamp that changes with a webhook's shapes, and what is filed under ``keys``."""
-    stamp = select(
-        func.count().label("shapes"),
-        func.max(_shape.created_at).label("newest_shape"),
-        func.max(_shape.digest).label("last_shape"),
-    )
+def _survey(dialect: str) -> Any:
+    """Select ``(kind, digest)``: keys with conditions or waits, and the webhook's shapes and key names."""
     condition = dag_cancel_condition.c
-    keyed = select(func.max(condition.names_digest)).where(condition.webhook == bindparam("webhook"))
-    return select(
-        stamp.where(_of_webhook).subquery(),
-        _filed_in(inbound_wait_key, dialect).label("finds_waits"),
-        _filed_in(dag_cancel_condition_key, dialect).label("finds_conditions"),
-        keyed.label("keyed"),
+    return union(
+        select(_entry.kind, _entry.lookup_key).where(
+            is_among(_entry.lookup_key, "keys", dialect),
+            _entry.kind.in_([_word(EntryKind.CONDITION), _word(EntryKind.WAIT)]),
+        ),
+        select(_word(_SHAPE), _shape.digest).where(_of_webhook),
+        select(_word(_KEY_NAMES), func.max(condition.names_digest)).where(
+            condition.webhook == bindparam("webhook")
+        ),
     )
 
 
-def stamp_of(row: Any) -> tuple[Any, ...]:
-    return row[:3]
+def look_up(webhook: str, about: Description, *, connection: Connection) -> Lookup:
+    return look_up_all(webhook, [about], connection=connection)[0]
 
 
-class Joined(NamedTuple):
-    """``finds`` with more to read, which saves a statement."""
-
-    query: Select[Any]
-    parameters: Mapping[str, object]
-
-
-def look_up(
-    webhook: str, about: Description, joined: Joined | None = None, *, connection: Connection
-) -> Lookup:
-    return look_up_all(webhook, [about], joined, connection=connection)[0]
-
-
-def look_up_all(
-    webhook: str, abouts: Sequence[Description], joined: Joined | None = None, *, connection: Connection
-) -> list[Lookup]:
-    """One statement tries the keys of the shapes seen last time, and tells whether there are others now."""
+def look_up_all(webhook: str, abouts: Sequence[Description], *, connection: Connection) -> list[Lookup]:
+    """Try the keys of the shapes that were seen last time, and begin again if there are others now."""
     shapes = _last_shapes[webhook]
-    query, parameters = joined or (finds(connection.dialect.name), {})
-    keys = [_keys_of(webhook, shapes.in_use, about) for about in abouts]
-    every = [UNFILTERED, *{key for its_keys in keys for part in its_keys for key in part}]
-    near_waits: set[str] = set()
-    near_conditions: set[str] = set()
-    rows: list[Any] = []
-    for start in range(0, len(every), _KEYS_AT_ONCE):
-        tried = every[start : start + _KEYS_AT_ONCE]
-        rows += connection.execute(query, {"webhook": webhook, "keys": tried, **parameters}).all()
-        if (stamp := stamp_of(rows[-1])) != shapes.stamp:
-            in_use = set(map(tuple, connection.scalars(_NAMES, {"webhook": webhook})))
-            _last_shapes[webhook] = _Shapes(stamp, in_use)
-            return look_up_all(webhook, abouts, joined, connection=connection)
-        near_waits.update(tried if rows[-1].finds_waits else ())
-        near_conditions.update(tried if rows[-1].finds_conditions else ())
+    keys = [_keys_of(webhook, shapes.values(), about) for about in abouts]
+    every = list({key for its_keys in keys for part in its_keys for key in part})
+    found = defaultdict(set)
+    for start in range(0, max(len(every), 1), _KEYS_AT_ONCE):
+        tried = {"webhook": webhook, "keys": every[start : start + _KEYS_AT_ONCE]}
+        for kind, value in connection.execute(_survey(connection.dialect.name), tried).all():
+            found[kind].add(value)
+    if found[_SHAPE] != shapes.keys():
+        rows = connection.execute(_SHAPES, {"webhook": webhook})
+        _last_shapes[webhook] = {row.digest: tuple(row.names) for row in rows}
+        return look_up_all(webhook, abouts, connection=connection)
     return [
         Lookup(
-            wait_keys=[key for key in of_patterns + plain + custom if key in near_waits],
-            condition_keys=[key for key in of_patterns if key in near_conditions],
-            topic_keys=of_patterns,
-            tried_keys=of_patterns + plain + custom,
-            stamp=shapes.stamp,
-            has_conditions_with_keys=rows[-1].keyed is not None,
+            topic_keys=[UNFILTERED, *of_patterns],
+            condition_keys=[key for key in of_patterns if key in found[EntryKind.CONDITION]],
+            wait_keys=[key for key in of_patterns + plain + custom if key in found[EntryKind.WAIT]],
             gate_keys=custom,
-            rows=rows if joined else (),
+            has_conditions_with_keys=any(found[_KEY_NAMES]),
         )
         for of_patterns, plain, custom in keys
     ]
 
 
-@functools.cache
-def _shapes_and_waits(dialect: str) -> Select[Any]:
-    return select(func.count() + _filed_in(inbound_wait_key, dialect)).where(_of_webhook)
-
-
-def may_find_waits_now(webhook: str, lookups: Sequence[Lookup], *, connection: Connection) -> list[bool]:
-    """Tell, for less than it would cost, whether each of these lookups could find waits if made again."""
-    query, answers = _shapes_and_waits(connection.dialect.name), []
-    step = max(1, _KEYS_AT_ONCE // max(1, *(len(lookup.tried_keys) for lookup in lookups)))
-    for start in range(0, len(lookups), step):
-        some = lookups[start : start + step]
-        keys = list({key for lookup in some for key in lookup.tried_keys})
-        # Shapes are never removed, so the sum is what it was only with no new shape and no wait.
-        total = connection.scalar(query, {"webhook": webhook, "keys": keys})
-        answers += [total != lookup.stamp[0] for lookup in some]
-    return answers
+def guess_topic_keys(webhook: str, abouts: Sequence[Description]) -> set[str]:
+    """Return the ``topic_keys`` that these deliveries have, unless the webhook has gained a shape."""
+    shapes = _last_shapes[webhook].values()
+    return {UNFILTERED}.union(*(lookup_keys(webhook, shapes, one.event, one.attributes) for one in abouts))
 
 
 def _keys_of(

@@ -7,13 +7,12 @@ exactly one can cancel the other's run. A sender's times are only ever compared 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Table, bindparam, select, union_all
 
-from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     inbound_event,
@@ -36,7 +35,6 @@ LINKED_PUSHES = 100
 SEQUENCED = 20
 """How many of a key's newest deliveries a sequence number is held against."""
 
-_MOST_KNOWN = 5000
 _STEP = timedelta(milliseconds=1)
 _CLOCK_ERROR = timedelta(days=1)
 _OVERTAKING = timedelta(minutes=1)
@@ -174,37 +172,12 @@ _SINCE_OF_CUSTOM_KEY = union_all(
 )
 
 
-def is_placed_by_others(about: Description, received_at: datetime) -> bool:
-    """Tell whether ``find_position`` would read the earlier deliveries of a key."""
-    is_linked = about.revisions or about.sequence is not None or about.is_recovered
-    return bool(is_linked) or not sender_time(about, received_at)
-
-
-def new_keys(webhook: str, keys: Collection[Key], *, session: Session) -> set[Key]:
-    """Return keys that nothing on record is about, in one statement. Among busy keys it finds none."""
-    digests: dict[str, list[Any]] = {
-        "key_digest": [key.digest for key in keys],
-        "stable_digest": [key.stable_digest for key in keys if key.stable],
-    }
-    queries = (
-        select(table.c[by]).where(
-            among(table.c[by], digests[by], session=session), table.c.webhook == webhook
-        )
-        for table, by in _OF_KEY
-        if digests[by]
-    )
-    rows = session.connection().scalars(union_all(*queries).limit(_MOST_KNOWN)).all()
-    known = set(rows)
-    new = {key for key in keys if known.isdisjoint((key.digest, key.stable_digest))}
-    return new if len(rows) < _MOST_KNOWN else set()
-
-
 def find_position(
-    webhook: str, about: Description, received_at: datetime, *, is_first: bool = False, session: Session
+    webhook: str, about: Description, received_at: datetime, *, session: Session
 ) -> tuple[datetime, datetime]:
-    """Return a new delivery's ``happened_at`` and ``tiebreak_at``. ``is_first`` says that its key is new."""
+    """Return a new delivery's ``happened_at`` and ``tiebreak_at``."""
     second = sender_time(about, received_at)
-    if (key := about.correlation_key) is None or is_first:
+    if (key := about.correlation_key) is None:
         return second or BEGINNING, received_at
     connection = session.connection()
     of_key = {"webhook": webhook, "key_digest": key.digest, "stable_digest": key.stable_digest}

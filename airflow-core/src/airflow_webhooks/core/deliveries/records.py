@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, select, update
 
 from airflow_webhooks.core.db.statements import (
-    Rows,
     among,
     distinct_values,
-    insert_numbered,
     insert_or_lock,
+    insert_row,
     insert_together,
 )
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_delivery_key, inbound_key_lock
@@ -22,8 +21,6 @@ from airflow_webhooks.core.deliveries.index import terms_of
 from airflow_webhooks.core.deliveries.order import (
     Position,
     find_position,
-    is_placed_by_others,
-    new_keys,
     revision_digests,
     sender_time,
 )
@@ -48,6 +45,8 @@ RECORD_COLUMNS = (
     *(_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions),
     *(_row.happened_at, _row.tiebreak_at),
 )
+_READ = select(*RECORD_COLUMNS).where(_row.id == bindparam("record_id"))
+_COUNT_COPY = _UPDATE.values(copies=_row.copies + 1)
 
 
 @dataclass(frozen=True)
@@ -75,13 +74,11 @@ class Record:
         return Position(happened_at, self.tiebreak_at or self.received_at, self.id, self.received_at)
 
 
-def new_record(delivery: Delivery, record_id: int, *, is_first: bool = False, session: Session) -> Record:
+def new_record(delivery: Delivery, record_id: int, *, session: Session) -> Record:
     """Return the record of a delivery that has done nothing yet, in its place in the order."""
     received_at = delivery.received_at
     retain_until = received_at + timedelta(seconds=get_settings().delivery_retention)
-    position = find_position(
-        delivery.webhook, delivery.description, received_at, is_first=is_first, session=session
-    )
+    position = find_position(delivery.webhook, delivery.description, received_at, session=session)
     return Record(record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), *position)
 
 
@@ -99,52 +96,18 @@ def lock_stripes(stripes: Iterable[int], *, session: Session) -> None:
         insert_or_lock(inbound_key_lock, rows, session=session)
 
 
-class NewRecord(NamedTuple):
-    delivery: Delivery
-    actions: Actions
-    gate_keys: Sequence[str] = ()
-    record_id: int | None = None
-
-
-def insert_record(delivery: Delivery, actions: Actions, *, session: Session) -> Record:
-    [record], rows = insert_records([NewRecord(delivery, actions)], session=session)
-    insert_together(rows, session=session)
-    return record
-
-
-def insert_records(news: Sequence[NewRecord], *, session: Session) -> tuple[list[Record], Rows]:
-    """
-    Record deliveries of one webhook, each placed without regard to the others.
-
-    Return the rows that the caller is yet to insert. Records that have their ids already are among them.
-    Either insert raises ``IntegrityError`` if a copy of one has a record.
-    """
-    firsts = _new_keys([new.delivery for new in news], session) if len(news) > 1 else set()
-    places = [
-        new_record(delivery, 0, is_first=delivery.description.correlation_key in firsts, session=session)
-        for delivery, *_ in news
-    ]
-    values = [_values(new.delivery, new.actions, place) for new, place in zip(news, places, strict=True)]
-    rows: Rows = []
-    if len(ids := [new.record_id for new in news if new.record_id]) == len(news):
-        rows += [(inbound_delivery, row | {"id": its}) for row, its in zip(values, ids, strict=True)]
-    else:
-        ids = insert_numbered(inbound_delivery, values, connection=session.connection())
-    records = []
-    for new, place, row, record_id in zip(news, places, values, ids, strict=True):
-        records.append(replace(place, id=record_id, outcome=row["outcome"], actions=new.actions))
-        filed = {"inbound_delivery_id": record_id, "received_at": place.received_at}
-        rows += [(inbound_delivery_key, filed | {"lookup_key": key}) for key in new.gate_keys]
-    return records, rows
-
-
-def _new_keys(deliveries: list[Delivery], session: Session) -> set[Key]:
-    keys = {
-        key
-        for one in deliveries
-        if (key := one.description.correlation_key) and is_placed_by_others(one.description, one.received_at)
-    }
-    return new_keys(deliveries[0].webhook, keys, session=session) if len(keys) > 1 else set()
+def insert_record(
+    delivery: Delivery, actions: Actions, gate_keys: Sequence[str] = (), *, session: Session
+) -> Record:
+    """Raises ``IntegrityError`` if a copy of the delivery has a record."""
+    placed = new_record(delivery, 0, session=session)
+    row = _values(delivery, actions, placed)
+    record_id = insert_row(inbound_delivery, row, session=session)
+    filed = {"inbound_delivery_id": record_id, "received_at": placed.received_at}
+    insert_together(
+        [(inbound_delivery_key, filed | {"lookup_key": key}) for key in gate_keys], session=session
+    )
+    return replace(placed, id=record_id, outcome=row["outcome"], actions=actions)
 
 
 def _values(delivery: Delivery, actions: Actions, record: Record) -> dict[str, Any]:
@@ -173,17 +136,11 @@ def _values(delivery: Delivery, actions: Actions, record: Record) -> dict[str, A
     }
 
 
-def update_records(repeats: Sequence[tuple[Record, Delivery, Actions]], *, session: Session) -> list[Record]:
-    """For deliveries of one webhook that have been processed again."""
-    rows: list[dict[str, Any]] = [
-        _what_it_did(delivery, actions) | {"record_id": old.id} for old, delivery, actions in repeats
-    ]
-    if rows:
-        session.connection().execute(_UPDATE, rows)
-    return [
-        replace(old, outcome=row["outcome"], actions=actions)
-        for (old, _, actions), row in zip(repeats, rows, strict=True)
-    ]
+def update_record(record: Record, delivery: Delivery, actions: Actions, *, session: Session) -> Record:
+    """For a delivery that has been processed again."""
+    row = _what_it_did(delivery, actions)
+    session.connection().execute(_UPDATE, row | {"record_id": record.id})
+    return replace(record, outcome=row["outcome"], actions=actions)
 
 
 def update_actions(record: Record, actions: Actions, *, has_key: bool, session: Session) -> None:
@@ -209,25 +166,18 @@ def is_copy_of(delivery: Delivery) -> ColumnElement[bool] | None:
     return (_row.webhook == delivery.webhook) & (_row.repeat_key == delivery.repeat_key)
 
 
-def count_copies(deliveries: Sequence[Delivery], *, session: Session) -> dict[str | None, Record]:
-    """Count one more copy of each record that one webhook's deliveries repeat. Return those by repeat key."""
+def ids_of_copies(deliveries: Sequence[Delivery], *, session: Session) -> dict[str | None, int]:
+    """Return the ids of the records that one webhook's deliveries repeat, by repeat key."""
     keys = [delivery.repeat_key for delivery in deliveries if delivery.repeat_key]
     where = _row.webhook == deliveries[0].webhook, among(_row.repeat_key, keys, session=session)
-    # By id, as MySQL would also lock the gaps where the others are yet to be inserted.
-    ids = list(session.scalars(select(_row.id).where(*where)))
-    rows = _count(among(_row.id, ids, session=session), session) if ids else ()
-    return {row.repeat_key: Record.from_row(row) for row in rows}
+    return {row.repeat_key: row.id for row in session.execute(select(_row.repeat_key, _row.id).where(*where))}
 
 
-def count_copy(which: ColumnElement[bool], *, session: Session) -> Record | None:
-    """Count one more copy and return the record."""
-    return next(map(Record.from_row, _count(which, session)), None)
-
-
-def _count(which: ColumnElement[bool], session: Session) -> Sequence[Any]:
-    """The write locks the records on every database, SQLite too."""
-    session.execute(update(inbound_delivery).where(which).values(copies=_row.copies + 1))
-    return session.execute(select(*RECORD_COLUMNS, _row.repeat_key).where(which)).all()
+def count_copy(record_id: int, *, session: Session) -> Record | None:
+    """Count one more copy and return the record. The write locks it on every database, SQLite too."""
+    connection, which = session.connection(), {"record_id": record_id}
+    connection.execute(_COUNT_COPY, which)
+    return next(map(Record.from_row, connection.execute(_READ, which).all()), None)
 
 
 def _described(*where: ColumnElement[bool]) -> Select[Any]:

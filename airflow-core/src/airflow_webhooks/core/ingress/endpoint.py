@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+import anyio.to_thread
 import msgspec
 import structlog
 from airflow._shared.timezones import timezone
@@ -30,7 +31,6 @@ from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import IGNORED, Outcome
 from airflow_webhooks.core.dispatch import process_deliveries
 from airflow_webhooks.core.ingress.bodies import SMALL_BODY_BYTES, Bodies
-from airflow_webhooks.core.ingress.recorders import Recorders
 from airflow_webhooks.core.ingress.refusals import RateLimit, Refusal, RefusalLog, unavailable
 from airflow_webhooks.core.recovery.missed import as_first_sent
 from airflow_webhooks.core.settings import get_settings
@@ -53,7 +53,8 @@ class Endpoint:
         self._app = app
         self._bodies = Bodies(get_settings().max_body_bytes)
         # With more threads than pooled connections, each burst would open and close connections.
-        self._recorders = Recorders(max(conf.getint("database", "sql_alchemy_pool_size", fallback=5), 2))
+        pool_size = conf.getint("database", "sql_alchemy_pool_size", fallback=5)
+        self._threads = anyio.CapacityLimiter(max(pool_size, 2))
         self._switches = CachedSwitches()
         self._receivers: dict[str, Receiver] = {}
         self._refusals = RefusalLog()
@@ -95,7 +96,7 @@ class Endpoint:
         if not switches[name]:
             raise Refusal(404, Cause.DISABLED, NO_SUCH_WEBHOOK, logged=why_disabled(name))
         if name not in self._receivers:
-            self._receivers[name] = Receiver(name, self._bodies, self._recorders)
+            self._receivers[name] = Receiver(name, self._bodies, self._threads)
         return self._receivers[name]
 
 
@@ -184,12 +185,12 @@ class Answer:
 
 
 class Receiver:
-    def __init__(self, name: str, bodies: Bodies, recorders: Recorders) -> None:
+    def __init__(self, name: str, bodies: Bodies, threads: anyio.CapacityLimiter) -> None:
         settings = get_settings()
         self._webhook = CachedWebhook(self._load, settings.connection_cache_ttl)
         self._rate_limit = RateLimit(settings.rate_limit_per_minute)
         self._bodies = bodies
-        self._recorders = recorders
+        self._threads = threads
         self._name = name
         # Threads of its own, so that waiting for a sender's keys holds up nothing else.
         self._verifiers = ThreadPoolExecutor(4, "webhooks-keys")
@@ -218,7 +219,9 @@ class Receiver:
                 return Answer(200, SENDERS_TEST.answer)
             webhook = await self._verified(webhook, request)
             self._rate_limit.take(webhook.source.rate_limit_status)
-            return await self._recorders.run(lambda: _record(webhook, request, received_at))
+            return await anyio.to_thread.run_sync(
+                _record, webhook, request, received_at, limiter=self._threads
+            )
 
     async def _verified(self, webhook: Webhook, request: Request) -> Webhook:
         if cause := await _why_not_verified(webhook, request, self._verifiers):

@@ -19,7 +19,7 @@ from airflow.utils.state import State
 from sqlalchemy import bindparam, delete, exists, func, insert, select, union, update
 
 from airflow_webhooks.core.cancels.requests import request_replacement
-from airflow_webhooks.core.db.statements import among, insert_plain
+from airflow_webhooks.core.db.statements import among, insert_missing
 from airflow_webhooks.core.db.tables import (
     NOT_FILED,
     StartOutcome,
@@ -306,4 +306,4 @@ class _Step:
     def _record(self, outcomes: dict[int, Dropped]) -> None:
         alike = {"dag_id": self._dag_id, "decided_at": self._now}
         if rows := [alike | why._asdict() | {"inbound_delivery_id": i} for i, why in outcomes.items()]:
-            insert_plain(inbound_start_outcome, rows, session=self._session)
+            insert_missing(inbound_start_outcome, rows, session=self._session)

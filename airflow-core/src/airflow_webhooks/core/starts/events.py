@@ -13,7 +13,7 @@ from airflow.listeners.listener import get_listener_manager
 from airflow.listeners.types import AssetEvent as ListenerAssetEvent
 from airflow.models.asset import AssetEvent, AssetModel
 
-from airflow_webhooks.core.db.statements import IdOf, Rows
+from airflow_webhooks.core.db.statements import Rows, insert_row
 from airflow_webhooks.core.db.tables import inbound_event, inbound_event_key, inbound_event_queue
 from airflow_webhooks.core.db.transactions import AfterCommit
 from airflow_webhooks.core.settings import get_settings
@@ -40,7 +40,7 @@ def record_events(
     *,
     session: Session,
 ) -> Rows:
-    """Return the events, and the rows that tie them to the delivery and queue them, to be inserted."""
+    """Insert the events. Return the rows that tie them to the delivery and queue them, to be inserted."""
     planned = record.actions.asset_events + record.actions.asset_routes
     if not planned:
         return []
@@ -55,34 +55,30 @@ def record_events(
     keys = EventKeys(delivery.webhook, delivery.description, record, of_conditions, session)
     of_topics = {(subscriber.asset_id, subscriber.dag_id): subscriber.keys for subscriber in subscribers}
 
-    def key_rows(entry: dict[str, Any], event_id: object) -> Rows:
-        return [
-            (inbound_event_key, row | {"asset_event_id": event_id})
-            for dag_id in entry["dag_ids"]
-            for row in keys.rows(dag_id, of_topics.get((entry["asset_id"], dag_id), ()))
-        ]
-
     rows: Rows = []
     for entry in planned:
-        of_keys = key_rows(entry, IdOf(_asset_event))
+        asset_id = entry["asset_id"]
+        of_keys = [
+            row
+            for dag_id in entry["dag_ids"]
+            for row in keys.rows(dag_id, of_topics.get((asset_id, dag_id), ()))
+        ]
         # A delivery without a time of its own has another place under its topic's key.
-        place: Any = origin | next(
-            (row for _, row in of_keys if row["is_of_topic"] and row["key_digest"]), {}
-        )
+        place: Any = origin | next((row for row in of_keys if row["is_of_topic"] and row["key_digest"]), {})
         extra = extra | {
             "order": [place[name].astimezone(UTC).isoformat(timespec="microseconds") for name in _ORDER]
         }
         if partition_key := entry.get("partition_key"):
-            event_id = _record_partitioned(entry["asset_id"], extra, partition_key, after_commit, session)
-            rows += [(inbound_event, origin | {"asset_event_id": event_id}), *key_rows(entry, event_id)]
-            continue
-        # Past Airflow's own queue, which can neither keep deliveries apart nor one together.
-        event = {"asset_id": entry["asset_id"], "extra": extra, "timestamp": timezone.utcnow()}
-        of_event = {"asset_event_id": IdOf(_asset_event), "inbound_delivery_id": record.id}
-        rows += [(_asset_event, event), (inbound_event, origin | of_event)]
-        rows += [(inbound_event_queue, of_event | {"dag_id": dag_id}) for dag_id in entry["dag_ids"]]
-        rows += of_keys
-        _announce(entry["asset_id"], extra, after_commit, session)
+            event_id = _record_partitioned(asset_id, extra, partition_key, after_commit, session)
+        else:
+            # Past Airflow's own queue, which can neither keep deliveries apart nor one together.
+            event = {"asset_id": asset_id, "extra": extra, "timestamp": timezone.utcnow()}
+            event_id = insert_row(_asset_event, event, session=session)
+            queued = {"asset_event_id": event_id, "inbound_delivery_id": record.id}
+            rows += [(inbound_event_queue, queued | {"dag_id": dag_id}) for dag_id in entry["dag_ids"]]
+            _announce(asset_id, extra, after_commit, session)
+        rows.append((inbound_event, origin | {"asset_event_id": event_id}))
+        rows += [(inbound_event_key, row | {"asset_event_id": event_id}) for row in of_keys]
     return rows
 
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from airflow.models.asset import AssetEvent, AssetModel, DagScheduleAssetReference
 from sqlalchemy import delete, exists, insert, select
 
-from airflow_webhooks.core.db.tables import UNFILTERED, dag_topic
-from airflow_webhooks.core.deliveries.index import add_shapes
+from airflow_webhooks.core.db.tables import UNFILTERED, EntryKind, dag_topic
+from airflow_webhooks.core.deliveries.index import (
+    Entry,
+    file_patterns,
+    file_under_keys,
+    remove_entries_of_dag,
+)
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.match_index import file_pattern
 from airflow_webhooks.shared.topics import SERIALIZED_KEY, TopicFilter
 
 if TYPE_CHECKING:
@@ -59,39 +63,40 @@ def sync_filters(dags: Collection[LazyDeserializedDAG], *, session: Session) -> 
     changed = {dag_id for dag_id in declared if stored[dag_id] != wanted[dag_id].keys()}
     for dag_id in sorted(changed):
         session.execute(delete(dag_topic).where(_topic.dag_id == dag_id))
+        remove_entries_of_dag(EntryKind.TOPIC, dag_id, session=session)
         _insert(dag_id, wanted[dag_id], session)
     return changed
 
 
 def _insert(dag_id: str, ways: dict[tuple[int, str], TopicFilter | None], session: Session) -> None:
-    rows: list[dict[str, Any]] = []
-    shapes = set()
+    rows, filtered, plain = [], [], []
     for (asset_id, way_digest), way in ways.items():
-        keys = {UNFILTERED}
+        text = way and way.to_text()
+        rows.append({"asset_id": asset_id, "dag_id": dag_id, "digest": way_digest, "topic_filter": text})
+        entry = Entry(EntryKind.TOPIC, dag_id, way_digest, asset_id)
         if way:
-            shape, keys = file_pattern(way.webhook, way.pattern)
-            shapes.add((way.webhook, shape))
-        alike = {"asset_id": asset_id, "dag_id": dag_id, "digest": way_digest}
-        rows += [alike | {"lookup_key": key, "topic_filter": way and way.to_text()} for key in keys]
-    if shapes:
-        add_shapes(shapes, session=session)
+            filtered.append((entry, way.webhook, way.pattern))
+        else:
+            plain.append((entry, [UNFILTERED]))
     if rows:
         session.execute(insert(dag_topic), rows)
+    file_patterns(filtered, session=session)
+    file_under_keys(plain, session=session)
 
 
 def is_event_of_filtered_topic(dag_id: str) -> ColumnElement[bool]:
     return exists().where(
-        _topic.dag_id == dag_id, _topic.asset_id == AssetEvent.asset_id, _topic.lookup_key != UNFILTERED
+        _topic.dag_id == dag_id, _topic.asset_id == AssetEvent.asset_id, _topic.digest != UNFILTERED
     )
 
 
 def read_filters(*where: ColumnElement[bool], session: Session) -> dict[tuple[str, str], list[TopicFilter]]:
     """Return the filters and keys of Dags' topics, by Dag and topic. Plain topics are left out."""
     query = select(_topic.dag_id, _topic.topic_filter).where(
-        is_referenced, _topic.lookup_key != UNFILTERED, *where
+        is_referenced, _topic.digest != UNFILTERED, *where
     )
     found = defaultdict(list)
-    for dag_id, text in sorted(set(map(tuple, session.execute(query)))):
+    for dag_id, text in sorted(session.execute(query)):
         way = TopicFilter.from_text(text)
         found[dag_id, way.topic].append(way)
     return dict(found)

@@ -25,7 +25,6 @@ from airflow_webhooks.core.db.tables import (
     inbound_event_key,
     inbound_event_queue,
 )
-from airflow_webhooks.core.db.transactions import once_per_batch
 from airflow_webhooks.core.deliveries.order import position_under
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.starts.filters import read_filters
@@ -43,7 +42,6 @@ if TYPE_CHECKING:
 _condition, _event, _queue = dag_cancel_condition.c, inbound_event.c, inbound_event_queue.c
 
 
-@once_per_batch
 def keys_of_conditions(dag_ids: Collection[str], *, session: Session) -> dict[tuple[str, str], set[KeyNames]]:
     """By Dag and webhook."""
     query = select(_condition.dag_id, _condition.webhook, _condition["key"]).where(

@@ -11,7 +11,7 @@ from airflow.models.asset import AssetDagRunQueue, AssetEvent, DagScheduleAssetR
 from sqlalchemy import Select, delete, exists, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
-from airflow_webhooks.core.db.statements import IdOf, insert_missing, insert_together
+from airflow_webhooks.core.db.statements import insert_missing, insert_row, insert_together
 from airflow_webhooks.core.db.tables import (
     StartOutcome,
     dag_per_key,
@@ -20,7 +20,6 @@ from airflow_webhooks.core.db.tables import (
     inbound_event_queue,
     inbound_start_outcome,
 )
-from airflow_webhooks.core.deliveries.index import look_up
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.starts.filters import schedules_on_assets
 from airflow_webhooks.core.starts.runs import is_consumed
@@ -100,9 +99,7 @@ def _queued(queue: Any, dag_column: str, dag_ids: list[str]) -> Select[Any]:
 def _queue_anew(old: Row[Any], session: Session) -> None:
     subscribers = []
     for _, about in read_records(inbound_delivery.c.id == old.inbound_delivery_id, session=session):
-        topics = about.topics(old.webhook)
-        lookup = look_up(old.webhook, about, connection=session.connection())
-        subscribers = subscribers_taking(old.webhook, about, topics, lookup, session=session)
+        subscribers = subscribers_taking(old.webhook, about, session=session)
     wanted = {s.asset_id for s in subscribers if s.dag_id == old.dag_id and not s.partitioned}
     for queue, dag_column in _QUEUES:
         wanted.difference_update(
@@ -119,10 +116,8 @@ def _queue_anew(old: Row[Any], session: Session) -> None:
     content = content.where(_asset_event.c.id == old.asset_event_id)
     origin = {name: old._mapping[name] for name in _event.keys()}  # noqa: SIM118
     for asset_id in sorted(wanted):
-        new = {"asset_event_id": IdOf(_asset_event), "inbound_delivery_id": old.inbound_delivery_id}
-        rows = [
-            (_asset_event, session.execute(content).one()._asdict() | {"asset_id": asset_id}),
-            (inbound_event, origin | new),
-            (inbound_event_queue, new | {"dag_id": old.dag_id}),
-        ]
+        event = session.execute(content).one()._asdict() | {"asset_id": asset_id}
+        event_id = insert_row(_asset_event, event, session=session)
+        new = {"asset_event_id": event_id, "inbound_delivery_id": old.inbound_delivery_id}
+        rows = [(inbound_event, origin | new), (inbound_event_queue, new | {"dag_id": old.dag_id})]
         insert_together(rows, session=session)

@@ -29,7 +29,7 @@ from airflow.utils.types import DagRunTriggeredByType, DagRunType
 from sqlalchemy import Delete, Exists, bindparam, delete, exists, or_, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3, batches_events, dag_is_draining
-from airflow_webhooks.core.db.statements import insert_missing, insert_plain, is_among
+from airflow_webhooks.core.db.statements import insert_missing, is_among
 from airflow_webhooks.core.db.tables import dag_per_key, inbound_event, inbound_event_queue
 from airflow_webhooks.core.starts.run_ids import new_run_id
 from airflow_webhooks.core.starts.subscribers import assets_of_dag, subscribers_of_asset
@@ -213,7 +213,7 @@ def _dequeueing(dialect: str) -> Delete:
 
 def _consume(run_id: int, events: Events, session: Session) -> None:
     rows = [{"dag_run_id": run_id, "event_id": event.asset_event_id} for event in events]
-    insert_plain(association_table, rows, session=session)
+    insert_missing(association_table, rows, session=session)
 
 
 def _hand_to_airflow(dag_id: str, events: Events, session: Session) -> None:

@@ -59,10 +59,10 @@ from airflow_webhooks.core.dispatch import plan_delivery, process_delivery
 from airflow_webhooks.core.starts.events import record_events
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.keys import EventKeys, keys_of_conditions
+from airflow_webhooks.core.starts.routes import plan_routes, read_routed_assets
 from airflow_webhooks.core.starts.runs import is_no_child
 from airflow_webhooks.core.starts.subscribers import (
     Subscriber,
-    plan_routes,
     plan_topics,
     subscribers_taking,
     subscriptions,
@@ -430,11 +430,11 @@ class _Step:
         delivery = _copy_of(row, webhook, session)
         about, subscribers = delivery.description, []
         if not self._dag.topics.isdisjoint(delivery.topics):
-            lookup = self._look_up(delivery)
-            takers = subscribers_taking(row.webhook, about, delivery.topics, lookup, session=session)
+            takers = subscribers_taking(row.webhook, about, session=session)
             subscribers = [one for one in takers if one.dag_id == dag_id]
         events, skipped = plan_topics(subscribers)
-        routes = [route for route in plan_routes(delivery, session=session)[0] if dag_id in route["dag_ids"]]
+        assets = read_routed_assets([delivery], session=session)
+        routes = [route for route in plan_routes(delivery, assets)[0] if dag_id in route["dag_ids"]]
         ways = [way for topic in delivery.topics for way in self._dag.filters.get((dag_id, topic), ())]
         if (
             not events

@@ -13,12 +13,13 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import structlog
+from airflow import settings
 from airflow._shared.timezones import timezone
 from sqlalchemy import select, update
 
 from airflow_webhooks.core.db.tables import inbound_delivery
-from airflow_webhooks.core.db.transactions import NotRecordedError, for_reading, in_transaction
-from airflow_webhooks.core.deliveries.index import Lookup, look_up, may_find_waits_now, may_match
+from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
+from airflow_webhooks.core.deliveries.index import look_up, look_up_all, may_match
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import lock_record, read_records, update_actions
 from airflow_webhooks.core.settings import get_settings
@@ -116,13 +117,14 @@ def _count_late(gates: list[Wait], delivery: Delivery, record_id: int, session: 
     return False
 
 
-def are_worth_a_look(webhook: str, lookups: Sequence[Lookup]) -> list[bool]:
-    """Tell which deliveries need ``look_again``. Every one comes this way, so it takes no session."""
+def are_worth_a_look(deliveries: Sequence[Delivery]) -> list[bool]:
+    """Tell which of a request's deliveries need ``look_again``: those that find a wait in the index now."""
+    webhook, abouts = deliveries[0].webhook, [delivery.description for delivery in deliveries]
     try:
-        with for_reading() as connection:
-            return may_find_waits_now(webhook, lookups, connection=connection)
+        with settings.get_engine().connect() as connection:
+            return [bool(lookup.wait_keys) for lookup in look_up_all(webhook, abouts, connection=connection)]
     except Exception:  # The driver's own errors too. The full look tries again, and reports.
-        return [True] * len(lookups)
+        return [True] * len(deliveries)
 
 
 def enforce_cap(webhook: str, record_id: int) -> list[int]:

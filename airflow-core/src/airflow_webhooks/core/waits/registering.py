@@ -21,10 +21,10 @@ from airflow_webhooks.core.connections.validation import (
     not_served,
     payload_not_stored,
 )
-from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
+from airflow_webhooks.core.db.tables import OPEN_STATES, EntryKind, WaitState, inbound_wait
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.db.transactions import in_transaction
-from airflow_webhooks.core.deliveries.index import add_shapes
+from airflow_webhooks.core.deliveries.index import Entry, file_patterns, file_under_keys
 from airflow_webhooks.core.deliveries.records import lock_record, update_actions
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.waits.anchors import anchor_gate
@@ -44,7 +44,6 @@ from airflow_webhooks.core.waits.rows import (
 from airflow_webhooks.core.waits.verdicts import judge
 from airflow_webhooks.shared import seams
 from airflow_webhooks.shared.gates import Gate, Role
-from airflow_webhooks.shared.match_index import file_pattern
 from airflow_webhooks.shared.matching import Pattern
 from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, check_timeout
 
@@ -190,11 +189,11 @@ def _register(
 
 
 def _file(wait: Wait, session: Session) -> None:
-    shape, keys = (None, lookup_keys_of(wait.gate)) if wait.gate else file_pattern(wait.webhook, wait.pattern)
-    rows = [{"lookup_key": key, "wait_id": wait.id, "dag_id": wait.dag_id} for key in keys]
-    session.execute(insert(inbound_wait_key), rows)
-    if shape is not None:
-        add_shapes([(wait.webhook, shape)], session=session)
+    entry = Entry(EntryKind.WAIT, wait.dag_id, target_id=wait.id)
+    if wait.gate:
+        file_under_keys([(entry, lookup_keys_of(wait.gate))], session=session)
+    else:
+        file_patterns([(entry, wait.webhook, wait.pattern)], session=session)
 
 
 def undo_resume(ti: TaskInstance) -> None:

@@ -11,12 +11,13 @@ from airflow._shared.timezones import timezone
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
-from sqlalchemy import ColumnElement, bindparam, delete, exists, false, select, update
+from sqlalchemy import ColumnElement, bindparam, exists, false, select, update
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import public_map_index, region_of
 from airflow_webhooks.core.db.statements import among, existed_at
-from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait, inbound_wait_key
+from airflow_webhooks.core.db.tables import OPEN_STATES, EntryKind, WaitState, inbound_wait
+from airflow_webhooks.core.deliveries.index import filed_under_keys, remove_entries_of_waits
 from airflow_webhooks.core.waits.counting import AnchoredGate
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.matching import Pattern
@@ -27,10 +28,8 @@ if TYPE_CHECKING:
     from sqlalchemy import Result, Row, Select
     from sqlalchemy.orm import Session
 
-_wait, _key = inbound_wait.c, inbound_wait_key.c
-_FILED_UNDER = select(inbound_wait).where(
-    _wait.id.in_(select(_key.wait_id).where(_key.lookup_key.in_(bindparam("keys", expanding=True))))
-)
+_wait = inbound_wait.c
+_FILED_UNDER = select(inbound_wait).where(_wait.id.in_(select(filed_under_keys(EntryKind.WAIT).c.target_id)))
 _PENDING_OF_TASKS = (
     select(inbound_wait)
     .where(_wait.task_instance_id.in_(bindparam("ids")))
@@ -154,7 +153,7 @@ def move(waits: Collection[Wait], state: WaitState, *, session: Session, **value
         change = update(inbound_wait).where(among(_wait.id, ids, session=session), _wait.state == earlier)
         moved += connection.execute(change.values(state=state, **values)).rowcount
         if earlier is WaitState.REGISTERED:
-            connection.execute(delete(inbound_wait_key).where(among(_key.wait_id, ids, session=session)))
+            remove_entries_of_waits(ids, session=session)
     return moved
 
 
