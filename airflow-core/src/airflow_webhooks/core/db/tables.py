@@ -492,7 +492,7 @@ inbound_wait = Table(
 )
 
 
-# A delivery that a gate has counted. See ``waits.counting.Count``.
+# A delivery that a gate has counted. See ``waits.standing.Count``.
 inbound_wait_count = Table(
     "inbound_wait_count",
     metadata,
@@ -507,6 +507,7 @@ inbound_wait_count = Table(
     Column("tiebreak_at", UtcDateTime, nullable=False),
     Column("received_at", UtcDateTime, nullable=False),
     Column("is_placed", Boolean, nullable=False),
+    Column("bearing", JSON(none_as_null=True)),  # Null in rows from before deliveries had reports.
     Index(None, "inbound_delivery_id"),
 )
 

@@ -29,6 +29,7 @@ from airflow_webhooks.core.deliveries.payloads import payload_values, read_paylo
 from airflow_webhooks.core.deliveries.search import search_columns
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description, Subject
+from airflow_webhooks.core.sources.reports import reports_from_json, reports_to_json
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, Key
 
@@ -234,6 +235,7 @@ def _encode(about: Description) -> dict[str, Any]:
         "has_exact_time": about.has_exact_time,
         "sequence": None if about.sequence is None else format(about.sequence, "x"),
         "subject": about.subject and asdict(about.subject),
+        "reports": reports_to_json(about.reports),
     }
 
 
@@ -256,6 +258,7 @@ def description_of(row: Row[Any]) -> Description:
         has_exact_time=rest.get("has_exact_time", False),
         sequence=int(rest["sequence"], 16) if rest.get("sequence") else None,
         subject=Subject(**rest["subject"]) if rest.get("subject") else None,
+        reports=reports_from_json(rest.get("reports")),
     )
 
 

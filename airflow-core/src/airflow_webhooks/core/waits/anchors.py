@@ -19,6 +19,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.deliveries.order import Position, sender_time
 from airflow_webhooks.core.deliveries.records import read_records
+from airflow_webhooks.core.sources.questions import commit_of
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate
 from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.keys import CorrelationKey, Key
@@ -80,7 +81,7 @@ class _OwnDelivery:
 
     def anchor(self, key: Key) -> Anchor:
         sent_at = sender_time(self.about, self.position.received_at) if self.about else None
-        return Anchor(key, self.position, self.event.webhook, sent_at)
+        return Anchor(key, self.position, self.event.webhook, sent_at, commit_of(self.facts))
 
 
 def anchor_gate(gate: Gate, ti: TaskInstance, *, session: Session) -> AnchoredGate:
