@@ -134,7 +134,9 @@ def main(results):
         outcome(use)
     importlib.import_module("airflow_webhooks.core.scheduler")
     gc.freeze()
-    for misfits in [[], seams.declared(), *([seam] for seam in seams.declared())]:
+    # Nothing is attached to a name that we only rely on, so those of the same features all play alike.
+    unlike = {seam if seam.changes_airflow else seam.features: seam for seam in seams.declared()}
+    for misfits in [[], seams.declared(), *([seam] for seam in unlike.values())]:
         snapshot.restore()
         settings.get_engine().dispose()
         if not (child := os.fork()):

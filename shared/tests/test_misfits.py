@@ -18,7 +18,12 @@ def test_each_seam_as_a_misfit(session, tmp_path):
     assert done.returncode == 0, done.stderr[-5000:]
     stock, *cases = map(json.loads, results.read_text().splitlines())
     assert stock[0] == "success", stock
-    assert len(cases) == len(seams.declared()) + 2  # Also none, and all.
+    played_alone = [case for case in cases if len(case["targets"]) == 1]
+    assert len(cases) == len(played_alone) + 2  # Also none, and all.
+    assert {s.target for s in seams.declared() if s.changes_airflow} <= {
+        c["targets"][0] for c in played_alone
+    }
+    assert {s.features for s in seams.declared()} == {tuple(case["features"]) for case in played_alone}
     for case in cases:
         assert case["plain"] == stock, case["targets"]
         for feature, outcome in case["uses"].items():

@@ -15,6 +15,9 @@ class Thing:
     @classmethod
     def name(cls):
         return cls.__name__
+
+    def halves(self, number) -> "tuple[int, int]":
+        return number // 2, number - number // 2
 """
 
 
@@ -48,7 +51,8 @@ def test_the_seams_page_lists_every_seam():
     import airflow  # noqa: F401
 
     page = (ROOT / "docs" / "seams.md").read_text()
-    assert [s.target for s in seams.declared() if f"`{s.target.removeprefix('airflow.')}`" not in page] == []
+    targets = [seam.target.removeprefix("airflow.") for seam in seams.declared() if seam.changes_airflow]
+    assert [target for target in targets if f"`{target}`" not in page] == []
 
 
 def test_a_seam_attaches_once_when_its_target_is_imported(host):
@@ -77,6 +81,25 @@ def test_a_seam_that_does_not_fit_breaks_its_own_feature_and_no_import(host, tar
     seams.require("another feature")
     with pytest.raises(seams.SeamError, match=f"cancel_on cannot work.*{target}.*{cause}"):
         seams.require("cancel_on")
+
+
+@pytest.mark.parametrize(
+    ("target", "length", "fits"), [("halves", 2, True), ("halves", 3, False), ("double", 2, False)]
+)
+def test_a_seam_that_builds_the_result_needs_a_tuple_of_that_length(host, target, length, fits):
+    seams.wrap(f"{host}:Thing.{target}", returns=length, feature="f", reason="")(
+        lambda original, self, number: ()
+    )
+    assert ["not a tuple of" in problem for problem in seams.problems()] == ([] if fits else [True])
+
+
+def test_a_name_that_we_rely_on_is_left_as_it_is_and_is_a_misfit_once_it_has_gone(host):
+    seams.rely_on(f"{host}:Thing.double", feature="kept", reason="")
+    seams.rely_on(f"{host}:Thing.triple", feature="gone", reason="")
+    assert not hasattr(importlib.import_module(host).Thing.double, "__wrapped__")
+    seams.require("kept")
+    with pytest.raises(seams.SeamError, match=r"gone cannot work.*Thing\.triple"):
+        seams.require("gone")
 
 
 def test_a_missing_module_is_a_problem(host):

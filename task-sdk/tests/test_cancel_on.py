@@ -7,6 +7,7 @@ import pytest
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.sdk import DAG, TaskGroup, WebhookMatch, dag, task, teardown
 from airflow.serialization.serialized_objects import DagSerialization
+from airflow.settings import dag_policy
 
 from airflow_webhooks.shared.conditions import CancelOn
 from webhooks_devel.dags import CLOSED, PUSHED, Work
@@ -17,7 +18,7 @@ SKIP = {"cancel_on": [PUSHED], "cancel_state": "skipped"}
 def serialized(build, **arguments):
     with DAG("d", **arguments) as built:
         build()
-    built.validate()
+    dag_policy(built)
     return DagSerialization.to_dict(built)
 
 

@@ -61,5 +61,7 @@ def test_it_runs_behind_a_launcher_that_closes_descriptors(run_script):
     ids=["conditions", "a child run", "neither"],
 )
 def test_it_cleans_up_wherever_a_cancel_is_expected(run_script, cancel_on, run_type, output):
-    run = SimpleNamespace(run_type=run_type, consumed_asset_events=[SimpleNamespace(extra={})])
+    run = SimpleNamespace(
+        run_type=run_type, clear_number=0, consumed_asset_events=[SimpleNamespace(extra={})]
+    )
     assert run_script(cancel_on=cancel_on, run=run, is_cancelled=True).stdout == output

@@ -7,6 +7,7 @@ import pytest
 from airflow.providers.standard.operators.hitl import ApprovalOperator
 from airflow.sdk import DAG, BaseOperator, task
 from airflow.serialization.serialized_objects import DagSerialization
+from airflow.settings import dag_policy
 
 from airflow_webhooks.sdk.poll_window import window_of
 from airflow_webhooks.shared.conditions import CancelOn
@@ -82,7 +83,7 @@ def build(use, name, value, **default_args):
     exec(SOURCE.replace("NAME", name), names)
     with DAG("d", default_args=default_args) as dag:
         made = eval(use.replace("NAME", name), names)
-    dag.validate()
+    dag_policy(dag)
     return made, DagSerialization.to_dict(dag)
 
 

@@ -2,6 +2,8 @@ from types import SimpleNamespace
 
 import attrs
 import pytest
+from airflow.dag_processing.dagbag import DagBag
+from airflow.exceptions import AirflowClusterPolicyError
 from airflow.sdk import DAG, WebhookTopic, get_webhook_delivery
 
 from airflow_webhooks.sdk.delivery import in_callback_of
@@ -41,8 +43,8 @@ def test_a_mistake_is_refused(arguments, advice):
 def test_a_topic_is_no_outlet():
     with DAG("d") as dag:
         Work(task_id="t", outlets=[LABELED])
-    with pytest.raises(ValueError, match="only deliveries record events"):
-        dag.validate()
+    with pytest.raises(AirflowClusterPolicyError, match="only deliveries record events"):
+        DagBag(collect_dags=False).bag_dag(dag)
 
 
 def event(number, source_task_id=None):

@@ -1,4 +1,4 @@
-"""The worker's side of the request that it holds open, against a server that follows a script."""
+"""The worker's side of the HTTP request that it holds open, against a server that follows a script."""
 
 import http.server
 import json

@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import pytest
 from airflow.sdk import DAG, Asset, PartitionedAssetTimetable
+from airflow.settings import dag_policy
 
 from airflow_webhooks.sdk import PerKey
 from airflow_webhooks.sdk.cancel_on import can_be_cancelled
@@ -41,7 +42,7 @@ def test_a_bad_argument_is_named(arguments, cause):
 )
 def test_a_dag_that_it_cannot_act_on_is_refused(schedule, webhook_runs, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
-        DAG("d", schedule=schedule, webhook_runs=webhook_runs).validate()
+        dag_policy(DAG("d", schedule=schedule, webhook_runs=webhook_runs))
 
 
 def test_the_stored_form_is_whole():

@@ -28,7 +28,7 @@ def servers_handler():
 @pytest.fixture
 async def hold(session, servers_handler, monkeypatch):
     monkeypatch.setattr(pushing, "HOLD_SECONDS", TIMEOUT)
-    requests, holds = pushing.HeldRequests(), []
+    requests, holds = pushing.WaitingWorkers(), []
 
     def hold(task_instance_id, hung_up=None):
         holds.append(asyncio.create_task(requests.hold(task_instance_id, (hung_up or asyncio.Event()).wait)))

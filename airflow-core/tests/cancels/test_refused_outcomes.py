@@ -6,6 +6,7 @@ Airflow's in-process supervisor sends no heartbeats, so here the task's report a
 
 import signal
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -128,6 +129,18 @@ def test_a_run_without_conditions_or_a_delivery_makes_no_request_of_ours(work, m
     work((ENDINGS | PARKINGS)[how], by_hand=True)
     assert "state" in paths
     assert "webhook-cancel" not in paths
+
+
+@pytest.mark.parametrize(("by_hand", "owner"), [(True, "airflow"), (False, "airflow_webhooks")])
+def test_only_a_task_that_can_be_cancelled_gets_our_signal_handler_and_thread_pools(work, by_hand, owner):
+    seen = []
+    work(
+        None,
+        lambda: seen.extend([signal.getsignal(signal.SIGTERM), ThreadPoolExecutor.__exit__]),
+        by_hand=by_hand,
+    )
+    packages = [function.__module__.partition(".")[0] for function in seen]
+    assert packages == [owner, "concurrent" if by_hand else owner]
 
 
 def test_with_a_server_that_lacks_the_route_the_state_stays_and_teardowns_wait(

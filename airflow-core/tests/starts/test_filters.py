@@ -9,6 +9,7 @@ from airflow.models.dagwarning import DagWarning
 from airflow.sdk import Asset
 from airflow.serialization.decoders import decode_asset_like
 from airflow.serialization.encoders import encode_asset_like
+from airflow.settings import dag_policy
 from airflow.timetables.assets import AssetOrTimeSchedule
 from airflow.timetables.simple import AssetTriggeredTimetable
 from airflow.timetables.trigger import CronTriggerTimetable
@@ -68,7 +69,7 @@ def test_a_filter_holds_in_the_timetables_of_airflows_core(sync_dags, stage, sch
     scheduler.step(2)
     assert [numbers(stage, dag_id) for dag_id in schedules] == [[1, 3], [2, 3], [1, 2, 3]]
     with pytest.raises(ValueError, match="two different filters"):
-        preview(schedule=AssetTriggeredTimetable([labeled(draft=True), LABELED])).validate()
+        dag_policy(preview(schedule=AssetTriggeredTimetable([labeled(draft=True), LABELED])))
 
 
 class OwnTimetable(AssetTriggeredTimetable):
@@ -130,7 +131,7 @@ def test_only_filters_whose_equalities_hold_are_tested(sync_dags, stage):
 
 def test_one_topic_cannot_be_joined_with_itself():
     with pytest.raises(ValueError, match="two different filters"):
-        preview(schedule=labeled(draft=True) & labeled(draft=False)).validate()
+        dag_policy(preview(schedule=labeled(draft=True) & labeled(draft=False)))
 
 
 def test_explain_names_the_test_that_failed(sync_dags, stage, session):

@@ -10,7 +10,7 @@ from airflow.sdk.execution_time import task_runner
 
 from airflow_webhooks.core.db import transactions
 from airflow_webhooks.sdk import WebhookWaitError
-from airflow_webhooks.sdk.waits.messages import answer
+from airflow_webhooks.sdk.waits.forwarding import forward
 from airflow_webhooks.shared.waits import RESUME_METHOD
 from webhooks_devel.github import pull_request
 from webhooks_devel.waits import Try
@@ -27,7 +27,7 @@ def resume(supervisor_of, monkeypatch):
 
     def resume(task, *, as_task=None, **stored):
         supervisor = supervisor_of(task, as_task=as_task)
-        comms = SimpleNamespace(send=lambda request: answer(supervisor, request))
+        comms = SimpleNamespace(send=lambda message: SimpleNamespace(value=forward(supervisor, message)))
         monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", comms, raising=False)
         parked = {"wait_id": task.wait_id, "timed_out": "Late.", "method_name": "finish", "arguments": "{}"}
         return Gate(task_id="gate").resume_execution(RESUME_METHOD, parked | stored, {})

@@ -10,7 +10,8 @@ from fastapi.testclient import TestClient
 
 from airflow_webhooks.core.db import transactions
 from airflow_webhooks.core.db.tables import inbound_wait
-from airflow_webhooks.sdk.waits.messages import RegisterWebhookWait, answer
+from airflow_webhooks.sdk.messages import RegisterWebhookWait
+from airflow_webhooks.sdk.waits.forwarding import forward
 from airflow_webhooks.shared import seams
 from webhooks_devel.waits import wait_request
 
@@ -22,7 +23,7 @@ def ask(supervisor_of):
     def ask(task, *, as_task=None, api=None, **fields):
         request = dataclasses.asdict(wait_request(match={"number": ["7"]})) | fields
         message = RegisterWebhookWait(**request | {"token": str(request["token"])})
-        return answer(supervisor_of(task, as_task=as_task, api=api), message).value
+        return forward(supervisor_of(task, as_task=as_task, api=api), message)
 
     return ask
 

@@ -14,12 +14,8 @@ REASON = "cancelled"
 CANCELLED_BY = "Cancelled by webhook"
 CANCELLED_BY_HAND = "Cancelled by hand"
 
-WATCH_KEY = "airflow-webhooks:watch"
-"""A task that reads this key of its state store has its supervisor wait on ``WAIT_ROUTE``."""
-QUESTION_KEY = "airflow-webhooks:cancel"
-"""A task that reads this key of its state store has its supervisor ask the server and send the notice."""
 DETAILS_KEY = "airflow-webhooks:cancel-details"
-"""For ``get_webhook_cancel()``: a task reads it from its state store, and a callback from the run's conf."""
+"""Where a callback's copy of the run's conf holds what ``get_webhook_cancel()`` returns."""
 
 
 @dataclass(frozen=True)

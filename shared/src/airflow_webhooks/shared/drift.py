@@ -8,6 +8,7 @@ import inspect
 import json
 import sys
 from pathlib import Path
+from types import FunctionType, MethodType
 
 from airflow_webhooks.shared import seams
 from airflow_webhooks.shared.digests import digest
@@ -26,7 +27,7 @@ def installed() -> dict[str, str]:
     for seam in seams.declared():
         path = seam.target.partition(":")[2].split(".")
         target = functools.reduce(getattr, path, importlib.import_module(seam.module))
-        if inspect.isroutine(target) or inspect.isclass(target):
+        if isinstance(inspect.unwrap(target), FunctionType | MethodType | type):
             digests[seam.target] = digest(inspect.getsource(target))  # It looks through our wrapper.
     return digests
 

@@ -9,6 +9,7 @@ RUN_AS_USER = "run_as_user"
 SECRETS = "keeping secrets from tasks"
 GET_DELIVERY = "get_webhook_delivery"
 TEMPLATES = "webhook_delivery in templates"
+MESSAGES = "messages to the supervisor"
 
 DECLARED_IN_DAGS = (CANCEL_ON, TOPICS, WAITS, POLL_WINDOW)
 """A Dag file that uses one of these is an import error while one of its seams does not fit."""
@@ -21,10 +22,7 @@ TASK_TAB = "plugin/webhooks-task_instance"
 """Follows the address of a task instance's page."""
 
 FORM_NOTE = "While the task is running, [answer on its Webhooks tab]"
-"""With a link, this is the last paragraph of a polling request's body."""
-
-KEPT_EVENTS_KEY = "airflow_webhooks.events_kept_by_supervisor"
-"""For ``run_as_user``: an XCom key that the supervisor answers, and the mark on a start-up that needs it."""
+"""With a link, this is the last paragraph of the body of a polling task's question."""
 
 
 def why_unreadable(conn_id: str) -> str:

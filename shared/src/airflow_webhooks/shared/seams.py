@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import importlib
 import inspect
@@ -44,7 +45,7 @@ def is_switched_off() -> bool:
 
 
 class Seam:
-    """One change to one ``module:qualified.name`` in Airflow."""
+    """One change to one ``module:qualified.name`` in Airflow. With no ``install``, it only needs the name."""
 
     def __init__(
         self,
@@ -52,7 +53,7 @@ class Seam:
         feature: Features,
         reason: str,
         lines: tuple[str, ...],
-        install: Callable[[Any, str], None],
+        install: Callable[[Any, str], None] | None,
     ) -> None:
         self.target = target
         self.features = (feature,) if isinstance(feature, str) else feature
@@ -60,7 +61,8 @@ class Seam:
         self.lines = lines
         self.attached = False
         self.problem: str | None = None
-        self._install = install
+        self.changes_airflow = install is not None
+        self._install = install or getattr
 
     @property
     def module(self) -> str:
@@ -109,6 +111,7 @@ def wrap(
     reason: str,
     lines: tuple[str, ...] = SUPPORTED_LINES,
     router: str | None = None,
+    returns: int | None = None,
     stays_on: bool = False,
 ) -> Callable[[_F], _F]:
     """
@@ -117,12 +120,15 @@ def wrap(
     Its other parameters state the signature that it expects, ``self`` or ``cls`` included.
 
     :param router: For a route's handler, the name of the router beside it, which already holds the original.
+    :param returns: If the function builds or unpacks the tuple that the original returns, its length.
     :param stays_on: Attach in spite of the off switch. Only for what the switch itself needs.
     """
 
     def declare(wrapper: _F) -> _F:
         def install(owner: Any, name: str) -> None:
             member = inspect.getattr_static(owner, name)
+            if returns:
+                _check_returned_tuple(member, returns)
             if isinstance(member, classmethod | staticmethod):
                 setattr(owner, name, type(member)(wrapped(member.__func__, wrapper)))
                 return
@@ -148,6 +154,12 @@ def extend(
         return change
 
     return declare
+
+
+def rely_on(*targets: str, feature: Features, reason: str, lines: tuple[str, ...] = SUPPORTED_LINES) -> None:
+    """Declare private names of Airflow's that we use and do not change."""
+    for target in targets:
+        _declare(Seam(target, feature, reason, lines, None))
 
 
 def wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -176,8 +188,16 @@ def _check_signature(original: Callable[..., Any], wrapper: Callable[..., Any]) 
         raise TypeError(f"it takes ({', '.join(actual)}), not ({', '.join(named)})")
 
 
+def _check_returned_tuple(original: Callable[..., Any], length: int) -> None:
+    annotation = str(inspect.get_annotations(inspect.unwrap(original)).get("return"))
+    match ast.parse(annotation, mode="eval").body:
+        case ast.Subscript(ast.Name("tuple"), ast.Tuple(items)) if len(items) == length:
+            return
+    raise TypeError(f"it returns {annotation}, not a tuple of {length}")
+
+
 def declared() -> list[Seam]:
-    """Return the seams of this Airflow line."""
+    """Return the seams of this Airflow line, and the private names that we rely on."""
     return list(_seams)
 
 

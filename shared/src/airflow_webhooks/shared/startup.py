@@ -1,5 +1,5 @@
 """
-Declares every seam. Airflow imports this as an ``airflow.policy`` entry point.
+Declares every seam, and holds our cluster policy. Airflow imports this as an ``airflow.policy`` entry point.
 
 That is the one extension point that loads in every process before any Dag or task; plugins load too late.
 """
@@ -7,9 +7,10 @@ That is the one extension point that loads in every process before any Dag or ta
 from __future__ import annotations
 
 import importlib
-import os
+import pkgutil
 
 for _package in ("airflow_webhooks.sdk.seams", "airflow_webhooks.core.seams"):
-    for _file in sorted(os.listdir(importlib.import_module(_package).__path__[0])):
-        if _file.endswith(".py") and not _file.startswith("_"):
-            importlib.import_module(f"{_package}.{_file.removesuffix('.py')}")
+    for _module in pkgutil.iter_modules(importlib.import_module(_package).__path__):
+        importlib.import_module(f"{_package}.{_module.name}")
+
+dag_policy = importlib.import_module("airflow_webhooks.sdk.policy").dag_policy

@@ -26,7 +26,7 @@ RESUME_METHOD = "_resume_from_webhook_wait"
 """The ``next_method`` of a task that parks for a wait. Its ``next_kwargs`` hold the ``wait_id``."""
 
 ON_CANCEL_METHOD = "_cancel_webhook_wait"
-"""The ``next_method`` of a callback request that stands for a parked task's ``on_cancel``."""
+"""The ``next_method`` of a callback that stands for a parked task's ``on_cancel``."""
 
 MAX_TIMEOUT = timedelta(days=365)
 

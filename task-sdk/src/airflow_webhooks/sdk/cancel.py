@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
-from uuid import UUID
 
 from airflow_webhooks.sdk.delivery import WebhookDelivery
 from airflow_webhooks.shared.cancel_notice import DETAILS_KEY, REASON
@@ -42,27 +41,27 @@ def get_webhook_cancel() -> WebhookCancel | None:
 
 def _ask_supervisor() -> Any:
     from airflow.sdk.execution_time import task_runner
-    from airflow.sdk.execution_time.comms import GetTaskStateStore
 
+    from airflow_webhooks.sdk.messages import GetWebhookCancel, send
     from airflow_webhooks.sdk.stopping.task_runner import CancelHandler
 
-    if not (comms := getattr(task_runner, "SUPERVISOR_COMMS", None)):  # As in dag.test()'s Dag callback.
+    if not getattr(task_runner, "SUPERVISOR_COMMS", None):  # As in dag.test()'s Dag callback.
         return None
     if not (CancelHandler.has_run or os.environ.get("PYTHON_OPERATORS_VIRTUAL_ENV_MODE")):
         raise RuntimeError(
             "get_webhook_cancel() works in tasks and callbacks, not in a trigger or while a Dag is parsed."
         )
-    answer = comms.send(GetTaskStateStore(ti_id=UUID(int=0), key=DETAILS_KEY)).value  # It knows the id.
+    answer = send(GetWebhookCancel())
     if "error" in answer:
         raise RuntimeError(f"get_webhook_cancel() could not ask the API server: {answer['error']}")
     return answer["details"]
 
 
 @contextlib.contextmanager
-def in_callback_for(request: Any) -> Iterator[None]:
-    """In the Dag processor, take the cancel out of the run's conf, in which the request brought it."""
-    conf = getattr(getattr(request.context_from_server, "dag_run", None), "conf", None) or {}
-    _details_in_callbacks.append(conf.pop(DETAILS_KEY, None) if request.msg == REASON else None)
+def in_callback_for(callback: Any) -> Iterator[None]:
+    """In the Dag processor, take the cancel out of the run's conf, in which the scheduler has sent it."""
+    conf = getattr(getattr(callback.context_from_server, "dag_run", None), "conf", None) or {}
+    _details_in_callbacks.append(conf.pop(DETAILS_KEY, None) if callback.msg == REASON else None)
     try:
         yield
     finally:

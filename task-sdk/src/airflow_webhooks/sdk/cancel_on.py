@@ -13,9 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_webhooks.sdk.conditions import WebhookMatch
 from airflow_webhooks.sdk.own_arguments import Default, takes_itself
-from airflow_webhooks.sdk.topics import gather_filters
-from airflow_webhooks.sdk.webhook_runs import gather_webhook_runs, replaces_runs
-from airflow_webhooks.shared import per_key, topics
+from airflow_webhooks.sdk.webhook_runs import replaces_runs
 from airflow_webhooks.shared.conditions import CANCEL_STATES, SERIALIZED_KEY, CancelOn, Conditions
 from airflow_webhooks.shared.features import CANCEL_ON
 from airflow_webhooks.shared.predicates import as_text
@@ -134,6 +132,15 @@ def inherit_when_mapped(
     partial_kwargs.update(_inherited(operator_class, given, defaults))
 
 
+def inherit_in_mapped_task(decorator: Any, task: Any) -> None:
+    """Give a mapped ``@task`` our arguments from ``default_args``."""
+    defaults: dict[str, Any] = {}
+    for owner in (task.dag, task.task_group):
+        defaults.update(getattr(owner, "default_args", None) or {})
+    defaults.update(decorator.kwargs.get("default_args") or {})
+    inherit_when_mapped(decorator.operator_class, task.partial_kwargs, decorator.kwargs, defaults)
+
+
 def for_operator(decorator: Any, arguments: Mapping[str, Any]) -> list[str]:
     """Pick our names from what a ``@task`` function is given, unless they are meant for the function."""
     if not (names := [name for name in ARGUMENTS if name in arguments]):
@@ -227,6 +234,11 @@ def has_conditions(task: Any) -> bool:
     return bool(_arguments_of(task)[0] or (task.has_dag() and (_of_dag(task.dag) or replaces_runs(task.dag))))
 
 
+def has_task_conditions(dag: DAG) -> bool:
+    """Tell whether any task of a Dag has conditions."""
+    return any(_arguments_of(task)[0] for task in _tasks_to_read(dag).values())
+
+
 def can_be_cancelled(task: Any) -> bool:
     """Tell whether a condition can stop a task that is running. A Dag's spare its teardowns' setups."""
     if task.is_teardown or not has_conditions(task):
@@ -270,13 +282,9 @@ def _serialized(conditions: Iterable[WebhookMatch]) -> Conditions:
 
 
 def add_to_serialized(dag: DAG, serialized: dict[str, Any]) -> None:
-    """Add a Dag's conditions and filters, and take out the copies that Airflow made of our arguments."""
+    """Add a Dag's conditions, and take out the copies that Airflow made of our arguments."""
     if cancel_on := gather(dag):
         serialized[SERIALIZED_KEY] = cancel_on.to_json()
-    if filters := gather_filters(dag):
-        serialized[topics.SERIALIZED_KEY] = [way.to_json() for way in filters]
-    if runs := gather_webhook_runs(dag):
-        serialized[per_key.SERIALIZED_KEY] = runs.to_json()
     defaults = dag.default_args
     if cancel_on or holds_match(defaults.get("cancel_on")):
         ours = {"cancel_on": holds_match, "cancel_state": _is_state}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_webhooks.shared.child_runs import AWAIT_KEY, AWAITED_ROUTE
+from airflow_webhooks.shared.child_runs import AWAITED_ROUTE
 
 
 @dataclass
@@ -18,12 +18,13 @@ class _Children:
 _children: dict[object, _Children] = {}
 
 
-def notice_request(supervisor: Any, message: Any) -> bool:
-    """Call this before a task's request is dealt with. Return whether nothing more is to be done with it."""
+def await_next(supervisor: Any) -> None:
+    _children.setdefault(supervisor.id, _Children()).awaits_next = True
+
+
+def note_message(supervisor: Any, message: Any) -> None:
+    """Call this before Airflow handles one of its own messages."""
     kind = getattr(message, "type", None)
-    if kind == "GetTaskStateStore" and message.key == AWAIT_KEY:
-        _children.setdefault(supervisor.id, _Children()).awaits_next = True
-        return True
     if kind == "TriggerDagRun":
         children = _children.setdefault(supervisor.id, _Children())
         if children.awaits_next:  # Said before the run exists, so that no cancel can come between.
@@ -35,7 +36,6 @@ def notice_request(supervisor: Any, message: Any) -> bool:
         for child in known.not_awaited.intersection(_runs_asked_about(kind, message)):
             known.not_awaited.remove(child)
             _tell_server(supervisor, *child)
-    return False
 
 
 def forget_children(supervisor: Any) -> None:

@@ -1,20 +1,9 @@
-"""
-Adding our arguments to Airflow's operator classes, and telling them from an operator's own of the same name.
-
-This loads while Airflow is still importing those classes, so it imports the rest of the package late.
-"""
+"""Telling the arguments that we add to Airflow's operators from an operator's own of the same name."""
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
-
-from airflow_webhooks.shared.features import POLL_WINDOW
-from airflow_webhooks.shared.seams import require, wrapped
-
-_CANCEL_DEFAULTS = {"cancel_on": (), "cancel_state": None}
 
 
 class Default:
@@ -36,82 +25,3 @@ def takes_itself(operator_class: type, name: str, *, added_to: str) -> bool:
         for base in inspect.getmro(operator_class)
         if not (base.__name__ == added_to and base.__module__.startswith("airflow."))
     )
-
-
-def add_cancel_arguments(operator_class: Any) -> None:
-    original = operator_class.__init__.__wrapped__
-    partial_descriptor = vars(operator_class)["partial"]
-    partial = wrapped(partial_descriptor.class_method.__func__, _operator_partial)
-
-    @functools.wraps(original)
-    def init(self: Any, **kwargs: Any) -> None:
-        given = {name: kwargs.pop(name) for name in _CANCEL_DEFAULTS if name in kwargs}
-        if POLL_WINDOW in kwargs:  # Airflow is about to refuse it, perhaps because its seam does not fit.
-            require(POLL_WINDOW)
-        original(self, **kwargs)
-        if given or "cancel_on" in kwargs["default_args"]:
-            from airflow_webhooks.sdk.cancel_on import take_arguments
-
-            take_arguments(self, given, kwargs["default_args"])
-
-    _add_arguments(operator_class, init, _CANCEL_DEFAULTS)
-    partial_descriptor.class_method = classmethod(partial)
-
-
-def _operator_partial(original: Callable[..., Any], operator_class: type, **kwargs: Any) -> Any:
-    partial = original(operator_class, **kwargs)
-    if any(name in partial.kwargs for name in _CANCEL_DEFAULTS):
-        from airflow_webhooks.sdk.cancel_on import inherit_when_mapped
-
-        inherit_when_mapped(operator_class, partial.kwargs, kwargs, dict(partial.kwargs))
-    return partial
-
-
-def add_mapped_cancel_arguments(mapped_class: Any) -> None:
-    def partial_argument(name: str, default: object) -> property:
-        def read(self: Any) -> Any:
-            if name in self.template_fields:  # The operator's own, which Airflow would serialize from here.
-                raise AttributeError(name)
-            return self.partial_kwargs.get(name, default)
-
-        return property(read, lambda self, value: self.partial_kwargs.update({name: value}))
-
-    for name, default in _CANCEL_DEFAULTS.items():
-        setattr(mapped_class, name, partial_argument(name, default))
-
-
-def inherit_in_mapped_task(decorator: Any, task: Any) -> None:
-    """Give a mapped ``@task`` our arguments from ``default_args``."""
-    from airflow_webhooks.sdk.cancel_on import inherit_when_mapped
-
-    defaults: dict[str, Any] = {}
-    for owner in (task.dag, task.task_group):
-        defaults.update(getattr(owner, "default_args", None) or {})
-    defaults.update(decorator.kwargs.get("default_args") or {})
-    inherit_when_mapped(decorator.operator_class, task.partial_kwargs, decorator.kwargs, defaults)
-
-
-def add_poll_window_argument(operator_class: Any) -> None:
-    original = operator_class.__init__.__wrapped__
-
-    @functools.wraps(original)
-    def init(self: Any, **kwargs: Any) -> None:
-        given = {POLL_WINDOW: kwargs.pop(POLL_WINDOW)} if POLL_WINDOW in kwargs else {}
-        original(self, **kwargs)
-        if given or POLL_WINDOW in kwargs["default_args"]:
-            from airflow_webhooks.sdk.poll_window import take_argument
-
-            take_argument(self, {**kwargs, **given}, kwargs["default_args"])
-
-    _add_arguments(operator_class, init, {POLL_WINDOW: None})
-    operator_class._has_poll_window_argument = True
-
-
-def _add_arguments(operator_class: Any, init: Callable[..., None], defaults: dict[str, Any]) -> None:
-    with_defaults = type(operator_class)._apply_defaults(init)
-    # For partial(). In the signature, they would be filled from anybody's default_args.
-    with_defaults._BaseOperatorMeta__param_names.update(defaults)
-    operator_class.__init__ = with_defaults
-    for name, value in defaults.items():
-        # On the class, because every attribute of a new instance becomes a serialized field.
-        setattr(operator_class, name, Default(operator_class, name, value))

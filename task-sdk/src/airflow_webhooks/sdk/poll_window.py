@@ -13,7 +13,7 @@ from urllib.parse import quote
 from airflow.sdk import timezone
 from airflow.sdk.api.datamodels._generated import HITLDetailResponse
 from airflow.sdk.exceptions import TaskAwaitingInput
-from airflow.sdk.execution_time.comms import GetHITLDetailResponse, XComResult
+from airflow.sdk.execution_time.comms import XComResult
 from airflow.sdk.execution_time.hitl import get_hitl_detail_content_detail
 from airflow.sdk.execution_time.xcom import XCom
 from airflow.sdk.serde import deserialize, serialize
@@ -74,12 +74,13 @@ def take_argument(task: Any, given: Mapping[str, Any], defaults: Mapping[str, An
         vars(task)[_HANDED_ON if _is_operators_own(type(task)) else POLL_WINDOW] = window
 
 
-def check_mapped(task: Any) -> None:
+def check_partial(operator_class: type, given: Mapping[str, Any]) -> None:
+    """Check a mapped task's window at parse time. Its operator is not created until it runs."""
     from airflow.sdk.bases.operator import get_merged_defaults
 
-    if not _is_operators_own(task.operator_class):
-        defaults, _ = get_merged_defaults(task.dag, task.task_group, None, None)
-        _checked(task.operator_class, task.task_id, task.partial_kwargs, defaults)
+    if not _is_operators_own(operator_class):
+        defaults, _ = get_merged_defaults(given["dag"], given["task_group"], None, None)
+        _checked(operator_class, given["task_id"], given, defaults)
 
 
 def window_of(task: Any) -> timedelta | None:
@@ -93,8 +94,8 @@ def with_poll_window(task: Any, execute: Callable[..., Any]) -> Callable[..., An
     return execute if window is None else PollWindow(task, window, execute).execute
 
 
-def before_request(body: str | None) -> str | None:
-    """Note that the running task is about to write its request, and return the body to give that."""
+def before_question(body: str | None) -> str | None:
+    """Note that the running task is about to write its question, and return the body to give the question."""
     if not (window := _open.get()) or not (address := window.announce()):
         return body
     # Airflow's own page, where notifiers send people, shows the body but takes no answer yet.
@@ -111,7 +112,7 @@ def _address_of_form(ti: Any) -> str:
 
 
 class PollWindow:
-    """Wraps a task's whole ``execute``, so that this ends at the request just as when the task parks."""
+    """Wraps a task's whole ``execute``, so that this ends at the question just as when the task parks."""
 
     def __init__(self, task: BaseOperator, window: timedelta, execute: Callable[..., Any]) -> None:
         check_window(task.task_id, window, task.execution_timeout)  # A cluster policy can have set it.
@@ -185,16 +186,6 @@ def announce_window(ti: Any, window: timedelta) -> None:
         run_id=ti.run_id,
         map_index=ti.map_index,
     )
-
-
-def fetch_response(client: Any, request: GetHITLDetailResponse) -> XComResult:
-    """
-    Answer, in the supervisor, a request that the Task SDK defines but only the triggerer handles.
-
-    A task can decode no message of the response's own type. An XCom's carries any JSON.
-    """
-    response = client.hitl.get_detail_response(request.ti_id)
-    return XComResult(key="response", value=response.model_dump(mode="json"))
 
 
 def read_resume_arguments(ti: Any, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -12,15 +12,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.configuration import conf
-from airflow.sdk.execution_time import task_runner
-from airflow.sdk.execution_time.comms import GetXCom, SetXCom, XComResult
 
-from airflow_webhooks.shared.features import KEPT_EVENTS_KEY, RUN_AS_USER
+from airflow_webhooks.sdk.messages import KeepWebhookEvents, TakeWebhookEvents, send
+from airflow_webhooks.shared.features import RUN_AS_USER
 from airflow_webhooks.shared.seams import require
 
 if TYPE_CHECKING:
     from airflow.sdk.execution_time.comms import StartupDetails
     from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+# In the extra of the one event that crosses ``sudo``: says that the supervisor has the real events.
+_MARK = "airflow_webhooks.events_kept_by_supervisor"
 
 # By the supervisor's id(), since its slots leave no room.
 _kept: dict[int, Any] = {}
@@ -32,36 +34,29 @@ def parse_across_sudo(
     """Runs on both sides. Only the parsed task tells whether there will be a second."""
     run = message.ti_context.dag_run
     if not any(
-        event.extra.get("from_webhook") or KEPT_EVENTS_KEY in event.extra
-        for event in run.consumed_asset_events
+        event.extra.get("from_webhook") or _MARK in event.extra for event in run.consumed_asset_events
     ):
         return parse()
-    first, comms = run.consumed_asset_events[0], task_runner.SUPERVISOR_COMMS
-    address: Any = {
-        "key": KEPT_EVENTS_KEY,
-        "dag_id": run.dag_id,
-        "run_id": run.run_id,
-        "task_id": message.ti.task_id,
-    }
-    if KEPT_EVENTS_KEY in first.extra:
-        kept: Any = comms.send(GetXCom(**address))
-        run.consumed_asset_events = list(map(first.model_validate, kept.value))
+    first = run.consumed_asset_events[0]
+    if _MARK in first.extra:
+        run.consumed_asset_events = list(map(first.model_validate, send(TakeWebhookEvents())))
         return parse()
     ti = parse()
     if getattr(ti.task, "run_as_user", None) or conf.get("core", "default_impersonation", fallback=None):
         require(RUN_AS_USER)
-        comms.send(SetXCom(value=[e.model_dump(mode="json") for e in run.consumed_asset_events], **address))
+        send(KeepWebhookEvents(events=[e.model_dump(mode="json") for e in run.consumed_asset_events]))
         # On copies: a task that already is that user goes on with what it has.
         marked = run.model_copy(
-            update={"consumed_asset_events": [first.model_copy(update={"extra": {KEPT_EVENTS_KEY: True}})]}
+            update={"consumed_asset_events": [first.model_copy(update={"extra": {_MARK: True}})]}
         )
         message.ti_context = message.ti_context.model_copy(update={"dag_run": marked})
     return ti
 
 
-def keep_or_return_events(supervisor: object, request: GetXCom | SetXCom) -> XComResult | None:
-    if isinstance(request, GetXCom):
-        return XComResult(key=KEPT_EVENTS_KEY, value=_kept.pop(id(supervisor)))
-    _kept[id(supervisor)] = request.value
+def keep_events(supervisor: object, events: list[dict[str, Any]]) -> None:
+    _kept[id(supervisor)] = events
     weakref.finalize(supervisor, _kept.pop, id(supervisor), None)
-    return None
+
+
+def take_events(supervisor: object) -> list[dict[str, Any]]:
+    return _kept.pop(id(supervisor))

@@ -1,7 +1,7 @@
 """
-Holding workers' requests in the API server, and answering each when its task is cancelled.
+Holding workers' HTTP requests in the API server, and answering each when its task is cancelled.
 
-One thread, one connection and one query at a time serve all the requests of a process.
+One thread, one connection and one query at a time serve all the workers that wait at a process.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ from airflow_webhooks.shared.cancel_notice import HOLD_SECONDS, CancelNotice
 log = structlog.get_logger(__name__)
 
 TICK_SECONDS = 0.2
-"""How often new requests are looked up, and without notifications all of them."""
+"""How often new workers' tasks are looked up, and without notifications all of them."""
 
 _BACKSTOP_SECONDS = 5  # A listening connection can die without a word.
 
 _Answer = asyncio.Future[CancelNotice | None]
 
 
-class HeldRequests:
+class WaitingWorkers:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Only the event loop changes ``_answers``.
         self._answers: dict[UUID, set[_Answer]] = {}
@@ -74,7 +74,7 @@ class HeldRequests:
             self._loop.call_soon_threadsafe(lambda: self._answer(self._answers, None))
 
     def _close_on_signals(self) -> None:
-        """A server waits for its requests before it tells the application of a shutdown."""
+        """A server waits for its HTTP requests before it tells the application of a shutdown."""
 
         def handle(servers_handler: Callable[..., Any], *arguments: Any) -> None:
             self.close()

@@ -10,7 +10,7 @@ from cadwyn import VersionedAPIRouter
 from fastapi import Request, Security
 
 from airflow_webhooks.core.cancels.details import details_for_worker
-from airflow_webhooks.core.cancels.pushing import HeldRequests
+from airflow_webhooks.core.cancels.pushing import WaitingWorkers
 from airflow_webhooks.core.cancels.stopping import cancelled_among, notice_for, process_has_gone
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.shared.cancel_notice import DETAILS_ROUTE, ROUTE, WAIT_ROUTE, CancelNotice
@@ -21,7 +21,7 @@ router = VersionedAPIRouter(
     include_in_schema=False,
 )
 
-held_requests = HeldRequests()
+waiting_workers = WaitingWorkers()
 
 
 @router.get(f"/{ROUTE}", response_model=None)
@@ -37,7 +37,7 @@ async def wait_for_cancel(task_instance_id: UUID, request: Request) -> CancelNot
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    return await held_requests.hold(task_instance_id, hung_up)
+    return await waiting_workers.hold(task_instance_id, hung_up)
 
 
 @router.get(f"/{DETAILS_ROUTE}", response_model=None)

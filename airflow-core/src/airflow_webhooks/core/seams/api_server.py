@@ -63,6 +63,7 @@ def trigger(
 
 @wrap(
     f"{_ROUTES}.task_instances:_create_ti_state_update_query_and_update_state",
+    returns=3,
     feature=WAITS,
     reason="Resumes a task as it parks, if its wait is over, and wakes schedulers as a delivery's task ends.",
 )

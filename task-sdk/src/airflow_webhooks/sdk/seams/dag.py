@@ -54,32 +54,13 @@ def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
 
 
 @wrap(
-    "airflow.sdk.definitions.dag:DAG.validate",
-    feature=(CANCEL_ON, TOPICS),
-    reason="Refuses what shows only in the finished Dag: cancel_on on a teardown, a topic in outlets.",
-)
-def late_checks(original: Callable[..., None], self: Any) -> None:
-    from airflow_webhooks.sdk.cancel_on import gather
-    from airflow_webhooks.sdk.topics import gather_filters, refuse_topic_outlets
-    from airflow_webhooks.sdk.webhook_runs import gather_webhook_runs
-
-    original(self)
-    gather(self)
-    gather_filters(self)
-    gather_webhook_runs(self)
-    refuse_topic_outlets(self)
-
-
-@wrap(
     "airflow.serialization.serialized_objects:DagSerialization.to_dict",
     feature=(CANCEL_ON, TOPICS),
     reason="Adds conditions, filters and gates to the serialized Dag, after Airflow has checked it.",
 )
 def serialize(original: Callable[..., dict[str, Any]], cls: type, var: Any) -> dict[str, Any]:
-    from airflow_webhooks.sdk.cancel_on import add_to_serialized
+    from airflow_webhooks.sdk.parsing import add_to_serialized
 
     data = original(cls, var)
     add_to_serialized(var, data["dag"])
-    if waits := sys.modules.get("airflow_webhooks.sdk.waits.operator"):  # Or no Dag here waits.
-        waits.add_to_serialized(var, data["dag"])
     return data

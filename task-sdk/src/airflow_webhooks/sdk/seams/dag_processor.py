@@ -1,4 +1,4 @@
-"""Seams into the callbacks that the Dag processor runs."""
+"""Seams into the callbacks that the Dag processor runs. ``request`` is Airflow's name for a due callback."""
 
 from __future__ import annotations
 
@@ -35,5 +35,5 @@ def task_callbacks(original: Callable[..., None], dagbag: Any, request: Any, log
     from airflow_webhooks.sdk.stopping.dag_processor import as_failure_with_reason
 
     run = getattr(request.context_from_server, "dag_run", None)
-    with in_callback_of(run), in_callback_for(request), as_failure_with_reason(dagbag, request) as request:
-        original(dagbag, request, log)
+    with in_callback_of(run), in_callback_for(request), as_failure_with_reason(dagbag, request) as due:
+        original(dagbag, due, log)

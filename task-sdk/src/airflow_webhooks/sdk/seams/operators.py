@@ -21,11 +21,11 @@ def _wait_method(name: str) -> Callable[..., Any]:
 
 @extend(
     "airflow.sdk.bases.operator:BaseOperator",
-    feature=(CANCEL_ON, WAITS),
-    reason="Lets any operator wait, and take cancel_on and cancel_state wherever its arguments can be given.",
+    feature=(CANCEL_ON, WAITS, POLL_WINDOW),
+    reason="Lets any operator wait and take cancel_on and cancel_state, and checks a mapped task's window.",
 )
 def base_operator(operator_class: Any) -> None:
-    from airflow_webhooks.sdk.own_arguments import add_cancel_arguments
+    from airflow_webhooks.sdk.adding_arguments import add_cancel_arguments
 
     operator_class.wait_for_webhook = _wait_method("wait_for_webhook")
     operator_class.register_webhook_wait = _wait_method("register_webhook_wait")
@@ -39,7 +39,7 @@ def base_operator(operator_class: Any) -> None:
     reason="Shows a mapped operator's cancel_on and cancel_state, which it keeps in partial_kwargs.",
 )
 def mapped_attributes(mapped_class: Any) -> None:
-    from airflow_webhooks.sdk.own_arguments import add_mapped_cancel_arguments
+    from airflow_webhooks.sdk.adding_arguments import add_mapped_cancel_arguments
 
     add_mapped_cancel_arguments(mapped_class)
 
@@ -74,7 +74,7 @@ def task_expand(original: Callable[..., Any], self: Any, **mapped: Any) -> Any:
     reason="Gives a mapped @task our arguments from default_args.",
 )
 def task_defaults(original: Callable[..., Any], self: Any, expand_input: Any, *, strict: bool) -> Any:
-    from airflow_webhooks.sdk.own_arguments import inherit_in_mapped_task
+    from airflow_webhooks.sdk.cancel_on import inherit_in_mapped_task
 
     result = original(self, expand_input, strict=strict)
     inherit_in_mapped_task(self, result.operator)
@@ -111,20 +111,6 @@ def unmap(original: Callable[..., Any], self: Any, mapped_kwargs: Mapping[str, A
     reason="Takes response_poll_window wherever the operator's arguments can be given.",
 )
 def hitl_operator(operator_class: Any) -> None:
-    from airflow_webhooks.sdk.own_arguments import add_poll_window_argument
+    from airflow_webhooks.sdk.adding_arguments import add_poll_window_argument
 
     add_poll_window_argument(operator_class)
-
-
-@wrap(
-    "airflow.sdk.definitions.mappedoperator:OperatorPartial._expand",
-    feature=POLL_WINDOW,
-    reason="Checks a mapped task's window at parse time. Its operator is not created until it runs.",
-)
-def mapped_poll_window(original: Callable[..., Any], self: Any, expand_input: Any, *, strict: bool) -> Any:
-    task = original(self, expand_input, strict=strict)
-    if hasattr(self.operator_class, "_has_poll_window_argument"):
-        from airflow_webhooks.sdk.poll_window import check_mapped
-
-        check_mapped(task)
-    return task

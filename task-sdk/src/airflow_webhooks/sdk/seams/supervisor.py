@@ -6,28 +6,19 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.features import (
-    CANCEL_ON,
-    KEPT_EVENTS_KEY,
-    POLL_WINDOW,
-    RUN_AS_USER,
-    WAITS,
-)
+from airflow_webhooks.shared.features import CANCEL_ON, MESSAGES, POLL_WINDOW, RUN_AS_USER, WAITS
 from airflow_webhooks.shared.seams import extend, wrap
 from airflow_webhooks.shared.waits import RESUME_METHOD
 
 _MODULE = "airflow.sdk.execution_time.supervisor"
 _SUPERVISOR = f"{_MODULE}:ActivitySubprocess"
-_WAIT_MESSAGES = (
-    "RegisterWebhookWait",
-    "RegisterWebhookGate",
-    "SetWebhookWaitOnCancel",
-    "GetWebhookWaitEvent",
-)
+_SEND_MESSAGES = (MESSAGES, CANCEL_ON, WAITS, RUN_AS_USER)
 
 
 class _Decoder:
-    """The supervisor's decoder of requests, which knows ours too."""
+    """The supervisor's decoder of messages, which knows ours too."""
+
+    decodes_webhook_messages = True
 
     def __init__(self, airflows: Any) -> None:
         self._airflows = airflows
@@ -36,47 +27,30 @@ class _Decoder:
         return getattr(self._airflows, name)
 
     def validate_python(self, body: Any, **options: Any) -> Any:
-        if not isinstance(body, dict) or body.get("type") not in _WAIT_MESSAGES:
+        try:
             return self._airflows.validate_python(body, **options)
-        from airflow_webhooks.sdk.waits import messages
+        except ValueError:
+            if not isinstance(body, dict) or "Webhook" not in str(body.get("type")):
+                raise
+        from airflow_webhooks.sdk.messages import decode
 
-        return getattr(messages, body["type"]).model_validate(body)
+        return decode(body)
 
 
-@extend(_SUPERVISOR, feature=WAITS, reason="Decodes a task's request to register.")
+@extend(_SUPERVISOR, feature=_SEND_MESSAGES, reason="Decodes our messages from a task.")
 def decoder(supervisor_class: Any) -> None:
     supervisor_class.decoder = _Decoder(supervisor_class.decoder)
 
 
 @wrap(
     f"{_SUPERVISOR}._handle_request",
-    feature=(CANCEL_ON, WAITS, POLL_WINDOW, RUN_AS_USER),
-    reason="Answers a task's requests of ours, and drops a cancelled task's outcome.",
+    feature=(*_SEND_MESSAGES, POLL_WINDOW),
+    reason="Answers our messages from a task, and drops a cancelled task's outcome.",
 )
-def request(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id: int) -> None:
-    from airflow_webhooks.sdk.child_runs import notice_request
-    from airflow_webhooks.sdk.stopping.supervisor import fetch_details, handle_request
-    from airflow_webhooks.shared.cancel_notice import DETAILS_KEY
+def message(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id: int) -> None:
+    from airflow_webhooks.sdk.answering import handle
 
-    kind, reply = getattr(msg, "type", None), None
-    if kind in _WAIT_MESSAGES:
-        from airflow_webhooks.sdk.waits.messages import answer
-
-        reply = answer(self, msg)
-    elif kind == "GetHITLDetailResponse":
-        from airflow_webhooks.sdk.poll_window import fetch_response
-
-        reply = fetch_response(self.client, msg)
-    elif getattr(msg, "key", None) == KEPT_EVENTS_KEY:
-        from airflow_webhooks.sdk.run_as_user import keep_or_return_events
-
-        reply = keep_or_return_events(self, msg)
-    elif kind == "GetTaskStateStore" and msg.key == DETAILS_KEY:
-        reply = fetch_details(self)
-    elif not handle_request(self, msg) and not notice_request(self, msg):
-        original(self, msg, log, req_id)
-        return
-    self.send_msg(reply, request_id=req_id)
+    handle(self, msg, req_id, lambda: original(self, msg, log, req_id))
 
 
 @wrap(f"{_SUPERVISOR}.kill", feature=CANCEL_ON, reason="Tells a cancel from other refused heartbeats.")

@@ -23,7 +23,7 @@ _COMMS = "airflow.sdk.execution_time.comms:CommsDecoder"
 
 
 def _cancel_handler() -> Any:
-    """Imports nothing: the Dag processor and the triggerer also send requests, and run no task."""
+    """Imports nothing: the Dag processor and the triggerer also send messages, and run no task."""
     module = sys.modules.get("airflow_webhooks.sdk.stopping.task_runner")
     return module and module.CancelHandler.current
 
@@ -41,7 +41,12 @@ def parse(original: Callable[..., Any], what: Any, log: Any) -> Any:
     return parse_across_sudo(what, lambda: original(what, log))
 
 
-@wrap(f"{_RUNNER}:run", feature=CANCEL_ON, reason="Has callbacks and listeners follow a cancel's state.")
+@wrap(
+    f"{_RUNNER}:run",
+    returns=3,
+    feature=CANCEL_ON,
+    reason="Has callbacks and listeners follow a cancel's state.",
+)
 def run(original: Callable[..., Any], ti: Any, context: Any, log: Any) -> Any:
     from airflow_webhooks.sdk.stopping.task_runner import CancelHandler
 
@@ -50,8 +55,9 @@ def run(original: Callable[..., Any], ti: Any, context: Any, log: Any) -> Any:
 
 @wrap(
     f"{_RUNNER}:_run_task_and_map_outcome",
+    returns=3,
     feature=CANCEL_ON,
-    reason="Ends the time in which a cancel interrupts the task.",
+    reason="Ends the time in which a cancel interrupts, and finds the cancel behind a refused child.",
 )
 def outcome(original: Callable[..., Any], ti: Any, context: Any, log: Any) -> Any:
     handler = _cancel_handler()
@@ -69,7 +75,7 @@ def prepare(original: Callable[..., Any], ti: Any, log: Any, context: Any) -> An
 @wrap(
     f"{_RUNNER}:_run_execute_callable",
     feature=(CANCEL_ON, POLL_WINDOW),
-    reason="Drops what a cancelled operator returns or raises, and polls where a task would park.",
+    reason="Drops a cancelled operator's result, notes an awaited child, and polls where a task would park.",
 )
 def execute(original: Callable[..., Any], context: Any, execute: Any, task: Any) -> Any:
     if hasattr(task, "_has_poll_window_argument"):
@@ -79,17 +85,6 @@ def execute(original: Callable[..., Any], context: Any, execute: Any, task: Any)
     handler = _cancel_handler()
     call = functools.partial(original, context, execute, task)
     return handler.execute(call) if handler else call()
-
-
-@wrap(
-    f"{_RUNNER}:_handle_trigger_dag_run",
-    feature=CANCEL_ON,
-    reason="Says whether the task waits for the run that it triggers, and finds the cancel behind a refusal.",
-)
-def trigger(original: Callable[..., Any], drte: Any, context: Any, ti: Any, log: Any) -> Any:
-    handler = _cancel_handler()
-    call = functools.partial(original, drte, context, ti, log)
-    return handler.trigger_run(call, waits=bool(drte.wait_for_completion)) if handler else call()
 
 
 @wrap(
@@ -104,7 +99,7 @@ def callbacks(original: Callable[..., None], task: Any, kind: str, context: Any,
         original(task, kind, context, log)
 
 
-_WHOLE_ROUND_TRIPS = "Keeps a cancel from interrupting a request to the supervisor."
+_WHOLE_ROUND_TRIPS = "Keeps a cancel from interrupting a message to the supervisor."
 
 
 @wrap(f"{_COMMS}.send", feature=CANCEL_ON, reason=_WHOLE_ROUND_TRIPS)
@@ -124,13 +119,13 @@ async def asend(original: Callable[..., Any], self: Any, msg: Any) -> Any:
 @wrap(
     "airflow.sdk.execution_time.hitl:upsert_hitl_detail",
     feature=POLL_WINDOW,
-    reason="Opens the window before anybody can see the request, and links that to its form.",
+    reason="Opens the window before anybody can see the question, and links the question to its form.",
 )
-def write_request(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    from airflow_webhooks.sdk.poll_window import before_request
+def write_question(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    from airflow_webhooks.sdk.poll_window import before_question
 
     call = inspect.signature(original).bind(*args, **kwargs)
-    call.arguments["body"] = before_request(call.arguments.get("body"))
+    call.arguments["body"] = before_question(call.arguments.get("body"))
     original(*call.args, **call.kwargs)
 
 

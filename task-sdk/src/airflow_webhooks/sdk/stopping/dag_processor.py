@@ -15,19 +15,21 @@ from airflow_webhooks.shared.waits import ON_CANCEL_METHOD
 
 
 @contextlib.contextmanager
-def as_failure_with_reason(dagbag: Any, request: Any) -> Iterator[Any]:
+def as_failure_with_reason(dagbag: Any, callback: Any) -> Iterator[Any]:
     """The Dag processor knows only failure callbacks and gives them no reason, so stand in for those."""
-    if request.msg != REASON:
-        yield request
+    if callback.msg != REASON:
+        yield callback
         return
-    task: Any = _get_dag_with_task(dagbag, request.ti.dag_id, request.ti.task_id)[1]
+    task: Any = _get_dag_with_task(dagbag, callback.ti.dag_id, callback.ti.task_id)[1]
     own = task.on_failure_callback
-    due = (task.on_skipped_callback if request.task_callback_type == TaskInstanceState.SKIPPED else own) or []
-    if getattr(request.context_from_server, "next_method", None) == ON_CANCEL_METHOD:
-        due = [as_callback(request.context_from_server.next_kwargs)]
+    due = (
+        task.on_skipped_callback if callback.task_callback_type == TaskInstanceState.SKIPPED else own
+    ) or []
+    if getattr(callback.context_from_server, "next_method", None) == ON_CANCEL_METHOD:
+        due = [as_callback(callback.context_from_server.next_kwargs)]
     task.on_failure_callback = [_give_reason, *(due if isinstance(due, Sequence) else [due])]
     try:
-        yield request.model_copy(update={"task_callback_type": TaskInstanceState.FAILED})
+        yield callback.model_copy(update={"task_callback_type": TaskInstanceState.FAILED})
     finally:
         task.on_failure_callback = own
 

@@ -38,15 +38,15 @@ def interrupt_on_cancel(log_descriptor: int) -> None:
         if is_stopping:
             return
         is_stopping = True
-        requests = [
+        senders = [
             caller
             for caller, _ in traceback.walk_stack(frame)
             if caller.f_globals.get("__name__") == "airflow.sdk.execution_time.comms"
         ]
-        if not requests:
+        if not senders:
             stop()
-        # Not before the supervisor has answered, or the next request would get this answer.
-        sys.setprofile(lambda caller, event, _: caller is requests[-1] and event == "return" and stop())
+        # Not before the supervisor has answered, or the next message would get this answer.
+        sys.setprofile(lambda caller, event, _: caller is senders[-1] and event == "return" and stop())
 
     def stop() -> NoReturn:
         pools = sys.modules.get("concurrent.futures.thread")

@@ -21,24 +21,19 @@ from airflow.sdk.configuration import conf
 from airflow.sdk.execution_time.comms import (
     AwaitInputTask,
     DeferTask,
-    GetTaskStateStore,
     RescheduleTask,
     RetryTask,
     SucceedTask,
     TaskState,
-    XComResult,
 )
 from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED, InProcessTestSupervisor
 
 # Every task's process needs these, and those that this one forks from now on inherit them.
-from airflow_webhooks.sdk import cancel_on, child_runs, delivery  # noqa: F401
+from airflow_webhooks.sdk import delivery, parsing  # noqa: F401
 from airflow_webhooks.sdk.stopping.watch import Watch
 from airflow_webhooks.shared.cancel_notice import (
-    DETAILS_KEY,
     DETAILS_ROUTE,
-    QUESTION_KEY,
     ROUTE,
-    WATCH_KEY,
     CancelNotice,
     in_process_notices,
     notice_in,
@@ -71,7 +66,7 @@ _watches: dict[object, Watch] = {}
 
 def stop_if_cancelled(supervisor: Any, signum: int) -> bool:
     """Stand in for ``kill``, if it is called for a heartbeat that was refused because of a cancel."""
-    if signum != signal.SIGTERM or not _is_refusal(sys.exception()) or not _check_for_cancel(supervisor):
+    if signum != signal.SIGTERM or not _is_refusal(sys.exception()) or not check_for_cancel(supervisor):
         return False
     _stop(supervisor)
     return True
@@ -106,6 +101,12 @@ def stop_if_told(supervisor: Any) -> None:
             _stop(supervisor)
 
 
+def start_watch(supervisor: Any) -> None:
+    if not isinstance(supervisor, InProcessTestSupervisor):
+        _end_watch(supervisor)
+        _watches[supervisor.id] = Watch(supervisor)
+
+
 def _end_watch(supervisor: Any) -> None:
     if watch := _watches.pop(supervisor.id, None):
         watch.close()
@@ -120,16 +121,8 @@ def _stop(supervisor: Any) -> None:
         )
 
 
-def handle_request(supervisor: Any, message: Any) -> bool:
-    """Deal with a request about cancels, or a cancelled task's outcome. Return whether it was either."""
-    if isinstance(message, GetTaskStateStore) and message.key == WATCH_KEY:
-        if not isinstance(supervisor, InProcessTestSupervisor):
-            _end_watch(supervisor)
-            _watches[supervisor.id] = Watch(supervisor)
-        return True
-    if isinstance(message, GetTaskStateStore) and message.key == QUESTION_KEY:
-        _check_for_cancel(supervisor)
-        return True
+def drops_outcome(supervisor: Any, message: Any) -> bool:
+    """Tell whether a message is a cancelled task's outcome, which the API server must not be sent."""
     status = _statuses.get(supervisor.id)
     if not status or not isinstance(message, _OUTCOMES):
         return False
@@ -137,22 +130,19 @@ def handle_request(supervisor: Any, message: Any) -> bool:
     return bool(status.notice)
 
 
-def fetch_details(supervisor: Any) -> XComResult:
-    """Answer ``get_webhook_cancel()``. Of the messages that a task decodes, this one holds any JSON."""
+def fetch_details(supervisor: Any) -> dict[str, Any]:
+    """Answer ``get_webhook_cancel()``."""
     try:
-        value = {
-            "details": supervisor.client.get(DETAILS_ROUTE.format(task_instance_id=supervisor.id)).json()
-        }
+        return {"details": supervisor.client.get(DETAILS_ROUTE.format(task_instance_id=supervisor.id)).json()}
     except Exception as error:  # The two Airflow lines use different HTTP libraries.
-        value = {"error": repr(error)}
-    return XComResult(key=DETAILS_KEY, value=value)
+        return {"error": repr(error)}
 
 
 def report_outcome(supervisor: Any, airflow_reports: Callable[[], None]) -> None:
     """Have the task learn of a cancel before it hears back, so that it calls no success or retry callback."""
 
     def is_cancelled() -> bool:
-        if not (notice := _check_for_cancel(supervisor)):
+        if not (notice := check_for_cancel(supervisor)):
             return False
         _statuses[supervisor.id].announced = notice.state
         return True
@@ -178,14 +168,14 @@ def report_exit(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
             try:
                 airflow_finishes()
             except ServerResponseError as error:
-                if not (_is_refusal(error) and _check_for_cancel(supervisor)):
+                if not (_is_refusal(error) and check_for_cancel(supervisor)):
                     raise
             else:
                 # The server takes a report of the state that the cancel has set as a mere repeat.
                 if outcome != SERVER_TERMINATED and (
                     status or supervisor._terminal_state == SERVER_TERMINATED
                 ):
-                    _check_for_cancel(supervisor)
+                    check_for_cancel(supervisor)
     finally:
         if (status := _statuses.pop(supervisor.id, None)) and status.notice:
             _call_server(supervisor, "DELETE", params={"announced": announced == status.notice.state})
@@ -196,7 +186,7 @@ def _is_refusal(error: BaseException | None) -> bool:
     return isinstance(error, ServerResponseError) and error.response.status_code in _REFUSALS
 
 
-def _check_for_cancel(supervisor: Any) -> CancelNotice | None:
+def check_for_cancel(supervisor: Any) -> CancelNotice | None:
     status = _statuses.setdefault(supervisor.id, _CancelStatus())
     if not status.notice and (notice := notice_in(_call_server(supervisor, "GET"))):
         _take_notice(supervisor, notice)
@@ -245,7 +235,7 @@ def _end_processes(supervisor: Any, cleanup_seconds: float) -> bool:
         supervisor._signal_subprocess(signal.SIGTERM)
 
     def serve() -> bool:
-        """Pass on logs and answer requests for a moment. Return whether the task's own process is alive."""
+        """Pass on logs and answer messages for a moment. Return whether the task's own process is alive."""
         return supervisor._service_subprocess(_CHECK_SECONDS, expect_signal=signal.SIGTERM) is None
 
     listed_at = time.monotonic()

@@ -20,20 +20,24 @@ from typing import Any, TypeVar
 import structlog
 from airflow.sdk import TaskInstanceState
 from airflow.sdk.definitions.mappedoperator import MappedOperator
-from airflow.sdk.exceptions import AirflowRuntimeError, AirflowSkipException, AirflowTaskTerminated
-from airflow.sdk.execution_time import task_runner
-from airflow.sdk.execution_time.comms import GetTaskStateStore, TaskState
-
-from airflow_webhooks.sdk.cancel_on import can_be_cancelled, has_conditions
-from airflow_webhooks.sdk.stopping.children import interruptible_script, let_child_finish
-from airflow_webhooks.shared.cancel_notice import (
-    QUESTION_KEY,
-    REASON,
-    WATCH_KEY,
-    CancelNotice,
-    in_process_notices,
+from airflow.sdk.exceptions import (
+    AirflowRuntimeError,
+    AirflowSkipException,
+    AirflowTaskTerminated,
+    DagRunTriggerException,
 )
-from airflow_webhooks.shared.child_runs import AWAIT_KEY
+from airflow.sdk.execution_time.comms import TaskState
+
+from airflow_webhooks.sdk.cancel_on import can_be_cancelled, has_conditions, has_task_conditions
+from airflow_webhooks.sdk.messages import (
+    AwaitNextWebhookChild,
+    CheckForWebhookCancel,
+    Message,
+    WatchForWebhookCancel,
+    send,
+)
+from airflow_webhooks.sdk.stopping.children import interruptible_script, let_child_finish
+from airflow_webhooks.shared.cancel_notice import REASON, CancelNotice, in_process_notices
 
 T = TypeVar("T")
 Outcome = tuple[Any, Any, BaseException | None]
@@ -66,6 +70,8 @@ class CancelHandler:
         self._pid = os.getpid()
         self._notice: CancelNotice | None = None
         self._airflows_handler: Any = None
+        self._is_within_reach = self._anything_can_cancel()
+        self._triggers_run = False
         self._may_interrupt = False
         self._owes_on_kill = False
         self._round_trips = 0
@@ -84,7 +90,7 @@ class CancelHandler:
         outer, CancelHandler.current = CancelHandler.current, self
         CancelHandler.has_run = True
         try:
-            with tracking_thread_pools():
+            with tracking_thread_pools() if self._is_within_reach else contextlib.nullcontext():
                 state, message, error = airflow_runs()
         finally:
             CancelHandler.current = outer
@@ -109,17 +115,32 @@ class CancelHandler:
             finally:
                 self._may_interrupt = False
         except TaskCancelled as error:  # It landed in one of Airflow's own ``except`` clauses.
-            return TaskInstanceState.FAILED, TaskState(state=TaskInstanceState.FAILED), error
+            return _failure(error)
+        except AirflowRuntimeError:
+            if self._triggers_run:  # The API server refuses to trigger a run for a cancelled task.
+                self._ask_about_cancel()
+                if self._is_cancelled():
+                    return _failure(self._error())
+            raise
         if outcome[0] in _REPORTED_LATE and self._expects_cancels():
             self._ask_about_cancel()
         return outcome
 
     def _ask_about_cancel(self) -> None:
         if not self._is_cancelled():
-            with contextlib.suppress(Exception):
-                task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=QUESTION_KEY))
+            _tell_supervisor(CheckForWebhookCancel())
+
+    def _anything_can_cancel(self) -> bool:
+        task, run = self._ti.task, getattr(self._ti._ti_context_from_server, "dag_run", None)
+        if task.is_teardown:
+            return False
+        # A parent cancels the run that it has triggered, or has cleared with ``reset_dag_run``.
+        may_be_child = run is not None and (run.run_type == "operator_triggered" or bool(run.clear_number))
+        # A person cancels a whole run, through the ``correlation_key_conf`` of any task's condition.
+        return may_be_child or self._expects_cancels() or (task.has_dag() and has_task_conditions(task.dag))
 
     def _expects_cancels(self) -> bool:
+        """Tell whether a cancel is likely enough to be worth a call to the API server."""
         return has_conditions(self._ti.task) or self._is_in_run_of_delivery()
 
     def _is_in_run_of_delivery(self) -> bool:
@@ -130,28 +151,22 @@ class CancelHandler:
         extras = (event.extra or {} for event in run.consumed_asset_events)
         return run.run_type == "operator_triggered" or any(extra.get("from_webhook") for extra in extras)
 
-    def trigger_run(self, airflow_triggers: Callable[[], T], *, waits: bool) -> T:
+    def _before_triggering(self, *, waits: bool) -> None:
+        self._triggers_run = True
         if waits:
-            task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=AWAIT_KEY))
-        try:
-            return airflow_triggers()
-        except AirflowRuntimeError:
-            self._ask_about_cancel()
-            if self._is_cancelled():
-                raise self._error() from None
-            raise
+            _tell_supervisor(AwaitNextWebhookChild())
 
     def handle_sigterm(self) -> None:
-        """Take SIGTERM over from the handler that Airflow has just set."""
-        self._airflows_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
-        self._may_interrupt = True
+        """Take SIGTERM over from the handler that Airflow has just set, if anything can cancel the task."""
+        if self._is_within_reach:
+            self._airflows_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
+            self._may_interrupt = True
         if self._is_cancelled():
             self._may_interrupt = False
             raise self._error()
         task = self._ti.task
         if can_be_cancelled(task) or (self._is_in_run_of_delivery() and not task.is_teardown):
-            with contextlib.suppress(Exception):  # The heartbeat is still there.
-                task_runner.SUPERVISOR_COMMS.send(GetTaskStateStore(ti_id=self._ti.id, key=WATCH_KEY))
+            _tell_supervisor(WatchForWebhookCancel())
 
     def execute(self, airflow_executes: Callable[[], T]) -> T:
         """However the operator ends after a cancel, Airflow gets no result to push and no error to retry."""
@@ -163,6 +178,8 @@ class CancelHandler:
                     result = airflow_executes()
             except BaseException as error:
                 if not self._notice:
+                    if isinstance(error, DagRunTriggerException):
+                        self._before_triggering(waits=bool(error.wait_for_completion))
                     raise
                 cause = error
             else:
@@ -229,7 +246,7 @@ class CancelHandler:
 
     @contextlib.contextmanager
     def round_trip(self) -> Iterator[None]:
-        """Put a stop off until the supervisor has answered, or the next request would get this answer."""
+        """Put a stop off until the supervisor has answered, or the next message would get this answer."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -242,11 +259,21 @@ class CancelHandler:
                 self._stop_after_round_trips()
 
     async def async_round_trip(self, send: Callable[[], Awaitable[T]]) -> T:
-        # Overlapping requests would otherwise put the stop off for ever.
+        # Overlapping messages would otherwise put the stop off for ever.
         while self._stop_is_due:
             await asyncio.sleep(_RETRY_SECONDS)
         with self.round_trip():
             return await send()
+
+
+def _failure(error: TaskCancelled) -> Outcome:
+    return TaskInstanceState.FAILED, TaskState(state=TaskInstanceState.FAILED), error
+
+
+def _tell_supervisor(message: Message) -> None:
+    """The task must work even if the message fails. The next heartbeat still finds a cancel."""
+    with contextlib.suppress(Exception):
+        send(message)
 
 
 def _send_no_email(task: Any) -> None:

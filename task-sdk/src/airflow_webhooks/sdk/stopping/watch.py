@@ -1,5 +1,5 @@
 """
-The request that a supervisor holds open, so that the API server can tell it of a cancel at once.
+The HTTP request that a supervisor holds open, so that the API server can tell it of a cancel at once.
 
 It only saves time: whatever happens to it, the next heartbeat finds the cancel.
 """
@@ -21,7 +21,7 @@ from airflow_webhooks.shared.cancel_notice import HOLD_SECONDS, WAIT_ROUTE, Canc
 
 log = structlog.get_logger(__name__)
 
-_FIRST_PAUSE_SECONDS = 0.05  # The task's own first requests go ahead, and a very short task holds nothing.
+_FIRST_PAUSE_SECONDS = 0.05  # The task's own first messages go ahead, and a very short task holds nothing.
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 8
 _WAS_HELD_SECONDS = 3
 _TIMEOUTS = {"connect": 2, "write": 5, "pool": 5, "read": HOLD_SECONDS + 15}
@@ -78,12 +78,12 @@ class Watch:
     def _ask(self) -> CancelNotice | None:
         theirs = self._supervisor.client
         with type(theirs)(base_url=str(theirs.base_url), token=theirs.auth.token) as client:
-            request = client.build_request(
+            http_request = client.build_request(
                 "GET",
                 WAIT_ROUTE.format(task_instance_id=self._supervisor.id),
                 extensions={"timeout": _TIMEOUTS, "trace": self._trace},
             )
-            answer = client.send(request).json()  # ``request`` would retry, out of reach of ``close``.
+            answer = client.send(http_request).json()  # ``get`` would retry, out of reach of ``close``.
         return notice_in(answer)
 
     def _trace(self, event: str, details: dict[str, Any]) -> None:

@@ -67,9 +67,9 @@ class WebhookWait:
     def _hand_over(self, on_cancel: str, arguments: str) -> None:
         from airflow.sdk import get_current_context
 
-        from airflow_webhooks.sdk.waits.messages import SetWebhookWaitOnCancel
+        from airflow_webhooks.sdk.messages import SetWebhookWaitOnCancel, send
 
-        answer = _send(SetWebhookWaitOnCancel(wait_id=self.id, method_name=on_cancel, arguments=arguments))
+        answer = send(SetWebhookWaitOnCancel(wait_id=self.id, method_name=on_cancel, arguments=arguments))
         if answer.get("is_kept"):
             return
         # Nobody else will stop the outside job.
@@ -147,17 +147,10 @@ def _end_unless_open(event: dict[str, Any]) -> None:
     raise error
 
 
-def _send(request: Any) -> dict[str, Any]:
-    from airflow.sdk.execution_time import task_runner
-
-    comms: Any = task_runner.SUPERVISOR_COMMS
-    return comms.send(request).value
-
-
 def _fetch_event(operator: BaseOperator, parked: dict[str, Any]) -> dict[str, Any]:
-    from airflow_webhooks.sdk.waits.messages import GetWebhookWaitEvent
+    from airflow_webhooks.sdk.messages import GetWebhookWaitEvent, send
 
-    answer = _send(GetWebhookWaitEvent(wait_id=parked["wait_id"]))
+    answer = send(GetWebhookWaitEvent(wait_id=parked["wait_id"]))
     if "refusal" in answer:
         raise WebhookWaitError(f"The wait's event could not be fetched: {answer['refusal']}")
     if "outage" in answer:
@@ -189,28 +182,28 @@ def _register(
     *,
     takes_early: bool,
 ) -> WebhookWait:
-    from airflow_webhooks.sdk.waits.messages import RegisterWebhookGate, RegisterWebhookWait
+    from airflow_webhooks.sdk.messages import RegisterWebhookGate, RegisterWebhookWait, send
 
     require(FEATURE)
-    request: RegisterWebhookGate | RegisterWebhookWait
+    message: RegisterWebhookGate | RegisterWebhookWait
     try:
         alike: Any = {"token": str(uuid.uuid4()), "timeout": check_timeout(timeout)}
         if gate := make_gate(gate_arguments, webhook=webhook, events=events, match=match):
             _refuse_slips(gate)
-            request, subject = RegisterWebhookGate(gate=gate.to_json(), **alike), _describe_gate(gate)
+            message, subject = RegisterWebhookGate(gate=gate.to_json(), **alike), _describe_gate(gate)
         else:
             pattern = validate_match(events, match)
-            request = RegisterWebhookWait(
+            message = RegisterWebhookWait(
                 webhook=check_webhook_name(webhook),
                 events=pattern.to_json()["events"],
                 match={name: list(map(encode_value, _spellings(name, v))) for name, v in pattern.match},
                 takes_early=takes_early,
                 **alike,
             )
-            subject = _describe(request.webhook, pattern)
+            subject = _describe(message.webhook, pattern)
     except ValueError as error:
         raise WebhookWaitError(f"The wait was refused: {error}") from None
-    answer = _send(request)
+    answer = send(message)
     if "refusal" in answer:
         kind = WebhookWaitFailedError if answer.get("is_final") else WebhookWaitError
         raise kind(f"The wait was refused: {answer['refusal']}")

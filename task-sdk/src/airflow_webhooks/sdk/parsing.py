@@ -1,0 +1,32 @@
+"""What happens to a finished Dag: it is checked as its file is parsed, and then serialized."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from airflow_webhooks.sdk import cancel_on
+from airflow_webhooks.sdk.topics import gather_filters, refuse_topic_outlets
+from airflow_webhooks.sdk.webhook_runs import gather_webhook_runs
+from airflow_webhooks.shared import per_key, topics
+
+if TYPE_CHECKING:
+    from airflow.sdk import DAG
+
+
+def check_dag(dag: DAG) -> None:
+    """Refuse what shows only in the finished Dag, such as cancel_on on a teardown or a topic in outlets."""
+    cancel_on.gather(dag)
+    gather_filters(dag)
+    gather_webhook_runs(dag)
+    refuse_topic_outlets(dag)
+
+
+def add_to_serialized(dag: DAG, serialized: dict[str, Any]) -> None:
+    cancel_on.add_to_serialized(dag, serialized)
+    if filters := gather_filters(dag):
+        serialized[topics.SERIALIZED_KEY] = [way.to_json() for way in filters]
+    if runs := gather_webhook_runs(dag):
+        serialized[per_key.SERIALIZED_KEY] = runs.to_json()
+    if waits := sys.modules.get("airflow_webhooks.sdk.waits.operator"):  # Or no Dag here waits.
+        waits.add_to_serialized(dag, serialized)
