@@ -18,12 +18,13 @@ from airflow.sdk.exceptions import (
     AirflowFailException,
     AirflowRescheduleException,
     AirflowSkipException,
+    DagRunTriggerException,
     TaskAwaitingInput,
     TaskDeferred,
 )
 from airflow.sdk.execution_time.supervisor import run_task_in_process
 
-from airflow_webhooks.core.db.tables import webhook_cancelled_task
+from airflow_webhooks.core.db.tables import webhook_awaited_run, webhook_cancelled_task
 from airflow_webhooks.sdk.stopping import supervisor
 from webhooks_devel.dags import CLOSED, LABELED
 
@@ -141,6 +142,31 @@ def test_only_a_task_that_can_be_cancelled_gets_our_signal_handler_and_thread_po
     )
     packages = [function.__module__.partition(".")[0] for function in seen]
     assert packages == [owner, "concurrent" if by_hand else owner]
+
+
+def triggering(*, waits):
+    return DagRunTriggerException(
+        trigger_dag_id="child",
+        dag_run_id="one",
+        conf=None,
+        logical_date=None,
+        reset_dag_run=False,
+        skip_when_already_exists=False,
+        wait_for_completion=waits,
+        allowed_states=["success"],
+        failed_states=["failed"],
+        poke_interval=1,
+        deferrable=True,
+    )
+
+
+@pytest.mark.parametrize("state", CALLBACKS)
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_task_that_is_refused_its_child_ends_as_cancelled(work, cancel, stage, state, waits):
+    run, called = work(triggering(waits=waits), cancel, cancel_on=CLOSED, cancel_state=state)
+    assert (called, stage.task_states(run)) == ([CALLBACKS[state]], {"work": state})
+    # The task has said that it will wait before it asks for the run.
+    assert [row.run_id for row in stage.rows(webhook_awaited_run)] == ["one"] * waits
 
 
 def test_with_a_server_that_lacks_the_route_the_state_stays_and_teardowns_wait(
