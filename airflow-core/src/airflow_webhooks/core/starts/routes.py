@@ -12,6 +12,7 @@ from sqlalchemy import or_, select
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.core.sources.fields import value_at
 from airflow_webhooks.core.starts.subscribers import Subscriber, subscribers_of_asset
+from airflow_webhooks.shared.matching import NO_MATCH
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ def plan_routes(delivery: Delivery, assets: RoutedAssets) -> tuple[Entries, Entr
     for route in _offered(delivery):
         entry: dict[str, Any] = {"topic": route.topic, "asset": route.asset}
         try:
+            if not NO_MATCH.matches(delivery.description.facts, for_start=True):
+                raise _SkippedError("not_asked_for")
             asset = _data_asset(assets.get(route.asset), delivery)
             key = _partition_key(route, delivery.payload)
             dag_ids = _dags_to_start(asset, key, delivery.withheld_from)

@@ -36,6 +36,7 @@ from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.deliveries.index import Lookup, filed_under_keys, guess_topic_keys, look_up_all
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.shared.keys import KeyNames
+from airflow_webhooks.shared.matching import NO_MATCH
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.topics import TopicFilter
 
@@ -185,7 +186,7 @@ def _taking(about: Description, candidates: list[Any]) -> Iterator[tuple[Any, se
     facts = about.facts
     for row in candidates:
         way = row.topic_filter and TopicFilter.from_text(row.topic_filter)
-        if not way or way.pattern.matches(facts, for_start=True):
+        if (way.pattern if way else NO_MATCH).matches(facts, for_start=True):
             yield row, {way.key if way else None}
 
 
