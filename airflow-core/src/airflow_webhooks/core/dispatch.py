@@ -20,6 +20,7 @@ from airflow_webhooks.core.db.notifications import announce_delivery
 from airflow_webhooks.core.db.statements import Rows, insert_together
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
+from airflow_webhooks.core.deliveries.alerts import tell_alerts_apart
 from airflow_webhooks.core.deliveries.index import Lookup
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import (
@@ -89,11 +90,12 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
 
     def attempt(session: Session) -> _Processed:
         earlier_id = repeats
+        [this] = tell_alerts_apart([delivery], session=session) if repeats is None else [delivery]
         # Nearly every delivery is new, so look for a record only once inserting one has failed.
         if next(tries) and repeats is None:
-            earlier_id = ids_of_copies([delivery], session=session).get(delivery.repeat_key)
-        lock_stripes(_stripes_of(delivery), session=session)
-        return _process(delivery, earlier_id, None, session)
+            earlier_id = ids_of_copies([this], session=session).get(this.repeat_key)
+        lock_stripes(_stripes_of(this), session=session)
+        return _process(this, earlier_id, None, session)
 
     return _follow_up([in_transaction(attempt, retry_on=(IntegrityError,))])[0]
 
@@ -106,9 +108,10 @@ def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
     def attempt(session: Session) -> list[_Processed]:
         # Taken event by event, locks would come in the sender's order, and two requests could deadlock.
         lock_stripes(_stripes_of_all(deliveries), session=session)
-        candidates = _lock_waits_of_all(deliveries, _find_candidates(deliveries, session), session)
-        record_ids, processed = ids_of_copies(deliveries, session=session), []
-        for delivery, its in zip(deliveries, candidates, strict=True):
+        these = tell_alerts_apart(deliveries, session=session)
+        candidates = _lock_waits_of_all(these, _find_candidates(these, session), session)
+        record_ids, processed = ids_of_copies(these, session=session), []
+        for delivery, its in zip(these, candidates, strict=True):
             processed.append(_process(delivery, record_ids.get(delivery.repeat_key), its, session))
             if delivery.repeat_key:
                 record_ids[delivery.repeat_key] = processed[-1].receipt.inbound_delivery_id

@@ -22,6 +22,7 @@ from airflow_webhooks.core.connections.switches import WebhookState, state_of, w
 from airflow_webhooks.core.connections.webhook import read_delivery
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.deliveries.alerts import tell_alerts_apart
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.diagnostics.findings import Finding
@@ -108,10 +109,11 @@ def _advice(status: int, name: str) -> str:
 
 def _explain(delivery: Delivery, sent_at: datetime, give_up_at: float) -> None:
     row = inbound_delivery.c
-    query = select(row.id).where(row.webhook == delivery.webhook, row.repeat_key == delivery.repeat_key)
-    if delivery.repeat_key is None:
-        query = query.where(row.event == delivery.description.event, row.received_at >= sent_at)
     with create_session(scoped=False) as session:
+        [delivery] = tell_alerts_apart([delivery], session=session)
+        query = select(row.id).where(row.webhook == delivery.webhook, row.repeat_key == delivery.repeat_key)
+        if delivery.repeat_key is None:
+            query = query.where(row.event == delivery.description.event, row.received_at >= sent_at)
         record_id = session.scalar(query.order_by(row.id).limit(1))
     if not record_id:
         return

@@ -14,6 +14,7 @@ from airflow_webhooks.core.cancels.matching import dags_with_candidates
 from airflow_webhooks.core.cancels.requests import Cancel, Request
 from airflow_webhooks.core.connections.validation import readable_webhook
 from airflow_webhooks.core.db.tables import RequestState, inbound_start_outcome, webhook_cancel_request
+from airflow_webhooks.core.deliveries.alerts import tell_alerts_apart
 from airflow_webhooks.core.deliveries.outcomes import IGNORED, Outcome
 from airflow_webhooks.core.deliveries.records import (
     RECORD_COLUMNS,
@@ -164,6 +165,7 @@ class Prediction:
 def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: Session) -> Prediction:
     if reason := delivery.description.ignored_because:
         return Prediction(IGNORED, [Finding("start", False, IGNORED, reason)], delivery.description)
+    [delivery] = tell_alerts_apart([delivery], session=session)
     recalled = recall(delivery, is_copy_of(delivery), session=session)
     delivery = recalled.delivery
     earlier = _record_of_copy(delivery, session)

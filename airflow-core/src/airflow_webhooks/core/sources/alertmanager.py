@@ -10,15 +10,26 @@ from airflow_webhooks.core.sources.payloads import Payload, events_from
 from airflow_webhooks.core.sources.request import MalformedError, Request
 from airflow_webhooks.core.sources.signatures import Password
 
-_EVENTS = ("firing", "resolved")
+SOURCE_TYPES = ("alertmanager", "grafana")
+FIRING = "firing"
+
+_EVENTS = (FIRING, "resolved")
+# The fingerprint is that of the labels, and the start tells most times that it fired apart.
+# For the rest, see ``deliveries.alerts``.
+_ID = Fields("fingerprint", "startsAt", "status", optional=("orgId",))
 _OF_GROUP = ("receiver", "groupKey", "externalURL", "truncatedAlerts", "orgId")
+
+
+def ids_of_alert(alert: Payload) -> list[str]:
+    """Return the delivery ids under which an alert is recorded, as firing and as resolved."""
+    ids = (_ID.read(Request({}, b""), alert | {"status": event}) for event in _EVENTS)
+    return list(filter(None, ids))
 
 
 class Alertmanager(Source):
     signature: Signature = Password()
     event_at = Field("status")
-    # The fingerprint is that of the labels, so the start tells one time that it fired from the next.
-    delivery_id_at = Fields("fingerprint", "startsAt", "status", optional=("orgId",))
+    delivery_id_at = _ID
     attribute_names = frozenset({"alertname", "severity", "labels", "fingerprint", "receiver"})
     known = Known(
         events={event: {} for event in _EVENTS}, kinds=dict.fromkeys(_EVENTS, ()), path_lengths=range(1, 2)
