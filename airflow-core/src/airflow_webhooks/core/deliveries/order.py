@@ -19,6 +19,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event_key,
     webhook_cancel_request,
 )
+from airflow_webhooks.core.deliveries.versions import Numbered, renumber
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.digests import digest
 
@@ -196,12 +197,16 @@ def find_position(
     if about.sequence is None:
         return place
     numbered = [
-        (int(row.description["sequence"], 16), (row.happened_at, row.tiebreak_at))
+        Numbered(
+            int(row.description["sequence"], 16),
+            row.description["attributes"],
+            (row.happened_at, row.tiebreak_at),
+        )
         for row in connection.execute(_SEQUENCED, of_key)
         if row.description.get("sequence")
         and (row.correlation_key, row.description["stable_key"]) == (key.text, key.stable)
     ]
-    return in_sequence(place, about.sequence, numbered)
+    return in_sequence(place, *renumber(Numbered(about.sequence, about.attributes, place), numbered))
 
 
 def position_under(

@@ -13,6 +13,8 @@ from airflow_webhooks.shared.limits import PATH_SEGMENTS, TEXT_LENGTH
 ATTRIBUTES = frozenset({"bucket", "object", "size", "is_folder"})
 VALUES = {"is_folder": BOOLEANS}
 PATH_LENGTHS = range(1, PATH_SEGMENTS + 1)
+AFTER_ITS_VERSION = -1
+"""The sequence number of an event that removes one version for good. See ``deliveries.versions``."""
 
 _FOLDER_ENDS = ("/", "_$folder$")  # The second is Hadoop's.
 _HEX = re.compile("[0-9A-Fa-f]{1,128}")

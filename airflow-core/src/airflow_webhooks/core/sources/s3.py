@@ -46,6 +46,7 @@ _NO_CREATIONS = {
     "ObjectCreated:PutRetention": "ObjectRetention:Put",
     "ObjectCreated:PutLegalHold": "ObjectLegalHold:Put",
 }
+_REMOVALS = ("ObjectRemoved:Delete", "LifecycleExpiration:Delete")
 KINDS = {
     "ObjectCreated": words("Put Post Copy CompleteMultipartUpload"),
     **dict.fromkeys(words("ObjectRemoved LifecycleExpiration ObjectRestore ObjectTagging ObjectAcl")),
@@ -100,16 +101,17 @@ class S3(Source):
         about = payload.get("s3" if is_record else "detail")
         name = event.removeprefix("s3:") if is_record else _name_from_event_bridge(event, about)
         thing, _, action = _NO_CREATIONS.get(name, name).partition(":")
-        key = text_at(about, "object.key")
+        key, version = text_at(about, "object.key"), text_at(about, "object.versionId", "object.version-id")
+        sequence = object_stores.from_hex(text_at(about, "object.sequencer"))
         return object_stores.describe_object(
             kind(thing or event, action),
             text_at(about, "bucket.name"),
             unquote_plus(key) if key and is_record else key,  # EventBridge does not encode names.
             size=text_at(about, "object.size"),
             occurred_at=time_at(payload, "eventTime", "time"),
-            sequence=object_stores.from_hex(text_at(about, "object.sequencer")),
+            sequence=object_stores.AFTER_ITS_VERSION if version and name in _REMOVALS else sequence,
             action=action or None,
-            version=text_at(about, "object.versionId", "object.version-id"),
+            version=version,
         )
 
 
