@@ -15,6 +15,7 @@ from webhooks_devel.environment import ROOT
 
 RELEASES = [
     "eb5f9246198450c49c159843a5e22ec42ca87b71",
+    "2c64d7c83234966c583c794fc5699eda94de4bd6",
 ]
 
 
