@@ -36,7 +36,7 @@ else
 	$(VENV)/bin/pytest $(if $(DB),--db $(DB)) $(ARGS)
 endif
 
-# ONLY=name runs one benchmark. The sources get bytecode first, as an installed package has.
+# ONLY="name ..." picks benchmarks. The sources get bytecode first, as an installed package has.
 AIRFLOWS := $(if $(filter-out latency,$(or $(ONLY),all)),$(addsuffix -$(AIRFLOW),stock installed peer))
 PREFECT := $(if $(filter latency,$(or $(ONLY),latency)),prefect)
 bench: venv $(foreach side,$(AIRFLOWS) $(PREFECT),.venvs/$(side)/.baseline)

@@ -14,7 +14,7 @@ from importlib.metadata import version
 
 from webhooks_devel.benchmarks.figures import figures_of, table
 
-NAMES = (
+WITH_TARGETS = (
     "deliveries",
     "bystanders",
     "large_values",
@@ -27,16 +27,15 @@ NAMES = (
     "gates",
     "dags",
     "startup",
-    "feed",
-    "poll_window",
     "interfaces",
 )
+NAMES = (*WITH_TARGETS, "feed", "poll_window")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)} (default: all)")
-    names = parser.parse_args().names or NAMES
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)} (default: those with targets)")
+    names = parser.parse_args().names or WITH_TARGETS
     if unknown := set(names) - set(NAMES):
         parser.error(f"There is no benchmark {', '.join(sorted(unknown))}. Choose from {', '.join(NAMES)}.")
 

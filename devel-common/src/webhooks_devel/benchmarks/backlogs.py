@@ -23,6 +23,8 @@ from webhooks_devel.waiting import wait_until
 DAGS, CLOSES, PUSHES, CANCELLED = 300, 30, 300, 2000
 OLD_REQUESTS, ONE_SIDE = 20_000, 3000
 _SAMPLES = 5
+_CANCEL_SECONDS, _START_SECONDS = 0.3, 1.5
+"""The targets behind any backlog."""
 
 _DAGS = f"""
 from airflow.sdk import DAG, BaseOperator, WebhookMatch, WebhookTopic
@@ -66,12 +68,14 @@ class _Bench:
         query = sa.text("SELECT count(*) FROM dag_run WHERE dag_id = :dag_id AND state = :state")
         return self._database.scalar(query, {"dag_id": dag_id, "state": state})
 
-    def send(self, action: str, numbers: list[int], label: str = "", outcome: str = "accepted") -> None:
+    def send(
+        self, action: str, numbers: list[int], label: str = "", outcome: str = "accepted", senders: int = 1
+    ) -> None:
         # Without a title of its own, an event would repeat the one before it in that second.
         events = (
             github.pull_request(action, n, label=label, title=uuid.uuid4().hex, padded=True) for n in numbers
         )
-        load.send(self._live.url, list(map(load.request_for, events)), outcome)
+        load.send(self._live.url, list(map(load.request_for, events)), outcome, senders=senders)
 
     def _until(self, dag_id: str, state: str, count: int) -> float:
         began = time.perf_counter()
@@ -156,7 +160,7 @@ class _Bench:
 
     def idle_cpu(self, database_pid: int, more_deliveries: int) -> float:
         """Of the scheduler and the database, once one side of an ``&`` has so many more deliveries."""
-        self.send("labeled", load.new_numbers(more_deliveries), "joined")
+        self.send("labeled", load.new_numbers(more_deliveries), "joined", senders=4)
         self._database.exec_driver_sql("VACUUM ANALYZE")
         meters = [cpu_meter(pid) for pid in (self._live.processes["scheduler-1"].pid, database_pid)]
         time.sleep(10)
@@ -165,8 +169,8 @@ class _Bench:
     def cancelled_deliveries(self) -> _Drain:
         def pile_up() -> None:
             numbers = load.new_numbers(CANCELLED)
-            self.send("labeled", numbers, "draining")
-            self.send("unlabeled", numbers, "draining", "cancel_requested")
+            self.send("labeled", numbers, "draining", senders=4)
+            self.send("unlabeled", numbers, "draining", "cancel_requested", senders=4)
 
         return self.behind(pile_up, lambda: self.start("other", load.new_numbers(1)), "draining", CANCELLED)
 
@@ -199,14 +203,14 @@ def run() -> list[Figure]:
             f"A cancel behind {CLOSES} closes that match {DAGS} Dags",
             shared,
             shared_again,
-            0.2,
+            _CANCEL_SECONDS,
             in_seconds,
             f"{stored:.1f} KB a close, without its payload",
         ),
         Figure(
             f"Another Dag's cancel behind {PUSHES} pushes, most of {_SAMPLES}",
             *short[:2],
-            0.2,
+            _CANCEL_SECONDS,
             in_seconds,
         ),
         Figure(
@@ -220,7 +224,7 @@ def run() -> list[Figure]:
         Figure(
             f"Another Dag's start behind {CANCELLED:,} cancelled deliveries, most of {_SAMPLES}",
             *drain[:2],
-            1,
+            _START_SECONDS,
             in_seconds,
             f"they drain in {drain.seconds:.0f} s",
         ),

@@ -111,7 +111,7 @@ def _drain(live: LiveAirflow) -> tuple[float, int]:
     numbers, scheduler = _start_held_runs(live, BACKLOG), live.processes["scheduler-1"].pid
     succeeded = "SELECT count(*) FROM task_instance WHERE dag_id = 'other' AND state = 'success'"
     os.kill(scheduler, signal.SIGSTOP)
-    _cancel(live, numbers)
+    load.send(live.url, load.pull_requests("closed", numbers), "cancel_requested", senders=4)
     with connect(live.database_url) as database:
         pending = "SELECT count(*) FROM webhook_cancel_request WHERE state = 'pending'"
         check("Pending requests", database.scalar(sa.text(pending)), BACKLOG)

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from webhooks_devel import github
 from webhooks_devel.benchmarks.figures import Figure, check, interleaved, ms, ratio
-from webhooks_devel.benchmarks.rig import Rig, connect, import_airflow_as
+from webhooks_devel.benchmarks.rig import Rig, connect, copy_rows, import_airflow_as
 
 ROUNDS = 30
 MANY = int(os.environ.get("BENCH_DELIVERIES", 1_000_000))
@@ -68,11 +68,7 @@ def _leave_a_task_running() -> Any:
 def _add_deliveries(database_url: str, count: int) -> None:
     with connect(database_url) as database:
         for table, (first, changed) in _COPIES.items():
-            columns = [column["name"] for column in sa.inspect(database).get_columns(table)]
-            values = ", ".join(changed.get(name, name) for name in columns)
-            copies = f"SELECT {values} FROM {table}, generate_series(1001, {1000 + count}) n WHERE {first}"
-            added = database.exec_driver_sql(f"INSERT INTO {table} ({', '.join(columns)}) {copies}").rowcount
-            check(f"Rows added to {table}", added, count)
+            copy_rows(database, table, first, changed, count)
         database.exec_driver_sql("ANALYZE")
 
 

@@ -36,7 +36,6 @@ _COPIES = {
 
 def _add_finished_runs(database_url: str, count: int) -> None:
     with connect(database_url) as database:
-        database.exec_driver_sql("SET session_replication_role = replica")  # Skips foreign keys, for speed.
         for table, (first, changed) in _COPIES.items():
             copy_rows(database, table, first, changed, count)
         database.exec_driver_sql("ANALYZE")

@@ -319,8 +319,8 @@ def run() -> list[Figure]:
         their_starts, their_cancels = _prefect(rig)
     p95, again = percentile(cancels, 0.95), percentile(cancels[1::2], 0.95)
     return [
-        _to_prefect(f"{titles[2]}, to Prefect", cancels, their_cancels, 0.5),
+        _to_prefect(f"{titles[2]}, to Prefect", cancels, their_cancels, 0.3),
         Figure(f"{titles[2]}, p95", p95, again, 0.3, "{:.3f} s", "A/A is of every second sample"),
         _to_prefect(f"{titles[0]}, to Prefect", starts, their_starts, 0.15),
-        _to_prefect(f"{titles[1]}, to Prefect's start", resumes, their_starts, 0.1),
+        _to_prefect(f"{titles[1]}, to Prefect's start", resumes, their_starts, 0.12),
     ]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +85,17 @@ def copy_rows(database: sa.Connection, table: str, which: str, changed: dict[str
     columns = [c["name"] for c in sa.inspect(database).get_columns(table) if "computed" not in c]
     names = ", ".join(f'"{name}"' for name in columns)
     values = ", ".join(changed.get(name, f'"{name}"') for name in columns)
-    copies = f"SELECT {values} FROM {table}, generate_series(1001, {1000 + count}) n WHERE {which}"
-    check(
-        f"Rows added to {table}",
-        database.exec_driver_sql(f"INSERT INTO {table} ({names}) {copies}").rowcount,
-        count,
-    )
+    insert = f"INSERT INTO {table} ({names}) SELECT {values} FROM {table}"
+    cores, last = os.cpu_count() or 1, 1000 + count
+
+    def add(connection: sa.Connection, first: int) -> int:
+        connection.exec_driver_sql("SET session_replication_role = replica")  # Skips foreign keys, for speed.
+        numbers = f"generate_series({first}, {last}, {cores}) n"
+        return connection.exec_driver_sql(f"{insert}, {numbers} WHERE {which}").rowcount
+
+    # Each core adds its share. All commit at the end, so that none copies another's rows.
+    engine = database.engine.execution_options(isolation_level="READ COMMITTED")
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(cores) as threads:
+        connections = [stack.enter_context(engine.begin()) for _ in range(cores)]
+        added = sum(threads.map(add, connections, itertools.count(1001)))
+    check(f"Rows added to {table}", added, count)
