@@ -1,4 +1,8 @@
-"""Gates against a statement of their rules that shares no code with them, for any order of arrival."""
+"""
+Gates against a statement of their rules that shares no code with them, for any order of arrival.
+
+These checks name no suite, so only their times tell attempts apart. See also ``test_gate_reports``.
+"""
 
 import random
 from datetime import timedelta
@@ -9,7 +13,9 @@ from airflow._shared.timezones import timezone
 from airflow.sdk import DAG
 
 from airflow_webhooks.core.deliveries.order import Position, sender_time
-from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate, Count, tally
+from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate
+from airflow_webhooks.core.waits.standing import Count
+from airflow_webhooks.core.waits.tallies import tally
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from airflow_webhooks.sdk.waits.gates import make_gate
 from airflow_webhooks.shared.keys import Key
@@ -90,9 +96,11 @@ class Story(NamedTuple):
             newest = {}
             for n, sent in sorted(enumerate(self.arrivals[:seen]), key=lambda pair: pair[1].second):
                 in_time = (sent.second, n) > (0, own) or 0 < self.lookback >= -sent.second
-                speaks = sent.conclusion if self.for_each else sent.conclusion in self.ends
-                if sent.is_ours and in_time and speaks:
-                    newest[sent.name if self.for_each else None] = (n, self.ends.get(sent.conclusion))
+                if sent.is_ours and in_time and sent.conclusion:
+                    newest.pop(sent.name, None)
+                    newest[sent.name] = (n, self.ends.get(sent.conclusion))
+            if not self.for_each:
+                newest = {None: said for said in newest.values() if said[1]}
             wanted = self.for_each if isinstance(self.for_each, list) else [*NAMES, None]
             stand = {
                 n: role for name, (n, role) in newest.items() if role and (role != "until" or name in wanted)

@@ -27,7 +27,7 @@ from webhooks_devel.github import check_run, pull_request, review
 from webhooks_devel.stage import github_delivery
 from webhooks_devel.waits import Try
 
-SHA = "ab" * 20
+SHA = pull_request(number=7)["pull_request"]["head"]["sha"]
 MERGED = WebhookMatch("github", events=["pull_request"], match={"merged": True}, correlation_key_conf="pr")
 APPROVED = WebhookMatch("github", events=["pull_request_review"], match={"review_state": "approved"})
 PARKED, RESUMED = ("awaiting_input", "registered"), ("scheduled", "resumed")
@@ -150,7 +150,7 @@ def test_a_gate_uses_nothing_up(labeled, stage):
 
 def test_two_approvals_across_a_rename(labeled, stage):
     gate = labeled(repository_id=5)[0]
-    renamed = {"number": 7, "repository": "my-org/site", "repository_id": 5}
+    renamed = {"number": 7, "repository": "my-org/site", "repository_id": 5, "sha": SHA}
     stage.send(review("approved", sender="ana", **renamed))
     gate.register_gate(until=APPROVED, for_each={"sender": 2}).park()
     stage.send(review("approved", sender="ana", title="Again", **renamed))

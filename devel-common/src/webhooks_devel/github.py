@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+import itertools
 import json
 import uuid
 import zlib
@@ -31,6 +32,7 @@ _REPOSITORY_LINKS = (
     "subscribers subscription tags teams trees"
 )
 _PULL_REQUEST_LINKS = "comments commits diff issue patch review_comment review_comments statuses"
+_rising = itertools.count(1)
 
 
 def _id(*parts: object) -> int:
@@ -149,7 +151,7 @@ def review(state: str = "approved", number: int = 1, *, submitted_at: Time = Non
     event = pull_request("submitted", number, updated_at=time, **fields)
     del event["number"], event["pull_request"]["merged"]
     event["review"] = {
-        "id": _id(event["pull_request"]["id"], state, time),
+        "id": next(_rising),
         "user": event["sender"],
         "author_association": event["pull_request"]["author_association"],
         "body": None,

@@ -9,20 +9,15 @@ from airflow.models.dag import DagModel
 from airflow.models.serialized_dag import SerializedDagModel
 from sqlalchemy import ColumnElement, Text, cast, select
 
-from airflow_webhooks.core.db.tables import WaitState, inbound_wait, inbound_wait_count
+from airflow_webhooks.core.db.tables import inbound_wait, inbound_wait_count
 from airflow_webhooks.core.deliveries.index import look_up
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, distance, first_few
-from airflow_webhooks.core.waits.counting import (
-    AnchoredGate,
-    Count,
-    Tally,
-    Uncounted,
-    describe_progress,
-    tally,
-)
-from airflow_webhooks.core.waits.gates import read_counts
+from airflow_webhooks.core.waits.counting import AnchoredGate, Uncounted
+from airflow_webhooks.core.waits.gates import is_in_time, read_counts
 from airflow_webhooks.core.waits.rows import Wait, dags_with_waits, read_waits, task_states, waits_filed_under
-from airflow_webhooks.core.waits.verdicts import judge_task
+from airflow_webhooks.core.waits.standing import Count, Lapse
+from airflow_webhooks.core.waits.tallies import Part, Tally, describe_progress, tally
+from airflow_webhooks.core.waits.verdicts import WaitDecision, judge_gate
 from airflow_webhooks.shared.gates import SERIALIZED_KEY, Gate, Role, declared_in
 from airflow_webhooks.shared.paths import is_path
 
@@ -38,6 +33,36 @@ _ENDS = {
     Role.FAIL_ON: ("gate_failed", "It would fail the gate, by fail_on.", "It failed the gate, by fail_on."),
     Role.SKIP_ON: ("gate_skipped", "It would skip the gate, by skip_on.", "It skipped the gate, by skip_on."),
 }
+_PARTS: dict[Part | Lapse, tuple[bool, str, str, str | None]] = {
+    Part.DECIDES: (True, "gate_counted", "It would count toward the gate.", "It counted toward the gate."),
+    Part.HOLDS: (True, "gate_held", "Its check is under way, so the gate waits for the result.", None),
+    Part.WITHDRAWS: (
+        True,
+        "gate_withdrawn",
+        "It meets no condition, and would take back what older deliveries said of the same thing.",
+        "It meets no condition, and took back what older deliveries said of the same thing.",
+    ),
+    Part.UNLISTED: (
+        False,
+        "gate_value_unlisted",
+        "It meets until, but for_each does not list its value.",
+        None,
+    ),
+    Lapse.SUPERSEDED: (False, "gate_superseded", "A later attempt or a newer delivery decides.", None),
+    Lapse.OTHER_COMMIT: (
+        False,
+        "gate_other_commit",
+        "It approves another commit than the run's. To count it, give the gate keep_approvals=True.",
+        None,
+    ),
+    Lapse.LABEL_REMOVED: (False, "gate_label_removed", "The label that it needs has been removed.", None),
+    Lapse.NAMESAKE_OPEN: (
+        False,
+        "gate_awaits_namesake",
+        "It meets until, but another check of the same name has not.",
+        None,
+    ),
+}
 
 _Said = tuple[bool, str, str]
 
@@ -52,8 +77,8 @@ def explain_gates(context: ExplainContext) -> list[Finding]:
     states = task_states(list(gates), session=session)
 
     def takes(wait: Wait) -> bool:
-        is_open = wait.state is WaitState.REGISTERED and context.position.received_at <= wait.deadline
-        return is_open and judge_task(wait, states.get(wait.task_instance_id)).takes
+        decision = judge_gate(wait, context.webhook, context.about, states.get(wait.task_instance_id))
+        return decision is WaitDecision.COUNTS and is_in_time(wait, context.position)
 
     def counted(wait: Wait) -> list[Finding]:
         known = counts[wait.id]
@@ -120,32 +145,23 @@ def _how_counted(
     is_hidden = bool(gate.for_each and is_path(gate.for_each.name) and not context.shows_payload(wait.dag_id))
     is_hidden |= not all(_may_read(context, condition.webhook) for _, condition in gate.conditions)
     progress = describe_progress(gate, stand, with_values=not is_hidden)
-    if any(count.position == own.position for count in stand.deciding):
-        return (
-            True,
-            "gate_counted",
-            f"{context.tense('It would count', 'It counted')} toward the gate. {progress}",
-        )
-    if own.role is None:
-        takes = context.tense("would take", "took")
-        return True, "gate_withdrawn", f"It misses until, so it {takes} back what older ones said. {progress}"
-    listed = gate.for_each.values if gate.for_each else ()
-    if own.role is Role.UNTIL and listed and set(listed).isdisjoint(own.values):
-        return (
-            False,
-            "gate_value_unlisted",
-            f"It meets until, but for_each does not list its value. {progress}",
-        )
-    return False, "gate_superseded", f"It meets {own.role}, but a newer delivery decides. {progress}"
+    if own.bearing.is_too_old and stand.parts[own.id] is not Part.HOLDS:
+        return False, *_too_old(gate)
+    happened, reason, would, did = _PARTS[stand.parts[own.id]]
+    return happened, reason, f"{context.tense(would, did or would)} {progress}"
+
+
+def _too_old(gate: Gate) -> tuple[str, str]:
+    beyond = ", nor within the gate's lookback" if gate.lookback else ""
+    return "gate_too_old", (
+        f"The delivery is no newer than the run's own, or than its queueing{beyond}. "
+        "To count it, give the gate a longer lookback."
+    )
 
 
 def _why_not(context: ExplainContext, wait: Wait, gate: AnchoredGate, why: Uncounted) -> tuple[str, str]:
     if why is Uncounted.TOO_OLD:
-        beyond = ", nor within the gate's lookback" if gate.gate.lookback else ""
-        return "gate_too_old", (
-            f"The delivery is no newer than the run's own, or than its queueing{beyond}. "
-            "To count it, give the gate a longer lookback."
-        )
+        return _too_old(gate.gate)
     if why is Uncounted.NO_VALUE and gate.gate.for_each:
         return "gate_no_value", f"It meets until, but has no {gate.gate.for_each.name} for for_each."
     conditions = gate.about(context.webhook, context.about)

@@ -15,9 +15,11 @@ from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.effects import passes_of
 from airflow_webhooks.core.rest_api.parameters import Filters
-from airflow_webhooks.core.waits.counting import AnchoredGate, Count, describe_progress, tally
+from airflow_webhooks.core.waits.counting import AnchoredGate
 from airflow_webhooks.core.waits.gates import read_counts
 from airflow_webhooks.core.waits.rows import dags_with_waits, has_run
+from airflow_webhooks.core.waits.standing import Count
+from airflow_webhooks.core.waits.tallies import describe_progress, tally
 from airflow_webhooks.shared.gates import Role
 from airflow_webhooks.shared.paths import is_path
 
@@ -57,6 +59,7 @@ class Gate(BaseModel):
     conditions: list[GateCondition]
     for_each: dict[str, list[str] | int] | None
     lookback: float = Field(description="In seconds.")
+    keep_approvals: bool
     ended_by: Role | None
     has: list[str] = Field(
         description="Values that only a sender wrote are left out if you may not read them."
@@ -149,6 +152,7 @@ def _gate(row: Any, counts: Iterable[Count], viewer: Viewer) -> Gate:
         conditions=sorted(conditions, key=lambda condition: condition.role is not Role.UNTIL),
         for_each=for_each.to_json() if for_each else None,
         lookback=gate.lookback.total_seconds(),
+        keep_approvals=gate.keep_approvals,
         ended_by=stand.end,
         has=list(stand.has) if sees_values else [],
         lacks=list(stand.lacks),

@@ -51,14 +51,19 @@ def reports_of(about: Description) -> tuple[Report, ...]:
     return _read(about, about.read_payload if is_of_code_host else dict)
 
 
+def thing_of(about: Description) -> str | None:
+    """Name the delivery's pull request or issue, as reports do."""
+    key = about.correlation_key
+    return _short(key.stable or key.text.lower()) if key else None
+
+
 def _read(about: Description, read_payload: Callable[[], Any]) -> tuple[Report, ...]:
     found: list[Report] = []
     if (read_attempt := _ATTEMPTS.get(about.event)) and (payload := read_payload()):
         found.append(_check(about, read_attempt(payload)))
     elif "workflow" in about.attributes:
         found.append(CheckReport(_check_name(about)))
-    if key := about.correlation_key:
-        pull = _short(key.stable or key.text.lower())
+    if pull := thing_of(about):
         found += _labels(about, pull)
         if _attribute(about, "review_state") not in (None, "commented"):
             found += _review(about, pull, read_payload())
@@ -219,7 +224,8 @@ def _check(about: Description, attempt: _Attempt) -> CheckReport:
 
 def _changed_at(about: Description, payload: object) -> Rank:
     """Also where it is no event time, a pull request's last change says which of two payloads is later."""
-    time = about.occurred_at or time_at(payload, "pull_request.updated_at", "object_attributes.updated_at")
+    paths = ("pull_request.updated_at", "object_attributes.updated_at", "changes_request.date")
+    time = about.occurred_at or time_at(payload, *paths)
     return (_milliseconds(time),) if time else ()
 
 

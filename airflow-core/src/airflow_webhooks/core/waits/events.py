@@ -15,9 +15,10 @@ from sqlalchemy import select
 
 from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_delivery, inbound_wait
 from airflow_webhooks.core.deliveries.payloads import PAYLOAD_COLUMNS, payload_json
-from airflow_webhooks.core.waits.counting import AnchoredGate, describe_progress
+from airflow_webhooks.core.waits.counting import AnchoredGate
 from airflow_webhooks.core.waits.gates import read_tally
 from airflow_webhooks.core.waits.rows import Wait, describe_task, note, read_waits
+from airflow_webhooks.core.waits.tallies import describe_progress
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -54,7 +55,7 @@ def _of_gate(wait: Wait, gate: AnchoredGate, session: Session) -> dict[str, Any]
     if wait.state is WaitState.TIMED_OUT:
         progress = {"progress": describe_progress(gate.gate, stand), "has": stand.has, "lacks": stand.lacks}
         return {"error": "The wait timed out.", "error_type": "timeout", **progress}
-    deciding = {count.position.inbound_delivery_id: count for count in stand.deciding}
+    deciding = {count.id: count for count in stand.deciding}
     deliveries = _deliveries(list(deciding), session)
     last = deciding.get(wait.inbound_delivery_id or 0)
     if not last or last.role is not stand.end:  # Two deliveries took their turns against their receipt.
@@ -62,7 +63,7 @@ def _of_gate(wait: Wait, gate: AnchoredGate, session: Session) -> dict[str, Any]
     if not last or len(deliveries) < len(deciding):
         return _failure(_CLEANED_UP)
     ending = {"ended_by": stand.end, "values": last.values, "deliveries": [deliveries[i] for i in deciding]}
-    return deliveries[last.position.inbound_delivery_id] | ending
+    return deliveries[last.id] | ending
 
 
 def _delivery(record_id: int | None, session: Session) -> dict[str, Any]:

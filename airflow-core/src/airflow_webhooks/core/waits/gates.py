@@ -13,26 +13,39 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
-from sqlalchemy import ColumnElement, Text, cast, insert, or_, select
+import msgspec
+from airflow.models.taskinstance import TaskInstance
+from sqlalchemy import ColumnElement, Text, cast, delete, insert, or_, select
 
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
+    EntryKind,
     WaitState,
     inbound_delivery,
     inbound_delivery_key,
     inbound_wait_count,
 )
-from airflow_webhooks.core.deliveries.index import add_shapes, in_use_since
+from airflow_webhooks.core.deliveries.index import (
+    Entry,
+    add_shapes,
+    file_under_keys,
+    in_use_since,
+    remove_entries_of_waits,
+)
 from airflow_webhooks.core.deliveries.order import BEGINNING, Position
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.payloads import records_holding
 from airflow_webhooks.core.deliveries.records import Record, read_records, update_actions
-from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate, Count, Tally, Uncounted, tally
+from airflow_webhooks.core.sources.questions import events_heard, hears_reports
+from airflow_webhooks.core.waits.anchors import NoKeyError, anchor_gate
+from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate, Uncounted
 from airflow_webhooks.core.waits.resuming import Claim, settle_claims
-from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks
+from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, note
+from airflow_webhooks.core.waits.standing import Bearing, Count
+from airflow_webhooks.core.waits.tallies import Tally, tally
 from airflow_webhooks.core.waits.verdicts import WaitDecision, judge_task
 from airflow_webhooks.shared.gates import Gate, Role
-from airflow_webhooks.shared.match_index import gate_lookup_keys, gate_shapes
+from airflow_webhooks.shared.match_index import Shape, gate_lookup_keys, gate_shapes
 from airflow_webhooks.shared.paths import is_path
 
 if TYPE_CHECKING:
@@ -44,6 +57,7 @@ if TYPE_CHECKING:
 _UNDER_WAY = timedelta(minutes=2)
 """The longest from a delivery's receipt to its commit, with room for clocks that differ."""
 _CLOCK_ERROR = timedelta(days=1)
+_OLDER_REPORTS = timedelta(days=1)
 _BATCH = 10_000
 
 _record, _key, _count = inbound_delivery.c, inbound_delivery_key.c, inbound_wait_count.c
@@ -58,10 +72,20 @@ def announce_gates(gates: Collection[Gate], *, session: Session) -> None:
         (condition.webhook, shape)
         for gate in gates
         for _, condition in gate.conditions
-        for shape in gate_shapes(condition.pattern.events, condition.key)
+        for shape in _shapes(condition)
     }
     if shapes:
         add_shapes(shapes, session=session)
+
+
+def _shapes(condition: SerializedWebhookMatch) -> list[Shape]:
+    return gate_shapes(events_heard(condition.pattern), condition.key)
+
+
+def file_gate(wait: Wait, gate: AnchoredGate, *, session: Session) -> None:
+    """Have deliveries about the gate's keys find it."""
+    entry = Entry(EntryKind.WAIT, wait.dag_id, target_id=wait.id)
+    file_under_keys([(entry, lookup_keys_of(gate))], session=session)
 
 
 def lookup_keys_of(gate: AnchoredGate) -> set[str]:
@@ -69,7 +93,7 @@ def lookup_keys_of(gate: AnchoredGate) -> set[str]:
 
 
 def _lookup_keys(condition: SerializedWebhookMatch, anchor: Anchor) -> list[str]:
-    shapes = gate_shapes(condition.pattern.events, condition.key)
+    shapes = _shapes(condition)
     return [key for shape in shapes for key in gate_lookup_keys(condition.webhook, shape, anchor.key)]
 
 
@@ -78,7 +102,11 @@ def read_counts(wait_ids: list[int], *, session: Session) -> Counts:
     query = select(inbound_wait_count).where(among(_count.wait_id, wait_ids, session=session))
     for row in session.execute(query) if wait_ids else ():
         said = (row.role and Role(row.role), tuple(row.for_values), row.webhook)
-        counts[row.wait_id][row.inbound_delivery_id] = Count(*said, Position.from_row(row), row.is_placed)
+        place = Position.from_row(row), row.is_placed
+        bearing = (
+            Bearing(denies=not row.role) if row.bearing is None else msgspec.convert(row.bearing, Bearing)
+        )
+        counts[row.wait_id][row.inbound_delivery_id] = Count(*said, *place, bearing)
     return counts
 
 
@@ -94,9 +122,9 @@ class Step:
     new: list[Count]
     tally: Tally
 
-    @property
-    def claim(self) -> Claim:
-        return Claim(self.wait, WaitDecision.RESUME if self.wait.parked_at else WaitDecision.MARK)
+
+def _ending(wait: Wait) -> Claim:
+    return Claim(wait, WaitDecision.RESUME if wait.parked_at else WaitDecision.MARK)
 
 
 def _steps(offered: Mapping[Wait, list[Count]], session: Session) -> list[Step]:
@@ -104,15 +132,19 @@ def _steps(offered: Mapping[Wait, list[Count]], session: Session) -> list[Step]:
     return [
         Step(wait, new, tally(wait.gate.gate, [*known[wait.id].values(), *new]))
         for wait, counts in offered.items()
-        if wait.gate and (new := [c for c in counts if c.position.inbound_delivery_id not in known[wait.id]])
+        if wait.gate and (new := [c for c in counts if c.id not in known[wait.id]])
     ]
+
+
+def is_in_time(wait: Wait, position: Position) -> bool:
+    return position.received_at <= wait.deadline
 
 
 def plan_steps(
     waits: Collection[Wait], webhook: str, about: Description, position: Position, *, session: Session
 ) -> list[Step]:
     """Decide, without writing, what a delivery does to open gates."""
-    in_time = [wait for wait in waits if position.received_at <= wait.deadline]
+    in_time = [wait for wait in waits if is_in_time(wait, position)]
     said = {wait: wait.gate.count(webhook, about, position) for wait in in_time if wait.gate}
     return _steps({wait: [c] for wait, c in said.items() if not isinstance(c, Uncounted)}, session)
 
@@ -121,6 +153,7 @@ def _write(steps: list[Step], session: Session) -> None:
     rows = [
         {"wait_id": step.wait.id, "dag_id": step.wait.dag_id, "run_id": step.wait.run_id}
         | {"role": c.role, "for_values": c.values, "webhook": c.webhook, "is_placed": c.is_placed}
+        | {"bearing": msgspec.to_builtins(c.bearing)}
         | c.position._asdict()
         for step in steps
         for c in step.new
@@ -133,10 +166,10 @@ def count_delivery(
     claims: Collection[Claim], webhook: str, about: Description, record: Record, *, session: Session
 ) -> Record:
     """Count a delivery toward the locked gates among its claims. Return its record as it then is."""
-    waits = [claim.wait for claim in claims if claim.verdict is WaitDecision.COUNTS]
+    waits = [_renewed(c.wait, record.id, session) for c in claims if c.verdict is WaitDecision.COUNTS]
     steps = plan_steps(waits, webhook, about, record.position(about), session=session) if waits else []
     _write(steps, session)
-    if not (ended := [step.claim for step in steps if step.tally.end]):
+    if not (ended := [_ending(step.wait) for step in steps if step.tally.end]):
         return record
     actions = replace(record.actions, waits=record.actions.waits + [claim.wait.to_entry() for claim in ended])
     update_actions(record, actions, has_key=True, session=session)
@@ -146,34 +179,68 @@ def count_delivery(
 
 def catch_up(wait: Wait, *, is_first: bool = False, session: Session) -> int | None:
     """Count what is on record toward a gate. If that ends it, return the id of the record that did."""
-    if not (gate := wait.gate):
+    if not wait.gate:
         return None
-    since = None if is_first else wait.created_at - _UNDER_WAY
-    said = (
-        gate.count(webhook, about, record.position(about))
-        for webhook, record, about in _history(gate, wait.deadline, since, session)
+    is_outdated = wait.gate.is_outdated
+    counts = (
+        [] if is_outdated else _on_record(wait, None if is_first else wait.created_at - _UNDER_WAY, session)
     )
-    counts = {c.position.inbound_delivery_id: c for c in said if not isinstance(c, Uncounted)}
-    if not counts or not _steps({wait: list(counts.values())}, session):
+    if not is_outdated and not (counts and _steps({wait: counts}, session)):
         return None
     for locked, task_state in lock_with_tasks([wait], session=session):
         if locked.state is WaitState.REGISTERED and judge_task(locked, task_state).takes:
-            for step in _steps({locked: list(counts.values())}, session):
-                _write([step], session)
-                if last := step.tally.last:  # Its record stays as it is: a gate uses nothing up.
-                    settle_claims([step.claim], last.position.inbound_delivery_id, session=session)
-                    return last.position.inbound_delivery_id
+            current = _renewed(locked, None, session)
+            _write(_steps({current: counts}, session), session)
+            if current.gate and (last := read_tally(current, current.gate, session=session).last):
+                # Its record stays as it is: a gate uses nothing up.
+                settle_claims([_ending(current)], last.id, session=session)
+                return last.id
     return None
+
+
+def _on_record(wait: Wait, scanned_until: datetime | None, session: Session) -> list[Count]:
+    if not (gate := wait.gate):
+        return []
+    said = (
+        gate.count(webhook, about, record.position(about))
+        for webhook, record, about in _history(gate, wait.deadline, scanned_until, session)
+    )
+    return list({count.id: count for count in said if isinstance(count, Count)}.values())
+
+
+def _renewed(wait: Wait, arriving: int | None, session: Session) -> Wait:
+    """Have a locked gate from before reports count afresh all that is on record, but an arriving delivery."""
+    if not (old := wait.gate) or not old.is_outdated:
+        return wait
+    try:
+        anchors = anchor_gate(old.gate, session.get_one(TaskInstance, wait.task_instance_id), session=session)
+        commits = [anchor and anchor.commit for anchor in anchors.anchors]
+    except NoKeyError:  # It goes on by the key that it had.
+        commits = [None] * len(old.anchors)
+    gate = AnchoredGate(
+        old.gate, tuple(a and replace(a, commit=c) for a, c in zip(old.anchors, commits, strict=True))
+    )
+    wait = replace(wait, gate=gate)
+    note(wait, gate=gate.to_json(), session=session)
+    counts = [count for count in _on_record(wait, None, session) if count.id != arriving]
+    session.execute(delete(inbound_wait_count).where(_count.wait_id == wait.id))
+    _write(_steps({wait: counts}, session), session)
+    announce_gates([gate.gate], session=session)
+    remove_entries_of_waits([wait.id], session=session)
+    file_gate(wait, gate, session=session)
+    return wait
 
 
 def _history(
     gate: AnchoredGate, deadline: datetime, scanned_until: datetime | None, session: Session
 ) -> Iterator[tuple[str, Record, Description]]:
     """Yield every record that may count, some of them twice."""
-    searches = {(c.webhook, c.pattern.events, c.key, anchor): c for _, c, anchor in gate}
-    for (webhook, events, _, anchor), condition in searches.items():
+    searches = {
+        (c.webhook, events_heard(c.pattern), c.key, anchor, _reach(gate.gate, c)): c for _, c, anchor in gate
+    }
+    for (webhook, events, _, anchor, reach), condition in searches.items():
         received, happened = (
-            max(time - gate.gate.lookback, BEGINNING)
+            max(time - reach, BEGINNING)
             for time in (anchor.position.received_at, anchor.position.happened_at)
         )
         # A newer delivery can have overtaken the run's own.
@@ -197,6 +264,11 @@ def _history(
                 yield webhook, record, about
 
 
+def _reach(gate: Gate, condition: SerializedWebhookMatch) -> timedelta:
+    """Older reports meet no condition, but can outrank one that arrived late, or show a check under way."""
+    return gate.lookback + (_OLDER_REPORTS if hears_reports(condition.pattern) else timedelta(0))
+
+
 def _ways_to(
     condition: SerializedWebhookMatch,
     anchor: Anchor,
@@ -215,7 +287,7 @@ def _ways_to(
     ids = list(session.scalars(select(_key.inbound_delivery_id).where(*filed)))
     yield from _in_batches(ids, session)
     # Deliveries are filed under a key only since the first gate that named it.
-    shapes = gate_shapes(condition.pattern.events, condition.key)
+    shapes = _shapes(condition)
     filed_since = in_use_since(condition.webhook, shapes, session=session) + _UNDER_WAY
     if (earliest := max(earliest, scanned_until or earliest)) <= filed_since:
         unfiled = (
@@ -223,8 +295,8 @@ def _ways_to(
             & _record.outcome.in_(list(Outcome))
             & _record.received_at.between(earliest, filed_since)
         )
-        if condition.pattern.events:
-            unfiled &= _record.event.in_(condition.pattern.events)
+        if events := events_heard(condition.pattern):
+            unfiled &= _record.event.in_(events)
         in_payload = []
         for name, word in zip(condition.key or (), map(_word_of, key.parts), strict=True):
             if is_path(name):

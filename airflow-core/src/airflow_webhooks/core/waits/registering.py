@@ -24,12 +24,12 @@ from airflow_webhooks.core.connections.validation import (
 from airflow_webhooks.core.db.tables import OPEN_STATES, EntryKind, WaitState, inbound_wait
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.db.transactions import in_transaction
-from airflow_webhooks.core.deliveries.index import Entry, file_patterns, file_under_keys
+from airflow_webhooks.core.deliveries.index import Entry, file_patterns
 from airflow_webhooks.core.deliveries.records import lock_record, update_actions
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.waits.anchors import anchor_gate
 from airflow_webhooks.core.waits.early import commit_pairing, pair_early
-from airflow_webhooks.core.waits.gates import announce_gates, catch_up, lookup_keys_of
+from airflow_webhooks.core.waits.gates import announce_gates, catch_up, file_gate
 from airflow_webhooks.core.waits.resuming import Claim, settle_claims
 from airflow_webhooks.core.waits.rows import (
     Wait,
@@ -189,10 +189,10 @@ def _register(
 
 
 def _file(wait: Wait, session: Session) -> None:
-    entry = Entry(EntryKind.WAIT, wait.dag_id, target_id=wait.id)
     if wait.gate:
-        file_under_keys([(entry, lookup_keys_of(wait.gate))], session=session)
+        file_gate(wait, wait.gate, session=session)
     else:
+        entry = Entry(EntryKind.WAIT, wait.dag_id, target_id=wait.id)
         file_patterns([(entry, wait.webhook, wait.pattern)], session=session)
 
 
