@@ -8,7 +8,7 @@ import time
 
 from airflow.sdk import task
 
-from airflow_webhooks.sdk import BaseOperator, WebhookMatch, WebhookTopic, dag, get_webhook_delivery
+from airflow_webhooks.sdk import BaseOperator, Match, WebhookMatch, WebhookTopic, dag, get_webhook_delivery
 
 labeled = WebhookTopic(
     "github/my-org/web/pull_request/labeled/deploy-preview",
@@ -20,12 +20,18 @@ closed = WebhookMatch(
 pushed = WebhookMatch(
     "github", events=["pull_request"], match={"action": "synchronize"}, correlation_key_conf="pr"
 )
-stop = WebhookMatch(
-    "github",
-    events=["issue_comment"],
-    match={"action": "created", "command": "/cancel", "association": ["OWNER", "MEMBER"]},
-    correlation_key_conf="pr",
-)
+# GitHub sends a member whose membership is private as a CONTRIBUTOR, like an outsider. List their logins.
+PRIVATE_MEMBERS = ["<a login>", "<another login>"]
+members: list[Match] = [{"association": ["OWNER", "MEMBER"]}, {"sender": PRIVATE_MEMBERS}]
+stops = [
+    WebhookMatch(
+        "github",
+        events=["issue_comment"],
+        match={"action": "created", "command": "/cancel", **who},
+        correlation_key_conf="pr",
+    )
+    for who in members
+]
 
 # Such as my-org/web#7. A run that was triggered by hand has no delivery.
 PULL_REQUEST = "{{ webhook_delivery.correlation_key if webhook_delivery else params.pr }}"
@@ -52,7 +58,7 @@ def report(context):
     print(f"The preview of {about} ended: {context['reason']}")
 
 
-@dag(schedule=labeled, cancel_on=[closed, stop], params={"pr": "my-org/web#1"}, on_failure_callback=report)
+@dag(schedule=labeled, cancel_on=[closed, *stops], params={"pr": "my-org/web#1"}, on_failure_callback=report)
 def preview():
     @task
     def build(pr):

@@ -55,6 +55,23 @@ def test_a_push_says_whether_it_deleted_its_branch(deleted):
         assert not matches(delivery, deleted=not deleted)
 
 
+@pytest.mark.parametrize("deleted", [True, False])
+def test_every_host_says_whether_a_push_deleted_its_tag(deleted):
+    after, tag = "0" * 40 if deleted else "abc123", {"type": "tag", "name": "v1"}
+    pushed = {"ref": "refs/tags/v1", "after": after, "repository": REPOSITORY}
+    change = {"refId": "refs/tags/v1", "toHash": after, "type": "DELETE" if deleted else "UPDATE"}
+    for delivery in (
+        read("github", pushed, "push"),
+        read("gitea", pushed, "push"),
+        read("gitlab", pushed | {"object_kind": "tag_push"}),
+        read(
+            "bitbucket", {"push": {"changes": [{"old": tag, "new": None if deleted else tag}]}}, "repo:push"
+        ),
+        read("bitbucket_server", {"eventKey": "repo:refs_changed", "changes": [change]}),
+    ):
+        assert matches(delivery, deleted=deleted, tag="v1")
+
+
 @pytest.mark.parametrize(
     ("ref_type", "expected"), [("branch", "my-org/web:v1"), ("tag", "my-org/web/tags/v1")]
 )
