@@ -28,8 +28,8 @@ def test_a_repository_in_mixed_case_answers_to_lower_case():
     delivery = read("github", github.push("Fix", repository="My-Org/Web"), "push")
     assert {"github/my-org/web/push/Fix", "github/My-Org/Web/push/Fix"} <= set(delivery.topics)
     assert matches(delivery, repository="my-org/web", organization="my-org")
-    assert delivery.description.correlation_key.matches("my-org/web:Fix")
-    assert not delivery.description.correlation_key.matches("my-org/web:fix")
+    assert delivery.description.correlation_key.is_in_conf("my-org/web:Fix")
+    assert not delivery.description.correlation_key.is_in_conf("my-org/web:fix")
 
 
 @pytest.mark.parametrize("deleted", [True, False])

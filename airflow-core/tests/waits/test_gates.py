@@ -95,12 +95,20 @@ def test_only_another_answer_to_the_same_question_takes_a_value_back(labeled, st
     assert gate.states == RESUMED
 
 
-@pytest.mark.parametrize("action", ["edited", "update"])
-def test_a_mere_change_takes_no_value_back(action, labeled, stage):
+@pytest.mark.parametrize(("action", "states"), [("update", RESUMED), ("unassigned", PARKED)])
+def test_without_a_report_another_answer_takes_a_value_back(action, states, labeled, stage):
+    assigned = WebhookMatch("github", events=["pull_request"], match={"action": "assigned"})
+    gate = labeled()[0].register_gate(until=assigned, for_each={"sender": 2}).park()
+    for said, sender in (("assigned", "ana"), (action, "ana"), ("assigned", "ben")):
+        stage.send(pull_request(said, 7, sender=sender))
+    assert gate.states == states
+
+
+def test_an_edit_takes_no_review_back(labeled, stage):
     submitted = WebhookMatch("github", events=["pull_request_review"], match={"action": "submitted"})
     gate = labeled()[0].register_gate(until=submitted, for_each={"sender": 2}).park()
     stage.send(review("approved", 7, sender="ana"))
-    stage.send(review("approved", 7, sender="ana") | {"action": action})
+    stage.send(review("approved", 7, sender="ana") | {"action": "edited"})
     stage.send(review("approved", 7, sender="ben"))
     assert gate.states == RESUMED
 
@@ -326,7 +334,7 @@ def test_check_knows_a_gate_before_it_has_run(sync_dags, session):
 
 
 @pytest.mark.postgres
-def test_filing_a_delivery_for_later_gates_takes_no_statement(labeled, check, statements):
+def test_filing_a_delivery_for_later_gates_takes_one_statement(labeled, check, statements):
     gate = labeled()[0]
 
     def cost(seconds):
@@ -337,7 +345,7 @@ def test_filing_a_delivery_for_later_gates_takes_no_statement(labeled, check, st
 
     before = cost(1)
     gate.register_gate(**GREEN).park()
-    assert cost(2) == before
+    assert cost(2) == before + 1
 
 
 @pytest.mark.parametrize(
