@@ -147,8 +147,8 @@ def _how_counted(
     progress = describe_progress(gate, stand, with_values=not is_hidden)
     if own.bearing.is_too_old and stand.parts[own.id] is not Part.HOLDS:
         return False, *_too_old(gate)
-    happened, reason, would, did = _PARTS[stand.parts[own.id]]
-    return happened, reason, f"{context.tense(would, did or would)} {progress}"
+    happened, reason, words, past_words = _PARTS[stand.parts[own.id]]
+    return happened, reason, f"{context.tense(words, past_words or words)} {progress}"
 
 
 def _too_old(gate: Gate) -> tuple[str, str]:

@@ -137,7 +137,7 @@ def _workflow_run(payload: Payload) -> _Attempt:
     return _Attempt(
         tuple(text_at(run, name) for name in ("workflow_id", "path", "event", "head_branch")),
         (_number(run, "id"), _number(run, "run_attempt")),
-        time_at(run, "created_at"),
+        time_at(run, "created_at", "started_at"),
         time_at(run, "run_started_at", "started_at"),
         time_at(run, "completed_at", "updated_at") if text_at(run, "conclusion") else None,
     )
@@ -148,7 +148,9 @@ def _workflow_job(payload: Payload) -> _Attempt:
     return _Attempt(
         (text_at(job, "workflow_name", "run_id"), text_at(job, "head_branch")),
         (_number(job, "id"), _number(job, "run_attempt")),
-        *(time_at(job, name) for name in ("created_at", "started_at", "completed_at")),
+        time_at(job, "created_at"),
+        time_at(job, "started_at"),
+        time_at(job, "completed_at"),
         name=text_at(job, "name"),
     )
 
@@ -179,7 +181,9 @@ def _gitlab_job(payload: Payload) -> _Attempt:
     return _Attempt(
         (text_at(payload, "pipeline_id"),),
         (_number(payload, "build_id"),),
-        *(time_at(payload, f"build_{name}_at") for name in ("created", "started", "finished")),
+        time_at(payload, "build_created_at"),
+        time_at(payload, "build_started_at"),
+        time_at(payload, "build_finished_at"),
     )
 
 
@@ -242,7 +246,8 @@ def _review(about: Description, pull: str, payload: object) -> Iterator[Report]:
     # The sender of a dismissal is whoever dismissed the review.
     named = ("review.user.login", "participant.user.name", "approval.user.nickname")
     reviewer = text_at(payload, *named, "changes_request.user.nickname") or _attribute(about, "sender")
-    thing, withdraws = (pull, _short((reviewer or "").lower())), None
+    thing: tuple[str, ...] = (pull, _short((reviewer or "").lower()))
+    withdraws = None
     if state != "dismissed":
         yield from _head(about, pull, rank)
     if submitted_at := time_at(payload, "review.submitted_at"):  # A dismissal shows that of its review.

@@ -50,7 +50,7 @@ class Anchor:
         cls, condition: SerializedWebhookMatch, conf: Mapping[str, Any], queued_at: datetime
     ) -> Anchor | None:
         key = Key.written(conf.get(condition.correlation_key_conf or ""), condition.key or ())
-        return key and cls(key, Position(queued_at, queued_at, 0, queued_at))
+        return cls(key, Position(queued_at, queued_at, 0, queued_at)) if key else None
 
     @classmethod
     def from_json(cls, data: Any) -> Anchor:

@@ -203,7 +203,7 @@ def _on_record(wait: Wait, scanned_until: datetime | None, session: Session) -> 
         return []
     said = (
         gate.count(webhook, about, record.position(about))
-        for webhook, record, about in _history(gate, wait.deadline, scanned_until, session)
+        for webhook, record, about in history(gate, wait.deadline, scanned_until, session)
     )
     return list({count.id: count for count in said if isinstance(count, Count)}.values())
 
@@ -214,7 +214,7 @@ def _renewed(wait: Wait, arriving: int | None, session: Session) -> Wait:
         return wait
     try:
         anchors = anchor_gate(old.gate, session.get_one(TaskInstance, wait.task_instance_id), session=session)
-        commits = [anchor and anchor.commit for anchor in anchors.anchors]
+        commits = [anchor.commit if anchor else None for anchor in anchors.anchors]
     except NoKeyError:  # It goes on by the key that it had.
         commits = [None] * len(old.anchors)
     gate = AnchoredGate(
@@ -231,7 +231,7 @@ def _renewed(wait: Wait, arriving: int | None, session: Session) -> Wait:
     return wait
 
 
-def _history(
+def history(
     gate: AnchoredGate, deadline: datetime, scanned_until: datetime | None, session: Session
 ) -> Iterator[tuple[str, Record, Description]]:
     """Yield every record that may count, some of them twice."""
