@@ -252,13 +252,6 @@ def test_every_rule_is_tampered_with():
     assert {rule for rule, _ in (TAMPERING | NEWER_TAMPERING).values()} == set(Rule)
 
 
-@pytest.mark.parametrize(("dag_id", "rules"), [("quorum", set()), ("idle", {Rule.LOST})])
-def test_a_closing_before_the_upgrade_needs_no_request_to_a_newer_dag(evidence, dag_id, rules):
-    evidence.upgraded_at = 1.2
-    evidence.state.requests.remove((1, dag_id, "applied"))
-    assert broken(evidence) == rules
-
-
 def test_an_unanswered_delivery_that_acted_must_cancel(evidence):
     record_unanswered(evidence)
     evidence.state.requests += requests_of(8)
@@ -284,19 +277,12 @@ def test_only_the_dag_processors_death_excuses_a_lost_callback(evidence, outage,
 def test_the_traffic_is_seeded_and_has_copies_and_overtaking():
     plan = traffic.plan(1, FULL.deliveries)
     assert plan == traffic.plan(1, FULL.deliveries) != traffic.plan(2, FULL.deliveries)
-    sent = [event for delivery in plan.rest for event in delivery.events]
-    assert len(plan.rest) < 5000 <= len(sent)
+    sent = [event for delivery in plan for event in delivery.events]
+    assert len(plan) < 5000 <= len(sent)
     events = list(dict.fromkeys(sent))
     assert len(events) == len({event.id for event in events}) < len(sent)
     by_arrival = sorted(events, key=lambda event: event.subject)
     assert by_arrival != sorted(events, key=lambda event: event.id)
-
-
-def test_the_release_gets_only_what_it_has_dags_for():
-    before, rest = traffic.plan(1, FULL.deliveries, upgrade=True)
-    assert 0.4 < len(before) / len(before + rest) < 0.6
-    words = {event.what for delivery in before for event in delivery.events}
-    assert words == {"instant", "idle", "work", "gate", "closed", "synchronize", "approved"}
 
 
 @pytest.mark.ci_only

@@ -1,8 +1,15 @@
-"""The soak's Dags that every release can run. Each is started by the label of its name."""
+"""
+The soak's Dags. Most are started by the label of their name, and over five cancel on a closing.
+
+Under ``--upgrade`` the last release runs this file too.
+"""
+
+from datetime import timedelta
 
 from airflow.providers.standard.operators.empty import EmptyOperator
 
-from webhooks_devel.soak.parts import Gate, Work, closed, labelled, pushed, report
+from airflow_webhooks.sdk import PerKey, Range, WebhookMatch, WebhookTopic
+from webhooks_devel.soak.parts import Gate, Quorum, Trigger, Work, closed, labelled, pushed, report, roomy
 
 with labelled("instant"):
     EmptyOperator(task_id="nothing")
@@ -16,3 +23,42 @@ with labelled("work", cancel_on=closed, on_failure_callback=report):
 
 with labelled("gate", cancel_on=closed, on_failure_callback=report):
     Gate(task_id="gate")
+
+large = {"$.total": Range(min=100)}
+with roomy(
+    "order",
+    schedule=WebhookTopic("shop/order", match=large, key="$.order"),
+    cancel_on=WebhookMatch("shop", events=["refund"], match=large, key="$.refund_of"),
+):
+    Work(task_id="serve", pool="no_slots")
+
+in_threes = PerKey(debounce=timedelta(seconds=2), max_delay=timedelta(hours=1), max_deliveries=3)
+with labelled("debounce", webhook_runs=in_threes):
+    EmptyOperator(task_id="nothing")
+
+for overlap in ("queue", "latest"):
+    with labelled(overlap, webhook_runs=PerKey(overlap=overlap)):
+        EmptyOperator(task_id="nothing")
+
+for overlap in ("replace", "skip"):
+    with labelled(overlap, webhook_runs=PerKey(overlap=overlap), cancel_on=closed):
+        Work(task_id="serve", pool="no_slots")
+
+with labelled("quorum", cancel_on=closed):
+    Quorum(task_id="gate")
+
+# A request that is sent again after a crash finds its run there already, and must not fail for that.
+with labelled("parent", cancel_on=closed):
+    Trigger(task_id="detach", trigger_dag_id="detached", reset_dag_run=True) >> Trigger(
+        task_id="wait",
+        trigger_dag_id="awaited",
+        reset_dag_run=True,
+        wait_for_completion=True,
+        poke_interval=5,
+    )
+
+with roomy("awaited"):
+    Work(task_id="serve", pool="no_slots")
+
+with roomy("detached", cancel_on=closed):
+    Work(task_id="serve", pool="no_slots")

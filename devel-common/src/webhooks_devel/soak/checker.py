@@ -32,7 +32,6 @@ from webhooks_devel.soak.traffic import (
 
 GROWTH_LIMIT_MIB = 16
 DEBOUNCE_SECONDS, MOST_DEBOUNCED = 2, 3
-_RELEASED_DAGS = {"instant", "idle", "work", "gate"}
 _REQUESTS_OF = {
     CLOSED: {"idle", "work", "gate", "replace", "skip", "quorum", "parent", "detached"},
     PUSHED: {"idle"},
@@ -185,12 +184,10 @@ class Checker:
             found[event_id][dag_id] += 1
         for event in self._events.values():
             due = _REQUESTS_OF.get(event.what, set()) if self._has_acted(event) else set()
-            is_old = self._first_sent[event.id] < self._evidence.upgraded_at
             for dag_id in due | found[event.id].keys():
-                most = int(dag_id in due)
-                least = 0 if is_old and dag_id not in _RELEASED_DAGS else most
+                wanted = int(dag_id in due)
                 yield from self._miscount(
-                    event, f"requests to {dag_id}", found[event.id][dag_id], least, most
+                    event, f"requests to {dag_id}", found[event.id][dag_id], wanted, wanted
                 )
         for event_id, dag_id, request_state in state.requests + state.named_requests:
             if request_state != "applied":

@@ -87,7 +87,6 @@ class Evidence:
     outages: list[Outage]
     memory: dict[str, list[float]]  # MiB of each process, sampled evenly since its last start.
     state: State
-    upgraded_at: float = float("-inf")
 
 
 _EVENT_OF_EXTRA = "e.extra::json ->> 'delivery_id'"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -57,7 +56,6 @@ _CONFIG: Config = {
     ("scheduler", "task_instance_heartbeat_timeout"): 30,
     ("scheduler", "task_instance_heartbeat_timeout_detection_interval"): 5,
 }
-_DAGS, _NEWER_DAGS = (EXAMPLE_DAGS / "soak" / name for name in ("soak_dags.py", "soak_newer_dags.py"))
 _BURST = 10
 _CRASHES_END_AT = 0.6  # The rest of the traffic shows whether memory is flat.
 _STALLED_SECONDS = 90
@@ -74,7 +72,7 @@ def soak(form: Form, seed: int, home: Path) -> Evidence:
         venv.symlink_to(install_release(RELEASES[-1], home / "release") if form.upgrade else sys.prefix)
         airflow = LiveAirflow(
             stack.enter_context(database.behind_pgbouncer(url)) if form.pgbouncer else url,
-            dags=[_DAGS] if form.upgrade else [_DAGS, _NEWER_DAGS],
+            dags=[EXAMPLE_DAGS / "soak"],
             webhooks={"github": host.extras, "shop": SHOP},
             config=_CONFIG,
             schedulers=2,
@@ -87,17 +85,13 @@ def soak(form: Form, seed: int, home: Path) -> Evidence:
         supervisor = Supervisor(airflow, database)
         sender = Sender([airflow.urls["webhooks-1"], airflow.urls["webhooks-2"]], host, home / "sender.jsonl")
         stack.callback(sender.close)
-        upgraded_at = float("-inf")
 
         def upgrade() -> None:
-            nonlocal upgraded_at
             with supervisor.all_killed():
                 venv.unlink()
                 venv.symlink_to(sys.prefix)
-                shutil.copy(_NEWER_DAGS, airflow.dags_folder)
                 airflow.cli("db", "migrate")
                 airflow.cli("dags", "reserialize")
-                upgraded_at = time.time()
 
         _send(form, seed, sender, supervisor, airflow.marks, upgrade)
         engine = sa.create_engine(url, poolclass=sa.NullPool)
@@ -105,7 +99,7 @@ def soak(form: Form, seed: int, home: Path) -> Evidence:
         def gather() -> Evidence:
             attempts = list(sender.attempts)  # First, as recovery goes on.
             state = read_state(engine, airflow.marks)
-            return Evidence(attempts, supervisor.outages, supervisor.memory, state, upgraded_at)
+            return Evidence(attempts, supervisor.outages, supervisor.memory, state)
 
         return _settle(gather, supervisor)
 
@@ -119,9 +113,10 @@ def _send(
     form: Form, seed: int, sender: Sender, supervisor: Supervisor, marks: Marks, upgrade: Callable[[], None]
 ) -> None:
     chance = random.Random(seed)
-    before, rest = traffic.plan(seed, form.deliveries, upgrade=form.upgrade)
-    bursts, upgrade_after = _bursts(before) + _bursts(rest), len(_bursts(before)) - 1
-    cued = [delivery for delivery in before + rest if delivery.cue is not None]
+    deliveries = traffic.plan(seed, form.deliveries)
+    bursts = _bursts(deliveries)
+    upgrade_after = len(bursts) // 2 if form.upgrade else None
+    cued = [delivery for delivery in deliveries if delivery.cue is not None]
     gap = len(bursts) * _CRASHES_END_AT / len(form.crashes)
     order = chance.sample(form.crashes, len(form.crashes))
     crashes = {round(gap * number): name for number, name in enumerate(order, 1)}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 # A word that is no action starts the Dag of that name. At GitHub it is a label.
 CLOSED, PUSHED, APPROVED, SECONDED = "closed", "synchronize", "approved", "seconded"
@@ -17,7 +16,7 @@ PER_KEY = ("debounce", "queue", "latest", "replace", "skip")
 
 # The stories, by weight. No story leaves a race between a run's own end and its cancel.
 # A word after "..." is sent once the run's task is at work.
-_RELEASED_STORIES = {
+_STORIES = {
     "instant": 4,
     "instant synchronize synchronize closed": 5,
     "instant approved synchronize instant closed": 3,
@@ -37,8 +36,6 @@ _RELEASED_STORIES = {
     "closed gate synchronize approved": 0.5,
     "gate closed": 1,
     "gate synchronize": 0.5,
-}
-_STORIES = _RELEASED_STORIES | {
     "order credited refunded": 5,
     "sample order order refunded": 3,
     "order refunded order credited": 1,
@@ -84,34 +81,21 @@ class Delivery:
     cue: int | None = None  # The event whose task has to be at work first.
 
 
-class Plan(NamedTuple):
-    before_upgrade: list[Delivery]
-    rest: list[Delivery]
-
-
 def event_of(delivery_id: str) -> int:
     return int(delivery_id.partition(".")[0])
 
 
-def plan(seed: int, count: int, *, upgrade: bool = False) -> Plan:
+def plan(seed: int, count: int) -> list[Delivery]:
     """Return deliveries of at least ``count`` events and copies. The first subjects tell each story once."""
     chance = random.Random(seed)
     placed: list[tuple[float, Delivery]] = []
-    # Places are counted in deliveries.
-    upgrade_at = (count + _LONGEST_GAP) / 2 if upgrade else float("-inf")
     untold, subject = list(_STORIES), 0
     while untold or len(placed) < count:
-        place, subject = chance.uniform(0, count), subject + 1
-        stories = _RELEASED_STORIES if place < upgrade_at else _STORIES
-        story = untold.pop() if untold else chance.choices(list(stories), list(stories.values()))[0]
-        earliest = float("-inf") if story in _RELEASED_STORIES else upgrade_at
-        told = _tell(story, subject, len(placed), max(place, earliest), chance)
-        placed += [(max(at, earliest), delivery) for at, delivery in told]
+        place, subject = chance.uniform(0, count), subject + 1  # Places are counted in deliveries.
+        story = untold.pop() if untold else chance.choices(list(_STORIES), list(_STORIES.values()))[0]
+        placed += _tell(story, subject, len(placed), place, chance)
     placed.sort(key=lambda pair: pair[0])
-    return Plan(
-        [delivery for at, delivery in placed if at < upgrade_at],
-        _with_arrays([delivery for at, delivery in placed if at >= upgrade_at], chance),
-    )
+    return _with_arrays([delivery for _, delivery in placed], chance)
 
 
 def _tell(
