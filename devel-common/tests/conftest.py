@@ -1,4 +1,4 @@
-"""Windows on the live Airflow. Screenshots stay in pytest's temporary folders ``screenshots*/``."""
+"""Windows on the live Airflow. ``--screenshots`` leaves pictures in pytest's temporary ``screenshots*/``."""
 
 import functools
 
@@ -10,12 +10,14 @@ def log_in(live):
     from webhooks_devel.browser import Window, chromium
 
     with chromium() as browser:
-        yield functools.cache(functools.partial(Window, browser, timezone_id="Asia/Tokyo"))
+        yield functools.cache(
+            functools.partial(Window, browser, timezone_id="Asia/Tokyo", reduced_motion="reduce")
+        )
 
 
 @pytest.fixture(scope="module")
-def shots(tmp_path_factory):
-    return tmp_path_factory.mktemp("screenshots")
+def shots(tmp_path_factory, pytestconfig):
+    return tmp_path_factory.mktemp("screenshots") if pytestconfig.option.screenshots else None
 
 
 @pytest.fixture

@@ -94,7 +94,9 @@ def python_of(page):
 
 
 @pytest.fixture
-def venv(tmp_path):
+def venv(tmp_path, monkeypatch):
+    # The installer compiles nothing, so the first process has to keep its bytecode for the others.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     folder = tmp_path / "venv"
     run(UV, "venv", "--python", sys.executable, folder)
     run(UV, "pip", "install", "--python", folder, "--no-deps", "-r", PINS / f"{LINE}.txt")

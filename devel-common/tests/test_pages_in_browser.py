@@ -1,4 +1,4 @@
-"""The pages inside Airflow's own UI. Screenshots stay in pytest's temporary ``screenshots0/``."""
+"""The pages inside Airflow's own UI."""
 
 import contextlib
 import re

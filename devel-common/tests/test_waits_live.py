@@ -1,13 +1,15 @@
 """Waits on a live Airflow. The scenarios are tasks of one run, so that they go side by side."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
 
 from webhooks_devel import github
-from webhooks_devel.races import ROUNDS
 
 DAG = "waiting"
+# No barrier forces this race. Without its guard, Airflow 3.3 loses about four rounds in five.
+ROUNDS = 16 if os.environ.get("CI") else 5
 ODD = {"__classname__": "builtins.set", "__var": 1, "__type": "dict", "text": "{{ 1 + 1 }} 🚀"}
 
 

@@ -12,10 +12,18 @@ from webhooks_devel.environment import config_variables
 ROLES = {"admin": "admin", "viewer": "viewer", **dict.fromkeys(GRANTS, "viewer")}
 
 
+@functools.cache
+def application():
+    """Building it takes seconds, so the modules share it."""
+    from airflow.api_fastapi.app import create_app
+
+    return create_app("core")
+
+
 @pytest.fixture(scope="module")
 def login(database, tmp_path_factory):
     """``login(user)`` gives a client of Airflow's whole application, whose paths start at ours."""
-    from airflow.api_fastapi.app import create_app, purge_cached_app
+    from airflow.api_fastapi.app import init_auth_manager, purge_cached_app
     from airflow.configuration import conf
 
     passwords = tmp_path_factory.mktemp("auth") / "passwords.json"
@@ -40,7 +48,8 @@ def login(database, tmp_path_factory):
         for name, value in config_variables(config).items():
             patch.setenv(name, value)
         conf.invalidate_cache()
-        app = create_app("core")
+        app = application()
+        app.state.auth_manager = init_auth_manager()
         yield client_of
     conf.invalidate_cache()
     purge_cached_app()

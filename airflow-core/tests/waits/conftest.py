@@ -61,10 +61,17 @@ def record(stage):
     return read
 
 
+@pytest.fixture(scope="session")
+def execution_api(database):
+    from airflow.api_fastapi.execution_api.app import create_task_execution_api_app
+
+    return create_task_execution_api_app()
+
+
 @pytest.fixture(scope="module")
-def supervisor_of(database):
+def supervisor_of(execution_api):
     """Stands for a task's supervisor, which has the task's token for the real Execution API."""
-    from airflow.api_fastapi.execution_api.app import _jwt_generator, create_task_execution_api_app
+    from airflow.api_fastapi.execution_api.app import _jwt_generator
     from airflow.sdk.api.client import Client
     from fastapi.testclient import TestClient
 
@@ -73,7 +80,7 @@ def supervisor_of(database):
         client = Client(base_url="http://airflow.test", token=token, transport=(api or real)._transport)
         return SimpleNamespace(id=task.id, client=client)
 
-    with TestClient(create_task_execution_api_app()) as real:
+    with TestClient(execution_api) as real:
         yield supervisor_of
 
 

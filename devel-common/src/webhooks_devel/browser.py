@@ -63,9 +63,10 @@ class Window:
     def open_tab(self) -> None:
         self.page.locator("a[href*='plugin/webhooks-']").click()
 
-    def photograph(self, folder: Path, name: str) -> None:
-        """Save the window in both themes, which Airflow takes from the system's."""
+    def photograph(self, folder: Path | None, name: str) -> None:
+        """Show both themes, which Airflow takes from the system's, and save them if there is a folder."""
         for theme in ("dark", "light"):
             self.page.emulate_media(color_scheme=theme)
             expect(self.frame.locator("html")).to_have_class(theme)
-            self.page.screenshot(path=folder / f"{name}-{theme}.png")
+            if folder:
+                self.page.screenshot(path=folder / f"{name}-{theme}.png")

@@ -115,6 +115,10 @@ def _run_every_timer(timers: sched.scheduler, blocking: bool = True) -> float:
     return 0.0
 
 
+def _adopt_nothing() -> int:
+    return 0
+
+
 class Scheduler:
     """A real ``SchedulerJobRunner`` that moves only when it is told to."""
 
@@ -130,10 +134,19 @@ class Scheduler:
         with beside(test_session):
             job.prepare_for_execution()
         self.executor.job_id = job.id
+        self._has_started = False
 
     def step(self, passes: int = 1, *, timers: bool = False) -> None:
         """Run the loop once for each pass. With ``timers``, every periodic job is due at a pass's end."""
-        due = mock.patch.object(EventScheduler, "run", _run_every_timer)
-        with beside(self._test_session), due if timers else contextlib.nullcontext():
+        with beside(self._test_session):
             for _ in range(passes):
-                self.runner._run_scheduler_loop()
+                with self._patch_for_pass(timers):
+                    self.runner._run_scheduler_loop()
+                self._has_started = True
+
+    def _patch_for_pass(self, timers: bool) -> contextlib.AbstractContextManager[object]:
+        if timers:
+            return mock.patch.object(EventScheduler, "run", _run_every_timer)
+        if self._has_started:  # A real scheduler looks for orphaned tasks as it starts, and then on a timer.
+            return mock.patch.object(self.runner, "adopt_or_reset_orphaned_tasks", _adopt_nothing)
+        return contextlib.nullcontext()

@@ -214,7 +214,7 @@ class Postgres(_NetworkServer):
         options = {"listen_addresses": HOST, "port": self.port, "unix_socket_directories": ""}
         options |= {"max_connections": 300, "timezone": "UTC"}
         if not self._durable:
-            options |= {"fsync": "off", "full_page_writes": "off"}
+            options |= {"fsync": "off", "full_page_writes": "off", "synchronous_commit": "off", "jit": "off"}
         return Process(
             [self._find("postgres"), "-D", self._data, *(f"--{k}={v}" for k, v in options.items())],
             log=self.folder / "postgres.log",

@@ -16,8 +16,8 @@ from sqlalchemy.orm import Session
 from webhooks_devel.statements import matches, observe
 from webhooks_devel.waiting import wait_until
 
-ROUNDS = 50 if os.environ.get("CI") else 5
-"""How often a race test plays its race."""
+ROUNDS = int(os.environ.get("RACE_ROUNDS", 2))
+"""How often a race test plays its race. Barriers force the order, so rounds differ only in their old rows."""
 
 _TIMEOUT = 60.0
 

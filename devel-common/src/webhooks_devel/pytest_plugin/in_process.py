@@ -40,6 +40,8 @@ def database(database_server: DatabaseServer) -> Iterator[Engine]:
     from airflow.utils.db import upgradedb
 
     database_server.create_database(DATABASE)
+    # At the default of 500, the statements of the scheduler and the endpoint push each other out.
+    settings.get_engine()._compiled_cache.capacity = 5000  # type: ignore[union-attr]
     ProvidersManager().initialize_providers_configuration()
     upgradedb()
     yield settings.get_engine()
@@ -47,7 +49,7 @@ def database(database_server: DatabaseServer) -> Iterator[Engine]:
 
 
 @pytest.fixture(scope="session")
-def reset_database(database: Engine) -> Callable[[], None]:
+def reset_database(database: Engine) -> Iterator[Callable[[], None]]:
     """Empties the tables, for a test that plays many rounds."""
     snapshot = Snapshot(database)
 
@@ -55,7 +57,8 @@ def reset_database(database: Engine) -> Callable[[], None]:
         close_all_sessions()
         snapshot.restore()
 
-    return reset
+    yield reset
+    snapshot.close()
 
 
 @pytest.fixture
