@@ -1,5 +1,6 @@
 """One delivery starts exactly one run of each subscribed Dag."""
 
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -257,10 +258,14 @@ def test_they_also_outlast_airflows_sweep_of_deleted_dags(
     assert stage.run_states() == ["running"] * runs
 
 
-def test_a_broken_file_that_was_deleted_gathers_no_deliveries(sync_dags, stage, session, break_file):
+def test_a_broken_file_gathers_deliveries_past_the_retention_unless_it_was_deleted(
+    sync_dags, stage, session, break_file
+):
     dag = preview()
     sync_dags(dag)
     break_file(dag)
+    session.get(DagModel, "preview").last_parsed_time -= timedelta(days=8)
+    assert label(stage, 2).outcome == "accepted"
     session.execute(delete(ParseImportError))
     assert label(stage, 1).outcome == "early"
 

@@ -18,13 +18,14 @@ from airflow_webhooks.core.cancels.conditions import cancel_on_of, sync_conditio
 from airflow_webhooks.core.compat import WARNING_TYPE, batches_events
 from airflow_webhooks.core.connections import validation
 from airflow_webhooks.core.connections.switches import is_known, known_names
+from airflow_webhooks.core.db.absent_dags import is_present_or_expected
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.per_key.policies import sync_policies, webhook_runs_of, why_idle
 from airflow_webhooks.core.starts.filters import filters_of, sync_filters
 from airflow_webhooks.core.starts.keys import add_missing_keys
 from airflow_webhooks.core.starts.requeueing import requeueing
-from airflow_webhooks.core.starts.subscribers import fails_to_import
+from airflow_webhooks.core.starts.subscribers import takes_deliveries
 from airflow_webhooks.core.waits.gates import announce_gates
 from airflow_webhooks.shared import conditions, gates, per_key, topics
 from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
@@ -87,12 +88,16 @@ def storing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Itera
 
 
 @contextlib.contextmanager
-def hiding_broken_dags(session: Session) -> Iterator[None]:
-    """In the block, Airflow does not find the Dags that are stale only as their files fail to import."""
+def hiding_expected_dags(session: Session) -> Iterator[None]:
+    """In the block, Airflow does not find the stale Dags that deliveries go on queueing for."""
+    if not is_migrated(session=session):
+        yield
+        return
+    is_kept = is_present_or_expected & takes_deliveries(known_names(session=session))
 
     def hide(state: ORMExecuteState) -> None:
         if state.is_select:
-            state.statement = state.statement.options(with_loader_criteria(DagModel, ~fails_to_import))
+            state.statement = state.statement.options(with_loader_criteria(DagModel, ~is_kept))
 
     event.listen(session, "do_orm_execute", hide)
     try:

@@ -24,6 +24,7 @@ from airflow.utils.state import DagRunState, State
 from sqlalchemy import ColumnElement, Table, delete, exists, literal_column
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
+from airflow_webhooks.core.db.absent_dags import forget_gone_dags
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.tables import (
     BROADCAST,
@@ -196,6 +197,7 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
 
 def delete_orphans(*, session: Session) -> None:
     if is_migrated(session=session):
+        forget_gone_dags(session=session)
         for table, is_orphan in orphans():
             session.execute(delete(table).where(is_orphan))
             session.commit()

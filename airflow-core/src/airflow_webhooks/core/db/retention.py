@@ -35,6 +35,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
+from airflow_webhooks.core.db.absent_dags import forget_gone_dags
 from airflow_webhooks.core.db.cleaning import filters_for, filters_for_payloads, orphans
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
@@ -145,6 +146,8 @@ class Batch:
 
 def clean_in_batches(*, dry_run: bool = False) -> Iterator[Batch]:
     """Give at least one batch of each kind, after its commit. Raises ``NotRecordedError``."""
+    if not dry_run:
+        in_transaction(lambda session: forget_gone_dags(session=session))
     for rows in in_transaction(partial(_overdue, timezone.utcnow()), takes_locks=False):
         old: list[Any] = []
         while True:

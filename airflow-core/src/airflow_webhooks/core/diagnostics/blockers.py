@@ -27,7 +27,10 @@ _ADVICE = {
     "dag_has_import_errors": (
         "The Dag's file fails to import. Mend what `airflow dags list-import-errors` shows."
     ),
-    "dag_stale": "The Dag is stale: no file defines it now. Put it back, and check the Dag processor.",
+    "dag_stale": (
+        "The Dag is stale: no file defines it now. Its deliveries get their runs if a file that does is "
+        "parsed within [webhooks] delivery_retention. Put it back, and check the Dag processor."
+    ),
     "dag_paused": "The Dag is paused. Run `airflow dags unpause {dag_id}`.",
     "dag_draining": "The Dag is draining, so it takes no new runs. Run `airflow dags unpause {dag_id}`.",
     "dag_has_team": "The Dag belongs to a team, and webhooks have none. Move it to a bundle without a team.",

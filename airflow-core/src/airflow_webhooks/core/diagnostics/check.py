@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from airflow.models.asset import AssetModel
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from airflow_webhooks.core.connections.switches import WebhookState, is_known, known_names, served_names
 from airflow_webhooks.core.connections.validation import (
@@ -22,6 +22,8 @@ from airflow_webhooks.core.connections.validation import (
 )
 from airflow_webhooks.core.db import notifications
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.db.statements import among
+from airflow_webhooks.core.db.tables import inbound_event_queue
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.diagnostics.blockers import (
     NO_JOB_SCHEDULE,
@@ -123,7 +125,23 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
             *_on_gates(name, webhook, gates.get(name, [])),
         ]
         results += _bounded(name, found)
-    return results if names else results + _on_runs_per_key(gone, session)
+    return results if names else results + _on_absent_dags(gone, session) + _on_runs_per_key(gone, session)
+
+
+def _on_absent_dags(absent: set[str], session: Session) -> list[CheckResult]:
+    queue = inbound_event_queue.c
+    query = select(queue.dag_id, func.count(queue.inbound_delivery_id.distinct())).group_by(queue.dag_id)
+    waiting = session.execute(query.where(among(queue.dag_id, list(absent), session=session)))
+    return [
+        CheckResult(
+            "warning",
+            f"Deliveries that wait for it: {count:,}. {describe_blocker('dag_stale', dag_id)} "
+            f"If it is meant to be gone, run `airflow dags delete {dag_id}`.",
+            None,
+            dag_id,
+        )
+        for dag_id, count in sorted(waiting)
+    ]
 
 
 def _on_runs_per_key(gone: set[str], session: Session) -> list[CheckResult]:

@@ -45,7 +45,10 @@ _OUTCOMES = {
         "It gets no run: no delivery about its key met the rest of the schedule's & within "
         "[webhooks] delivery_retention."
     ),
-    StartOutcome.TOPIC_GONE: "It gets no run: the Dag dropped the topic, or the event was deleted.",
+    StartOutcome.TOPIC_GONE: (
+        "It gets no run: the Dag dropped the topic, no file defined the Dag for "
+        "[webhooks] delivery_retention, or the event was deleted."
+    ),
 }
 _AWAITING = {
     Awaiting.OTHER_ASSETS: "The schedule's & needs other deliveries about its key. It is dropped at {until}.",

@@ -76,10 +76,10 @@ def store(
     feature=TOPICS,
     reason="Keeps the topics of a Dag whose file fails to import, so that its deliveries wait for it.",
 )
-def spare_broken_dags(original: Callable[..., None], session: Any) -> None:
-    from airflow_webhooks.core.dag_processor import hiding_broken_dags
+def spare_expected_dags(original: Callable[..., None], session: Any) -> None:
+    from airflow_webhooks.core.dag_processor import hiding_expected_dags
 
-    with hiding_broken_dags(session):
+    with hiding_expected_dags(session):
         original(session)
 
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.models.asset import (
     AssetActive,
+    AssetEvent,
     AssetModel,
     DagScheduleAssetNameReference,
     DagScheduleAssetReference,
     DagScheduleAssetUriReference,
 )
 from airflow.models.dag import DagModel
-from airflow.models.errors import ParseImportError
 from sqlalchemy import (
     exists,
     false,
@@ -30,8 +30,9 @@ from sqlalchemy import (
 )
 
 from airflow_webhooks.core.compat import dag_is_draining
+from airflow_webhooks.core.db.absent_dags import is_present_or_expected
 from airflow_webhooks.core.db.statements import is_among
-from airflow_webhooks.core.db.tables import UNFILTERED, EntryKind, dag_topic
+from airflow_webhooks.core.db.tables import UNFILTERED, EntryKind, dag_topic, inbound_event
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.deliveries.index import Lookup, filed_under_keys, guess_topic_keys, look_up_all
 from airflow_webhooks.core.deliveries.outcomes import Entries
@@ -41,6 +42,7 @@ from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.topics import TopicFilter
 
 if TYPE_CHECKING:
+    from sqlalchemy import ColumnElement
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.sources.description import Description
@@ -51,12 +53,6 @@ _direct: Any = DagScheduleAssetReference.__table__
 _by_name: Any = DagScheduleAssetNameReference.__table__
 _by_uri: Any = DagScheduleAssetUriReference.__table__
 _NULL = null()
-_error = ParseImportError.__table__.c
-
-# Airflow calls such a Dag stale, but it will be back. The flag outlives a deleted file; the error does not.
-fails_to_import = _dag.c.has_import_errors & exists().where(
-    _error.bundle_name == _dag.c.bundle_name, _error.filename == _dag.c.relative_fileloc
-)
 
 
 @dataclass(frozen=True)
@@ -121,7 +117,7 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any
     way = union_all(*ways).subquery("way")
     paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
     return select(way, _dag.c.timetable_partitioned, paused).where(
-        _dag.c.dag_id == way.c.dag_id, (_dag.c.is_stale == false()) | fails_to_import
+        _dag.c.dag_id == way.c.dag_id, is_present_or_expected
     )
 
 
@@ -194,22 +190,34 @@ def subscriptions(
     webhooks: Collection[str], *, dag_id: str | None = None, session: Session
 ) -> dict[str, list[str]]:
     """Return the Dags, live or not, of every ``WebhookTopic`` and of plain assets under these webhooks."""
-
-    def under_webhooks(name: Any) -> Any:
-        return or_(false(), *(func.lower(name).startswith(f"{w}/", autoescape=True) for w in webhooks))
-
     queries = (
         select(_asset.c.name, _direct.c.dag_id)
         .join(_direct, _direct.c.asset_id == _asset.c.id)
-        .where((_asset.c.group == TOPIC_GROUP) | under_webhooks(_asset.c.name)),
-        select(_by_name.c.name, _by_name.c.dag_id).where(under_webhooks(_by_name.c.name)),
-        select(_by_uri.c.uri, _by_uri.c.dag_id).where(under_webhooks(_by_uri.c.uri)),
+        .where((_asset.c.group == TOPIC_GROUP) | _is_under(_asset.c.name, webhooks)),
+        select(_by_name.c.name, _by_name.c.dag_id).where(_is_under(_by_name.c.name, webhooks)),
+        select(_by_uri.c.uri, _by_uri.c.dag_id).where(_is_under(_by_uri.c.uri, webhooks)),
     )
     found = defaultdict(list)
     chosen = (query.where(query.selected_columns.dag_id == dag_id) if dag_id else query for query in queries)
     for topic, subscriber in sorted({tuple(row) for query in chosen for row in session.execute(query)}):
         found[topic].append(subscriber)
     return found
+
+
+def takes_deliveries(webhooks: Collection[str]) -> ColumnElement[bool]:
+    """Holds for a row of ``dag`` that schedules on a topic, or on an asset that deliveries are routed to."""
+    event: Any = AssetEvent.__table__.c
+    has_had_one = exists().where(event.asset_id == _asset.c.id, inbound_event.c.asset_event_id == event.id)
+    is_fed = (_asset.c.group == TOPIC_GROUP) | _is_under(_asset.c.name, webhooks) | has_had_one
+    return or_(
+        exists().where(_direct.c.dag_id == _dag.c.dag_id, _direct.c.asset_id == _asset.c.id, is_fed),
+        exists().where(_by_name.c.dag_id == _dag.c.dag_id, _by_name.c.name == _asset.c.name, is_fed),
+        exists().where(_by_uri.c.dag_id == _dag.c.dag_id, _by_uri.c.uri == _asset.c.uri, is_fed),
+    )
+
+
+def _is_under(name: Any, webhooks: Collection[str]) -> ColumnElement[bool]:
+    return or_(false(), *(func.lower(name).startswith(f"{w}/", autoescape=True) for w in webhooks))
 
 
 def _read(column: str, wanted: Collection[object], session: Session) -> list[Subscriber]:
