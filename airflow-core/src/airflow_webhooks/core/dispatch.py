@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
@@ -22,17 +22,20 @@ from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
 from airflow_webhooks.core.deliveries.alerts import tell_alerts_apart
 from airflow_webhooks.core.deliveries.index import Lookup
+from airflow_webhooks.core.deliveries.order import Misplaced, find_misplaced_end
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import (
     Record,
     count_copy,
     ids_of_copies,
     insert_record,
+    insert_stand_in,
     lock_stripes,
     own_stripe,
     stripe_of,
     update_record,
 )
+from airflow_webhooks.core.deliveries.stand_ins import dags_to_start_again, read_stand_in
 from airflow_webhooks.core.deliveries.subjects import Recalled, recall
 from airflow_webhooks.core.starts.events import record_events
 from airflow_webhooks.core.starts.routes import RoutedAssets, plan_routes, read_routed_assets
@@ -142,13 +145,46 @@ def _process(
     else:
         record = insert_record(delivery, plan.actions, lookup.gate_keys, session=session)
     after_commit: AfterCommit = []
+    record = _act(delivery, record, plan, lookup, after_commit, session)
+    position = record.position(delivery.description)
+    if line := find_misplaced_end(delivery.webhook, delivery.description, position, session=session):
+        _process_stand_in(line, delivery, after_commit, session)
+    return _Processed(delivery, Receipt(record.id, record.outcome), after_commit)
+
+
+def _act(
+    delivery: Delivery,
+    record: Record,
+    plan: Plan,
+    lookup: Lookup,
+    after_commit: AfterCommit,
+    session: Session,
+) -> Record:
+    """Start, resume and cancel. Return the record as it then is."""
     rows = record_events(delivery, record, plan.subscribers, lookup, after_commit, session=session)
     insert_together(rows + _audit_rows(delivery, record, plan), session=session)
-    if claims:
+    if claims := plan.claims:
         settle_claims(claims, record.id, session=session)
         record = count_delivery(claims, delivery.webhook, delivery.description, record, session=session)
     insert_requests(delivery, record, plan.new_cancels, session=session)
-    return _Processed(delivery, Receipt(record.id, record.outcome), after_commit)
+    return record
+
+
+def _process_stand_in(
+    line: Misplaced, arrived: Delivery, after_commit: AfterCommit, session: Session
+) -> None:
+    """Have the last push of a line act again from the newest place, wherever the order counts."""
+    delivery = read_stand_in(line, arrived, session=session)
+    [candidates] = _find_candidates([delivery], session)
+    gates = [c for c in find_claims(delivery, candidates.lookup.wait_keys, session=session) if c.wait.gate]
+    claims = lock_claims(delivery, gates, session=session)
+    marked = Actions(stands_for=line.last.position.inbound_delivery_id)
+    for_all = _plan(Recalled(delivery), marked, candidates, claims, session)
+    again = dags_to_start_again(line, [cancel.dag_id for cancel in for_all.new_cancels], session=session)
+    delivery = replace(delivery, withheld_from=frozenset(for_all.actions.dags_started - again))
+    plan = _plan(Recalled(delivery), marked, candidates, claims, session)
+    record = insert_stand_in(delivery, plan.actions, candidates.lookup.gate_keys, line, session=session)
+    _act(delivery, record, plan, candidates.lookup, after_commit, session)
 
 
 def _audit_rows(delivery: Delivery, record: Record, plan: Plan) -> Rows:
@@ -207,6 +243,7 @@ def _plan(
         skipped_asset_routes=skipped_routes,
         waits=[claim.wait.to_entry() for claim in claims if claim.verdict.takes],
         cancel_requests=earlier.cancel_requests + [cancel.to_entry() for cancel in cancels],
+        stands_for=earlier.stands_for,
     )
     return Plan(
         actions, actions.outcome(has_key=about.correlation_key is not None), subscribers, cancels, claims

@@ -7,6 +7,7 @@ exactly one can cancel the other's run. A sender's times are only ever compared 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -39,6 +40,8 @@ SEQUENCED = 20
 _STEP = timedelta(milliseconds=1)
 _CLOCK_ERROR = timedelta(days=1)
 _OVERTAKING = timedelta(minutes=1)
+# A push that makes or deletes a branch has zeros for one of its commits.
+_NO_COMMITS = {None, *(digest("0" * length) for length in range(1, 65))}
 
 
 class Position(NamedTuple):
@@ -65,6 +68,7 @@ class Position(NamedTuple):
 class Push(NamedTuple):
     position: Position
     before: str | None
+    """None in the record that stands for a misplaced push. See ``misplaced_end``."""
     after: str | None
 
 
@@ -96,6 +100,34 @@ def overtaken_by(revisions: tuple[str, str], known: Sequence[Push], *, since: da
         return child if parent < child else None
     is_creation, is_deletion = (not commit.strip("0") for commit in revisions)
     return child if is_creation or (child.received_at >= since and not is_deletion) else None
+
+
+class Misplaced(NamedTuple):
+    """A line of pushes, of which the last does not have the newest place."""
+
+    last: Push
+    ahead: list[Push]
+    """Those of the line that have newer places, in that order."""
+
+
+def misplaced_end(arrived: Push, known: Sequence[Push]) -> Misplaced | None:
+    """
+    Follow the commits through the known pushes that are linked with one that has just arrived.
+
+    Take a→b→c→d, arriving as c→d, a→b, b→c. Nothing links the first two, so a→b is placed as the newer.
+    Only b→c shows that d is the end of the line.
+    """
+    line, commits = {arrived}, {arrived.before, arrived.after} - _NO_COMMITS
+    while linked := {push for push in known if push not in line and commits & {push.before, push.after}}:
+        line |= linked
+        commits |= {commit for push in linked for commit in (push.before, push.after)} - _NO_COMMITS
+    sent = [push for push in line if push.before]
+    # Every commit but the last is left as often as it is reached, forced pushes or not. A circle has no end.
+    ends = Counter(push.after for push in sent) - Counter(push.before for push in sent)
+    if ends.total() != 1 or max(line).after in ends:
+        return None
+    last = max(push for push in sent if push.after in ends)
+    return Misplaced(last, sorted(push for push in line if push > last))
 
 
 Place = tuple[datetime, datetime]
@@ -183,8 +215,7 @@ def find_position(
     connection = session.connection()
     of_key = {"webhook": webhook, "key_digest": key.digest, "stable_digest": key.stable_digest}
     if about.revisions:
-        rows = connection.execute(_PUSHES_OF_SECOND if second else _PUSHES, of_key | {"second": second})
-        known = [Push(Position.from_row(row), row.before_digest, row.after_digest) for row in rows]
+        known = _known_pushes(webhook, key, second, session)
         if child := overtaken_by(
             about.revisions, known, since=BEGINNING if second else received_at - _OVERTAKING
         ):
@@ -207,6 +238,26 @@ def find_position(
         and (row.correlation_key, row.description["stable_key"]) == (key.text, key.stable)
     ]
     return in_sequence(place, *renumber(Numbered(about.sequence, about.attributes, place), numbered))
+
+
+def _known_pushes(webhook: str, key: Key, second: datetime | None, session: Session) -> list[Push]:
+    of_key = {"webhook": webhook, "key_digest": key.digest, "second": second}
+    rows = session.connection().execute(_PUSHES_OF_SECOND if second else _PUSHES, of_key)
+    return [Push(Position.from_row(row), row.before_digest, row.after_digest) for row in rows]
+
+
+def find_misplaced_end(
+    webhook: str, about: Description, own: Position, *, session: Session
+) -> Misplaced | None:
+    """Tell whether a push that has just been recorded shows that an earlier arrival is the newest."""
+    if not about.revisions or not about.correlation_key:
+        return None
+    second = sender_time(about, own.received_at)
+    known = _known_pushes(webhook, about.correlation_key, second, session)
+    if not second:
+        known = [push for push in known if push.position.received_at >= own.received_at - _OVERTAKING]
+    arrived = next((p for p in known if p.position.inbound_delivery_id == own.inbound_delivery_id), None)
+    return misplaced_end(arrived, known) if arrived else None
 
 
 def position_under(

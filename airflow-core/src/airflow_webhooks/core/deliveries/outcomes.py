@@ -50,9 +50,11 @@ class Actions:
     """``wait_id``, ``dag_id``, ``run_id``, ``task_id`` and ``map_index``, and for a gate ``is_gate``."""
     cancel_requests: Entries = field(default_factory=list)
     """``dag_id``, and for conditions with one, ``key``."""
+    stands_for: int | None = None
+    """The record of a push that turned out to be the newest. This one gives it that place."""
 
-    def to_json(self) -> dict[str, Entries]:
-        return dict(vars(self))
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     @property
     def dags_started(self) -> set[str]:

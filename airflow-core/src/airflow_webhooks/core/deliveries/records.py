@@ -19,6 +19,7 @@ from airflow_webhooks.core.db.statements import (
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_delivery_key, inbound_key_lock
 from airflow_webhooks.core.deliveries.index import terms_of
 from airflow_webhooks.core.deliveries.order import (
+    Misplaced,
     Position,
     find_position,
     revision_digests,
@@ -77,10 +78,17 @@ class Record:
 
 def new_record(delivery: Delivery, record_id: int, *, session: Session) -> Record:
     """Return the record of a delivery that has done nothing yet, in its place in the order."""
-    received_at = delivery.received_at
+    place = find_position(delivery.webhook, delivery.description, delivery.received_at, session=session)
+    return _unused_record(record_id, delivery.received_at, *place)
+
+
+def _unused_record(
+    record_id: int, received_at: datetime, happened_at: datetime, tiebreak_at: datetime
+) -> Record:
     retain_until = received_at + timedelta(seconds=get_settings().delivery_retention)
-    position = find_position(delivery.webhook, delivery.description, received_at, session=session)
-    return Record(record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), *position)
+    return Record(
+        record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), happened_at, tiebreak_at
+    )
 
 
 def stripe_of(key: Key) -> int:
@@ -102,13 +110,26 @@ def insert_record(
 ) -> Record:
     """Raises ``IntegrityError`` if a copy of the delivery has a record."""
     placed = new_record(delivery, 0, session=session)
-    row = _values(delivery, actions, placed)
+    return _insert(_values(delivery, actions, placed), replace(placed, actions=actions), gate_keys, session)
+
+
+def insert_stand_in(
+    delivery: Delivery, actions: Actions, gate_keys: Sequence[str], line: Misplaced, *, session: Session
+) -> Record:
+    """Record the last push of a line again, in the place just after the newest of the others."""
+    newest = line.ahead[-1].position
+    placed = _unused_record(0, delivery.received_at, newest.happened_at, newest.tiebreak_at)
+    row = _values(delivery, actions, placed) | {"after_digest": line.last.after}
+    return _insert(row, replace(placed, actions=actions), gate_keys, session)
+
+
+def _insert(row: dict[str, Any], record: Record, gate_keys: Sequence[str], session: Session) -> Record:
     record_id = insert_row(inbound_delivery, row, session=session)
-    filed = {"inbound_delivery_id": record_id, "received_at": placed.received_at}
+    filed = {"inbound_delivery_id": record_id, "received_at": record.received_at}
     insert_together(
         [(inbound_delivery_key, filed | {"lookup_key": key}) for key in gate_keys], session=session
     )
-    return replace(placed, id=record_id, outcome=row["outcome"], actions=actions)
+    return replace(record, id=record_id, outcome=row["outcome"])
 
 
 def _values(delivery: Delivery, actions: Actions, record: Record) -> dict[str, Any]:

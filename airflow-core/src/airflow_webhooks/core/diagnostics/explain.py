@@ -76,6 +76,13 @@ def explain_stored(
         message = f"No sender sent this. {who!r} cancelled the runs about {key!r} by hand."
         by_hand = Finding("cancel", True, "cancelled_by_hand", message)
         return [by_hand, *_recorded_cancels(context, by_hand=True), *recorded_children(context)]
+    if push := listed.actions.stands_for:
+        message = (
+            f"No sender sent this. The push record:{push} arrived before older pushes, and turned out to "
+            "be the newest. This record has it act from that place, in the Dags that go by the order."
+        )
+        starts = [one for one in explain_starts(context, {}) if one.dag_id in listed.actions.dags_started]
+        return [Finding("start", False, "duplicate", message), *starts, *_recorded_cancels(context)]
     return [
         *explain_starts(context, {}),
         *inheriting_children(context),

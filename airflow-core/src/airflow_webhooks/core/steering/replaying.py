@@ -429,6 +429,11 @@ class _Step:
         session, dag_id, record = self._session, self._dag_id, Record.from_row(row)
         delivery = _copy_of(row, webhook, session)
         about, subscribers = delivery.description, []
+        is_per_key = select(exists().where(dag_per_key.c.dag_id == dag_id))
+        if record.actions.stands_for and not (
+            self._may_cancel(row.webhook, about) or session.scalar(is_per_key)
+        ):
+            return None  # The Dag does not go by the order, so the push's own record is enough.
         if not self._dag.topics.isdisjoint(delivery.topics):
             takers = subscribers_taking(row.webhook, about, session=session)
             subscribers = [one for one in takers if one.dag_id == dag_id]

@@ -55,6 +55,8 @@ def pair_early(wait: Wait, *, session: Session) -> int | None:
     in_time = _record.received_at.between(wait.takes_since, wait.deadline)
     where = (_record.webhook == wait.webhook, _IS_KEPT, in_time, *may_match(wait.pattern))
     for record, about in read_records(*where, session=session):
+        if record.actions.stands_for:  # A wait can take the push itself, and not a second time.
+            continue
         if judge_early(wait, about, record, task_state).takes and _pair([wait], record.id, session):
             return record.id
     return None
