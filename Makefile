@@ -25,13 +25,15 @@ demo: venv
 soak: venv
 	@$(VENV)/bin/python -m webhooks_devel.soak $(ARGS)
 
-# A plain run has two halves side by side, on the best database installed.
+# A plain run has three parts side by side, on the best database installed. The live part often waits.
 test: venv
 ifeq ($(DB)$(ARGS),)
-	@$(VENV)/bin/pytest -m "live or second_half" >$(VENV)/live.log 2>&1 & live=$$!; \
-	trap 'kill $$live' INT TERM; \
+	@$(VENV)/bin/pytest -m live >$(VENV)/live.log 2>&1 & live=$$!; \
+	$(VENV)/bin/pytest -m "not live and second_half" >$(VENV)/second.log 2>&1 & half=$$!; \
+	trap 'kill $$live $$half' INT TERM; \
 	$(VENV)/bin/pytest -m "not live and not second_half"; first=$$?; \
-	wait $$live; second=$$?; cat $(VENV)/live.log; exit $$((first || second))
+	wait $$half; second=$$?; cat $(VENV)/second.log; \
+	wait $$live; third=$$?; cat $(VENV)/live.log; exit $$((first || second || third))
 else
 	$(VENV)/bin/pytest $(if $(DB),--db $(DB)) $(ARGS)
 endif

@@ -15,9 +15,10 @@ _MARKERS = [
     "ci_only: too slow for every run; runs under --no-skips, as in CI",
     "live: starts Airflow's processes; not repeated under --again",
     "postgres: applies to PostgreSQL alone",
-    "second_half: a plain run has it with the live tests, so that its halves take equally long",
+    "second_half: a plain run splits the tests that are not live into two halves",
     "shared_payloads: needs the senders' published samples in ../shared/payloads",
 ]
+_SECOND_HALF = {"cancels", "children", "connections", "deliveries", "per_key", "steering", "waits"}
 _MARKER_OF_FIXTURE = {"live": "live", "race": "postgres", "shared_payloads": "shared_payloads"}
 
 
@@ -46,7 +47,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for item in items:
         for fixture in _MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
             item.add_marker(_MARKER_OF_FIXTURE[fixture])
-        if item.path.parent.name == "waits" or item.path.name == "test_model.py":
+        if _SECOND_HALF.intersection(item.nodeid.partition("::")[0].split("/")):
             item.add_marker("second_half")
         if item.get_closest_marker("postgres") and not Postgres.is_installed():
             item.add_marker(pytest.mark.skip(reason="PostgreSQL is not installed"))
