@@ -25,6 +25,7 @@ from airflow_webhooks.core.sources.reports import (
     ReviewReport,
     Stage,
 )
+from airflow_webhooks.shared.checks import check_mark
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.limits import TEXT_LENGTH
 from airflow_webhooks.shared.matching import values_of
@@ -49,6 +50,14 @@ def reports_of(about: Description) -> tuple[Report, ...]:
         return about.reports
     is_of_code_host = "review_state" in about.caseless_attributes
     return _read(about, about.read_payload if is_of_code_host else dict)
+
+
+def check_mark_of(about: Description) -> str | None:
+    """Return what orders a check's delivery among those of other checks."""
+    for report in about.reports or ():
+        if isinstance(report, CheckReport) and report.created_at and report.commit:
+            return check_mark(report.created_at, _short(report.name), _short(report.commit))
+    return None
 
 
 def thing_of(about: Description) -> str | None:

@@ -28,6 +28,7 @@ class DeclaredWait:
     conditions: list[dict[str, Any]]
     """A gate's, each with its ``role``."""
     lookback: timedelta | None
+    keep_approvals: bool
 
 
 def declared_waits(dag_id: str, viewer: Viewer) -> list[DeclaredWait]:
@@ -41,7 +42,10 @@ def declared_waits(dag_id: str, viewer: Viewer) -> list[DeclaredWait]:
         conditions.sort(key=lambda condition: condition["role"] is not gates.Role.UNTIL)
         timeout: Any = {"timeout": entry["timeout"] and timedelta(seconds=entry["timeout"])}
         return DeclaredWait(
-            **entry | timeout, conditions=conditions, lookback=gate.lookback if gate else None
+            **entry | timeout,
+            conditions=conditions,
+            lookback=gate.lookback if gate else None,
+            keep_approvals=bool(gate and gate.keep_approvals),
         )
 
     return list(map(read, data.get(waits.SERIALIZED_KEY, ())))

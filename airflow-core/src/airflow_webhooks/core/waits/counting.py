@@ -63,7 +63,7 @@ class Anchor:
         """This form is stored, so changing it takes a migration."""
         return {
             "key": self.key.to_json(),
-            "position": [v.isoformat() if isinstance(v, datetime) else v for v in self.position],
+            "position": [v.isoformat() if isinstance(v, datetime) else v for v in self.position[:4]],
             "webhook": self.webhook,
             "sent_at": self.sent_at and self.sent_at.isoformat(),
             "commit": self.commit,
@@ -168,7 +168,8 @@ class AnchoredGate:
     def count(self, webhook: str, about: Description, position: Position) -> Count | Uncounted:
         if isinstance(heard := self._heard(webhook, about), Uncounted):
             return heard
-        sent_at = sender_time(about, position.received_at)
+        # A check that was created before the run's own can still end after it, so only the time counts here.
+        position, sent_at = Position(*position[:4]), sender_time(about, position.received_at)
         in_time = [one for one in heard if one.anchor.reaches(webhook, position, sent_at, self.gate.lookback)]
         # An older report can still outrank one that arrived late, and an older check can still be under way.
         reports = tuple(dict.fromkeys(report for one in heard for report in one.reports))

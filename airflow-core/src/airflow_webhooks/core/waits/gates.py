@@ -154,7 +154,7 @@ def _write(steps: list[Step], session: Session) -> None:
         {"wait_id": step.wait.id, "dag_id": step.wait.dag_id, "run_id": step.wait.run_id}
         | {"role": c.role, "for_values": c.values, "webhook": c.webhook, "is_placed": c.is_placed}
         | {"bearing": msgspec.to_builtins(c.bearing)}
-        | c.position._asdict()
+        | {name: value for name, value in c.position._asdict().items() if name in _count}
         for step in steps
         for c in step.new
     ]

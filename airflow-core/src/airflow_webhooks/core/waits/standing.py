@@ -21,11 +21,10 @@ from airflow_webhooks.core.sources.reports import (
     ReviewReport,
     Stage,
 )
+from airflow_webhooks.shared.checks import SAME_TRIGGER
 from airflow_webhooks.shared.gates import Role
 
 _R = TypeVar("_R", bound=Report)
-_SAME_TRIGGER = 1000
-"""Checks that were set off within so many milliseconds belong to one event, and neither follows the other."""
 
 
 class Bearing(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -172,7 +171,7 @@ def _current_attempts(namesakes: list[tuple[Count, CheckReport]]) -> list[tuple[
 
 def _follows(later: CheckReport, earlier: CheckReport) -> bool:
     if later.created_at and earlier.created_at:
-        return later.created_at - earlier.created_at > _SAME_TRIGGER
+        return later.created_at - earlier.created_at > SAME_TRIGGER
     return later.rank > earlier.rank
 
 
