@@ -239,7 +239,7 @@ def test_deleting_a_dag_removes_its_rows_alone(sync_dags, send, stage, run, make
         make_wait(stage.runs(dag_id)[-1], match={"number": 1})
     of_dags = [table for table in metadata.tables.values() if "dag_id" in table.c and stage.rows(table)]
     run("dags", "delete", "-y", "gone")
-    assert [{row.dag_id for row in stage.rows(table)} for table in of_dags] == [{"kept"}] * 9
+    assert [{row.dag_id for row in stage.rows(table)} for table in of_dags] == [{"kept"}] * len(of_dags)
 
 
 def test_the_commands_work_before_the_migration(sync_dags, session, clean, run, monkeypatch):

@@ -8,6 +8,7 @@ its lease. A lease runs out, so the job of a scheduler that died goes to another
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -29,6 +30,7 @@ from airflow_webhooks.core.deliveries.counts import store_counts
 from airflow_webhooks.core.deliveries.search import index_older_records
 from airflow_webhooks.core.recovery.asking import recover_all
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.waits.coming import records_for_coming_gates
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -65,7 +67,9 @@ def configured_jobs() -> list[Job]:
     # It keeps looking, as an API server of the version before can go on recording for a while.
     jobs.append(Job("search", index_older_records, 600, after_outage=True))
     if interval := get_settings().clean_interval:
-        jobs.append(Job("cleaning", clean_in_background, interval))
+        jobs.append(
+            Job("cleaning", functools.partial(clean_in_background, records_for_coming_gates), interval)
+        )
     if interval := get_settings().recovery_interval:
         jobs.append(Job("recovery", recover_all, interval, after_outage=True))
     jobs.append(Job("counts", store_counts, 600))

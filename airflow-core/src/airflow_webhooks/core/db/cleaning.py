@@ -7,6 +7,7 @@ that has gone, as they would under a foreign key.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, State
-from sqlalchemy import ColumnElement, Table, delete, exists, literal_column
+from sqlalchemy import BigInteger, ColumnElement, Table, bindparam, delete, exists, literal_column
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
@@ -86,6 +87,14 @@ def _is_to(dag_id: ColumnElement[Any]) -> ColumnElement[bool]:
 def keeps_whole_table(table_name: str, dag_ids: list[str] | None) -> bool:
     """A delivery belongs to no Dag, so cleaning some Dags must not take every Dag's deliveries."""
     return table_name == inbound_delivery.name and bool(dag_ids)
+
+
+def is_none_of(ids: Collection[int]) -> ColumnElement[bool]:
+    """For rows that are needed for a reason which SQL cannot tell."""
+    # Written into the statement, as a driver takes only so many parameters.
+    return _old("id").not_in(
+        bindparam(None, sorted(ids), type_=BigInteger, expanding=True, literal_execute=True)
+    )
 
 
 def filters_for(table_name: str, before: datetime, *, session: Session) -> list[ColumnElement[bool]]:

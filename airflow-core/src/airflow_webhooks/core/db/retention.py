@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import structlog
 from airflow._shared.timezones import timezone
@@ -36,7 +36,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB
 
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
-from airflow_webhooks.core.db.cleaning import filters_for, filters_for_payloads, orphans
+from airflow_webhooks.core.db.cleaning import filters_for, filters_for_payloads, is_none_of, orphans
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     inbound_event,
@@ -59,6 +59,12 @@ _asset_event: Any = AssetEvent.__table__
 log = structlog.get_logger(__name__)
 
 
+class FindNeeded(Protocol):
+    """Returns the ids of old records that are to stay, besides those which ``cleaning``'s filters keep."""
+
+    def __call__(self, before: datetime, *, session: Session) -> set[int]: ...
+
+
 @dataclass(frozen=True)
 class _Overdue:
     """One kind of row. Its columns are those of the alias that ``cleaning``'s filters expect."""
@@ -74,7 +80,7 @@ class _Overdue:
         return select(self.id).where(self.is_old, *self.is_unneeded)
 
 
-def _overdue(now: datetime, session: Session) -> list[_Overdue]:
+def _overdue(now: datetime, also_needed: FindNeeded, session: Session) -> list[_Overdue]:
     since = now - timedelta(seconds=min(get_settings().delivery_retention, now.timestamp() - 1))
     tables = (inbound_delivery, inbound_event, webhook_cancel_request, inbound_wait)
     delivery, event, request, wait = (table.alias("base").c for table in tables)
@@ -87,7 +93,11 @@ def _overdue(now: datetime, session: Session) -> list[_Overdue]:
             id=delivery.id,
             order=delivery.retain_until,
             is_old=delivery.retain_until < now,
-            is_unneeded=[*filters_for(inbound_delivery.name, now, session=session), ~is_queued],
+            is_unneeded=[
+                *filters_for(inbound_delivery.name, now, session=session),
+                ~is_queued,
+                is_none_of(also_needed(now, session=session)),
+            ],
             remove=partial(_delete, inbound_delivery, "inbound_delivery_id"),
         ),
         _Overdue(
@@ -144,11 +154,11 @@ class Batch:
     """These are as old, but something that is under way needs them."""
 
 
-def clean_in_batches(*, dry_run: bool = False) -> Iterator[Batch]:
+def clean_in_batches(also_needed: FindNeeded, *, dry_run: bool = False) -> Iterator[Batch]:
     """Give at least one batch of each kind, after its commit. Raises ``NotRecordedError``."""
     if not dry_run:
         in_transaction(lambda session: forget_gone_dags(session=session))
-    for rows in in_transaction(partial(_overdue, timezone.utcnow()), takes_locks=False):
+    for rows in in_transaction(partial(_overdue, timezone.utcnow(), also_needed), takes_locks=False):
         old: list[Any] = []
         while True:
             old, removed = in_transaction(partial(_clean_batch, rows, old[-1] if old else None, dry_run))
@@ -168,9 +178,9 @@ def _clean_batch(rows: _Overdue, last: Any, dry_run: bool, session: Session) -> 
     return old, len(ids)
 
 
-def clean_in_background(keep_lease: Callable[[], None]) -> None:
+def clean_in_background(also_needed: FindNeeded, keep_lease: Callable[[], None]) -> None:
     removed: Counter[str] = Counter()
-    for batch in clean_in_batches():
+    for batch in clean_in_batches(also_needed):
         removed[batch.kind] += batch.removed
         keep_lease()
         time.sleep(PAUSE_SECONDS)
@@ -178,9 +188,12 @@ def clean_in_background(keep_lease: Callable[[], None]) -> None:
         log.info("Removed what was past [webhooks] delivery_retention", **removed)
 
 
-def count_overdue(at: datetime, most: int, *, session: Session) -> dict[str, int]:
+def count_overdue(at: datetime, most: int, also_needed: FindNeeded, *, session: Session) -> dict[str, int]:
     """Count, by kind and up to ``most``, what was overdue at this time and could be removed now."""
-    return {rows.kind: count_up_to(most, rows.removable(), session=session) for rows in _overdue(at, session)}
+    return {
+        rows.kind: count_up_to(most, rows.removable(), session=session)
+        for rows in _overdue(at, also_needed, session)
+    }
 
 
 def count_up_to(most: int, query: Select[Any], *, session: Session) -> int:
