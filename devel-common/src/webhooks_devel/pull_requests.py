@@ -161,7 +161,8 @@ class Bitbucket:
     source = "bitbucket"
 
     def pull(self, action: str, second: int, sha: str = FIRST, who: str = "ada", **fields: Any) -> Sent:
-        payload = bitbucket_pull_request(time=str(at(second))) | {"actor": {"nickname": who}, **fields}
+        payload = bitbucket_pull_request(time=str(at(second)))
+        payload.update(actor={"nickname": who}, **fields)
         payload["pullrequest"]["source"]["commit"]["hash"] = sha[:12]
         return Sent(self.source, f"pullrequest:{action}", payload)
 
@@ -184,7 +185,7 @@ class Bitbucket:
         return self.pull("changes_request_removed", second, who=who, changes_request=taken)
 
     def status(self, state: str, second: int, set_off: int = 1, sha: str = FIRST) -> Sent:
-        status = {"key": "test", "state": state, "commit": {"hash": sha}, "refname": "main"}
+        status: Json = {"key": "test", "state": state, "commit": {"hash": sha}, "refname": "main"}
         status |= {"created_on": at(set_off), "updated_on": at(second)}
         payload = {"repository": {"uuid": "{1}", "full_name": REPOSITORY}, "commit_status": status}
         return Sent(
