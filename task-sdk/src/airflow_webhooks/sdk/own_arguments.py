@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
@@ -18,6 +19,7 @@ class Default:
         return getattr(super(self._owner, cls if instance is None else instance), self._name, self._value)
 
 
+@functools.lru_cache(maxsize=1024)
 def takes_itself(operator_class: type, name: str, *, added_to: str) -> bool:
     """Tell whether a class has a parameter ``name``, apart from the base class that we have added it to."""
     return any(
