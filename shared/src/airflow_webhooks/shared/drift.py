@@ -9,6 +9,7 @@ import json
 import sys
 from pathlib import Path
 from types import FunctionType, MethodType
+from typing import Any
 
 from airflow_webhooks.shared import seams
 from airflow_webhooks.shared.digests import digest
@@ -26,7 +27,7 @@ def installed() -> dict[str, str]:
     digests: dict[str, str] = {}
     for seam in seams.declared():
         path = seam.target.partition(":")[2].split(".")
-        target = functools.reduce(getattr, path, importlib.import_module(seam.module))
+        target: Any = functools.reduce(getattr, path, importlib.import_module(seam.module))
         if isinstance(inspect.unwrap(target), FunctionType | MethodType | type):
             digests[seam.target] = digest(inspect.getsource(target))  # It looks through our wrapper.
     return digests
