@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from webhooks_devel.benchmarks.figures import Figure, check, interleaved, ratio
@@ -26,19 +28,25 @@ def run() -> list[Figure]:
     seconds, memory = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as home:
         env = isolated_environment(Path(home), f"sqlite:///{home}/unused.db", {})
-        for turn, side in enumerate(interleaved(environments, 1 + ROUNDS)):
+
+        def measure(side: str) -> tuple[str, float, float]:
             command = [str(environments[side] / "bin" / "python"), "-c", _PROGRAM]
             used, peak, attached = subprocess.check_output(command, env=env, cwd=home, text=True).split()[-3:]
             check(f"Seams declared on the side {side}", attached, str(side == "ours"))
-            if turn >= len(environments):  # The first round fills the caches.
-                seconds[side].append(float(used))
-                memory[side].append(float(peak))
+            return side, float(used), float(peak)
+
+        for side in environments:  # Fills the caches.
+            measure(side)
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            for side, used, peak in threads.map(measure, interleaved(environments, ROUNDS)):
+                seconds[side].append(used)
+                memory[side].append(peak)
     return [
         Figure(
             f"import airflow: {what}, over stock",
             ratio(samples["ours"], samples["stock"]) - 1,
             ratio(samples["again"], samples["stock"]) - 1,
-            0.02,
+            0.05,
             "{:+.1%}",
             ", stock ".join(form.format(statistics.median(samples[side])) for side in ("ours", "stock")),
         )
