@@ -21,7 +21,6 @@ import structlog
 from airflow.sdk import TaskInstanceState
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.exceptions import (
-    AirflowRuntimeError,
     AirflowSkipException,
     AirflowTaskTerminated,
     DagRunTriggerException,
@@ -116,7 +115,7 @@ class CancelHandler:
                 self._may_interrupt = False
         except TaskCancelled as error:  # It landed in one of Airflow's own ``except`` clauses.
             return _failure(error)
-        except AirflowRuntimeError:
+        except Exception:
             if self._triggers_run:  # The API server refuses to trigger a run for a cancelled task.
                 self._ask_about_cancel()
                 if self._is_cancelled():
