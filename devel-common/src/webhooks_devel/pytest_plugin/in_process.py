@@ -41,7 +41,7 @@ def database(database_server: DatabaseServer) -> Iterator[Engine]:
 
     database_server.create_database(DATABASE)
     # At the default of 500, the statements of the scheduler and the endpoint push each other out.
-    settings.get_engine()._compiled_cache.capacity = 5000  # type: ignore[union-attr]
+    settings.get_engine()._compiled_cache.capacity = 5000
     ProvidersManager().initialize_providers_configuration()
     upgradedb()
     yield settings.get_engine()
