@@ -10,6 +10,7 @@ from airflow import settings as airflow_settings
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
 
+from airflow_webhooks.core import pace
 from airflow_webhooks.core import scheduler as hooks
 from airflow_webhooks.core.db import notifications
 from airflow_webhooks.core.db.notifications import BURST_SECONDS, DELIVERY, SCHEDULERS, Listener
@@ -122,106 +123,58 @@ def test_behind_pgbouncer_check_warns_and_no_pooled_connection_listens(session, 
 
 
 @pytest.fixture
-def rounds(scheduler):
-    """Plays one loop on a false clock, with payloads ahead of each round. Returns the sleeps between them."""
+def sleeps(scheduler):
+    """Plays rounds of one loop on a false clock. Returns how long it would sleep after each idle one."""
 
-    def play(*payloads):
-        coming, sleeps, clock = list(payloads), [], [100.0]
-        before_scheduling = hooks.SchedulerHooks.before_scheduling
-
-        def begin(self, *, session):
-            is_to_schedule = before_scheduling(self, session=session)
-            coming.pop(0)
-            return is_to_schedule
+    def play(rounds, notified_before=None):
+        asked, clock = [], [100.0]
+        payloads = [notified_before] if notified_before else []
 
         def wait(_, seconds):
-            if coming and coming[0]:
-                return [coming[0].pop()]
+            if payloads:
+                return [payloads.pop()]
             clock[0] += seconds
             return []
 
         def idle(_, seconds):
-            sleeps.append(round(max(0.0, hooks.current_hooks()._due_at - clock[0]), 3))
+            began = clock[0]
             hooks.current_hooks().sleep(1)
+            asked.append(clock[0] - began)
 
-        scheduler.runner.num_runs = len(payloads)
+        scheduler.runner.num_runs = rounds
         with (
             mock.patch.object(Listener, "wait", wait),
-            mock.patch.object(hooks.SchedulerHooks, "before_scheduling", begin),
             mock.patch.object(hooks._InterruptibleTime, "sleep", idle),
-            mock.patch.object(hooks, "time", monotonic=lambda: clock[0]),
+            mock.patch.object(pace, "time", monotonic=lambda: clock[0]),
         ):
             scheduler.step()
         scheduler.runner.num_runs = 1
-        return sleeps
+        return asked
 
     return play
 
 
-@pytest.fixture
-def examined():
-    """Whether each round was a whole one."""
-    wholes, runs_to_examine = [], hooks.SchedulerHooks.runs_to_examine
-
-    def note(self, running):
-        runs = list(running)
-        kept = runs_to_examine(self, runs)
-        wholes.append(kept == runs)
-        return kept
-
-    with mock.patch.object(hooks.SchedulerHooks, "runs_to_examine", note):
-        yield wholes
+def test_a_woken_scheduler_looks_again_for_the_rest_of_the_burst_and_then_rests(sleeps):
+    soon, *later = sleeps(3, notified_before=DELIVERY)
+    assert soon == pytest.approx(BURST_SECONDS)
+    assert min(later) == pytest.approx(pace.POLL_SECONDS)
 
 
-@pytest.fixture
-def older_run(sync_dags, stage, scheduler):
-    sync_dags(preview())
-    stage.send(label(1))
-    scheduler.step()
-    return stage.runs()[0]
-
-
-def test_a_delivery_costs_an_idle_scheduler_two_short_rounds(older_run, rounds, examined):
-    assert rounds([], [], [DELIVERY], [], [], []) == [1, 1, BURST_SECONDS, 0.15, 1, 1]
-    assert examined == [True, True, False, False, True, True]
-
-
-def test_the_round_that_airflow_adds_after_a_resume_is_left_out(older_run, rounds, examined, scheduler):
-    with mock.patch.object(scheduler.runner, "_critical_section_enqueue_task_instances") as queueing:
-        queueing.side_effect = [0, 1, 0, 0]
-        assert rounds([], [DELIVERY], [], [], []) == [1, BURST_SECONDS, 0.15, 1]
-    assert examined == [True, False, False, True]
-
-
-def test_a_stream_of_deliveries_does_not_starve_older_runs(older_run, rounds, examined):
-    rounds([], [DELIVERY], [], [DELIVERY], [], [], [DELIVERY], [""])
-    assert examined == [True, False, False, False, False, True, False, True]
-
-
-def test_a_new_run_is_queued_ahead_of_older_ones_and_those_follow(older_run, rounds, stage, scheduler):
-    stage.put(older_run, {"deploy": "success"})
-    stage.send(label(2))
-    rounds([DELIVERY])
-    assert scheduler.executor.task_ids == ["deploy", "deploy"]
-    rounds([DELIVERY], [DELIVERY])
-    assert scheduler.executor.task_ids == ["deploy", "deploy", "e2e"]
-
-
-def test_no_sleep_follows_an_empty_task(rounds, sync_dags, stage, scheduler):
+def test_no_sleep_follows_an_empty_task(sleeps, sync_dags, stage, scheduler):
     with DAG("d", schedule=LABELED) as dag:
         EmptyOperator(task_id="begin") >> Work(task_id="work")
     sync_dags(dag)
     stage.send(label())
-    assert rounds([], [], []) == [0, 1]  # Airflow itself does not sleep after the round that queues.
+    assert sum(sleeps(2)) == 0
     assert scheduler.executor.task_ids == ["work"]
 
 
-def test_no_sleep_follows_a_run_whose_slot_a_delivery_waits_for(rounds, sync_dags, stage, scheduler):
+def test_no_sleep_follows_a_run_whose_slot_a_delivery_waits_for(sleeps, sync_dags, stage, scheduler):
     sync_dags(preview(max_active_runs=1))
     stage.send(label(1))
     stage.send(label(2))
     scheduler.step()
-    assert rounds([]) == [1]
+    assert sum(sleeps(1)) > 0
     stage.put(stage.runs()[0], {"deploy": "success", "e2e": "success"})
-    assert rounds([], []) == [0]
+    assert sum(sleeps(2)) == 0
     assert stage.run_states() == ["success", "running"]

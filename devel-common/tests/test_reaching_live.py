@@ -129,7 +129,8 @@ def test_githubs_published_samples_start_and_cancel_a_run(live, shared_payloads)
     live.wait_for_mark(f"work {run_id}")
     close = send(live, (samples / "closed.payload.json").read_bytes())
     run = live.wait_for_run("reach_samples", run_id)
-    assert (run["state"], run["note"]) == ("failed", f"Cancelled by webhook github delivery {close}")
+    assert run["state"] == "failed"
+    assert run["note"].startswith(f"Cancelled by webhook github delivery {close},")
 
 
 def test_a_malformed_condition_is_an_import_error_that_says_how_to_mend_it(live):

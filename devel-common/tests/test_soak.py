@@ -226,7 +226,7 @@ NEWER_TAMPERING = {
     "a child inherits nothing": (Rule.CHILD, alter("80.0-3", events=[])),
     "no child": (Rule.CHILD, remove("80.0-3")),
     "a child outlives its own condition": (Rule.ALIVE, revive("80.0-3")),
-    "a broadcast leaves a Dag out": (Rule.LOST, lambda e: e.state.requests.pop()),
+    "a shared condition leaves a Dag out": (Rule.LOST, lambda e: e.state.requests.pop()),
     "two requests": (Rule.TWICE, lambda e: e.state.requests.append((81, "idle", "applied"))),
     "never recovered": (Rule.RECOVERED, drop_a_listed_one),
 }

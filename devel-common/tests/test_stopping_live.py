@@ -73,10 +73,8 @@ def cancels(live, runs):
     for dag_id in ENDINGS:
         live.wait_for_run(dag_id, runs[dag_id])
 
-    # Nothing but the word of a worker or a triggerer empties this column.
-    waited_for = sa.text(
-        "SELECT count(stopping_until) FROM webhook_cancelled_task WHERE dag_id LIKE 'stop!_%' ESCAPE '!'"
-    )
+    # Nothing but the word of a worker or a triggerer empties this table.
+    waited_for = sa.text("SELECT count(*) FROM webhook_stopping_work WHERE dag_id LIKE 'stop!_%' ESCAPE '!'")
     with sa.create_engine(live.database_url, poolclass=sa.NullPool).connect() as connection:
         connection.execution_options(isolation_level="AUTOCOMMIT")
         live.wait_until("all work to be reported as stopped", lambda: not connection.scalar(waited_for))
@@ -129,7 +127,7 @@ def test_a_teardown_follows_the_clean_up_and_then_the_run_fails(live, runs, canc
     assert live.wait_for_mark("stop_teardown order", 3) == ["cleaned up", "teardown", "cancelled"]
     run = live.api.run("stop_teardown", runs["stop_teardown"])
     assert run["state"] == "failed"
-    assert run["note"] == f"Cancelled by webhook github delivery {cancels['stop_teardown']}"
+    assert run["note"].startswith(f"Cancelled by webhook github delivery {cancels['stop_teardown']},")
     assert live.api.task_states("stop_teardown", runs["stop_teardown"])["teardown"] == "success"
 
 

@@ -24,7 +24,7 @@ def serialized(build, **arguments):
 
 def task_conditions(build, **arguments):
     data = serialized(build, **arguments)
-    assert DagSerialization.from_dict(copy.deepcopy(data)).has_cancel_on
+    assert "cancel_on" in vars(DagSerialization.from_dict(copy.deepcopy(data)))
     cancel_on = CancelOn.from_json(data["dag"].pop("cancel_on"))
     assert "cancel_" not in str(data).replace(__file__, "").replace("test_cancel_on", "")
     return cancel_on.tasks
@@ -116,7 +116,7 @@ def test_a_dag_takes_them_and_keeps_its_file():
 @pytest.mark.parametrize("build", PLAIN_TASKS.values(), ids=PLAIN_TASKS)
 def test_without_conditions_nothing_is_stored(build):
     assert serialized(build, cancel_on=[]) == serialized(build)
-    assert not DagSerialization.from_dict(serialized(build)).has_cancel_on
+    assert "cancel_on" not in vars(DagSerialization.from_dict(serialized(build)))
 
 
 @pytest.mark.parametrize("build", [PLAIN_TASKS["operator"], PLAIN_TASKS["mapped operator"]])

@@ -16,7 +16,6 @@ from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels import applying
-from airflow_webhooks.core.cancels.runs import result_of
 from airflow_webhooks.core.connections.switches import set_switch
 from airflow_webhooks.core.db.notifications import Listener
 from airflow_webhooks.core.db.tables import webhook_cancel_request
@@ -34,7 +33,7 @@ def test_a_cancelled_run_gets_a_note_a_callback_an_audit_entry_and_a_result(star
     stage.put(run, {"deploy": "running"})
     receipt = stage.send(pull_request("closed", 7), delivery_id="d-1")
     scheduler.step(3)
-    assert run.note == "Cancelled by webhook github delivery d-1"
+    assert run.note == "Cancelled by webhook github delivery d-1, from `octocat`. It matched a cancel_on."
     (callback,) = stage.dag_callbacks()
     assert (callback.msg, callback.is_failure_callback) == ("cancelled", True)
     assert callback.context_from_server.last_ti.task_id == "deploy"
@@ -47,14 +46,13 @@ def test_a_cancelled_run_gets_a_note_a_callback_an_audit_entry_and_a_result(star
     )
     assert json.loads(entry.extra)["inbound_delivery_id"] == receipt.inbound_delivery_id
     task = {"run_id": run.run_id, "map_index": -1}
-    assert result_of(stage.rows(webhook_cancel_request)[0].id, session=session) == {
+    assert stage.result_of(stage.rows(webhook_cancel_request)[0]) == {
         "dag_runs": [run.run_id],
         "task_instances": [
             task | {"task_id": "deploy", "previous_state": "running", "state": "failed"},
             task | {"task_id": "e2e", "previous_state": None, "state": "skipped"},
         ],
         "skipped_runs": [],
-        "error": None,
     }
 
 
@@ -179,8 +177,10 @@ def test_cancels_are_counted_by_webhook_and_scope(start, cancel):
     with mock.patch.object(telemetry, "stats") as stats:
         cancel("closed", 7)
         cancel("synchronize", 8)
+    rest = {"dag_id": "preview", "cause": "webhook"}
     assert stats.incr.call_args_list == [
-        mock.call("webhooks.cancels", tags={"webhook": "github", "scope": scope}) for scope in ("run", "task")
+        mock.call("webhooks.cancels", tags={"webhook": "github", "scope": scope} | rest)
+        for scope in ("run", "task")
     ]
     assert [call.args[0] for call in stats.timing.call_args_list] == ["webhooks.cancel_lag"] * 2
     stats.gauge.assert_any_call("webhooks.pending_cancels", 1)
@@ -199,22 +199,24 @@ def test_applying_twice_changes_and_records_nothing_more(start, cancel, stage, s
     assert len(stage.audit_log("webhook_cancel")) == 1
 
 
-def test_a_backlog_drains_oldest_first_a_few_in_each_loop(sync_dags, stage, scheduler, settings, statements):
+def test_a_backlog_drains_oldest_first_a_few_in_each_loop(sync_dags, start, stage, scheduler, settings):
     settings(cancel_requests_per_loop=2)
     sync_dags(preview())
+    for number in range(1, 6):
+        start(number=number)
     for number in range(1, 6):
         stage.send(pull_request("closed", number))
     scheduler.step()
     assert request_states(stage) == ["applied"] * 2 + ["pending"] * 3
     scheduler.runner.num_runs = 2  # Two loops in a row, far less than the timer's second apart.
-    with mock.patch("airflow_webhooks.core.scheduler.POLL_SECONDS", 3600):
+    with mock.patch("airflow_webhooks.core.pace.POLL_SECONDS", 3600):
         scheduler.step()
     assert request_states(stage) == ["applied"] * 5
 
 
 def test_an_idle_scheduler_looks_once_a_second_with_one_query(scheduler, statements):
     scheduler.runner.num_runs = 3
-    with mock.patch("airflow_webhooks.core.scheduler.POLL_SECONDS", 3600), statements() as sql:
+    with mock.patch("airflow_webhooks.core.pace.POLL_SECONDS", 3600), statements() as sql:
         scheduler.step()
     assert len(sql.matching("webhook_cancel")) == 1
 
@@ -260,8 +262,8 @@ def test_a_request_that_keeps_raising_is_not_tried_in_every_round(late, sync_dag
     stage.send(sent.pop())
     scheduler.runner.num_runs = 4
     with (
-        mock.patch("airflow_webhooks.core.scheduler.POLL_SECONDS", 0),
-        mock.patch("airflow_webhooks.core.cancels.applying.time", monotonic=lambda: 1.0),
+        mock.patch("airflow_webhooks.core.pace.POLL_SECONDS", 0),
+        mock.patch("airflow_webhooks.core.cancels.backlog.time", monotonic=lambda: 1.0),
         mock.patch.object(applying, "record_effect", side_effect=KeyError) as tries,
     ):
         scheduler.step()
@@ -297,5 +299,5 @@ def test_a_run_whose_dag_is_gone_is_skipped(start, stage, scheduler, session):
     stage.send(pull_request("closed", 7))
     with mock.patch.object(scheduler.runner.scheduler_dag_bag, "get_dag_for_run", return_value=None):
         scheduler.step()
-    result = result_of(stage.rows(webhook_cancel_request)[0].id, session=session)
+    result = stage.result_of(stage.rows(webhook_cancel_request)[0])
     assert result["skipped_runs"] == [{"run_id": run.run_id, "reason": "dag_not_found"}]

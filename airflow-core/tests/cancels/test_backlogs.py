@@ -6,7 +6,7 @@ from airflow.models.dagrun import DagRun
 
 from airflow_webhooks.core.cancels import applying, queued_runs
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.scheduler import SchedulerHooks
+from airflow_webhooks.core.db.tables import webhook_cancel_request
 from webhooks_devel.dags import PUSHED, SYNCHRONIZED, preview
 from webhooks_devel.github import pull_request
 
@@ -39,35 +39,26 @@ def test_a_new_run_reads_no_older_request(sync_dags, start, cancel, stage):
     assert read.call_count == 0
 
 
-def test_another_dags_cancel_passes_a_backlog(sync_dags, start, stage, scheduler, settings, monkeypatch):
+def test_another_dags_cancel_passes_a_backlog(sync_dags, start, stage, scheduler, settings):
     settings(cancel_requests_per_loop=2)
-    monkeypatch.setattr(applying, "_TURN_SECONDS", 0)
-    sync_dags(preview(), preview("busy", schedule=None, cancel_on=PUSHED))
+    sync_dags(preview(), preview("busy", schedule=SYNCHRONIZED, cancel_on=PUSHED))
     start()
-    push(stage, 6)
+    push(stage, 1)
+    scheduler.step()
+    for n in range(6):
+        stage.send(pull_request("synchronize", 1, title=f"Again {n}"))
     stage.send(pull_request("closed", 7))
     scheduler.step()
-    assert stage.run_states() == ["failed"]
+    assert stage.run_states("preview") == ["failed"]
+    assert "pending" in {request.state for request in stage.rows(webhook_cancel_request)}
 
 
 def test_another_dags_run_passes_a_backlog(sync_dags, stage, scheduler, monkeypatch):
     monkeypatch.setattr(DagRun, "DEFAULT_DAGRUNS_TO_EXAMINE", 4)
     sync_dags(preview(), preview("busy", schedule=SYNCHRONIZED, cancel_on=None))
     push(stage, 9)
+    scheduler.step()
     stage.send(pull_request("labeled", 7))
     scheduler.step()
-    assert (stage.run_states("preview"), len(stage.runs("busy"))) == (["running"], 3)
-
-
-def test_a_backlog_takes_a_short_turn_for_a_new_delivery(sync_dags, stage, scheduler, monkeypatch):
-    monkeypatch.setattr(DagRun, "DEFAULT_DAGRUNS_TO_EXAMINE", 4)
-    monkeypatch.setattr("airflow_webhooks.core.scheduler._RUNS_PER_STEP", 1)
-    sync_dags(preview(), preview("busy", schedule=SYNCHRONIZED, cancel_on=None))
-    push(stage, 9)
-    poll = SchedulerHooks(scheduler.runner)._poll
-    poll(stage.session)
-    stage.send(pull_request("labeled", 7))
-    poll(stage.session)
-    assert (len(stage.runs("preview")), len(stage.runs("busy"))) == (1, 3 + 1)
-    poll(stage.session)
-    assert len(stage.runs("busy")) > 3 + 1
+    assert stage.run_states("preview") == ["running"]
+    assert len(stage.runs("busy")) < 9

@@ -9,9 +9,8 @@ from airflow.sdk import DAG, Asset, PartitionedAssetTimetable
 from sqlalchemy import event
 from sqlalchemy.exc import OperationalError
 
-from airflow_webhooks.core.cancels.runs import result_of
-from airflow_webhooks.core.db.tables import webhook_cancel_request
-from webhooks_devel.dags import LABELED, PUSHED, SYNCHRONIZED, Work, preview
+from airflow_webhooks.core.db.tables import inbound_start_outcome, webhook_cancel_request
+from webhooks_devel.dags import LABELED, PUSHED, Work, preview
 from webhooks_devel.github import pull_request
 
 
@@ -21,7 +20,7 @@ def assert_cancelled_unstarted(stage, scheduler, session):
         assert (run.state, set(stage.task_states(run).values())) == ("failed", {"skipped"})
         assert run.run_id not in [workload.ti.run_id for workload in scheduler.executor.workloads]
         (request,) = stage.rows(webhook_cancel_request)
-        assert run.run_id in result_of(request.id, session=session)["dag_runs"]
+        assert run.run_id in stage.result_of(request)["dag_runs"]
         assert [callback.run_id for callback in stage.dag_callbacks()] == [run.run_id]
 
     return check
@@ -38,17 +37,6 @@ def test_one_held_back_by_max_active_runs(start, cancel, stage, scheduler, asser
     assert_cancelled_unstarted(stage.runs()[1])
 
 
-def test_one_that_waited_for_another_asset(
-    start, cancel, stage, scheduler, sync_dags, assert_cancelled_unstarted
-):
-    sync_dags(preview(schedule=LABELED & SYNCHRONIZED))
-    stage.send(pull_request("labeled", 7))
-    cancel()
-    stage.send(pull_request("synchronize", 8))
-    scheduler.step(2)
-    assert_cancelled_unstarted(stage.runs()[0])
-
-
 def test_a_partitioned_one(sync_dags, stage, cancel, scheduler, session, assert_cancelled_unstarted):
     sync_dags(preview(schedule=PartitionedAssetTimetable(assets=Asset("previews"))))
     route = {"topic": LABELED.name, "asset": "previews", "partition_key_field": "number"}
@@ -63,7 +51,7 @@ def test_a_partitioned_one(sync_dags, stage, cancel, scheduler, session, assert_
 
 
 @pytest.mark.airflow("3.4")
-def test_an_asset_gated_one(sync_dags, stage, cancel, scheduler, session, assert_cancelled_unstarted):
+def test_an_asset_gated_delivery_is_dropped(sync_dags, stage, cancel, scheduler, session):
     from airflow.sdk import AssetAndTimeSchedule, CronTriggerTimetable
 
     daily = CronTriggerTimetable("@daily", timezone="UTC")
@@ -75,7 +63,10 @@ def test_an_asset_gated_one(sync_dags, stage, cancel, scheduler, session, assert
     assert stage.runs() == []
     dag.next_dagrun_create_after = timezone.utcnow() - timedelta(minutes=1)
     scheduler.step(2)
-    assert_cancelled_unstarted(stage.runs()[0])
+    assert (stage.runs(), [row.outcome for row in stage.rows(inbound_start_outcome)]) == (
+        [],
+        ["dropped_by_cancel"],
+    )
 
 
 def test_one_triggered_before_the_delivery_and_committed_after(
@@ -102,14 +93,15 @@ def test_a_later_run_loses_its_target_tasks_and_goes_on(sync_dags, start, cancel
     assert scheduler.executor.task_ids == ["deploy"]
 
 
-def test_a_run_waits_for_its_request_behind_a_backlog(sync_dags, stage, scheduler, settings):
+def test_a_run_waits_for_its_request_behind_a_backlog(sync_dags, stage, scheduler, settings, trigger_run):
     settings(cancel_requests_per_loop=1)
     sync_dags(preview())
+    trigger_run("preview", conf={"pr": "my-org/web#99"})  # So that no request is known to reach nothing.
     stage.send(pull_request("labeled", 7))
     for number in (1, 2, 7):
         stage.send(pull_request("closed", number))
     scheduler.step()
-    assert stage.run_states() == ["queued"]
+    assert stage.run_states() == ["running", "queued"]
     scheduler.step(2)
     assert (stage.run_states(), scheduler.executor.task_ids) == (["failed"], [])
 

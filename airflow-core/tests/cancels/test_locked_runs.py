@@ -1,5 +1,6 @@
 """Requests whose runs somebody else keeps locked hold up neither scheduling nor other requests."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -15,19 +16,23 @@ pytestmark = pytest.mark.postgres
 
 @pytest.fixture
 def lock_waits(scheduler, database, statements):
-    """Runs the scheduler's loop while some runs are locked, and gives how long each step would wait."""
+    """Runs the scheduler's loop while some runs are locked. Gives whether each try would wait."""
 
     def lock_waits(locked_ids, *, loops, look_seconds, impatient_seconds):
         scheduler.runner.num_runs = loops
         with (
             database.begin() as holder,
-            mock.patch("airflow_webhooks.core.scheduler.POLL_SECONDS", look_seconds),
-            mock.patch("airflow_webhooks.core.cancels.applying._IMPATIENT_SECONDS", impatient_seconds),
+            mock.patch("airflow_webhooks.core.pace.POLL_SECONDS", look_seconds),
+            mock.patch("airflow_webhooks.core.cancels.backlog._IMPATIENT_SECONDS", impatient_seconds),
+            mock.patch("airflow_webhooks.core.cancels.backlog._FIRST_RETRY_SECONDS", look_seconds),
             statements() as sql,
         ):
             holder.execute(select(DagRun.id).where(DagRun.id.in_(locked_ids)).with_for_update())
             scheduler.step()
-        return [statement.split("'")[1] for statement in sql.matching("lock_timeout")]
+        # Each try of a request sets how long it waits for a lock, and then reads the request.
+        statements_made = sql.matching("lock_timeout|webhook_cancel_request.*SKIP LOCKED")
+        tries = (first for first, second in itertools.pairwise(statements_made) if "SKIP LOCKED" in second)
+        return ["2s" in statement for statement in tries]
 
     return lock_waits
 
@@ -43,7 +48,7 @@ def test_the_scheduler_waits_for_one_lock_and_then_passes_them_by(
         stage.send(pull_request("closed", number, title=f"Closed {again}"))
     waits = lock_waits([first, second], loops=6, look_seconds=3600, impatient_seconds=3600)
     assert stage.run_states() == ["running", "running", "failed"]
-    assert waits == ["2s"] + ["1ms"] * 5, "Each is tried once, and then the timer is waited for"
+    assert waits == [True] + [False] * 5, "Each is tried once, and then the timer is waited for"
     scheduler.step()
     assert stage.run_states() == ["failed"] * 3
     assert {request.state for request in stage.rows(webhook_cancel_request)} == {"applied"}
@@ -53,5 +58,6 @@ def test_a_request_that_has_waited_leaves_the_next_wait_to_another(start, stage,
     first, _ = start(preview(), 1).id, start(number=2)
     for number in (1, 2):
         stage.send(pull_request("closed", number))
-    assert lock_waits([first], loops=3, look_seconds=0, impatient_seconds=0) == ["2s", "2s", "1ms"]
+    first_try, the_other, *retries = lock_waits([first], loops=3, look_seconds=0, impatient_seconds=0)
+    assert (first_try, the_other, set(retries)) == (True, True, {False})
     assert stage.run_states() == ["running", "failed"]

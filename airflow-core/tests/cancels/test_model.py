@@ -135,11 +135,7 @@ def observed(stage):
 
 @pytest.mark.parametrize("teardowns", [False, True], ids=["clears", "teardowns"])
 @pytest.mark.parametrize("seed", range(4 if os.environ.get("CI") else 2))
-def test_airflow_agrees_with_the_rules(
-    seed, teardowns, sync_dags, stage, trigger_run, make_scheduler, monkeypatch
-):
-    if (seed + seed // 2 + teardowns) % 2:
-        monkeypatch.setattr("airflow_webhooks.core.cancels.requests.FEW_DAGS", 0)
+def test_airflow_agrees_with_the_rules(seed, teardowns, sync_dags, stage, trigger_run, make_scheduler):
     own_key = ["repository", "$.ticket"] if seed % 2 else None
     chance, model, sent, started = random.Random(seed), Model(), [], set()
     schedulers = [make_scheduler(), make_scheduler()]

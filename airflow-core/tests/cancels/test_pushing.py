@@ -89,7 +89,8 @@ async def test_a_cancel_answers_its_own_tasks_requests(
     await tick()
     assert not first.done()
     cancel(delivery_id="d-1")
-    assert (await first).message == (await again).message == "Cancelled by webhook github delivery d-1"
+    assert (await first).message == (await again).message
+    assert (await first).message.startswith("Cancelled by webhook github delivery d-1,")
     await tick()
     assert not unanswered.done()
 

@@ -24,7 +24,7 @@ from airflow.sdk.exceptions import (
 )
 from airflow.sdk.execution_time.supervisor import run_task_in_process
 
-from airflow_webhooks.core.db.tables import webhook_awaited_run, webhook_cancelled_task
+from airflow_webhooks.core.db.tables import webhook_awaited_run, webhook_stopping_work
 from airflow_webhooks.sdk.stopping import supervisor
 from webhooks_devel.dags import CLOSED, LABELED
 
@@ -93,7 +93,7 @@ def test_the_state_stays_and_only_its_callback_fires(work, cancel, stage, how, s
     # A task that parks may have started a job elsewhere.
     assert called == ["on_kill"] * (how in PARKINGS) + [CALLBACKS[state]]
     assert stage.task_states(run) == {"work": state}
-    assert [row.stopping_until for row in stage.rows(webhook_cancelled_task)] == [None]
+    assert stage.rows(webhook_stopping_work) == []
     assert stage.task_callbacks() == []
 
 
@@ -103,7 +103,7 @@ def test_a_cancel_during_the_failure_callback_adds_only_what_is_missing(work, ca
     assert called == ["failure"]
     assert [request.task_callback_type for request in stage.task_callbacks()] == owed
     assert stage.task_states(run) == {"work": state}
-    assert [row.stopping_until for row in stage.rows(webhook_cancelled_task)] == [None]
+    assert stage.rows(webhook_stopping_work) == []
 
 
 def test_an_old_cancel_does_not_hide_the_failure_of_an_instance_that_runs_again(work, cancel, stage, session):
@@ -175,4 +175,4 @@ def test_with_a_server_that_lacks_the_route_the_state_stays_and_teardowns_wait(
     monkeypatch.setattr(supervisor, "ROUTE", "task-instances/{task_instance_id}/no-such-route")
     run, called = work(ENDINGS["fails"], cancel, cancel_on=CLOSED)
     assert (called, stage.task_states(run)) == (["failure"], {"work": "failed"})
-    assert stage.rows(webhook_cancelled_task)[0].stopping_until is not None
+    assert len(stage.rows(webhook_stopping_work)) == 1

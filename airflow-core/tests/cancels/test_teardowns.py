@@ -6,9 +6,9 @@ import pytest
 import time_machine
 from airflow._shared.timezones import timezone
 from airflow.sdk import DAG
-from sqlalchemy import update
+from sqlalchemy import delete
 
-from airflow_webhooks.core.db.tables import webhook_cancelled_task
+from airflow_webhooks.core.db.tables import webhook_stopping_work
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, Work, ignore
 
 
@@ -35,7 +35,7 @@ def in_use(start, stage):
 
 
 def worker_reports_stopped(session):
-    session.execute(update(webhook_cancelled_task).values(stopping_until=None))
+    session.execute(delete(webhook_stopping_work))
 
 
 @pytest.mark.parametrize("teardown_ends", ["success", "failed"])
@@ -237,9 +237,11 @@ def test_the_note_follows_clears_and_further_cancels(in_use, cancel, stage, sche
     cancel(delivery_id="first")
     stage.clear(in_use, "use", "report")
     scheduler.step()
-    assert in_use.note == "Cleared and run again. It had been cancelled by webhook github delivery first"
+    assert in_use.note.startswith(
+        "Cleared and run again. It had been cancelled by webhook github delivery first,"
+    )
     cancel(title="Closed again", delivery_id="second")
-    assert in_use.note == "Cancelled by webhook github delivery second"
+    assert in_use.note.startswith("Cancelled by webhook github delivery second,")
     in_use.note = "Mine"
     stage.clear(in_use, "use", "report")
     scheduler.step()

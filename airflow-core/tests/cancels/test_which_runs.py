@@ -10,7 +10,6 @@ from airflow.models.asset import AssetEvent, AssetModel
 from airflow.sdk import WebhookMatch, WebhookTopic
 from sqlalchemy import delete, select
 
-from airflow_webhooks.core.cancels.runs import result_of
 from airflow_webhooks.core.db.tables import inbound_delivery, webhook_cancel_request
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request, push
@@ -268,9 +267,7 @@ def test_a_run_is_judged_by_its_own_version(start, cancel, stage, sync_dags, ses
     cancel("synchronize")
     (request,) = stage.rows(webhook_cancel_request)
     assert [task["task_id"] for task in request.targets["tasks"]] == ["added", "deploy"]
-    assert [task["task_id"] for task in result_of(request.id, session=session)["task_instances"]] == [
-        "deploy"
-    ]
+    assert [task["task_id"] for task in stage.result_of(request)["task_instances"]] == ["deploy"]
 
 
 def test_targets_are_fixed_when_the_delivery_comes(start, stage, sync_dags, scheduler):
@@ -300,7 +297,7 @@ def test_a_dag_that_joined_a_team_since_the_delivery_is_skipped(
     stage.send(pull_request("closed", 7))
     give_to_team()
     scheduler.step()
-    result = result_of(stage.rows(webhook_cancel_request)[0].id, session=session)
+    result = stage.result_of(stage.rows(webhook_cancel_request)[0])
     assert (run.state, result["skipped_runs"]) == (
         "running",
         [{"run_id": run.run_id, "reason": "dag_has_team"}],

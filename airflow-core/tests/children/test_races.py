@@ -36,13 +36,13 @@ def rounds(sync_dags, stage, scheduler, session, call_trigger):
     return list(map(sides, task_ids, request_ids))
 
 
-def test_a_cancel_waits_for_the_child_and_takes_it(race, rounds, stage, session):
+def test_a_cancel_waits_for_the_child_and_takes_it(race, rounds, stage, scheduler):
     for trigger, cancel in rounds:
         triggering = race.hold(trigger, before_commit("INSERT INTO webhook_child_run"))
         cancelling = race.start(cancel).wait_blocked()
         triggering.result()
         cancelling.result()
-    session.expire_all()
+    scheduler.step()  # Applies the children's own requests.
     assert stage.run_states("preview") == stage.run_states("child") == ["failed"] * ROUNDS
 
 

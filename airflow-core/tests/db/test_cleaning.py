@@ -124,11 +124,7 @@ def test_a_pending_request_stays(sync_dags, send, clean, stage, scheduler):
     assert stage.run_states() == ["failed"]
 
 
-@pytest.mark.parametrize("few_dags", [1, 0], ids=["own row", "broadcast"])
-def test_a_backlog_keeps_its_deliveries_and_their_cancels(
-    few_dags, sync_dags, send, clean, stage, scheduler, monkeypatch
-):
-    monkeypatch.setattr("airflow_webhooks.core.cancels.requests.FEW_DAGS", few_dags)
+def test_a_backlog_keeps_its_deliveries_and_their_cancels(sync_dags, send, clean, stage, scheduler):
     sync_dags(preview(max_active_runs=1))
     for number in (1, 2, 3):
         send("labeled", number)
@@ -239,6 +235,7 @@ def test_deleting_a_dag_removes_its_rows_alone(sync_dags, send, stage, run, make
         make_wait(stage.runs(dag_id)[-1], match={"number": 1})
     of_dags = [table for table in metadata.tables.values() if "dag_id" in table.c and stage.rows(table)]
     run("dags", "delete", "-y", "gone")
+    assert len(of_dags) >= 8
     assert [{row.dag_id for row in stage.rows(table)} for table in of_dags] == [{"kept"}] * len(of_dags)
 
 

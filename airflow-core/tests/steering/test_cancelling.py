@@ -52,7 +52,12 @@ def test_a_dag_without_conditions_tears_down_and_hears_who(
     assert (run.state, other.state) == ("running", "running")
     assert run.note.startswith("Cancelled by hand by ada")
     assert notice_for(stage.task_instances(run, "deploy")[0].id, session=session).message == run.note
-    assert details_of_run(run, session=session) == {"cause": "manual", "scope": "run", "delivery": None}
+    assert details_of_run(run, session=session) == {
+        "cause": "manual",
+        "person": "ada",
+        "scope": "run",
+        "delivery": None,
+    }
     for event in ("webhook_manual_cancel", "webhook_cancel"):
         assert [(entry.owner, entry.dag_id) for entry in stage.audit_log(event)] == [("ada", "plain")]
     explained = webhooks("explain", stage.rows(inbound_delivery)[-1].id).out

@@ -1,5 +1,6 @@
 import io
 import json
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -12,7 +13,7 @@ from sqlalchemy import delete, select, update
 
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, inbound_event_queue
 from airflow_webhooks.core.dispatch import process_delivery
-from airflow_webhooks.core.steering import replaying
+from airflow_webhooks.core.steering import replaying, step
 from airflow_webhooks.core.steering.person import ForbiddenError, Person
 from airflow_webhooks.core.steering.replaying import Replay, Selection
 from airflow_webhooks.core.steering.times import parse_time
@@ -48,7 +49,8 @@ def replay(webhooks, session):
     def replay(*arguments, **options):
         with beside(session):
             predicted = run_replay(*arguments, dry_run=True, **options)
-            assert run_replay(*arguments, **options) == predicted
+            written = [replace(one, outlook=None, gets_run=True, cancelled_runs=()) for one in predicted]
+            assert run_replay(*arguments, **options) == written
         return [(int(one.correlation_key.rpartition("#")[2]), one.result.value) for one in predicted]
 
     return replay
@@ -280,7 +282,7 @@ def test_interrupted_and_run_again(again, sync_dags, stage, webhooks, monkeypatc
     ids = [stage.send(labeled(number)).inbound_delivery_id for number in range(1, 6)]
     sync_dags(preview())
     monkeypatch.setattr(replaying, "BATCH", 2)
-    record_events = replaying.record_events
+    record_events = step.record_events
 
     def interrupted(delivery, record, *arguments, **options):
         if record.id == ids[3]:
@@ -289,7 +291,7 @@ def test_interrupted_and_run_again(again, sync_dags, stage, webhooks, monkeypatc
 
     command = ("replay", "--dag-id", "preview", "--since", "yesterday", "--yes", *again)
     with monkeypatch.context() as patch:
-        patch.setattr(replaying, "record_events", interrupted)
+        patch.setattr(step, "record_events", interrupted)
         failure = webhooks(*command).failure
     assert [row.inbound_delivery_id for row in stage.rows(inbound_event_queue)] == ids[:2]
     assert failure.endswith(f"again with --after {ids[1]}." if again else "run the command again.")

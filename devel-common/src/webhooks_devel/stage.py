@@ -11,11 +11,13 @@ from airflow.models import DagRun, Log, TaskInstance
 from airflow.models.db_callback_request import DbCallbackRequest
 from airflow.models.taskinstance import clear_task_instances
 from airflow.utils.state import State
-from sqlalchemy import Row, Table, select
+from sqlalchemy import Row, Table, delete, select
 from sqlalchemy.orm import Session
 
+from airflow_webhooks.core.cancels.runs import results_of
 from airflow_webhooks.core.connections.loading import build_webhook
 from airflow_webhooks.core.connections.webhook import read_delivery
+from airflow_webhooks.core.db.tables import WorkKind, webhook_stopping_work
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.dispatch import Receipt, process_delivery
 from airflow_webhooks.core.sources.request import Request
@@ -85,6 +87,15 @@ class Stage:
         clear_task_instances(self.task_instances(run, *task_ids), self.session)
         self.session.commit()
         self.session.expire_all()
+
+    def result_of(self, request: Row[Any]) -> dict[str, Any]:
+        return results_of(request.inbound_delivery_id, session=self.session)[request.id]
+
+    def report_stopped(self) -> None:
+        """Say for workers and triggerers that the processes and triggers of stopped tasks have gone."""
+        theirs = webhook_stopping_work.c.kind.in_((WorkKind.PROCESS, WorkKind.TRIGGER))
+        self.session.execute(delete(webhook_stopping_work).where(theirs))
+        self.session.commit()
 
     def _callbacks(self, kind: type) -> list[Any]:
         stored = self.session.scalars(select(DbCallbackRequest).order_by(DbCallbackRequest.id))

@@ -20,21 +20,26 @@ from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
-from sqlalchemy import Integer, bindparam, case, cast, exists, func, literal_column, null, select, union_all
+from sqlalchemy import bindparam, case, exists, func, literal_column, null, select, union_all
 from sqlalchemy.exc import DBAPIError
 
+from airflow_webhooks.core import pace, telemetry
+from airflow_webhooks.core.batches import drop_cancelled, start_batch
 from airflow_webhooks.core.cancels import running_runs
-from airflow_webhooks.core.cancels.applying import NEXT_REQUESTS, Backlog, ClaimResult
+from airflow_webhooks.core.cancels.applying import ClaimResult
+from airflow_webhooks.core.cancels.backlog import Backlog, digests_of, is_pending
 from airflow_webhooks.core.cancels.queued_runs import runs_to_hold
 from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures
+from airflow_webhooks.core.cancels.waiting import waiting_near
+from airflow_webhooks.core.compat import batches_events
 from airflow_webhooks.core.connections.switches import seems_in_use
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
-from airflow_webhooks.core.db.notifications import BURST_SECONDS, DELIVERY, SCHEDULERS, Listener, are_used
+from airflow_webhooks.core.db.notifications import SCHEDULERS, are_used
 from airflow_webhooks.core.db.statements import distinct_values
 from airflow_webhooks.core.db.tables import (
-    BROADCAST,
     NOT_FILED,
     OPEN_STATES,
+    RequestKind,
     RequestState,
     RunEffect,
     dag_per_key,
@@ -47,10 +52,21 @@ from airflow_webhooks.core.db.tables import (
     webhook_switch,
 )
 from airflow_webhooks.core.db.transactions import step
+from airflow_webhooks.core.pace import Pace
+from airflow_webhooks.core.per_key.policies import read_policies
 from airflow_webhooks.core.per_key.starting import run_has_ended, start_runs_per_key
 from airflow_webhooks.core.settings import get_settings
-from airflow_webhooks.core.starts.runs import can_get_runs, schedulers_create_runs, start_runs
+from airflow_webhooks.core.starts.runs import (
+    can_get_runs,
+    is_its_run,
+    is_no_child,
+    latest_dag,
+    open_queue,
+    schedulers_create_runs,
+    start_runs,
+)
 from airflow_webhooks.core.waits.sweep import sweep_run, sweep_waits
+from airflow_webhooks.shared import conditions, per_key
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 
 if TYPE_CHECKING:
@@ -61,53 +77,41 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger(__name__)
 
-POLL_SECONDS = 1.0
-HEAD_START_SECONDS = 0.25
-"""For this long after a delivery has woken an idle scheduler, its rounds are short."""
 _REMINDER_SECONDS = 60
-_RUNS_PER_STEP = 5
 
-_effect, _queue = webhook_cancelled_run.c, inbound_event_queue.c
-_no_id = cast(null(), Integer)
-_policy, _requests = dag_per_key.c, NEXT_REQUESTS.subquery()
-_KEYS: Any = literal_column("'keys'")
-_OTHER_WORK: list[Any] = [
-    select(literal_column("'cancel'"), NEXT_REQUESTS.subquery()),
-    select(_KEYS, _no_id, _policy.dag_id).where(
-        _policy.due_at <= bindparam("next_poll"), DagModel.dag_id == _policy.dag_id, can_get_runs
-    ),
-    select(_KEYS, _no_id, inbound_key_queue.c.dag_id)
-    .where(run_has_ended, DagModel.dag_id == inbound_key_queue.c.dag_id, can_get_runs)
-    .distinct(),
-    select(_KEYS, _requests).where(_policy.dag_id == _requests.c.dag_id),
-    select(literal_column("'ending'"), _no_id, _effect.dag_id)
-    .where(_effect.effect == RunEffect.ENDING)
-    .distinct(),
-    select(literal_column("'switches'"), _no_id, null()).where(exists().select_from(webhook_switch)),
-    # A person can cancel in a Dag without conditions, whose late runs must then be checked too.
-    select(literal_column("'manual'"), _no_id, webhook_cancel_request.c.dag_id)
-    .where(webhook_cancel_request.c.person > "")
-    .distinct(),
-    select(literal_column("'waits'"), _no_id, null()).where(
-        exists().where(inbound_wait.c.state.in_(OPEN_STATES))
-    ),
-]
+_effect, _queue, _policy = webhook_cancelled_run.c, inbound_event_queue.c, dag_per_key.c
+_request, _keys = webhook_cancel_request.c, inbound_key_queue.c
 
 
 @functools.cache
 def _work(dialect: str) -> Any:
+    """Select all that there is to do, in one statement: rows of a kind of work, a Dag and a count."""
+
+    def rows(kind: Any, dag_id: Any, count: Any = None) -> Any:
+        kind = literal_column(f"'{kind}'") if isinstance(kind, str) else kind
+        return select(kind, dag_id, literal_column("0") if count is None else count)
+
+    def gets_runs(dag_id: Any) -> Any:
+        return (DagModel.dag_id == dag_id) & can_get_runs
+
     new = distinct_values(_queue.dag_id, _queue.key_queue_id == NOT_FILED, dialect).c.dag_id
-    kind = case((exists().where(_policy.dag_id == new), _KEYS), else_=literal_column("'start'"))
-    return union_all(*_OTHER_WORK, select(kind, _no_id, new).where(DagModel.dag_id == new, can_get_runs))
+    of_new = case(
+        (exists().where(_policy.dag_id == new), literal_column("'keys'")), else_=literal_column("'start'")
+    )
+    return union_all(
+        rows("cancel", _request.dag_id, func.count()).where(is_pending).group_by(_request.dag_id),
+        rows(of_new, new).where(gets_runs(new)),
+        rows("keys", _policy.dag_id).where(
+            _policy.due_at <= bindparam("next_poll"), gets_runs(_policy.dag_id)
+        ),
+        rows("keys", _keys.dag_id).where(run_has_ended, gets_runs(_keys.dag_id)).distinct(),
+        # These Dags' runs are to be checked though they may have no conditions.
+        rows("ending", _effect.dag_id).where(_effect.effect == RunEffect.ENDING).distinct(),
+        rows("manual", _request.dag_id).where(_request.kind == RequestKind.MANUAL).distinct(),
+        rows("switches", null()).where(exists().select_from(webhook_switch)),
+        rows("waits", null()).where(exists().where(inbound_wait.c.state.in_(OPEN_STATES))),
+    )
 
-
-_request, _keys = webhook_cancel_request.c, inbound_key_queue.c
-_is_about_key = (_keys.key_digest == _request.key_digest) | (_keys.stable_digest == _request.stable_digest)
-_DAGS_OF_REQUESTS = (
-    select(_request.id, _request.dag_id, _keys.dag_id)
-    .outerjoin(inbound_key_queue, _is_about_key & (_keys.deliveries > 0))
-    .where(_request.id.in_(bindparam("ids", expanding=True)))
-)
 
 _ti, _run, _consumed = TaskInstance.__table__.c, DagRun.__table__.c, association_table.c
 _WAKE_AFTER_TASK = select(func.pg_notify(SCHEDULERS, "")).where(
@@ -131,28 +135,23 @@ def current_hooks() -> SchedulerHooks | None:
 
 
 class SchedulerHooks:
+    """A round of the loop calls ``before_scheduling``, then Airflow schedules, then ``after_scheduling``."""
+
     def __init__(self, runner: SchedulerJobRunner) -> None:
         self._runner = runner
-        self._listener = Listener(SCHEDULERS)
-        self._backlog = Backlog()
-        self._serves_webhooks = bool(get_settings().names)
-        self._creates_runs = schedulers_create_runs()
-        self._due_at = 0.0
-        self._burst_ends_at = self._head_start_ends_at = 0.0
-        self._has_delivery = self._is_short_round = False
-        self._new_runs: set[int] = set()
+        self._pace = Pace()
+        self._backlog = Backlog(runner.scheduler_dag_bag)
         self._remind_at = 0.0
-        self._ready = False
+        # What the last look found.
+        self.is_ready = False
+        self._serves_webhooks = bool(get_settings().names)
         self.may_have_open_waits = True
+        self._dags_with_deliveries: set[str] = set()
         # A run's own version may lack cancel_on, or the serialized Dag may lag behind its conditions.
         self._dags_seen: set[str] = set()
-        self._dags_with_deliveries: set[str] = set()
-        self._scheduled: set[object] = set()
-        self._scheduled_before: set[object] = set()
+        # What Airflow's part of the round has held back, for ``after_scheduling``.
         self._requests_to_reapply: set[int] = set()
         self._runs_to_follow_up: set[int] = set()
-        self._dags_with_backlog = 0
-        self._cancels_for_keys: dict[str, list[int]] = defaultdict(list)
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -163,38 +162,98 @@ class SchedulerHooks:
             yield
         finally:
             _current.reset(token)
-            self._listener.close()
+            self._pace.close()
 
     def sleep(self, seconds: float) -> None:
-        """Stand in for the idle scheduler's sleep, and cut it short when a look is due."""
-        if not self._serves_webhooks:
-            time.sleep(seconds)
-        elif payloads := self._listener.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
-            self._due_at = 0.0
-            if DELIVERY in payloads:
-                self._burst_ends_at = time.monotonic() + BURST_SECONDS
-            self._has_delivery = set(payloads) == {DELIVERY}
-            if not self._has_delivery:  # An older run has something to do.
-                self._head_start_ends_at = 0.0
-            elif seconds and not self._is_short_round:
-                self._head_start_ends_at = time.monotonic() + HEAD_START_SECONDS
+        """Stand in for the idle scheduler's sleep."""
+        (self._pace if self._serves_webhooks else time).sleep(seconds)
 
-    def before_scheduling(self, *, session: Session) -> bool:
-        """Return whether Airflow is to schedule. In a head start it does so only after a poll."""
-        self.sleep(0)  # A busy scheduler never sleeps, and would miss the alarm.
-        now = time.monotonic()
-        self._is_short_round = now < self._head_start_ends_at or (
-            self._has_delivery and not self._is_short_round
-        )
-        self._has_delivery = False
-        self._scheduled_before, self._scheduled = self._scheduled, set()
-        if now < self._due_at:
-            return now >= self._head_start_ends_at
-        ahead = (at for at in (self._burst_ends_at, self._head_start_ends_at) if at > now)
-        self._due_at = min(ahead, default=now + POLL_SECONDS)
-        with _logging_errors("Looking for webhook work failed", session):
-            self._poll(session)
-        return True
+    def before_scheduling(self, *, session: Session) -> None:
+        self.sleep(0)  # A busy scheduler never sleeps, and would miss its notifications.
+        if self._pace.begin_round():
+            with _logging_errors("Looking for webhook work failed", session):
+                self._poll(session)
+
+    def _poll(self, session: Session) -> None:
+        self.may_have_open_waits = True
+        self.is_ready = is_migrated(session=session)
+        if not self.is_ready:
+            if time.monotonic() > self._remind_at:
+                self._remind_at = time.monotonic() + _REMINDER_SECONDS
+                log.error(NOT_MIGRATED)
+            return
+        work = self._find_work(session)
+        # Cancels come first: they free the slots that new runs may be waiting for.
+        cancelled = self._apply_requests(sum(work["cancel"].values()), session)
+        with_keys = dict.fromkeys([*work["keys"], *self._drop_from_batches(cancelled, session)])
+        if schedulers_create_runs():
+            self._start_runs(list(work["start"]), session)
+            for dag_id in with_keys:
+                self._start_runs_per_key(dag_id, cancelled.get(dag_id, ()), session)
+
+    def _find_work(self, session: Session) -> dict[str, dict[str, int]]:
+        work: dict[str, dict[str, int]] = defaultdict(dict)
+        next_poll = {"next_poll": timezone.utcnow() + timedelta(seconds=pace.POLL_SECONDS)}
+        for kind, dag_id, count in session.execute(_work(session.get_bind().dialect.name), next_poll):
+            work[kind][dag_id] = count
+            self._dags_seen.add(dag_id)
+        self.may_have_open_waits = "waits" in work
+        self._serves_webhooks |= "switches" in work
+        self._dags_with_deliveries = {*work["start"], *work["keys"]}
+        return work
+
+    def _apply_requests(self, pending: int, session: Session) -> dict[str, set[int]]:
+        """Return, by Dag, the events that wait for a run and that these requests may have reached."""
+        telemetry.gauge_pending_cancels(pending)
+        if not pending:
+            return {}
+        applied, has_more = self._backlog.take_turn(pending, session=session)
+        if has_more:
+            self._pace.hurry()
+        dag_ids = {request.dag_id for request in applied}
+        self._dags_seen |= dag_ids
+        digests = [one for request in applied for one in digests_of(request)]
+        return waiting_near(digests, dag_ids, session=session) if applied else {}
+
+    def _drop_from_batches(self, cancelled: dict[str, set[int]], session: Session) -> list[str]:
+        """Return the Dags with ``PerKey``, which drop deliveries in their own step."""
+        with_keys = list(read_policies(_policy.dag_id.in_(cancelled), session=session)) if cancelled else []
+        for dag_id in sorted(cancelled.keys() - with_keys):
+            with _logging_errors(f"Dropping cancelled deliveries of {dag_id} failed", session), step(session):
+                dag = latest_dag(dag_id, self._runner.scheduler_dag_bag, session=session)
+                if dag and batches_events(dag.timetable):
+                    drop_cancelled(dag_id, cancelled[dag_id], session=session)
+        return with_keys
+
+    def _start_runs(self, dag_ids: list[str], session: Session) -> None:
+        """
+        Give the Dags equal shares of a round's new runs, and one at least.
+
+        Airflow starts only the oldest few queued runs in a round. So a round creates fewer than that, or a
+        backlog would keep the next delivery's run queued.
+        """
+        room = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4)
+        while dag_ids and room > 0:
+            share = max(1, room // len(dag_ids))
+            started = {dag_id: self._start_share(dag_id, share, session) for dag_id in dag_ids}
+            dag_ids = [dag_id for dag_id, count in started.items() if count == share]
+            room -= sum(started.values())
+        if dag_ids:
+            self._pace.hurry()
+
+    def _start_share(self, dag_id: str, share: int, session: Session) -> int:
+        with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
+            queue = open_queue(dag_id, self._runner.scheduler_dag_bag, lock=True, session=session)
+            if queue and not queue.is_per_key and queue.free_slots > 0 and queue.dag:
+                if not queue.shares_runs:
+                    return start_runs(queue, share, self._runner, session=session)
+                start_batch(queue, self._runner, session=session)
+        return 0
+
+    def _start_runs_per_key(self, dag_id: str, cancelled: Collection[int], session: Session) -> None:
+        with _logging_errors(f"Starting runs of {dag_id} per key failed", session), step(session):
+            if (seconds := start_runs_per_key(dag_id, cancelled, self._runner, session=session)) is not None:
+                self._pace.hurry(seconds)
 
     def after_scheduling(self, *, session: Session) -> None:
         """Write what runs and tasks were held back for. If that is lost, the next round finds it again."""
@@ -202,104 +261,30 @@ class SchedulerHooks:
             return
         session.commit()
         session.expunge_all()
-        dag_bag = self._runner.scheduler_dag_bag
         request_ids, self._requests_to_reapply = sorted(self._requests_to_reapply), set()
         run_ids, self._runs_to_follow_up = sorted(self._runs_to_follow_up), set()
         for request_id in request_ids:
             with _logging_errors("Cancelling a run that came late failed", session):
-                self._give_cancels_a_turn(session)
-                claim = self._backlog.try_request(request_id, RequestState.APPLIED, dag_bag, session=session)
+                claim = self._backlog.try_request(request_id, RequestState.APPLIED, session=session)
                 if claim is ClaimResult.SETTLED:
-                    self._due_at = 0.0  # Its slot is free for the next delivery's run.
+                    self._pace.hurry()  # Its slot is free for the next delivery's run.
         for run_id in run_ids:
             with (
                 _logging_errors("Following up on a cancelled run failed", session),
                 step(session) as after_commit,
             ):
-                running_runs.follow_up(run_id, dag_bag, after_commit, session=session)
-
-    def _poll(self, session: Session) -> None:
-        self.may_have_open_waits = True
-        self._ready = is_migrated(session=session)
-        if not self._ready:
-            if time.monotonic() > self._remind_at:
-                self._remind_at = time.monotonic() + _REMINDER_SECONDS
-                log.error(NOT_MIGRATED)
-            return
-        work = defaultdict(list)
-        per_key = self._cancels_for_keys
-        next_poll = {"next_poll": timezone.utcnow() + timedelta(seconds=POLL_SECONDS)}
-        query = _work(session.get_bind().dialect.name)
-        for kind, request_id, dag_id in session.execute(query, self._backlog.position | next_poll):
-            work[kind].append(request_id or dag_id)
-            if kind == "keys":
-                per_key[dag_id] += [request_id] if request_id else []
-            if dag_id == BROADCAST:
-                self._backlog.unlisted.append(request_id)
-            self._dags_seen.add(dag_id)
-        self.may_have_open_waits = "waits" in work
-        self._serves_webhooks |= "switches" in work
-        # Runs leave ``queued`` only after this poll, so backlogs keep it short for a Dag that has just come.
-        briefly = bool(self._dags_with_backlog) and not self._dags_with_deliveries.issuperset(work["start"])
-        self._dags_with_deliveries = {*work["start"], *per_key}
-        # Cancels come first: they free the slots that new runs may be waiting for.
-        dag_bag = self._runner.scheduler_dag_bag
-        more = self._backlog.apply(sorted(work["cancel"]), dag_bag, briefly=briefly, session=session)
-        self._note_unlisted_requests(session, listed=work["cancel"])
-        if self._creates_runs:
-            more |= self._start_runs(work["start"], briefly, session)
-        self._cancels_for_keys = defaultdict(list)
-        for dag_id, request_ids in per_key.items() if self._creates_runs else ():
-            self._give_cancels_a_turn(session)
-            with _logging_errors(f"Starting runs of {dag_id} per key failed", session), step(session):
-                seconds = start_runs_per_key(dag_id, request_ids, self._runner, session=session)
-                if seconds is not None:
-                    self._due_at = min(self._due_at, time.monotonic() + seconds)
-        if more:
-            self._due_at = 0.0
-
-    def _start_runs(self, dag_ids: list[str], briefly: bool, session: Session) -> bool:
-        """Airflow starts the oldest few queued runs in a round, so backlogs leave room for others' runs."""
-        share = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4 // max(1, self._dags_with_backlog))
-        share = min(share, _RUNS_PER_STEP) if briefly else share
-        self._dags_with_backlog = sum(self._start_share(dag_id, share, session) for dag_id in dag_ids)
-        return bool(self._dags_with_backlog)
-
-    def _start_share(self, dag_id: str, share: int, session: Session) -> bool:
-        """Return whether the Dag has used it up."""
-        for done in range(0, share, _RUNS_PER_STEP):
-            self._give_cancels_a_turn(session)
-            most, is_full = min(_RUNS_PER_STEP, share - done), False
-            with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session):
-                with step(session):
-                    started = start_runs(dag_id, most, self._runner, session=session)
-                is_full = started == most
-            if not is_full:
-                return False
-        return True
-
-    def _give_cancels_a_turn(self, session: Session) -> None:
-        self._backlog.give_turn(self._runner.scheduler_dag_bag, session=session)
-        self._note_unlisted_requests(session)
-
-    def _note_unlisted_requests(self, session: Session, listed: Collection[int] = ()) -> None:
-        """Do for them what a poll does for those that it lists."""
-        ids, self._backlog.unlisted = self._backlog.unlisted, []
-        for request_id, dag_id, waiting_dag in (
-            session.execute(_DAGS_OF_REQUESTS, {"ids": ids}) if ids else ()
-        ):
-            self._dags_seen.add(dag_id)
-            if dag_id != BROADCAST or request_id not in listed:  # One that stays pending is in every poll.
-                self._due_at = 0.0
-            if waiting_dag and dag_id in (waiting_dag, BROADCAST):
-                self._cancels_for_keys[waiting_dag].append(request_id)
+                running_runs.follow_up(run_id, self._runner.scheduler_dag_bag, after_commit, session=session)
 
     def may_be_cancelled(self, run: DagRun, dag: Any) -> bool:
-        if not self._ready or dag is None:
+        if not self.is_ready or dag is None:
             return False
         # A run of any type becomes a child when a task resets it.
         may_be_child = run.run_type == DagRunType.OPERATOR_TRIGGERED or bool(run.clear_number)
-        if (self._serves_webhooks and may_be_child) or dag.has_cancel_on or dag.dag_id in self._dags_seen:
+        if (
+            (self._serves_webhooks and may_be_child)
+            or _declares_cancels(dag)
+            or dag.dag_id in self._dags_seen
+        ):
             return True
         # Another scheduler can have applied a person's cancel since the last poll, and teardowns must wait.
         may_be_ours = self._serves_webhooks and run.run_type == DagRunType.ASSET_TRIGGERED
@@ -310,7 +295,7 @@ class SchedulerHooks:
 
     def may_have_cancelled_runs(self, run: DagRun) -> bool:
         """Of the run's Dag. Any Dag can have had children."""
-        return (self._ready and self._serves_webhooks) or self.may_be_cancelled(run, run.dag)
+        return (self.is_ready and self._serves_webhooks) or self.may_be_cancelled(run, run.dag)
 
     def runs_free_to_start(self, queued: Iterable[DagRun], *, session: Session) -> list[DagRun]:
         runs = list(queued)
@@ -321,21 +306,8 @@ class SchedulerHooks:
                 run.last_scheduling_decision = timezone.utcnow()
         return [run for run in runs if run not in held]
 
-    def runs_to_examine(self, running: Iterable[DagRun]) -> list[DagRun]:
-        """
-        In a short round, keep only the new runs: Airflow queues tasks only after it has examined them all.
-
-        Such rounds fall in time that it would have slept, or else alternate with whole ones.
-        """
-        runs = list(running)
-        if not self._is_short_round:
-            self._new_runs.clear()
-            return runs
-        self._new_runs |= {run.id for run in runs if run.last_scheduling_decision is None}
-        return [run for run in runs if run.id in self._new_runs]
-
     def _has_conditions(self, run: DagRun, session: Session) -> bool:
-        if not self._ready or run.created_dag_version_id is None:
+        if not self.is_ready or run.created_dag_version_id is None:
             return False
         try:
             # Cached by version, so a Dag without conditions costs no statement.
@@ -352,13 +324,16 @@ class SchedulerHooks:
         decision = running_runs.decide(run, airflow_decides, session=session)
         if decision.needs_follow_up:
             self._runs_to_follow_up.add(run.id)
-        # Airflow sleeps unless it has queued a task, though an empty one has cleared the way for the next.
-        scheduled = {ti.id for ti in decision.schedulable}
-        self._scheduled |= scheduled
-        frees_slot = run.state != DagRunState.RUNNING and run.dag_id in self._dags_with_deliveries
-        if frees_slot or scheduled - self._scheduled_before:  # One that fails must not keep the loop awake.
-            self._due_at = 0.0
+        self._pace.note_scheduled([ti.id for ti in decision.schedulable])
+        if run.state != DagRunState.RUNNING and run.dag_id in self._dags_with_deliveries:
+            self._pace.hurry()  # Its slot is free.
         return decision.schedulable, decision.callback
+
+
+def _declares_cancels(dag: Any) -> bool:
+    stored = vars(dag)
+    replaces = stored.get(per_key.SERIALIZED_KEY, {}).get("overlap") == "replace"
+    return replaces or conditions.SERIALIZED_KEY in stored
 
 
 def update_run_state(
@@ -377,6 +352,12 @@ def failures_to_count(run: DagRun, limit: int, *, session: Session) -> int | Non
     if (hooks := current_hooks()) and hooks.may_have_cancelled_runs(run):
         return runs_to_check_for_failures(run.dag_id, limit, session=session)
     return limit
+
+
+def owed_run_of(asset_event_id: Any) -> Any:
+    """Return the test for a run that has used an event up. Airflow asks even where our tables are missing."""
+    hooks = current_hooks()
+    return is_its_run(asset_event_id) if hooks and hooks.is_ready else is_no_child
 
 
 def wake_after_task(task_instance_id: UUID, *, session: Session) -> None:

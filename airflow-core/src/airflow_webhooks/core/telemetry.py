@@ -1,4 +1,4 @@
-"""Metrics and audit entries. Tags hold only the names of known webhooks, never a sender's text."""
+"""Metrics and audit entries. Tags hold only the names of known webhooks and Dags, never a sender's text."""
 
 from __future__ import annotations
 
@@ -32,8 +32,10 @@ def time_delivery(webhook: str, duration: timedelta) -> None:
     stats.timing("webhooks.delivery_duration", duration, tags={"webhook": webhook})
 
 
-def count_cancel(webhook: str, scope: str) -> None:
-    stats.incr("webhooks.cancels", tags={"webhook": webhook, "scope": scope})
+def count_cancel(webhook: str, scope: str, dag_id: str, cause: str) -> None:
+    stats.incr(
+        "webhooks.cancels", tags={"webhook": webhook, "scope": scope, "dag_id": dag_id, "cause": cause}
+    )
 
 
 def time_cancel_lag(webhook: str, lag: timedelta) -> None:

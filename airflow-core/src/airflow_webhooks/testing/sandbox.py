@@ -31,11 +31,16 @@ from airflow_webhooks.core.children.inheriting import link_child
 from airflow_webhooks.core.children.triggering import note_awaited
 from airflow_webhooks.core.compat import AIRFLOW_3_3, public_map_index
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
-from airflow_webhooks.core.db.tables import inbound_event_queue
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event_queue
+from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
 from airflow_webhooks.core.dispatch import process_delivery
+from airflow_webhooks.core.outlook import coming_from_record, outlooks
 from airflow_webhooks.core.scheduler import SchedulerHooks
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.starts.runs import open_queue
+from airflow_webhooks.sdk.parsing import check_dag
 from airflow_webhooks.shared.naming import connection_id
 from airflow_webhooks.testing.database import empty_database
 from airflow_webhooks.testing.deliveries import STAND_IN_SECRET, SampleDelivery
@@ -112,6 +117,7 @@ def _store(dags: Sequence[DAG]) -> None:
     parsed = []
     for dag in dags:
         dag.validate()
+        check_dag(dag)
         data = DagSerialization.to_dict(dag)
         data["dag"]["relative_fileloc"] = dag.relative_fileloc or Path(dag.fileloc).name
         parsed.append(LazyDeserializedDAG(data=data))
@@ -141,15 +147,29 @@ class Sandbox:
             return explain_dry_run(delivery.receive(), dag_id=self.root_dag_id, session=session).findings
 
     def send(self, delivery: SampleDelivery) -> int | None:
-        """Return the id of its record, or None if the endpoint ignores it."""
+        """Return the id of its record, or None if the endpoint ignores it or takes it for a duplicate."""
         received = delivery.receive()
         if received.description.ignored_because:
             return None
-        record_id = process_delivery(received).inbound_delivery_id
+        receipt = process_delivery(received)
         with create_session(scoped=False) as session:
             queued = select(inbound_event_queue.c.asset_event_id).filter_by(dag_id=self.root_dag_id)
             self._events.update(session.scalars(queued))
-        return record_id
+        return None if receipt.outcome is Outcome.DUPLICATE else receipt.inbound_delivery_id
+
+    def gets_run(self, record_id: int) -> bool:
+        """Tell whether a delivery that has just been sent gets a run without any further one."""
+        dag_id = self.root_dag_id
+        with create_session(scoped=False) as session:
+            [(record, _)] = read_records(inbound_delivery.c.id == record_id, session=session)
+            given = [
+                e for e in record.actions.asset_events + record.actions.asset_routes if dag_id in e["dag_ids"]
+            ]
+            coming = coming_from_record(dag_id, record_id, [e["asset_id"] for e in given], session=session)
+            queue = open_queue(dag_id, DBDagBag(), lock=False, session=session)
+            if not coming or not queue:
+                return False
+            return any(e.get("partition_key") for e in given) or outlooks(queue, [coming])[record_id].gets_run
 
     def explain(self, record_id: int) -> list[Finding]:
         with create_session(scoped=False) as session:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from airflow.utils.session import create_session
-from sqlalchemy import select
 
-from airflow_webhooks.core.db.tables import RunEffect, webhook_cancelled_run
+from airflow_webhooks.core.db.tables import WHOLE_RUN
 from airflow_webhooks.core.diagnostics.findings import TODAY
+from airflow_webhooks.core.runs.in_force import cancels_in_force
 from airflow_webhooks.testing.sandbox import Deliveries, Sandbox, as_list, sandbox, task_instances
 
 if TYPE_CHECKING:
@@ -18,10 +18,6 @@ if TYPE_CHECKING:
 
     from airflow_webhooks.core.diagnostics.findings import Finding
     from airflow_webhooks.testing.deliveries import SampleDelivery
-
-# The run comes without any further delivery.
-_STARTS = {"started", "max_active_runs", "awaiting_schedule", "awaiting_partition"}
-_STARTS |= {"awaiting_active_run", "awaiting_turn", "debouncing", "min_interval", "folded"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,17 +79,12 @@ def would_cancel(
         with create_session(scoped=False) as session:
             run = airflow.start_run(conf, session=session)
         findings = airflow.predict(delivery)
-        if not any(f.reason in ("ignored", "duplicate") for f in findings) and (
-            sent := airflow.send(delivery)
-        ):
+        if sent := airflow.send(delivery):
             airflow.schedule()
             findings = [finding for finding in airflow.explain(sent) if finding.kind == "cancel"]
         with create_session(scoped=False) as session:
             states = {name: ti.state for name, ti in task_instances(run, session=session).items() if ti.state}
-            effects = session.scalars(
-                select(webhook_cancelled_run.c.effect).filter_by(dag_id=run.dag_id, run_id=run.run_id)
-            ).all()
-    whole_run = not {RunEffect.FAILED, RunEffect.ENDING}.isdisjoint(effects)
+            whole_run = any(cancel.effect in WHOLE_RUN for cancel in cancels_in_force(run, session=session))
     reasons, why = _say(findings)
     if parent and whole_run and not any(finding.happened for finding in findings):
         reasons, why = (
@@ -115,8 +106,8 @@ def _send(airflow: Sandbox, deliveries: Sequence[SampleDelivery]) -> Verdict:
         airflow.send(delivery)
         airflow.schedule()
     findings = [finding for finding in airflow.predict(last) if finding.kind in ("start", "route")]
-    airflow.send(last)
-    return Verdict(any(finding.reason in _STARTS for finding in findings), *_say(findings))
+    record_id = airflow.send(last)
+    return Verdict(record_id is not None and airflow.gets_run(record_id), *_say(findings))
 
 
 def _say(findings: Iterable[Finding]) -> tuple[list[str], str]:

@@ -29,7 +29,9 @@ def tell(story: Story) -> None:
     run = story.see_run(
         "preview", "preview", preview, "failed", _PREVIEW | {"e2e": "failed", "serve": "failed"}
     )
-    story.expect("The preview's note", run["note"], f"Cancelled by webhook github delivery {merge}")
+    story.expect(
+        "The preview's note", run["note"].partition(",")[0], f"Cancelled by webhook github delivery {merge}"
+    )
     story.see_run("release", "merge_gate", gate, "success", {"merged": "success", "release": "success"})
     event = airflow.api.xcom("merge_gate", gate, "merged")
     story.expect(

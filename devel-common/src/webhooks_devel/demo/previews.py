@@ -40,7 +40,9 @@ def tell(story: Story) -> None:
     story.scene(f"Closing #{CLOSED} fails its run, and stops the work")
     close = story.send(f"{who} closed", pull_request("closed", CLOSED))
     run = story.see_run(who, _DAG, runs[CLOSED], "failed", _AT_WORK | {"e2e": "skipped", "serve": "failed"})
-    story.expect("The run's note", run["note"], f"Cancelled by webhook github delivery {close}")
+    story.expect(
+        "The run's note", run["note"].partition(",")[0], f"Cancelled by webhook github delivery {close}"
+    )
     story.say(who, f'note on the run: "{run["note"]}"')
     story.see_task_log(who, _DAG, runs[CLOSED], "serve", f"Taking down the preview of {key}")
     line = story.see_callback_log(who, DAG_FILE, f"The preview of {key} ended")

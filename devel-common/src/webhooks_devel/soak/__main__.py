@@ -51,7 +51,6 @@ def report(evidence: Evidence) -> bool:
     print(f"Tasks resumed: {sum(len(run.resumes) for run in runs)}")
     print(f"Tasks interrupted: {sum(len(run.interrupts) for run in runs)}")
     print(f"Arrays: {len({attempt.together for attempt in attempts if len(attempt.together) > 1})}")
-    print(f"Broadcasts: {evidence.state.broadcasts}")
     print(f"Recovered: {evidence.state.recovered}")
     _tally("Put down to Airflow", checker.excused.elements())
     for process, samples in evidence.memory.items():

@@ -77,7 +77,6 @@ class State:
     runs: list[Run]
     # Those that name their runs: a child, or one that is replaced.
     named_requests: list[tuple[int, str, str]] = field(default_factory=list)
-    broadcasts: int = 0
     recovered: int = 0
 
 
@@ -101,7 +100,12 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
 
         runs = {
             (dag, run): Run(
-                dag, run, state, end, event_of(note.split()[-1]) if note else None, queued_at=queued
+                dag,
+                run,
+                state,
+                end,
+                event_of(note.split()[5].rstrip(",.")) if note else None,
+                queued_at=queued,
             )
             for dag, run, state, end, queued, note in rows(
                 "SELECT dag_id, run_id, state, extract(epoch FROM end_date)::float,"
@@ -133,7 +137,7 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
         found = State(records, asset_events, [], [*runs.values()])
         _add_requests(
             found,
-            rows("SELECT delivery_id, dag_id, state, targets, child FROM webhook_cancel_request"),
+            rows("SELECT delivery_id, dag_id, state, kind FROM webhook_cancel_request"),
         )
         [(found.recovered,)] = rows("SELECT count(*) FROM webhook_missed_delivery WHERE state = 'recovered'")
     _add_notes(runs, marks)
@@ -141,19 +145,9 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
 
 
 def _add_requests(found: State, rows: list[Any]) -> None:
-    """A row without a Dag stands for a request to each that it lists, until that has a row of its own."""
-    members = []
-    for delivery_id, dag_id, state, targets, child in rows:
-        event = event_of(delivery_id)
-        if not dag_id:
-            found.broadcasts += 1
-            members += [(event, one, state) for group in targets["groups"] for one in group["dag_ids"]]
-        elif child or "replaces" in targets:
-            found.named_requests.append((event, dag_id, state))
-        else:
-            found.requests.append((event, dag_id, state))
-    own = {request[:2] for request in found.requests}
-    found.requests += [member for member in members if member[:2] not in own]
+    for delivery_id, dag_id, state, kind in rows:
+        requests = found.named_requests if kind in ("parent", "replaced") else found.requests
+        requests.append((event_of(delivery_id), dag_id, state))
 
 
 def _add_notes(runs: dict[tuple[str, str], Run], marks: Marks) -> None:

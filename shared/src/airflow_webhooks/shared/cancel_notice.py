@@ -36,9 +36,3 @@ def notice_in(answer: object) -> CancelNotice | None:
 
 in_process_notices: dict[object, CancelNotice] = {}
 """By task instance id, for a task that runs in its supervisor's process, as in ``dag.test()``."""
-
-
-def cancelled_by(webhook: str, delivery_id: object, person: str | None = None) -> str:
-    if person:
-        return f"{CANCELLED_BY_HAND} by {person}, through webhook {webhook} (record:{delivery_id})"
-    return f"{CANCELLED_BY} {webhook} delivery {delivery_id}"

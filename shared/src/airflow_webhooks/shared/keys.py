@@ -20,6 +20,11 @@ MAX_PARTS = 8
 PART_LENGTH = 1024
 
 _WHOLE_HASH = re.compile("[0-9a-f]{40}")
+# What these attributes hold, in every source that has them. Any other name could hold anything.
+_KINDS = {"head_sha": "commit", "base_branch": "branch"} | {
+    name: name
+    for name in ("branch", "tag", "number", "repository", "repository_id", "organization", "bucket", "object")
+}
 _digest = lru_cache(1024)(digest)  # A key's deliveries come, and are read, together.
 
 
@@ -39,9 +44,11 @@ class Key:
     """For each part, in how many leading characters the sender ignores letter case."""
     stable: str | None = None
     """The whole key, spelled with the sender's id that survives a rename or a move, such as ``7#42``."""
+    within: Key | None = None
+    """The repository or bucket. Two keys that both name one are the same only within it."""
 
     @classmethod
-    def of(cls, facts: Facts, names: KeyNames) -> Key | None:
+    def of(cls, facts: Facts, names: KeyNames, *, within: bool = False) -> Key | None:
         """Read a ``key=``. A delivery that lacks a part, or has several values for one, has no key."""
         found = [facts[name] for name in names]
         values = [set(part.values) for part in found]
@@ -50,7 +57,8 @@ class Key:
         parts = tuple(held.pop() for held in values)
         if not all(0 < len(part) <= PART_LENGTH for part in parts):
             return None
-        return cls(names, parts, _lengths(parts, [part.caseless for part in found]))
+        caseless = _lengths(parts, [part.caseless for part in found])
+        return cls(names, parts, caseless, within=_container(facts) if within else None)
 
     @classmethod
     def written(cls, value: object, names: KeyNames = ()) -> Key | None:
@@ -66,17 +74,17 @@ class Key:
     def from_json(cls, data: Any) -> Key:
         if "text" in data:
             return CorrelationKey(**data)
-        return cls(tuple(data["names"]), tuple(data["parts"]), _lengths(data["parts"], data["caseless"]))
+        caseless = _lengths(data["parts"], data["caseless"])
+        within = cls.from_json(data["within"]) if "within" in data else None
+        return cls(tuple(data["names"]), tuple(data["parts"]), caseless, within=within)
 
     def to_json(self) -> dict[str, Any]:
         """These forms are stored, so changing them takes a migration."""
         if not self.names:
             return {"text": self.text, "caseless_prefix": self.caseless_prefix, "stable": self.stable}
-        return {
-            "names": list(self.names),
-            "parts": list(self.parts),
-            "caseless": list(map(bool, self.caseless)),
-        }
+        caseless = list(map(bool, self.caseless))
+        within = {"within": self.within.to_json()} if self.within else {}
+        return {"names": list(self.names), "parts": list(self.parts), "caseless": caseless, **within}
 
     @classmethod
     def from_row(cls, row: Any) -> Key:
@@ -126,6 +134,8 @@ class Key:
     def is_same(self, other: Key) -> bool:
         if len(self.names) != len(other.names):
             return False
+        if self.within and other.within and not self.within.is_same(other.within):
+            return False
         if self.stable and other.stable:
             return self.stable == other.stable
         return all(self._has_part(n, other) for n in range(len(self.parts)))
@@ -155,6 +165,18 @@ class Key:
 def CorrelationKey(text: str, caseless_prefix: int = 0, stable: str | None = None) -> Key:
     """Make the key that a source gives a delivery, such as ``my-org/web#42``."""
     return Key((), (text,), (caseless_prefix,), stable)
+
+
+def are_comparable(one: KeyNames, other: KeyNames) -> bool:
+    """Tell whether two ``key=`` can name the same thing, as a commit and a repository cannot."""
+    kinds = ({_KINDS.get(name) for name in pair} - {None} for pair in zip(one, other, strict=False))
+    return len(one) == len(other) and all(len(known) < 2 for known in kinds)
+
+
+def _container(facts: Facts) -> Key | None:
+    named = Key.of(facts, ("repository",)) or Key.of(facts, ("bucket",))
+    stable = Key.of(facts, ("repository_id",))
+    return named and CorrelationKey(named.parts[0], named.caseless[0], stable.parts[0] if stable else None)
 
 
 def _lengths(parts: Sequence[str], are_caseless: Sequence[bool]) -> tuple[int, ...]:

@@ -24,6 +24,8 @@ class WebhookCancel:
     scope: Literal["run", "task"]
     delivery: WebhookDelivery | None
     """The delivery that cancelled, if there is one and its record is still kept."""
+    person: str | None = None
+    """Who cancelled by hand, or else the person at the sender, such as whoever wrote ``/cancel``."""
 
 
 def get_webhook_cancel() -> WebhookCancel | None:
@@ -36,7 +38,7 @@ def get_webhook_cancel() -> WebhookCancel | None:
     if not (details := _details_in_callbacks[-1] if _details_in_callbacks else _ask_supervisor()):
         return None
     delivery = details["delivery"] and WebhookDelivery(**details["delivery"])
-    return WebhookCancel(details["cause"], details["scope"], delivery)
+    return WebhookCancel(details["cause"], details["scope"], delivery, details.get("person"))
 
 
 def _ask_supervisor() -> Any:

@@ -4,93 +4,120 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
 from airflow.models.dagrun import DagRun
-from airflow.utils.state import State
-from sqlalchemy import insert, select
+from airflow.models.taskinstance import TaskInstance
+from sqlalchemy import bindparam, delete, exists, select
 
-from airflow_webhooks.core.cancels.matching import is_link_of_run
-from airflow_webhooks.core.cancels.requests import Child, Request, Target, encode_targets
-from airflow_webhooks.core.db.notifications import wake_schedulers
-from airflow_webhooks.core.db.statements import among
+from airflow_webhooks.core.cancels.requests import Child, Request, Target, insert_request_rows
+from airflow_webhooks.core.compat import is_live_try
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
+    RequestKind,
     RequestState,
+    WorkKind,
     webhook_awaited_run,
     webhook_cancel_request,
     webhook_child_run,
+    webhook_stopping_work,
 )
+from airflow_webhooks.core.runs.about import is_link_of_run
+from airflow_webhooks.core.runs.work import Stopping, is_active, note_work
 from airflow_webhooks.shared.digests import digest
 
 if TYPE_CHECKING:
-    from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
-_link, _awaited = webhook_child_run.c, webhook_awaited_run.c
+CHILD_LIMIT = timedelta(hours=1)
+"""How long a parent's teardowns, and the next run about its keys, wait for a child."""
+
+_link, _awaited, _ti = webhook_child_run.c, webhook_awaited_run.c, TaskInstance.__table__.c
+_parent = DagRun.__table__.alias("parent").c
+
+is_awaited = exists().where(
+    _awaited.task_instance_id == _link.parent_task_instance_id,
+    _awaited.dag_id == _link.dag_id,
+    _awaited.run_id == _link.run_id,
+)
+"""Tells whether the try that triggered a child went on to wait for it."""
+
+_is_of_live_try = exists().where(_ti.id == _link.parent_task_instance_id, is_live_try)
 _AWAITED_CHILDREN = (
     select(DagRun.id, DagRun.queued_at, DagRun.created_at, webhook_child_run)
-    .join_from(
-        webhook_awaited_run,
-        webhook_child_run,
-        (_link.dag_id == _awaited.dag_id)
-        & (_link.run_id == _awaited.run_id)
-        & (_link.parent_task_instance_id == _awaited.task_instance_id),
+    .add_columns(_is_of_live_try.label("is_of_live_try"))
+    .join_from(webhook_child_run, DagRun, is_link_of_run)
+    .where(_link.parent_dag_id == bindparam("dag_id"), _link.parent_run_id == bindparam("run_id"))
+    .where(is_awaited, is_active)
+    # A new run can have the id of a deleted parent.
+    .where(
+        ~exists().where(
+            _parent.dag_id == _link.parent_dag_id,
+            _parent.run_id == _link.parent_run_id,
+            _parent.created_at > _link.linked_at,
+        )
     )
-    .join(DagRun, is_link_of_run)
-    .where(DagRun.state.in_(sorted(State.unfinished_dr_states)))
     .order_by(DagRun.id)
 )
 
 
-def requests_for_children(
-    request: Request, cancelled: Collection[TaskInstance], *, session: Session
-) -> list[Request]:
-    """Return the requests that cancelling these task instances leads to. They have no ids of their own."""
-    if not cancelled:
-        return []
-    of_tasks = among(_awaited.task_instance_id, [ti.id for ti in cancelled], session=session)
-    return [
-        replace(
-            request,
-            dag_id=row.dag_id,
-            targets={WHOLE_DAG: Target(None)},
-            state=RequestState.PENDING,
-            child=Child(
-                row.id,
-                row.queued_at or row.created_at,
-                row.parent_dag_id,
-                row.parent_run_id,
-                row.parent_task_id,
-            ),
-        )
-        for row in session.connection().execute(_AWAITED_CHILDREN.where(of_tasks))
-    ]
+def awaited_children(tasks: Collection[TaskInstance], *, session: Session) -> list[tuple[TaskInstance, Any]]:
+    """Return the active runs that these task instances wait for, or that their earlier tries did."""
+    found, tasks = [], [ti for ti in tasks if ti.try_number]  # The others have never run.
+    for dag_id, run_id in sorted({(ti.dag_id, ti.run_id) for ti in tasks}):
+        of_run = [ti for ti in tasks if ti.run_id == run_id and ti.dag_id == dag_id]
+        by_id, by_task_id = {ti.id: ti for ti in of_run}, {ti.task_id: ti for ti in of_run}
+        for row in session.connection().execute(_AWAITED_CHILDREN, {"dag_id": dag_id, "run_id": run_id}):
+            later_try = None if row.is_of_live_try else by_task_id.get(row.parent_task_id)
+            if ti := by_id.get(row.parent_task_instance_id, later_try):
+                found.append((ti, row))
+    return found
 
 
-def cancel_children(request: Request, cancelled: Collection[TaskInstance], *, session: Session) -> list[int]:
-    """Call this once the tasks have their states. Return the ids of the new requests."""
+def wait_for_children(
+    children: Collection[tuple[TaskInstance, Any]], request_id: int | None, *, session: Session
+) -> None:
+    """Have the runs of tasks that have stopped go on using their keys until these children have ended."""
+    if not children:
+        return
+    now, work = timezone.utcnow(), webhook_stopping_work.c
+    # No child reports its end, so its row goes here.
+    old = work.dag_id.in_({ti.dag_id for ti, _ in children}), work.until < now, work.kind == WorkKind.CHILD
+    session.execute(delete(webhook_stopping_work).where(*old))
+    until = now + CHILD_LIMIT
+    note_work(
+        [(ti, Stopping(WorkKind.CHILD, ti.task_id, until, request_id, row.id)) for ti, row in children],
+        session=session,
+    )
+
+
+def request_for_child(request: Request, row: Any) -> Request:
+    """Return the request that a child gets as ``request`` cancels its parent's task. It has no id yet."""
+    parent = row.parent_dag_id, row.parent_run_id, row.parent_task_id
+    return replace(
+        request,
+        dag_id=row.dag_id,
+        targets={WHOLE_DAG: Target(None)},
+        state=RequestState.PENDING,
+        created_at=timezone.utcnow(),
+        kind=RequestKind.PARENT,
+        child=Child(row.id, row.queued_at or row.created_at, *parent),
+        replaces=(),
+    )
+
+
+def cancel_children(request: Request, cancelled: Collection[TaskInstance], *, session: Session) -> None:
+    """Call this once the tasks have their states."""
     session.flush()  # Where Airflow takes no row locks, this is what waits for a task that is triggering.
-    if not (requests := requests_for_children(request, cancelled, session=session)):
-        return []
-    own = session.execute(select(webhook_cancel_request).filter_by(id=request.id)).one()._asdict()
-    del own["id"]
-    own |= {
-        "state": RequestState.PENDING,
-        "error": None,
-        "created_at": timezone.utcnow(),
-        "finished_at": None,
-    }
-    ids: list[int] = []
-    for new in requests:
-        assert new.child
-        row = own | {
-            "dag_id": new.dag_id,
-            "targets": encode_targets(new.targets),
-            "child": new.child.to_json(),
-            "names_digest": digest("child", request.id, new.child.dag_run_id),
-        }
-        ids += session.connection().execute(insert(webhook_cancel_request), row).inserted_primary_key or ()
-    wake_schedulers(session=session)
-    return ids
+    if not (children := awaited_children(cancelled, session=session)):
+        return
+    wait_for_children(children, request.id, session=session)
+    own = select(webhook_cancel_request.c.retain_until).filter_by(id=request.id)
+    retain_until = session.scalars(own).one()
+    rows = [
+        request_for_child(request, row).to_row(digest("child", request.id, row.id), retain_until)
+        for _, row in children
+    ]
+    insert_request_rows(rows, session=session)

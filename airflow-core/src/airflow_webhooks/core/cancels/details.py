@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import TaskInstanceState
-from sqlalchemy import case, exists, select
+from sqlalchemy import exists, select
 
-from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_of_run
 from airflow_webhooks.core.db.tables import (
-    REPLACING,
+    WHOLE_RUN,
+    RequestKind,
     RunEffect,
     inbound_delivery,
     webhook_cancel_request,
@@ -19,6 +19,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_task,
 )
 from airflow_webhooks.core.deliveries.payloads import PAYLOAD_COLUMNS, payload_json
+from airflow_webhooks.core.runs.in_force import cancels_in_force, is_as_cancelled
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.cancel_notice import DETAILS_KEY
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from airflow.models.dagbag import DBDagBag
     from airflow.models.dagrun import DagRun
     from sqlalchemy.orm import Session
+
 
 _run, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
 _request, _record = webhook_cancel_request.c, inbound_delivery.c
@@ -48,15 +50,8 @@ def details_of_task(task_instance_id: UUID, *, session: Session) -> Details | No
 
 def details_of_run(run: DagRun, *, session: Session) -> Details | None:
     """Describe the cancel of a whole run, unless a clear has lifted it."""
-    query = select(_run.request_id).where(
-        _run.dag_id == run.dag_id,
-        _run.run_id == run.run_id,
-        is_of_run(run.queued_at, run.clear_number, run.created_at),
-        _run.effect.in_((RunEffect.FAILED, RunEffect.ENDING)),
-        _run.lifted_at.is_(None),
-    )
-    request_id = session.scalar(query.order_by(_run.cancelled_at.desc()).limit(1))
-    return None if request_id is None else _details(request_id, "run", session)
+    whole = [cancel for cancel in cancels_in_force(run, session=session) if cancel.effect in WHOLE_RUN]
+    return _details(whole[-1].request_id, "run", session) if whole else None
 
 
 def details_for_worker(task_instance_id: UUID, dag_bag: DBDagBag, *, session: Session) -> Details | None:
@@ -99,13 +94,15 @@ def attach_details(callback_request: Any, details: Details | None) -> None:
 
 
 def _details(request_id: int, scope: str, session: Session) -> Details:
-    unusual = case(
-        (_request.child.is_not(None), "parent"),
-        (_request.person.is_not(None), "manual"),
-        (_request.names_digest == REPLACING, "replaced"),
-    )
-    cause = session.scalar(select(unusual).where(_request.id == request_id)) or "webhook"
-    return {"cause": cause, "scope": scope, "delivery": _delivery(request_id, session)}
+    row = session.execute(
+        select(_request.kind, _request.person, _request.sender).filter_by(id=request_id)
+    ).first()
+    return {
+        "cause": row.kind if row else RequestKind.WEBHOOK.value,
+        "person": row and (row.person or row.sender),
+        "scope": scope,
+        "delivery": _delivery(request_id, session),
+    }
 
 
 def _delivery(request_id: int, session: Session) -> dict[str, Any] | None:

@@ -11,35 +11,26 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
-from airflow._shared.timezones import timezone
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import DagRunState
-from sqlalchemy import bindparam, func, or_, select, union
+from sqlalchemy import bindparam, func, or_, select
 from sqlalchemy.exc import OperationalError
 
-from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts, requests_to
-from airflow_webhooks.core.cancels.effects import is_of_run
-from airflow_webhooks.core.cancels.matching import (
-    RunFacts,
-    facts_of,
-    is_fresh,
-    origins_of,
-    reached_targets,
-    ways_to_reach,
-)
-from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.cancels.matching import is_fresh, reached_targets, ways_to_reach
+from airflow_webhooks.core.cancels.requests import Request, requests_to
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
     RequestState,
-    RunEffect,
     webhook_cancel_request,
     webhook_cancelled_run,
-    webhook_cancelled_task,
 )
+from airflow_webhooks.core.runs.about import About, about_runs
+from airflow_webhooks.core.runs.in_force import is_effect_on_run
+from airflow_webhooks.core.runs.work import RunAtWork, ends_run, is_cancelled, runs_at_work
 from airflow_webhooks.shared.keys import Key
 
 if TYPE_CHECKING:
@@ -49,40 +40,16 @@ log = structlog.get_logger(__name__)
 
 _request, _effect = webhook_cancel_request.c, webhook_cancelled_run.c
 
-_R = TypeVar("_R")
 
 _FIRST_REQUESTS = 100
 """In a backlog about one key, these settle a round's runs."""
 
-_task = webhook_cancelled_task.c
-_run = DagRun.__table__.c
-_is_running = (_run.dag_id == bindparam("dag_id")) & (_run.state == DagRunState.RUNNING)
-_UNDER_WAY = union(
-    select(_run.id, _run.run_id, _run.state, _effect.request_id)
-    .join(webhook_cancelled_run, (_effect.dag_id == _run.dag_id) & (_effect.run_id == _run.run_id))
-    .where(
-        _is_running,
-        is_of_run(_run.queued_at, _run.clear_number, _run.created_at),
-        (_effect.effect.in_((RunEffect.FAILED, RunEffect.ENDING)) & _effect.lifted_at.is_(None))
-        | (_effect.tears_down & (_effect.run_queued_at == _run.queued_at)),
-    ),
-    select(_run.id, _run.run_id, _run.state, _task.request_id)
-    .join(webhook_cancelled_task, (_task.dag_id == _run.dag_id) & (_task.run_id == _run.run_id))
-    .where(_task.dag_id == bindparam("dag_id"), _task.stopping_until > bindparam("now"))
-    # One that was cleared since is being rerun by hand, which always works.
-    .where(_run.state != DagRunState.QUEUED),
-).subquery()
-_STOPPING = select(
-    _UNDER_WAY,
-    _request.webhook,
-    _request.correlation_key,
-    _request.caseless_prefix,
-    _request.stable_key,
-    _request.custom_key,
-).outerjoin(webhook_cancel_request, _request.id == _UNDER_WAY.c.request_id)
+_is_running = DagRun.state == DagRunState.RUNNING
 _FREE_SLOTS = select(
     DagModel.max_active_runs
-    - select(func.count()).where(_is_running, _run.backfill_id.is_(None)).scalar_subquery()
+    - select(func.count())
+    .where(DagRun.dag_id == bindparam("dag_id"), _is_running, DagRun.backfill_id.is_(None))
+    .scalar_subquery()
 ).where(DagModel.dag_id == bindparam("dag_id"))
 
 
@@ -114,14 +81,14 @@ def runs_to_hold(runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, He
 
 
 def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, Held]:
-    origins = origins_of(dag_id, [run.id for run in runs], session=session)
-    facts = {run: facts_of(run, origins[run.id]) for run in runs}
+    by_id = about_runs(runs, session=session)
+    facts = {run: by_id[run.id] for run in runs}
     # Requests are read first: one that is no longer pending has left its stopping runs to be seen.
     held: dict[DagRun, Held] = {}
     left = facts
     for limit in (_FIRST_REQUESTS, None):
         requests, are_all = _candidates(dag_id, list(left.values()), limit, session)
-        owed, cancelled = _owed_requests(dag_id, left, requests, session)
+        owed, cancelled = _owed_requests(left, requests, session)
         held |= {run: Held(its) for run, its in owed.items()}
         if are_all or not (left := {run: its for run, its in left.items() if run not in cancelled}):
             break
@@ -135,13 +102,13 @@ def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[
 
 
 def _owed_requests(
-    dag_id: str, facts: dict[DagRun, RunFacts], requests: list[Request], session: Session
+    facts: dict[DagRun, About], requests: list[Request], session: Session
 ) -> tuple[dict[DagRun, list[Request]], set[DagRun]]:
     """Return each run's requests up to the first that cancels all of it, and the runs that have one."""
 
     @functools.cache
     def dealt_with() -> set[tuple[str, int]]:
-        of_runs = _effect.dag_id == dag_id, _effect.run_id.in_([run.run_id for run in facts])
+        of_runs = DagRun.id.in_([run.id for run in facts]), is_effect_on_run
         return set(map(tuple, session.execute(select(_effect.run_id, _effect.request_id).where(*of_runs))))
 
     owed, cancelled = defaultdict(list), set()
@@ -158,7 +125,7 @@ def _owed_requests(
 
 
 def _candidates(
-    dag_id: str, runs: Sequence[RunFacts], limit: int | None, session: Session
+    dag_id: str, runs: Sequence[About], limit: int | None, session: Session
 ) -> tuple[list[Request], bool]:
     """Return the oldest requests that are pending or newer than one of the runs, and whether that is all."""
     ways = ways_to_reach([origin for run in runs for origin in run.origins], session=session)
@@ -166,61 +133,58 @@ def _candidates(
         ways.append(_request.received_at > min(queued))
     if not ways:
         return [], True
-    query = (
-        requests_to(dag_id)
-        .where(or_(*ways))
-        # A Dag's own row comes before the broadcast that it overrides.
-        .order_by(_request.happened_at, _request.inbound_delivery_id, _request.dag_id.desc())
-    )
-    rows = session.execute(query.limit(limit)).all()
-    return [Request.from_row(row) for row in expand_broadcasts(rows, dag_id)], len(rows) != limit
-
-
-@dataclass(frozen=True)
-class StoppingRun:
-    run_id: str
-    has_ended: bool
-    """Airflow counts its slot as free, though a process of it still works."""
-    keys: Sequence[tuple[str, Key]]
-    """With their webhooks."""
+    query = requests_to(dag_id).where(or_(*ways)).order_by(_request.happened_at, _request.inbound_delivery_id)
+    requests = list(map(Request.from_row, session.execute(query.limit(limit))))
+    return requests, len(requests) != limit
 
 
 class Hold(NamedTuple):
-    run_id: str | None
-    """Of the run that is waited for. None while the request that will cancel it is pending."""
+    run: RunAtWork | None
+    """The one that is waited for. None while the request that will cancel that run is pending."""
     for_slot: bool
 
 
-def holds_on(dag_id: str, queued: Mapping[_R, RunFacts], *, session: Session) -> dict[_R, Hold]:
+def holds_on(dag_id: str, queued: Mapping[DagRun, About], *, session: Session) -> dict[DagRun, Hold]:
     """Return which of a Dag's queued runs must wait. They are in the order in which they would start."""
-    if not (stopping := _stopping_runs(dag_id, session)):
+    at_work = runs_at_work(DagRun.dag_id == dag_id, of_active=_is_running & is_cancelled, session=session)
+    cancelled = [
+        run
+        for run in at_work
+        # A queued one has been cleared since, and a rerun by hand always works.
+        if run.row.state != DagRunState.QUEUED
+        and (run.is_cancelled or any(work.request_id for work in run.stopping))
+    ]
+    if not cancelled:
         return {}
-    ended = [run for run in stopping if run.has_ended]
+    keys = _keys_to_wait_on(cancelled, session)
+    ended = [run for run in cancelled if run.has_ended]
     free = (session.scalar(_FREE_SLOTS, {"dag_id": dag_id}) or 0) - len(ended) if ended else len(queued)
     holds = {}
-    for run, facts in queued.items():
-        others = (s for s in stopping if facts.may_wait_for(s.run_id))
-        if other := next((s for s in others if any(facts.mentions(*key) for key in s.keys)), None):
-            holds[run] = Hold(other.run_id, for_slot=False)
+    for run, about in queued.items():
+        others = (other for other in cancelled if about.may_wait_for(other.row.run_id))
+        if other := next((o for o in others if any(about.mentions(*key) for key in keys[o.row.id])), None):
+            holds[run] = Hold(other, for_slot=False)
         elif free > 0:
             free -= 1
         else:
-            holds[run] = Hold(ended[0].run_id, for_slot=True)
+            holds[run] = Hold(ended[0], for_slot=True)
     return holds
 
 
-def _stopping_runs(dag_id: str, session: Session) -> list[StoppingRun]:
-    rows = session.connection().execute(_STOPPING, {"dag_id": dag_id, "now": timezone.utcnow()}).all()
-    if not rows:
-        return []
-    origins = origins_of(dag_id, {row.id for row in rows}, session=session)
+def _keys_to_wait_on(runs: Sequence[RunAtWork], session: Session) -> dict[int, list[tuple[str, Key]]]:
+    """Return each run's own keys and those that it was cancelled by, with their webhooks."""
     # Not the keys of its Dag's other conditions, which can be as wide as a repository.
     keys = {
-        row.id: [(o.webhook, o.key) for o in origins[row.id] if o.is_of_topic or not o.key.names]
-        for row in rows
+        dag_run_id: [(o.webhook, o.key) for o in about.origins if o.is_of_topic or not o.key.names]
+        for dag_run_id, about in about_runs([run.row for run in runs], session=session).items()
     }
-    for row in rows:
-        if row.webhook:
-            keys[row.id].append((row.webhook, Key.from_row(row)))
-    runs = {row.id: StoppingRun(row.run_id, row.state != DagRunState.RUNNING, keys[row.id]) for row in rows}
-    return [runs[run_id] for run_id in sorted(runs)]
+    stopped_by = [work.request_id for run in runs for work in run.stopping if work.request_id]
+    query = select(DagRun.id.label("dag_run_id"), webhook_cancel_request).where(
+        DagRun.id.in_(keys),
+        is_effect_on_run,
+        _request.id == _effect.request_id,
+        ends_run | _request.id.in_(stopped_by),
+    )
+    for row in session.connection().execute(query):
+        keys[row.dag_run_id].append((row.webhook, Key.from_row(row)))
+    return keys

@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import functools
 import json
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import Text, cast, insert, select
+from sqlalchemy import Select, Text, cast, insert, select
 
 from airflow_webhooks.core.cancels.conditions import is_in_force
 from airflow_webhooks.core.db.notifications import wake_schedulers
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import (
-    BROADCAST,
-    REPLACING,
     WHOLE_DAG,
     EntryKind,
+    RequestKind,
     RequestState,
     dag_cancel_condition,
     inbound_delivery,
     webhook_cancel_request,
 )
 from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.deliveries.delivery import sender_of
 from airflow_webhooks.core.deliveries.index import filed_under_keys
 from airflow_webhooks.core.deliveries.order import Position, position_under
+from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import Key, KeyNames
@@ -58,9 +59,6 @@ _CANDIDATES = (
     .where(is_in_force)
 )
 _INSERT = insert(webhook_cancel_request)
-
-FEW_DAGS = 5
-"""The requests of more Dags about one key are stored as a broadcast."""
 
 
 @dataclass
@@ -127,12 +125,15 @@ class Request:
     targets: Targets
     state: RequestState
     created_at: datetime
+    kind: RequestKind = RequestKind.WEBHOOK
     child: Child | None = None
-    """If set, it reaches this run alone, whatever its key."""
+    """Under ``PARENT``, the one run that it reaches, whatever that is about."""
     replaces: tuple[int, ...] = ()
-    """If set, it reaches no runs but those with these ids."""
+    """Under ``REPLACED``, the ids of the only runs that it can reach."""
     person: str | None = None
-    """Who made it, in a cancel by hand."""
+    """Who cancelled by hand, here or in a parent."""
+    sender: str | None = None
+    """The person at the sender, such as whoever closed the pull request."""
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Request:
@@ -148,8 +149,24 @@ class Request:
             created_at=row.created_at,
             replaces=tuple(row.targets.get("replaces", ())),
             child=row.child and Child.from_json(row.child),
+            kind=RequestKind(row.kind),
             person=row.person,
+            sender=row.sender,
         )
+
+    def to_row(self, names_digest: str, retain_until: datetime) -> dict[str, Any]:
+        """``names_digest`` tells it from its delivery's other requests to the Dag."""
+        same = ("dag_id", "webhook", "delivery_id", "state", "created_at", "kind", "person", "sender")
+        replaces = {"replaces": self.replaces} if self.replaces else {}
+        return {
+            **{name: getattr(self, name) for name in same},
+            **self.key.to_row(),
+            **self.position._asdict(),
+            "targets": encode_targets(self.targets) | replaces,
+            "child": self.child and self.child.to_json(),
+            "names_digest": names_digest,
+            "retain_until": retain_until,
+        }
 
 
 @dataclass(frozen=True)
@@ -172,10 +189,41 @@ class Cancel:
         names = {"key": list(self.key.names)} if self.key.names else {}
         return {"dag_id": self.dag_id, **({"former_key": self.key.text} if self.is_former else names)}
 
-    def position(self, webhook: str, about: Description, own: Position, *, session: Session) -> Position:
-        if self.key.names:
-            return position_under(self.key, webhook, about, own, session=session)
-        return own
+
+def requests_for(
+    cancels: Sequence[Cancel], webhook: str, about: Description, own: Position, *, session: Session
+) -> list[Request]:
+    """Return the requests that a delivery makes, at its place ``own`` in the order. They have no ids yet."""
+    now, sender = timezone.utcnow(), sender_of(about)
+    place = functools.cache(
+        lambda key: position_under(key, webhook, about, own, session=session) if key.names else own
+    )
+    return [
+        Request(
+            id=0,
+            dag_id=cancel.dag_id,
+            webhook=webhook,
+            delivery_id=about.delivery_id,
+            key=cancel.key,
+            position=place(cancel.key),
+            targets=cancel.targets,
+            state=RequestState.PENDING,
+            created_at=now,
+            sender=sender,
+        )
+        for cancel in cancels
+    ]
+
+
+class Condition(NamedTuple):
+    """A row of ``dag_cancel_condition``."""
+
+    dag_id: str
+    task_id: str
+    cancel_state: str | None
+    correlation_key_conf: str | None
+    pattern: Pattern
+    names: KeyNames
 
 
 @functools.lru_cache(maxsize=4096)
@@ -187,24 +235,36 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
     about = recalled.delivery.description
     if not lookup.condition_keys or not (about.correlation_key or lookup.has_conditions_with_keys):
         return []
+    rows = session.connection().execute(_CANDIDATES, {"keys": lookup.condition_keys}).all()
+    conditions = (
+        Condition(
+            r.dag_id, r.task_id, r.cancel_state, r.correlation_key_conf, *_decode(r.events, r.match, r.key)
+        )
+        for r in rows
+    )
+    cancels = match_conditions(conditions, about, recalled.former_keys)
+    of_teams = dags_with_team({cancel.dag_id for cancel in cancels}, session=session)
+    return [cancel for cancel in cancels if cancel.dag_id not in of_teams]
+
+
+def match_conditions(
+    conditions: Iterable[Condition], about: Description, former_keys: Callable[[str], list[Key]]
+) -> list[Cancel]:
+    """Decide what a delivery cancels. ``former_keys`` gives, for a Dag, those that its subject has had."""
     facts = about.facts
     found: dict[tuple[str, KeyNames], Targets] = {}
     holds = functools.cache(lambda pattern: pattern.matches(facts))
-    candidates = session.connection().execute(_CANDIDATES, {"keys": lookup.condition_keys}).all()
-    for dag_id, task_id, state, conf_key, *tests in candidates:
-        pattern, names = _decode(*tests)
+    for dag_id, task_id, state, conf_key, pattern, names in conditions:
         if holds(pattern):
             target = found.setdefault((dag_id, names), {}).setdefault(task_id, Target(state))
             if conf_key:
                 target.conf_keys.add(conf_key)
-    of_teams = dags_with_team({dag_id for dag_id, _ in found}, session=session)
     cancels = []
-    for dag_id, names in sorted(which for which in found if which[0] not in of_teams):
-        targets = found[dag_id, names]
-        if key := Key.of(facts, names) if names else about.correlation_key:
+    for (dag_id, names), targets in sorted(found.items()):
+        if key := Key.of(facts, names, within=True) if names else about.correlation_key:
             cancels.append(Cancel(dag_id, key, targets))
         if not names:
-            cancels += [Cancel(dag_id, key, targets, is_former=True) for key in recalled.former_keys(dag_id)]
+            cancels += [Cancel(dag_id, key, targets, is_former=True) for key in former_keys(dag_id)]
     return cancels
 
 
@@ -223,69 +283,24 @@ def request_rows(
 ) -> list[dict[str, Any]]:
     if not cancels:
         return []
-    about, own = delivery.description, record.position(delivery.description)
-    alike = {
-        "webhook": delivery.webhook,
-        "delivery_id": about.delivery_id,
-        "state": RequestState.PENDING,
-        "created_at": timezone.utcnow(),
-        "retain_until": record.retain_until,
-    }
-    by_key = defaultdict(list)
-    for cancel in cancels:
-        by_key[cancel.key, cancel.is_former].append(cancel)
-    rows = []
-    for (key, _), same in by_key.items():
-        position = same[0].position(delivery.webhook, about, own, session=session)
-        rows += [alike | key.to_row() | position._asdict() | row for row in _addressed(same)]
-    return rows
+    about = delivery.description
+    requests = requests_for(cancels, delivery.webhook, about, record.position(about), session=session)
+    return [r.to_row(c.names_digest, record.retain_until) for r, c in zip(requests, cancels, strict=True)]
 
 
-def _addressed(cancels: list[Cancel]) -> list[dict[str, Any]]:
-    """The cancels are about one key. These forms are stored, so changing them takes a migration."""
-    names_digest = cancels[0].names_digest
-    targets = {cancel.dag_id: encode_targets(cancel.targets) for cancel in cancels}
-    if len(targets) <= FEW_DAGS:
-        return [
-            {"dag_id": dag_id, "targets": its, "names_digest": names_digest}
-            for dag_id, its in targets.items()
-        ]
-    groups: dict[str, dict[str, Any]] = {}
-    for dag_id, its in targets.items():
-        groups.setdefault(repr(its), {"targets": its, "dag_ids": []})["dag_ids"].append(dag_id)
-    stored = {"names_digest": names_digest, "groups": list(groups.values())}
-    # A repeat of the delivery can make another, to other Dags.
-    return [{"dag_id": BROADCAST, "targets": stored, "names_digest": digest(names_digest, cancels[0].dag_id)}]
-
-
-def request_replacement(
-    dag_id: str, run_ids: list[int], webhook: str, key: Key, position: Position, *, session: Session
-) -> None:
-    """Have a waiting delivery cancel these runs, unless it has had its one request."""
-    now, record = timezone.utcnow(), inbound_delivery.c
-    sent_as = select(record.delivery_id).where(record.id == position.inbound_delivery_id)
-    row = {
-        "dag_id": dag_id,
-        "webhook": webhook,
-        "delivery_id": session.scalar(sent_as),
-        "names_digest": REPLACING,
-        "targets": encode_targets({WHOLE_DAG: Target(None)}) | {"replaces": run_ids},
-        "state": RequestState.PENDING,
-        "created_at": now,
-        "retain_until": now + timedelta(seconds=get_settings().delivery_retention),
-    }
-    insert_missing(webhook_cancel_request, [row | key.to_row() | position._asdict()], session=session)
+def request_replacement(request: Request, *, session: Session) -> None:
+    """Have a waiting delivery cancel the runs that it replaces, unless it has had its one request."""
+    is_its = inbound_delivery.c.id == request.position.inbound_delivery_id
+    for _, about in read_records(is_its, session=session):
+        request = replace(request, delivery_id=about.delivery_id, sender=sender_of(about))
+    retain_until = request.created_at + timedelta(seconds=get_settings().delivery_retention)
+    insert_missing(webhook_cancel_request, [request.to_row("replace", retain_until)], session=session)
     wake_schedulers(session=session)
 
 
-def insert_manual_requests(requests: list[Request], retain_until: datetime, *, session: Session) -> None:
-    same = ("dag_id", "webhook", "state", "created_at", "person")
-    rows = [
-        {name: getattr(request, name) for name in same}
-        | request.key.to_row()
-        | request.position._asdict()
-        | {"targets": encode_targets(request.targets), "retain_until": retain_until}
-        | {"names_digest": digest("manual", number)}
-        for number, request in enumerate(requests)
-    ]
-    insert_request_rows(rows, session=session)
+def requests_to(dag_id: str) -> Select[Any]:
+    """Select those of a Dag's requests that can reach runs which come later."""
+    request = webhook_cancel_request.c
+    return select(webhook_cancel_request).where(
+        request.dag_id == dag_id, request.state != RequestState.FAILED, request.kind != RequestKind.REPLACED
+    )

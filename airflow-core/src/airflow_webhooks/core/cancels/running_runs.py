@@ -7,7 +7,7 @@ has to be written is left to ``follow_up``, in a transaction of its own.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +16,11 @@ from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState, TaskInstanceState
-from sqlalchemy import func, select, update
+from sqlalchemy import exists, select, update
 
 from airflow_webhooks.core.cancels.applying import cancel_own_tasks
-from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_of_run
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.cancels.runs import effects_in_force, fail_run, note_rerun
+from airflow_webhooks.core.cancels.runs import ending_request, fail_run, note_rerun
 from airflow_webhooks.core.cancels.tasks import (
     cancel_tasks,
     lock_unfinished,
@@ -31,11 +30,19 @@ from airflow_webhooks.core.cancels.tasks import (
 )
 from airflow_webhooks.core.compat import is_in_loop
 from airflow_webhooks.core.db.tables import (
+    WHOLE_RUN,
     RunEffect,
     webhook_cancel_request,
     webhook_cancelled_run,
     webhook_cancelled_task,
 )
+from airflow_webhooks.core.runs.in_force import (
+    CancelInForce,
+    cancels_in_force,
+    is_effect_on_run,
+    is_task_of_effect,
+)
+from airflow_webhooks.core.runs.work import runs_at_work
 
 if TYPE_CHECKING:
     from airflow.models.dagbag import DBDagBag
@@ -64,11 +71,10 @@ def decide(
         return Decision([])
     tasks = run.get_dag().task_dict
     goes_on = any(task.is_teardown or is_in_loop(task) for task in tasks.values())
-    effects = effects_in_force(run, session=session) if goes_on else {}
+    cancels = review_clears(run, session=session) if goes_on or run.clear_number else []
     callback = None
-    is_ending = RunEffect.ENDING in effects.values()
-    earlier = [] if is_ending else review_clears(run, session=session)
-    if is_ending or earlier:
+    is_ending = ending_request(cancels) is not None
+    if any(cancel.effect in WHOLE_RUN for cancel in cancels):
         # Airflow would call the run a success if its last tasks were only skipped.
         run.last_scheduling_decision = timezone.utcnow()
         found = run.task_instance_scheduling_decisions(session=session)
@@ -84,29 +90,20 @@ def decide(
             if state_when_run_is_cancelled(ti, tasks[ti.task_id], run_has_started=True)
         }
     else:
-        ended = _ended_loop_tasks(run, effects, session) if schedulable else {}
+        ended = _ended_loop_tasks(run, cancels, session) if schedulable else {}
         withheld = {ti for ti in schedulable if ti.task_id in ended}
     needs_follow_up = is_over or bool(withheld)
     teardowns = {ti for ti in schedulable if tasks[ti.task_id].is_teardown}
-    if teardowns and _is_still_stopping(run, [*effects, *earlier], session):
+    if teardowns and any(own.stopping for own in runs_at_work(DagRun.id == run.id, session=session)):
         withheld |= teardowns
     return Decision([ti for ti in schedulable if ti not in withheld], callback, needs_follow_up)
 
 
-def _is_still_stopping(run: DagRun, request_ids: Collection[int], session: Session) -> bool:
-    query = select(_task.task_id).where(
-        _task.request_id.in_(request_ids),
-        _task.run_id == run.run_id,
-        _task.stopping_until > timezone.utcnow(),
-    )
-    return bool(request_ids) and session.scalar(query.limit(1)) is not None
-
-
 def _ended_loop_tasks(
-    run: DagRun, effects: dict[int, RunEffect], session: Session
+    run: DagRun, cancels: list[CancelInForce], session: Session
 ) -> dict[str, tuple[int, str]]:
     """Return the tasks in loops that their own ``cancel_on`` has ended, with the request and the state."""
-    request_ids = [request_id for request_id, effect in effects.items() if effect is RunEffect.TASKS]
+    request_ids = [cancel.request_id for cancel in cancels if cancel.effect is RunEffect.TASKS]
     if not request_ids:
         return {}
     tasks = run.get_dag().task_dict
@@ -130,14 +127,14 @@ def follow_up(dag_run_id: int, dag_bag: DBDagBag, after_commit: AfterCommit, *, 
     if not (run := _lock_if_running(dag_run_id, session)):
         return
     run.dag = dag_bag.get_dag_for_run(run, session=session)
-    effects = effects_in_force(run, session=session)
-    ending = [request_id for request_id, effect in effects.items() if effect is RunEffect.ENDING]
-    if ending:
-        _end(ending[0], run, after_commit, session)
+    cancels = review_clears(run, session=session)
+    if request_id := ending_request(cancels):
+        _end(request_id, run, after_commit, session)
         return
-    _cancel_later_passes(run, effects, after_commit, session)
+    _cancel_later_passes(run, cancels, after_commit, session)
     session.flush()
-    if (earlier := review_clears(run, session=session)) and not lock_unfinished(run, session=session):
+    earlier = [cancel.request_id for cancel in cancels if cancel.effect in WHOLE_RUN]
+    if earlier and not lock_unfinished(run, session=session):
         _mark_ended(earlier[0], run, session)
         fail_run(run, after_commit, session=session)
 
@@ -167,10 +164,10 @@ def _mark_ended(request_id: int, run: DagRun, session: Session) -> bool:
 
 
 def _cancel_later_passes(
-    run: DagRun, effects: dict[int, RunEffect], after_commit: AfterCommit, session: Session
+    run: DagRun, cancels: list[CancelInForce], after_commit: AfterCommit, session: Session
 ) -> None:
     tasks = run.get_dag().task_dict
-    ended = _ended_loop_tasks(run, effects, session)
+    ended = _ended_loop_tasks(run, cancels, session)
     for ti in lock_unfinished(run, ended, session=session):
         request_id, cancel_state = ended[ti.task_id]
         if state := state_when_task_is_cancelled(ti, tasks[ti.task_id], cancel_state):
@@ -181,36 +178,30 @@ def _cancel_later_passes(
                 cancel_tasks(request_id, run, {ti: state}, after_commit, session=session)
 
 
-def review_clears(run: DagRun, *, session: Session) -> list[int]:
-    """Lift the cancels whose work somebody has cleared, and return the requests of those that hold."""
+def review_clears(run: DagRun, *, session: Session) -> list[CancelInForce]:
+    """Return the cancels in force. Note for good which a clear has lifted, as the rerun can end alike."""
+    cancels = cancels_in_force(run, session=session)
     if not run.clear_number:
-        return []
-    is_ours = is_of_run(run.queued_at, run.clear_number, run.created_at)
-    of_run = (_effect.dag_id == run.dag_id, _effect.run_id == run.run_id, is_ours)
-    cancels = session.execute(
-        select(_effect.request_id, func.count(_task.task_id), func.count(TaskInstance.__table__.c.id))
-        .outerjoin_from(
-            webhook_cancelled_run,
-            webhook_cancelled_task,
-            (_task.request_id == _effect.request_id) & (_task.run_id == _effect.run_id),
-        )
-        .outerjoin(TaskInstance.__table__, is_as_cancelled)
-        .where(*of_run, _effect.effect.in_((RunEffect.FAILED, RunEffect.ENDING)), _effect.lifted_at.is_(None))
-        .group_by(_effect.request_id)
-    ).all()
-    # A cancel that changed no task had only setups to wait for, so those are its work.
+        return cancels
+    holding = {cancel.request_id: cancel for cancel in cancels if cancel.effect in WHOLE_RUN}
+    unlifted = select(_effect.request_id, exists().where(is_task_of_effect)).where(
+        DagRun.id == run.id, is_effect_on_run, _effect.effect.in_(WHOLE_RUN), _effect.lifted_at.is_(None)
+    )
     lifted = [
         request_id
-        for request_id, changed, still_as_cancelled in cancels
-        if still_as_cancelled < changed or (not changed and _has_cleared_setup(run, session))
+        for request_id, changed_tasks in session.execute(unlifted).all()
+        if not (cancel := holding.get(request_id))
+        # A cancel that changed no task had only setups to wait for, so those are its work.
+        or (not changed_tasks and not cancel.is_since_last_clear and _has_cleared_setup(run, session))
     ]
-    holding = [request_id for request_id, *_ in cancels if request_id not in lifted]
     if lifted:
-        lift = update(webhook_cancelled_run).where(*of_run, _effect.request_id.in_(lifted))
+        lift = update(webhook_cancelled_run).where(
+            _effect.run_id == run.run_id, _effect.request_id.in_(lifted)
+        )
         session.execute(lift.values(lifted_at=timezone.utcnow()))
-        if not holding:
+        if holding.keys() <= set(lifted):
             note_rerun(run)
-    return holding
+    return [cancel for cancel in cancels if cancel.request_id not in lifted]
 
 
 def _has_cleared_setup(run: DagRun, session: Session) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +14,11 @@ from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, TaskInstanceState
-from sqlalchemy import bindparam, case, exists, func, insert, select, tuple_
+from airflow.utils.types import DagRunType
+from sqlalchemy import bindparam, case, delete, exists, func, insert, select, tuple_
 
 from airflow_webhooks.core.cancels.details import attach_details, details_of_run
-from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_effect_on_run
+from airflow_webhooks.core.cancels.matching import reached_runs
 from airflow_webhooks.core.cancels.tasks import (
     Changes,
     has_started,
@@ -27,19 +30,30 @@ from airflow_webhooks.core.cancels.tasks import (
 from airflow_webhooks.core.compat import produce_dag_callback
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
+    WHOLE_RUN,
     RunEffect,
     webhook_cancel_request,
     webhook_cancelled_run,
     webhook_cancelled_task,
 )
 from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.runs.in_force import (
+    CancelInForce,
+    cancels_in_force,
+    is_as_cancelled,
+    is_effect_on_run,
+    is_in_force,
+    is_task_of_effect,
+)
 from airflow_webhooks.shared.cancel_notice import CANCELLED_BY, CANCELLED_BY_HAND, REASON
 
 if TYPE_CHECKING:
+    from airflow.models.dagbag import DBDagBag
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.core.cancels.requests import Targets
+    from airflow_webhooks.core.cancels.requests import Request, Targets
     from airflow_webhooks.core.db.transactions import AfterCommit
+    from airflow_webhooks.core.runs.about import About
 
 _run, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
 
@@ -53,18 +67,27 @@ _IS_FULL = select(DagModel.exceeds_max_non_backfill).where(DagModel.dag_id == bi
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Ruling:
     effect: RunEffect
     changes: Changes = field(default_factory=dict)
     tears_down: bool = False
 
 
-def judge_run(run: DagRun, targets: Targets, *, lock: bool, session: Session) -> Verdict:
-    """``run.dag`` is the run's own version of its Dag, or None. To act on the verdict, ``lock``."""
+def judge_runs(
+    request: Request, candidates: Collection[int], dag_bag: DBDagBag, *, lock: bool, session: Session
+) -> Iterator[tuple[DagRun, About, Ruling]]:
+    """Decide what a request does to each run that it reaches. To act on the rulings, ``lock``."""
+    for run, about, targets in reached_runs(request, candidates, lock=lock, session=session):
+        run.dag = dag_bag.get_dag_for_run(run, session=session)
+        yield run, about, judge_run(run, targets, lock=lock, session=session)
+
+
+def judge_run(run: DagRun, targets: Targets, *, lock: bool, session: Session) -> Ruling:
+    """``run.dag`` is the run's own version of its Dag, or None. To act on the ruling, ``lock``."""
     if dags_with_team([run.dag_id], session=session):
-        return Verdict(RunEffect.DAG_HAS_TEAM)
+        return Ruling(RunEffect.DAG_HAS_TEAM)
     if run.dag is None:
-        return Verdict(RunEffect.DAG_NOT_FOUND)
+        return Ruling(RunEffect.DAG_NOT_FOUND)
     read = lock_unfinished if lock else read_unfinished
     if WHOLE_DAG in targets:
         return _on_whole_run(run, read(run, session=session), session)
@@ -77,7 +100,7 @@ def judge_run(run: DagRun, targets: Targets, *, lock: bool, session: Session) ->
         )
     }
     effect = RunEffect.TASKS if changes else RunEffect.NONE
-    return Verdict(effect, changes, _leaves_only_teardowns(run, changes, session))
+    return Ruling(effect, changes, _leaves_only_teardowns(run, changes, session))
 
 
 def _leaves_only_teardowns(run: DagRun, changes: Changes, session: Session) -> bool:
@@ -92,20 +115,26 @@ def _leaves_only_teardowns(run: DagRun, changes: Changes, session: Session) -> b
     return not left.isdisjoint(teardowns) and left <= teardowns.union(*following)
 
 
-def _on_whole_run(run: DagRun, unfinished: list[TaskInstance], session: Session) -> Verdict:
+def _on_whole_run(run: DagRun, unfinished: list[TaskInstance], session: Session) -> Ruling:
     tasks = run.get_dag().task_dict
     teardowns = [ti for ti in unfinished if ti.task_id in tasks and tasks[ti.task_id].is_teardown]
     if len(teardowns) == len(unfinished):
-        return Verdict(RunEffect.NONE, tears_down=bool(teardowns))
-    if teardowns and RunEffect.ENDING in effects_in_force(run, session=session).values():
-        return Verdict(RunEffect.NONE)
+        return Ruling(RunEffect.NONE, tears_down=bool(teardowns))
+    if teardowns and ending_request(cancels_in_force(run, session=session)):
+        return Ruling(RunEffect.NONE)
     started = bool(teardowns) and (any(map(has_started, unfinished)) or _any_task_ran(run, session))
     changes = {
         ti: state
         for ti in unfinished
         if (state := state_when_run_is_cancelled(ti, tasks.get(ti.task_id), run_has_started=started))
     }
-    return Verdict(RunEffect.ENDING if len(changes) < len(unfinished) else RunEffect.FAILED, changes)
+    return Ruling(RunEffect.ENDING if len(changes) < len(unfinished) else RunEffect.FAILED, changes)
+
+
+def ending_request(cancels: list[CancelInForce]) -> int | None:
+    """Return the request under which a run is going through its teardowns, unless it was cleared since."""
+    ending = (c.request_id for c in cancels if c.effect is RunEffect.ENDING and c.is_since_last_clear)
+    return next(ending, None)
 
 
 def _any_task_ran(run: DagRun, session: Session) -> bool:
@@ -122,52 +151,41 @@ def _any_task_ran(run: DagRun, session: Session) -> bool:
     return session.scalar(query.limit(1)) is not None
 
 
-def record_effect(request_id: int, run: DagRun, verdict: Verdict, *, session: Session) -> None:
+def record_effect(request_id: int, run: DagRun, ruling: Ruling, *, session: Session) -> None:
     row = {
         "request_id": request_id,
         "dag_id": run.dag_id,
         "run_id": run.run_id,
         "run_queued_at": run.queued_at,
-        "effect": verdict.effect,
-        "tears_down": verdict.tears_down,
+        "effect": ruling.effect,
+        "tears_down": ruling.tears_down,
         "cancelled_at": timezone.utcnow(),
     }
+    if run.run_type != DagRunType.ASSET_TRIGGERED:  # Its id can be that of a deleted run, reached before.
+        for table in (webhook_cancelled_run, webhook_cancelled_task):
+            session.connection().execute(delete(table).filter_by(request_id=request_id, run_id=run.run_id))
     session.connection().execute(_INSERT, row)
 
 
-def effects_in_force(run: DagRun, *, session: Session) -> dict[int, RunEffect]:
-    """Return, by request id, what was done to a run since it was last cleared."""
-    query = select(_run.request_id, _run.effect, _run.run_queued_at).where(
-        _run.dag_id == run.dag_id, _run.run_id == run.run_id
+def results_of(inbound_delivery_id: int, *, session: Session) -> dict[int, dict[str, list[Any]]]:
+    """Return what a delivery's requests have done so far, by their ids. They reach later runs too."""
+    results: dict[int, dict[str, list[Any]]] = defaultdict(
+        lambda: {"dag_runs": [], "task_instances": [], "skipped_runs": []}
     )
-    return {
-        row.request_id: RunEffect(row.effect)
-        for row in session.execute(query.order_by(_run.request_id))
-        if row.run_queued_at == run.queued_at
-    }
-
-
-def result_of(request_id: int, *, session: Session) -> dict[str, Any]:
-    """Return what a request has done so far. It grows as it reaches runs that come later."""
-    request = webhook_cancel_request.c
-    runs = session.execute(
-        select(_run.run_id, _run.effect).where(_run.request_id == request_id).order_by(_run.cancelled_at)
-    ).all()
-    tasks = session.execute(
-        select(_task.run_id, _task.task_id, _task.map_index, _task.previous_state, _task.state)
-        .where(_task.request_id == request_id)
-        .order_by(_task.cancelled_at, _task.task_id, _task.map_index)
-    )
-    return {
-        "dag_runs": [run_id for run_id, effect in runs if effect in (RunEffect.FAILED, RunEffect.ENDING)],
-        "task_instances": [task._asdict() for task in tasks],
-        "skipped_runs": [
-            {"run_id": run_id, "reason": effect}
-            for run_id, effect in runs
-            if effect in (RunEffect.DAG_NOT_FOUND, RunEffect.DAG_HAS_TEAM)
-        ],
-        "error": session.scalar(select(request.error).where(request.id == request_id)),
-    }
+    own = select(webhook_cancel_request.c.id).filter_by(inbound_delivery_id=inbound_delivery_id)
+    runs = select(_run.request_id, _run.run_id, _run.effect).where(_run.request_id.in_(own))
+    for request_id, run_id, effect in session.execute(runs.order_by(_run.cancelled_at)):
+        if effect in WHOLE_RUN:
+            results[request_id]["dag_runs"].append(run_id)
+        elif effect in (RunEffect.DAG_NOT_FOUND, RunEffect.DAG_HAS_TEAM):
+            results[request_id]["skipped_runs"].append({"run_id": run_id, "reason": effect})
+    shown = ("run_id", "task_id", "map_index", "previous_state", "state")
+    tasks = select(_task.request_id, *(_task[name] for name in shown)).where(_task.request_id.in_(own))
+    for request_id, *task in session.execute(
+        tasks.order_by(_task.cancelled_at, _task.task_id, _task.map_index)
+    ):
+        results[request_id]["task_instances"].append(dict(zip(shown, task, strict=True)))
+    return results
 
 
 def note_cancel(run: DagRun, note: str) -> None:
@@ -225,15 +243,11 @@ def _last_task(run: DagRun, session: Session) -> TaskInstance | None:
 def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> int | None:
     """Return how many of a Dag's latest runs hold ``limit`` that no cancel failed, or None if none do."""
     session.flush()  # The run that has just failed may be one of them.
-    effect, task = webhook_cancelled_run.c, webhook_cancelled_task.c
-    whole_run = effect.effect == RunEffect.FAILED
-    of_effect = exists().where(task.request_id == effect.request_id, task.run_id == effect.run_id)
-    by_task = of_effect.where(is_as_cancelled, whole_run | (task.state == TaskInstanceState.FAILED))
-    still_fails_it = by_task | (whole_run & effect.lifted_at.is_(None) & ~of_effect)
+    has_failed_run = _run.effect == RunEffect.FAILED
+    by_task = exists().where(is_task_of_effect, is_as_cancelled)
+    by_task = by_task.where(has_failed_run | (_task.state == TaskInstanceState.FAILED))
     cancelled = exists().where(
-        is_effect_on_run,
-        (whole_run & effect.run_queued_at.is_not_distinct_from(DagRun.queued_at)) | still_fails_it,
-        DagRun.state == DagRunState.FAILED,
+        DagRun.state == DagRunState.FAILED, (is_in_force & has_failed_run) | (is_effect_on_run & by_task)
     )
     oldest = session.execute(
         select(DagRun.run_after, DagRun.id)

@@ -9,15 +9,17 @@ import structlog
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.session import create_session
 from airflow.utils.state import TaskInstanceState
-from sqlalchemy import exists, select, update
+from sqlalchemy import exists, select
 
 from airflow_webhooks.core.cancels.details import details_of_task
+from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.tasks import WITH_A_PROCESS, request_callback, tell_listeners
+from airflow_webhooks.core.cancels.wording import describe_cancel
 from airflow_webhooks.core.db.manager import is_migrated
-from airflow_webhooks.core.db.notifications import wake_schedulers
 from airflow_webhooks.core.db.statements import among
-from airflow_webhooks.core.db.tables import webhook_cancel_request, webhook_cancelled_task
-from airflow_webhooks.shared.cancel_notice import CancelNotice, cancelled_by
+from airflow_webhooks.core.db.tables import WorkKind, webhook_cancel_request, webhook_cancelled_task
+from airflow_webhooks.core.runs.work import end_work
+from airflow_webhooks.shared.cancel_notice import CancelNotice
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger(__name__)
 
-_task, _request = webhook_cancelled_task.c, webhook_cancel_request.c
+_task = webhook_cancelled_task.c
 _ti = TaskInstance.__table__.c
 
 
@@ -44,22 +46,13 @@ def cancelled_among(task_instance_ids: Collection[UUID], *, session: Session) ->
 
 
 def notice_for(task_instance_id: UUID, *, session: Session) -> CancelNotice | None:
-    query = (
-        select(
-            _task.state,
-            _task.previous_state,
-            _request.webhook,
-            _request.delivery_id,
-            _request.inbound_delivery_id,
-            _request.person,
-        )
-        .outerjoin_from(webhook_cancelled_task, webhook_cancel_request, _request.id == _task.request_id)
-        .where(_task.task_instance_id == task_instance_id, _task.previous_state.in_(WITH_A_PROCESS))
+    query = select(_task.state, _task.previous_state, _task.request_id).where(
+        _task.task_instance_id == task_instance_id, _task.previous_state.in_(WITH_A_PROCESS)
     )
     if not (row := session.execute(query.order_by(_task.cancelled_at.desc())).first()):
         return None
-    delivery_id = row.delivery_id or row.inbound_delivery_id
-    message = cancelled_by(row.webhook, delivery_id, row.person) if row.webhook else "Cancelled by a webhook"
+    request = session.execute(select(webhook_cancel_request).filter_by(id=row.request_id)).first()
+    message = describe_cancel(Request.from_row(request)) if request else "Cancelled by a webhook"
     return CancelNotice(row.state, message, announce=row.previous_state == TaskInstanceState.RUNNING)
 
 
@@ -67,7 +60,7 @@ def process_has_gone(task_instance_id: UUID, announced: bool, dag_bag: DBDagBag,
     """Commits. ``announced`` is false for a process that was killed, or had not yet loaded its Dag."""
     notice = notice_for(task_instance_id, session=session)
     # Only the first report counts: the worker repeats one whose answer it did not get.
-    if not notice or not _stop_waiting([task_instance_id], WITH_A_PROCESS, session):
+    if not notice or not end_work([task_instance_id], WorkKind.PROCESS, session=session):
         return
     ti = session.get(TaskInstance, task_instance_id) if notice.announce and not announced else None
     if ti is None or ti.state != notice.state:
@@ -88,17 +81,6 @@ def triggers_have_gone(supervisor: Any, trigger_ids: Collection[int]) -> None:
     try:
         with create_session(scoped=False) as session:
             if is_migrated(session=session):
-                _stop_waiting(task_instance_ids, [TaskInstanceState.DEFERRED], session)
+                end_work(task_instance_ids, WorkKind.TRIGGER, session=session)
     except Exception:  # Teardowns then wait their full time.
         log.exception("Could not record that cancelled triggers have stopped")
-
-
-def _stop_waiting(task_instance_ids: list[UUID], previous_states: Collection[str], session: Session) -> bool:
-    statement = update(webhook_cancelled_task).where(
-        _task.task_instance_id.in_(task_instance_ids),
-        _task.previous_state.in_(previous_states),
-        _task.stopping_until.is_not(None),
-    )
-    if stopped := bool(session.connection().execute(statement.values(stopping_until=None)).rowcount):
-        wake_schedulers(session=session)  # For the teardowns, and the runs that wait.
-    return stopped

@@ -25,7 +25,8 @@ from airflow_webhooks.core.cancels.details import Details, attach_details, detai
 from airflow_webhooks.core.compat import public_map_index, task_callback_address
 from airflow_webhooks.core.db.notifications import wake_workers
 from airflow_webhooks.core.db.statements import insert_missing
-from airflow_webhooks.core.db.tables import webhook_cancelled_task
+from airflow_webhooks.core.db.tables import WorkKind, webhook_cancelled_task
+from airflow_webhooks.core.runs.work import Stopping, note_work
 from airflow_webhooks.core.waits.rows import end_waits_of
 from airflow_webhooks.shared.cancel_notice import REASON
 from airflow_webhooks.shared.waits import ON_CANCEL_METHOD
@@ -154,12 +155,14 @@ def cancel_tasks(
         return
     now = timezone.utcnow()
     details = functools.cache(lambda: details_of_request(request_id, run.run_id, session=session))
-    rows = []
+    rows, work = [], []
     for ti, state in changes.items():
         previous = ti.state and TaskInstanceState(ti.state)
         if previous is TaskInstanceState.REMOVED:
             previous = TaskInstanceState.RUNNING
-        stops_within = time_to_stop(previous)
+        if stops_within := time_to_stop(previous):
+            kind = WorkKind.PROCESS if previous in WITH_A_PROCESS else WorkKind.TRIGGER
+            work.append((ti, Stopping(kind, ti.task_id, now + stops_within, request_id)))
         rows.append(
             {
                 "task_instance_id": ti.id,
@@ -170,7 +173,6 @@ def cancel_tasks(
                 "map_index": public_map_index(ti, session=session),
                 "previous_state": previous and previous.value,
                 "state": state.value,
-                "stopping_until": stops_within and now + stops_within,
                 "cancelled_at": now,
             }
         )
@@ -182,6 +184,7 @@ def cancel_tasks(
             if previous in UNDER_WAY:
                 request_callback(ti, details, session=session)
     insert_missing(webhook_cancelled_task, rows, session=session)
+    note_work(work, session=session)
     wake_workers(
         [r["task_instance_id"] for r in rows if r["previous_state"] in WITH_A_PROCESS], session=session
     )

@@ -6,6 +6,7 @@ It consumes the same events, which give it their deliveries, keys and places in 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -15,17 +16,10 @@ from airflow.models.dagbag import DBDagBag
 from airflow.utils.types import DagRunType
 from sqlalchemy import delete, func, insert, select
 
-from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts
-from airflow_webhooks.core.cancels.matching import (
-    facts_of,
-    names_digest_for_children,
-    origins_of,
-    reached_targets,
-)
+from airflow_webhooks.core.cancels.matching import reached_targets
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import (
-    BROADCAST,
     RequestState,
     inbound_delivery,
     inbound_event,
@@ -36,7 +30,8 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.deliveries.records import read_records
-from airflow_webhooks.core.starts.keys import EventKeys, keys_of_conditions
+from airflow_webhooks.core.runs.about import about_run, names_digest_for_children
+from airflow_webhooks.core.starts.keys import EventKeys, keys_of_conditions, names_to_read
 from airflow_webhooks.shared.keys import Key
 
 if TYPE_CHECKING:
@@ -107,38 +102,35 @@ def _inheritance(task: TaskInstance, session: Session) -> dict[str, Any]:
 def _cancels_of(run: DagRun, session: Session) -> list[datetime | None]:
     """Return when the deliveries came that reach a run."""
     # These first: one that is no longer pending has left its effect.
-    of_dag = select(webhook_cancel_request).where(
-        _request.dag_id.in_([run.dag_id, BROADCAST]), _request.state == RequestState.PENDING
-    )
-    pending = [Request.from_row(row) for row in expand_broadcasts(session.execute(of_dag), run.dag_id)]
-    facts = facts_of(run, origins_of(run.dag_id, [run.id], session=session)[run.id])
+    of_dag = select(webhook_cancel_request).filter_by(dag_id=run.dag_id, state=RequestState.PENDING)
+    pending, about = list(map(Request.from_row, session.execute(of_dag))), about_run(run, session=session)
     applied = select(func.max(_request.received_at)).where(
         _effect.dag_id == run.dag_id, _effect.run_id == run.run_id, _request.id == _effect.request_id
     )
-    return [session.scalar(applied), *(r.position.received_at for r in pending if reached_targets(r, facts))]
+    return [session.scalar(applied), *(r.position.received_at for r in pending if reached_targets(r, about))]
 
 
 def _add_keys(dag_id: str, events: list[Any], parent_dag_id: str, root_dag_id: str, session: Session) -> None:
-    """
-    File the events under the child's Dag: by the topic's key, or else by the keys of the Dag's conditions.
-
-    No row is ``is_of_topic``. That would hold for the Dag's other runs too, so the root's row says it.
-    """
+    """Read the keys of the child's own conditions, where those cannot go by the key of the first topic."""
     query = select(inbound_event_key).where(
         _key.asset_event_id.in_([event.asset_event_id for event in events]),
         (_key.dag_id == root_dag_id) | ((_key.dag_id == parent_dag_id) & ~_key.is_of_topic),
     )
     known = session.execute(query).all()
-    keyed = {row.asset_event_id for row in known if row.is_of_topic}
+    of_topics = defaultdict(list)
+    for row in known:
+        if row.is_of_topic:
+            of_topics[row.asset_event_id].append(row.custom_key and Key.from_json(row.custom_key).names)
     # What was read as the delivery came is good even where its payload was not stored.
-    rows = [row._asdict() for row in known if row.is_of_topic or row.asset_event_id not in keyed]
+    rows = [row._asdict() for row in known if not row.is_of_topic]
     of_conditions = keys_of_conditions([dag_id], session=session)
     for event in events:
-        if event.asset_event_id not in keyed and (dag_id, event.webhook) in of_conditions:
+        of_topic = of_topics[event.asset_event_id]
+        if all(of_topic) and names_to_read(of_conditions.get((dag_id, event.webhook), ()), of_topic):
             is_its = inbound_delivery.c.id == event.inbound_delivery_id
             for record, about in read_records(is_its, session=session):
-                keys = EventKeys(event.webhook, about, record, of_conditions, session)
-                rows += [row | {"asset_event_id": event.asset_event_id} for row in keys.rows(dag_id, ())]
+                own = EventKeys(event.webhook, about, record, of_conditions, session).rows(dag_id, of_topic)
+                rows += [r | {"asset_event_id": event.asset_event_id} for r in own if not r["is_of_topic"]]
     as_childs = [
         row | {"dag_id": dag_id, "is_of_topic": False, "names_digest": names_digest_for_children(key)}
         for row in rows

@@ -84,8 +84,8 @@ def _replay_one(args: Namespace, dag_id: str | None, person: Person, session: Se
         print_findings(explain_stored(record_id, dag_id=dag_id, session=session))
 
 
-def _meaning(result: Result) -> str:
-    return result.meaning.replace("'again'", "--again")
+def _for_cli(message: str) -> str:
+    return message.replace("'again'", "--again")
 
 
 def _by(one: Replayed) -> str:
@@ -93,7 +93,7 @@ def _by(one: Replayed) -> str:
 
 
 def _describe(one: Replayed) -> str:
-    return f"{one.dag_id}: {_meaning(one.result)}{_by(one)}."
+    return f"{one.dag_id}: {_for_cli(one.message)}{_by(one)}."
 
 
 def _replay_many(args: Namespace, dag_id: str, person: Person, session: Session) -> None:
@@ -136,9 +136,11 @@ class _Tally:
             return
         say(heading)
         for result in filter(self.counts.get, Result):
-            say(f"{self.counts[result]:>8,}  {_meaning(result)}.")
+            say(f"{self.counts[result]:>8,}  {_for_cli(result.meaning)}.")
             for one in self._examples[result]:
                 say(f"{'':10}record:{one.inbound_delivery_id} {one.correlation_key or ''}{_by(one)}")
+                if foreseen := one.message.removeprefix(result.meaning).lstrip(". "):
+                    say(f"{'':12}{foreseen}.")
             if rest := self.counts[result] - len(self._examples[result]):
                 say(f"{'':10}and {rest:,} more")
 

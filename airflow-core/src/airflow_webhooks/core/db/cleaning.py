@@ -8,9 +8,10 @@ that has gone, as they would under a foreign key.
 from __future__ import annotations
 
 from collections.abc import Collection
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
+from airflow._shared.timezones import timezone
 from airflow.models.asset import (
     AssetDagRunQueue,
     AssetEvent,
@@ -28,7 +29,6 @@ from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.tables import (
-    BROADCAST,
     NOT_FILED,
     OPEN_STATES,
     EntryKind,
@@ -52,6 +52,8 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_cancelled_task,
     webhook_child_run,
+    webhook_returned_event,
+    webhook_stopping_work,
 )
 
 if TYPE_CHECKING:
@@ -78,10 +80,6 @@ _consuming_run = (_consumed.event_id == _event.asset_event_id) & (_consumed.dag_
 def _old(column: str) -> ColumnElement[Any]:
     """A column of the table being cleaned, under the alias that Airflow gives it."""
     return literal_column(f"base.{column}")
-
-
-def _is_to(dag_id: ColumnElement[Any]) -> ColumnElement[bool]:
-    return (_old("dag_id") == dag_id) | (_old("dag_id") == BROADCAST)
 
 
 def keeps_whole_table(table_name: str, dag_ids: list[str] | None) -> bool:
@@ -124,8 +122,8 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
             _event.stable_digest == _old("stable_digest"),
             of_custom_key,
         )
-        is_queued = (_queue.asset_event_id == _event.asset_event_id) & _is_to(_queue.dag_id)
-        has_run = _consuming_run & _is_to(_run.dag_id) & (_run.state == DagRunState.QUEUED.value)
+        is_queued = (_queue.asset_event_id == _event.asset_event_id) & (_queue.dag_id == _old("dag_id"))
+        has_run = _consuming_run & (_run.dag_id == _old("dag_id")) & (_run.state == DagRunState.QUEUED.value)
         return [
             _old("state") != RequestState.PENDING.value,
             *(~exists().where(of_key, is_coming) for of_key in of_keys for is_coming in (is_queued, has_run)),
@@ -197,7 +195,10 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
         (inbound_match_entry, ~is_of_wait & lacks_dag(inbound_match_entry)),
         (inbound_match_entry, is_of_wait & ~exists().where(_wait.id == inbound_match_entry.c.target_id)),
         (webhook_child_run, lacks_run(webhook_child_run)),
-        (webhook_awaited_run, ~exists().where(awaiting_task)),
+        # A cancel of a later try still has to know that an earlier one waited for the run.
+        (webhook_awaited_run, ~exists().where(awaiting_task) & lacks_run(webhook_awaited_run)),
+        (webhook_returned_event, lacks_run(webhook_returned_event)),
+        (webhook_stopping_work, webhook_stopping_work.c.until < timezone.utcnow() - timedelta(days=1)),
         # A clear, and max_consecutive_failed_dag_runs, have to know of any run what was cancelled in it.
         (webhook_cancelled_run, lacks_request_and_run(webhook_cancelled_run)),
         (webhook_cancelled_task, lacks_request_and_run(webhook_cancelled_task)),

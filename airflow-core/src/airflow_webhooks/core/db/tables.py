@@ -315,6 +315,10 @@ class RunEffect(enum.StrEnum):
     DAG_HAS_TEAM = "dag_has_team"
 
 
+WHOLE_RUN = (RunEffect.FAILED, RunEffect.ENDING)
+"""The effects of a cancel that ends the run."""
+
+
 dag_cancel_condition = Table(
     "dag_cancel_condition",
     metadata,
@@ -336,11 +340,15 @@ dag_cancel_condition = Table(
 
 PERSON_LENGTH = 250
 
-BROADCAST = ""
-"""The ``dag_id`` of a row that stands for the requests of many Dags. See ``cancels.broadcasts``."""
 
-REPLACING = "replace"
-"""The ``names_digest`` of a request that ``PerKey`` makes. It names its runs, and reaches no later one."""
+class RequestKind(enum.StrEnum):
+    """Why a cancel was requested. Dag code gets these as the ``cause`` of ``get_webhook_cancel()``."""
+
+    WEBHOOK = "webhook"  # A delivery matched a condition.
+    REPLACED = "replaced"  # ``PerKey`` made it. It names its runs, and reaches no later one.
+    PARENT = "parent"  # It is for one run, which a cancelled task was waiting for.
+    MANUAL = "manual"
+
 
 webhook_cancel_request = Table(
     "webhook_cancel_request",
@@ -366,11 +374,14 @@ webhook_cancel_request = Table(
     Column("stable_digest", Digest),
     # For conditions with a ``key``. Then ``correlation_key`` is only what anybody may be shown of it.
     Column("custom_key", JSON(none_as_null=True)),
+    # Tells a delivery's requests to one Dag apart.
     Column("names_digest", Digest, nullable=False, server_default=""),
+    Column("kind", Word, nullable=False, server_default=RequestKind.WEBHOOK.value),
     Column("child", JSON(none_as_null=True)),  # The one run that it is for. See ``cancels.requests.Child``.
     Column("person", exact_string(PERSON_LENGTH)),  # Who made it, in a cancel by hand.
+    Column("sender", exact_string(PERSON_LENGTH)),  # The person at the sender, if the delivery names one.
     UniqueConstraint("inbound_delivery_id", "dag_id", "names_digest"),
-    Index(None, "person", "dag_id"),
+    Index(None, "kind", "dag_id"),
     Index("idx_webhook_cancel_request_stable_order", "stable_digest", "webhook", "happened_at"),
     Index(None, "state", "id"),
     Index("idx_webhook_cancel_request_order", "key_digest", "webhook", "happened_at"),
@@ -409,11 +420,40 @@ webhook_cancelled_task = Table(
     Column("map_index", Integer, nullable=False),
     Column("previous_state", Word),
     Column("state", Word, nullable=False),
-    # Teardowns wait until then. Null once the work is known to have stopped, or if none was under way.
-    Column("stopping_until", UtcDateTime),
     Column("cancelled_at", UtcDateTime, nullable=False),
     Index(None, "request_id", "run_id"),
-    Index(None, "dag_id", "stopping_until"),
+)
+
+
+class WorkKind(enum.StrEnum):
+    PROCESS = "process"
+    TRIGGER = "trigger"
+    ON_CANCEL = "on_cancel"
+    CHILD = "child"
+
+
+# Work that goes on though its task instance has stopped. See ``runs.work``.
+webhook_stopping_work = Table(
+    "webhook_stopping_work",
+    metadata,
+    Column("task_instance_id", Uuid, primary_key=True),
+    Column("kind", Word, primary_key=True),
+    Column("child_id", Integer, primary_key=True, autoincrement=False),  # The awaited run's ``id``, or 0.
+    Column("dag_id", StringID(), nullable=False),
+    Column("run_id", StringID(), nullable=False),
+    Column("task_id", StringID(), nullable=False),
+    Column("request_id", RowId),
+    Column("until", UtcDateTime, nullable=False),
+    Index(None, "dag_id", "until"),
+)
+
+# An event that a cancelled run consumed, and that was queued again because the cancel was for another key.
+webhook_returned_event = Table(
+    "webhook_returned_event",
+    metadata,
+    Column("dag_id", StringID(), primary_key=True),
+    Column("run_id", StringID(), primary_key=True),
+    Column("asset_event_id", Integer, primary_key=True, autoincrement=False),
 )
 
 
@@ -428,7 +468,7 @@ webhook_child_run = Table(
     Column("parent_run_id", StringID(), nullable=False),
     Column("parent_task_id", StringID(), nullable=False),
     Column("clear_number", Integer, nullable=False),  # The run's, as its parent left it.
-    # The rest is null unless it inherited deliveries. See ``cancels.matching.Inherited``.
+    # The rest is null unless it inherited deliveries. See ``runs.about.Inherited``.
     Column("root_dag_id", StringID()),  # The Dag that they started, whose topics' keys hold for the child.
     Column("spared_until", UtcDateTime),
     Column("outlasting_ancestors", JSON(none_as_null=True)),  # Pairs of a Dag's id and a run's.

@@ -8,8 +8,10 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from airflow_webhooks.core.db.tables import PERSON_LENGTH
 from airflow_webhooks.core.settings import StorePayload
 from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.shared.matching import values_of
 
 
 @dataclass(frozen=True)
@@ -53,3 +55,9 @@ class Delivery:
         if self.store_payload == "summary":
             return self.summary
         return self.payload if self.store_payload == "full" else None
+
+
+def sender_of(about: Description) -> str | None:
+    """Return the person at the sender who caused a delivery, such as whoever wrote a comment."""
+    people = (person for name in ("sender", "user", "actor") for person in values_of(about.attributes, name))
+    return next((person[:PERSON_LENGTH] for person in people), None)

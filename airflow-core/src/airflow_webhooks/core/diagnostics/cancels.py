@@ -8,42 +8,34 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from airflow.models.asset import association_table
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
 from sqlalchemy import exists, select
 
-from airflow_webhooks.core.cancels.effects import is_effect_on_run
-from airflow_webhooks.core.cancels.matching import (
-    RunFacts,
-    Spared,
-    facts_of,
-    is_fresh,
-    origins_of,
-    reach,
-    reached_targets,
-    runs_started_for,
-)
+from airflow_webhooks.core.cancels.matching import RUNS_NEAR, Spared, is_fresh, reach, reached_targets
 from airflow_webhooks.core.cancels.runs import judge_run
 from airflow_webhooks.core.compat import public_map_index
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
+    WHOLE_RUN,
+    RequestKind,
     RequestState,
     RunEffect,
-    inbound_event,
     webhook_cancelled_run,
     webhook_cancelled_task,
 )
 from airflow_webhooks.core.diagnostics.blockers import NO_SCHEDULER, describe_blocker
 from airflow_webhooks.core.diagnostics.findings import FEW, MANY, ExplainContext, Finding, first_few, listed
+from airflow_webhooks.core.runs.about import RUN_COLUMNS, About, about_runs
+from airflow_webhooks.core.runs.in_force import cancels_in_force, is_effect_on_run
 
 if TYPE_CHECKING:
     from sqlalchemy import Row
 
     from airflow_webhooks.core.cancels.requests import Request, Targets
 
-_effect, _event, _consumed = webhook_cancelled_run.c, inbound_event.c, association_table.c
+_effect = webhook_cancelled_run.c
 _ABOUT_THE_KEY = (Spared.NEWER_RUN, Spared.QUEUED_AFTER, Spared.OWN_EVENT, Spared.TRIGGERED_AFTER)
 _SHOWN_CHARACTERS = 100
 
@@ -52,8 +44,8 @@ _task = webhook_cancelled_task.c
 
 @dataclass(frozen=True)
 class _Run:
-    row: Row[Any]
-    facts: RunFacts
+    row: Any
+    about: About
     reach: Targets | Spared
 
     @property
@@ -76,12 +68,12 @@ def explain_request(
     def recorded(effect: Row[Any]) -> list[Finding]:
         # Clearing has changed the run's queued_at since, so judge it by the one that it had.
         run = runs.get(effect.run_id)
-        then = run and replace(run.facts, queued_at=effect.run_queued_at or run.facts.queued_at)
+        then = run and replace(run.about, queued_at=effect.run_queued_at or run.about.queued_at)
         targets = (then and reached_targets(request, then)) or request.targets
         return recorded_effect(context, effect, targets)
 
     def predicted(run: _Run) -> list[Finding]:
-        return predicted_effect(context, run.row.id, reached_targets(request, run.facts))
+        return predicted_effect(context, run.row.id, reached_targets(request, run.about))
 
     findings = some(list(effects.values()), recorded, what="Runs that it reached", happened=True)
     if context.dry:
@@ -108,9 +100,11 @@ def explain_request(
             )
             findings.append(of_dag("request_pending", message))
         others = [run for run in others if not run.is_active or isinstance(run.reach, Spared)]
-    if request.replaces:  # It is for the runs that were active, and its own run follows.
+    if request.kind is RequestKind.REPLACED:  # It is for the runs that were active, and its own run follows.
         return findings
-    if request.person:  # It may be for waiting deliveries alone, and runs about other keys are no near miss.
+    if (
+        request.kind is RequestKind.MANUAL
+    ):  # It may be for waiting deliveries alone, and runs about other keys are no near miss.
         others = [run for run in others if not isinstance(run.reach, Spared) or run.reach in _ABOUT_THE_KEY]
     elif not effects and not reached:
         message = (
@@ -128,7 +122,9 @@ def _runs_around(context: ExplainContext, request: Request, finished_at: datetim
     """Read the runs that are about the key, and the others that were active when the request was applied."""
     session, received_at = context.session, request.position.received_at
     of_dag = select(DagRun.id).where(DagRun.dag_id == request.dag_id)
-    for_key = runs_started_for(request, session=session)
+    for_key = session.scalars(
+        RUNS_NEAR.where(DagRun.dag_id == request.dag_id), {"digests": request.key.digests}
+    ).all()
     # No index finds a finished run by its conf, so look among the last few.
     lately = of_dag.where(DagRun.created_at < received_at).order_by(DagRun.id.desc()).limit(MANY)
     then_active = (DagRun.end_date >= received_at) & (DagRun.created_at <= (finished_at or received_at))
@@ -137,14 +133,12 @@ def _runs_around(context: ExplainContext, request: Request, finished_at: datetim
         | then_active
         | DagRun.id.in_([*for_key, *session.scalars(lately)])
     )
-    origins = origins_of(request.dag_id, session.scalars(chosen).all(), session=session)
-    times = (DagRun.queued_at, DagRun.created_at, DagRun.end_date)
-    runs = {}
-    for row in session.execute(
-        chosen.add_columns(DagRun.run_id, DagRun.state, DagRun.conf, DagRun.clear_number, *times)
-    ):
-        facts = facts_of(row, origins[row.id])
-        run = _Run(row, facts, reach(request, facts))
+    more = (DagRun.run_id, DagRun.state, DagRun.clear_number, DagRun.end_date)
+    rows = session.execute(chosen.with_only_columns(*RUN_COLUMNS, *more)).all()
+    runs, abouts = {}, about_runs(rows, session=session)
+    for row in rows:
+        about = abouts[row.id]
+        run = _Run(row, about, reach(request, about))
         existed = not finished_at or not row.created_at or row.created_at <= finished_at
         was_active = existed and (run.is_active or bool(row.end_date and row.end_date >= received_at))
         if was_active or not isinstance(run.reach, Spared) or run.reach in _ABOUT_THE_KEY:
@@ -163,7 +157,7 @@ def _distance(request: Request, run: _Run) -> int:
 def _near_conf(request: Request, run: _Run) -> tuple[str, object] | None:
     """Find an entry that holds the key's end, such as ``42``, or the key in the wrong place or case."""
     key = request.key.text.lower()
-    for name, value in run.facts.conf.items():
+    for name, value in run.about.conf.items():
         text = str(value).strip().lower() if type(value) in (str, int) else ""
         if text and key.endswith(text) and not key.removesuffix(text)[-1:].isalnum():
             return name, value
@@ -178,7 +172,7 @@ def _not_reached(request: Request, with_payload: bool, run: _Run) -> Iterator[Fi
         message = "The run was cleared after the delivery came, and a rerun by hand is never cancelled."
     elif not run.is_active:
         reason, message = "run_finished", f"The run had already finished, in the state {run.row.state}."
-    elif is_fresh(run.row, run.facts):
+    elif is_fresh(run.row, run.about):
         reason, message = "cancel_due", "The run came later, and is cancelled before any of its tasks starts."
     else:
         reason = "started_unchecked"
@@ -203,11 +197,11 @@ def _why_spared(request: Request, run: _Run, why: Spared, with_payload: bool) ->
     if why is Spared.QUEUED_AFTER:
         return f"The run's conf holds {key}, but it was queued after the delivery was first received."
     if why is Spared.ANOTHER_KEY:
-        compared = [o for o in run.facts.origins if o.is_compared_with(request.webhook, request.key)]
+        compared = [o for o in run.about.origins if o.is_compared_with(request.webhook, request.key.names)]
         keys = {
             origin.key.show(with_payload=with_payload)
             + ("" if origin.webhook == request.webhook else f" of the webhook {origin.webhook!r}")
-            for origin in compared or run.facts.origins
+            for origin in compared or run.about.origins
         }
         message = f"The run is about {listed(sorted(keys))}, and the delivery about {key}."
         if not compared and request.key.names:
@@ -222,7 +216,7 @@ def _why_spared(request: Request, run: _Run, why: Spared, with_payload: bool) ->
             f"to {repr(near[0]) if near else 'a conf key'}, and trigger runs with {key} there."
         )
     names = sorted({name for target in request.targets.values() for name in target.conf_keys})
-    conf = run.facts.conf
+    conf = run.about.conf
     shown = [name for name in dict.fromkeys([*names, *(near or ())[:1]]) if name in conf][:FEW]
     held = [f"{conf[name]!r:.{_SHOWN_CHARACTERS}} at {name!r}" for name in shown]
     return (
@@ -242,14 +236,13 @@ def predicted_effect(context: ExplainContext, dag_run_id: int, targets: Targets)
     session = context.session
     run = session.get_one(DagRun, dag_run_id)
     run.dag = DBDagBag().get_dag_for_run(run, session=session)
-    verdict = judge_run(run, targets, lock=False, session=session)
+    ruling = judge_run(run, targets, lock=False, session=session)
     changes = sorted(
         _Change(ti.task_id, public_map_index(ti, session=session), ti.state, state.value)
-        for ti, state in (verdict.changes.items() if verdict.effect is RunEffect.TASKS else ())
+        for ti, state in (ruling.changes.items() if ruling.effect is RunEffect.TASKS else ())
     )
-    return _describe(
-        context, run, verdict.effect, targets, changes, _was_cancelled(context, run, run.queued_at)
-    )
+    by_another = any(cancel.effect in WHOLE_RUN for cancel in cancels_in_force(run, session=session))
+    return _describe(context, run, ruling.effect, targets, changes, by_another)
 
 
 def recorded_effect(context: ExplainContext, effect: Row[Any], targets: Targets) -> list[Finding]:
@@ -265,25 +258,19 @@ def recorded_effect(context: ExplainContext, effect: Row[Any], targets: Targets)
         _task.request_id == effect.request_id, _task.run_id == effect.run_id
     )
     changes = [_Change(*row) for row in session.execute(query.order_by(_task.task_id, _task.map_index))]
-    by_another = _was_cancelled(
-        context, run, effect.run_queued_at, _effect.cancelled_at < effect.cancelled_at
+    came_first = exists().where(
+        _effect.dag_id == run.dag_id,
+        _effect.run_id == run.run_id,
+        _effect.run_queued_at == effect.run_queued_at,
+        _effect.effect.in_(WHOLE_RUN),
+        _effect.cancelled_at < effect.cancelled_at,
     )
+    by_another = bool(session.scalar(select(came_first)))
     findings = _describe(context, run, RunEffect(effect.effect), targets, changes, by_another)
     if run.queued_at != effect.run_queued_at:
         message = "The run or one of its tasks was cleared since, and a rerun by hand is never cancelled."
         findings.append(of_run(False, "run_cleared", message))
     return findings
-
-
-def _was_cancelled(context: ExplainContext, run: DagRun, queued_at: object, *when: Any) -> bool:
-    found = exists().where(
-        _effect.dag_id == run.dag_id,
-        _effect.run_id == run.run_id,
-        _effect.run_queued_at == queued_at,
-        _effect.effect.in_((RunEffect.FAILED, RunEffect.ENDING)),
-        *when,
-    )
-    return bool(context.session.scalar(select(found)))
 
 
 def _describe(

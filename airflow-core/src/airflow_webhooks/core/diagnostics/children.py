@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.asset import association_table
-from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
 from sqlalchemy import select, tuple_
 
-from airflow_webhooks.core.cancels.children import requests_for_children
-from airflow_webhooks.core.cancels.matching import (
-    Spared,
-    candidate_runs,
-    facts_of,
-    is_link_of_run,
-    origins_of,
-    reached_targets,
-)
+from airflow_webhooks.core.cancels.matching import Spared
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.cancels.runs import judge_run
 from airflow_webhooks.core.db.tables import (
+    WHOLE_RUN,
+    RequestKind,
     RequestState,
-    RunEffect,
     inbound_event,
     webhook_cancel_request,
     webhook_cancelled_run,
@@ -34,19 +25,17 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.diagnostics.cancels import predicted_effect, recorded_effect
 from airflow_webhooks.core.diagnostics.findings import ExplainContext, Finding, first_few
 from airflow_webhooks.core.diagnostics.starts import explain_holds
+from airflow_webhooks.core.outlook import RunKey, predict_reach
+from airflow_webhooks.core.runs.about import is_link_of_run
 
 if TYPE_CHECKING:
     from sqlalchemy import Row
-    from sqlalchemy.orm import Session
 
 _link, _consumed, _event = webhook_child_run.c, association_table.c, inbound_event.c
 _request, _effect = webhook_cancel_request.c, webhook_cancelled_run.c
 _CHILDREN = (
     select(_link.dag_id, _link.run_id).join(DagRun, is_link_of_run).order_by(_link.dag_id, _link.run_id)
 )
-_WHOLE_RUN = (RunEffect.FAILED, RunEffect.ENDING)
-
-RunKey = tuple[str, str]
 
 
 def inheriting_children(context: ExplainContext) -> list[Finding]:
@@ -73,7 +62,7 @@ def recorded_children(context: ExplainContext) -> list[Finding]:
         select(webhook_cancelled_run).where(of_delivery, _effect.request_id == _request.id)
     ).all()
     by_request = {effect.request_id: effect for effect in effects}
-    query = select(webhook_cancel_request).where(of_delivery, _request.child.is_not(None))
+    query = select(webhook_cancel_request).where(of_delivery, _request.kind == RequestKind.PARENT)
     rows = [row for row in session.execute(query.order_by(_request.id)) if context.asks_about(row.dag_id)]
 
     def explain(row: Row[Any]) -> Iterator[Finding]:
@@ -93,42 +82,10 @@ def recorded_children(context: ExplainContext) -> list[Finding]:
             message = "A cancelled task was waiting for a run of this Dag, which ended or was cleared first."
             yield Finding("cancel", False, "run_finished", message, row.dag_id)
 
-    cancelled = {(effect.dag_id, effect.run_id) for effect in effects if effect.effect in _WHOLE_RUN}
+    cancelled = {(effect.dag_id, effect.run_id) for effect in effects if effect.effect in WHOLE_RUN}
     reached = {(effect.dag_id, effect.run_id) for effect in effects}
     findings = first_few(rows, explain, "cancel", "Child runs that it reached", happened=True)
     return findings + _left_running(context, cancelled, reached, [Request.from_row(row) for row in rows])
-
-
-@dataclass
-class Reach:
-    """What requests would do if they were applied now."""
-
-    effects: dict[RunKey, RunEffect] = field(default_factory=dict)
-    children: dict[int, Request] = field(default_factory=dict)
-    """By the id of a run that a cancelled task waits for, the request that it would get."""
-    only_awaited: set[RunKey] = field(default_factory=set)
-    """The runs that no other request reaches."""
-
-
-def predict_reach(requests: Collection[Request], *, session: Session) -> Reach:
-    reach, dag_bag, to_follow = Reach(), DBDagBag(), list(requests)
-    for request in to_follow:
-        run_ids = candidate_runs(request, session=session)
-        origins = origins_of(request.dag_id, run_ids, session=session)
-        for run in session.scalars(select(DagRun).where(DagRun.id.in_(run_ids)).order_by(DagRun.id)).all():
-            if not (targets := reached_targets(request, facts_of(run, origins[run.id]))):
-                continue
-            run.dag = dag_bag.get_dag_for_run(run, session=session)
-            verdict, which = judge_run(run, targets, lock=False, session=session), (run.dag_id, run.run_id)
-            if request.child and which not in reach.effects:
-                reach.only_awaited.add(which)
-            if reach.effects.get(which) not in _WHOLE_RUN:
-                reach.effects[which] = verdict.effect
-            for new in requests_for_children(request, verdict.changes, session=session):
-                if new.child and new.child.dag_run_id not in reach.children:
-                    reach.children[new.child.dag_run_id] = new
-                    to_follow.append(new)
-    return reach
 
 
 def predicted_children(context: ExplainContext, requests: Collection[Request]) -> list[Finding]:
@@ -139,7 +96,7 @@ def predicted_children(context: ExplainContext, requests: Collection[Request]) -
 
     shown = [run_id for run_id, request in reach.children.items() if context.asks_about(request.dag_id)]
     findings = first_few(shown, explain, "cancel", "Child runs that it would reach", happened=True)
-    cancelled = {which for which, effect in reach.effects.items() if effect in _WHOLE_RUN}
+    cancelled = set(reach.cancelled_runs)
     return findings + _left_running(context, cancelled, set(reach.effects), [])
 
 

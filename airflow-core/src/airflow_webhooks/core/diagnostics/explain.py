@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -9,11 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from sqlalchemy import select
 
-from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts
-from airflow_webhooks.core.cancels.matching import dags_with_candidates
-from airflow_webhooks.core.cancels.requests import Cancel, Request
+from airflow_webhooks.core.cancels.matching import may_have_candidates
+from airflow_webhooks.core.cancels.requests import Request, requests_for
 from airflow_webhooks.core.connections.validation import readable_webhook
-from airflow_webhooks.core.db.tables import RequestState, inbound_start_outcome, webhook_cancel_request
+from airflow_webhooks.core.db.tables import (
+    RequestKind,
+    RequestState,
+    inbound_start_outcome,
+    webhook_cancel_request,
+    webhook_cancelled_run,
+)
 from airflow_webhooks.core.deliveries.alerts import tell_alerts_apart
 from airflow_webhooks.core.deliveries.outcomes import IGNORED, Outcome
 from airflow_webhooks.core.deliveries.records import (
@@ -34,9 +40,9 @@ from airflow_webhooks.core.diagnostics.conditions import Requested, explain_cond
 from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, Reader, first_few
 from airflow_webhooks.core.diagnostics.per_key import dropped_by
-from airflow_webhooks.core.diagnostics.starts import explain_starts
+from airflow_webhooks.core.diagnostics.starts import DryRun, explain_starts
 from airflow_webhooks.core.diagnostics.waits import predicted_waits, recorded_waits
-from airflow_webhooks.core.dispatch import Plan, plan_delivery
+from airflow_webhooks.core.dispatch import plan_delivery
 from airflow_webhooks.core.waits.gates import plan_steps
 from airflow_webhooks.core.waits.verdicts import WaitDecision
 from airflow_webhooks.shared.keys import KeyNames
@@ -84,7 +90,7 @@ def explain_stored(
         starts = [one for one in explain_starts(context, {}) if one.dag_id in listed.actions.dags_started]
         return [Finding("start", False, "duplicate", message), *starts, *_recorded_cancels(context)]
     return [
-        *explain_starts(context, {}),
+        *explain_starts(context),
         *inheriting_children(context),
         *_duplicates(listed),
         *recorded_waits(context, record),
@@ -114,14 +120,13 @@ def _duplicates(delivery: ListedDelivery) -> list[Finding]:
 
 def _recorded_cancels(context: ExplainContext, *, by_hand: bool = False) -> list[Finding]:
     column = webhook_cancel_request.c
-    query = select(webhook_cancel_request).where(
-        column.inbound_delivery_id == context.position.inbound_delivery_id, column.child.is_(None)
-    )
+    of_delivery = column.inbound_delivery_id == context.position.inbound_delivery_id
+    query = select(webhook_cancel_request).where(of_delivery, column.kind != RequestKind.PARENT)
     made, replacing = defaultdict(list), []
     rows = context.session.execute(query.order_by(column.id)).all()
-    for row in expand_broadcasts(rows, context.only_dag):
+    for row in rows:
         request = Request.from_row(row)
-        if not request.replaces:
+        if request.kind is not RequestKind.REPLACED:
             made[row.dag_id, request.key.names].append((request, row.finished_at, row.error))
         elif context.asks_about(row.dag_id):
             replacing += explain_request(context, request, row.finished_at, row.error)
@@ -136,7 +141,11 @@ def _recorded_cancels(context: ExplainContext, *, by_hand: bool = False) -> list
     drops = select(inbound_start_outcome.c.dag_id).filter_by(by_delivery=context.position.inbound_delivery_id)
     dag_ids = sorted(filter(context.asks_about, context.session.scalars(drops.distinct())))[:MANY]
     dropped = [finding for dag_id in dag_ids for finding in dropped_by(context, dag_id)]
-    first = {row.dag_id for row in rows}
+    reached = select(column.dag_id).where(of_delivery, column.id == webhook_cancelled_run.c.request_id)
+    first = {
+        *context.session.scalars(reached),
+        *(row.dag_id for row in rows if row.state != RequestState.APPLIED),
+    }
     return [
         *replacing,
         *dropped,
@@ -197,13 +206,17 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
         only_dag=dag_id,
         session=session,
     )
-    cancels = _predicted_cancels(context, plan)
+    requests = requests_for(
+        plan.new_cancels, context.webhook, context.about, context.position, session=session
+    )
+    cancels = _predicted_cancels(context, requests)
     freed = Counter(str(finding.dag_id) for finding in cancels if finding.reason == "run_cancelled")
     waits = predicted_waits(context, plan.claims, delivery.received_at)
     gates = [claim.wait for claim in plan.claims if claim.verdict is WaitDecision.COUNTS]
     steps = plan_steps(gates, delivery.webhook, delivery.description, context.position, session=session)
     outcome = Outcome.RESUMED_WAIT if any(step.tally.end for step in steps) else plan.outcome
-    return Prediction(outcome, [*explain_starts(context, freed), *waits, *cancels], delivery.description)
+    starts = explain_starts(context, DryRun(record, plan.subscribers, requests, freed))
+    return Prediction(outcome, [*starts, *waits, *cancels], delivery.description)
 
 
 def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:
@@ -212,34 +225,20 @@ def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:
     return Record.from_row(row) if row else None
 
 
-def _predicted_cancels(context: ExplainContext, plan: Plan) -> list[Finding]:
-    cancels = defaultdict(list)
-    for cancel in plan.new_cancels:
-        cancels[cancel.dag_id, cancel.key.names].append(cancel)
+def _predicted_cancels(context: ExplainContext, requests: list[Request]) -> list[Finding]:
+    made = defaultdict(list)
+    for request in requests:
+        made[request.dag_id, request.key.names].append(request)
 
     def explain(dag_id: str, names: KeyNames) -> list[Finding]:
-        if not (found := cancels.get((dag_id, names))):
+        if not (found := made.get((dag_id, names))):
             message = "An earlier copy of this delivery made its cancel request, and nothing happens twice."
             return [Finding("cancel", False, "duplicate", message, dag_id)]
-        return [finding for cancel in found for finding in explain_request(context, as_request(cancel))]
+        return [finding for request in found for finding in explain_request(context, request)]
 
-    def as_request(cancel: Cancel) -> Request:
-        return Request(
-            id=NEXT_ID,
-            dag_id=cancel.dag_id,
-            webhook=context.webhook,
-            delivery_id=context.about.delivery_id,
-            key=cancel.key,
-            position=cancel.position(
-                context.webhook, context.about, context.position, session=context.session
-            ),
-            targets=cancel.targets,
-            state=RequestState.PENDING,
-            created_at=context.position.received_at,
-        )
-
-    targets = {which: found[0].targets for which, found in cancels.items()}
-    requests = [as_request(cancel) for cancel in plan.new_cancels]
-    first = dags_with_candidates(requests, session=context.session)
-    children = predicted_children(context, [request for request in requests if request.dag_id in first])
+    targets = {which: found[0].targets for which, found in made.items()}
+    wanted = [(request.dag_id, request.key.digests) for request in requests]
+    reaching = list(itertools.compress(requests, may_have_candidates(wanted, session=context.session)))
+    first = {request.dag_id for request in reaching}
+    children = predicted_children(context, reaching)
     return [*_cancels(context, explain, targets, "Dags that would get a request", first), *children]

@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow._shared.timezones import timezone
-from airflow.models.asset import AssetModel
 from sqlalchemy import select
 
-from airflow_webhooks.core.cancels.matching import Origin
+from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.tables import (
-    NOT_FILED,
     StartOutcome,
-    dag_topic,
+    WorkKind,
     inbound_delivery,
-    inbound_event_queue,
-    inbound_key_queue,
     inbound_start_outcome,
 )
-from airflow_webhooks.core.deliveries.order import position_under
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.diagnostics.findings import ExplainContext, Finding, first_few
-from airflow_webhooks.core.per_key.policies import policy_of
-from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader
-from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, Waiting, decide
-from airflow_webhooks.core.per_key.starting import retention
-from airflow_webhooks.core.starts.filters import read_filters
-from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import Key
+from airflow_webhooks.core.outlook import Outlook, predict_reach
+from airflow_webhooks.core.per_key.rules import Awaiting
+from airflow_webhooks.core.runs.work import Stopping
 
 if TYPE_CHECKING:
-    from airflow_webhooks.core.deliveries.outcomes import Entries
     from airflow_webhooks.core.starts.runs import RunQueue
 
-_outcome, _queue = inbound_start_outcome.c, inbound_event_queue.c
+_outcome = inbound_start_outcome.c
 
 _OUTCOMES = {
     StartOutcome.FOLDED: "It shares the run with the newer delivery {by}, as webhook_runs asks.",
@@ -56,6 +45,13 @@ _AWAITING = {
     Awaiting.QUIET: "Under debounce, if no more deliveries about its key come, the run is due at {until}.",
     Awaiting.INTERVAL: "The Dag's min_interval allows the next run about its key at {until}.",
     Awaiting.SLOT: "The Dag is at its max_active_runs of {limit}, and keys take turns.",
+}
+
+_WORK = {
+    WorkKind.PROCESS: "The process of",
+    WorkKind.TRIGGER: "The trigger of",
+    WorkKind.ON_CANCEL: "The on_cancel call of",
+    WorkKind.CHILD: "A child run of",
 }
 
 
@@ -89,61 +85,44 @@ def dropped_by(context: ExplainContext, dag_id: str) -> list[Finding]:
     return first_few(ids, explain, "cancel", "Deliveries dropped", happened=True, dag_id=dag_id)
 
 
-def why_not_yet(context: ExplainContext, runs: RunQueue, entries: Entries, freed: int) -> list[Finding]:
-    """Ask the rules. Return nothing if the run is due."""
-    dag_id, session, now = runs.dag_id, context.session, timezone.utcnow()
-    if not (policy := policy_of(dag_id, session=session)):
+def explain_outlook(context: ExplainContext, queue: RunQueue, outlook: Outlook) -> list[Finding]:
+    """Say what ``PerKey`` has the delivery wait for, or why it gets no run."""
+    dag_id, decision = queue.dag_id, outlook.decision
+    if outlook.dropped:
+        return [_dropped(context, dag_id, outlook.dropped)]
+    if not decision or not outlook.waits_for:
         return []
-    reader, own = KeyReader(dag_id, policy, session), context.position.inbound_delivery_id
-    if context.dry:
-        queue, waiting = _if_it_came(context, reader, entries)
-        (reading,) = reader.read([queue], now)
-        state = replace(reading.state, waiting=[*reading.state.waiting, waiting])
-    else:
-        filed = select(_queue.key_queue_id).filter_by(dag_id=dag_id, inbound_delivery_id=own)
-        found = reader.key_queues(inbound_key_queue.c.id == (session.scalar(filed.limit(1)) or NOT_FILED))
-        if not found:
-            return []
-        state = reader.read(found, now)[0].state
-    decision = decide(policy, state, now, retention())
-    why: Dropped | None = decision.dropped.get(own)
-    if why:
-        return [_dropped(context, dag_id, why)]
     waits = context.tense("It would wait for a run.", "It is waiting for a run.")
-    if decision.start and all(delivery.id != own for delivery in decision.start):
+    if outlook.waits_for == "awaiting_turn":
         message = f"{waits} Older deliveries about its key come first."
-        return [Finding("start", False, "awaiting_turn", message, dag_id)]
-    if not decision.awaiting or (decision.start and runs.free_slots + freed > 0):
-        return []
+        return [Finding("start", False, outlook.waits_for, message, dag_id)]
     behind = decision.behind.run_id if decision.behind else None
     until = decision.look_at and f"{decision.look_at:%Y-%m-%d %H:%M:%S} UTC"
-    cause = _AWAITING[decision.awaiting].format(until=until, run=behind, limit=runs.max_active_runs)
-    waiting_for = Finding("start", False, decision.awaiting.value, f"{waits} {cause}", dag_id, behind)
-    return [waiting_for, *(_would_replace(dag_id, decision, own) if context.dry else ())]
+    cause = _AWAITING[Awaiting(outlook.waits_for)].format(
+        until=until, run=behind, limit=queue.max_active_runs
+    )
+    if decision.behind:
+        cause += describe_stopping(decision.behind.stopping)
+    waiting_for = Finding("start", False, outlook.waits_for, f"{waits} {cause}", dag_id, behind)
+    return [waiting_for, *(_would_replace(context, outlook.replacement) if context.dry else ())]
 
 
-def _would_replace(dag_id: str, decision: Decision, own: int) -> list[Finding]:
-    message = "It would cancel the run, as overlap is 'replace'."
-    replaced = decision.replace if decision.waiting[-1].id == own else []
-    return [Finding("cancel", True, "run_cancelled", message, dag_id, run.run_id) for run in replaced]
+def describe_stopping(work: Sequence[Stopping]) -> str:
+    """Name the last thing that a run is waited for, and the limit. Return nothing if none is stopping."""
+    if not (last := max(work, key=lambda one: one.until, default=None)):
+        return ""
+    return (
+        f" {_WORK[last.kind]} its task {last.task_id!r} has yet to end, and is waited for until "
+        f"{last.until:%Y-%m-%d %H:%M:%S} UTC at the latest."
+    )
 
 
-def _if_it_came(context: ExplainContext, reader: KeyReader, entries: Entries) -> tuple[KeyQueue, Waiting]:
-    session, about, position = context.session, context.about, context.position
-    filters = read_filters(dag_topic.c.dag_id == reader.dag_id, session=session)
-    taken: set[Any] = set()
-    for entry in entries:
-        ways = () if "asset" in entry else filters.get((reader.dag_id, entry["topic"]), ())
-        taken |= {way.key for way in ways if way.pattern.matches(about.facts, for_start=True)} or {None}
-    custom = (Key.of(about.facts, names) for names in sorted(filter(None, taken), key=digest)[::-1])
-    key = next(filter(None, custom), about.correlation_key if None in taken else None)
-    if key and key.names:
-        position = position_under(key, context.webhook, about, position, session=session)
-    near = reader.queues_near([key]).near(key) if key else ()
-    queue = next((q for q in near if key and q.is_about(Origin(context.webhook, key, position))), None)
-    if not queue:
-        queue = KeyQueue("new", context.webhook, key)
-        reader.recall_starts([queue])
-    assets = select(AssetModel.name, AssetModel.uri).where(AssetModel.id.in_(e["asset_id"] for e in entries))
-    ids = frozenset(id_ for name, uri in session.execute(assets) for id_ in (("name", name), ("uri", uri)))
-    return queue, Waiting(context.webhook, position, timezone.utcnow(), ids)
+def _would_replace(context: ExplainContext, request: Request | None) -> Iterator[Finding]:
+    reach = predict_reach([request] if request else [], session=context.session)
+    for dag_id, run_id in reach.cancelled_runs:
+        if (dag_id, run_id) not in reach.only_awaited:
+            message = "It would cancel the run, as overlap is 'replace'."
+            yield Finding("cancel", True, "run_cancelled", message, dag_id, run_id)
+        elif context.asks_about(dag_id):
+            message = "It would cancel the run, as a task of the run that it replaces waits for this one."
+            yield Finding("cancel", True, "child_cancelled", message, dag_id, run_id)

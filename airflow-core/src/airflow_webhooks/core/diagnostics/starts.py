@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
+from airflow._shared.timezones import timezone
 from airflow.models.asset import (
     AssetDagRunQueue,
-    AssetEvent,
     AssetModel,
     AssetPartitionDagRun,
     association_table,
@@ -16,11 +17,13 @@ from airflow.models.asset import (
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import DagRunState
-from sqlalchemy import distinct, exists, func, select
+from sqlalchemy import case, exists, select
 
 from airflow_webhooks.core.cancels.queued_runs import held_runs
+from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.tables import dag_topic, inbound_event, inbound_event_queue
 from airflow_webhooks.core.deliveries.outcomes import Entries
+from airflow_webhooks.core.deliveries.records import Record
 from airflow_webhooks.core.diagnostics.blockers import (
     NO_JOB_SCHEDULE,
     NO_SCHEDULER,
@@ -36,20 +39,22 @@ from airflow_webhooks.core.diagnostics.findings import (
     is_near_miss,
     listed,
 )
-from airflow_webhooks.core.diagnostics.per_key import recorded_outcome, why_not_yet
+from airflow_webhooks.core.diagnostics.per_key import describe_stopping, explain_outlook, recorded_outcome
 from airflow_webhooks.core.diagnostics.topics import (
     TopicDistance,
     describe_distance,
     topic_distance,
 )
+from airflow_webhooks.core.outlook import Coming, coming_from_record, outlooks
 from airflow_webhooks.core.starts.filters import read_filters
+from airflow_webhooks.core.starts.keys import planned_keys
 from airflow_webhooks.core.starts.runs import (
-    assets_in_airflows_queue,
+    is_its_run,
     is_no_child,
     open_queue,
     schedulers_create_runs,
 )
-from airflow_webhooks.core.starts.subscribers import subscriptions
+from airflow_webhooks.core.starts.subscribers import Subscriber, subscriptions
 from airflow_webhooks.shared.matching import NO_MATCH, ON_REQUEST, Miss, must_be_named
 from airflow_webhooks.shared.naming import readable
 
@@ -84,8 +89,17 @@ _WAITING = {
 }
 
 
-def explain_starts(context: ExplainContext, freed_slots: Mapping[str, int]) -> list[Finding]:
-    """``freed_slots`` counts, by Dag, the runs that a dry run's own cancels would end."""
+class DryRun(NamedTuple):
+    """What a delivery would do besides its ``actions``."""
+
+    record: Record
+    subscribers: list[Subscriber]
+    requests: list[Request]
+    freed_slots: Mapping[str, int]
+    """By Dag, how many runs those requests would end."""
+
+
+def explain_starts(context: ExplainContext, dry_run: DryRun | None = None) -> list[Finding]:
     given: dict[str, Entries] = defaultdict(list)
     for entry in context.actions.asset_events + context.actions.asset_routes:
         for dag_id in filter(context.asks_about, entry["dag_ids"]):
@@ -95,7 +109,7 @@ def explain_starts(context: ExplainContext, freed_slots: Mapping[str, int]) -> l
     findings = [
         *first_few(
             sorted(given),
-            lambda dag_id: _given_events(context, dag_id, given[dag_id], freed_slots.get(dag_id, 0)),
+            lambda dag_id: _given_events(context, dag_id, given[dag_id], dry_run),
             "start",
             "Dags that get its events",
             limit=MANY,
@@ -139,31 +153,67 @@ def _how_to_ask(context: ExplainContext, topic: str) -> str:
     )
 
 
-def _given_events(context: ExplainContext, dag_id: str, entries: Entries, freed: int) -> list[Finding]:
+def _given_events(
+    context: ExplainContext, dag_id: str, entries: Entries, dry_run: DryRun | None
+) -> list[Finding]:
     topics = listed(sorted({repr(entry["topic"]) for entry in entries}))
     outcome = recorded_outcome(context, dag_id)
-    if not context.dry and (run_ids := _runs_of(context, dag_id)):
+    runs = {} if dry_run else _runs_of(context, dag_id)
+    message = "The run was cancelled for another key that shared it, so this delivery was queued again."
+    returned = [Finding("start", False, "queued_again", message, dag_id, r) for r in runs if not runs[r]]
+    if run_ids := [run_id for run_id, is_its in runs.items() if is_its]:
         message = f"It started a run, through {topics}."
         started = [Finding("start", True, "started", message, dag_id, run_id) for run_id in run_ids]
-        return [*started, *outcome, *explain_holds(context, dag_id, run_ids)]
+        return [*returned, *started, *outcome, *explain_holds(context, dag_id, run_ids)]
     if outcome and not outcome[0].happened:
-        return outcome
-    if not context.dry and not _awaits_run(context, dag_id, entries):
+        return [*returned, *outcome]
+    return [*returned, *_without_run(context, dag_id, entries, topics, dry_run)]
+
+
+def _without_run(
+    context: ExplainContext, dag_id: str, entries: Entries, topics: str, dry_run: DryRun | None
+) -> list[Finding]:
+    of_dag = functools.partial(Finding, "start", dag_id=dag_id)
+    waits = context.tense("Its event would wait for a run.", "Its event is waiting for a run.")
+    if not (coming := _coming(context, dag_id, entries, dry_run)):
         message = (
             f"It recorded an event on {topics}, and no run has it now. The run or the event was deleted, or "
             "the Dag dropped the topic before its run was due."
         )
-        return [Finding("start", False, "run_gone", message, dag_id)]
-    if hold := _why_waiting(context, dag_id, entries, freed):
-        waits = context.tense("Its event would wait for a run.", "Its event is waiting for a run.")
-        return [Finding("start", False, hold[0], f"{waits} {hold[1]}", dag_id)]
-    queue = open_queue(dag_id, DBDagBag(), lock=False, session=context.session)
-    if queue and queue.is_per_key and (findings := why_not_yet(context, queue, entries, freed)):
+        return [of_dag(False, "run_gone", message)]
+    if not (queue := open_queue(dag_id, DBDagBag(), lock=False, session=context.session)):
+        reason = blockers([dag_id], session=context.session).get(dag_id, "dag_stale")
+        return [of_dag(False, reason, f"{waits} {describe_blocker(reason, dag_id)}")]
+    if obstacle := _obstacle(context, entries):
+        return [of_dag(False, obstacle[0], f"{waits} {obstacle[1]}")]
+    planned, freed = (dry_run.requests, dry_run.freed_slots.get(dag_id, 0)) if dry_run else ((), 0)
+    outlook = outlooks(queue, [coming], planned=planned, freed=freed)[coming.keys.id]
+    if findings := explain_outlook(context, queue, outlook):
         return findings
-    if context.dry:
-        return [Finding("start", True, "started", f"It would start a run, through {topics}.", dag_id)]
-    message = f"It recorded an event on {topics}, and the scheduler is about to create the run."
-    return [Finding("start", False, "run_due", message, dag_id)]
+    if why := outlook.waits_for:
+        behind = f", and earlier deliveries wait too ({outlook.ahead:,})" if outlook.ahead else ""
+        cause = _WAITING[why].format(limit=queue.max_active_runs, behind=behind)
+        findings.append(of_dag(False, why, f"{waits} {cause}"))
+    elif dry_run:
+        findings.append(of_dag(True, "started", f"It would start a run, through {topics}."))
+    else:
+        message = f"It recorded an event on {topics}, and the scheduler is about to create the run."
+        findings.append(of_dag(False, "run_due", message))
+    if by := outlook.cancelled_by:
+        message = f"The newer record:{by} cancels its run before any task starts."
+        findings.append(of_dag(False, "cancel_due", message))
+    return findings
+
+
+def _coming(context: ExplainContext, dag_id: str, entries: Entries, dry_run: DryRun | None) -> Coming | None:
+    session, asset_ids = context.session, {entry["asset_id"] for entry in entries}
+    if dry_run:
+        planned = dry_run.record, context.actions, dry_run.subscribers
+        keys = planned_keys(dag_id, context.webhook, context.about, *planned, session=session)
+        return Coming(keys, asset_ids, timezone.utcnow())
+    if not _awaits_run(context, dag_id, entries):
+        return None
+    return coming_from_record(dag_id, context.position.inbound_delivery_id, asset_ids, session=session)
 
 
 def explain_holds(context: ExplainContext, dag_id: str, run_ids: list[str]) -> Iterator[Finding]:
@@ -173,24 +223,28 @@ def explain_holds(context: ExplainContext, dag_id: str, run_ids: list[str]) -> I
     for run, hold in held_runs(dag_id, queued, session=context.session).items() if is_queued else ():
         if run.run_id not in run_ids or not hold.behind:
             continue
-        if hold.behind.run_id is None:
+        stopping = ""
+        if not (other := hold.behind.run):
             waits_for = "a pending cancel request about the same key has been applied"
         else:
             relation = "whose max_active_runs slot it gets" if hold.behind.for_slot else "about the same key"
-            waits_for = f"the cancelled run {hold.behind.run_id!r}, {relation}, has stopped and torn down"
-        message = f"The run starts no task until {waits_for}."
+            waits_for = f"the cancelled run {other.row.run_id!r}, {relation}, has stopped and torn down"
+            stopping = describe_stopping(other.stopping)
+        message = f"The run starts no task until {waits_for}.{stopping}"
         yield Finding("start", False, "awaiting_cancelled_run", message, dag_id, run.run_id)
 
 
-def _runs_of(context: ExplainContext, dag_id: str) -> list[str]:
+def _runs_of(context: ExplainContext, dag_id: str) -> dict[str, bool]:
+    """Return the runs that have had the delivery, and for each whether it has kept it."""
     query = (
-        select(DagRun.run_id)
+        select(DagRun.run_id, case((is_its_run(_event.asset_event_id), 1), else_=0))
+        .select_from(DagRun)
         .join(association_table, _consumed.dag_run_id == DagRun.id)
         .join(inbound_event, _event.asset_event_id == _consumed.event_id)
         .where(_event.inbound_delivery_id == context.position.inbound_delivery_id, DagRun.dag_id == dag_id)
         .where(is_no_child)
     )
-    return sorted(set(context.session.scalars(query)))
+    return {run_id: bool(is_its) for run_id, is_its in sorted(context.session.execute(query))}
 
 
 def _awaits_run(context: ExplainContext, dag_id: str, entries: Entries) -> bool:
@@ -212,39 +266,12 @@ def _is_partitioned(entries: Entries) -> bool:
     return any(entry.get("partition_key") for entry in entries)
 
 
-def _why_waiting(
-    context: ExplainContext, dag_id: str, entries: Entries, freed: int
-) -> tuple[str, str] | None:
-    session = context.session
-    if not (queue := open_queue(dag_id, DBDagBag(), lock=False, session=session)):
-        reason = blockers([dag_id], session=session).get(dag_id, "dag_stale")
-        return reason, describe_blocker(reason, dag_id)
+def _obstacle(context: ExplainContext, entries: Entries) -> tuple[str, str] | None:
     if not context.scheduler_is_alive:
         return "no_scheduler", NO_SCHEDULER
     if not schedulers_create_runs():
         return "job_schedule_off", NO_JOB_SCHEDULE
-    if _is_partitioned(entries):
-        return "awaiting_partition", _WAITING["awaiting_partition"]
-    if queue.is_per_key:
-        return None
-    of_dag, ahead = _queue.dag_id == dag_id, 0
-    assets: Any = AssetModel.id.in_([entry["asset_id"] for entry in entries])
-    others: Sequence[Any] = ()
-    if queue.dag and queue.shares_runs:
-        queued = select(AssetEvent.asset_id).join(inbound_event_queue, _queue.asset_event_id == AssetEvent.id)
-        assets |= AssetModel.id.in_(queued.where(of_dag))
-        others = assets_in_airflows_queue(dag_id, session=session)
-    else:
-        earlier = _queue.inbound_delivery_id < context.position.inbound_delivery_id
-        ahead = (
-            session.scalar(select(func.count(distinct(_queue.inbound_delivery_id))).where(of_dag, earlier))
-            or 0
-        )
-    own = session.execute(select(AssetModel.name, AssetModel.uri).where(assets))
-    if not (why := queue.why_waiting([*own, *others], ahead=ahead - freed)):
-        return None
-    behind = f", and earlier deliveries wait too ({ahead:,})" if ahead else ""
-    return why, _WAITING[why].format(limit=queue.max_active_runs, behind=behind)
+    return ("awaiting_partition", _WAITING["awaiting_partition"]) if _is_partitioned(entries) else None
 
 
 def _passed_over(context: ExplainContext, dag_id: str, reason: str) -> Finding:

@@ -2,50 +2,53 @@
 
 from __future__ import annotations
 
+import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from airflow.models.asset import AssetEvent, AssetModel, association_table
+from airflow.models.asset import AssetEvent, AssetModel
 from airflow.models.dagrun import DagRun
-from airflow.utils.state import State
-from sqlalchemy import Select, and_, exists, or_, select, union
+from sqlalchemy import Select, exists, select
 
-from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts, requests_to
-from airflow_webhooks.core.cancels.matching import (
-    Origin,
-    RunFacts,
-    names_digest_for_children,
-    reached_targets,
-    ways_to_reach,
-)
+from airflow_webhooks.core.cancels.matching import RUNS_NEAR
 from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.cancels.waiting import RunCancels
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
-    WHOLE_DAG,
-    RequestState,
-    RunEffect,
+    dag_cancel_condition,
     dag_topic,
     inbound_delivery,
     inbound_event,
-    inbound_event_key,
     inbound_event_queue,
     inbound_key_queue,
-    webhook_cancel_request,
-    webhook_cancelled_run,
-    webhook_cancelled_task,
     webhook_child_run,
+    webhook_returned_event,
 )
 from airflow_webhooks.core.deliveries.order import Position
 from airflow_webhooks.core.per_key.rules import ActiveRun, KeyState, Waiting
+from airflow_webhooks.core.runs.about import (
+    RUN_COLUMNS,
+    About,
+    ConfKey,
+    DeliveryKeys,
+    Origin,
+    about_runs,
+    conf_keys,
+    deliveries_in,
+    has_digest_among,
+    with_keys,
+)
+from airflow_webhooks.core.runs.work import runs_at_work
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import is_consumed, is_no_child
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, Key
+from airflow_webhooks.shared.per_key import AssetId
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -56,10 +59,8 @@ LOOK_AHEAD = 1000
 """Of a long queue, the order is sought among the next run's deliveries and this many that came after them."""
 
 _queue, _keys, _event = inbound_event_queue.c, inbound_key_queue.c, inbound_event.c
-_custom, _consumed, _request = inbound_event_key.c, association_table.c, webhook_cancel_request.c
-_effect, _task, _record = webhook_cancelled_run.c, webhook_cancelled_task.c, inbound_delivery.c
-_run: Any = DagRun.__table__.c
-
+_record, _returned = inbound_delivery.c, webhook_returned_event.c
+_has_returned_events = exists().where(_returned.dag_id == DagRun.dag_id, _returned.run_id == DagRun.run_id)
 _T = TypeVar("_T")
 
 
@@ -138,17 +139,29 @@ class ByKey(Generic[_T]):
 class Queued:
     """A delivery in the Dag's queue."""
 
-    events: list[Any] = field(default_factory=list)
-    origins: list[Origin] = field(default_factory=list)
-    """Every key by which a cancel can reach it."""
-    about: Origin | None = None
-    """The one that ``PerKey`` goes by."""
+    keys: DeliveryKeys
+    about: Origin | None
+    """The key that ``PerKey`` goes by."""
+    assets: frozenset[AssetId]
+    arrived_at: datetime
+    events: Sequence[Any] = ()
+    is_returned: bool = False
+    """It has had a run, which was cancelled for another key."""
 
-    def waiting(self) -> Waiting:
-        first = self.events[0]
-        assets = frozenset(id_ for e in self.events for id_ in (("name", e.name), ("uri", e.uri)))
-        position = self.about.position if self.about else Position.from_row(first)
-        return Waiting(first.webhook, position, max(e.timestamp for e in self.events), assets)
+    def waiting(self, cancelled_by: int | None) -> Waiting:
+        position = (self.about or self.keys).position
+        return Waiting(self.keys.webhook, position, self.arrived_at, self.assets, cancelled_by)
+
+
+def asset_ids(assets: Iterable[Any]) -> frozenset[AssetId]:
+    return frozenset(id_ for asset in assets for id_ in (("name", asset.name), ("uri", asset.uri)))
+
+
+class Filing(NamedTuple):
+    queues: dict[int, KeyQueue]
+    """By delivery."""
+    created: dict[str, KeyQueue]
+    """Those of them that have no row yet, by their ids."""
 
 
 @dataclass
@@ -175,12 +188,8 @@ class KeyReader:
     def _among(self, column: Any, values: Iterable[Any]) -> Any:
         return among(column, list(set(values)), session=self._session)
 
-    def _with_keys(self, columns: Any, keys: Iterable[Key | None]) -> Any:
-        digests = [key_digest for key in keys for key_digest in _digests(key)]
-        return self._among(columns.key_digest, digests) | self._among(columns.stable_digest, digests)
-
     @cached_property
-    def _topic_keys(self) -> set[str]:
+    def topic_keys(self) -> set[str]:
         """An event keeps the keys that its topic has had before."""
         filters = read_filters(dag_topic.c.dag_id == self.dag_id, session=self._session)
         return {digest(way.key) for ways in filters.values() for way in ways if way.key}
@@ -196,39 +205,11 @@ class KeyReader:
         return [KeyQueue.from_row(row) for row in self._rows(query.order_by(order_by).limit(limit))]
 
     def queues_near(self, keys: Collection[Key]) -> ByKey[KeyQueue]:
+        is_near = has_digest_among(_keys, [one for key in keys for one in key.digests], session=self._session)
         # Without the Dag in the query, the database can only start from the keys.
-        rows = self._rows(select(inbound_key_queue).where(self._with_keys(_keys, keys))) if keys else ()
+        rows = self._rows(select(inbound_key_queue).where(is_near)) if keys else ()
         queues = (KeyQueue.from_row(row) for row in rows if row.dag_id == self.dag_id)
         return ByKey((queue.key, queue) for queue in queues)
-
-    def _with_custom_keys(self, query: Select[Any]) -> Select[Any]:
-        of_event = (_custom.asset_event_id == _event.asset_event_id) & (_custom.dag_id == self.dag_id)
-        columns = (_custom.custom_key, _custom.is_of_topic, _custom.names_digest)
-        query = query.add_columns(*columns, _custom.happened_at.label("custom_happened_at"))
-        return query.outerjoin(inbound_event_key, of_event)
-
-    def _keys_of(self, rows: Sequence[Any], caseless_prefix: int = 0) -> tuple[list[Origin], Origin | None]:
-        """From the rows of one delivery's events, return all its keys, and the one that its run is about."""
-        first, position = rows[0], Position.from_row(rows[0])
-        origins, about = {}, None
-        keyed = {
-            row.asset_event_id for row in rows if row.is_of_topic and row.names_digest in self._topic_keys
-        }
-        if first.correlation_key is not None:
-            key = CorrelationKey(first.correlation_key, caseless_prefix, first.stable_key)
-            origins["", False] = Origin(first.webhook, key, position)
-            if any(row.asset_event_id not in keyed for row in rows):
-                about = origins["", False]
-        for row in sorted((row for row in rows if row.custom_key), key=lambda row: row.names_digest):
-            under_key = position._replace(happened_at=row.custom_happened_at)
-            custom = Key.from_json(row.custom_key)
-            if row.names_digest == names_digest_for_children(custom):
-                continue
-            origin = Origin(row.webhook, custom, under_key, row.is_of_topic)
-            origins[row.names_digest, row.is_of_topic] = origin
-            if row.is_of_topic and row.names_digest in self._topic_keys:
-                about = origin
-        return list(origins.values()), about
 
     def deliveries(
         self, ids: Collection[int], *, to_file: bool = False
@@ -245,88 +226,113 @@ class KeyReader:
             .outerjoin(AssetModel, AssetModel.id == AssetEvent.asset_id)
             .where(_queue.dag_id == self.dag_id, self._among(_queue.inbound_delivery_id, ids))
         )
-        by_delivery, useless = defaultdict(list), []
-        for row in self._rows(self._with_custom_keys(query)) if ids else ():
+        if to_file:
+            prefix = _record.description["caseless_prefix"].as_integer()
+            had_run = exists().where(
+                _returned.dag_id == self.dag_id, _returned.asset_event_id == _queue.asset_event_id
+            )
+            query = query.add_columns(prefix.label("caseless_prefix"), had_run.label("is_returned"))
+            query = query.outerjoin(inbound_delivery, _record.id == _queue.inbound_delivery_id)
+        wanted, useless = [], []
+        events: dict[int, dict[int, Any]] = defaultdict(dict)
+        for row in self._rows(with_keys(query, self.dag_id)) if ids else ():
             if row.consumed or not self._is_subscribed(row.asset_id):
                 useless.append(row)
             else:
-                by_delivery[row.inbound_delivery_id].append(row)
-        prefixes: dict[int, int] = {}
-        if to_file and by_delivery:
-            prefix = select(_record.id, _record.description["caseless_prefix"].as_integer())
-            prefixes = dict(map(tuple, self._rows(prefix.where(self._among(_record.id, by_delivery)))))
-        found = {
-            delivery_id: Queued(
-                list({row.asset_event_id: row for row in rows}.values()),
-                *self._keys_of(rows, prefixes.get(delivery_id) or 0),
-            )
-            for delivery_id, rows in sorted(by_delivery.items())
-        }
+                wanted.append(row)
+                events[row.inbound_delivery_id][row.asset_event_id] = row
+        found = {}
+        for delivery_id, keys in deliveries_in(wanted).items():
+            own, about = list(events[delivery_id].values()), keys.main(self.topic_keys)
+            if to_file and about and not about.key.names:  # The key's row stands for every spelling.
+                about = replace(about, key=replace(about.key, caseless=(own[0].caseless_prefix or 0,)))
+            arrived_at, is_returned = max(e.timestamp for e in own), to_file and bool(own[0].is_returned)
+            found[delivery_id] = Queued(keys, about, asset_ids(own), arrived_at, own, is_returned)
         return found, useless
 
-    def _runs_about(self, queues: Sequence[KeyQueue], *where: Any) -> Iterator[tuple[KeyQueue, Origin, Any]]:
-        """Yield each delivery about one of these keys that has had a run of the Dag, with a row of both."""
-        keys = [queue.key for queue in queues if queue.key]
-        custom = [key.digest for key in keys if key.names]
-        query = self._with_custom_keys(
-            select(_consumed.dag_run_id, _run.created_at.label("started_at"), inbound_event)
-            .join_from(inbound_event, association_table, _consumed.event_id == _event.asset_event_id)
-            .join(DagRun.__table__, _run.id == _consumed.dag_run_id)
-            .where(_run.dag_id == self.dag_id, *where)
-        )
-        ways = [self._among(_custom.key_digest, custom)] if custom else []
-        if len(custom) < len(keys):
-            ways.append(self._with_keys(_event, keys))
-        by_key = ByKey((queue.key, queue) for queue in queues)
-        for way in ways:
-            by_delivery = defaultdict(list)
-            for row in self._rows(query.where(way)):
-                by_delivery[row.dag_run_id, row.inbound_delivery_id].append(row)
-            for rows in by_delivery.values():
-                if about := self._keys_of(rows)[1]:
-                    yield from ((q, about, rows[0]) for q in by_key.near(about.key) if q.is_about(about))
+    def file(self, deliveries: Collection[Queued]) -> Filing:
+        """Find or make each delivery's queue. Nothing is written."""
+        known, filing = self.queues_near({d.about.key for d in deliveries if d.about}), Filing({}, {})
+        restarted: dict[str, KeyQueue] = {}
+        for delivery in deliveries:
+            about = delivery.about
+            queue = about and next((q for q in known.near(about.key) if q.is_about(about)), None)
+            if not queue:
+                queue = KeyQueue(uuid.uuid4().hex, delivery.keys.webhook, about.key if about else None)
+                filing.created[queue.id] = queue
+                known.add(queue.key, queue)
+            elif about and queue.key and not queue.key.names:
+                renamed = replace(about.key, stable=about.key.stable or queue.key.stable)
+                if renamed != queue.key:
+                    queue.key = renamed
+                    known.add(renamed, queue)
+            if delivery.is_returned:  # The key forgets the run that the delivery comes back from.
+                queue.newest_started, queue.started_at, restarted[queue.id] = {}, None, queue
+            filing.queues[delivery.keys.id] = queue
+        self.recall_starts(list((filing.created | restarted).values()))
+        return filing
+
+    def _runs_near(self, queues: Sequence[KeyQueue], *where: Any) -> Sequence[Any]:
+        if not (digests := [one for queue in queues for one in _digests(queue.key)]):
+            return []
+        near = RUNS_NEAR.where(DagRun.dag_id == self.dag_id, *where).correlate(None)
+        query = select(*RUN_COLUMNS).where(DagRun.id.in_(near))
+        return self._session.connection().execute(query, {"digests": digests}).all()
+
+    def _about_keys(self, run: About, queues: ByKey[KeyQueue]) -> Iterator[tuple[KeyQueue, Origin]]:
+        for delivery in run.deliveries:
+            if main := delivery.main(self.topic_keys):
+                yield from ((queue, main) for queue in queues.near(main.key) if queue.is_about(main))
 
     def recall_starts(self, queues: Sequence[KeyQueue], *where: Any) -> None:
-        """Tell queues of their keys' earlier runs."""
-        for queue, about, row in self._runs_about(queues, *where):
-            queue.note_start(about.webhook, about.position, row.started_at or about.position.received_at)
+        """Tell queues of their keys' earlier runs, but for those whose deliveries were queued again."""
+        runs = self._runs_near(queues, ~_has_returned_events, *where)
+        about, by_key = about_runs(runs, session=self._session), ByKey((queue.key, queue) for queue in queues)
+        for run in runs:
+            for queue, main in self._about_keys(about[run.id], by_key):
+                queue.note_start(main.webhook, main.position, run.created_at or main.position.received_at)
 
     @cached_property
     def _has_child_runs(self) -> bool:
         return bool(self._rows(select(webhook_child_run.c.run_id).filter_by(dag_id=self.dag_id).limit(1)))
 
-    def _active_runs(self, queues: Sequence[KeyQueue], now: datetime) -> dict[str, dict[int, ActiveRun]]:
-        of_dag = _run.dag_id == self.dag_id
-        stopping = (_task.dag_id == self.dag_id, _task.run_id == _run.run_id, _task.stopping_until > now)
-        ids = union(
-            select(_run.id).where(of_dag, _run.state.in_(sorted(State.unfinished_dr_states))),
-            select(_run.id).where(of_dag, *stopping),
-        ).subquery()
-        is_cancelled = exists().where(
-            and_(_effect.dag_id == _run.dag_id, _effect.run_id == _run.run_id),
-            _effect.run_queued_at == _run.queued_at,
-            _effect.effect.in_((RunEffect.FAILED, RunEffect.ENDING)) | _effect.tears_down,
-            _effect.lifted_at.is_(None),
-        )
-        query = select(_run.id, _run.run_id, _run.state, _run.clear_number, _run.queued_at)
-        runs = {}
-        for row in self._rows(query.add_columns(is_cancelled.label("gone")).join(ids, ids.c.id == _run.id)):
-            has_ended = row.state not in State.unfinished_dr_states
-            cleared_at = row.queued_at if row.clear_number else None
-            runs[row.id] = ActiveRun(row.id, row.run_id, bool(row.gone) or has_ended, has_ended, cleared_at)
-        active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
-        for queue, _, row in self._runs_about(queues, self._among(_run.id, runs)) if runs else ():
-            active[queue.id][row.dag_run_id] = runs[row.dag_run_id]
-        return active
+    @cached_property
+    def _conf_keys(self) -> set[ConfKey]:
+        return conf_keys(dag_cancel_condition.c.dag_id == self.dag_id, session=self._session)[self.dag_id]
 
-    def _cancels(self, origins: Sequence[Origin]) -> ByKey[Request]:
-        """Return the requests for whole runs that are pending, or may be newer than one of these."""
-        if not origins:
-            return ByKey()
-        query = requests_to(self.dag_id).where(or_(*ways_to_reach(origins, session=self._session)))
-        newest_first = query.order_by(_request.inbound_delivery_id.desc())
-        requests = map(Request.from_row, expand_broadcasts(self._rows(newest_first), self.dag_id))
-        return ByKey((request.key, request) for request in requests if WHOLE_DAG in request.targets)
+    def _active_runs(
+        self, queues: Sequence[KeyQueue], waiting: Mapping[str, Collection[Queued]], cancels: RunCancels
+    ) -> dict[str, dict[int, ActiveRun]]:
+        """Return, for each queue, the runs that still use its key."""
+        active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
+        at_work = runs_at_work(DagRun.dag_id == self.dag_id, session=self._session)
+        if not at_work:
+            return active
+        near = {
+            run.id for run in self._runs_near(queues, self._among(DagRun.id, (r.row.id for r in at_work)))
+        }
+        at_work = [run for run in at_work if run.row.id in near or (run.row.conf and self._conf_keys)]
+        abouts = about_runs([run.row for run in at_work], session=self._session)
+        by_key = ByKey((queue.key, queue) for queue in queues)
+        for run in at_work:
+            about = abouts[run.row.id]
+            queue_ids = {queue.id for queue, _ in self._about_keys(about, by_key)}
+            for webhook, key in about.keys_in_conf(self._conf_keys) if about.conf else ():
+                queue_ids.update(
+                    queue_id
+                    for queue_id, deliveries in waiting.items()
+                    if any(
+                        o and o.is_about(webhook, key)
+                        for d in deliveries
+                        for o in (d.about, d.keys.correlation)
+                    )
+                )
+            is_cancelled = run.is_cancelled or run.has_ended or cancels.is_about_to_end(about)
+            by_hand_at = run.row.queued_at if run.row.clear_number or not about.deliveries else None
+            own = ActiveRun(run.row.id, run.row.run_id, is_cancelled, run.has_ended, by_hand_at, run.stopping)
+            for queue_id in queue_ids:
+                active[queue_id][own.id] = own
+        return active
 
     def _delivery_ids(self, queue_ids: Sequence[str]) -> dict[str, list[int]]:
         """Return each queue's deliveries in the order of their arrival, and one more than is to be read."""
@@ -352,42 +358,40 @@ class KeyReader:
             None if per_key.newest_wins or self.runs.schedule.joins else per_key.max_deliveries + LOOK_AHEAD
         )
 
-    def read(self, queues: Sequence[KeyQueue], now: datetime) -> list[Reading]:
+    def read(
+        self,
+        queues: Sequence[KeyQueue],
+        coming: Mapping[str, Sequence[Queued]] | None = None,
+        planned: Collection[Request] = (),
+    ) -> list[Reading]:
+        """A dry run adds the deliveries that are ``coming`` to each queue, and its ``planned`` requests."""
         if not queues:
             return []
-        ids = self._delivery_ids([queue.id for queue in queues])
+        per_key, ids = self.runs.per_key, self._delivery_ids([queue.id for queue in queues])
         found, useless = self.deliveries([i for of_queue in ids.values() for i in of_queue[: self._window]])
+        waiting = {queue_id: {i: found[i] for i in its if i in found} for queue_id, its in ids.items()}
+        for queue_id, more in (coming or {}).items():
+            waiting[queue_id].update({one.keys.id: one for one in more})
         # Requests are read first: one that is no longer pending has left its mark on the runs.
-        cancels = self._cancels([origin for queued in found.values() for origin in queued.origins])
-        active = self._active_runs(queues, now) if self.runs.per_key.overlap != "allow" else {}
-        if (self.runs.per_key.newest_wins or self.runs.per_key.min_interval) and self._has_child_runs:
+        origins = [o for its in waiting.values() for one in its.values() for o in one.keys.origins]
+        cancels = RunCancels(self.dag_id, origins, planned, session=self._session)
+        active: dict[str, dict[int, ActiveRun]] = {}
+        if per_key.overlap != "allow":
+            active = self._active_runs(queues, {i: its.values() for i, its in waiting.items()}, cancels)
+        if (per_key.newest_wins or per_key.min_interval) and self._has_child_runs:
             # A child starts without passing through its key's queue.
-            self.recall_starts([queue for queue in queues if ids[queue.id]], ~is_no_child)
+            self.recall_starts([queue for queue in queues if waiting[queue.id]], ~is_no_child)
         readings = []
         for queue in queues:
-            deliveries = {i: found[i] for i in ids[queue.id] if i in found}
-            runs = [run for _, run in sorted(active.get(queue.id, {}).items())]
-            if self.runs.per_key.overlap == "skip" and _is_being_cancelled(deliveries.values(), cancels):
-                runs = [replace(run, is_cancelled=True, is_in_doubt=True) for run in runs]
-            waiting = [
-                replace(queued.waiting(), cancelled_by=_cancelled_by(queued, cancels))
-                if cancels
-                else queued.waiting()
-                for queued in deliveries.values()
-            ]
-            state = KeyState(waiting, runs, queue.newest_started, queue.started_at, queue.since)
+            deliveries = waiting[queue.id]
+            state = KeyState(
+                [one.waiting(cancels.of_delivery(one.keys)) for one in deliveries.values()],
+                list(active.get(queue.id, {}).values()),
+                queue.newest_started,
+                queue.started_at,
+                queue.since,
+            )
             unread = bool(self._window and len(ids[queue.id]) > self._window)
             of_queue = [row for row in useless if row.key_queue_id == queue.id]
             readings.append(Reading(queue, state, deliveries, of_queue, unread))
         return readings
-
-
-def _cancelled_by(queued: Queued, cancels: ByKey[Request]) -> int | None:
-    facts = RunFacts(queued.origins, {}, None)
-    near = (request for origin in queued.origins for request in cancels.near(origin.key))
-    return next((r.position.inbound_delivery_id for r in near if reached_targets(r, facts)), None)
-
-
-def _is_being_cancelled(deliveries: Iterable[Queued], cancels: ByKey[Request]) -> bool:
-    near = (request for queued in deliveries for o in queued.origins for request in cancels.near(o.key))
-    return any(request.state is RequestState.PENDING for request in near)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from airflow_webhooks.core.db.tables import StartOutcome
 from airflow_webhooks.core.deliveries.order import Position
+from airflow_webhooks.core.runs.work import Stopping
 from airflow_webhooks.shared.per_key import AssetId, Schedule, WebhookRuns
 
 
@@ -44,14 +45,14 @@ class ActiveRun:
     run_id: str
     is_cancelled: bool = False
     has_ended: bool = False
-    """To Airflow. A process of it still works."""
-    cleared_at: datetime | None = None
-    is_in_doubt: bool = False
-    """It counts as cancelled for a pending request, which may yet spare it."""
+    """To Airflow. Some of its work goes on."""
+    by_hand_at: datetime | None = None
+    """When somebody triggered or cleared it."""
+    stopping: Sequence[Stopping] = ()
 
     def stands_against(self, delivery: Waiting) -> bool:
-        """A run that is cancelled, or that was cleared after the delivery came, is only waited for."""
-        return not self.is_cancelled and not (self.cleared_at and self.cleared_at > delivery.arrived_at)
+        """A run that is cancelled, or that somebody started after the delivery came, is only waited for."""
+        return not self.is_cancelled and not (self.by_hand_at and self.by_hand_at > delivery.arrived_at)
 
 
 @dataclass(frozen=True)

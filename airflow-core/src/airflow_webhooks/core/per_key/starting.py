@@ -7,29 +7,28 @@ Dag's row in ``dag_per_key``.
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
-from sqlalchemy import bindparam, delete, exists, func, insert, select, union, update
+from sqlalchemy import bindparam, delete, exists, func, insert, select, update
 
-from airflow_webhooks.core.cancels.requests import request_replacement
+from airflow_webhooks.core.cancels.requests import Request, Target, request_replacement
 from airflow_webhooks.core.db.statements import among, insert_missing
 from airflow_webhooks.core.db.tables import (
     NOT_FILED,
+    WHOLE_DAG,
+    RequestKind,
+    RequestState,
     StartOutcome,
     dag_per_key,
     inbound_event,
-    inbound_event_key,
     inbound_event_queue,
     inbound_key_queue,
     inbound_start_outcome,
-    webhook_cancel_request,
 )
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, decide
@@ -48,6 +47,7 @@ _SOON = timedelta(seconds=0.25)
 _RETRY = timedelta(seconds=5)
 
 _policy, _keys, _queue = dag_per_key.c, inbound_key_queue.c, inbound_event_queue.c
+_event = inbound_event.c
 _run: Any = DagRun.__table__.c
 
 run_has_ended = (_keys.behind_run > 0) & ~exists().where(
@@ -64,9 +64,13 @@ def retention() -> timedelta:
 
 
 def start_runs_per_key(
-    dag_id: str, request_ids: Collection[int], runner: SchedulerJobRunner, *, session: Session
+    dag_id: str, cancelled: Collection[int], runner: SchedulerJobRunner, *, session: Session
 ) -> float | None:
-    """``request_ids`` are the Dag's new cancel requests. Return in how many seconds to come back, if soon."""
+    """
+    Return in how many seconds to come back, if soon.
+
+    :param cancelled: The waiting events that a request may have reached just now.
+    """
     if not (queue := open_queue(dag_id, runner.scheduler_dag_bag, lock=True, session=session)):
         return None
     of_dag = _policy.dag_id == dag_id
@@ -76,9 +80,29 @@ def start_runs_per_key(
         return None
     step = _Step(queue, WebhookRuns.from_json(row.webhook_runs), row.turns, runner, session)
     step.file_new_deliveries()
-    step.wake(request_ids)
+    step.wake(cancelled)
     step.act()
     return step.finish()
+
+
+def replacement(dag_id: str, queue: KeyQueue, decision: Decision) -> Request | None:
+    """Return the request by which a key's newest delivery cancels the runs that it replaces."""
+    if not decision.replace or not queue.key:
+        return None
+    newest = decision.waiting[-1]
+    return Request(
+        id=0,
+        dag_id=dag_id,
+        webhook=newest.webhook,
+        delivery_id=None,
+        key=queue.key,
+        position=newest.position,
+        targets={WHOLE_DAG: Target(None)},
+        state=RequestState.PENDING,
+        created_at=timezone.utcnow(),
+        kind=RequestKind.REPLACED,
+        replaces=tuple(run.id for run in decision.replace),
+    )
 
 
 class _Step:
@@ -100,29 +124,17 @@ class _Step:
             return
         deliveries, useless = self._reader.deliveries(ids, to_file=True)
         self._drop_useless(useless, deliveries)
-        known = self._reader.queues_near({d.about.key for d in deliveries.values() if d.about})
-        created: dict[str, KeyQueue] = {}
+        queues, created = self._reader.file(deliveries.values())
         touched: dict[str, KeyQueue] = {}
         filed = []
         for delivery_id, delivery in deliveries.items():
-            about, arrived_at = delivery.about, delivery.waiting().arrived_at
-            queue = about and next((q for q in known.near(about.key) if q.is_about(about)), None)
-            if not queue:
-                queue = KeyQueue(uuid.uuid4().hex, delivery.events[0].webhook, about.key if about else None)
-                created[queue.id] = queue
-                known.add(queue.key, queue)
-            elif about and queue.key and not queue.key.names:
-                renamed = replace(about.key, stable=about.key.stable or queue.key.stable)
-                if renamed != queue.key:
-                    queue.key = renamed
-                    known.add(renamed, queue)
+            queue, arrived_at = queues[delivery_id], delivery.arrived_at
             queue.deliveries += 1
-            if self._can_change_decision(queue):
+            if delivery.is_returned or self._can_change_decision(queue):
                 queue.due_at = min(arrived_at, self._now, queue.due_at or self._now)
             touched[queue.id] = queue
             filed.append({"dag": self._dag_id, "delivery": delivery_id, "key_queue_id": queue.id})
         if created:
-            self._reader.recall_starts(list(created.values()))
             rows = [queue.to_row() | {"id": queue.id, "dag_id": self._dag_id} for queue in created.values()]
             self._execute(insert(inbound_key_queue), rows)
         self._save([queue for queue in touched.values() if queue.id not in created])
@@ -141,27 +153,18 @@ class _Step:
         is_quiet = queue.awaiting == Awaiting.QUIET and per_key.overlap not in ("replace", "skip")
         return not is_quiet or queue.deliveries >= per_key.max_deliveries
 
-    def wake(self, request_ids: Collection[int]) -> None:
+    def wake(self, cancelled: Collection[int]) -> None:
         due = update(inbound_key_queue).where(_keys.dag_id == self._dag_id).values(due_at=self._now)
         self._execute(due.where(run_has_ended).values(behind_run=None))
-        if not request_ids:
+        if not cancelled:
             return
         # This only has a drop recorded sooner: a key's cancels are read whenever it is due.
-        request, event, custom = webhook_cancel_request.c, inbound_event.c, inbound_event_key.c
-        ways = ((event, "key_digest"), (event, "stable_digest"), (custom, "key_digest"))
-        reached = union(
-            *(
-                select(_queue.key_queue_id).where(
-                    request.id.in_(request_ids),
-                    columns[name] == request[name],
-                    columns.asset_event_id == event.asset_event_id,
-                    _queue.dag_id == self._dag_id,
-                    _queue.inbound_delivery_id == event.inbound_delivery_id,
-                )
-                for columns, name in ways
-            )
+        reached = select(_queue.key_queue_id).where(
+            among(_event.asset_event_id, list(cancelled), session=self._session),
+            _queue.dag_id == self._dag_id,
+            _queue.inbound_delivery_id == _event.inbound_delivery_id,
         )
-        if queue_ids := list(self._execute(reached).scalars()):
+        if queue_ids := list(set(self._execute(reached).scalars())):
             self._execute(due.where(among(_keys.id, queue_ids, session=self._session)))
 
     def act(self) -> None:
@@ -191,18 +194,14 @@ class _Step:
         """Decide for these keys, and do all but start their runs."""
         decided, forgotten = {}, set()
         dropped: dict[int, Dropped] = {}
-        readings = self._reader.read(queues, self._now)
+        readings = self._reader.read(queues)
         for reading in sorted(readings, key=lambda reading: min(reading.deliveries, default=0)):
             queue, decision = reading.queue, decide(self._runs, reading.state, self._now, retention())
             decided[queue.id] = reading, decision
             dropped |= decision.dropped
             self._drop_useless(reading.useless, reading.deliveries)
-            if decision.replace and queue.key:
-                newest = decision.waiting[-1]
-                runs = [run.id for run in decision.replace]
-                request_replacement(
-                    self._dag_id, runs, newest.webhook, queue.key, newest.position, session=self._session
-                )
+            if request := replacement(self._dag_id, queue, decision):
+                request_replacement(request, session=self._session)
             if not self._note(reading, decision):
                 forgotten.add(queue.id)
         self._record(dropped)
@@ -227,8 +226,8 @@ class _Step:
             self._turns += not turn
             queue.turn = turn or self._turns
         elif run := decision.behind:
-            # Nothing but the end of a run wakes its key, so look until a cancel has taken its course.
-            if run.has_ended or run.is_in_doubt:
+            # Nothing but the end of a run wakes its key, so look until the rest of its work has ended.
+            if run.has_ended:
                 queue.due_at = self._now + _SOON
             else:
                 queue.behind_run = run.id
@@ -264,7 +263,8 @@ class _Step:
         if self._run_queue.why_waiting({(e.name, e.uri): e for e in events}.values()):
             queue.due_at = self._now + _RETRY
             return None
-        run_id = start_run(self._run_queue, events, self._runner, session=self._session)
+        keys = [reading.deliveries[delivery.id].keys for delivery in decision.start]
+        run_id = start_run(self._run_queue, events, self._runner, keys=keys, session=self._session)
         started_at = timezone.utcnow()
         for delivery in decision.start:
             queue.note_start(delivery.webhook, delivery.position, started_at)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import functools
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
@@ -13,9 +12,9 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
-from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts
-from airflow_webhooks.core.cancels.runs import result_of
+from airflow_webhooks.core.cancels.runs import results_of
 from airflow_webhooks.core.db.tables import (
+    RequestKind,
     RequestState,
     dag_topic,
     inbound_event,
@@ -101,6 +100,8 @@ class CancelRequest(BaseModel):
     state: RequestState
     targets: dict[str, Any]
     key: str = Field(description="What it cancels the runs about. Values of paths are left out.")
+    kind: RequestKind = Field(description="Why it was made.")
+    sender: str | None = Field(description="The person at the sender, if the delivery names one.")
     through_parent: bool = Field(description="It is for one run, which a cancelled task was waiting for.")
     result: dict[str, Any]
     created_at: datetime
@@ -253,11 +254,11 @@ def _explanation(inbound_delivery_id: int, dag_id: str, viewer: Viewer) -> list[
 def _requests(inbound_delivery_id: int, viewer: Viewer) -> list[CancelRequest]:
     request = webhook_cancel_request.c
     query = select(webhook_cancel_request).where(request.inbound_delivery_id == inbound_delivery_id)
-    result_of_row = functools.cache(lambda request_id: result_of(request_id, session=viewer.session))
+    results = results_of(inbound_delivery_id, session=viewer.session)
     requests = []
-    for row in sorted(expand_broadcasts(viewer.session.execute(query)), key=lambda row: row.dag_id):
+    for row in sorted(viewer.session.execute(query), key=lambda row: row.dag_id):
         if viewer.may(row.dag_id):
-            result = dict(result_of_row(row.id))
+            result = results[row.id] | {"error": row.error}
             if not viewer.sees_runs(row.dag_id):
                 result |= {"dag_runs": [], "skipped_runs": []}
             if not viewer.sees_tasks(row.dag_id):

@@ -14,10 +14,11 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState
 from sqlalchemy import exists, select
 
-from airflow_webhooks.core.cancels.effects import is_as_cancelled, is_effect_on_run
 from airflow_webhooks.core.compat import LoopPass, loop_passes
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
+    WHOLE_RUN,
+    RequestKind,
     RunEffect,
     WaitState,
     inbound_event,
@@ -27,6 +28,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_task,
 )
 from airflow_webhooks.core.rest_api.access import Viewer
+from airflow_webhooks.core.runs.in_force import is_as_cancelled, is_effect_on_run
 from airflow_webhooks.core.starts.runs import is_no_child
 from airflow_webhooks.core.waits.rows import has_run
 
@@ -94,12 +96,12 @@ _QUERIES: dict[Kind, Any] = {
         _run.dag_id,
         _run.run_id,
         (_run.lifted_at.is_not(None) | _has_succeeded).label("rerun"),
-        _request.child.is_not(None).label("through_parent"),
+        (_request.kind == RequestKind.PARENT).label("through_parent"),
         _request.person,
         (~_has_run).label("run_deleted"),
     )
     .select_from(_requests_runs)
-    .where(_run.effect.in_((RunEffect.FAILED, RunEffect.ENDING))),
+    .where(_run.effect.in_(WHOLE_RUN)),
     "cancelled_task": select(
         _request.inbound_delivery_id,
         _request.webhook,

@@ -95,6 +95,10 @@ class ReplayedDelivery(BaseModel):
     acts: bool = Field(description="Whether it starts, resumes or cancels anything.")
     message: str
     by_delivery: int | None = Field(description="The record of what has, or may have, cancelled it.")
+    outlook: str | None = Field(description="In a dry run, explain's reason if it would wait or get no run.")
+    cancelled_runs: list[tuple[str, str]] = Field(
+        description="In a dry run, the Dag and the id of each run that it would cancel or replace."
+    )
 
 
 class ReplayAnswer(BaseModel):
@@ -170,4 +174,4 @@ def _steering(viewer: Viewer) -> Iterator[Person]:
 
 
 def _shown(one: Replayed) -> ReplayedDelivery:
-    return ReplayedDelivery(**vars(one), acts=one.result.acts, message=f"{one.result.meaning}.")
+    return ReplayedDelivery(**vars(one), acts=one.result.acts, message=f"{one.message}.")

@@ -84,18 +84,6 @@ def spare_expected_dags(original: Callable[..., None], session: Any) -> None:
 
 
 @extend(
-    "airflow.serialization.definitions.dag:SerializedDAG",
-    feature=(CANCEL_ON, TOPICS),
-    reason="Adds has_cancel_on, by which the scheduler passes over other Dags.",
-)
-def has_cancel_on(dag_class: Any) -> None:
-    # Airflow makes an attribute of every key in a serialized Dag.
-    dag_class.has_cancel_on = property(
-        lambda dag: "cancel_on" in vars(dag) or vars(dag).get("webhook_runs", {}).get("overlap") == "replace"
-    )
-
-
-@extend(
     "airflow.serialization.dag_version_diff:_DIFF_V1_DAG_FIELD_CATEGORIES",
     feature="comparing Dag versions",
     reason="Counts a changed cancel_on, webhook_runs or topic filter as a change.",

@@ -39,8 +39,7 @@ def scheduling(original: Callable[..., int], self: Any, session: Any) -> int:
 
     if not (hooks := current_hooks()):
         return original(self, session)
-    if not hooks.before_scheduling(session=session):
-        return 0
+    hooks.before_scheduling(session=session)
     queued = original(self, session)
     hooks.after_scheduling(session=session)
     return queued
@@ -57,19 +56,6 @@ def leaving_queued(original: Callable[..., Any], cls: type, session: Any) -> Any
     runs = original(cls, session)
     hooks = current_hooks()
     return hooks.runs_free_to_start(runs, session=session) if hooks else runs
-
-
-@wrap(
-    "airflow.models.dagrun:DagRun.get_running_dag_runs_to_examine",
-    feature=(TOPICS, WAITS),
-    reason="Has a delivery's task queued first, by leaving older runs to the next round.",
-)
-def examining(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
-    from airflow_webhooks.core.scheduler import current_hooks
-
-    runs = original(cls, *args, **kwargs)
-    hooks = current_hooks()
-    return hooks.runs_to_examine(runs) if hooks else runs
 
 
 @wrap(
@@ -113,13 +99,13 @@ def other_assets_runs(original: Callable[..., None], self: Any, *, dag_models: A
 @wrap(
     "airflow.models.asset:build_consumed_by_dag_clause",
     feature=TOPICS,
-    reason="Keeps an event for a Dag's schedule, though a child run of that Dag has inherited it.",
+    reason="Keeps an event for a Dag's schedule, though a child run inherited it or a cancel gave it back.",
     lines=("3.4",),
 )
 def consumed_by_dag(original: Callable[..., Any], dag_id: Any, event_id: Any) -> Any:
-    from airflow_webhooks.core.starts.runs import is_no_child
+    from airflow_webhooks.core.scheduler import owed_run_of
 
-    return original(dag_id, event_id).where(is_no_child)
+    return original(dag_id, event_id).where(owed_run_of(event_id))
 
 
 @wrap(

@@ -168,7 +168,7 @@ def key_of_any_length(text: str | None) -> Key | None:
     return key_from(text and fitted(text, TEXT_LENGTH))
 
 
-def key_within(scope: str | None, text: str | None) -> CorrelationKey | None:
+def key_within(scope: str | None, text: str | None) -> Key | None:
     """
     For a name that is unique only within a scope, such as a publisher or a workspace.
 

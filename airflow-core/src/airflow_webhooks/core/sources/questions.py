@@ -89,7 +89,9 @@ def hears_reports(pattern: Pattern) -> bool:
 
 def may_ask_of_check(pattern: Pattern, misses: Collection[Miss]) -> bool:
     """Tell whether another attempt at a check could meet a condition, as when somebody else reran it."""
-    is_of_checks = pattern.events is not None or any(_last_word(n) in _CHECK_ANSWERS for n, _ in pattern.match)
+    is_of_checks = pattern.events is not None or any(
+        _last_word(n) in _CHECK_ANSWERS for n, _ in pattern.match
+    )
     return is_of_checks and all(miss.attribute != "workflow" for miss in misses)
 
 

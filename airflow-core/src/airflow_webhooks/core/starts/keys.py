@@ -1,5 +1,5 @@
 """
-What a run is about besides its correlation key: its topic's ``key``, or else the ``key`` of its conditions.
+What a run is about besides its correlation key: its topic's ``key``, and the ``key`` of its conditions.
 
 These are read as the delivery comes, since its payload may not be stored.
 """
@@ -7,7 +7,7 @@ These are read as the delivery comes, since its payload may not be stored.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.asset import AssetDagRunQueue, AssetEvent, AssetModel, association_table
@@ -27,17 +27,20 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.deliveries.order import position_under
 from airflow_webhooks.core.deliveries.records import read_records
+from airflow_webhooks.core.runs.about import DeliveryKeys, KeyRow, keys_of_delivery
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import Key, KeyNames
+from airflow_webhooks.shared.keys import Key, KeyNames, are_comparable
 from airflow_webhooks.shared.matching import Gap
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
+    from airflow_webhooks.core.deliveries.outcomes import Actions
     from airflow_webhooks.core.deliveries.records import Record
     from airflow_webhooks.core.sources.description import Description
+    from airflow_webhooks.core.starts.subscribers import Subscriber
 
 _condition, _event, _queue = dag_cancel_condition.c, inbound_event.c, inbound_event_queue.c
 
@@ -51,6 +54,15 @@ def keys_of_conditions(dag_ids: Collection[str], *, session: Session) -> dict[tu
     for dag_id, webhook, names in session.execute(query):
         found[dag_id, webhook].add(tuple(names))
     return found
+
+
+def names_to_read(of_conditions: Iterable[KeyNames], of_topic: Collection[KeyNames | None]) -> list[KeyNames]:
+    """Return the conditions' keys that no topic's key stands for. They are read from the run's delivery."""
+    return [
+        names
+        for names in of_conditions
+        if None in of_topic or not any(are_comparable(key, names) for key in filter(None, of_topic))
+    ]
 
 
 class EventKeys:
@@ -67,21 +79,24 @@ class EventKeys:
         self._webhook, self._about, self._record = webhook, about, record
         self._of_conditions = of_conditions
         self._session = session
-        self._read: dict[KeyNames, dict[str, Any]] = {}
+        self._read: dict[tuple[KeyNames, bool], dict[str, Any]] = {}
 
     def rows(self, dag_id: str, of_topic: Collection[KeyNames | None]) -> list[dict[str, Any]]:
         """``of_topic`` has the key of each of the topic's filters that took the delivery."""
-        wanted = [(names, True) for names in of_topic if names]
-        if not of_topic or None in of_topic:
-            wanted += [(names, False) for names in self._of_conditions.get((dag_id, self._webhook), ())]
-        return [self._columns(names) | {"dag_id": dag_id, "is_of_topic": is_own} for names, is_own in wanted]
+        of_conditions = names_to_read(self._of_conditions.get((dag_id, self._webhook), ()), of_topic)
+        # Without a key of the topic's, a condition's ``key`` holds across repositories.
+        within = bool(of_topic) and None not in of_topic
+        rows = [self._columns(names, False) | {"is_of_topic": True} for names in of_topic if names]
+        rows += [self._columns(names, within) | {"is_of_topic": False} for names in of_conditions]
+        return [row | {"dag_id": dag_id} for row in rows]
 
-    def _columns(self, names: KeyNames) -> dict[str, Any]:
-        if names not in self._read:
-            key, position = Key.of(self._about.facts, names), self._record.position(self._about)
+    def _columns(self, names: KeyNames, within: bool) -> dict[str, Any]:
+        if (names, within) not in self._read:
+            key = Key.of(self._about.facts, names, within=within)
+            position = self._record.position(self._about)
             if key:
                 position = position_under(key, self._webhook, self._about, position, session=self._session)
-            self._read[names] = {
+            self._read[names, within] = {
                 "names_digest": digest(names),
                 "webhook": self._webhook,
                 "custom_key": key and key.to_json(),
@@ -89,7 +104,32 @@ class EventKeys:
                 "happened_at": position.happened_at,
                 "received_at": position.received_at,
             }
-        return self._read[names]
+        return self._read[names, within]
+
+
+def planned_keys(
+    dag_id: str,
+    webhook: str,
+    about: Description,
+    record: Record,
+    actions: Actions,
+    subscribers: Collection[Subscriber],
+    *,
+    session: Session,
+) -> DeliveryKeys:
+    """Return what a delivery would be about to a Dag, once the events that it plans are recorded."""
+    keys = EventKeys(webhook, about, record, keys_of_conditions([dag_id], session=session), session)
+    of_topics = {one.asset_id: one.keys for one in subscribers if one.dag_id == dag_id}
+    rows = {  # The asset stands in for its event, which has no id yet.
+        asset_id: [
+            KeyRow(*map(row.__getitem__, KeyRow._fields))
+            for row in keys.rows(dag_id, of_topics.get(asset_id, ()))
+        ]
+        for asset_id in (
+            e["asset_id"] for e in actions.asset_events + actions.asset_routes if dag_id in e["dag_ids"]
+        )
+    }
+    return keys_of_delivery(webhook, record.position(about), about.correlation_key, rows)
 
 
 def add_missing_keys(dag_ids: Collection[str], *, session: Session) -> None:

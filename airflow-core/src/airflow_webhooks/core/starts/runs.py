@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -26,13 +26,18 @@ from airflow.serialization.definitions.assets import SerializedAssetUniqueKey
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
-from sqlalchemy import Delete, Exists, bindparam, delete, exists, or_, select
+from sqlalchemy import ColumnElement, Delete, Exists, bindparam, delete, exists, or_, select
 
-from airflow_webhooks.core.compat import AIRFLOW_3_3, batches_events, dag_is_draining
+from airflow_webhooks.core.compat import batches_events, dag_is_draining
 from airflow_webhooks.core.db.statements import insert_missing, is_among
-from airflow_webhooks.core.db.tables import dag_per_key, inbound_event, inbound_event_queue
+from airflow_webhooks.core.db.tables import (
+    dag_per_key,
+    inbound_event_queue,
+    webhook_returned_event,
+)
+from airflow_webhooks.core.runs.about import DeliveryKeys, about_events
 from airflow_webhooks.core.starts.run_ids import new_run_id
-from airflow_webhooks.core.starts.subscribers import assets_of_dag, subscribers_of_asset
+from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 
 if TYPE_CHECKING:
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
@@ -41,7 +46,6 @@ if TYPE_CHECKING:
 
     Events = Sequence[Any]
 
-_FEW_DELIVERIES = 20
 
 _queue, _dag = inbound_event_queue.c, DagModel.__table__.c
 BLOCKERS = {
@@ -57,6 +61,11 @@ is_no_child = DagRun.run_type != DagRunType.OPERATOR_TRIGGERED
 
 def schedulers_create_runs() -> bool:
     return conf.getboolean("scheduler", "use_job_schedule", fallback=True)
+
+
+def latest_dag(dag_id: str, dag_bag: DBDagBag, *, session: Session) -> Any:
+    version = DagVersion.get_latest_version(dag_id, session=session)
+    return version and dag_bag.get_dag(version.id, session=session)
 
 
 @dataclass
@@ -78,8 +87,7 @@ class RunQueue:
 
     @cached_property
     def dag(self) -> Any:
-        version = DagVersion.get_latest_version(self.dag_id, session=self.session)
-        return version and self.dag_bag.get_dag(version.id, session=self.session)
+        return latest_dag(self.dag_id, self.dag_bag, session=self.session)
 
     @property
     def shares_runs(self) -> bool:
@@ -107,33 +115,39 @@ def open_queue(dag_id: str, dag_bag: DBDagBag, *, lock: bool, session: Session) 
     return RunQueue(dag_id, found.max_active_runs, dag_bag, session, found[1]) if found else None
 
 
-def start_runs(dag_id: str, most: int, runner: SchedulerJobRunner, *, session: Session) -> int:
-    """Give a Dag's queued deliveries their runs, as far as there is room. Return how many got their own."""
-    queue = open_queue(dag_id, runner.scheduler_dag_bag, lock=True, session=session)
-    if not queue or queue.is_per_key or queue.free_slots <= 0 or not queue.dag:
-        return 0
-    if queue.shares_runs:
-        if AIRFLOW_3_3:
-            _start_batch_on_3_3(queue, runner, session)
-        elif events := _queued_events(dag_id, None, session):
-            _hand_to_airflow(dag_id, events, session)
-        return 0
+def start_runs(queue: RunQueue, most: int, runner: SchedulerJobRunner, *, session: Session) -> int:
+    """Give each of a Dag's queued deliveries a run, as far as there is room. Return how many got one."""
+    dag_id = queue.dag_id
     started, most = 0, min(queue.free_slots, most)
-    for _, group in itertools.groupby(_queued_events(dag_id, most, session), lambda e: e.inbound_delivery_id):
+    for _, group in itertools.groupby(queued_events(dag_id, most, session), lambda e: e.inbound_delivery_id):
         events = list(group)
         # It can wait because the serialized Dag is older than the subscription. That will catch up.
-        if not queue.why_waiting(events, ahead=started) and _dequeue(dag_id, events, session):
+        if not queue.why_waiting(events, ahead=started) and dequeue(dag_id, events, session):
             start_run(queue, events, runner, session=session)
             started += 1
     return started
 
 
-def start_run(queue: RunQueue, events: Events, runner: SchedulerJobRunner, *, session: Session) -> str:
-    """Give these events one run, and return its run id. The caller takes them out of the queue."""
+def start_run(
+    queue: RunQueue,
+    events: Events,
+    runner: SchedulerJobRunner,
+    *,
+    keys: Collection[DeliveryKeys] | None = None,
+    session: Session,
+) -> str:
+    """
+    Give these events one run, and return its run id. The caller takes them out of the queue.
+
+    :param keys: What the events are about, if the caller has read that.
+    """
     run_after = timezone.coerce_datetime(max(event.timestamp for event in events))
-    event_ids = [event.asset_event_id for event in events]
+    if keys is None:
+        keys = about_events(
+            queue.dag_id, [event.asset_event_id for event in events], session=session
+        ).values()
     run = queue.dag.create_dagrun(
-        run_id=new_run_id(queue.dag_id, event_ids, run_after, session=session),
+        run_id=new_run_id(keys, run_after),
         run_after=run_after,
         run_type=DagRunType.ASSET_TRIGGERED,
         triggered_by=DagRunTriggeredByType.ASSET,
@@ -142,7 +156,7 @@ def start_run(queue: RunQueue, events: Events, runner: SchedulerJobRunner, *, se
         session=session,
     )
     stats.incr("asset.triggered_dagruns")
-    _consume(run.id, events, session)
+    consume(run.id, events, session)
     return run.run_id
 
 
@@ -153,7 +167,7 @@ def assets_in_airflows_queue(dag_id: str, *, session: Session) -> Events:
     return session.execute(query.where(AssetDagRunQueue.target_dag_id == dag_id)).all()
 
 
-def _queued_events(dag_id: str, deliveries: int | None, session: Session) -> Events:
+def queued_events(dag_id: str, deliveries: int | None, session: Session) -> Events:
     """Read the events of the first so many deliveries, and drop those that the Dag has no more use for."""
     first = (
         select(_queue.inbound_delivery_id)
@@ -181,18 +195,32 @@ def _queued_events(dag_id: str, deliveries: int | None, session: Session) -> Eve
         if any(s.dag_id == dag_id for s in subscribers_of_asset(asset_id, session=session))
     }
     if useless := [event for event in events if event.consumed or event.asset_id not in subscribed]:
-        _dequeue(dag_id, useless, session)
+        dequeue(dag_id, useless, session)
     return [event for event in events if not event.consumed and event.asset_id in subscribed]
 
 
 def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
     link = association_table.c
     return exists().where(
-        link.event_id == asset_event_id, link.dag_run_id == DagRun.id, DagRun.dag_id == dag_id, is_no_child
+        link.event_id == asset_event_id,
+        link.dag_run_id == DagRun.id,
+        DagRun.dag_id == dag_id,
+        is_its_run(asset_event_id),
     )
 
 
-def _dequeue(dag_id: str, events: Events, session: Session) -> bool:
+def is_its_run(asset_event_id: Any) -> ColumnElement[bool]:
+    """Tell whether the query's ``DagRun``, which consumed an event, is the run that the event was owed."""
+    returned = webhook_returned_event.c
+    is_returned = exists().where(
+        returned.dag_id == DagRun.dag_id,
+        returned.run_id == DagRun.run_id,
+        returned.asset_event_id == asset_event_id,
+    )
+    return is_no_child & ~is_returned.correlate_except(webhook_returned_event)
+
+
+def dequeue(dag_id: str, events: Events, session: Session) -> bool:
     """Where Airflow takes no row locks, deleting the rows is what claims them."""
     ids = {
         "deliveries": list({event.inbound_delivery_id for event in events}),
@@ -211,57 +239,6 @@ def _dequeueing(dialect: str) -> Delete:
     )
 
 
-def _consume(run_id: int, events: Events, session: Session) -> None:
+def consume(run_id: int, events: Events, session: Session) -> None:
     rows = [{"dag_run_id": run_id, "event_id": event.asset_event_id} for event in events]
     insert_missing(association_table, rows, session=session)
-
-
-def _hand_to_airflow(dag_id: str, events: Events, session: Session) -> None:
-    """Where a run is to take several deliveries, the queue of 3.4 does just what is wanted."""
-    if _dequeue(dag_id, events, session):
-        rows = [
-            {"target_dag_id": dag_id, "asset_id": e.asset_id, "asset_event_id": e.asset_event_id}
-            for e in events
-        ]
-        insert_missing(AssetDagRunQueue.__table__, rows, session=session)
-
-
-def _other_queued_assets(dag_id: str, known: Events, session: Session) -> Events:
-    others = select(AssetModel.id, AssetModel.name, AssetModel.uri).where(
-        AssetModel.id.in_(assets_of_dag(dag_id)), AssetModel.id.not_in({event.asset_id for event in known})
-    )
-    is_queued = exists().where(
-        _queue.dag_id == dag_id,
-        _queue.inbound_delivery_id == inbound_event.c.inbound_delivery_id,
-        _queue.asset_event_id == inbound_event.c.asset_event_id,
-        AssetEvent.id == inbound_event.c.asset_event_id,
-    )
-    assets = session.execute(others).all()
-    return [
-        asset for asset in assets if session.scalar(select(is_queued.where(AssetEvent.asset_id == asset.id)))
-    ]
-
-
-def _start_batch_on_3_3(queue: RunQueue, runner: SchedulerJobRunner, session: Session) -> None:
-    """Start one run for all queued deliveries and whatever Airflow has queued, once they meet the ``&``."""
-    dag, theirs = queue.dag, assets_in_airflows_queue(queue.dag_id, session=session)
-    if len(events := _queued_events(dag.dag_id, _FEW_DELIVERIES, session)) >= _FEW_DELIVERIES:
-        # The backlog of one side of an ``&`` can grow for months, so it is read only to be started.
-        if queue.why_waiting([*events, *theirs, *_other_queued_assets(dag.dag_id, events, session)]):
-            return
-        events = _queued_events(dag.dag_id, None, session)
-    if not events or queue.why_waiting([*events, *theirs]) or not _dequeue(dag.dag_id, events, session):
-        return
-    if not theirs:
-        start_run(queue, events, runner, session=session)
-        return
-    own_runs = select(DagRun.id).where(DagRun.dag_id == dag.dag_id, DagRun.creating_job_id == runner.job.id)
-    newest = own_runs.order_by(DagRun.id.desc()).limit(1)
-    before = session.scalar(newest)
-    runner._create_dag_runs_asset_triggered(
-        dag_models=[session.get_one(DagModel, dag.dag_id)], session=session
-    )
-    run_id = session.scalar(newest)
-    if run_id is None or run_id == before:
-        raise RuntimeError("Airflow created no run. The deliveries stay queued.")
-    _consume(run_id, events, session)

@@ -9,60 +9,67 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from airflow._shared.timezones import timezone
 from airflow.models.asset import (
-    AssetDagRunQueue,
     AssetPartitionDagRun,
     PartitionedAssetKeyLog,
-    association_table,
 )
-from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
-from airflow.utils.sqlalchemy import with_row_locks
-from airflow.utils.state import State
-from sqlalchemy import Select, Text, cast, delete, exists, func, select, update
+from sqlalchemy import select, update
 
-from airflow_webhooks.core.cancels.requests import Cancel, Request, Target, insert_manual_requests
-from airflow_webhooks.core.compat import AIRFLOW_3_3
-from airflow_webhooks.core.db.statements import among, insert_missing, insert_together
+from airflow_webhooks.core.cancels.matching import RUNS_NEAR, has_conf
+from airflow_webhooks.core.cancels.requests import Cancel, Request, Target, insert_request_rows, requests_for
+from airflow_webhooks.core.cancels.waiting import drop_waiting, waiting_near
+from airflow_webhooks.core.db.statements import insert_together
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
-    RequestState,
+    WHOLE_RUN,
+    RequestKind,
     RunEffect,
-    StartOutcome,
     dag_cancel_condition,
     dag_per_key,
     inbound_delivery,
-    inbound_event,
     inbound_event_key,
-    inbound_event_queue,
-    inbound_start_outcome,
 )
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import Record, insert_record, new_record
 from airflow_webhooks.core.diagnostics.blockers import NO_SCHEDULER, blockers, scheduler_is_alive
-from airflow_webhooks.core.diagnostics.children import predict_reach
 from airflow_webhooks.core.diagnostics.explain import NEXT_ID
 from airflow_webhooks.core.diagnostics.findings import listed
+from airflow_webhooks.core.outlook import predict_reach
+from airflow_webhooks.core.per_key.policies import read_policies
+from airflow_webhooks.core.runs.about import (
+    EVENTS_NEAR,
+    RUN_COLUMNS,
+    About,
+    Origin,
+    about_events,
+    about_runs,
+    conf_keys,
+)
+from airflow_webhooks.core.runs.work import is_active
 from airflow_webhooks.core.sources.description import Description
-from airflow_webhooks.core.steering.keys import TypedKey, has_digest_of
+from airflow_webhooks.core.steering.keys import TypedKey
 from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, in_dag
 from airflow_webhooks.core.telemetry import audit_row
-from airflow_webhooks.shared.keys import CorrelationKey, Key
+from airflow_webhooks.shared.digests import digest
+from airflow_webhooks.shared.keys import Key
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-_event, _custom, _queue = inbound_event.c, inbound_event_key.c, inbound_event_queue.c
-_condition, _consumed = dag_cancel_condition.c, association_table.c
-_airflows_queue: Any = AssetDagRunQueue.__table__
-_is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
+_custom, _condition = inbound_event_key.c, dag_cancel_condition.c
+_IN_PARTITIONS = select(PartitionedAssetKeyLog.target_dag_id, PartitionedAssetKeyLog.asset_event_id).where(
+    PartitionedAssetKeyLog.asset_event_id == EVENTS_NEAR.c.asset_event_id,
+    AssetPartitionDagRun.id == PartitionedAssetKeyLog.asset_partition_dag_run_id,
+    AssetPartitionDagRun.created_dag_run_id.is_(None),
+)
 
 
 @dataclass(frozen=True)
@@ -130,69 +137,48 @@ class _Cancel:
             for dag_id, key in sorted(stakes, key=lambda stake: (stake[0], repr(stake[1])))
         ]
 
-    def _of_dag(self, query: Select[Any], column: Any) -> Select[Any]:
-        return query.where(column == self._only_dag) if self._only_dag else query
-
     def _keys_in_confs(self) -> Iterator[tuple[str, Key]]:
         """Yield the runs' Dags and the keys, as they spell them, at any ``correlation_key_conf``."""
-        naming = self._of_dag(select(_condition.dag_id), _condition.dag_id).where(
-            _condition.webhook == self._webhook, _condition.correlation_key_conf.is_not(None)
-        )
-        runs = select(DagRun.dag_id, DagRun.conf).where(
-            DagRun.dag_id.in_(naming), _is_active, func.length(cast(DagRun.conf, Text)) > len("{}")
-        )
-        confs: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        for dag_id, conf in self._session.execute(runs):
-            confs[dag_id] += [conf] if isinstance(conf, dict) else []
-        conditions = naming.add_columns(_condition["key"], _condition.correlation_key_conf)
-        for dag_id, names, name in self._session.execute(conditions.where(_condition.dag_id.in_(confs))):
-            self._conf_keys[dag_id, tuple(names or ())].add(name)
-            for value in (conf.get(name) for conf in confs[dag_id]):
-                if key := Key.written(value, tuple(names or ())):
-                    yield dag_id, key
+        of_dag = [_condition.dag_id == self._only_dag] if self._only_dag else []
+        declared = conf_keys(_condition.webhook == self._webhook, *of_dag, session=self._session)
+        runs = select(*RUN_COLUMNS).where(DagRun.dag_id.in_(declared), is_active, has_conf)
+        for run in self._session.execute(runs).all():
+            for one in declared[run.dag_id]:
+                self._conf_keys[run.dag_id, one.names].add(one.name)
+            yield from ((run.dag_id, key) for _, key in About.by_conf(run).keys_in_conf(declared[run.dag_id]))
 
     def _custom_keys(self) -> Iterator[Key]:
         of_key = _custom.key_digest.in_(self._typed.custom_digests), _custom.webhook == self._webhook
         query = select(_custom.custom_key).where(*of_key)
-        return map(Key.from_json, self._session.scalars(query))
+        # A person means the key in every repository.
+        return (replace(Key.from_json(key), within=None) for key in self._session.scalars(query))
 
     def _dags_about(self, key: Key) -> set[str]:
         """Return the Dags that have an active run or a waiting delivery about a key, and note the latter."""
-        events = select(_event.inbound_delivery_id, _event.correlation_key, _event.stable_key)
-        events = events.where(_event.webhook == self._webhook)
-        if key.names:
-            events = events.add_columns(_custom.custom_key).where(
-                _custom.asset_event_id == _event.asset_event_id, _custom.key_digest == key.digest
+        session, digests = self._session, {"digests": key.digests}
+
+        def has_key(origins: Iterable[Origin]) -> bool:
+            return any(
+                o.webhook == self._webhook and o.key.names == key.names and o.key.is_same(key)
+                for o in origins
             )
-        else:
-            events = events.where(has_digest_of(_event, [key]))
 
-        def about_key(dag_column: Any, *where: Any) -> Iterator[Any]:
-            query = self._of_dag(events.add_columns(dag_column.label("dag_id")).where(*where), dag_column)
-            if key.names:
-                rows = self._session.execute(query.where(_custom.dag_id == dag_column))
-                return (r for r in rows if _is_same_custom(key, Key.from_json(r.custom_key)))
-            rows = self._session.execute(query)
-            return (r for r in rows if key.is_same(CorrelationKey(r.correlation_key, stable=r.stable_key)))
-
-        event_id, log = _event.asset_event_id, PartitionedAssetKeyLog
-        dag_ids = set()
-        has_no_run = exists().where(
-            AssetPartitionDagRun.id == log.asset_partition_dag_run_id,
-            AssetPartitionDagRun.created_dag_run_id.is_(None),
-        )
-        queues: list[tuple[Any, ...]] = [
-            (_queue.dag_id, _queue.asset_event_id == event_id),
-            (log.target_dag_id, log.asset_event_id == event_id, has_no_run),
-        ]
-        if not AIRFLOW_3_3:
-            queues.append((_airflows_queue.c.target_dag_id, _airflows_queue.c.asset_event_id == event_id))
-        for row in (row for queue in queues for row in about_key(*queue)):
-            self._waiting.add(DroppedDelivery(row.dag_id, row.inbound_delivery_id))
-            dag_ids.add(row.dag_id)
+        waiting = waiting_near(key.digests, [self._only_dag] if self._only_dag else None, session=session)
+        for dag_id, event_id in session.execute(_IN_PARTITIONS, digests):
+            if self._only_dag in (None, dag_id):
+                waiting[dag_id].add(event_id)
+        found = {
+            DroppedDelivery(dag_id, one.id)
+            for dag_id, event_ids in waiting.items()
+            for one in about_events(dag_id, event_ids, session=session).values()
+            if has_key(one.origins)
+        }
+        self._waiting |= found
         # In the order in which a delivery moves, so one that gets its run meanwhile is seen at least once.
-        consuming = _consumed.event_id == event_id, _consumed.dag_run_id == DagRun.id, _is_active
-        return dag_ids | {row.dag_id for row in about_key(DagRun.dag_id, *consuming)}
+        near = RUNS_NEAR.where(is_active, *([DagRun.dag_id == self._only_dag] if self._only_dag else []))
+        runs = session.execute(select(*RUN_COLUMNS).where(DagRun.id.in_(near.correlate(None))), digests).all()
+        about = about_runs(runs, session=session)
+        return {one.dag_id for one in found} | {run.dag_id for run in runs if has_key(about[run.id].origins)}
 
     @functools.cached_property
     def _as_delivery(self) -> Delivery:
@@ -207,21 +193,10 @@ class _Cancel:
 
     def _requests(self, record: Record) -> list[Request]:
         about = self._as_delivery.description
-        return [
-            Request(
-                id=NEXT_ID,
-                dag_id=cancel.dag_id,
-                webhook=self._webhook,
-                delivery_id=None,
-                key=cancel.key,
-                position=cancel.position(self._webhook, about, record.position(about), session=self._session),
-                targets=cancel.targets,
-                state=RequestState.PENDING,
-                created_at=record.received_at,
-                person=self._person.name,
-            )
-            for cancel in self._cancels
-        ]
+        requests = requests_for(
+            self._cancels, self._webhook, about, record.position(about), session=self._session
+        )
+        return [replace(request, kind=RequestKind.MANUAL, person=self._person.name) for request in requests]
 
     def predict(self) -> ManualCancel:
         session = self._session
@@ -237,7 +212,7 @@ class _Cancel:
                 *run, tears_down=effect is RunEffect.ENDING, through_parent=run in reached.only_awaited
             )
             for run, effect in sorted(reached.effects.items())
-            if effect in (RunEffect.FAILED, RunEffect.ENDING)
+            if effect in WHOLE_RUN
         ]
         warnings = [
             f"The run {run_id!r} of {dag_id!r} cannot be cancelled ({effect}). Mark it failed."
@@ -276,37 +251,16 @@ class _Cancel:
         session.execute(
             update(inbound_delivery).filter_by(id=record.id).values(outcome=Outcome.MANUAL_CANCEL)
         )
-        insert_manual_requests(self._requests(record), record.retain_until, session=session)
+        requests = enumerate(self._requests(record))
+        rows = [request.to_row(digest("manual", n), record.retain_until) for n, request in requests]
+        insert_request_rows(rows, session=session)
         details = {"inbound_delivery_id": record.id, "correlation_key": self._cancels[0].key.text}
         entry = audit_row("webhook_manual_cancel", self._webhook, details, self._person.name)
         dag_ids = sorted({dag_id for dag_id, _ in entries})
         insert_together([in_dag(entry, dag_id) for dag_id in dag_ids], session=session)
-        for dag_id in sorted({one.dag_id for one in self._waiting}):
-            self._drop_waiting(dag_id, record)
+        # ``PerKey`` drops its own as it reads the request. A run that comes all the same starts no task.
+        with_keys = read_policies(dag_per_key.c.dag_id.in_(dag_ids), session=session)
+        for dag_id in sorted({one.dag_id for one in self._waiting} - with_keys.keys()):
+            ids = (one.inbound_delivery_id for one in self._waiting if one.dag_id == dag_id)
+            drop_waiting(dag_id, dict.fromkeys(ids, record.id), session=session)
         return record.id
-
-    def _drop_waiting(self, dag_id: str, record: Record) -> None:
-        """What this leaves gets no further: the request cancels its run before any task starts."""
-        session = self._session
-        # Schedulers take this lock to create the Dag's runs.
-        session.execute(with_row_locks(select(DagModel.dag_id).filter_by(dag_id=dag_id), session))
-        if session.scalar(select(exists().where(dag_per_key.c.dag_id == dag_id))):
-            return  # Only a scheduler writes a key's state, and it drops them as it reads the request.
-        ids = [one.inbound_delivery_id for one in self._waiting if one.dag_id == dag_id]
-        events = select(_event.asset_event_id).where(among(_event.inbound_delivery_id, ids, session=session))
-        queues: list[tuple[Any, Any]] = [(inbound_event_queue, _queue.dag_id)]
-        if not AIRFLOW_3_3:
-            queues.append((_airflows_queue, _airflows_queue.c.target_dag_id))
-        dropped: set[int] = set()
-        for queue, dag_column in queues:
-            ours = dag_column == dag_id, queue.c.asset_event_id.in_(events)
-            still = select(_event.inbound_delivery_id).where(_event.asset_event_id == queue.c.asset_event_id)
-            dropped.update(session.scalars(still.where(*ours)))
-            session.execute(delete(queue).where(*ours))
-        why = {"outcome": StartOutcome.CANCELLED, "by_delivery": record.id, "decided_at": record.received_at}
-        if rows := [why | {"dag_id": dag_id, "inbound_delivery_id": one} for one in sorted(dropped)]:
-            insert_missing(inbound_start_outcome, rows, session=session)
-
-
-def _is_same_custom(key: Key, other: Key) -> bool:
-    return key.names == other.names and key.is_same(other)

@@ -83,10 +83,3 @@ class TypedKey:
 
 def _in_full(key: Key) -> str:
     return ",".join(key.parts)
-
-
-def has_digest_of(table: Any, keys: Collection[Key]) -> ColumnElement[bool]:
-    """Find the rows that may be about one of these keys, among a table's columns."""
-    stable = {key.stable_digest for key in keys if key.stable}
-    by_name = table.key_digest.in_({key.digest for key in keys})
-    return by_name | table.stable_digest.in_(stable) if stable else by_name

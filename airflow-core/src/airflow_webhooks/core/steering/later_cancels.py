@@ -16,14 +16,20 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, and_, or_, select, true
 
-from airflow_webhooks.core.cancels.broadcasts import expand_broadcasts, requests_to
 from airflow_webhooks.core.cancels.conditions import condition_of
-from airflow_webhooks.core.cancels.matching import Origin, RunFacts, reached_targets, ways_to_reach
-from airflow_webhooks.core.cancels.requests import Cancel, Request, Target
+from airflow_webhooks.core.cancels.matching import reached_targets, ways_to_reach
+from airflow_webhooks.core.cancels.requests import (
+    Cancel,
+    Condition,
+    Request,
+    Target,
+    match_conditions,
+    requests_for,
+    requests_to,
+)
 from airflow_webhooks.core.db.tables import (
-    BROADCAST,
     WHOLE_DAG,
-    RequestState,
+    RequestKind,
     dag_cancel_condition,
     inbound_delivery,
     webhook_cancel_request,
@@ -32,10 +38,10 @@ from airflow_webhooks.core.deliveries.index import may_match
 from airflow_webhooks.core.deliveries.order import sender_time
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import Record, read_records
+from airflow_webhooks.core.runs.about import About, DeliveryKeys, Origin, has_digest_among
 from airflow_webhooks.core.settings import get_settings
-from airflow_webhooks.core.steering.keys import has_digest_of
-from airflow_webhooks.shared.keys import CorrelationKey, Key, KeyNames
-from airflow_webhooks.shared.matching import Facts, Gap, Pattern
+from airflow_webhooks.shared.keys import Key
+from airflow_webhooks.shared.matching import NO_MATCH, Facts, Gap, Pattern
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -59,8 +65,8 @@ def lacks_payload(facts: Facts, names: Sequence[str]) -> bool:
 
 
 @dataclass
-class Verdict:
-    """Each is a record's id."""
+class Since:
+    """What has cancelled a delivery since it came. Each is a record's id."""
 
     cancelled_by: int | None = None
     in_doubt_for: int | None = None
@@ -94,61 +100,79 @@ class LaterCancels:
             self.conditions, self._filed_up_to = dict(conditions), 0
             self._filed.clear()
 
-    def judge(self, about: Description, origins: Sequence[Origin], *, session: Session) -> Verdict:
-        """``origins`` are the keys that the delivery's run would have."""
-        verdict, run = Verdict(), RunFacts(origins, {}, None)
-        for origin, (condition, task_ids) in itertools.product(origins, self.conditions.items()):
+    def judge(self, about: Description, keys: DeliveryKeys, *, session: Session) -> Since:
+        """``keys`` are those that the delivery's run would have."""
+        since, run = Since(), About([keys])
+        for origin, (condition, task_ids) in itertools.product(keys.origins, self.conditions.items()):
             for record, later in self._candidates(condition, about, origin, session):
-                key = may_hold(condition.pattern, later.facts) and _key_cancelled(
-                    condition, later, about, origin
+                cancels, is_certain = self._cancels(condition, later, about, origin)
+                requests = requests_for(
+                    cancels, condition.webhook, later, record.position(later), session=session
                 )
-                if not key:
+                if not any(reached_targets(_placed(one, later, origin), run) for one in requests):
                     continue
-                if not reached_targets(self._as_request(condition, key, record, later, origin, session), run):
-                    continue
-                if not condition.pattern.matches(later.facts) or lacks_payload(later.facts, key.names):
-                    verdict.in_doubt_for = verdict.in_doubt_for or record.id
+                if not is_certain:
+                    since.in_doubt_for = since.in_doubt_for or record.id
                     continue
                 if WHOLE_DAG in task_ids:
-                    return Verdict(record.id)
-                verdict.cancelling_tasks.add(record.id)
+                    return Since(record.id)
+                since.cancelling_tasks.add(record.id)
                 break
         # A person's, and those of conditions and records that are gone. They would cancel the run.
-        for request in self._requests(origins, session):
+        for request in self._requests(keys.origins, session):
             if WHOLE_DAG in reached_targets(request, run):
-                return Verdict(request.position.inbound_delivery_id)
-        verdict.cancelled_elsewhere_by = _cancel_of_all_dags(run, session)
-        return verdict
+                return Since(request.position.inbound_delivery_id)
+        since.cancelled_elsewhere_by = _cancel_of_all_dags(run, session)
+        return since
+
+    def _cancels(
+        self, condition: SerializedWebhookMatch, later: Description, about: Description, origin: Origin
+    ) -> tuple[list[Cancel], bool]:
+        """Return what a later delivery cancels under a condition, or may for all that is stored of it."""
+        names = condition.key or ()
+        # A subject's deliveries also cancel under the keys that it has had before.
+        is_same_subject = about.subject and later.subject and about.subject.id == later.subject.id
+        former_keys = [origin.key] if is_same_subject else []
+        today = Condition(self._dag_id, WHOLE_DAG, None, None, condition.pattern, names)
+        if cancels := match_conditions([today], later, lambda _: former_keys):
+            return cancels, True
+        if not may_hold(condition.pattern, later.facts):
+            return [], True
+        if lacks_payload(later.facts, names):  # Then it may be about the same key.
+            keys = [replace(origin.key, names=names)] if len(names) == len(origin.key.names) else []
+            return [Cancel(self._dag_id, key, {WHOLE_DAG: Target(None)}) for key in keys], False
+        return match_conditions([today._replace(pattern=NO_MATCH)], later, lambda _: former_keys), False
 
     def _requests(self, origins: Sequence[Origin], session: Session) -> Iterator[Request]:
         if not origins:
             return
-        is_for_run = _request.targets["run"].as_string().is_not(None) | (_request.dag_id == BROADCAST)
+        is_for_run = _request.targets["run"].as_string().is_not(None)
         query = requests_to(self._dag_id).where(or_(*ways_to_reach(origins, session=session)), is_for_run)
         for ids in _pages(query.with_only_columns(_request.id), _request.id, session):
             rows = session.execute(select(webhook_cancel_request).where(_request.id.in_(ids)))
-            yield from map(Request.from_row, expand_broadcasts(rows, self._dag_id))
+            yield from map(Request.from_row, rows)
 
     def _candidates(
         self, condition: SerializedWebhookMatch, about: Description, origin: Origin, session: Session
     ) -> Iterator[tuple[Record, Description]]:
         """Yield the deliveries that may be about a key, and may match, from the last back."""
-        like: Key = Key(condition.key, (), ()) if condition.key else CorrelationKey("")
-        if not origin.is_compared_with(condition.webhook, like):
+        if not origin.is_compared_with(condition.webhook, condition.key or ()):
             return
         if condition.key:
             self._file_new_records(session)
             filed = self._filed.get(None, [])[-1:] + self._filed.get(origin.key.digest, [])
             pages: Iterable[Sequence[int]] = ([record_id] for record_id in reversed(filed))
         else:
-            pages = _pages(self._about_same(about, origin, condition), _record.id, session)
+            pages = _pages(self._about_same(about, origin, condition, session), _record.id, session)
         for ids in pages:
             of_page = _record.id.in_(ids), _record.webhook == condition.webhook
             yield from reversed(list(read_records(*of_page, session=session)))
 
-    def _about_same(self, about: Description, origin: Origin, condition: SerializedWebhookMatch) -> Any:
+    def _about_same(
+        self, about: Description, origin: Origin, condition: SerializedWebhookMatch, session: Session
+    ) -> Any:
         own = origin.position
-        of_key = has_digest_of(_record, [origin.key])
+        of_key = has_digest_among(_record, origin.key.digests, session=session)
         if about.subject:
             subject = select(_record.subject_digest).where(_record.id == own.inbound_delivery_id)
             of_key |= _record.subject_digest == subject.correlate(None).scalar_subquery()
@@ -168,45 +192,24 @@ class LaterCancels:
                         self._filed[None].append(record.id)
             self._filed_up_to = ids[-1]
 
-    def _as_request(
-        self,
-        condition: SerializedWebhookMatch,
-        key: Key,
-        record: Record,
-        later: Description,
-        origin: Origin,
-        session: Session,
-    ) -> Request:
-        cancel = Cancel(self._dag_id, key, {WHOLE_DAG: Target(None)})
-        position = cancel.position(condition.webhook, later, record.position(later), session=session)
-        # Without a time, it would have been placed after the delivery's event, had there been one.
-        own = origin.position
-        if key.names and not sender_time(later, record.received_at) and record.id > own.inbound_delivery_id:
-            position = position._replace(happened_at=max(position.happened_at, own.happened_at))
-        fields = (condition.webhook, later.delivery_id, key, position, cancel.targets)
-        return Request(0, self._dag_id, *fields, RequestState.PENDING, record.received_at)
+
+def _placed(request: Request, later: Description, origin: Origin) -> Request:
+    """Without a time, a cancel would have been placed after the delivery's event, had there been one."""
+    own, place = origin.position, request.position
+    if not request.key.names or sender_time(later, place.received_at):
+        return request
+    if place.inbound_delivery_id > own.inbound_delivery_id:
+        place = place._replace(happened_at=max(place.happened_at, own.happened_at))
+    return replace(request, position=place)
 
 
-def _cancel_of_all_dags(run: RunFacts, session: Session) -> int | None:
-    of_keys = has_digest_of(_request, [origin.key for origin in run.origins])
-    by_hand = select(webhook_cancel_request).where(of_keys, _request.person > "", _request.child.is_(None))
+def _cancel_of_all_dags(run: About, session: Session) -> int | None:
+    of_keys = has_digest_among(_request, [one for o in run.origins for one in o.key.digests], session=session)
+    by_hand = select(webhook_cancel_request).where(of_keys, _request.kind == RequestKind.MANUAL)
     requests = map(Request.from_row, session.execute(by_hand))
     ids = {request.position.inbound_delivery_id for request in requests if reached_targets(request, run)}
     records = read_records(_record.id.in_(ids), session=session) if ids else ()
     return next((record.id for record, about in records if about.attributes.get("dags") == "all"), None)
-
-
-def _key_cancelled(
-    condition: SerializedWebhookMatch, later: Description, about: Description, origin: Origin
-) -> Key | None:
-    names: KeyNames = condition.key or ()
-    if names and lacks_payload(later.facts, names) and origin.key.names:
-        return replace(origin.key, names=names) if len(names) == len(origin.key.parts) else None
-    if names:
-        return Key.of(later.facts, names)
-    # A subject's deliveries also cancel under the keys that it has had before.
-    is_same_subject = about.subject and later.subject and about.subject.id == later.subject.id
-    return origin.key if is_same_subject else later.correlation_key
 
 
 def _may_match(condition: SerializedWebhookMatch) -> ColumnElement[bool]:

@@ -8,19 +8,15 @@ from typing import Any
 from airflow.models import DagRun, TaskInstance
 from sqlalchemy import exists, select
 
-from airflow_webhooks.core.cancels.matching import is_link_of_run, origins_of
-from airflow_webhooks.core.db.tables import webhook_awaited_run, webhook_child_run
+from airflow_webhooks.core.cancels.children import is_awaited
+from airflow_webhooks.core.db.tables import webhook_child_run
 from airflow_webhooks.core.rest_api.access import Viewer
+from airflow_webhooks.core.runs.about import about_run, is_link_of_run
 
 CHILDREN_SHOWN = 50
 
-_link, _awaited = webhook_child_run.c, webhook_awaited_run.c
+_link = webhook_child_run.c
 _parent = DagRun.__table__.alias("parent").c
-_is_awaited = exists().where(
-    _awaited.task_instance_id == _link.parent_task_instance_id,
-    _awaited.dag_id == _link.dag_id,
-    _awaited.run_id == _link.run_id,
-)
 # A new run can have the id of a deleted parent.
 _has_parent = exists().where(TaskInstance.__table__.c.id == _link.parent_task_instance_id) | exists().where(
     _parent.dag_id == _link.parent_dag_id,
@@ -28,7 +24,7 @@ _has_parent = exists().where(TaskInstance.__table__.c.id == _link.parent_task_in
     (_parent.created_at > _link.linked_at).is_not(True),
 )
 _LINKS = select(
-    webhook_child_run, DagRun.state, _is_awaited.label("is_awaited"), _has_parent.label("has_parent")
+    webhook_child_run, DagRun.state, is_awaited.label("is_awaited"), _has_parent.label("has_parent")
 ).join_from(webhook_child_run, DagRun, is_link_of_run)
 
 
@@ -47,7 +43,7 @@ def subjects_of(run: DagRun, viewer: Viewer) -> list[Subject]:
         Subject(origin.webhook, origin.key.text, is_correlation_key=True)
         if not origin.key.names
         else Subject(origin.webhook, origin.key.show(with_payload=True), is_correlation_key=False)
-        for origin in origins_of(run.dag_id, [run.id], session=viewer.session)[run.id]
+        for origin in about_run(run, session=viewer.session).origins
     )
     return list(dict.fromkeys(subjects))
 

@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import exists, select
 
 from airflow_webhooks.core.db.tables import (
-    BROADCAST,
     RequestState,
     RunEffect,
     StartOutcome,
@@ -58,8 +57,8 @@ def summarize(deliveries: Sequence[Delivery], viewer: Viewer) -> dict[int, Summa
         asked = {entry["dag_id"] for entry in did.cancel_requests}
         own = cancels[record_id]
         ends = {
-            dag_id: own.get(dag_id, own.get(BROADCAST, _ASKED)) if viewer.sees_runs(dag_id) else _ASKED
-            for dag_id in asked | {dag_id for dag_id in own.keys() - {BROADCAST} if viewer.sees_runs(dag_id)}
+            dag_id: own.get(dag_id, _ASKED) if viewer.sees_runs(dag_id) else _ASKED
+            for dag_id in asked | {dag_id for dag_id in own if viewer.sees_runs(dag_id)}
         }
         # Most Dags whose conditions match have no run about the key, which is news only if none has.
         is_idle = set(ends.values()) <= {_NOTHING}
@@ -83,7 +82,7 @@ def _dags_with_gates(ids: Collection[int], viewer: Viewer) -> dict[int, set[str]
 
 
 def _cancels(ids: Collection[int], viewer: Viewer) -> dict[int, dict[str, str]]:
-    """Return, by delivery and Dag, how far its requests came. A broadcast speaks for the Dags without any."""
+    """Return, by delivery and Dag, how far its requests came."""
     requests = select(
         _request.inbound_delivery_id, _request.dag_id, _request.state, _HAS_CANCELLED, _HAS_FAILED
     )

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from airflow.models.asset import AssetEvent, association_table
-from airflow.models.dagrun import DagRun
+from airflow.models.asset import AssetEvent
 from sqlalchemy import select
 
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
-    inbound_event,
-    inbound_event_key,
-    webhook_child_run,
 )
-from airflow_webhooks.core.deliveries.order import Position, sender_time
+from airflow_webhooks.core.deliveries.order import sender_time
 from airflow_webhooks.core.deliveries.records import read_records
+from airflow_webhooks.core.runs.about import RUN_COLUMNS, DeliveryKeys, about_run
 from airflow_webhooks.core.sources.questions import commit_of
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate
 from airflow_webhooks.shared.gates import Gate, Role
-from airflow_webhooks.shared.keys import CorrelationKey, Key
+from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.matching import Facts
 
 if TYPE_CHECKING:
@@ -31,8 +29,6 @@ if TYPE_CHECKING:
 
     from airflow_webhooks.core.sources.description import Description
     from airflow_webhooks.shared.conditions import SerializedWebhookMatch
-
-_event, _custom, _consumed = inbound_event.c, inbound_event_key.c, association_table.c
 
 
 class NoKeyError(Exception):
@@ -43,17 +39,12 @@ class NoKeyError(Exception):
 class _OwnDelivery:
     """One that started the run."""
 
-    event: Any
+    keys: DeliveryKeys
     session: Session
-    topic_keys: list[Key | None] = field(default_factory=list)
-
-    @functools.cached_property
-    def position(self) -> Position:
-        return Position.from_row(self.event)
 
     @functools.cached_property
     def about(self) -> Description | None:
-        found = read_records(inbound_delivery.c.id == self.event.inbound_delivery_id, session=self.session)
+        found = read_records(inbound_delivery.c.id == self.keys.id, session=self.session)
         return next((about for _, about in found), None)
 
     @functools.cached_property
@@ -61,41 +52,39 @@ class _OwnDelivery:
         if self.about:
             return self.about.facts
         # A run can outlive its delivery's record.
-        extra = self.session.scalar(select(AssetEvent.extra).filter_by(id=self.event.asset_event_id)) or {}
+        extra = self.session.scalar(select(AssetEvent.extra).filter_by(id=min(self.keys.of_topics))) or {}
         return Facts(
             extra.get("event", ""), extra.get("attributes", {}), read_payload=lambda: extra.get("payload")
         )
 
     def key_for(self, condition: SerializedWebhookMatch) -> Key | None:
-        if condition.key and self.topic_keys:
-            return next(
-                (key for key in self.topic_keys if key and len(key.parts) == len(condition.key)), None
-            )
-        if condition.webhook != self.event.webhook:
+        names = condition.key or ()
+        of_topics = [origin for keys in self.keys.of_topics.values() for origin in keys.values()]
+        for origin in self.keys.origins:
+            is_alike = origin.is_of_topic == bool(names) and len(origin.key.names) == len(names)
+            if is_alike and origin.is_compared_with(condition.webhook, names):
+                return origin.key
+        if not names or condition.webhook != self.keys.webhook or not all(of_topics):
             return None
-        if condition.key:
-            return Key.of(self.facts, condition.key)
-        return self.event.correlation_key and CorrelationKey(
-            self.event.correlation_key, 0, self.event.stable_key
-        )
+        # Beside a topic's key of another kind, such as a repository, a commit counts within its repository.
+        return Key.of(self.facts, names, within=bool(of_topics))
 
     def anchor(self, key: Key) -> Anchor:
-        sent_at = sender_time(self.about, self.position.received_at) if self.about else None
-        return Anchor(key, self.position, self.event.webhook, sent_at, commit_of(self.facts))
+        position = self.keys.position
+        sent_at = sender_time(self.about, position.received_at) if self.about else None
+        return Anchor(key, position, self.keys.webhook, sent_at, commit_of(self.facts))
 
 
 def anchor_gate(gate: Gate, ti: TaskInstance, *, session: Session) -> AnchoredGate:
     """Raises ``NoKeyError``."""
-    columns = (DagRun.id, DagRun.conf, DagRun.created_at, DagRun.queued_at)
-    run = session.execute(select(*columns).filter_by(dag_id=ti.dag_id, run_id=ti.run_id)).one()
-    conf = run.conf if isinstance(run.conf, dict) else {}
+    run = session.execute(select(*RUN_COLUMNS).filter_by(dag_id=ti.dag_id, run_id=ti.run_id)).one()
+    about = about_run(run, session=session)
     # Clearing a run queues it anew, and must not hide from it what it has seen.
     queued_at = min(filter(None, (run.created_at, run.queued_at)))
-    root = select(webhook_child_run.c.root_dag_id).filter_by(dag_id=ti.dag_id, run_id=ti.run_id)
-    own = _own_deliveries(session.scalar(root) or ti.dag_id, run.id, session)
+    own = [_OwnDelivery(keys, session) for keys in _newest_first(about.deliveries)]
 
     def anchor(condition: SerializedWebhookMatch) -> Anchor | None:
-        in_conf = Anchor.in_conf(condition, conf, queued_at)
+        in_conf = Anchor.in_conf(condition, about.conf, queued_at)
         for delivery in own:
             if (key := delivery.key_for(condition)) and (not in_conf or _is_same(key, in_conf.key, delivery)):
                 return delivery.anchor(key)
@@ -113,32 +102,12 @@ def _is_same(key: Key, other: Key, delivery: _OwnDelivery) -> bool:
     return (as_sent or key).is_same(other)
 
 
-def _own_deliveries(dag_id: str, dag_run_id: int, session: Session) -> list[_OwnDelivery]:
-    """
-    Return a run's deliveries, with the keys that the topics of the Dag which they started give them.
-
-    The newest is first: of pushes that share a run, only the last one's commit may open its gates.
-    """
-    of_topic = (
-        (_custom.asset_event_id == _event.asset_event_id) & (_custom.dag_id == dag_id) & _custom.is_of_topic
-    )
-    query = (
-        select(inbound_event, _custom.custom_key, _custom.is_of_topic)
-        .join_from(association_table, inbound_event, _event.asset_event_id == _consumed.event_id)
-        .outerjoin(inbound_event_key, of_topic)
-        .where(_consumed.dag_run_id == dag_run_id)
-    )
-    by_id: dict[int, _OwnDelivery] = {}
-    for row in session.execute(query):
-        delivery = by_id.setdefault(row.inbound_delivery_id, _OwnDelivery(row, session))
-        if row.is_of_topic:
-            delivery.topic_keys.append(row.custom_key and Key.from_json(row.custom_key))
+def _newest_first(deliveries: Sequence[DeliveryKeys]) -> list[DeliveryKeys]:
+    """Of pushes that share a run, only the last one's commit may open its gates."""
     # The order holds among deliveries about one key. Receipt decides between keys.
     of_key = defaultdict(list)
-    for delivery in sorted(by_id.values(), key=lambda d: d.position, reverse=True):
-        of_key[delivery.event.webhook, delivery.event.stable_digest or delivery.event.key_digest].append(
-            delivery
-        )
+    for delivery in sorted(deliveries, key=lambda one: one.position, reverse=True):
+        of_key[delivery.subject or delivery.webhook].append(delivery)
     in_turn = sorted(of_key.values(), key=lambda alike: alike[0].position.received_at, reverse=True)
     return [delivery for alike in in_turn for delivery in alike]
 

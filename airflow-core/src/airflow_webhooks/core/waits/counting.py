@@ -138,7 +138,11 @@ class AnchoredGate:
             (role, condition, anchor)
             for role, condition, anchor in self
             if condition.webhook == webhook
-            and (key := Key.of(about.facts, condition.key) if condition.key else about.correlation_key)
+            and (
+                key := Key.of(about.facts, condition.key, within=True)
+                if condition.key
+                else about.correlation_key
+            )
             and key.is_same(anchor.key)
         ]
 

@@ -15,6 +15,8 @@ from sqlalchemy import String, Update, cast, insert, literal, select, update
 
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import WaitState, inbound_delivery, inbound_wait
+from airflow_webhooks.core.deliveries.delivery import sender_of
+from airflow_webhooks.core.deliveries.records import description_of
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.core.waits.rows import (
     Wait,
@@ -90,8 +92,9 @@ def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, sessio
         _update_tasks(parked, {"trigger_timeout": None}, session)
         running, parked = takers, []
     record = inbound_delivery.c
-    query = select(record.webhook, record.delivery_id).where(record.id == inbound_delivery_id)
-    webhook, delivery_id = session.execute(query).first() or (takers[0].webhook, None)
+    columns = record.webhook, record.event, record.delivery_id, record.correlation_key, record.description
+    row = session.execute(select(*columns).where(record.id == inbound_delivery_id)).first()
+    webhook, delivery_id = (row.webhook, row.delivery_id) if row else (takers[0].webhook, None)
     taken = {
         "webhook": webhook,
         "inbound_delivery_id": inbound_delivery_id,
@@ -101,7 +104,8 @@ def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, sessio
             raise RuntimeError("A wait changed while it was locked")
     resume(parked, session=session)
     ids = {"delivery_id": delivery_id, "inbound_delivery_id": inbound_delivery_id}
-    audit_waits("webhook_delivery", webhook, ids, [wait.id for wait in takers], session=session)
+    person = {"person": sender_of(description_of(row)) if row else None}  # It can be an approval.
+    audit_waits("webhook_delivery", webhook, ids | person, [wait.id for wait in takers], session=session)
 
 
 def _resumed() -> dict[str, Any]:

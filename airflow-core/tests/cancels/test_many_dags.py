@@ -1,32 +1,27 @@
-"""Many Dags with one condition. The model test plays its histories with broadcasts too."""
+"""Many Dags with one condition."""
 
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 from airflow.sdk import DAG
 
-from airflow_webhooks.core.cancels.requests import FEW_DAGS
-from airflow_webhooks.core.db.tables import BROADCAST, inbound_start_outcome, webhook_cancel_request
+from airflow_webhooks.core.db.tables import inbound_start_outcome, webhook_cancel_request
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
-from airflow_webhooks.core.scheduler import SchedulerHooks
 from airflow_webhooks.sdk import PerKey, WebhookMatch
 from webhooks_devel.dags import CLOSED, Work, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.stage import github_delivery
 
 
-def idle(name="idle", count=FEW_DAGS, **arguments):
+def idle(name="idle", count=5, **arguments):
     return [preview(f"{name}_{n}", schedule=None, **arguments) for n in range(count)]
 
 
-def addressees(stage):
-    return [(row.dag_id, row.state) for row in stage.rows(webhook_cancel_request)]
+def states(stage):
+    return {row.state for row in stage.rows(webhook_cancel_request)}
 
 
-def test_only_dags_with_a_run_about_the_key_get_a_row(
-    sync_dags, start, cancel, stage, trigger_run, scheduler
-):
+def test_only_runs_about_the_key_are_cancelled(sync_dags, start, cancel, stage, trigger_run, scheduler):
     with DAG("by_task") as by_task:
         Work(task_id="deploy", cancel_on=CLOSED)
         Work(task_id="report")
@@ -38,7 +33,7 @@ def test_only_dags_with_a_run_about_the_key_get_a_row(
     cancel(number=7)
     assert stage.run_states() == ["failed", "running", "running", "running"]
     assert stage.task_states(by_hand) == {"deploy": "failed", "report": "queued"}
-    assert addressees(stage) == [(BROADCAST, "applied"), ("by_task", "applied"), ("preview", "applied")]
+    assert states(stage) == {"applied"}
 
 
 @pytest.mark.parametrize("key", [None, ["repository", "number"]])
@@ -47,7 +42,7 @@ def test_it_reaches_an_older_deliverys_run_that_comes_later(key, sync_dags, canc
     sync_dags(preview(cancel_on=closed), *idle(cancel_on=closed))
     older = github_delivery(pull_request("labeled", 7))
     cancel()
-    assert addressees(stage) == [(BROADCAST, "applied")]
+    assert states(stage) == {"applied"}
     stage.send(older)
     scheduler.step(2)
     assert (stage.run_states(), scheduler.executor.task_ids) == (["failed"], [])
@@ -65,7 +60,7 @@ def test_it_drops_a_delivery_that_waits_for_its_key(sync_dags, cancel, stage, sc
 
 
 def test_a_repeat_reaches_the_dags_that_have_come_since(sync_dags, start, stage, scheduler):
-    sync_dags(preview(cancel_on=None), *idle(count=FEW_DAGS + 1))
+    sync_dags(preview(cancel_on=None), *idle(count=3))
     start()
     closed = github_delivery(pull_request("closed", 7))
     stage.send(closed)
@@ -77,16 +72,17 @@ def test_a_repeat_reaches_the_dags_that_have_come_since(sync_dags, start, stage,
     assert stage.run_states() == ["failed"]
 
 
-def test_one_that_keeps_raising_lets_the_scheduler_sleep(sync_dags, stage, scheduler, session, monkeypatch):
-    monkeypatch.setattr("airflow_webhooks.core.cancels.applying.spread", mock.Mock(side_effect=ValueError))
-    monkeypatch.setattr("airflow_webhooks.core.scheduler.POLL_SECONDS", 600)
-    sync_dags(preview(), *idle())
-    stage.send(pull_request("closed", 7))
-    hooks = SchedulerHooks(scheduler.runner)
-    with mock.patch.object(hooks, "_poll", wraps=hooks._poll) as poll, hooks.attached():
-        for _ in range(3):
-            hooks.before_scheduling(session=session)
-    assert (poll.call_count, addressees(stage)) == (1, [(BROADCAST, "pending")])
+def test_requests_that_reach_no_run_cost_no_statement_each(sync_dags, start, stage, scheduler, statements):
+    def count(dags):
+        sync_dags(preview(), *idle(count=dags))
+        run = start(number=dags)
+        stage.send(pull_request("closed", dags))
+        with statements() as sql:
+            scheduler.step()
+        assert (run.state, states(stage)) == ("failed", {"applied"})
+        return len(sql.matching("webhook_cancel"))
+
+    assert count(2) == count(12)
 
 
 def test_explain_leads_with_the_dag_that_had_a_run(sync_dags, start, stage, scheduler, session, monkeypatch):

@@ -1,0 +1,131 @@
+"""
+The order in which a scheduler applies pending requests, and when it tries one again.
+
+The Dags with the fewest pending requests come first, so that no Dag's cancel waits for another's backlog.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from airflow._shared.timezones import timezone
+from cachetools import TTLCache
+from sqlalchemy import bindparam, case, func, select, update
+from sqlalchemy.exc import OperationalError
+
+from airflow_webhooks.core import telemetry
+from airflow_webhooks.core.cancels.applying import ClaimResult, claim_and_apply
+from airflow_webhooks.core.cancels.matching import may_have_candidates
+from airflow_webhooks.core.db.statements import among
+from airflow_webhooks.core.db.tables import RequestKind, RequestState, webhook_cancel_request
+from airflow_webhooks.core.db.transactions import step
+from airflow_webhooks.core.settings import get_settings
+
+if TYPE_CHECKING:
+    from airflow.models.dagbag import DBDagBag
+    from sqlalchemy.orm import Session
+
+_PAGE = 5
+"""After this many requests the order is read again, as others may have come."""
+_MOST_IDLE = 1000
+_IMPATIENT_SECONDS = 10
+_MOST_SECONDS_LOST = 1
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30
+
+_request = webhook_cancel_request.c
+is_pending = _request.state == RequestState.PENDING
+_is_for_child = case((_request.kind == RequestKind.PARENT, 1), else_=0)
+_IN_TURN = (
+    select(_request.id, _request.dag_id, _request.key_digest, _request.stable_digest)
+    .add_columns(_is_for_child.label("is_for_child"))
+    .where(is_pending, _request.id.not_in(bindparam("passed", expanding=True)))
+    .order_by(_is_for_child.desc(), func.count().over(partition_by=_request.dag_id), _request.id)
+    .limit(bindparam("limit"))
+)
+_BY_KEY = _IN_TURN.add_columns(_request.webhook, _request.created_at).where(
+    _request.kind.in_((RequestKind.WEBHOOK, RequestKind.MANUAL))
+)
+
+
+class Turn(NamedTuple):
+    applied: list[Any]
+    """Each has a request's ``id``, ``dag_id``, ``key_digest`` and ``stable_digest``."""
+    has_more: bool
+
+
+class _Retry(NamedTuple):
+    at: float
+    delay: float
+
+
+class Backlog:
+    def __init__(self, dag_bag: DBDagBag) -> None:
+        self._dag_bag = dag_bag
+        self._patient_again_at = 0.0
+        self._retries: TTLCache[int, _Retry] = TTLCache(10_000, 10 * _LONGEST_RETRY_SECONDS)
+
+    def take_turn(self, pending: int, *, session: Session) -> Turn:
+        """Apply requests until ``cancel_requests_per_loop`` have been tried, or locks have cost a second."""
+        applied = _settle_idle(session) if pending > 1 else []
+        passed = [request_id for request_id, retry in self._retries.items() if time.monotonic() < retry.at]
+        left, seconds_lost = get_settings().cancel_requests_per_loop, 0.0
+        while page := session.connection().execute(_IN_TURN, {"passed": passed, "limit": _PAGE}).all():
+            for row in page:
+                # A child's request does not wait, or the child could start tasks in the round between.
+                if (left <= 0 or seconds_lost > _MOST_SECONDS_LOST) and not row.is_for_child:
+                    return Turn(applied, has_more=True)
+                began, left = time.monotonic(), left - 1
+                claim = self.try_request(row.id, RequestState.PENDING, session=session)
+                if claim is ClaimResult.SETTLED:
+                    applied.append(row)
+                else:
+                    passed.append(row.id)
+                    seconds_lost += time.monotonic() - began
+        return Turn(applied, has_more=False)
+
+    def try_request(self, request_id: int, state: RequestState, *, session: Session) -> ClaimResult:
+        """A request waits for a lock only once. If it keeps raising, it is tried less and less often."""
+        last = self._retries.get(request_id)
+        if last and time.monotonic() < last.at:
+            return ClaimResult.PUT_OFF
+        patient = not last and time.monotonic() >= self._patient_again_at
+        claim = claim_and_apply(request_id, state, self._dag_bag, patient=patient, session=session)
+        if claim is ClaimResult.PUT_OFF and patient:  # Whoever holds one lock for that long may hold many.
+            self._patient_again_at = time.monotonic() + _IMPATIENT_SECONDS
+        if claim in (ClaimResult.PUT_OFF, ClaimResult.RAISED):
+            delay = _FIRST_RETRY_SECONDS
+            if last and claim is ClaimResult.RAISED:
+                delay = min(2 * last.delay, _LONGEST_RETRY_SECONDS)
+            self._retries[request_id] = _Retry(time.monotonic() + delay, delay)
+        return claim
+
+
+def digests_of(row: Any) -> list[str]:
+    return list(filter(None, (row.key_digest, row.stable_digest)))
+
+
+def _settle_idle(session: Session) -> list[Any]:
+    """
+    Mark as applied, all at once, the requests that have no run to reach. Return them.
+
+    Where every Dag cancels on ``closed``, few have a run about any one pull request.
+    """
+    with contextlib.suppress(OperationalError):  # Another scheduler is at them.
+        with step(session, patient=False):
+            rows: Sequence[Any] = session.execute(_BY_KEY, {"passed": [], "limit": _MOST_IDLE}).all()
+            are_busy = may_have_candidates([(row.dag_id, digests_of(row)) for row in rows], session=session)
+            idle = [row for row, is_busy in zip(rows, are_busy, strict=True) if not is_busy]
+            now = timezone.utcnow()
+            if idle:
+                these = among(_request.id, [row.id for row in idle], session=session)
+                done = {"state": RequestState.APPLIED, "finished_at": now, "error": None}
+                session.connection().execute(
+                    update(webhook_cancel_request).where(these, is_pending).values(done)
+                )
+        for row in idle:
+            telemetry.time_cancel_lag(row.webhook, now - row.created_at)
+        return idle
+    return []

@@ -1,0 +1,215 @@
+"""
+What the scheduler will make of deliveries and requests, by its own rules and without writing.
+
+``explain``, replays, cancels by hand and ``airflow_webhooks.testing`` all ask here.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from airflow._shared.timezones import timezone
+from airflow.models.asset import AssetEvent, AssetModel
+from airflow.models.dagbag import DBDagBag
+from sqlalchemy import distinct, func, select
+
+from airflow_webhooks.core.cancels.children import awaited_children, request_for_child
+from airflow_webhooks.core.cancels.matching import candidate_runs
+from airflow_webhooks.core.cancels.requests import Request
+from airflow_webhooks.core.cancels.runs import judge_runs
+from airflow_webhooks.core.cancels.waiting import RunCancels, cancelled_in_batch
+from airflow_webhooks.core.db.tables import (
+    WHOLE_RUN,
+    RunEffect,
+    StartOutcome,
+    inbound_event,
+    inbound_event_queue,
+)
+from airflow_webhooks.core.per_key.policies import policy_of
+from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Queued, asset_ids
+from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, decide
+from airflow_webhooks.core.per_key.starting import replacement, retention
+from airflow_webhooks.core.runs.about import DeliveryKeys, about_events
+from airflow_webhooks.core.starts.runs import RunQueue, assets_in_airflows_queue
+
+if TYPE_CHECKING:
+    from datetime import datetime
+
+    from sqlalchemy.orm import Session
+
+_event, _queue = inbound_event.c, inbound_event_queue.c
+
+RunKey = tuple[str, str]
+"""A Dag's id and a run's."""
+
+
+@dataclass
+class Reach:
+    """What requests would do if they were applied now."""
+
+    effects: dict[RunKey, RunEffect] = field(default_factory=dict)
+    children: dict[int, Request] = field(default_factory=dict)
+    """By the id of a run that a cancelled task waits for, the request that it would get."""
+    only_awaited: set[RunKey] = field(default_factory=set)
+    """The runs that no other request reaches."""
+
+    @property
+    def cancelled_runs(self) -> list[RunKey]:
+        return sorted(run for run, effect in self.effects.items() if effect in WHOLE_RUN)
+
+
+def predict_reach(requests: Collection[Request], *, session: Session) -> Reach:
+    reach, dag_bag, to_follow = Reach(), DBDagBag(), list(requests)
+    for request in to_follow:
+        candidates = candidate_runs(request, session=session)
+        for run, _, ruling in judge_runs(request, candidates, dag_bag, lock=False, session=session):
+            which = run.dag_id, run.run_id
+            if request.child and which not in reach.effects:
+                reach.only_awaited.add(which)
+            if reach.effects.get(which) not in WHOLE_RUN:
+                reach.effects[which] = ruling.effect
+            for _, child in awaited_children(ruling.changes, session=session):
+                if child.id not in reach.children:
+                    reach.children[child.id] = request_for_child(request, child)
+                    to_follow.append(reach.children[child.id])
+    return reach
+
+
+class Coming(NamedTuple):
+    """A delivery that is in a Dag's queue, or in a dry run would be."""
+
+    keys: DeliveryKeys
+    asset_ids: Collection[int]
+    arrived_at: datetime
+
+
+def coming_from_record(
+    dag_id: str, inbound_delivery_id: int, asset_ids: Collection[int], *, session: Session
+) -> Coming | None:
+    """Return None if its events on these assets have been deleted."""
+    events = session.execute(
+        select(AssetEvent.id, AssetEvent.timestamp)
+        .join(inbound_event, _event.asset_event_id == AssetEvent.id)
+        .where(_event.inbound_delivery_id == inbound_delivery_id, AssetEvent.asset_id.in_(asset_ids))
+    ).all()
+    keys = about_events(dag_id, [event.id for event in events], session=session).get(inbound_delivery_id)
+    return Coming(keys, asset_ids, max(event.timestamp for event in events)) if keys else None
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What becomes of a queued delivery. If nothing is set, it gets its run at once."""
+
+    dropped: Dropped | None = None
+    waits_for: str | None = None
+    """One of ``explain``'s reasons."""
+    ahead: int = 0
+    """How many of the Dag's deliveries get runs of their own first."""
+    cancelled_by: int | None = None
+    """The record of a cancel that will stop its run before any task starts."""
+    decision: Decision | None = None
+    """For its key, under ``PerKey``."""
+    replacement: Request | None = None
+
+    @property
+    def gets_run(self) -> bool:
+        """Tell whether its run comes without any further delivery."""
+        return not self.dropped and self.waits_for not in (Awaiting.OTHER_ASSETS, "dag_not_found")
+
+    @property
+    def reason(self) -> str | None:
+        return self.dropped.outcome.value if self.dropped else self.waits_for
+
+
+def outlooks(
+    queue: RunQueue, coming: Sequence[Coming], *, planned: Collection[Request] = (), freed: int = 0
+) -> dict[int, Outlook]:
+    """
+    Return the outlook of each delivery, by the id of its record.
+
+    :param planned: The requests that a dry run would make too.
+    :param freed: How many of the Dag's slots those would free.
+    """
+    wanted = AssetModel.id.in_({asset_id for one in coming for asset_id in one.asset_ids})
+    rows = queue.session.execute(select(AssetModel.id, AssetModel.name, AssetModel.uri).where(wanted)).all()
+    assets = {one.keys.id: [row for row in rows if row.id in one.asset_ids] for one in coming}
+    if queue.is_per_key:
+        return _per_key(queue, coming, assets, planned, freed)
+    if queue.dag and queue.shares_runs:
+        dropped = cancelled_in_batch(
+            queue.dag_id, [one.keys for one in coming], planned, session=queue.session
+        )
+        return _in_batch(queue, assets, dropped, freed)
+    origins = [origin for one in coming for origin in one.keys.origins]
+    cancels = RunCancels(queue.dag_id, origins, planned, session=queue.session)
+    cancelled_by = {one.keys.id: cancels.of_delivery(one.keys) for one in coming}
+    found = {}
+    of_dag = select(func.count(distinct(_queue.inbound_delivery_id))).where(_queue.dag_id == queue.dag_id)
+    first = queue.session.scalar(of_dag.where(_queue.inbound_delivery_id < min(assets, default=0))) or 0
+    for ahead, record_id in enumerate(sorted(assets), first):
+        waits_for = queue.why_waiting(assets[record_id], ahead=ahead - freed)
+        found[record_id] = Outlook(waits_for=waits_for, ahead=ahead, cancelled_by=cancelled_by[record_id])
+    return found
+
+
+def _in_batch(
+    queue: RunQueue, assets: dict[int, list[Any]], cancelled_by: dict[int, int], freed: int
+) -> dict[int, Outlook]:
+    queued = select(AssetEvent.asset_id).join(inbound_event_queue, _queue.asset_event_id == AssetEvent.id)
+    ours = select(AssetModel.name, AssetModel.uri).where(
+        AssetModel.id.in_(queued.where(_queue.dag_id == queue.dag_id))
+    )
+    present = [*queue.session.execute(ours), *assets_in_airflows_queue(queue.dag_id, session=queue.session)]
+    present += [asset for record_id, its in assets.items() if record_id not in cancelled_by for asset in its]
+    waiting = Outlook(waits_for=queue.why_waiting(present, ahead=-freed))
+    return {
+        record_id: Outlook(Dropped(StartOutcome.CANCELLED, by))
+        if (by := cancelled_by.get(record_id))
+        else waiting
+        for record_id in assets
+    }
+
+
+def _per_key(
+    queue: RunQueue,
+    coming: Sequence[Coming],
+    assets: dict[int, list[Any]],
+    planned: Collection[Request],
+    freed: int,
+) -> dict[int, Outlook]:
+    if not (policy := policy_of(queue.dag_id, session=queue.session)):
+        return {one.keys.id: Outlook() for one in coming}
+    reader, now = KeyReader(queue.dag_id, policy, queue.session), timezone.utcnow()
+    deliveries = [
+        Queued(keys, keys.main(reader.topic_keys), asset_ids(assets[keys.id]), arrived_at)
+        for keys, _, arrived_at in coming
+    ]
+    filing = reader.file(deliveries)
+    by_queue: dict[str, list[Queued]] = defaultdict(list)
+    key_queues: dict[str, KeyQueue] = {}
+    for delivery in deliveries:
+        key_queue = filing.queues[delivery.keys.id]
+        key_queues[key_queue.id] = key_queue
+        by_queue[key_queue.id].append(delivery)
+    found = {}
+    for reading in reader.read(list(key_queues.values()), by_queue, planned):
+        decision = decide(policy, reading.state, now, retention())
+        request = replacement(queue.dag_id, reading.queue, decision)
+        for record_id in (delivery.keys.id for delivery in by_queue[reading.queue.id]):
+            is_its = request and request.position.inbound_delivery_id == record_id
+            found[record_id] = Outlook(
+                dropped=decision.dropped.get(record_id),
+                waits_for=_waits_for(record_id, decision, has_slot=queue.free_slots + freed > 0),
+                decision=decision,
+                replacement=request if is_its else None,
+            )
+    return found
+
+
+def _waits_for(record_id: int, decision: Decision, *, has_slot: bool) -> str | None:
+    if decision.start and all(delivery.id != record_id for delivery in decision.start):
+        return "awaiting_turn"
+    return None if (decision.start and has_slot) or not decision.awaiting else decision.awaiting.value

@@ -1,0 +1,47 @@
+"""When a scheduler next looks for webhook work: once a second, when PostgreSQL says so, or when hurried."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+
+from airflow_webhooks.core.db.notifications import BURST_SECONDS, DELIVERY, SCHEDULERS, Listener
+
+POLL_SECONDS = 1.0
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._listener = Listener(SCHEDULERS)
+        self._due_at = self._burst_ends_at = 0.0
+        self._scheduled: set[object] = set()
+        self._scheduled_before: set[object] = set()
+
+    def sleep(self, seconds: float) -> None:
+        """Sleep, but only until a look is due."""
+        if payloads := self._listener.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
+            self.hurry()
+            if DELIVERY in payloads:  # The deliveries that follow within a burst send no notification.
+                self._burst_ends_at = time.monotonic() + BURST_SECONDS
+
+    def hurry(self, seconds: float = 0.0) -> None:
+        """Have the next look come within so many seconds."""
+        self._due_at = min(self._due_at, time.monotonic() + seconds)
+
+    def begin_round(self) -> bool:
+        """Return whether a look is due. If so, the caller makes it."""
+        self._scheduled_before, self._scheduled = self._scheduled, set()
+        if (now := time.monotonic()) < self._due_at:
+            return False
+        self._due_at = self._burst_ends_at if now < self._burst_ends_at else now + POLL_SECONDS
+        return True
+
+    def note_scheduled(self, task_instance_ids: Collection[object]) -> None:
+        """Airflow sleeps unless it has queued a task, though an empty one has made way for the next."""
+        self._scheduled.update(task_instance_ids)
+        # A task that comes up in every round, as scheduling it fails, must not keep the loop awake.
+        if not self._scheduled_before.issuperset(task_instance_ids):
+            self.hurry()
+
+    def close(self) -> None:
+        self._listener.close()

@@ -1,0 +1,118 @@
+"""
+Whether a run still uses its keys.
+
+It does while it is queued or running. However it ends, it goes on doing so until its last process, trigger,
+``on_cancel`` call and awaited child has ended. Each of those is waited for only up to a limit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from airflow._shared.timezones import timezone
+from airflow.models.dagrun import DagRun
+from airflow.utils.state import State
+from sqlalchemy import ColumnElement, and_, delete, exists, select, union
+
+from airflow_webhooks.core.db.notifications import wake_schedulers
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import WHOLE_RUN, WorkKind, webhook_cancelled_run, webhook_stopping_work
+from airflow_webhooks.core.runs.about import RUN_COLUMNS
+from airflow_webhooks.core.runs.in_force import is_in_force
+
+if TYPE_CHECKING:
+    from uuid import UUID
+
+    from airflow.models.taskinstance import TaskInstance
+    from sqlalchemy.orm import Session
+
+_work, _effect = webhook_stopping_work.c, webhook_cancelled_run.c
+
+is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
+
+ends_run = and_(is_in_force, _effect.effect.in_(WHOLE_RUN) | _effect.tears_down)
+is_cancelled = exists().where(ends_run).correlate(DagRun)
+"""Tells whether a cancel has left the query's run nothing to do but its teardowns."""
+
+
+class Stopping(NamedTuple):
+    """Work that goes on though its task instance has stopped."""
+
+    kind: WorkKind
+    task_id: str
+    until: datetime
+    """If it has not ended by then, it counts as ended."""
+    request_id: int | None
+    """Of the cancel that stopped the task, if one did."""
+    child_id: int = 0
+
+
+@dataclass
+class RunAtWork:
+    row: Any
+    """Has ``RUN_COLUMNS``, ``run_id``, ``state`` and ``clear_number``."""
+    is_cancelled: bool
+    stopping: list[Stopping] = field(default_factory=list)
+
+    @property
+    def has_ended(self) -> bool:
+        """Airflow counts its slot as free."""
+        return self.row.state not in State.unfinished_dr_states
+
+
+def runs_at_work(
+    which: ColumnElement[bool], *, of_active: ColumnElement[bool] = is_active, session: Session
+) -> list[RunAtWork]:
+    """
+    Return those of some runs that still use their keys, oldest first.
+
+    :param which: A filter on ``DagRun``.
+    :param of_active: Narrows the runs that are returned though nothing of them is stopping.
+    """
+    return _read(which, of_active, (), session)
+
+
+def _read(
+    which: ColumnElement[bool], of_active: ColumnElement[bool], parents: Collection[int], session: Session
+) -> list[RunAtWork]:
+    is_its = (_work.dag_id == DagRun.dag_id) & (_work.run_id == DagRun.run_id)
+    is_its &= _work.until > timezone.utcnow()
+    ids = union(select(DagRun.id).where(which, of_active), select(DagRun.id).where(which, is_its)).subquery()
+    query = (
+        select(*RUN_COLUMNS, DagRun.run_id, DagRun.state, DagRun.clear_number)
+        .add_columns(is_cancelled.label("is_cancelled"), *(_work[name] for name in Stopping._fields))
+        .join_from(ids, DagRun, DagRun.id == ids.c.id)
+        .outerjoin(webhook_stopping_work, is_its)
+    )
+    rows = session.connection().execute(query).all()
+    runs = {row.id: RunAtWork(row, bool(row.is_cancelled)) for row in rows}
+    # Two runs can have waited for each other.
+    if children := {row.child_id for row in rows if row.child_id}.difference(parents):
+        found = _read(DagRun.id.in_(children), is_active, {*parents, *children}, session)
+        children = {child.row.id for child in found}
+    for row in rows:
+        if row.kind and (not row.child_id or row.child_id in children):
+            stopping = Stopping(WorkKind(row.kind), row.task_id, row.until, row.request_id, row.child_id)
+            runs[row.id].stopping.append(stopping)
+    return [run for _, run in sorted(runs.items()) if run.stopping or not run.has_ended]
+
+
+def note_work(work: Collection[tuple[TaskInstance, Stopping]], *, session: Session) -> None:
+    """Call this in the transaction that stops the task instances."""
+    rows = [
+        {"task_instance_id": ti.id, "dag_id": ti.dag_id, "run_id": ti.run_id} | stopping._asdict()
+        for ti, stopping in work
+    ]
+    if rows:
+        insert_missing(webhook_stopping_work, rows, session=session)
+
+
+def end_work(task_instance_ids: Collection[UUID], kind: WorkKind, *, session: Session) -> bool:
+    """Note that it has ended. Return whether that is news."""
+    these = _work.task_instance_id.in_(task_instance_ids), _work.kind == kind
+    if is_news := bool(session.connection().execute(delete(webhook_stopping_work).where(*these)).rowcount):
+        wake_schedulers(session=session)  # For the teardowns, and the runs that wait.
+    return is_news

@@ -1,0 +1,379 @@
+"""One transaction of a replay, for one Dag. The endpoint's planner says what each delivery does."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from airflow._shared.timezones import timezone
+from airflow.models.asset import AssetDagRunQueue, association_table
+from airflow.models.dagbag import DBDagBag
+from airflow.models.dagrun import DagRun
+from airflow.utils.state import State
+from sqlalchemy import delete, exists, select
+
+from airflow_webhooks.core.cancels.requests import (
+    Cancel,
+    Request,
+    insert_requests,
+    requests_for,
+)
+from airflow_webhooks.core.compat import AIRFLOW_3_3
+from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
+from airflow_webhooks.core.connections.webhook import Webhook
+from airflow_webhooks.core.db.notifications import announce_delivery
+from airflow_webhooks.core.db.statements import insert_together
+from airflow_webhooks.core.db.tables import (
+    StartOutcome,
+    dag_per_key,
+    dag_topic,
+    inbound_delivery,
+    inbound_event,
+    inbound_event_queue,
+    inbound_start_outcome,
+)
+from airflow_webhooks.core.db.transactions import AfterCommit
+from airflow_webhooks.core.deliveries.delivery import Delivery
+from airflow_webhooks.core.deliveries.index import look_up
+from airflow_webhooks.core.deliveries.outcomes import Actions, Entries
+from airflow_webhooks.core.deliveries.payloads import read_payload
+from airflow_webhooks.core.deliveries.records import (
+    RECORD_COLUMNS,
+    Record,
+    description_of,
+    lock_stripes,
+    own_stripe,
+    update_actions,
+)
+from airflow_webhooks.core.deliveries.subjects import recall
+from airflow_webhooks.core.dispatch import Plan, plan_delivery
+from airflow_webhooks.core.outlook import Coming, Outlook, outlooks, predict_reach
+from airflow_webhooks.core.starts.events import record_events
+from airflow_webhooks.core.starts.filters import read_filters
+from airflow_webhooks.core.starts.keys import keys_of_conditions, names_to_read, planned_keys
+from airflow_webhooks.core.starts.runs import is_no_child, open_queue
+from airflow_webhooks.core.starts.subscribers import (
+    subscriptions,
+)
+from airflow_webhooks.core.steering.later_cancels import LaterCancels, lacks_payload, may_hold
+from airflow_webhooks.shared.digests import digest
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.sources.description import Description
+
+from airflow_webhooks.core.steering.results import Replayed, Result
+
+_record, _event, _consumed = inbound_delivery.c, inbound_event.c, association_table.c
+STORED = select(
+    *RECORD_COLUMNS,
+    *(_record.webhook, _record.source_type, _record.repeat_key, _record.payload_form),
+    *(_record.event, _record.delivery_id, _record.correlation_key, _record.description),
+)
+
+
+class Webhooks:
+    """Reads each connection once."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, Webhook | WebhookError] = {}
+
+    def get(self, name: str) -> Webhook | WebhookError:
+        if name not in self._read:
+            try:
+                self._read[name] = load_webhook(name)
+            except WebhookError as error:
+                self._read[name] = error
+        return self._read[name]
+
+
+class DagView:
+    """What a Dag takes deliveries by, as of one transaction."""
+
+    def __init__(self, dag_id: str, webhooks: Collection[str], session: Session) -> None:
+        self.dag_id = dag_id
+        self.topics = set(subscriptions(webhooks, dag_id=dag_id, session=session))
+        self.filters = read_filters(dag_topic.c.dag_id == dag_id, session=session)
+        self.keys_of_conditions = keys_of_conditions([dag_id], session=session)
+        self.key_names = {way.key for ways in self.filters.values() for way in ways if way.key}
+        self.key_names.update(*self.keys_of_conditions.values())
+
+
+@dataclass(frozen=True)
+class _Start:
+    result: Result
+    by_delivery: int | None = None
+    actions: Actions | None = None
+    """Only if the Dag is to get the delivery."""
+    coming: Coming | None = None
+    cancelling_tasks: Collection[int] = ()
+
+
+class Planned(NamedTuple):
+    """A record, and what its delivery would do if it came again today."""
+
+    row: Any
+    webhook: Webhook
+    delivery: Delivery
+    plan: Plan
+
+    @property
+    def record(self) -> Record:
+        return Record.from_row(self.row)
+
+
+def plan_again(row: Any, webhook: Webhook, session: Session, withheld_from: Collection[str] = ()) -> Planned:
+    delivery = replace(copy_of(row, webhook, session), withheld_from=frozenset(withheld_from))
+    recalled = recall(delivery, _record.id == row.id, session=session)
+    plan = plan_delivery(recalled, Record.from_row(row).actions, session=session)
+    return Planned(row, webhook, recalled.delivery, plan)
+
+
+class Step:
+    """One transaction's work for one Dag."""
+
+    def __init__(
+        self, dag: DagView, later: LaterCancels, webhooks: Webhooks, again: bool, session: Session
+    ) -> None:
+        self._dag, self._dag_id, self._later = dag, dag.dag_id, later
+        self._webhooks, self._again, self._session = webhooks, again, session
+
+    def may_concern(self, row: Any) -> bool:
+        """Most of a webhook's deliveries are about other things, and cost no statement."""
+        about, webhook = description_of(row), self._webhooks.get(row.webhook)
+        routed = {route.topic for route in webhook.asset_routes} if isinstance(webhook, Webhook) else set()
+        is_offered = not (self._dag.topics | routed).isdisjoint(about.topics(row.webhook))
+        return is_offered or self._may_cancel(row.webhook, about)
+
+    def _may_cancel(self, webhook: str, about: Description) -> bool:
+        return any(c.webhook == webhook and may_hold(c.pattern, about.facts) for c in self._later.conditions)
+
+    def replay(self, ids: list[int], after_commit: AfterCommit | None) -> list[Replayed]:
+        """Without ``after_commit``, it is a dry run."""
+        session, writes = self._session, after_commit is not None
+        if writes:  # This write is what keeps two replays apart on SQLite.
+            lock_stripes([own_stripe("", digest(self._dag_id))], session=session)
+        replayed, coming, requests = [], [], []
+        for record_id in ids:
+            if not (row := self._read(record_id, lock=writes)):
+                continue
+            webhook = self._webhooks.get(row.webhook)
+            if isinstance(webhook, WebhookError):
+                replayed.append(replayed_as(row, self._dag_id, Result.WEBHOOK_UNUSABLE))
+                continue
+            planned = plan_again(row, webhook, session)
+            if start := self.plan_start(planned):
+                replayed.append(replayed_as(row, self._dag_id, start.result, start.by_delivery))
+                coming += [start.coming] if start.coming else []
+            if self._cancels(planned):
+                replayed.append(replayed_as(row, self._dag_id, Result.CANCEL_REQUESTED))
+            if after_commit is None:
+                requests += self.requests(planned)
+                continue
+            record = self._request_cancels(planned)
+            if start and start.actions:
+                self._start(planned, record, start.actions, after_commit)
+                self.request_cancels_of(start.cancelling_tasks)
+        if after_commit is None:
+            return with_outlooks(replayed, {self._dag_id: coming}, requests, session)
+        if any(one.result is Result.QUEUED for one in replayed):
+            after_commit.insert(0, announce_delivery)
+        return replayed
+
+    def _read(self, record_id: int, *, lock: bool) -> Any:
+        query = STORED.where(_record.id == record_id)
+        return self._session.execute(query.with_for_update() if lock else query).first()
+
+    def plan_start(self, planned: Planned) -> _Start | None:
+        """Return None if the Dag does not take the delivery."""
+        row, webhook, delivery, plan = planned
+        session, dag_id, record, about = self._session, self._dag_id, planned.record, delivery.description
+        is_per_key = select(exists().where(dag_per_key.c.dag_id == dag_id))
+        if record.actions.stands_for and not (
+            self._may_cancel(row.webhook, about) or session.scalar(is_per_key)
+        ):
+            return None  # The Dag does not go by the order, so the push's own record is enough.
+        events = [event for event in plan.actions.asset_events if dag_id in event["dag_ids"]]
+        routes = [route for route in plan.actions.asset_routes if dag_id in route["dag_ids"]]
+        skipped = any(entry["dag_id"] == dag_id for entry in plan.actions.skipped_subscribers)
+        ways = [way for topic in delivery.topics for way in self._dag.filters.get((dag_id, topic), ())]
+        may_take = any(may_hold(way.pattern, about.facts, for_start=True) for way in ways)
+        if not (events or routes or may_take):
+            return _Start(Result.NOT_PARTITIONED) if skipped else None
+        has_had, is_under_way = self._history(record)
+        if is_under_way or (has_had and not self._again):
+            return _Start(Result.UNDER_WAY if self._again else Result.ALREADY_STARTED)
+        if skipped and not routes:
+            return _Start(Result.NOT_PARTITIONED)
+        only = {"dag_ids": [dag_id]}
+        actions = Actions([event | only for event in events], asset_routes=[route | only for route in routes])
+        # A run without its key is one that no cancel could reach.
+        of_topics = [one.keys for one in plan.subscribers if one.dag_id == dag_id] + [()] * bool(routes)
+        of_conditions = self._dag.keys_of_conditions.get((dag_id, row.webhook), ())
+        needed = {
+            names for keys in of_topics for names in (*keys, *names_to_read(of_conditions, keys)) if names
+        }
+        lacks_key = any(lacks_payload(about.facts, names) for names in needed)
+        if not (events or routes) or lacks_key or is_payload_lost(row, webhook):
+            return _Start(Result.PAYLOAD_MISSING)
+        keys = planned_keys(dag_id, row.webhook, about, record, actions, plan.subscribers, session=session)
+        since = self._later.judge(about, keys, session=session)
+        if since.cancelled_by:
+            return _Start(Result.CANCELLED, since.cancelled_by)
+        if since.cancelled_elsewhere_by and not self._again:
+            return _Start(Result.CANCELLED_ELSEWHERE, since.cancelled_elsewhere_by)
+        if since.in_doubt_for and not self._again:
+            return _Start(Result.MAYBE_CANCELLED, since.in_doubt_for)
+        if any(route["partition_key"] and route["dag_ids"] != [dag_id] for route in routes):
+            return _Start(Result.SHARED_PARTITION)
+        coming = Coming(keys, {entry["asset_id"] for entry in events + routes}, timezone.utcnow())
+        is_partitioned = any(route["partition_key"] for route in routes)  # Airflow decides when those start.
+        return _Start(
+            Result.QUEUED, None, actions, None if is_partitioned else coming, since.cancelling_tasks
+        )
+
+    def _history(self, record: Record) -> tuple[bool, bool]:
+        """Tell whether the Dag has had the delivery, and whether it is still at it."""
+        if not record.actions.asset_events and not record.actions.asset_routes:
+            return False, False
+        if self._dag_id in record.actions.dags_started and not self._again:
+            return True, False
+        is_its = _event.inbound_delivery_id == record.id
+        # With catchup, a Dag takes events that were recorded for others.
+        runs = exists().where(
+            is_its,
+            _consumed.event_id == _event.asset_event_id,
+            _consumed.dag_run_id == DagRun.id,
+            DagRun.dag_id == self._dag_id,
+            is_no_child,
+        )
+        queue = inbound_event_queue.c
+        is_under_way = runs.where(DagRun.state.in_(sorted(State.unfinished_dr_states))) | exists().where(
+            queue.dag_id == self._dag_id, queue.inbound_delivery_id == record.id
+        )
+        if not AIRFLOW_3_3:
+            theirs = AssetDagRunQueue.__table__.c
+            is_under_way |= exists().where(
+                is_its, theirs.asset_event_id == _event.asset_event_id, theirs.target_dag_id == self._dag_id
+            )
+        has_run, under_way = self._session.execute(select(runs, is_under_way)).one()
+        return bool(has_run) or self._dag_id in record.actions.dags_started, bool(under_way)
+
+    def _start(self, planned: Planned, record: Record, new: Actions, after_commit: AfterCommit) -> None:
+        session, (row, _, delivery, plan) = self._session, planned
+        lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
+        rows = record_events(
+            delivery, replace(record, actions=new), plan.subscribers, lookup, after_commit, session=session
+        )
+        insert_together(rows, session=session)
+        did = record.actions
+        if self._dag_id in did.dags_started:  # Why it got no run last time no longer holds.
+            outcome = inbound_start_outcome.c
+            last_time = outcome.inbound_delivery_id == record.id, outcome.dag_id == self._dag_id
+            session.execute(
+                delete(inbound_start_outcome).where(*last_time, outcome.outcome != StartOutcome.FOLDED)
+            )
+        taken = {route["asset"] for route in new.asset_routes}
+        actions = replace(
+            did,
+            asset_events=_merged(did.asset_events, new.asset_events),
+            asset_routes=_merged(did.asset_routes, new.asset_routes),
+            skipped_subscribers=[e for e in did.skipped_subscribers if e["dag_id"] != self._dag_id],
+            skipped_asset_routes=[e for e in did.skipped_asset_routes if e["asset"] not in taken],
+        )
+        update_actions(record, actions, has_key=row.correlation_key is not None, session=session)
+
+    def request_cancels_of(self, record_ids: Collection[int]) -> None:
+        """Have later deliveries make their requests now, before the run that they are to reach exists."""
+        for record_id in sorted(record_ids):
+            row = self._read(record_id, lock=True)
+            if row and isinstance(webhook := self._webhooks.get(row.webhook), Webhook):
+                self._request_cancels(plan_again(row, webhook, self._session))
+
+    def _cancels(self, planned: Planned) -> list[Cancel]:
+        return [cancel for cancel in planned.plan.new_cancels if cancel.dag_id == self._dag_id]
+
+    def requests(self, planned: Planned) -> list[Request]:
+        about, webhook = planned.delivery.description, planned.delivery.webhook
+        place = planned.record.position(about)
+        return requests_for(self._cancels(planned), webhook, about, place, session=self._session)
+
+    def _request_cancels(self, planned: Planned) -> Record:
+        """Return the record as it then is."""
+        record = planned.record
+        if cancels := self._cancels(planned):
+            made = record.actions.cancel_requests + [cancel.to_entry() for cancel in cancels]
+            record = replace(record, actions=replace(record.actions, cancel_requests=made))
+            has_key = planned.row.correlation_key is not None
+            update_actions(record, record.actions, has_key=has_key, session=self._session)
+            insert_requests(planned.delivery, record, cancels, session=self._session)
+        return record
+
+
+def with_outlooks(
+    replayed: list[Replayed], coming: Mapping[str, list[Coming]], requests: list[Request], session: Session
+) -> list[Replayed]:
+    """Add to a dry run what the scheduler would make of each Dag's deliveries, and of the requests."""
+    expected: dict[tuple[str, int], Outlook] = {}
+    for dag_id, deliveries in coming.items():
+        if deliveries and (queue := open_queue(dag_id, DBDagBag(), lock=False, session=session)):
+            expected |= {(dag_id, i): its for i, its in outlooks(queue, deliveries, planned=requests).items()}
+
+    def foreseen(one: Replayed) -> Replayed:
+        which = one.dag_id, one.inbound_delivery_id
+        made = []
+        if one.result is Result.CANCEL_REQUESTED:
+            made = [r for r in requests if (r.dag_id, r.position.inbound_delivery_id) == which]
+        elif one.result is Result.QUEUED and (outlook := expected.get(which)):
+            one = replace(one, outlook=outlook.reason, gets_run=outlook.gets_run)
+            made = [outlook.replacement] if outlook.replacement else []
+        return replace(one, cancelled_runs=tuple(predict_reach(made, session=session).cancelled_runs))
+
+    return list(map(foreseen, replayed))
+
+
+def replayed_as(row: Any, dag_id: str, result: Result, by_delivery: int | None = None) -> Replayed:
+    return Replayed(row.id, row.delivery_id, row.correlation_key, dag_id, result, by_delivery)
+
+
+def _merged(old: Entries, new: Entries) -> Entries:
+    by_place: dict[tuple[int, str | None], dict[str, Any]] = {}
+    for entry in old + new:
+        place = entry["asset_id"], entry.get("partition_key")
+        dag_ids = {*by_place.get(place, entry)["dag_ids"], *entry["dag_ids"]}
+        by_place[place] = entry | {"dag_ids": sorted(dag_ids)}
+    return list(by_place.values())
+
+
+def is_payload_lost(row: Any, webhook: Webhook) -> bool:
+    """Where a webhook stores none, its Dags do without."""
+    return not row.payload_form and webhook.store_payload != "none"
+
+
+def copy_of(row: Any, webhook: Webhook, session: Session) -> Delivery:
+    """Rebuild a delivery from its record. The signature was checked when it came."""
+    payload = read_payload(row.id, session=session) if row.payload_form else None
+    is_whole = row.payload_form == "full"
+    return Delivery(
+        webhook=row.webhook,
+        source_type=row.source_type,
+        description=replace(
+            description_of(row),
+            attribute_names=webhook.attribute_names,
+            read_payload=lambda: payload if is_whole else None,
+        ),
+        received_at=timezone.utcnow(),
+        repeat_key=row.repeat_key,
+        payload=payload,
+        payload_bytes=len(json.dumps(payload, separators=(",", ":"), ensure_ascii=False).encode()),
+        summarize=webhook.source.summarize if is_whole else lambda summary: summary,
+        store_payload=(
+            webhook.store_payload
+            if is_whole or webhook.store_payload == "none"
+            else row.payload_form or "none"
+        ),
+        asset_routes=webhook.asset_routes,
+    )
