@@ -202,9 +202,11 @@ def ways_to_reach(origins: Sequence[Origin], *, session: Session) -> list[Column
     ways: list[ColumnElement[bool]] = []
     for webhook in sorted({origin.webhook for origin in origins}):
         own = [origin for origin in origins if origin.webhook == webhook]
-        oldest = min(origin.position for origin in own)
+        oldest = min((origin.position for origin in own), key=tuple)
         is_newer = (_request.webhook == webhook) & (_request.happened_at >= oldest.happened_at)
         is_newer &= (_request.happened_at > oldest.happened_at) | (oldest.tiebreak_at <= _TIEBREAK)
+        if any(origin.position.check_mark for origin in own):  # A check that ended sooner can be the newer.
+            is_newer |= (_request.webhook == webhook) & _request.check_mark.is_not(None)
         by_name = among(_request.key_digest, sorted({origin.key.digest for origin in own}), session=session)
         of_keys = [by_name]
         if stable := {origin.key.stable_digest for origin in own if origin.key.stable}:

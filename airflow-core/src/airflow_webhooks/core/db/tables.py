@@ -31,6 +31,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects import mysql
 from sqlalchemy.types import TypeEngine
 
+from airflow_webhooks.shared.checks import MARK_LENGTH
 from airflow_webhooks.shared.digests import DIGEST_LENGTH
 from airflow_webhooks.shared.limits import (
     CONF_KEY_LENGTH,
@@ -179,6 +180,7 @@ inbound_event = Table(
     Column("happened_at", UtcDateTime, nullable=False),
     Column("received_at", UtcDateTime, nullable=False),
     Column("tiebreak_at", UtcDateTime),
+    Column("check_mark", String(MARK_LENGTH)),  # See ``shared.checks``.
     Index(None, "inbound_delivery_id"),
     Column("stable_key", ExactText),
     Column("stable_digest", Digest),
@@ -364,6 +366,7 @@ webhook_cancel_request = Table(
     Column("happened_at", UtcDateTime, nullable=False),
     Column("received_at", UtcDateTime, nullable=False),
     Column("tiebreak_at", UtcDateTime),
+    Column("check_mark", String(MARK_LENGTH)),  # See ``shared.checks``.
     Column("targets", JSON, nullable=False),
     Column("state", Word, nullable=False),
     Column("error", ExactText),

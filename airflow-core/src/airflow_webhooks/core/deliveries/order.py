@@ -1,7 +1,7 @@
 """
 The one order of deliveries about a key, by which a cancel tells older runs from newer ones.
 
-A delivery gets its place as it is recorded, and keeps it. So the order is total, and of any two deliveries
+A delivery gets its place as it is recorded, and keeps it. So of any two deliveries
 exactly one can cancel the other's run. A sender's times are only ever compared with that sender's.
 """
 
@@ -22,6 +22,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.deliveries.versions import Numbered, renumber
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.shared.checks import was_created_first
 from airflow_webhooks.shared.digests import digest
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ _NO_COMMITS = {None, *(digest("0" * length) for length in range(1, 65))}
 
 
 class Position(NamedTuple):
-    """Positions compare as tuples, and the smaller is the older."""
+    """The smaller is the older. Two checks' compare as ``shared.checks`` says, and all others as tuples."""
 
     happened_at: datetime
     """On the sender's clock."""
@@ -53,6 +54,20 @@ class Position(NamedTuple):
     """The receipt, or for a push that was overtaken, just before that of the next push."""
     inbound_delivery_id: int
     received_at: datetime
+    check_mark: str | None = None
+
+    def __lt__(self, other: Any) -> bool:
+        is_first = was_created_first(self.check_mark, other.check_mark)
+        return self[:4] < other[:4] if is_first is None else is_first
+
+    def __gt__(self, other: Any) -> bool:
+        return other < self
+
+    def __le__(self, other: Any) -> bool:
+        return not other < self
+
+    def __ge__(self, other: Any) -> bool:
+        return not self < other
 
     def is_before(self, other: Position, *, same_clock: bool) -> bool:
         if same_clock:
@@ -62,7 +77,17 @@ class Position(NamedTuple):
     @classmethod
     def from_row(cls, row: Any) -> Position:
         tiebreak_at = row.tiebreak_at or row.received_at
-        return cls(row.happened_at, tiebreak_at, row.inbound_delivery_id, row.received_at)
+        mark = getattr(row, "check_mark", None)  # Only events and requests store it.
+        return cls(row.happened_at, tiebreak_at, row.inbound_delivery_id, row.received_at, mark)
+
+    @classmethod
+    def from_json(cls, data: Any) -> Position:
+        happened_at, tiebreak_at, received_at = (datetime.fromisoformat(data[n]) for n in (0, 1, 3))
+        return cls(happened_at, tiebreak_at, data[2], received_at, *data[4:])
+
+    def to_json(self) -> list[Any]:
+        """This form is stored."""
+        return [part.isoformat() if isinstance(part, datetime) else part for part in self if part is not None]
 
 
 class Push(NamedTuple):

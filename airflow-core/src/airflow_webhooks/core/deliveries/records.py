@@ -30,6 +30,7 @@ from airflow_webhooks.core.deliveries.payloads import payload_values, read_paylo
 from airflow_webhooks.core.deliveries.search import search_columns
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description, Subject
+from airflow_webhooks.core.sources.host_reports import check_mark_of
 from airflow_webhooks.core.sources.reports import reports_from_json, reports_to_json
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, Key
@@ -73,7 +74,8 @@ class Record:
         happened_at = self.happened_at or min(
             sender_time(about, self.received_at) or self.received_at, self.received_at
         )
-        return Position(happened_at, self.tiebreak_at or self.received_at, self.id, self.received_at)
+        tiebreak_at = self.tiebreak_at or self.received_at
+        return Position(happened_at, tiebreak_at, self.id, self.received_at, check_mark_of(about))
 
 
 def new_record(delivery: Delivery, record_id: int, *, session: Session) -> Record:

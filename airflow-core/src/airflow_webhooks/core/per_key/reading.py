@@ -83,20 +83,14 @@ class KeyQueue:
 
     @classmethod
     def from_row(cls, row: Any) -> KeyQueue:
-        newest = {
-            webhook: Position(*(datetime.fromisoformat(v) if isinstance(v, str) else v for v in position))  # type: ignore[arg-type]
-            for webhook, position in row.newest_started.items()
-        }
+        newest = {webhook: Position.from_json(place) for webhook, place in row.newest_started.items()}
         state = {name: getattr(row, name) for name in _STATE}
         return cls(row.id, row.webhook, Key.from_row(row) if row.key_digest else None, newest, **state)
 
     def to_row(self) -> dict[str, Any]:
         no_key: dict[str, Any] = dict.fromkeys(CorrelationKey("").to_row()) | {"caseless_prefix": 0}
         row = self.key.to_row() if self.key else no_key
-        row["newest_started"] = {
-            webhook: [v.isoformat() if isinstance(v, datetime) else v for v in position]
-            for webhook, position in self.newest_started.items()
-        }
+        row["newest_started"] = {webhook: place.to_json() for webhook, place in self.newest_started.items()}
         return row | {name: getattr(self, name) for name in ("webhook", *_STATE)}
 
     def is_about(self, origin: Origin) -> bool:

@@ -67,6 +67,7 @@ def record_events(
         place: Any = origin | next((row for row in of_keys if row["is_of_topic"] and row["key_digest"]), {})
         extra = extra | {
             "order": [place[name].astimezone(UTC).isoformat(timespec="microseconds") for name in _ORDER]
+            + ([origin["check_mark"]] if origin["check_mark"] else [])
         }
         if partition_key := entry.get("partition_key"):
             event_id = _record_partitioned(asset_id, extra, partition_key, after_commit, session)

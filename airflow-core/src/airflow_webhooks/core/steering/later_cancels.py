@@ -177,6 +177,8 @@ class LaterCancels:
             subject = select(_record.subject_digest).where(_record.id == own.inbound_delivery_id)
             of_key |= _record.subject_digest == subject.correlate(None).scalar_subquery()
         is_no_older = (_record.happened_at >= own.happened_at) | _record.happened_at.is_(None)
+        if own.check_mark:  # A check that ended sooner can be the newer.
+            is_no_older |= true()
         return select(_record.id).where(of_key, is_no_older, _may_match(condition))
 
     def _file_new_records(self, session: Session) -> None:

@@ -55,15 +55,14 @@ class Anchor:
     @classmethod
     def from_json(cls, data: Any) -> Anchor:
         key = Key.from_json(data["key"])
-        position = (datetime.fromisoformat(v) if isinstance(v, str) else v for v in data["position"])
         sent_at = data["sent_at"] and datetime.fromisoformat(data["sent_at"])
-        return cls(key, Position._make(position), data["webhook"], sent_at, data.get("commit"))
+        return cls(key, Position.from_json(data["position"]), data["webhook"], sent_at, data.get("commit"))
 
     def to_json(self) -> dict[str, Any]:
         """This form is stored, so changing it takes a migration."""
         return {
             "key": self.key.to_json(),
-            "position": [v.isoformat() if isinstance(v, datetime) else v for v in self.position[:4]],
+            "position": self.position.to_json(),
             "webhook": self.webhook,
             "sent_at": self.sent_at and self.sent_at.isoformat(),
             "commit": self.commit,
