@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Table, bindparam, select, union_all
 
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     inbound_event,
@@ -258,7 +259,7 @@ def find_position(
             row.description["attributes"],
             (row.happened_at, row.tiebreak_at),
         )
-        for row in connection.execute(_SEQUENCED, of_key)
+        for row in execute_sorted(_SEQUENCED, _row.id, parameters=of_key, session=session)
         if row.description.get("sequence")
         and (row.correlation_key, row.description["stable_key"]) == (key.text, key.stable)
     ]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, select, update
 
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.statements import (
     among,
     distinct_values,
@@ -228,7 +229,7 @@ def read_records_of_subject(
 ) -> list[tuple[Record, Description]]:
     """Read the last records that have a delivery's subject, in the order in which they were written."""
     query = _described(_row.subject_digest == _subject_digest(delivery))
-    rows = session.connection().execute(query.order_by(_row.id.desc()).limit(limit)).all()
+    rows = execute_sorted(query.order_by(_row.id.desc()).limit(limit), _row.id, session=session).all()
     return [(Record.from_row(row), description_of(row)) for row in reversed(rows)]
 
 

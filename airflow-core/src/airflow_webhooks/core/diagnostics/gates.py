@@ -9,6 +9,7 @@ from airflow.models.dag import DagModel
 from airflow.models.serialized_dag import SerializedDagModel
 from sqlalchemy import ColumnElement, Text, cast, select
 
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import inbound_wait, inbound_wait_count
 from airflow_webhooks.core.deliveries.index import look_up
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, distance, first_few
@@ -129,7 +130,7 @@ def _gates_around(context: ExplainContext) -> list[Wait]:
         for wait in (
             *read_waits(_wait.id.in_(ids), session=session),
             *waits_filed_under(keys, session=session),
-            *map(Wait.from_row, session.execute(newest)),
+            *map(Wait.from_row, execute_sorted(newest, _wait.id, session=session)),
         )
         if wait.gate and any(condition.webhook == context.webhook for _, condition, _ in wait.gate)
     }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, select
 
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import WaitState, inbound_wait
 from airflow_webhooks.core.diagnostics.blockers import NO_SCHEDULER
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, distance, first_few
@@ -104,7 +105,7 @@ def _waits_around(context: ExplainContext, received_at: datetime, taken: Collect
     over = (_wait.deadline < received_at) | (_wait.finished_at < received_at)
     before = select(inbound_wait).where(*scope, over).order_by(_wait.id.desc()).limit(_NEIGHBOURS)
     after = read_waits(*scope, in_time, _wait.takes_since > received_at, limit=_NEIGHBOURS, session=session)
-    neighbours = [*map(Wait.from_row, session.execute(before)), *after]
+    neighbours = [*map(Wait.from_row, execute_sorted(before, _wait.id, session=session)), *after]
     ranked = [
         *((distance(context.misses(w.pattern)), 0, w) for w in read_waits(*scope, is_open, session=session)),
         *((distance([]), 1, w) for w in neighbours if not context.misses(w.pattern)),

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy import select, tuple_
 
 from airflow_webhooks.core.cancels.conditions import is_in_force
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import dag_cancel_condition
 from airflow_webhooks.core.rest_api.access import ViewerDep
 from airflow_webhooks.core.rest_api.parameters import Filters
@@ -52,7 +53,8 @@ def find_conditions(filters: Annotated[ConditionFilters, Query()], viewer: Viewe
     query = query.filter_by(**filters.model_dump(include={"task_id", "webhook"}, exclude_none=True))
     if filters.cursor:
         query = query.where(tuple_(*order) > tuple(filters.cursor.split("/")))
-    found = viewer.session.execute(query.order_by(*order).limit(filters.limit + 1)).all()
+    query = query.order_by(*order).limit(filters.limit + 1)
+    found = execute_sorted(query, *order, session=viewer.session).all()
     page = found[: filters.limit]
     return Conditions(
         conditions=[Condition.model_validate(c._asdict() | {"task_id": c.task_id or None}) for c in page],

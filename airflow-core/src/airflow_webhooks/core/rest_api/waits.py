@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy import ColumnElement, select
 
 from airflow_webhooks.core.compat import LoopPass
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.effects import passes_of
@@ -112,7 +113,8 @@ def read_page(filters: WaitFilters, viewer: Viewer, *where: ColumnElement[bool])
     found: list[Any] = []
     for part in parts:
         if room := filters.limit + 1 - len(found):
-            found += viewer.session.execute(part.order_by(_wait.id.desc()).limit(room))
+            newest = part.order_by(_wait.id.desc()).limit(room)
+            found += execute_sorted(newest, _wait.id, session=viewer.session)
     page = found[: filters.limit]
     counts = read_counts([row.id for row in page if row.gate], session=viewer.session)
     passes = passes_of([row.task_instance_id for row in page], viewer)

@@ -15,6 +15,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import LoopPass, public_map_index
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.poll_window import ASKING_STATES, open_request
 from airflow_webhooks.core.rest_api.access import Viewer
 from airflow_webhooks.core.rest_api.effects import passes_of
@@ -84,7 +85,7 @@ def open_questions(dag_id: str, viewer: Viewer, *where: Any) -> list[Question]:
         # Those that are running come first, as Airflow's own page takes the others.
         .order_by(TaskInstance.state.desc(), HITLDetail.created_at)
     )
-    tasks = session.scalars(query.limit(QUESTIONS_SHOWN)).all()
+    tasks = execute_sorted(query.limit(QUESTIONS_SHOWN), TaskInstance.id, session=session).scalars().all()
     passes = passes_of([ti.id for ti in tasks], viewer)
     return [
         Question(

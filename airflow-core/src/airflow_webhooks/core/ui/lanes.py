@@ -14,6 +14,7 @@ from sqlalchemy import case, select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import LoopPass, earlier_tries, public_map_index
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.rest_api.access import Viewer
 from airflow_webhooks.core.rest_api.effects import Effect, passes_of
 
@@ -101,7 +102,9 @@ def _of_run(effects: list[Effect], label: str, viewer: Viewer, *, only_touched: 
         .order_by(TaskInstance.task_id, TaskInstance.id)
     )
     query = query.where(is_touched) if only_touched else query
-    tasks = session.scalars(query.limit(MAX_TASKS + 1)).all() if viewer.sees_tasks(dag_id) else []
+    tasks = []
+    if viewer.sees_tasks(dag_id):
+        tasks = list(execute_sorted(query.limit(MAX_TASKS + 1), TaskInstance.id, session=session).scalars())
     yield Lane(
         dag_id,
         run_id,

@@ -15,6 +15,7 @@ from sqlalchemy import ColumnElement, bindparam, exists, false, select, update
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import public_map_index, region_of
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.statements import among, existed_at
 from airflow_webhooks.core.db.tables import OPEN_STATES, EntryKind, WaitState, inbound_wait
 from airflow_webhooks.core.deliveries.index import filed_under_keys, remove_entries_of_waits
@@ -34,7 +35,6 @@ _PENDING_OF_TASKS = (
     select(inbound_wait)
     .where(_wait.task_instance_id.in_(bindparam("ids")))
     .where(_wait.state.in_(OPEN_STATES) | _wait.on_cancel.is_not(None))
-    .order_by(_wait.id)
 )
 has_run = exists().where(
     DagRun.dag_id == _wait.dag_id,
@@ -82,7 +82,7 @@ class Wait:
 
 def read_waits(*where: ColumnElement[bool], limit: int | None = None, session: Session) -> list[Wait]:
     query = select(inbound_wait).where(*where).order_by(_wait.id).limit(limit)
-    return list(map(Wait.from_row, session.execute(query)))
+    return list(map(Wait.from_row, execute_sorted(query, _wait.id, session=session)))
 
 
 def waits_filed_under(lookup_keys: list[str], *, session: Session) -> list[Wait]:
@@ -110,13 +110,14 @@ def task_states(waits: Collection[Wait], *, session: Session) -> dict[UUID, str 
 
 def _states_of(waits: Collection[Wait], session: Session) -> Select:
     ids = [wait.task_instance_id for wait in waits]
-    return select(TaskInstance.id, TaskInstance.state).where(among(TaskInstance.id, ids, session=session))
+    query = select(TaskInstance.id, TaskInstance.state).where(among(TaskInstance.id, ids, session=session))
+    return query.order_by(TaskInstance.id)
 
 
 def _lock_tasks(query: Select, session: Session) -> Result:
     if session.get_bind().dialect.name == "sqlite":
         session.execute(_WRITE_NOTHING)  # SQLite has one lock, which the first write takes.
-    return session.execute(query.order_by(TaskInstance.id).with_for_update(of=TaskInstance))
+    return session.execute(query.with_for_update(of=TaskInstance))
 
 
 def lock_task_instance(task_instance_id: UUID, *, session: Session) -> TaskInstance | None:
@@ -133,7 +134,7 @@ def lock_waits(ids: list[int], *, session: Session) -> list[Wait]:
     query = (
         select(inbound_wait).where(among(_wait.id, ids, session=session)).order_by(_wait.id).with_for_update()
     )
-    return list(map(Wait.from_row, session.execute(query)))
+    return list(map(Wait.from_row, execute_sorted(query, _wait.id, session=session)))
 
 
 def lock_with_tasks(waits: Collection[Wait], *, session: Session) -> list[tuple[Wait, str | None]]:
@@ -163,8 +164,8 @@ def note(wait: Wait, *, session: Session, **values: Any) -> None:
 
 def end_waits_of(tasks: Collection[TaskInstance], *, session: Session) -> dict[UUID, dict[str, str]]:
     """End the open waits of task instances that the caller has locked, and take each one's ``on_cancel``."""
-    rows = session.connection().execute(_PENDING_OF_TASKS, {"ids": [ti.id for ti in tasks]}).all()
-    waits = list(map(Wait.from_row, rows))
+    rows = session.connection().execute(_PENDING_OF_TASKS, {"ids": [ti.id for ti in tasks]})
+    waits = sorted(map(Wait.from_row, rows), key=lambda wait: wait.id)
     move([wait for wait in waits if wait.state in OPEN_STATES], WaitState.ENDED, session=session)
     if ids := [wait.id for wait in waits if wait.on_cancel]:
         session.execute(
