@@ -115,3 +115,12 @@ def trigger(call_trigger, stage, session):
         return next(run for run in stage.runs(dag_id) if run.run_id == run_id)
 
     return trigger
+
+
+@pytest.fixture(autouse=True)
+def no_wide_sorts():
+    """Fails a test in which the product sorts rows that would overrun MySQL's buffer."""
+    from webhooks_devel.sorting import forbid_wide_sorts
+
+    with forbid_wide_sorts():
+        yield

@@ -59,7 +59,6 @@ _AWAITED_CHILDREN = (
             _parent.created_at > _link.linked_at,
         )
     )
-    .order_by(DagRun.id)
 )
 
 
@@ -69,7 +68,8 @@ def awaited_children(tasks: Collection[TaskInstance], *, session: Session) -> li
     for dag_id, run_id in sorted({(ti.dag_id, ti.run_id) for ti in tasks}):
         of_run = [ti for ti in tasks if ti.run_id == run_id and ti.dag_id == dag_id]
         by_id, by_task_id = {ti.id: ti for ti in of_run}, {ti.task_id: ti for ti in of_run}
-        for row in session.connection().execute(_AWAITED_CHILDREN, {"dag_id": dag_id, "run_id": run_id}):
+        rows = session.connection().execute(_AWAITED_CHILDREN, {"dag_id": dag_id, "run_id": run_id})
+        for row in sorted(rows, key=lambda row: row.id):
             later_try = None if row.is_of_live_try else by_task_id.get(row.parent_task_id)
             if ti := by_id.get(row.parent_task_instance_id, later_try):
                 found.append((ti, row))

@@ -13,6 +13,7 @@ from airflow.utils.state import DagRunState, State
 from sqlalchemy import ColumnElement, Row, Text, bindparam, cast, exists, func, or_, select
 from sqlalchemy.orm import joinedload
 
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     RequestKind,
@@ -186,7 +187,8 @@ def reached_runs(
         return []
     # Wait for a run that another scheduler holds, and judge it as that one left it.
     query = with_row_locks(_STILL_TO_REACH, session, of=DagRun) if lock else _STILL_TO_REACH
-    found = session.scalars(query, {"run_ids": list(candidates), "request_id": request.id})
+    wanted = {"run_ids": list(candidates), "request_id": request.id}
+    found = execute_sorted(query, DagRun.id, parameters=wanted, session=session).scalars()
     runs = [run for run in found if run.state in State.unfinished_dr_states]
     about, is_pending = about_runs(runs, session=session), request.state is RequestState.PENDING
     return [

@@ -22,6 +22,7 @@ from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.cancels.matching import is_fresh, reached_targets, ways_to_reach
 from airflow_webhooks.core.cancels.requests import Request, requests_to
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
     RequestState,
@@ -134,7 +135,7 @@ def _candidates(
     if not ways:
         return [], True
     query = requests_to(dag_id).where(or_(*ways)).order_by(_request.happened_at, _request.inbound_delivery_id)
-    requests = list(map(Request.from_row, session.execute(query.limit(limit))))
+    requests = list(map(Request.from_row, execute_sorted(query.limit(limit), _request.id, session=session)))
     return requests, len(requests) != limit
 
 

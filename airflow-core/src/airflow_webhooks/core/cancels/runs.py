@@ -28,6 +28,7 @@ from airflow_webhooks.core.cancels.tasks import (
     state_when_task_is_cancelled,
 )
 from airflow_webhooks.core.compat import produce_dag_callback
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
     WHOLE_RUN,
@@ -237,7 +238,7 @@ def _last_task(run: DagRun, session: Session) -> TaskInstance | None:
             case((TaskInstance.state == TaskInstanceState.FAILED, 0), else_=1), TaskInstance.end_date.desc()
         )
     )
-    return session.scalar(query.limit(1))
+    return execute_sorted(query.limit(1), TaskInstance.id, session=session).scalar()
 
 
 def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> int | None:

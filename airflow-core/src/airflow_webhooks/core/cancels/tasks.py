@@ -24,6 +24,7 @@ from sqlalchemy.orm import lazyload
 from airflow_webhooks.core.cancels.details import Details, attach_details, details_of_request
 from airflow_webhooks.core.compat import public_map_index, task_callback_address
 from airflow_webhooks.core.db.notifications import wake_workers
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import WorkKind, webhook_cancelled_task
 from airflow_webhooks.core.runs.work import Stopping, note_work
@@ -134,13 +135,18 @@ def lock_unfinished(
 ) -> list[TaskInstance]:
     """Lock and read afresh, so that a task that has just finished keeps its state."""
     query = with_row_locks(_unfinished(task_ids), session, of=TaskInstance)
-    return list(session.scalars(query, {"dag_id": run.dag_id, "run_id": run.run_id}))
+    return _read(query, run, session)
 
 
 def read_unfinished(
     run: DagRun, task_ids: Collection[str] | None = None, *, session: Session
 ) -> list[TaskInstance]:
-    return list(session.scalars(_unfinished(task_ids), {"dag_id": run.dag_id, "run_id": run.run_id}))
+    return _read(_unfinished(task_ids), run, session)
+
+
+def _read(query: Select[tuple[TaskInstance]], run: DagRun, session: Session) -> list[TaskInstance]:
+    of_run = {"dag_id": run.dag_id, "run_id": run.run_id}
+    return list(execute_sorted(query, TaskInstance.id, parameters=of_run, session=session).scalars())
 
 
 def _unfinished(task_ids: Collection[str] | None) -> Select[tuple[TaskInstance]]:

@@ -63,7 +63,8 @@ def recorded_children(context: ExplainContext) -> list[Finding]:
     ).all()
     by_request = {effect.request_id: effect for effect in effects}
     query = select(webhook_cancel_request).where(of_delivery, _request.kind == RequestKind.PARENT)
-    rows = [row for row in session.execute(query.order_by(_request.id)) if context.asks_about(row.dag_id)]
+    rows = [row for row in session.execute(query) if context.asks_about(row.dag_id)]
+    rows.sort(key=lambda row: row.id)
 
     def explain(row: Row[Any]) -> Iterator[Finding]:
         if effect := by_request.get(row.id):

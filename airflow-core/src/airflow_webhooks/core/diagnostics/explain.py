@@ -123,7 +123,7 @@ def _recorded_cancels(context: ExplainContext, *, by_hand: bool = False) -> list
     of_delivery = column.inbound_delivery_id == context.position.inbound_delivery_id
     query = select(webhook_cancel_request).where(of_delivery, column.kind != RequestKind.PARENT)
     made, replacing = defaultdict(list), []
-    rows = context.session.execute(query.order_by(column.id)).all()
+    rows = sorted(context.session.execute(query), key=lambda row: row.id)
     for row in rows:
         request = Request.from_row(row)
         if request.kind is not RequestKind.REPLACED:

@@ -17,6 +17,7 @@ from sqlalchemy import Select, exists, select
 from airflow_webhooks.core.cancels.matching import RUNS_NEAR
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.waiting import RunCancels
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     dag_cancel_condition,
@@ -196,7 +197,10 @@ class KeyReader:
 
     def key_queues(self, *where: Any, order_by: Any = None, limit: int | None = None) -> list[KeyQueue]:
         query = select(inbound_key_queue).where(_keys.dag_id == self.dag_id, *where)
-        return [KeyQueue.from_row(row) for row in self._rows(query.order_by(order_by).limit(limit))]
+        if order_by is None:
+            return list(map(KeyQueue.from_row, self._rows(query.limit(limit))))
+        rows = execute_sorted(query.order_by(order_by).limit(limit), _keys.id, session=self._session)
+        return list(map(KeyQueue.from_row, rows))
 
     def queues_near(self, keys: Collection[Key]) -> ByKey[KeyQueue]:
         is_near = has_digest_among(_keys, [one for key in keys for one in key.digests], session=self._session)

@@ -18,6 +18,7 @@ from sqlalchemy import func, select
 
 from airflow_webhooks.core.cancels.requests import requests_for
 from airflow_webhooks.core.connections.loading import WebhookError
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.statements import insert_together
 from airflow_webhooks.core.db.tables import (
     dag_per_key,
@@ -147,7 +148,7 @@ class Replay:
             after_commit.clear()
             self._check_dag(session)
             query = STORED.where(*self._where, _record.id > after).order_by(_record.id).limit(size)
-            if not (rows := session.execute(query).all()):
+            if not (rows := execute_sorted(query, _record.id, session=session).all()):
                 return None
             dag = DagView(self._dag_id, self._names, session)
             step = Step(dag, self._later, self._webhooks, self._again, session)

@@ -9,6 +9,7 @@ from airflow.models import DagRun, TaskInstance
 from sqlalchemy import exists, select
 
 from airflow_webhooks.core.cancels.children import is_awaited
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import webhook_child_run
 from airflow_webhooks.core.rest_api.access import Viewer
 from airflow_webhooks.core.runs.about import about_run, is_link_of_run
@@ -62,4 +63,4 @@ def links_to_children(run: DagRun, viewer: Viewer, *where: Any) -> list[Any]:
     )
     dag_ids = viewer.session.scalars(query.with_only_columns(_link.dag_id).distinct()).all()
     query = query.where(_link.dag_id.in_(list(filter(viewer.sees_runs, dag_ids)))).order_by(DagRun.id.desc())
-    return list(viewer.session.execute(query.limit(CHILDREN_SHOWN + 1)))
+    return list(execute_sorted(query.limit(CHILDREN_SHOWN + 1), DagRun.id, session=viewer.session))
