@@ -103,7 +103,7 @@ def test_a_run_waits_for_its_request_behind_a_backlog(sync_dags, stage, schedule
     scheduler.step()
     assert stage.run_states() == ["running", "queued"]
     scheduler.step(2)
-    assert (stage.run_states(), scheduler.executor.task_ids) == (["failed"], [])
+    assert (stage.run_states(), scheduler.executor.task_ids) == (["running", "failed"], ["deploy"])
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ class Story(NamedTuple):
                     newest.pop(sent.name, None)
                     newest[sent.name] = (n, self.ends.get(sent.conclusion))
             if not self.for_each:
-                newest = {None: said for said in newest.values() if said[1]}
+                newest = dict(zip([None], [said for said in newest.values() if said[1]][::-1], strict=False))
             wanted = self.for_each if isinstance(self.for_each, list) else [*NAMES, None]
             stand = {
                 n: role for name, (n, role) in newest.items() if role and (role != "until" or name in wanted)
