@@ -16,6 +16,7 @@ from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels import applying
+from airflow_webhooks.core.cancels.details import details_of_run
 from airflow_webhooks.core.connections.switches import set_switch
 from airflow_webhooks.core.db.notifications import Listener
 from airflow_webhooks.core.db.tables import webhook_cancel_request
@@ -44,7 +45,13 @@ def test_a_cancelled_run_gets_a_note_a_callback_an_audit_entry_and_a_result(star
         run.run_id,
         None,
     )
-    assert json.loads(entry.extra)["inbound_delivery_id"] == receipt.inbound_delivery_id
+    extra = json.loads(entry.extra)
+    assert (extra["inbound_delivery_id"], extra["cause"], extra["person"]) == (
+        receipt.inbound_delivery_id,
+        "webhook",
+        "octocat",
+    )
+    assert details_of_run(run, session=session)["person"] == "octocat"
     task = {"run_id": run.run_id, "map_index": -1}
     assert stage.result_of(stage.rows(webhook_cancel_request)[0]) == {
         "dag_runs": [run.run_id],

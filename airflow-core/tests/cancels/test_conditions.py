@@ -4,6 +4,7 @@ import json
 from unittest import mock
 
 import pytest
+from airflow.exceptions import AirflowClusterPolicyError
 from airflow.models.dagwarning import DagWarning
 from airflow.sdk import DAG, WebhookMatch
 from airflow.serialization.serialized_objects import DagSerialization
@@ -97,7 +98,7 @@ def test_a_seam_that_does_not_fit_the_scheduler_is_an_import_error(sync_dags, mo
     dag = preview()
     seam = next(seam for seam in seams.declared() if seam.target.endswith("._do_scheduling"))
     monkeypatch.setattr(seam, "problem", "could not attach to _do_scheduling")
-    with pytest.raises(RuntimeError, match="could not attach to _do_scheduling"):
+    with pytest.raises(AirflowClusterPolicyError, match="could not attach to _do_scheduling"):
         sync_dags(dag)
 
 

@@ -4,12 +4,15 @@ import functools
 from datetime import timedelta
 
 import pytest
+import time_machine
 from airflow._shared.timezones import timezone
 from airflow.sdk import DAG, Asset
 from fastapi import HTTPException
 
+from airflow_webhooks.core.cancels.children import CHILD_LIMIT
 from airflow_webhooks.core.db.cleaning import delete_orphans
 from airflow_webhooks.core.db.tables import webhook_awaited_run, webhook_child_run
+from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.steering.cancelling import cancel_by_hand
 from airflow_webhooks.core.steering.person import ForbiddenError, Person
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
@@ -375,3 +378,69 @@ def test_a_late_delivery_does_not_follow_a_newer_child(sync_dags, send, start, t
         stage.put(run, {"deploy": "success", "e2e": "success"})
     scheduler.step(3)
     assert stage.run_states("child") == ["success", "success"]
+
+
+@pytest.mark.parametrize("how", ["retried", "cleared"])
+def test_a_cancel_takes_the_child_of_an_earlier_try(how, sync_dags, start, trigger, send, stage, session):
+    sync_dags(preview(deploy={"retries": 1}), child())
+    parent = start()
+    first = trigger(parent, waits=True)
+    if how == "cleared":
+        stage.put(parent, {"deploy": "failed"})
+        stage.clear(parent, "deploy")
+    else:
+        [task] = stage.task_instances(parent, "deploy")
+        task.task = preview(deploy={"retries": 1}).task_dict["deploy"]
+        task.handle_failure("Lost", session=session)
+    second = trigger(parent, waits=True)
+    delete_orphans(session=session)
+    send("closed")
+    assert (first.state, second.state) == ("failed", "failed")
+    assert first.note.endswith("It went with the task preview.deploy, which was waiting for this run.")
+
+
+def test_a_child_that_is_deleted_and_triggered_again_is_cancelled_again(
+    sync_dags, start, trigger, send, stage, scheduler, session
+):
+    sync_dags(preview(cancel_on=None), child(cancel_on=CLOSED))
+    parent = start()
+    first = trigger(parent, run_id="again")
+    send("closed")
+    assert first.state == "failed"
+    session.delete(first)
+    session.commit()
+    second = trigger(parent, run_id="again")
+    scheduler.step(2)
+    assert (second.state, set(stage.task_states(second).values())) == ("failed", {"skipped"})
+
+
+def test_a_parents_teardown_waits_for_its_child_and_that_ones_teardown(
+    sync_dags, start, trigger, send, stage, scheduler, session
+):
+    sync_dags(with_teardown(), with_teardown("child", schedule=None, cancel_on=None))
+    parent = start()
+    awaited = trigger(parent, waits=True)
+    scheduler.step()
+    stage.put(awaited, {"deploy": "running"})
+    send("closed")
+    stage.report_stopped()
+    following = send("labeled", title="Again").inbound_delivery_id
+    scheduler.step()
+    assert (stage.task_states(parent)["destroy"], stage.task_states(awaited)["destroy"]) == (None, "queued")
+    [held] = [f for f in explain_stored(following, session=session) if f.reason == "awaiting_cancelled_run"]
+    assert "A child run of its task 'deploy' has yet to end, and is waited for until" in held.message
+    stage.put(awaited, {"destroy": "success"})
+    scheduler.step(2)
+    assert stage.task_states(parent)["destroy"] == "queued"
+
+
+def test_it_waits_no_longer_than_the_limit(sync_dags, start, trigger, send, stage, scheduler):
+    sync_dags(with_teardown(), with_teardown("child", schedule=None, cancel_on=None))
+    parent = start()
+    awaited = trigger(parent, waits=True)
+    scheduler.step()
+    stage.put(awaited, {"deploy": "running"})
+    send("closed")
+    with time_machine.travel(timezone.utcnow() + CHILD_LIMIT):
+        scheduler.step()
+    assert (stage.task_states(parent)["destroy"], awaited.state) == ("queued", "running")

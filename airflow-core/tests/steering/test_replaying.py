@@ -353,3 +353,24 @@ def test_times_as_people_type_them(monkeypatch):
     for typed in ("", "2", "04/05/2026", "2 months", "999999999w", "0001-01-01"):
         with pytest.raises(ValueError, match="is no time"):
             parse_time(typed)
+
+
+def test_a_dry_run_says_what_per_key_will_decide(webhooks, sync_dags, stage, scheduler, session):
+    now = timezone.utcnow()
+    sync_dags(preview(schedule=None))
+    for number, seconds in ((7, 30), (8, 10)):
+        stage.send(pull_request("labeled", number, updated_at=now - timedelta(seconds=seconds)))
+    sync_dags(preview(webhook_runs=PerKey(overlap="replace")))
+    for number in (7, 8):
+        stage.send(pull_request("labeled", number, updated_at=now - timedelta(seconds=20)))
+    scheduler.step()
+    of_8 = ("preview", stage.runs()[1].run_id)
+    with beside(session):
+        queued = [one for one in run_replay(dry_run=True) if one.result.acts]
+        run_replay()
+    assert [(one.outlook, one.gets_run, one.cancelled_runs) for one in queued] == [
+        ("superseded", False, ()),
+        ("awaiting_active_run", True, (of_8,)),
+    ]
+    scheduler.step(2)
+    assert stage.run_states() == ["running", "failed", "running"]

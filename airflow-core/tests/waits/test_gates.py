@@ -372,3 +372,14 @@ def test_on_cancel_is_due_from_parking_until_the_task_has_its_event(
         scheduler.step(timers=True)
     assert [request.context_from_server.next_kwargs for request in stage.task_callbacks()] == [call] * calls
     assert not set_on_cancel(task.id, task.wait_id, call, session=session)
+
+
+def test_a_gate_on_a_commit_opens_though_the_topics_key_is_the_repository(labeled, stage):
+    gate, _ = labeled(key="repository")
+    gate.register_gate(until=checks("success"))
+    gate.park()
+    stage.send(check_run(sha=SHA, repository="my-org/mirror"))
+    stage.send(check_run(sha="b" * 40))
+    assert gate.states == PARKED
+    stage.send(check_run(sha=SHA))
+    assert gate.states == RESUMED

@@ -41,6 +41,7 @@ def test_a_parked_task_resumes_with_the_delivery(gate, stage, record):
     }
     assert record(receipt).actions["waits"] == [gate.wait.to_entry()]
     [entry] = stage.audit_log("webhook_delivery")
+    assert json.loads(entry.extra)["person"] == "octocat"
     assert (entry.owner, entry.task_id, json.loads(entry.extra)["delivery_id"]) == (
         "webhook:github",
         "a",

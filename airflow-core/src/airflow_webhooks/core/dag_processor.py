@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 SHARED_RUNS = (
     "This Dag's schedule puts several deliveries in one run, and cancel_on stops it for any one of them. "
+    "The others then wait for a new run, which begins their work anew. "
     "To give each delivery its own run, join topics with | rather than & or a list, and do not batch events. "
     "To share runs only among deliveries about one key, set webhook_runs=PerKey()."
 )

@@ -167,10 +167,12 @@ def CorrelationKey(text: str, caseless_prefix: int = 0, stable: str | None = Non
     return Key((), (text,), (caseless_prefix,), stable)
 
 
-def are_comparable(one: KeyNames, other: KeyNames) -> bool:
-    """Tell whether two ``key=`` can name the same thing, as a commit and a repository cannot."""
-    kinds = ({_KINDS.get(name) for name in pair} - {None} for pair in zip(one, other, strict=False))
-    return len(one) == len(other) and all(len(known) < 2 for known in kinds)
+def differ_in_kind(of_topic: KeyNames, of_condition: KeyNames) -> bool:
+    """Tell whether two ``key=`` are known to name different things, such as a repository and a commit."""
+    if len(of_topic) != len(of_condition):
+        return all(name in _KINDS for name in of_condition)
+    pairs = zip(of_topic, of_condition, strict=True)
+    return any(one in _KINDS and other in _KINDS and _KINDS[one] != _KINDS[other] for one, other in pairs)
 
 
 def _container(facts: Facts) -> Key | None:

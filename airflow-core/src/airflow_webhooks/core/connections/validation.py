@@ -13,6 +13,7 @@ from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
 from airflow_webhooks.shared.gates import Gate, Role
+from airflow_webhooks.shared.keys import differ_in_kind
 from airflow_webhooks.shared.matching import Pattern
 from airflow_webhooks.shared.naming import readable
 from airflow_webhooks.shared.paths import is_path
@@ -138,9 +139,9 @@ def _never_compared(condition: SerializedWebhookMatch, topics: Collection[TopicF
     if not condition.key:
         if not same_webhook:
             yield f"no topic of {condition.webhook!r} starts the Dag. Give the topic and the condition a key."
-    elif all(way.key for way in same_webhook) and len(condition.key) not in {
-        len(way.key or ()) for way in topics
-    }:
+        return
+    goes_by_own = any(not way.key or differ_in_kind(way.key, condition.key) for way in same_webhook)
+    if not goes_by_own and len(condition.key) not in {len(way.key or ()) for way in topics}:
         yield (
             f"its key, {list(condition.key)}, is compared with no topic's. Give the topic a key with as many "
             "parts."

@@ -29,7 +29,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.deliveries.order import Position
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import CorrelationKey, Key, KeyNames, are_comparable
+from airflow_webhooks.shared.keys import CorrelationKey, Key, KeyNames, differ_in_kind
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -57,7 +57,7 @@ class Origin:
     def is_compared_with(self, webhook: str, names: KeyNames) -> bool:
         """Tell whether a condition on this webhook, with this ``key=``, goes by it."""
         if self.is_of_topic and names:
-            return self.webhook != webhook or are_comparable(self.key.names, names)
+            return self.webhook != webhook or not differ_in_kind(self.key.names, names)
         return (self.webhook, self.key.names) == (webhook, names)
 
     def is_about(self, webhook: str, key: Key) -> bool:

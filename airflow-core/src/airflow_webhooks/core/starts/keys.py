@@ -31,7 +31,7 @@ from airflow_webhooks.core.runs.about import DeliveryKeys, KeyRow, keys_of_deliv
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 from airflow_webhooks.shared.digests import digest
-from airflow_webhooks.shared.keys import Key, KeyNames, are_comparable
+from airflow_webhooks.shared.keys import Key, KeyNames, differ_in_kind
 from airflow_webhooks.shared.matching import Gap
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def names_to_read(of_conditions: Iterable[KeyNames], of_topic: Collection[KeyNam
     return [
         names
         for names in of_conditions
-        if None in of_topic or not any(are_comparable(key, names) for key in filter(None, of_topic))
+        if None in of_topic or all(differ_in_kind(key, names) for key in filter(None, of_topic))
     ]
 
 

@@ -60,12 +60,13 @@ class _OwnDelivery:
     def key_for(self, condition: SerializedWebhookMatch) -> Key | None:
         names = condition.key or ()
         of_topics = [origin for keys in self.keys.of_topics.values() for origin in keys.values()]
-        for origin in self.keys.origins:
-            is_alike = origin.is_of_topic == bool(names) and len(origin.key.names) == len(names)
-            if is_alike and origin.is_compared_with(condition.webhook, names):
-                return origin.key
-        if not names or condition.webhook != self.keys.webhook or not all(of_topics):
-            return None
+        compared = [
+            origin.key
+            for origin in (of_topics if names else [self.keys.correlation])
+            if origin and origin.is_compared_with(condition.webhook, names)
+        ]
+        if compared or not names or condition.webhook != self.keys.webhook or not all(of_topics):
+            return next((key for key in compared if len(key.names) == len(names)), None)
         # Beside a topic's key of another kind, such as a repository, a commit counts within its repository.
         return Key.of(self.facts, names, within=bool(of_topics))
 
