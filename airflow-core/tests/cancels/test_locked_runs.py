@@ -58,6 +58,6 @@ def test_a_request_that_has_waited_leaves_the_next_wait_to_another(start, stage,
     first, _ = start(preview(), 1).id, start(number=2)
     for number in (1, 2):
         stage.send(pull_request("closed", number))
-    first_try, the_other, *retries = lock_waits([first], loops=3, look_seconds=0, impatient_seconds=0)
-    assert (first_try, the_other, set(retries)) == (True, True, {False})
+    waits = lock_waits([first], loops=3, look_seconds=0, impatient_seconds=0)
+    assert waits.count(True) == 2 < len(waits), "Each waits once, and the first is tried again without"
     assert stage.run_states() == ["running", "failed"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -170,6 +171,14 @@ class Reading:
     """More deliveries wait than were read."""
 
 
+def _waits_with(queue: KeyQueue, deliveries: Collection[Queued], webhook: str, key: Key) -> bool:
+    """Tell whether a key from a run's conf is a queue's own, or a correlation key of its deliveries."""
+    # The queue's key knows where letter case counts.
+    own = (replace(one.about, key=queue.key) for one in deliveries if one.about and queue.key)
+    origins = itertools.chain(own, (one.keys.correlation for one in deliveries))
+    return any(origin and origin.is_about(webhook, key) for origin in origins)
+
+
 class KeyReader:
     """Reads for one Dag, within one transaction."""
 
@@ -317,13 +326,7 @@ class KeyReader:
             queue_ids = {queue.id for queue, _ in self._about_keys(about, by_key)}
             for webhook, key in about.keys_in_conf(self._conf_keys) if about.conf else ():
                 queue_ids.update(
-                    queue_id
-                    for queue_id, deliveries in waiting.items()
-                    if any(
-                        o and o.is_about(webhook, key)
-                        for d in deliveries
-                        for o in (d.about, d.keys.correlation)
-                    )
+                    queue.id for queue in queues if _waits_with(queue, waiting[queue.id], webhook, key)
                 )
             is_cancelled = run.is_cancelled or run.has_ended or cancels.is_about_to_end(about)
             by_hand_at = run.row.queued_at if run.row.clear_number or not about.deliveries else None

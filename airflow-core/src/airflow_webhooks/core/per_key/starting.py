@@ -12,9 +12,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from airflow.models.dagrun import DagRun
-from airflow.utils.state import State
-from sqlalchemy import bindparam, delete, exists, func, insert, select, update
+from sqlalchemy import bindparam, delete, func, insert, select, update
 
 from airflow_webhooks.core.cancels.requests import Request, Target, request_replacement
 from airflow_webhooks.core.db.statements import among, insert_missing
@@ -24,6 +22,7 @@ from airflow_webhooks.core.db.tables import (
     RequestKind,
     RequestState,
     StartOutcome,
+    WorkKind,
     dag_per_key,
     inbound_event,
     inbound_event_queue,
@@ -32,6 +31,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, decide
+from airflow_webhooks.core.runs.work import may_have_stopped
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import RunQueue, open_queue, start_run
 from airflow_webhooks.shared.per_key import WebhookRuns
@@ -43,16 +43,13 @@ if TYPE_CHECKING:
 DELIVERIES_PER_POLL = 2000
 KEYS_PER_POLL = 200
 RUNS_PER_POLL = 100
-_SOON = timedelta(seconds=0.25)
+_SOON = timedelta(seconds=1)
 _RETRY = timedelta(seconds=5)
 
 _policy, _keys, _queue = dag_per_key.c, inbound_key_queue.c, inbound_event_queue.c
 _event = inbound_event.c
-_run: Any = DagRun.__table__.c
 
-run_has_ended = (_keys.behind_run > 0) & ~exists().where(
-    _run.id == _keys.behind_run, _run.state.in_(sorted(State.unfinished_dr_states))
-)
+run_has_ended = (_keys.behind_run > 0) & may_have_stopped(_keys.behind_run)
 _SAVE = update(inbound_key_queue).where(_keys.id == bindparam("queue_id"))
 _FILE = update(inbound_event_queue).where(
     _queue.dag_id == bindparam("dag"), _queue.inbound_delivery_id == bindparam("delivery")
@@ -226,9 +223,8 @@ class _Step:
             self._turns += not turn
             queue.turn = turn or self._turns
         elif run := decision.behind:
-            # Nothing but the end of a run wakes its key, so look until the rest of its work has ended.
-            if run.has_ended:
-                queue.due_at = self._now + _SOON
+            if run.has_ended and all(work.kind is WorkKind.CHILD for work in run.stopping):
+                queue.due_at = self._now + _SOON  # The end of a child wakes no key.
             else:
                 queue.behind_run = run.id
         elif not decision.waiting:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from airflow._shared.timezones import timezone
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
-from sqlalchemy import ColumnElement, and_, delete, exists, select, union
+from sqlalchemy import ColumnElement, and_, bindparam, delete, exists, select, union
 
 from airflow_webhooks.core.db.notifications import wake_schedulers
 from airflow_webhooks.core.db.statements import insert_missing
@@ -30,12 +30,20 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 _work, _effect = webhook_stopping_work.c, webhook_cancelled_run.c
+_is_of_run = (_work.dag_id == DagRun.dag_id) & (_work.run_id == DagRun.run_id)
 
 is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
 
 ends_run = and_(is_in_force, _effect.effect.in_(WHOLE_RUN) | _effect.tears_down)
 is_cancelled = exists().where(ends_run).correlate(DagRun)
 """Tells whether a cancel has left the query's run nothing to do but its teardowns."""
+
+
+def may_have_stopped(dag_run_id: Any) -> ColumnElement[bool]:
+    """Tell, for less than ``runs_at_work`` costs, whether to ask it again. This leaves children out."""
+    now = bindparam("now", callable_=timezone.utcnow, type_=_work.until.type)
+    is_stopping = exists().where(_is_of_run, _work.until > now, _work.kind != WorkKind.CHILD)
+    return ~exists().where(DagRun.id == dag_run_id, is_active | is_stopping.correlate(DagRun))
 
 
 class Stopping(NamedTuple):
@@ -78,8 +86,7 @@ def runs_at_work(
 def _read(
     which: ColumnElement[bool], of_active: ColumnElement[bool], parents: Collection[int], session: Session
 ) -> list[RunAtWork]:
-    is_its = (_work.dag_id == DagRun.dag_id) & (_work.run_id == DagRun.run_id)
-    is_its &= _work.until > timezone.utcnow()
+    is_its = _is_of_run & (_work.until > timezone.utcnow())
     ids = union(select(DagRun.id).where(which, of_active), select(DagRun.id).where(which, is_its)).subquery()
     query = (
         select(*RUN_COLUMNS, DagRun.run_id, DagRun.state, DagRun.clear_number)
