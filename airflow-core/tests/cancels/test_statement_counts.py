@@ -23,7 +23,7 @@ def test_a_delivery_to_more_dags(sync_dags, stage, statements):
             for sql in (starting, cancelling)
         ]
 
-    assert count(2) == count(12)
+    assert count(12) == count(24)
 
 
 def test_applying_a_request_to_a_run_of_more_tasks(start, stage, scheduler, session, statements):

@@ -234,6 +234,7 @@ def test_deleting_a_dag_removes_its_rows_alone(sync_dags, send, stage, run, make
     for dag_id in ("gone", "kept"):
         make_wait(stage.runs(dag_id)[-1], match={"number": 1})
     of_dags = [table for table in metadata.tables.values() if "dag_id" in table.c and stage.rows(table)]
+    assert len(of_dags) >= 8
     run("dags", "delete", "-y", "gone")
     assert len(of_dags) >= 8
     assert [{row.dag_id for row in stage.rows(table)} for table in of_dags] == [{"kept"}] * len(of_dags)

@@ -4,6 +4,7 @@ import pytest
 from airflow.models import Variable
 from sqlalchemy import event, func, insert, select, text
 
+from airflow_webhooks.core.db.pool import engine_for_deliveries
 from airflow_webhooks.core.db.transactions import in_transaction
 from webhooks_devel.github import pull_request
 
@@ -16,19 +17,23 @@ def test_a_transaction_after_a_delivery_is_still_all_or_nothing(stage, session):
     stage.send(pull_request("opened"))
     for _ in range(8):  # More than the pool has connections.
         with pytest.raises(KeyError):
-            in_transaction(fail_halfway)
+            in_transaction(fail_halfway, engine=engine_for_deliveries())
     assert session.scalar(select(func.count()).select_from(Variable)) == 0
 
 
 @pytest.mark.postgres
-def test_a_connection_that_has_died_costs_no_delivery(session):
-    def backend(session):
-        return session.scalar(text("SELECT pg_backend_pid()"))
-
-    backend(session)  # So that the test's own connection is not the one to be ended.
-    first = in_transaction(backend)
-    session.execute(text(f"SELECT pg_terminate_backend({first}, 60000)"))
-    assert first not in {in_transaction(backend) for _ in range(8)}
+def test_connections_that_have_died_cost_no_delivery(stage, session):
+    engine = engine_for_deliveries()
+    with (
+        engine.connect() as one,
+        engine.connect() as two,
+        engine.connect() as three,
+        engine.connect() as four,
+    ):
+        backends = [its.scalar(text("SELECT pg_backend_pid()")) for its in (one, two, three, four)]
+    for backend in backends:
+        assert session.scalar(text(f"SELECT pg_terminate_backend({backend}, 60000)"))
+    assert stage.send(pull_request("opened")).outcome == "early"
 
 
 def test_a_connection_that_comes_with_a_transaction_begun_is_committed(session, database):

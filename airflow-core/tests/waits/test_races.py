@@ -5,7 +5,7 @@ import json
 import pytest
 from airflow._shared.timezones import timezone
 from airflow.models.dagbag import DBDagBag
-from sqlalchemy import event, func, select, update
+from sqlalchemy import Engine, event, func, select, update
 
 from airflow_webhooks.core.cancels.applying import ClaimResult, claim_and_apply
 from airflow_webhooks.core.db.tables import (
@@ -37,9 +37,9 @@ def no_database_error(database):
         if "duplicate key" not in str(context.original_exception):
             errors.append(context.original_exception)
 
-    event.listen(database, "handle_error", note)
+    event.listen(Engine, "handle_error", note)
     yield
-    event.remove(database, "handle_error", note)
+    event.remove(Engine, "handle_error", note)
     assert errors == []
 
 

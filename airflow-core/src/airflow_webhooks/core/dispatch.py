@@ -16,8 +16,10 @@ import structlog
 from sqlalchemy.exc import IntegrityError
 
 from airflow_webhooks.core.cancels.requests import Cancel, find_cancels, insert_requests
+from airflow_webhooks.core.db.chained_inserts import Rows
 from airflow_webhooks.core.db.notifications import announce_delivery
-from airflow_webhooks.core.db.statements import Rows, insert_together
+from airflow_webhooks.core.db.pool import engine_for_deliveries
+from airflow_webhooks.core.db.statements import insert_together
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
 from airflow_webhooks.core.deliveries.alerts import tell_alerts_apart
@@ -100,7 +102,9 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
         lock_stripes(_stripes_of(this), session=session)
         return _process(this, earlier_id, None, session)
 
-    return _follow_up([in_transaction(attempt, retry_on=(IntegrityError,))])[0]
+    return _follow_up([in_transaction(attempt, retry_on=(IntegrityError,), engine=engine_for_deliveries())])[
+        0
+    ]
 
 
 def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
@@ -120,7 +124,7 @@ def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
                 record_ids[delivery.repeat_key] = processed[-1].receipt.inbound_delivery_id
         return processed
 
-    return _follow_up(in_transaction(attempt, retry_on=(IntegrityError,)))
+    return _follow_up(in_transaction(attempt, retry_on=(IntegrityError,), engine=engine_for_deliveries()))
 
 
 def _process(

@@ -23,11 +23,11 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
+from airflow_webhooks.core.db.chained_inserts import MOST_ROWS, IdOf, Rows, insert_chained
+
 if TYPE_CHECKING:
     from sqlalchemy import Insert, Table
     from sqlalchemy.orm import ORMExecuteState, Session
-
-Rows = list[tuple["Table", dict[str, Any]]]
 
 
 def insert_row(table: Table, row: dict[str, Any], *, session: Session) -> int:
@@ -36,12 +36,21 @@ def insert_row(table: Table, row: dict[str, Any], *, session: Session) -> int:
 
 
 def insert_together(rows: Rows, *, session: Session) -> None:
-    """Rows of one table that have the same columns share a statement."""
-    alike = defaultdict(list)
+    """Insert rows of any tables. A row that others refer to by ``IdOf`` must refer to none itself."""
+    connection = session.connection()
+    if 1 < len(rows) <= MOST_ROWS and connection.dialect.name == "postgresql":
+        insert_chained(rows, connection)
+        return
+    referred_to = {value.table for _, row in rows for value in row.values() if isinstance(value, IdOf)}
+    ids, alike = {}, defaultdict(list)
     for table, row in rows:
-        alike[table, tuple(row)].append(row)
+        if table in referred_to:
+            ids[table] = insert_row(table, row, session=session)
+        else:
+            values = {name: ids[v.table] if isinstance(v, IdOf) else v for name, v in row.items()}
+            alike[table, tuple(row)].append(values)
     for (table, _), same in alike.items():
-        session.connection().execute(_inserting(table), same)
+        connection.execute(_inserting(table), same)
 
 
 @functools.cache

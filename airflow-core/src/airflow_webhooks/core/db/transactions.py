@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 
 if TYPE_CHECKING:
-    from sqlalchemy import Connection
+    from sqlalchemy import Connection, Engine
     from sqlalchemy.orm import Session
 
 
@@ -85,6 +85,7 @@ def in_transaction(
     *,
     retry_on: tuple[type[Exception], ...] = (),
     takes_locks: bool = True,
+    engine: Engine | None = None,
 ) -> _T:
     """Run ``work`` and commit. After a deadlock, a lock time-out or a lost connection, run it again."""
     give_up_at = time.monotonic() + LOCK_WAIT_SECONDS * TRIES
@@ -92,7 +93,10 @@ def in_transaction(
     while True:
         tries_left -= 1
         try:
-            with settings.get_engine().connect() as connection, _session_on(connection) as session:
+            with (
+                (engine or settings.get_engine()).connect() as connection,
+                _session_on(connection) as session,
+            ):
                 if not is_migrated(session=session):
                     raise NotRecordedError(NOT_MIGRATED)
                 with short_lock_waits(session) if takes_locks else contextlib.nullcontext():
@@ -100,7 +104,8 @@ def in_transaction(
                 session.commit()
                 return result
         except SQLAlchemyError as error:
-            may_pass = isinstance(error, (OperationalError, *retry_on))
+            is_lost = isinstance(error, DBAPIError) and error.connection_invalidated
+            may_pass = is_lost or isinstance(error, (OperationalError, *retry_on))
             if not may_pass or not tries_left or time.monotonic() > give_up_at:
                 raise NotRecordedError(_cause(error)) from None
 

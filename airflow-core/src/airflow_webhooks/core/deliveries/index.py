@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,7 +34,7 @@ from airflow_webhooks.shared.match_index import Shape, file_pattern, keys_for_ga
 from airflow_webhooks.shared.matching import FILES, Pattern, spellings, values_of
 
 if TYPE_CHECKING:
-    from sqlalchemy import Connection, Subquery
+    from sqlalchemy import Connection, Select, Subquery
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.sources.description import Description
@@ -88,9 +88,9 @@ def remove_entries_of_waits(wait_ids: list[int], *, session: Session) -> None:
     session.connection().execute(delete(inbound_match_entry).where(*of_waits))
 
 
-def filed_under_keys(kind: EntryKind) -> Subquery:
-    """Select the entries under the statement's parameter ``keys``, to be joined with what they name."""
-    is_filed = _entry.lookup_key.in_(bindparam("keys", expanding=True))
+def filed_under_keys(kind: EntryKind, parameter: str = "keys", dialect: str = "") -> Subquery:
+    """Select the entries under the keys in a parameter, to be joined with what they name."""
+    is_filed = is_among(_entry.lookup_key, parameter, dialect)
     return select(inbound_match_entry).where(is_filed, _entry.kind == _word(kind)).subquery()
 
 
@@ -134,10 +134,10 @@ _SHAPE, _KEY_NAMES = "shape", "key_names"
 
 @functools.cache
 def _survey(dialect: str) -> Any:
-    """Select ``(kind, digest)``: keys with conditions or waits, and the webhook's shapes and key names."""
+    """Select the keys that have conditions or waits, the webhook's shapes, and one row for its key names."""
     condition = dag_cancel_condition.c
     return union(
-        select(_entry.kind, _entry.lookup_key).where(
+        select(_entry.kind, _entry.lookup_key.label("digest")).where(
             is_among(_entry.lookup_key, "keys", dialect),
             _entry.kind.in_([_word(EntryKind.CONDITION), _word(EntryKind.WAIT)]),
         ),
@@ -148,25 +148,62 @@ def _survey(dialect: str) -> Any:
     )
 
 
+@functools.cache
+def _survey_with(topics: Select[Any], dialect: str) -> Select[Any]:
+    survey, found = _survey(dialect).subquery(), topics.subquery()
+    return select(survey, found).outerjoin_from(survey, found, survey.c.kind == _word(_KEY_NAMES))
+
+
 def look_up(webhook: str, about: Description, *, connection: Connection) -> Lookup:
     return look_up_all(webhook, [about], connection=connection)[0]
 
 
 def look_up_all(webhook: str, abouts: Sequence[Description], *, connection: Connection) -> list[Lookup]:
+    return _look_up(webhook, abouts, _survey(connection.dialect.name), {}, connection)[0]
+
+
+def look_up_with_topics(
+    webhook: str,
+    abouts: Sequence[Description],
+    topics: Select[Any],
+    parameters: Mapping[str, object],
+    *,
+    connection: Connection,
+) -> tuple[list[Lookup], list[Any]]:
+    """
+    Also return the rows of ``topics``, a constant query that has ``dag_id`` and takes ``topic_keys``.
+
+    One statement reads those and the shapes. With two, a filter could move to a new shape in between, unseen.
+    """
+    query = _survey_with(topics, connection.dialect.name)
+    lookups, rows = _look_up(webhook, abouts, query, parameters, connection)
+    return lookups, [row for row in rows if row.dag_id]
+
+
+def _look_up(
+    webhook: str,
+    abouts: Sequence[Description],
+    query: Any,
+    parameters: Mapping[str, object],
+    connection: Connection,
+) -> tuple[list[Lookup], list[Any]]:
     """Try the keys of the shapes that were seen last time, and begin again if there are others now."""
     shapes = _last_shapes[webhook]
     keys = [_keys_of(webhook, shapes.values(), about) for about in abouts]
     every = list({key for its_keys in keys for part in its_keys for key in part})
-    found = defaultdict(set)
+    rows: list[Any] = []
     for start in range(0, max(len(every), 1), _KEYS_AT_ONCE):
-        tried = {"webhook": webhook, "keys": every[start : start + _KEYS_AT_ONCE]}
-        for kind, value in connection.execute(_survey(connection.dialect.name), tried).all():
-            found[kind].add(value)
+        some = every[start : start + _KEYS_AT_ONCE]
+        tried = {"webhook": webhook, "keys": some, "topic_keys": [UNFILTERED, *some]}
+        rows += connection.execute(query, {**tried, **parameters}).all()
+    found = defaultdict(set)
+    for row in rows:
+        found[row.kind].add(row.digest)
     if found[_SHAPE] != shapes.keys():
-        rows = connection.execute(_SHAPES, {"webhook": webhook})
-        _last_shapes[webhook] = {row.digest: tuple(row.names) for row in rows}
-        return look_up_all(webhook, abouts, connection=connection)
-    return [
+        in_use = connection.execute(_SHAPES, {"webhook": webhook})
+        _last_shapes[webhook] = {row.digest: tuple(row.names) for row in in_use}
+        return _look_up(webhook, abouts, query, parameters, connection)
+    lookups = [
         Lookup(
             topic_keys=[UNFILTERED, *of_patterns],
             condition_keys=[key for key in of_patterns if key in found[EntryKind.CONDITION]],
@@ -176,12 +213,7 @@ def look_up_all(webhook: str, abouts: Sequence[Description], *, connection: Conn
         )
         for of_patterns, plain, custom in keys
     ]
-
-
-def guess_topic_keys(webhook: str, abouts: Sequence[Description]) -> set[str]:
-    """Return the ``topic_keys`` that these deliveries have, unless the webhook has gained a shape."""
-    shapes = _last_shapes[webhook].values()
-    return {UNFILTERED}.union(*(lookup_keys(webhook, shapes, one.event, one.attributes) for one in abouts))
+    return lookups, rows
 
 
 def _keys_of(

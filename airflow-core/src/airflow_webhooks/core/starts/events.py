@@ -13,7 +13,7 @@ from airflow.listeners.listener import get_listener_manager
 from airflow.listeners.types import AssetEvent as ListenerAssetEvent
 from airflow.models.asset import AssetEvent, AssetModel
 
-from airflow_webhooks.core.db.statements import Rows, insert_row
+from airflow_webhooks.core.db.chained_inserts import IdOf, Rows
 from airflow_webhooks.core.db.tables import inbound_event, inbound_event_key, inbound_event_queue
 from airflow_webhooks.core.db.transactions import AfterCommit
 from airflow_webhooks.core.settings import get_settings
@@ -40,7 +40,7 @@ def record_events(
     *,
     session: Session,
 ) -> Rows:
-    """Insert the events. Return the rows that tie them to the delivery and queue them, to be inserted."""
+    """Return the events, and the rows that tie them to the delivery and queue them, to be inserted."""
     planned = record.actions.asset_events + record.actions.asset_routes
     if not planned:
         return []
@@ -69,12 +69,13 @@ def record_events(
             "order": [place[name].astimezone(UTC).isoformat(timespec="microseconds") for name in _ORDER]
             + ([origin["check_mark"]] if origin["check_mark"] else [])
         }
+        event_id: int | IdOf = IdOf(_asset_event)
         if partition_key := entry.get("partition_key"):
             event_id = _record_partitioned(asset_id, extra, partition_key, after_commit, session)
         else:
             # Past Airflow's own queue, which can neither keep deliveries apart nor one together.
             event = {"asset_id": asset_id, "extra": extra, "timestamp": timezone.utcnow()}
-            event_id = insert_row(_asset_event, event, session=session)
+            rows.append((_asset_event, event))
             queued = {"asset_event_id": event_id, "inbound_delivery_id": record.id}
             rows += [(inbound_event_queue, queued | {"dag_id": dag_id}) for dag_id in entry["dag_ids"]]
             _announce(asset_id, extra, after_commit, session)

@@ -34,7 +34,7 @@ from airflow_webhooks.core.db.absent_dags import is_present_or_expected
 from airflow_webhooks.core.db.statements import is_among
 from airflow_webhooks.core.db.tables import UNFILTERED, EntryKind, dag_topic, inbound_event
 from airflow_webhooks.core.db.teams import dags_with_team
-from airflow_webhooks.core.deliveries.index import Lookup, filed_under_keys, guess_topic_keys, look_up_all
+from airflow_webhooks.core.deliveries.index import Lookup, filed_under_keys, look_up_with_topics
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.shared.keys import KeyNames
 from airflow_webhooks.shared.matching import NO_MATCH
@@ -77,7 +77,7 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any
     """
     Select the Dags that schedule on the assets in the parameter ``wanted``.
 
-    If ``filtered``, a topic that any Dag filters is read from the index, under the parameter ``keys``.
+    If ``filtered``, a topic that any Dag filters is read from the index, under the parameter ``topic_keys``.
     """
     active: Any = AssetActive.__table__
     asset_columns = [_asset.c.id, _asset.c.name, _asset.c.uri]
@@ -99,8 +99,7 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any
         references(_by_uri, active_asset.join(_by_uri, _by_uri.c.uri == asset.c.uri)),
     ]
     if filtered:
-        entry, topic = filed_under_keys(EntryKind.TOPIC), dag_topic.c
-        # As a subquery, because PostgreSQL takes longer to plan two more joins than to run all this.
+        entry, topic = filed_under_keys(EntryKind.TOPIC, "topic_keys", dialect), dag_topic.c
         its_filter = select(topic.topic_filter).where(
             topic.asset_id == entry.c.target_id,
             topic.digest == entry.c.digest,
@@ -150,7 +149,9 @@ def look_up_subscribers(
 ) -> list[tuple[Lookup, list[Subscriber]]]:
     """The same for each of a webhook's deliveries, with the lookup that leads to its conditions and waits."""
     topics = [about.topics(webhook) for about in abouts]
-    rows, lookups = _read_candidates(webhook, abouts, {name for its in topics for name in its}, session)
+    connection, wanted = session.connection(), {"wanted": list({name for its in topics for name in its})}
+    query = _subscribers_by("name", connection.dialect.name, filtered=True)
+    lookups, rows = look_up_with_topics(webhook, abouts, query, wanted, connection=connection)
     of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
     filed = defaultdict(list)
     for row in rows:
@@ -161,21 +162,6 @@ def look_up_subscribers(
         candidates = [row for place in places for row in filed.get(place, ())]
         found.append((lookup, _subscribers(_taking(about, candidates), of_teams)))
     return found
-
-
-def _read_candidates(
-    webhook: str, abouts: Sequence[Description], topics: set[str], session: Session
-) -> tuple[Sequence[Any], list[Lookup]]:
-    """The lookup comes second. Had it come first, a filter could move to a new shape in between, unseen."""
-    connection = session.connection()
-    query = _subscribers_by("name", connection.dialect.name, filtered=True)
-    keys = guess_topic_keys(webhook, abouts)
-    while True:
-        rows = connection.execute(query, {"wanted": list(topics), "keys": list(keys)}).all()
-        lookups = look_up_all(webhook, abouts, connection=connection)
-        tried, keys = keys, {key for lookup in lookups for key in lookup.topic_keys}
-        if keys <= tried:
-            return rows, lookups
 
 
 def _taking(about: Description, candidates: list[Any]) -> Iterator[tuple[Any, set[KeyNames | None]]]:
@@ -230,7 +216,8 @@ def _read(column: str, wanted: Collection[object], session: Session) -> list[Sub
 
 def _subscribers(ways: Iterable[tuple[Any, set[KeyNames | None]]], of_teams: set[str]) -> list[Subscriber]:
     """A Dag can have an asset in several ways, each with its keys, and is one subscriber of it."""
-    rows, keys = {}, defaultdict(set)
+    rows: dict[tuple[int, str], Any] = {}
+    keys: dict[tuple[int, str], set[KeyNames | None]] = defaultdict(set)
     for row, its_keys in ways:
         rows[row.id, row.dag_id] = row
         keys[row.id, row.dag_id] |= its_keys

@@ -13,10 +13,10 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import structlog
-from airflow import settings
 from airflow._shared.timezones import timezone
 from sqlalchemy import select, update
 
+from airflow_webhooks.core.db.pool import engine_for_one_read
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.deliveries.index import look_up, look_up_all, may_match
@@ -123,7 +123,7 @@ def are_worth_a_look(deliveries: Sequence[Delivery]) -> list[bool]:
     """Tell which of a request's deliveries need ``look_again``: those that find a wait in the index now."""
     webhook, abouts = deliveries[0].webhook, [delivery.description for delivery in deliveries]
     try:
-        with settings.get_engine().connect() as connection:
+        with engine_for_one_read().connect() as connection:
             return [bool(lookup.wait_keys) for lookup in look_up_all(webhook, abouts, connection=connection)]
     except Exception:  # The driver's own errors too. The full look tries again, and reports.
         return [True] * len(deliveries)
