@@ -100,3 +100,13 @@ def test_so_is_one_about_the_key_in_a_runs_conf(declare, clean, stage, trigger_r
     merged, _ = (stage.send(pull_request("closed", number)) for number in (7, 8))
     assert clean() == [merged.inbound_delivery_id]
     assert reach_gate(stage, run, MERGED).states == ("scheduled", "resumed")
+
+
+def test_and_one_for_a_delivery_that_still_waits_for_its_run(declare, clean, stage, scheduler):
+    declare(GREEN)
+    stage.send(pull_request("labeled", 7, label="preview", sha=SHA))
+    green, other = (stage.send(check_run("test", "success", None, sha=sha)) for sha in (SHA, "cd" * 20))
+    left = clean()
+    assert (green.inbound_delivery_id in left, other.inbound_delivery_id in left) == (True, False)
+    scheduler.step()
+    assert reach_gate(stage, stage.runs()[0], GREEN).states == ("scheduled", "resumed")

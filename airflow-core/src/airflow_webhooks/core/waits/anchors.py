@@ -6,6 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from airflow.models.asset import AssetEvent
@@ -16,7 +17,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.deliveries.order import sender_time
 from airflow_webhooks.core.deliveries.records import read_records
-from airflow_webhooks.core.runs.about import RUN_COLUMNS, DeliveryKeys, about_run
+from airflow_webhooks.core.runs.about import RUN_COLUMNS, About, DeliveryKeys, about_run
 from airflow_webhooks.core.sources.questions import commit_of
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate
 from airflow_webhooks.shared.gates import Gate, Role
@@ -81,7 +82,11 @@ def anchor_gate(gate: Gate, ti: TaskInstance, *, session: Session) -> AnchoredGa
     run = session.execute(select(*RUN_COLUMNS).filter_by(dag_id=ti.dag_id, run_id=ti.run_id)).one()
     about = about_run(run, session=session)
     # Clearing a run queues it anew, and must not hide from it what it has seen.
-    queued_at = min(filter(None, (run.created_at, run.queued_at)))
+    return anchor_in(about, gate, min(filter(None, (run.created_at, run.queued_at))), session=session)
+
+
+def anchor_in(about: About, gate: Gate, queued_at: datetime, *, session: Session) -> AnchoredGate:
+    """The same for any run, even one that has yet to be created."""
     own = [_OwnDelivery(keys, session) for keys in _newest_first(about.deliveries)]
 
     def anchor(condition: SerializedWebhookMatch) -> Anchor | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 from airflow._shared.timezones import timezone
@@ -12,21 +14,27 @@ from airflow.models.dagrun import DagRun
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import State
-from sqlalchemy import Text, cast, exists, select
+from sqlalchemy import ColumnElement, Text, cast, exists, func, select
 
-from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, inbound_wait
-from airflow_webhooks.core.waits.anchors import NoKeyError, anchor_gate
-from airflow_webhooks.core.waits.counting import Count
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, inbound_event_queue, inbound_wait
+from airflow_webhooks.core.runs.about import About, about_events
+from airflow_webhooks.core.waits.anchors import NoKeyError, anchor_gate, anchor_in
+from airflow_webhooks.core.waits.counting import AnchoredGate, Count
 from airflow_webhooks.core.waits.gates import history
 from airflow_webhooks.shared.gates import SERIALIZED_KEY, Gate, declared_in
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
+_Anchoring = Callable[..., AnchoredGate]
+"""Takes ``session=``, and raises ``NoKeyError``."""
+
 _MARGIN = timedelta(days=2)
 """How much further back than its ``lookback`` a gate reads, for older reports and clocks that differ."""
 
 _record, _event, _consumed = inbound_delivery.c, inbound_event.c, association_table.c
+_queue = inbound_event_queue.c
+_stored, _other = SerializedDagModel.__table__.c, SerializedDagModel.__table__.alias().c
 _is_consumed = (_consumed.dag_run_id == DagRun.id) & (_consumed.event_id == _event.asset_event_id)
 _is_ahead = (
     (TaskInstance.dag_id == DagRun.dag_id)
@@ -42,32 +50,53 @@ def records_for_coming_gates(before: datetime, *, session: Session) -> set[int]:
     if not (newest := session.scalar(last_to_age.order_by(_record.retain_until.desc()).limit(1))):
         return set()
     needed: set[int] = set()
-    for gate, ti in _coming_gates(newest, session):
-        # The run's own deliveries give the gate its key and its place.
-        own = select(_event.inbound_delivery_id).where(_is_consumed)
-        needed.update(session.scalars(own.where(DagRun.dag_id == ti.dag_id, DagRun.run_id == ti.run_id)))
-        try:
-            anchored = anchor_gate(gate, ti, session=session)
-        except NoKeyError:
-            continue
-        for webhook, record, about in history(anchored, timezone.utcnow(), None, session):
-            if isinstance(anchored.count(webhook, about, record.position(about)), Count):
-                needed.add(record.id)
+    for anchor in (*_in_active_runs(newest, session), *_in_runs_to_come(newest, session)):
+        with contextlib.suppress(NoKeyError):
+            gate = anchor(session=session)
+            # A run's own delivery gives the gate its key and its place.
+            needed.update(its.position.inbound_delivery_id for _, _, its in gate)
+            for webhook, record, about in history(gate, timezone.utcnow(), None, session):
+                if isinstance(gate.count(webhook, about, record.position(about)), Count):
+                    needed.add(record.id)
     return needed
 
 
-def _coming_gates(newest: datetime, session: Session) -> Iterator[tuple[Gate, TaskInstance]]:
+def _in_active_runs(newest: datetime, session: Session) -> Iterator[_Anchoring]:
     """Yield the gates that have yet to register, in runs old enough to count a delivery as old as this."""
-    stored = SerializedDagModel.__table__.c
-    may_have = stored.data_compressed.is_not(None) | cast(stored.data, Text).contains(SERIALIZED_KEY)
-    in_use = stored.dag_version_id.in_(select(TaskInstance.dag_version_id).where(_is_ahead))
-    for serialized in session.scalars(select(SerializedDagModel).where(in_use, may_have)).all():
-        for task_id, gate in declared_in(serialized.data["dag"]) if serialized.data else ():
-            reach = newest + min(gate.lookback, timezone.utcnow() - newest) + _MARGIN
-            is_old = (DagRun.created_at > reach).is_not(True) | exists().where(
-                _is_consumed, _event.received_at <= reach
-            )
-            query = select(TaskInstance).filter_by(dag_version_id=serialized.dag_version_id, task_id=task_id)
-            has_registered = exists().where(inbound_wait.c.task_instance_id == TaskInstance.id)
-            for ti in session.scalars(query.where(_is_ahead, is_old, ~has_registered)).all():
-                yield gate, ti
+    has_registered = exists().where(inbound_wait.c.task_instance_id == TaskInstance.id)
+    in_use = _stored.dag_version_id.in_(select(TaskInstance.dag_version_id).where(_is_ahead))
+    for dag, task_id, gate in _gates_of(in_use, session):
+        until = _latest_start(gate, newest)
+        has_old_delivery = exists().where(_is_consumed, _event.received_at <= until)
+        is_old = (DagRun.created_at > until).is_not(True) | has_old_delivery
+        query = select(TaskInstance).filter_by(dag_version_id=dag.dag_version_id, task_id=task_id)
+        for ti in session.scalars(query.where(_is_ahead, is_old, ~has_registered)).all():
+            yield partial(anchor_gate, gate, ti)
+
+
+def _in_runs_to_come(newest: datetime, session: Session) -> Iterator[_Anchoring]:
+    """The same for the deliveries that wait for a run."""
+    latest = select(func.max(_other.created_at)).where(_other.dag_id == _stored.dag_id).scalar_subquery()
+    has_queue = exists().where(_queue.dag_id == _stored.dag_id)
+    for dag, _, gate in _gates_of(has_queue & (_stored.created_at == latest), session):
+        is_old = (
+            _event.asset_event_id == _queue.asset_event_id,
+            _event.received_at <= _latest_start(gate, newest),
+        )
+        events = session.scalars(
+            select(_queue.asset_event_id).where(_queue.dag_id == dag.dag_id, *is_old)
+        ).all()
+        for delivery in about_events(dag.dag_id, events, session=session).values():
+            yield partial(anchor_in, About([delivery]), gate, delivery.position.received_at)
+
+
+def _gates_of(which: ColumnElement[bool], session: Session) -> Iterator[tuple[SerializedDagModel, str, Gate]]:
+    may_have = _stored.data_compressed.is_not(None) | cast(_stored.data, Text).contains(SERIALIZED_KEY)
+    for dag in session.scalars(select(SerializedDagModel).where(which, may_have)).all():
+        for task_id, gate in declared_in(dag.data["dag"]) if dag.data else ():
+            yield dag, task_id, gate
+
+
+def _latest_start(gate: Gate, received_at: datetime) -> datetime:
+    """The gate of a run that began after this counts no delivery as old."""
+    return received_at + min(gate.lookback, timezone.utcnow() - received_at) + _MARGIN
