@@ -76,9 +76,11 @@ class Sender:
         number, side = divmod(event.subject, 2)
         repository, at = f"soak/repository-{side}", self._epoch + timedelta(seconds=event.id)
         if event.what in (APPROVED, SECONDED):
-            return github.review(
+            review = github.review(
                 APPROVED, number + 1, repository=repository, submitted_at=at, sender=event.what, padded=True
             )
+            review["review"]["id"] = event.id + 1  # Every copy of an event has to have the same body.
+            return review
         return github.pull_request(
             event.what if event.what in ACTIONS else "labeled",
             number + 1,
