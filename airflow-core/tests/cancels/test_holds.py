@@ -58,6 +58,21 @@ def test_up_follows_the_old_runs_down(start, cancel, stage, scheduler, stop, wai
     assert (stage.run_states(), waits_for(push)) == (["failed", "running", "running"], "")
 
 
+@pytest.mark.parametrize("has_stopped", [False, True], ids=["its process", "its teardown"])
+def test_a_cancelled_run_is_waited_for_as_a_clear_queues_it(has_stopped, start, cancel, stage, scheduler):
+    old = start(environment())
+    stage.put(old, {"up": "success", "use": "running"})
+    cancel()
+    if has_stopped:
+        stage.report_stopped()
+    stage.put(old, {"down": "failed"})
+    scheduler.step()
+    stage.clear(old, "down" if has_stopped else "use")
+    assert old.state == "queued"
+    start()
+    assert stage.run_states() == ["running", "queued"]
+
+
 def test_a_run_that_had_only_teardowns_left_is_waited_for(start, cancel, stage, scheduler):
     old = start(environment())
     stage.put(old, {"up": "success", "use": "success", "down": "running"})

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import time_machine
 from airflow._shared.timezones import timezone
-from airflow.sdk import Asset, PartitionedAssetTimetable
+from airflow.sdk import DAG, Asset, PartitionedAssetTimetable
 
 from airflow_webhooks.core.db.tables import inbound_start_outcome
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
@@ -13,7 +13,7 @@ from airflow_webhooks.core.steering.cancelling import cancel_by_hand
 from airflow_webhooks.core.steering.person import Person
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
 from webhooks_devel.components import beside
-from webhooks_devel.dags import CLOSED, LABELED, SYNCHRONIZED, preview
+from webhooks_devel.dags import CLOSED, LABELED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.stage import github_delivery
 
@@ -175,6 +175,29 @@ def test_a_task_that_is_cancelled_for_one_key_is_done_again_for_the_others(
     stage.report_stopped()
     scheduler.step(4)
     assert runs() == [("failed", [1, 2, 3]), ("running", [1, 3])]
+
+
+def test_they_are_not_skipped_for_the_run_that_gave_them_back(batch, stage, scheduler, cancel, runs, later):
+    batch(overlap="skip", cancel_on=None, deploy={"cancel_on": CLOSED})
+    cancel(number=2)
+    stage.report_stopped()
+    with later():
+        scheduler.step(4)
+    assert [numbers for _, numbers in runs()] == [[1, 2, 3], [1, 3]]
+
+
+def test_cancels_of_two_tasks_for_two_keys_make_no_endless_runs(sync_dags, stage, scheduler, runs):
+    with DAG("d", schedule=LABELED & SYNCHRONIZED) as dag:
+        for action in ("closed", "edited"):
+            Work(task_id=action, cancel_on=WebhookMatch("github", match={"action": action}))
+    sync_dags(dag)
+    for action, number in [("labeled", 7), ("synchronize", 8)]:
+        stage.send(pull_request(action, number))
+    scheduler.step()
+    for action, number in [("closed", 7), ("edited", 8)]:
+        stage.send(pull_request(action, number))
+    scheduler.step(4)
+    assert runs() == [("failed", [7, 8])]
 
 
 def test_the_rest_of_a_partition_gets_a_new_run(sync_dags, stage, scheduler, cancel, runs):

@@ -434,6 +434,23 @@ def test_a_parents_teardown_waits_for_its_child_and_that_ones_teardown(
     assert stage.task_states(parent)["destroy"] == "queued"
 
 
+def test_it_waits_for_a_child_that_has_failed_and_is_still_stopping(
+    sync_dags, start, trigger, send, stage, scheduler
+):
+    sync_dags(with_teardown(), child(cancel_on=PUSHED))
+    parent = start()
+    awaited = trigger(parent, waits=True)
+    scheduler.step()
+    stage.put(awaited, {"deploy": "running"})
+    stage.put(parent, {"deploy": "up_for_reschedule"})
+    send("synchronize")
+    send("closed")
+    assert (awaited.state, stage.task_states(parent)["destroy"]) == ("failed", None)
+    stage.report_stopped()
+    scheduler.step()
+    assert stage.task_states(parent)["destroy"] == "queued"
+
+
 def test_it_waits_no_longer_than_the_limit(sync_dags, start, trigger, send, stage, scheduler):
     sync_dags(with_teardown(), with_teardown("child", schedule=None, cancel_on=None))
     parent = start()

@@ -72,7 +72,7 @@ def predict_reach(requests: Collection[Request], *, session: Session) -> Reach:
             if reach.effects.get(which) not in WHOLE_RUN:
                 reach.effects[which] = ruling.effect
             for _, child in awaited_children(ruling.changes, session=session):
-                if child.id not in reach.children:
+                if child.is_active and child.id not in reach.children:
                     reach.children[child.id] = request_for_child(request, child)
                     to_follow.append(reach.children[child.id])
     return reach

@@ -25,7 +25,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_stopping_work,
 )
 from airflow_webhooks.core.runs.about import is_link_of_run
-from airflow_webhooks.core.runs.work import Stopping, is_active, note_work
+from airflow_webhooks.core.runs.work import Stopping, is_active, may_be_at_work, note_work
 from airflow_webhooks.shared.digests import digest
 
 if TYPE_CHECKING:
@@ -47,10 +47,10 @@ is_awaited = exists().where(
 _is_of_live_try = exists().where(_ti.id == _link.parent_task_instance_id, is_live_try)
 _AWAITED_CHILDREN = (
     select(DagRun.id, DagRun.queued_at, DagRun.created_at, webhook_child_run)
-    .add_columns(_is_of_live_try.label("is_of_live_try"))
+    .add_columns(_is_of_live_try.label("is_of_live_try"), is_active.label("is_active"))
     .join_from(webhook_child_run, DagRun, is_link_of_run)
     .where(_link.parent_dag_id == bindparam("dag_id"), _link.parent_run_id == bindparam("run_id"))
-    .where(is_awaited, is_active)
+    .where(is_awaited, may_be_at_work)
     # A new run can have the id of a deleted parent.
     .where(
         ~exists().where(
@@ -63,7 +63,11 @@ _AWAITED_CHILDREN = (
 
 
 def awaited_children(tasks: Collection[TaskInstance], *, session: Session) -> list[tuple[TaskInstance, Any]]:
-    """Return the active runs that these task instances wait for, or that their earlier tries did."""
+    """
+    Return the runs that these task instances wait for, or that their earlier tries did.
+
+    A run that has ended, and whose work is still stopping, has ``is_active`` false and needs no request.
+    """
     found, tasks = [], [ti for ti in tasks if ti.try_number]  # The others have never run.
     for dag_id, run_id in sorted({(ti.dag_id, ti.run_id) for ti in tasks}):
         of_run = [ti for ti in tasks if ti.run_id == run_id and ti.dag_id == dag_id]
@@ -119,5 +123,7 @@ def cancel_children(request: Request, cancelled: Collection[TaskInstance], *, se
     rows = [
         request_for_child(request, row).to_row(digest("child", request.id, row.id), retain_until)
         for _, row in children
+        if row.is_active
     ]
-    insert_request_rows(rows, session=session)
+    if rows:
+        insert_request_rows(rows, session=session)

@@ -46,6 +46,7 @@ _FIRST_REQUESTS = 100
 """In a backlog about one key, these settle a round's runs."""
 
 _is_running = DagRun.state == DagRunState.RUNNING
+_has_begun = _is_running | ((DagRun.state == DagRunState.QUEUED) & (DagRun.clear_number > 0))
 _FREE_SLOTS = select(
     DagModel.max_active_runs
     - select(func.count())
@@ -147,14 +148,8 @@ class Hold(NamedTuple):
 
 def holds_on(dag_id: str, queued: Mapping[DagRun, About], *, session: Session) -> dict[DagRun, Hold]:
     """Return which of a Dag's queued runs must wait. They are in the order in which they would start."""
-    at_work = runs_at_work(DagRun.dag_id == dag_id, of_active=_is_running & is_cancelled, session=session)
-    cancelled = [
-        run
-        for run in at_work
-        # A queued one has been cleared since, and a rerun by hand always works.
-        if run.row.state != DagRunState.QUEUED
-        and (run.is_cancelled or any(work.request_id for work in run.stopping))
-    ]
+    at_work = runs_at_work(DagRun.dag_id == dag_id, of_active=_has_begun & is_cancelled, session=session)
+    cancelled = [run for run in at_work if run.is_cancelled or any(work.request_id for work in run.stopping)]
     if not cancelled:
         return {}
     keys = _keys_to_wait_on(cancelled, session)
@@ -162,7 +157,13 @@ def holds_on(dag_id: str, queued: Mapping[DagRun, About], *, session: Session) -
     free = (session.scalar(_FREE_SLOTS, {"dag_id": dag_id}) or 0) - len(ended) if ended else len(queued)
     holds = {}
     for run, about in queued.items():
-        others = (other for other in cancelled if about.may_wait_for(other.row.run_id))
+        others = (
+            other
+            for other in cancelled
+            if about.may_wait_for(other.row.run_id)
+            # Runs that a clear has queued again wait neither for themselves nor for each other.
+            and not (run.clear_number and other.row.state == DagRunState.QUEUED)
+        )
         if other := next((o for o in others if any(about.mentions(*key) for key in keys[o.row.id])), None):
             holds[run] = Hold(other, for_slot=False)
         elif free > 0:

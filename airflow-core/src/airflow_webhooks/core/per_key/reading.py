@@ -146,7 +146,9 @@ class Queued:
 
     def waiting(self, cancelled_by: int | None) -> Waiting:
         position = (self.about or self.keys).position
-        return Waiting(self.keys.webhook, position, self.arrived_at, self.assets, cancelled_by)
+        return Waiting(
+            self.keys.webhook, position, self.arrived_at, self.assets, cancelled_by, self.is_returned
+        )
 
 
 def asset_ids(assets: Iterable[Any]) -> frozenset[AssetId]:
@@ -223,9 +225,12 @@ class KeyReader:
     ) -> tuple[dict[int, Queued], list[Any]]:
         """Return these queued deliveries, and apart from them the events that the Dag has no use for."""
         columns = [column for column in _event if column.name not in _queue]
+        had_run = exists().where(
+            _returned.dag_id == self.dag_id, _returned.asset_event_id == _queue.asset_event_id
+        )
         query = (
             select(inbound_event_queue, *columns, AssetEvent.asset_id, AssetEvent.timestamp)
-            .add_columns(AssetModel.name, AssetModel.uri)
+            .add_columns(AssetModel.name, AssetModel.uri, had_run.label("is_returned"))
             .add_columns(is_consumed(self.dag_id, _queue.asset_event_id).label("consumed"))
             .select_from(inbound_event_queue)
             .outerjoin(inbound_event, _event.asset_event_id == _queue.asset_event_id)
@@ -235,10 +240,7 @@ class KeyReader:
         )
         if to_file:
             prefix = _record.description["caseless_prefix"].as_integer()
-            had_run = exists().where(
-                _returned.dag_id == self.dag_id, _returned.asset_event_id == _queue.asset_event_id
-            )
-            query = query.add_columns(prefix.label("caseless_prefix"), had_run.label("is_returned"))
+            query = query.add_columns(prefix.label("caseless_prefix"))
             query = query.outerjoin(inbound_delivery, _record.id == _queue.inbound_delivery_id)
         wanted, useless = [], []
         events: dict[int, dict[int, Any]] = defaultdict(dict)
@@ -253,7 +255,7 @@ class KeyReader:
             own, about = list(events[delivery_id].values()), keys.main(self.topic_keys)
             if to_file and about and not about.key.names:  # The key's row stands for every spelling.
                 about = replace(about, key=replace(about.key, caseless=(own[0].caseless_prefix or 0,)))
-            arrived_at, is_returned = max(e.timestamp for e in own), to_file and bool(own[0].is_returned)
+            arrived_at, is_returned = max(e.timestamp for e in own), bool(own[0].is_returned)
             found[delivery_id] = Queued(keys, about, asset_ids(own), arrived_at, own, is_returned)
         return found, useless
 

@@ -33,6 +33,8 @@ class Waiting:
     assets: frozenset[AssetId]
     cancelled_by: int | None = None
     """The id of a newer delivery that cancels the Dag's runs about it."""
+    is_returned: bool = False
+    """It has had a run, which was cancelled for another key. So it is owed another, and is never skipped."""
 
     @property
     def id(self) -> int:
@@ -106,7 +108,9 @@ def decide(runs: WebhookRuns, state: KeyState, now: datetime, retention: timedel
         decision.drop(_overtaken(decision.waiting, state.newest_started))
     for run in state.active if per_key.overlap == "skip" else ():
         skipped = Dropped(StartOutcome.SKIPPED, run_id=run.run_id)
-        decision.drop({d.id: skipped for d in decision.waiting if run.stands_against(d)})
+        decision.drop(
+            {d.id: skipped for d in decision.waiting if run.stands_against(d) and not d.is_returned}
+        )
     is_met = schedule.is_met(_assets(decision.waiting))
     if not is_met:
         old = [d for d in decision.waiting if d.arrived_at + retention <= now]

@@ -31,8 +31,12 @@ if TYPE_CHECKING:
 
 _work, _effect = webhook_stopping_work.c, webhook_cancelled_run.c
 _is_of_run = (_work.dag_id == DagRun.dag_id) & (_work.run_id == DagRun.run_id)
+_is_within_limit = _work.until > bindparam("now", callable_=timezone.utcnow, type_=_work.until.type)
 
 is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
+
+may_be_at_work = is_active | exists().where(_is_of_run, _is_within_limit).correlate(DagRun)
+"""Holds for every run of ``runs_at_work``, and for a few whose children have ended since."""
 
 ends_run = and_(is_in_force, _effect.effect.in_(WHOLE_RUN) | _effect.tears_down)
 is_cancelled = exists().where(ends_run).correlate(DagRun)
@@ -41,8 +45,7 @@ is_cancelled = exists().where(ends_run).correlate(DagRun)
 
 def may_have_stopped(dag_run_id: Any) -> ColumnElement[bool]:
     """Tell, for less than ``runs_at_work`` costs, whether to ask it again. This leaves children out."""
-    now = bindparam("now", callable_=timezone.utcnow, type_=_work.until.type)
-    is_stopping = exists().where(_is_of_run, _work.until > now, _work.kind != WorkKind.CHILD)
+    is_stopping = exists().where(_is_of_run, _is_within_limit, _work.kind != WorkKind.CHILD)
     return ~exists().where(DagRun.id == dag_run_id, is_active | is_stopping.correlate(DagRun))
 
 
