@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -12,55 +13,56 @@ from webhooks_devel.benchmarks.figures import Figure
 from webhooks_devel.benchmarks.rig import INSTALLED, STOCK
 from webhooks_devel.environment import isolated_environment
 
-ROUNDS = 5
+PROCESSES, ROUNDS = 3, 2
 """
-Each round lays Python's attribute cache out anew, and a step's figure is its lowest count.
+A step's figure is its lowest count, as a collision in Python's attribute cache only ever adds instructions.
 
-A collision in that cache only ever adds instructions. Whether there is one depends on addresses in memory,
-and so on such things as the path of the checkout.
+A lookup's slot in that cache follows from the address of the attribute's name and the number of the class. So
+each process has its names at other addresses, and each of its rounds numbers the classes anew.
 """
 
 _MARKS = ("start", "build", "serialize", "load", "between", "hash")
 
+Counts = dict[str, int]
+"""Instructions by step."""
 
-def _count(environment: Path, sides: dict[str, list[str]]) -> dict[str, dict[str, int]]:
-    """Take the rounds of each side in one process. Return instructions by side and step."""
+
+def _count(environment: Path, kinds: tuple[str, ...], seed: int) -> dict[str, list[Counts]]:
+    """Take the rounds of each kind of Dag in one process."""
+    rounds = {kind: [f"{kind}-{seed * ROUNDS + n}" for n in range(ROUNDS)] for kind in kinds}
     valgrind = ["valgrind", "--log-file=log", "--tool=cachegrind", "--cache-sim=no"]
     program = [environment / "bin" / "python", "-P", Path(__file__).with_name("large_dag.py")]
+    # Python keeps these among its small objects, so they move every name that it loads afterwards.
+    padding = {f"PADDING_{n}": "x" * (n % 70) for n in range(seed * 137)}
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
-        env = isolated_environment(home, f"sqlite:///{home}/unused.db", {}) | {"PYTHONHASHSEED": "0"}
-        command = [*valgrind, *map(str, program), *itertools.chain(*sides.values())]
-        subprocess.run(command, env=env, cwd=home, check=True)
+        env = isolated_environment(home, f"sqlite:///{home}/unused.db", {}) | padding
+        command = [*valgrind, *map(str, program), *itertools.chain(*rounds.values())]
+        subprocess.run(command, env=env | {"PYTHONHASHSEED": str(seed)}, cwd=home, check=True)
 
-        def so_far(name: str, mark: str) -> int:
-            return int((home / f"{name}-{mark}.count").read_text().split()[-1])
+        def read(name: str) -> Counts:
+            so_far = {mark: int((home / f"{name}-{mark}.count").read_text().split()[-1]) for mark in _MARKS}
+            return {step: so_far[step] - so_far[before] for before, step in itertools.pairwise(_MARKS)}
 
-        return {
-            side: {
-                step: min(so_far(name, step) - so_far(name, before) for name in rounds)
-                for before, step in itertools.pairwise(_MARKS)
-            }
-            for side, rounds in sides.items()
-        }
-
-
-def _rounds(kind: str, first_seed: int = 0) -> list[str]:
-    return [f"{kind}-{seed}" for seed in range(first_seed, first_seed + ROUNDS)]
+        return {kind: list(map(read, names)) for kind, names in rounds.items()}
 
 
 def run() -> list[Figure]:
-    with ThreadPoolExecutor(2) as threads:
-        without = threads.submit(
-            _count, STOCK, {"stock": _rounds("plain"), "again": _rounds("plain", ROUNDS)}
-        )
-        with_ours = threads.submit(
-            _count, INSTALLED, {kind: _rounds(kind) for kind in ("plain", "cancel_on")}
-        )
-    counts = without.result() | with_ours.result()
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        seeds = range(PROCESSES)
+        processes = {
+            "ours": [threads.submit(_count, INSTALLED, ("plain", "cancel_on"), seed) for seed in seeds],
+            "stock": [threads.submit(_count, STOCK, ("plain",), seed) for seed in seeds],
+            "again": [threads.submit(_count, STOCK, ("plain",), PROCESSES + seed) for seed in seeds],
+        }
 
-    def over_stock(name: str, side: str, steps: tuple[str, ...], at_most: float) -> Figure:
-        ours, stock, again = (sum(counts[s][step] for step in steps) for s in (side, "stock", "again"))
+    def lowest(side: str, kind: str, steps: tuple[str, ...]) -> int:
+        rounds = [counts for process in processes[side] for counts in process.result()[kind]]
+        return sum(min(counts[step] for counts in rounds) for step in steps)
+
+    def over_stock(name: str, kind: str, steps: tuple[str, ...], at_most: float) -> Figure:
+        ours = lowest("ours", kind, steps)
+        stock, again = (lowest(side, "plain", steps) for side in ("stock", "again"))
         detail = f"{ours / 1e6:,.1f} million instructions, stock {stock / 1e6:,.1f}"
         return Figure(f"{name}, over stock", ours / stock - 1, again / stock - 1, at_most, "{:+.2%}", detail)
 

@@ -86,7 +86,7 @@ def take_round(kind: str, seed: int) -> None:
 
 
 def main(rounds: list[str]) -> None:
-    """Each round, such as ``plain-0``, has a fork of its own, as importing Airflow costs as much as five."""
+    """Each round, such as ``plain-0``, has a fork of its own, as importing Airflow costs more."""
     take_steps(3, default_args_for("plain"), lambda _: None)  # Imports what is imported late.
     gc.disable()  # A full collection would land in one step or another by chance.
     for name in rounds:
