@@ -26,6 +26,7 @@ from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
     from airflow.models.dagbag import DBDagBag
+    from airflow.models.dagrun import DagRun
     from sqlalchemy.orm import Session
 
 _PAGE = 5
@@ -61,6 +62,20 @@ class _Retry(NamedTuple):
     delay: float
 
 
+class _DagsOfTurn:
+    """Stands for a ``DBDagBag``, which would ask the database for each run's version of its Dag again."""
+
+    def __init__(self, dag_bag: DBDagBag) -> None:
+        self._dag_bag = dag_bag
+        self._dags: dict[tuple[object, ...], Any] = {}
+
+    def get_dag_for_run(self, run: DagRun, session: Session) -> Any:
+        version = run.dag_id, run.bundle_version, run.created_dag_version_id
+        if not self._dags.get(version):
+            self._dags[version] = self._dag_bag.get_dag_for_run(run, session=session)
+        return self._dags[version]
+
+
 class Backlog:
     def __init__(self, dag_bag: DBDagBag) -> None:
         self._dag_bag = dag_bag
@@ -72,13 +87,14 @@ class Backlog:
         applied = _settle_idle(session) if pending > 1 else []
         passed = [request_id for request_id, retry in self._retries.items() if time.monotonic() < retry.at]
         left, seconds_lost = get_settings().cancel_requests_per_loop, 0.0
+        dags = _DagsOfTurn(self._dag_bag)
         while page := session.connection().execute(_IN_TURN, {"passed": passed, "limit": _PAGE}).all():
             for row in page:
                 # A child's request does not wait, or the child could start tasks in the round between.
                 if (left <= 0 or seconds_lost > _MOST_SECONDS_LOST) and not row.is_for_child:
                     return Turn(applied, has_more=True)
                 began, left = time.monotonic(), left - 1
-                claim = self.try_request(row.id, RequestState.PENDING, session=session)
+                claim = self._try(row.id, RequestState.PENDING, dags, session)
                 if claim is ClaimResult.SETTLED:
                     applied.append(row)
                 else:
@@ -87,12 +103,15 @@ class Backlog:
         return Turn(applied, has_more=False)
 
     def try_request(self, request_id: int, state: RequestState, *, session: Session) -> ClaimResult:
+        return self._try(request_id, state, self._dag_bag, session)
+
+    def _try(self, request_id: int, state: RequestState, dags: Any, session: Session) -> ClaimResult:
         """A request waits for a lock only once. If it keeps raising, it is tried less and less often."""
         last = self._retries.get(request_id)
         if last and time.monotonic() < last.at:
             return ClaimResult.PUT_OFF
         patient = not last and time.monotonic() >= self._patient_again_at
-        claim = claim_and_apply(request_id, state, self._dag_bag, patient=patient, session=session)
+        claim = claim_and_apply(request_id, state, dags, patient=patient, session=session)
         if claim is ClaimResult.PUT_OFF and patient:  # Whoever holds one lock for that long may hold many.
             self._patient_again_at = time.monotonic() + _IMPATIENT_SECONDS
         if claim in (ClaimResult.PUT_OFF, ClaimResult.RAISED):

@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import bindparam, delete, func, insert, select, update
+from sqlalchemy import bindparam, delete, exists, func, insert, literal, select, update
 
 from airflow_webhooks.core.cancels.requests import Request, Target, request_replacement
 from airflow_webhooks.core.db.statements import among, insert_missing
@@ -242,14 +242,23 @@ class _Step:
             if (run_id := self._start(reading, decision))
         ]
         self._dequeue(_queue.inbound_delivery_id, [one.id for taken, _ in started for one in taken])
-        self._record(
-            {
-                delivery.id: Dropped(StartOutcome.FOLDED, last.id, run_id)
-                for (*others, last), run_id in started
-                for delivery in others
-            }
-        )
+        for (*others, last), run_id in started:
+            if others:
+                self._record_folded([one.id for one in others], last.id, run_id)
         return len(started)
+
+    def _record_folded(self, delivery_ids: list[int], by_delivery: int, run_id: str) -> None:
+        """A run can have thousands, so the database makes the rows."""
+        outcome = inbound_start_outcome.c
+        alike = Dropped(StartOutcome.FOLDED, by_delivery, run_id)._asdict()
+        alike |= {"dag_id": self._dag_id, "decided_at": self._now}
+        has_row = exists().where(
+            outcome.inbound_delivery_id == _event.inbound_delivery_id, outcome.dag_id == self._dag_id
+        )
+        values = (literal(value, outcome[name].type) for name, value in alike.items())
+        rows = select(_event.inbound_delivery_id, *values).distinct()
+        rows = rows.where(among(_event.inbound_delivery_id, delivery_ids, session=self._session), ~has_row)
+        self._execute(insert(inbound_start_outcome).from_select(["inbound_delivery_id", *alike], rows))
 
     def _start(self, reading: Reading, decision: Decision) -> str | None:
         queue = reading.queue

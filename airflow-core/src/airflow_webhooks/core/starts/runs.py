@@ -26,10 +26,10 @@ from airflow.serialization.definitions.assets import SerializedAssetUniqueKey
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
-from sqlalchemy import ColumnElement, Delete, Exists, bindparam, delete, exists, or_, select
+from sqlalchemy import ColumnElement, Delete, Exists, bindparam, delete, exists, insert, literal, or_, select
 
 from airflow_webhooks.core.compat import batches_events, dag_is_draining
-from airflow_webhooks.core.db.statements import insert_missing, is_among
+from airflow_webhooks.core.db.statements import among, is_among
 from airflow_webhooks.core.db.tables import (
     dag_per_key,
     inbound_event_queue,
@@ -240,5 +240,6 @@ def _dequeueing(dialect: str) -> Delete:
 
 
 def consume(run_id: int, events: Events, session: Session) -> None:
-    rows = [{"dag_run_id": run_id, "event_id": event.asset_event_id} for event in events]
-    insert_missing(association_table, rows, session=session)
+    these = among(AssetEvent.id, [event.asset_event_id for event in events], session=session)
+    rows = select(literal(run_id), AssetEvent.id).where(these)
+    session.connection().execute(insert(association_table).from_select(["dag_run_id", "event_id"], rows))
