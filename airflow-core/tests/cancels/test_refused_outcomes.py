@@ -4,6 +4,7 @@ A task that ends by itself between its cancel and the next heartbeat.
 Airflow's in-process supervisor sends no heartbeats, so here the task's report always comes first.
 """
 
+import contextlib
 import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import pytest
 from airflow import settings
 from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
 from airflow.sdk import DAG, BaseOperator
-from airflow.sdk.api.client import Client
+from airflow.sdk.api.client import Client, ServerResponseError
 from airflow.sdk.exceptions import (
     AirflowFailException,
     AirflowRescheduleException,
@@ -104,6 +105,21 @@ def test_a_cancel_during_the_failure_callback_adds_only_what_is_missing(work, ca
     assert [request.task_callback_type for request in stage.task_callbacks()] == owed
     assert stage.task_states(run) == {"work": state}
     assert stage.rows(webhook_stopping_work) == []
+
+
+@pytest.mark.parametrize("how", ["succeeds", "would retry", "defers"])
+def test_the_worker_of_a_marked_task_says_that_its_process_has_gone(work, stage, session, how):
+    noted = []
+
+    def mark():
+        stage.task_instances(stage.runs()[0])[0].set_state("skipped", session=session)
+        noted.extend(row.kind for row in stage.rows(webhook_stopping_work))
+        session.commit()
+
+    with contextlib.suppress(ServerResponseError):  # As on stock Airflow, the outcome is refused.
+        work((ENDINGS | PARKINGS)[how], mark)
+    session.rollback()
+    assert (noted, stage.rows(webhook_stopping_work)) == (["process"], [])
 
 
 def test_an_old_cancel_does_not_hide_the_failure_of_an_instance_that_runs_again(work, cancel, stage, session):

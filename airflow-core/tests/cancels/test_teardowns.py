@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import time_machine
 from airflow._shared.timezones import timezone
-from airflow.sdk import DAG
+from airflow.sdk import DAG, BaseSensorOperator
 from sqlalchemy import delete
 
 from airflow_webhooks.core.db.tables import webhook_stopping_work
@@ -71,7 +71,7 @@ def test_the_teardown_runs_when_the_work_has_had_its_time(action, state, in_use,
     assert stage.task_states(in_use)["remove"] == "queued"
 
 
-@pytest.mark.parametrize("state", ["running", "deferred", "up_for_reschedule", "up_for_retry"])
+@pytest.mark.parametrize("state", ["running", "up_for_retry"])
 def test_a_setup_that_has_started_is_left_to_finish(state, start, cancel, stage, scheduler):
     run = start(environment(setup={"retries": 1}))
     stage.put(run, {"make": state})
@@ -88,6 +88,37 @@ def test_a_setup_that_has_started_is_left_to_finish(state, start, cancel, stage,
     stage.put(run, {"remove": "success"})
     scheduler.step()
     assert run.state == "failed", "Nothing failed in it, and Airflow alone would call it a success"
+
+
+def test_a_setup_that_waits_is_cancelled_and_its_teardown_runs(start, cancel, stage, scheduler):
+    waiting = {state: state for state in ("deferred", "awaiting_input", "up_for_reschedule")}
+    sensors = {"poking": "running", "mapped[0]": "running", "retrying": "up_for_retry"}
+    with DAG("d", schedule=LABELED, cancel_on=CLOSED, max_active_tasks=100) as dag:
+        setups = [Work(task_id=task_id) for task_id in (*waiting, "late", "broken")]
+        setups += [BaseSensorOperator(task_id=task_id) for task_id in ("poking", "retrying", "unstarted")]
+        setups.append(BaseSensorOperator.partial(task_id="mapped").expand(email=["a@example.com"]))
+        for setup in setups:
+            setup.as_setup() >> Work(task_id=f"undo_{setup.task_id}").as_teardown()
+    run = start(dag)
+    stage.put(run, waiting | sensors | {"late": "running", "broken": "failed", "unstarted": None})
+    cancel()
+    assert stage.task_states(run)["late"] == "running"
+    stage.put(run, {"late": "awaiting_input"})
+    scheduler.step()
+    stopped = [*waiting, *sensors, "late"]
+    undoing = [f"undo_{label.partition('[')[0]}" for label in stopped]
+    assert {stage.task_states(run)[task_id] for task_id in undoing} == {None}
+    stage.report_stopped()
+    scheduler.step()
+    assert stage.task_states(run) == dict.fromkeys(stopped, "failed") | dict.fromkeys(undoing, "queued") | {
+        "broken": "failed",
+        "undo_broken": "upstream_failed",
+        "unstarted": "skipped",
+        "undo_unstarted": "skipped",
+    }
+    stage.put(run, dict.fromkeys(undoing, "success"))
+    scheduler.step()
+    assert run.state == "failed"
 
 
 def test_a_setup_without_a_teardown_is_stopped(start, cancel, stage):

@@ -14,6 +14,7 @@ from airflow.utils.state import State
 from sqlalchemy import Row, Table, delete, select
 from sqlalchemy.orm import Session
 
+from airflow_webhooks.core.cancels.accounted import accounted_for
 from airflow_webhooks.core.cancels.runs import results_of
 from airflow_webhooks.core.connections.loading import build_webhook
 from airflow_webhooks.core.connections.webhook import read_delivery
@@ -76,7 +77,8 @@ class Stage:
         now = timezone.utcnow()
         for label, state in states.items():
             ti = by_label[label]
-            ti.state = state
+            with accounted_for(ti):
+                ti.state = state
             if state not in (None, State.SCHEDULED, State.QUEUED):
                 ti.try_number = max(ti.try_number, 1)
                 ti.start_date = ti.last_heartbeat_at = now

@@ -35,3 +35,38 @@ for overlap, tears_down in (("queue", True), ("replace", True), ("replace", Fals
         work = Step(task_id="work")
         if tears_down:
             work >> Step(task_id="down").as_teardown()
+
+
+class Killable(BaseOperator):
+    is_killed = False
+
+    def execute(self, context):
+        marks.leave("in_turn_marked holds")
+        while not self.is_killed:
+            time.sleep(0.1)
+        time.sleep(1.5)
+        marks.leave(self.dag_id, "process ends")
+
+    def on_kill(self):
+        self.is_killed = True
+
+
+class Job(BaseOperator):
+    def execute(self, context):
+        wait = self.register_webhook_wait(
+            webhook="github", match={"repository": "in-turn/no"}, timeout=600
+        )
+        wait.park(method_name="execute", on_cancel="stop")
+
+    def stop(self):
+        time.sleep(1.5)
+        marks.leave(self.dag_id, "job ends")
+
+
+class Down(BaseOperator):
+    def execute(self, context):
+        marks.leave(self.dag_id, "teardown")
+
+
+with DAG("in_turn_marked"):
+    [Killable(task_id="work"), Job(task_id="job")] >> Down(task_id="down").as_teardown()

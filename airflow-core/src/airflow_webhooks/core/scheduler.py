@@ -29,7 +29,7 @@ from airflow_webhooks.core.cancels import running_runs
 from airflow_webhooks.core.cancels.applying import ClaimResult
 from airflow_webhooks.core.cancels.backlog import Backlog, digests_of, is_pending
 from airflow_webhooks.core.cancels.queued_runs import runs_to_hold
-from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures
+from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures, settle_endings
 from airflow_webhooks.core.cancels.waiting import waiting_near
 from airflow_webhooks.core.compat import batches_events
 from airflow_webhooks.core.connections.switches import seems_in_use
@@ -39,6 +39,7 @@ from airflow_webhooks.core.db.statements import distinct_values
 from airflow_webhooks.core.db.tables import (
     NOT_FILED,
     OPEN_STATES,
+    WHOLE_RUN,
     RequestKind,
     RequestState,
     RunEffect,
@@ -51,10 +52,11 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_switch,
 )
-from airflow_webhooks.core.db.transactions import step
+from airflow_webhooks.core.db.transactions import in_transaction, step
 from airflow_webhooks.core.pace import Pace
 from airflow_webhooks.core.per_key.policies import read_policies
 from airflow_webhooks.core.per_key.starting import run_has_ended, start_runs_per_key
+from airflow_webhooks.core.runs.in_force import cancels_in_force
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import (
     can_get_runs,
@@ -146,6 +148,7 @@ class SchedulerHooks:
         self.is_ready = False
         self._serves_webhooks = bool(get_settings().names)
         self.may_have_open_waits = True
+        self.has_ending_runs = False
         self._dags_with_deliveries: set[str] = set()
         # A run's own version may lack cancel_on, or the serialized Dag may lag behind its conditions.
         self._dags_seen: set[str] = set()
@@ -198,6 +201,7 @@ class SchedulerHooks:
             work[kind][dag_id] = count
             self._dags_seen.add(dag_id)
         self.may_have_open_waits = "waits" in work
+        self.has_ending_runs = "ending" in work
         self._serves_webhooks |= "switches" in work
         self._dags_with_deliveries = {*work["start"], *work["keys"]}
         return work
@@ -293,9 +297,13 @@ class SchedulerHooks:
         assets = dag.timetable.asset_condition.iter_assets() if dag.timetable.asset_condition else ()
         return any(asset.group == TOPIC_GROUP for _, asset in assets)
 
+    @property
+    def is_in_use(self) -> bool:
+        return self.is_ready and self._serves_webhooks
+
     def may_have_cancelled_runs(self, run: DagRun) -> bool:
         """Of the run's Dag. Any Dag can have had children."""
-        return (self.is_ready and self._serves_webhooks) or self.may_be_cancelled(run, run.dag)
+        return self.is_in_use or self.may_be_cancelled(run, run.dag)
 
     def runs_free_to_start(self, queued: Iterable[DagRun], *, session: Session) -> list[DagRun]:
         runs = list(queued)
@@ -344,6 +352,9 @@ def update_run_state(
             sweep_run(run.dag_id, run.run_id)
     elif session and hooks.may_be_cancelled(run, run.dag):
         return hooks.update_state(run, airflow_decides, session=session)
+    elif session and hooks.is_in_use:  # Somebody may have marked a task that waits for a webhook.
+        schedulable, callback = airflow_decides()
+        return running_runs.without_early_teardowns(run, schedulable, session=session), callback
     return airflow_decides()
 
 
@@ -352,6 +363,22 @@ def failures_to_count(run: DagRun, limit: int, *, session: Session) -> int | Non
     if (hooks := current_hooks()) and hooks.may_have_cancelled_runs(run):
         return runs_to_check_for_failures(run.dag_id, limit, session=session)
     return limit
+
+
+def excuses_deadline(run: DagRun | None, *, session: Session) -> bool:
+    """Asked only as a deadline passes, so that a run which is cleared before then keeps its alert."""
+    hooks = current_hooks()
+    if not (run and hooks and hooks.may_have_cancelled_runs(run)):
+        return False
+    return any(cancel.effect in WHOLE_RUN for cancel in cancels_in_force(run, session=session))
+
+
+def settle_ended_runs() -> None:
+    if (hooks := current_hooks()) and hooks.has_ending_runs:
+        try:
+            in_transaction(lambda session: settle_endings(session=session))
+        except Exception:
+            log.exception("Settling the cancelled runs that have ended failed")
 
 
 def owed_run_of(asset_event_id: Any) -> Any:

@@ -9,6 +9,8 @@ WAIT_ROUTE = f"{ROUTE}/wait"
 """Answers once the task is cancelled, or with null after at most ``HOLD_SECONDS``."""
 HOLD_SECONDS = 50  # Many proxies give up on an answer after a minute.
 DETAILS_ROUTE = f"{ROUTE}/details"
+REPORT_EXIT = {"report_exit": True}
+"""In place of a notice: the task was stopped without a cancel, and its run waits for its process to go."""
 REASON = "cancelled"
 """What a callback finds in ``context["reason"]``."""
 CANCELLED_BY = "Cancelled by webhook"

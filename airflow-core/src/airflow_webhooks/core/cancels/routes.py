@@ -11,9 +11,14 @@ from fastapi import Request, Security
 
 from airflow_webhooks.core.cancels.details import details_for_worker
 from airflow_webhooks.core.cancels.pushing import WaitingWorkers
-from airflow_webhooks.core.cancels.stopping import cancelled_among, notice_for, process_has_gone
+from airflow_webhooks.core.cancels.stopping import (
+    cancelled_among,
+    is_exit_awaited,
+    notice_for,
+    process_has_gone,
+)
 from airflow_webhooks.core.db.manager import is_migrated
-from airflow_webhooks.shared.cancel_notice import DETAILS_ROUTE, ROUTE, WAIT_ROUTE, CancelNotice
+from airflow_webhooks.shared.cancel_notice import DETAILS_ROUTE, REPORT_EXIT, ROUTE, WAIT_ROUTE, CancelNotice
 
 router = VersionedAPIRouter(
     route_class=ExecutionAPIRoute,
@@ -25,10 +30,10 @@ waiting_workers = WaitingWorkers()
 
 
 @router.get(f"/{ROUTE}", response_model=None)
-def read_cancel(task_instance_id: UUID, session: SessionDep) -> CancelNotice | None:
-    if not cancelled_among([task_instance_id], session=session):
-        return None
-    return notice_for(task_instance_id, session=session)
+def read_cancel(task_instance_id: UUID, session: SessionDep) -> CancelNotice | dict[str, bool] | None:
+    if cancelled_among([task_instance_id], session=session):
+        return notice_for(task_instance_id, session=session)
+    return REPORT_EXIT if is_exit_awaited(task_instance_id, session=session) else None
 
 
 @router.get(f"/{WAIT_ROUTE}", response_model=None)
@@ -49,5 +54,5 @@ def read_details(task_instance_id: UUID, session: SessionDep, dag_bag: DagBagDep
 
 @router.delete(f"/{ROUTE}")
 def close_cancel(task_instance_id: UUID, announced: bool, session: SessionDep, dag_bag: DagBagDep) -> None:
-    """The worker's word that the task's process is gone. It comes only after a notice."""
+    """The worker's word that the task's process is gone. It comes only after a notice or ``REPORT_EXIT``."""
     process_has_gone(task_instance_id, announced, dag_bag, session=session)

@@ -19,8 +19,10 @@ from airflow.utils.state import DagRunState, TaskInstanceState
 from sqlalchemy import exists, select, update
 
 from airflow_webhooks.core.cancels.applying import cancel_own_tasks
+from airflow_webhooks.core.cancels.children import cancel_children
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import ending_request, fail_run, note_rerun
+from airflow_webhooks.core.cancels.setups import stopped_setups_as_succeeded
 from airflow_webhooks.core.cancels.tasks import (
     cancel_tasks,
     lock_unfinished,
@@ -74,10 +76,11 @@ def decide(
     cancels = review_clears(run, session=session) if goes_on or run.clear_number else []
     callback = None
     is_ending = ending_request(cancels) is not None
-    if any(cancel.effect in WHOLE_RUN for cancel in cancels):
+    if of_whole_run := [cancel.request_id for cancel in cancels if cancel.effect in WHOLE_RUN]:
         # Airflow would call the run a success if its last tasks were only skipped.
         run.last_scheduling_decision = timezone.utcnow()
-        found = run.task_instance_scheduling_decisions(session=session)
+        with stopped_setups_as_succeeded(run, of_whole_run, session=session):
+            found = run.task_instance_scheduling_decisions(session=session)
         schedulable = found.schedulable_tis
         unfinished = [*found.unfinished_tis, *schedulable]
         is_over = not unfinished
@@ -93,10 +96,19 @@ def decide(
         ended = _ended_loop_tasks(run, cancels, session) if schedulable else {}
         withheld = {ti for ti in schedulable if ti.task_id in ended}
     needs_follow_up = is_over or bool(withheld)
-    teardowns = {ti for ti in schedulable if tasks[ti.task_id].is_teardown}
-    if teardowns and any(own.stopping for own in runs_at_work(DagRun.id == run.id, session=session)):
-        withheld |= teardowns
-    return Decision([ti for ti in schedulable if ti not in withheld], callback, needs_follow_up)
+    free = without_early_teardowns(run, [ti for ti in schedulable if ti not in withheld], session=session)
+    return Decision(free, callback, needs_follow_up)
+
+
+def without_early_teardowns(
+    run: DagRun, schedulable: list[TaskInstance], *, session: Session
+) -> list[TaskInstance]:
+    """Leave out the teardowns while any work of the run is still stopping."""
+    others = [ti for ti in schedulable if not run.get_dag().task_dict[ti.task_id].is_teardown]
+    if len(others) == len(schedulable):
+        return schedulable
+    is_stopping = any(own.stopping for own in runs_at_work(DagRun.id == run.id, session=session))
+    return others if is_stopping else schedulable
 
 
 def _ended_loop_tasks(
@@ -149,8 +161,16 @@ def _end(request_id: int, run: DagRun, after_commit: AfterCommit, session: Sessi
         if (state := state_when_run_is_cancelled(ti, tasks.get(ti.task_id), run_has_started=True))
     }
     cancel_tasks(request_id, run, changes, after_commit, session=session)
+    # A setup can have gone on to wait for a child.
+    if changes and (request := _read_request(request_id, session)):
+        cancel_children(request, changes, session=session)
     if len(changes) == len(unfinished) and _mark_ended(request_id, run, session):
         fail_run(run, after_commit, session=session)
+
+
+def _read_request(request_id: int, session: Session) -> Request | None:
+    row = session.execute(select(webhook_cancel_request).filter_by(id=request_id)).first()
+    return Request.from_row(row) if row else None
 
 
 def _mark_ended(request_id: int, run: DagRun, session: Session) -> bool:
@@ -171,9 +191,8 @@ def _cancel_later_passes(
     for ti in lock_unfinished(run, ended, session=session):
         request_id, cancel_state = ended[ti.task_id]
         if state := state_when_task_is_cancelled(ti, tasks[ti.task_id], cancel_state):
-            query = select(webhook_cancel_request).where(webhook_cancel_request.c.id == request_id)
-            if row := session.execute(query).first():
-                cancel_own_tasks(Request.from_row(row), run, {ti: state}, after_commit, session=session)
+            if request := _read_request(request_id, session):
+                cancel_own_tasks(request, run, {ti: state}, after_commit, session=session)
             else:  # The loop has outlived the request, so there is no delivery to name in the audit log.
                 cancel_tasks(request_id, run, {ti: state}, after_commit, session=session)
 

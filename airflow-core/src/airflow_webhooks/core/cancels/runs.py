@@ -15,7 +15,7 @@ from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, TaskInstanceState
 from airflow.utils.types import DagRunType
-from sqlalchemy import bindparam, case, delete, exists, func, insert, select, tuple_
+from sqlalchemy import bindparam, case, delete, exists, func, insert, select, tuple_, update
 
 from airflow_webhooks.core.cancels.details import attach_details, details_of_run
 from airflow_webhooks.core.cancels.matching import reached_runs
@@ -46,6 +46,7 @@ from airflow_webhooks.core.runs.in_force import (
     is_in_force,
     is_task_of_effect,
 )
+from airflow_webhooks.core.runs.work import is_active
 from airflow_webhooks.shared.cancel_notice import CANCELLED_BY, CANCELLED_BY_HAND, REASON
 
 if TYPE_CHECKING:
@@ -136,6 +137,13 @@ def ending_request(cancels: list[CancelInForce]) -> int | None:
     """Return the request under which a run is going through its teardowns, unless it was cleared since."""
     ending = (c.request_id for c in cancels if c.effect is RunEffect.ENDING and c.is_since_last_clear)
     return next(ending, None)
+
+
+def settle_endings(*, session: Session) -> None:
+    """Stop following the cancelled runs that something else has ended, such as a timeout."""
+    is_over = ~exists().where(is_effect_on_run, is_active).correlate(webhook_cancelled_run)
+    ending = update(webhook_cancelled_run).where(_run.effect == RunEffect.ENDING, is_over)
+    session.connection().execute(ending.values(effect=RunEffect.FAILED))
 
 
 def _any_task_ran(run: DagRun, session: Session) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import structlog
@@ -17,9 +17,15 @@ from airflow_webhooks.core.cancels.tasks import WITH_A_PROCESS, request_callback
 from airflow_webhooks.core.cancels.wording import describe_cancel
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.statements import among
-from airflow_webhooks.core.db.tables import WorkKind, webhook_cancel_request, webhook_cancelled_task
+from airflow_webhooks.core.db.tables import (
+    WorkKind,
+    webhook_cancel_request,
+    webhook_cancelled_task,
+    webhook_stopping_work,
+)
 from airflow_webhooks.core.runs.work import end_work
 from airflow_webhooks.shared.cancel_notice import CancelNotice
+from airflow_webhooks.shared.waits import ON_CANCEL_METHOD
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -56,14 +62,20 @@ def notice_for(task_instance_id: UUID, *, session: Session) -> CancelNotice | No
     return CancelNotice(row.state, message, announce=row.previous_state == TaskInstanceState.RUNNING)
 
 
+def is_exit_awaited(task_instance_id: UUID, *, session: Session) -> bool:
+    work = webhook_stopping_work.c
+    is_noted = exists().where(work.task_instance_id == task_instance_id, work.kind == WorkKind.PROCESS)
+    return is_migrated(session=session) and bool(session.scalar(select(is_noted)))
+
+
 def process_has_gone(task_instance_id: UUID, announced: bool, dag_bag: DBDagBag, *, session: Session) -> None:
     """Commits. ``announced`` is false for a process that was killed, or had not yet loaded its Dag."""
-    notice = notice_for(task_instance_id, session=session)
     # Only the first report counts: the worker repeats one whose answer it did not get.
-    if not notice or not end_work([task_instance_id], WorkKind.PROCESS, session=session):
+    if not end_work([task_instance_id], WorkKind.PROCESS, session=session):
         return
-    ti = session.get(TaskInstance, task_instance_id) if notice.announce and not announced else None
-    if ti is None or ti.state != notice.state:
+    notice = notice_for(task_instance_id, session=session)
+    ti = session.get(TaskInstance, task_instance_id) if notice and notice.announce and not announced else None
+    if notice is None or ti is None or ti.state != notice.state:
         session.commit()
         return
     dag = dag_bag.get_dag_for_run(ti.dag_run, session=session)
@@ -76,11 +88,34 @@ def process_has_gone(task_instance_id: UUID, announced: bool, dag_bag: DBDagBag,
 def triggers_have_gone(supervisor: Any, trigger_ids: Collection[int]) -> None:
     """Call this as a triggerer hears that triggers have finished, which is after their ``on_kill``."""
     logs = (supervisor.logger_cache.get(i) for i in supervisor.cancelling_triggers.intersection(trigger_ids))
-    if not (task_instance_ids := [log.ti.id for log in logs if getattr(log, "ti", None)]):
+    _report([log.ti.id for log in logs if getattr(log, "ti", None)], WorkKind.TRIGGER)
+
+
+_on_cancel_calls: dict[object, list[UUID]] = {}
+"""In the Dag processor: by file, the task instances whose ``on_cancel`` its process is to call."""
+
+
+def follow_on_cancel_calls(manager: Any, airflow_starts_processes: Callable[[], None]) -> None:
+    """A call has ended once its process has gone, whether that finished, crashed or was killed."""
+    for file in _on_cancel_calls.keys() - manager._processors.keys():
+        _report(_on_cancel_calls.pop(file), WorkKind.ON_CANCEL)
+    due = dict(manager._callback_to_execute)
+    airflow_starts_processes()
+    for file in due.keys() - manager._callback_to_execute.keys():
+        if calls := [callback.ti.id for callback in due[file] if _is_on_cancel(callback)]:
+            _on_cancel_calls[file] = calls
+
+
+def _is_on_cancel(callback: Any) -> bool:
+    return getattr(callback.context_from_server, "next_method", None) == ON_CANCEL_METHOD
+
+
+def _report(task_instance_ids: list[UUID], kind: WorkKind) -> None:
+    if not task_instance_ids:
         return
     try:
         with create_session(scoped=False) as session:
             if is_migrated(session=session):
-                end_work(task_instance_ids, WorkKind.TRIGGER, session=session)
+                end_work(task_instance_ids, kind, session=session)
     except Exception:  # Teardowns then wait their full time.
-        log.exception("Could not record that cancelled triggers have stopped")
+        log.exception("Could not record that a stopped task's work has ended", kind=kind.value)

@@ -16,11 +16,13 @@ from airflow.callbacks.database_callback_sink import DatabaseCallbackSink
 from airflow.configuration import conf
 from airflow.listeners.listener import get_listener_manager
 from airflow.models.taskinstance import TaskInstance
+from airflow.ti_deps.deps.ready_to_reschedule import ReadyToRescheduleDep
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import State, TaskInstanceState
 from sqlalchemy import Select, bindparam, or_, select
 from sqlalchemy.orm import lazyload
 
+from airflow_webhooks.core.cancels.accounted import accounted_for
 from airflow_webhooks.core.cancels.details import Details, attach_details, details_of_request
 from airflow_webhooks.core.compat import public_map_index, task_callback_address
 from airflow_webhooks.core.db.notifications import wake_workers
@@ -41,14 +43,8 @@ if TYPE_CHECKING:
 _NOTICE_SECONDS = 5  # For a triggerer's loop to come round, or a killed process to go.
 
 WITH_A_PROCESS = (TaskInstanceState.RUNNING, TaskInstanceState.RESTARTING)
-UNDER_WAY = frozenset(
-    {
-        TaskInstanceState.RUNNING,
-        TaskInstanceState.DEFERRED,
-        TaskInstanceState.AWAITING_INPUT,
-        TaskInstanceState.UP_FOR_RESCHEDULE,
-    }
-)
+_WAITING = (TaskInstanceState.DEFERRED, TaskInstanceState.AWAITING_INPUT, TaskInstanceState.UP_FOR_RESCHEDULE)
+UNDER_WAY = frozenset({TaskInstanceState.RUNNING, *_WAITING})
 
 log = structlog.get_logger(__name__)
 
@@ -73,6 +69,16 @@ def time_to_stop(state: object) -> timedelta | None:
     else:
         return None
     return timedelta(seconds=seconds + _NOTICE_SECONDS)
+
+
+def work_left(
+    ti: TaskInstance, state: object, now: datetime, request_id: int | None
+) -> list[tuple[TaskInstance, Stopping]]:
+    """Return the process or the trigger that goes on when a task instance is stopped in this state."""
+    if not (stops_within := time_to_stop(state)):
+        return []
+    kind = WorkKind.PROCESS if state in WITH_A_PROCESS else WorkKind.TRIGGER
+    return [(ti, Stopping(kind, ti.task_id, now + stops_within, request_id))]
 
 
 _ti = TaskInstance.__table__.c
@@ -108,9 +114,9 @@ def state_when_run_is_cancelled(
         return None
     if task is not None and task.is_teardown and run_has_started:
         return None
-    # A teardown runs only after its setup has succeeded, so stopping the setup would leak what it made.
     if task is not None and task.is_setup and has_started(ti) and _has_teardown(task):
-        return None
+        # A setup finishes what it is making, but a wait can last for days. See ``setups`` for its teardown.
+        return TaskInstanceState.FAILED if ti.state in _WAITING or _is_sensor(task) else None
     return TaskInstanceState.FAILED if ti.state in UNDER_WAY else TaskInstanceState.SKIPPED
 
 
@@ -121,6 +127,11 @@ def state_when_task_is_cancelled(
     if cancel_state is None or has_finished or (task is not None and task.is_teardown):
         return None
     return TaskInstanceState(cancel_state)
+
+
+def _is_sensor(task: Any) -> bool:
+    """This dependency is all that a stored Dag keeps of the fact."""
+    return any(isinstance(dep, ReadyToRescheduleDep) for dep in task.deps)
 
 
 def _has_teardown(setup: Any) -> bool:
@@ -166,9 +177,7 @@ def cancel_tasks(
         previous = ti.state and TaskInstanceState(ti.state)
         if previous is TaskInstanceState.REMOVED:
             previous = TaskInstanceState.RUNNING
-        if stops_within := time_to_stop(previous):
-            kind = WorkKind.PROCESS if previous in WITH_A_PROCESS else WorkKind.TRIGGER
-            work.append((ti, Stopping(kind, ti.task_id, now + stops_within, request_id)))
+        work += work_left(ti, previous, now, request_id)
         rows.append(
             {
                 "task_instance_id": ti.id,
@@ -182,7 +191,8 @@ def cancel_tasks(
                 "cancelled_at": now,
             }
         )
-        _finish(ti, state, now, session)
+        with accounted_for(ti):
+            _finish(ti, state, now, session)
         ti.task = run.get_dag().task_dict.get(ti.task_id)
         # A running task's own process tells the listeners as it stops.
         if previous is not TaskInstanceState.RUNNING:
@@ -197,7 +207,7 @@ def cancel_tasks(
     on_cancel = end_waits_of(changes, session=session)
     for ti in changes:
         if ti.id in on_cancel:
-            request_callback(ti, details, on_cancel=on_cancel[ti.id], session=session)
+            request_on_cancel(ti, on_cancel[ti.id], request_id, details(), session=session)
 
 
 def _finish(ti: TaskInstance, state: TaskInstanceState, now: datetime, session: Session) -> None:
@@ -221,18 +231,37 @@ def tell_listeners(ti: TaskInstance, previous: object) -> None:
         log.exception("A listener failed on a cancelled task", dag_id=ti.dag_id, task_id=ti.task_id)
 
 
-def request_callback(
-    ti: TaskInstance,
-    details: Callable[[], Details | None],
-    *,
-    on_cancel: dict[str, Any] | None = None,
-    session: Session,
-) -> None:
-    """Have the Dag processor call a wait's ``on_cancel``, or else any callback that suits ``ti.state``."""
+def request_callback(ti: TaskInstance, details: Callable[[], Details | None], *, session: Session) -> None:
+    """Have the Dag processor call any callback that suits ``ti.state``."""
     state = TaskInstanceState(ti.state)
     flag = "has_on_failure_callback" if state is TaskInstanceState.FAILED else "has_on_skipped_callback"
-    if not (on_cancel or getattr(ti.task, flag, False)) or ti.dag_version_id is None:
+    if getattr(ti.task, flag, False) and ti.dag_version_id is not None:
+        _send_callback(ti, state, details(), session)
+
+
+def request_on_cancel(
+    ti: TaskInstance,
+    call: dict[str, str],
+    request_id: int | None,
+    details: Details | None,
+    *,
+    session: Session,
+) -> None:
+    """Have the Dag processor call a wait's ``on_cancel``, and the run wait for that."""
+    if ti.dag_version_id is None:
         return
+    _send_callback(
+        ti, TaskInstanceState.FAILED, details, session, next_method=ON_CANCEL_METHOD, next_kwargs=call
+    )
+    # The call gets the time of a parse, and may have to wait for a parse of its file to end.
+    seconds = 2 * conf.getint("dag_processor", "dag_file_processor_timeout") + _NOTICE_SECONDS
+    until = timezone.utcnow() + timedelta(seconds=seconds)
+    note_work([(ti, Stopping(WorkKind.ON_CANCEL, ti.task_id, until, request_id))], session=session)
+
+
+def _send_callback(
+    ti: TaskInstance, state: TaskInstanceState, details: Details | None, session: Session, **call: Any
+) -> None:
     # Airflow's model takes a relationship that is not loaded yet for an empty one.
     _ = ti.dag_run.consumed_asset_events
     run = DagRunData.model_validate(ti.dag_run, from_attributes=True)
@@ -241,11 +270,9 @@ def request_callback(
         msg=REASON,
         task_callback_type=state,
         context_from_server=TIRunContext(
-            dag_run=run, max_tries=ti.max_tries, variables=[], connections=[], xcom_keys_to_clear=[]
+            dag_run=run, max_tries=ti.max_tries, variables=[], connections=[], xcom_keys_to_clear=[], **call
         ),
         **task_callback_address(ti, session=session),
     )
-    if on_cancel and (context := request.context_from_server):
-        context.next_method, context.next_kwargs = ON_CANCEL_METHOD, on_cancel
-    attach_details(request, details())
+    attach_details(request, details)
     DatabaseCallbackSink().send(request, session=session)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.features import CANCEL_ON, DECLARED_IN_DAGS, TOPICS
+from airflow_webhooks.shared.features import CANCEL_ON, DECLARED_IN_DAGS, TOPICS, WAITS
 from airflow_webhooks.shared.seams import extend, problems, wrap
 
 
@@ -19,6 +19,17 @@ def check_installation(original: Callable[..., None], self: Any) -> None:
     original(self)
     for feature in DECLARED_IN_DAGS:
         problems(feature)
+
+
+@wrap(
+    "airflow.dag_processing.manager:DagFileProcessorManager._start_new_processes",
+    feature=WAITS,
+    reason="Lets teardowns start as soon as a parked task's on_cancel has been called.",
+)
+def callback_processes(original: Callable[..., None], self: Any) -> None:
+    from airflow_webhooks.core.cancels.stopping import follow_on_cancel_calls
+
+    follow_on_cancel_calls(self, lambda: original(self))
 
 
 @wrap(

@@ -62,6 +62,12 @@ rely_on(
     feature=POLL_WINDOW,
     reason="It finds the task that an answer is for.",
 )
+rely_on(
+    "airflow.dag_processing.manager:DagFileProcessorManager._callback_to_execute",
+    "airflow.dag_processing.manager:DagFileProcessorManager._processors",
+    feature=WAITS,
+    reason="They tell which process calls an on_cancel, and when that process has gone.",
+)
 rely_on("airflow.utils.db_cleanup:_TableConfig", feature="db clean", reason="It describes our tables.")
 rely_on(
     "airflow.sdk.definitions.dag:_run_task",

@@ -84,6 +84,20 @@ def consecutive_failures(
 
 
 @wrap(
+    "airflow.models.deadline:Deadline.handle_miss",
+    feature=CANCEL_ON,
+    reason="Keeps a cancelled run's deadline alert from firing.",
+)
+def missed_deadline(original: Callable[..., None], self: Any, session: Any) -> None:
+    from airflow_webhooks.core.scheduler import excuses_deadline
+
+    if excuses_deadline(self.dagrun, session=session):
+        session.delete(self)
+    else:
+        original(self, session)
+
+
+@wrap(
     f"{_RUNNER}._create_dag_runs_asset_triggered",
     feature=TOPICS,
     reason="Keeps deliveries from changing which events go to runs that other assets start.",
@@ -175,9 +189,10 @@ def lost_try(original: Callable[..., None], self: Any) -> None:
     reason="Times waits out, and ends those of stopped tries, on the timer of Airflow's own sweep.",
 )
 def sweep(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    from airflow_webhooks.core.scheduler import time_out_waits
+    from airflow_webhooks.core.scheduler import settle_ended_runs, time_out_waits
 
     time_out_waits()
+    settle_ended_runs()
     original(self, *args, **kwargs)
 
 

@@ -18,9 +18,11 @@ _TRIGGER = "airflow.models.trigger:Trigger"
 def trigger_ends(
     original: Callable[..., None], cls: type, trigger_id: int, *args: Any, **kwargs: Any
 ) -> None:
+    from airflow_webhooks.core.cancels.accounted import accounted_for
     from airflow_webhooks.core.cancels.guards import deferred_tasks_locked
 
-    with deferred_tasks_locked(trigger_id, kwargs.pop("session", None)) as session:
+    # A task that its own trigger ends leaves nothing behind.
+    with deferred_tasks_locked(trigger_id, kwargs.pop("session", None)) as session, accounted_for():
         original(cls, trigger_id, *args, session=session, **kwargs)
 
 

@@ -33,6 +33,7 @@ from airflow_webhooks.sdk import delivery, parsing  # noqa: F401
 from airflow_webhooks.sdk.stopping.watch import Watch
 from airflow_webhooks.shared.cancel_notice import (
     DETAILS_ROUTE,
+    REPORT_EXIT,
     ROUTE,
     CancelNotice,
     in_process_notices,
@@ -57,6 +58,8 @@ class _CancelStatus:
     notice: CancelNotice | None = None
     announced: str | None = None
     """The state whose callback and listeners its own process has gone on to."""
+    is_exit_awaited: bool = False
+    """It was stopped without a cancel, and the server wants to hear when its process has gone."""
 
 
 # By task instance id: a supervisor takes no new attributes.
@@ -180,6 +183,8 @@ def report_exit(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
         if (status := _statuses.pop(supervisor.id, None)) and status.notice:
             _call_server(supervisor, "DELETE", params={"announced": announced == status.notice.state})
             del in_process_notices[supervisor.id]
+        elif status and status.is_exit_awaited:
+            _call_server(supervisor, "DELETE", params={"announced": True})
 
 
 def _is_refusal(error: BaseException | None) -> bool:
@@ -188,8 +193,11 @@ def _is_refusal(error: BaseException | None) -> bool:
 
 def check_for_cancel(supervisor: Any) -> CancelNotice | None:
     status = _statuses.setdefault(supervisor.id, _CancelStatus())
-    if not status.notice and (notice := notice_in(_call_server(supervisor, "GET"))):
-        _take_notice(supervisor, notice)
+    if not status.notice:
+        answer = _call_server(supervisor, "GET")
+        status.is_exit_awaited |= answer == REPORT_EXIT
+        if notice := notice_in(answer):
+            _take_notice(supervisor, notice)
     return status.notice
 
 
