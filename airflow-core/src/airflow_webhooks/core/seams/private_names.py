@@ -80,3 +80,8 @@ rely_on(
     reason="A test has a Dag bundle of its own, so this cache is cleared.",
     lines=("3.4",),
 )
+rely_on(
+    "sqlalchemy.sql.selectable:Select._order_by_clauses",
+    feature=DECLARED_IN_DAGS,
+    reason="It gives a query's order, for sorting without the wide columns.",
+)
