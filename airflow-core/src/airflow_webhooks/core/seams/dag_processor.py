@@ -85,7 +85,7 @@ def store(
 @wrap(
     "airflow.models.asset:remove_references_to_deleted_dags",
     feature=TOPICS,
-    reason="Keeps the topics of a Dag whose file fails to import, so that its deliveries wait for it.",
+    reason="Keeps the topics of a Dag whose file is renamed or broken, so that its deliveries wait for it.",
 )
 def spare_expected_dags(original: Callable[..., None], session: Any) -> None:
     from airflow_webhooks.core.dag_processor import hiding_expected_dags
