@@ -91,7 +91,9 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
 
     :param repeats: The id of a record to process again, even if it has no repeat key.
     """
-    tries = itertools.count()
+    engine, tries = engine_for_deliveries(), itertools.count()
+    # With no lock before it, the lookup can limit the waits for locks. That saves a statement.
+    lookup_caps = engine.dialect.name == "postgresql" and not list(_stripes_of(delivery))
 
     def attempt(session: Session) -> _Processed:
         earlier_id = repeats
@@ -100,11 +102,13 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
         if next(tries) and repeats is None:
             earlier_id = ids_of_copies([this], session=session).get(this.repeat_key)
         lock_stripes(_stripes_of(this), session=session)
-        return _process(this, earlier_id, None, session)
+        candidates = _find_candidates([this], session, caps_locks=True)[0] if lookup_caps else None
+        return _process(this, earlier_id, candidates, session)
 
-    return _follow_up([in_transaction(attempt, retry_on=(IntegrityError,), engine=engine_for_deliveries())])[
-        0
-    ]
+    processed = in_transaction(
+        attempt, retry_on=(IntegrityError,), takes_locks=not lookup_caps, engine=engine
+    )
+    return _follow_up([processed])[0]
 
 
 def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
@@ -222,12 +226,14 @@ def plan_delivery(recalled: Recalled, earlier: Actions, *, session: Session) -> 
     return _plan(recalled, earlier, candidates, claims, session)
 
 
-def _find_candidates(deliveries: Sequence[Delivery], session: Session) -> list[_Candidates]:
+def _find_candidates(
+    deliveries: Sequence[Delivery], session: Session, *, caps_locks: bool = False
+) -> list[_Candidates]:
     webhook, assets = deliveries[0].webhook, read_routed_assets(deliveries, session=session)
     found = []
     for start in range(0, len(deliveries), _LOOKED_UP_AT_ONCE):
         abouts = [delivery.description for delivery in deliveries[start : start + _LOOKED_UP_AT_ONCE]]
-        found += look_up_subscribers(webhook, abouts, session=session)
+        found += look_up_subscribers(webhook, abouts, caps_locks=caps_locks, session=session)
     return [_Candidates(lookup, subscribers, assets) for lookup, subscribers in found]
 
 

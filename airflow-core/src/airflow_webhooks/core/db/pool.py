@@ -6,14 +6,17 @@ tests a connection with a statement each time, and hands out the one that has re
 cold. That and the look's BEGIN and ROLLBACK take a delivery past its target for CPU in ``make bench``.
 
 So this pool hands out the connection that was used last, untested. If that has died, SQLAlchemy replaces
-every connection, and ``in_transaction`` tries again. All else is as Airflow's settings have it.
+every connection, and ``in_transaction`` tries again. It also writes JSON with msgspec, as an event holds a
+whole payload. All else is as Airflow's settings have it.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+import json
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 from airflow import settings
 from airflow.configuration import conf
 from airflow.utils.orm_event_handlers import setup_event_handlers
@@ -38,11 +41,18 @@ def _beside(airflows: Engine) -> Engine:
         return airflows
     engine = settings.create_metadata_engine(
         str(settings.SQL_ALCHEMY_CONN),
-        engine_args=settings.prepare_engine_args() | {"pool_use_lifo": True, "pool_pre_ping": False},
+        engine_args=settings.prepare_engine_args()
+        | {"pool_use_lifo": True, "pool_pre_ping": False, "json_serializer": _to_json},
         connect_args=conf.getimport("database", "sql_alchemy_connect_args", fallback=None) or {},
     )
     setup_event_handlers(engine)
     return engine
+
+
+def _to_json(value: Any) -> str:
+    encoded = msgspec.json.encode(value)
+    # msgspec cannot escape other characters, and escapes pass whatever encoding the database has.
+    return encoded.decode() if encoded.isascii() else json.dumps(value)
 
 
 @functools.cache

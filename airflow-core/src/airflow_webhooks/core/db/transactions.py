@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import structlog
 from airflow import settings
 from airflow.utils.sqlalchemy import with_row_locks
-from sqlalchemy import Select, select, text
+from sqlalchemy import Select, literal_column, select, text
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
@@ -27,6 +27,8 @@ _CAP_POSTGRES = {
     True: text(f"SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s'"),
     False: text("SET LOCAL lock_timeout = '1ms'"),
 }
+LOCK_CAP: Any = literal_column(f"set_config('lock_timeout', '{LOCK_WAIT_SECONDS}s', true)")
+"""On PostgreSQL, a query with this column does what ``short_lock_waits`` takes a statement for."""
 _CAP_MYSQL = {
     True: text(f"SET SESSION innodb_lock_wait_timeout = {LOCK_WAIT_SECONDS}"),
     False: text("SET SESSION innodb_lock_wait_timeout = 0"),

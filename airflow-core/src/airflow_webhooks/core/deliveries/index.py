@@ -29,6 +29,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_match_entry,
     inbound_match_shape,
 )
+from airflow_webhooks.core.db.transactions import LOCK_CAP
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.match_index import Shape, file_pattern, keys_for_gates, lookup_keys
 from airflow_webhooks.shared.matching import FILES, Pattern, spellings, values_of
@@ -149,9 +150,10 @@ def _survey(dialect: str) -> Any:
 
 
 @functools.cache
-def _survey_with(topics: Select[Any], dialect: str) -> Select[Any]:
+def _survey_with(topics: Select[Any], dialect: str, caps_locks: bool) -> Select[Any]:
     survey, found = _survey(dialect).subquery(), topics.subquery()
-    return select(survey, found).outerjoin_from(survey, found, survey.c.kind == _word(_KEY_NAMES))
+    cap = [LOCK_CAP.label("lock_cap")] if caps_locks else []
+    return select(survey, found, *cap).outerjoin_from(survey, found, survey.c.kind == _word(_KEY_NAMES))
 
 
 def look_up(webhook: str, about: Description, *, connection: Connection) -> Lookup:
@@ -168,14 +170,16 @@ def look_up_with_topics(
     topics: Select[Any],
     parameters: Mapping[str, object],
     *,
+    caps_locks: bool,
     connection: Connection,
 ) -> tuple[list[Lookup], list[Any]]:
     """
     Also return the rows of ``topics``, a constant query that has ``dag_id`` and takes ``topic_keys``.
 
     One statement reads those and the shapes. With two, a filter could move to a new shape in between, unseen.
+    If it ``caps_locks``, it selects ``LOCK_CAP`` too.
     """
-    query = _survey_with(topics, connection.dialect.name)
+    query = _survey_with(topics, connection.dialect.name, caps_locks)
     lookups, rows = _look_up(webhook, abouts, query, parameters, connection)
     return lookups, [row for row in rows if row.dag_id]
 

@@ -145,13 +145,15 @@ def subscribers_taking(webhook: str, about: Description, *, session: Session) ->
 
 
 def look_up_subscribers(
-    webhook: str, abouts: Sequence[Description], *, session: Session
+    webhook: str, abouts: Sequence[Description], *, caps_locks: bool = False, session: Session
 ) -> list[tuple[Lookup, list[Subscriber]]]:
     """The same for each of a webhook's deliveries, with the lookup that leads to its conditions and waits."""
     topics = [about.topics(webhook) for about in abouts]
     connection, wanted = session.connection(), {"wanted": list({name for its in topics for name in its})}
     query = _subscribers_by("name", connection.dialect.name, filtered=True)
-    lookups, rows = look_up_with_topics(webhook, abouts, query, wanted, connection=connection)
+    lookups, rows = look_up_with_topics(
+        webhook, abouts, query, wanted, caps_locks=caps_locks, connection=connection
+    )
     of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
     filed = defaultdict(list)
     for row in rows:
