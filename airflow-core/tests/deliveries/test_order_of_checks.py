@@ -1,14 +1,18 @@
 """Among each other, and only there, the checks of different commits go by when they were created."""
 
+import itertools
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import time_machine
 from airflow._shared.timezones import timezone
 from airflow.sdk import DAG
 
+from airflow_webhooks.core.deliveries.order import Position, oldest_first
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
 from airflow_webhooks.sdk.delivery import _in_order
+from airflow_webhooks.shared.checks import check_mark
 from webhooks_devel import github
 from webhooks_devel.dags import Work
 from webhooks_devel.pull_requests import BITBUCKET, FIRST, GITEA, GITHUB, GITLAB, SECOND, at
@@ -94,3 +98,12 @@ def test_a_failure_cancels_the_run_of_another_check_of_its_commit(deploy, stage)
     lint, test = GITHUB.check("lint", "success", 20, 2, 2, set_off=10), GITHUB.check("test", "failure", 90, 1)
     deploy(lint, test, key=None, cancel_on=failed, webhook_runs=PerKey(overlap="latest"))
     assert stage.run_states() == ["failed"]
+
+
+def test_a_push_between_two_checks_leaves_one_order():
+    def placed(name, second, mark=None):
+        return SimpleNamespace(name=name, position=Position(second, 0, 0, 0, mark))
+
+    old, new = placed("old", 400, check_mark(1, "ci", "a")), placed("new", 300, check_mark(30_000, "ci", "b"))
+    for arrivals in itertools.permutations([old, new, placed("push", 350)]):
+        assert [one.name for one in oldest_first(arrivals)] == ["old", "push", "new"]

@@ -48,10 +48,11 @@ def through_event_bridge(second, name, version):
         (lambda *what: change(*what, "sns"), [(2, PUT, "new"), (3, DELETE, "old")], ["running"]),
     ],
 )
-def test_what_a_removal_cancels(settings, sync_dags, stage, scheduler, make, changes, states):
+@pytest.mark.parametrize("key", [None, "object"])
+def test_what_a_removal_cancels(settings, sync_dags, stage, scheduler, make, changes, states, key):
     deliveries = [make(*one) for one in changes]
     settings(names=(name := deliveries[0].webhook))
-    removed = WebhookMatch(name, events=["ObjectRemoved", "LifecycleExpiration"])
+    removed = WebhookMatch(name, events=["ObjectRemoved", "LifecycleExpiration"], key=key)
     sync_dags(preview(schedule=WebhookTopic(f"{name}/lake/*/ObjectCreated"), cancel_on=removed))
     for delivery in deliveries:
         stage.send(delivery)

@@ -117,6 +117,12 @@ def check_stories_with(**more):
         "two workflows share a name": on(
             GITHUB, "workflow_run", [flow("failure", 5, 1), flow("success", 9, 2, workflow_id=2)], FAILS
         ),
+        "another workflow does not supersede": on(
+            GITHUB,
+            "workflow_run",
+            [flow("timed_out", 9, 1), flow("success", 8, 2, workflow_id=2, set_off=5)],
+            FAILS,
+        ),
         "a workflow is rerun": on(
             GITHUB, "workflow_run", [flow("success", 5, 1), flow(None, 9, 1, 2)], HOLDS
         ),

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
-from airflow_webhooks.shared.checks import was_created_first
+from airflow_webhooks.shared.checks import with_checks_by_creation
 from airflow_webhooks.shared.matching import Attributes, values_of
 from airflow_webhooks.shared.predicates import as_number
 from airflow_webhooks.shared.seams import require
@@ -79,24 +78,21 @@ def get_webhook_deliveries() -> list[WebhookDelivery]:
     return [WebhookDelivery(**{name: extra[name] for name in names}) for extra in _in_order(extras)]
 
 
-def _compare(extra: Any, other: Any) -> int:
-    """An ``order`` is the sender's time, a tiebreak, the receipt and, for a check, its mark."""
-    one, another = extra["order"], other["order"]
-    if (is_first := was_created_first("".join(one[3:]), "".join(another[3:]))) is not None:
-        return -1 if is_first else 1
-    return (one[:2] > another[:2]) - (one[:2] < another[:2])
-
-
 def _in_order(extras: list[Any]) -> list[Any]:
     """Senders' clocks are never compared, so each webhook's deliveries fill its places by receipt."""
     by_id = {extra["inbound_delivery_id"]: extra for extra in extras}
     extras = [by_id[record_id] for record_id in sorted(by_id)]
     if not all("order" in extra for extra in extras):  # Recorded by the first release.
         return extras
-    newest_first: dict[str, list[Any]] = {}
-    for extra in sorted(extras, key=functools.cmp_to_key(_compare))[::-1]:
-        newest_first.setdefault(extra["webhook"], []).append(extra)
-    return [newest_first[e["webhook"]].pop() for e in sorted(extras, key=lambda extra: extra["order"][2])]
+    # An order is the sender's time, a tiebreak, the receipt and, for a check, its mark.
+    by_time: dict[str, list[Any]] = {}
+    for extra in sorted(extras, key=lambda extra: extra["order"][:2]):
+        by_time.setdefault(extra["webhook"], []).append(extra)
+    in_turn = {
+        webhook: iter(with_checks_by_creation(its, lambda extra: "".join(extra["order"][3:])))
+        for webhook, its in by_time.items()
+    }
+    return [next(in_turn[e["webhook"]]) for e in sorted(extras, key=lambda extra: extra["order"][2])]
 
 
 @contextlib.contextmanager

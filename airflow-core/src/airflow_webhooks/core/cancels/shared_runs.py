@@ -18,6 +18,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_start_outcome,
     webhook_returned_event,
 )
+from airflow_webhooks.core.deliveries.order import oldest_first
 from airflow_webhooks.core.runs.about import About, DeliveryKeys
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def other_deliveries(request: Request, run: About) -> list[DeliveryKeys]:
     if not run.is_folded:
         return others
     # A cancel of a pull request's last commit must not bring back the commits that it had replaced.
-    last = {one.subject: one.position for one in sorted(reached.values(), key=lambda one: one.position)}
+    last = {one.subject: one.position for one in oldest_first(reached.values())}
     return [one for one in others if not (one.subject and one.position < last.get(one.subject, one.position))]
 
 

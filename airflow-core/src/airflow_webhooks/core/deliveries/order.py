@@ -8,9 +8,9 @@ exactly one can cancel the other's run. A sender's times are only ever compared 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from sqlalchemy import Table, bindparam, select, union_all
 
@@ -23,7 +23,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.deliveries.versions import Numbered, renumber
 from airflow_webhooks.core.settings import get_settings
-from airflow_webhooks.shared.checks import was_created_first
+from airflow_webhooks.shared.checks import was_created_first, with_checks_by_creation
 from airflow_webhooks.shared.digests import digest
 
 if TYPE_CHECKING:
@@ -89,6 +89,19 @@ class Position(NamedTuple):
     def to_json(self) -> list[Any]:
         """This form is stored."""
         return [part.isoformat() if isinstance(part, datetime) else part for part in self if part is not None]
+
+
+class _Placed(Protocol):
+    @property
+    def position(self) -> Position: ...
+
+
+_P = TypeVar("_P", bound=_Placed)
+
+
+def oldest_first(deliveries: Iterable[_P]) -> list[_P]:
+    by_time = sorted(deliveries, key=lambda one: one.position[:4])
+    return with_checks_by_creation(by_time, lambda one: one.position.check_mark)
 
 
 class Push(NamedTuple):
@@ -290,6 +303,8 @@ def position_under(
     key: Key, webhook: str, about: Description, own: Position, *, session: Session
 ) -> Position:
     """Return a delivery's position among those of a ``key=``, whatever their correlation keys are."""
+    if about.sequence is not None:  # Its sequencer has placed it better than its time does.
+        return own
     of_key = {"webhook": webhook, "key_digest": key.digest, "received_at": own.received_at}
     if not (second := sender_time(about, own.received_at)):
         second = max(session.connection().scalars(_NEWEST_OF_CUSTOM_KEY, of_key), default=BEGINNING)

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from airflow_webhooks.core.db.tables import StartOutcome
-from airflow_webhooks.core.deliveries.order import Position
+from airflow_webhooks.core.deliveries.order import Position, oldest_first
 from airflow_webhooks.core.runs.work import Stopping
 from airflow_webhooks.shared.per_key import AssetId, Schedule, WebhookRuns
 
@@ -155,9 +155,8 @@ def decide(runs: WebhookRuns, state: KeyState, now: datetime, retention: timedel
 def in_order(deliveries: Sequence[Waiting]) -> list[Waiting]:
     """Senders' clocks are never compared, so each webhook's deliveries fill its places by receipt."""
     by_receipt = sorted(deliveries, key=lambda d: (d.position.received_at, d.id))
-    by_position = sorted(deliveries, key=lambda d: d.position)
     of_webhook = {
-        webhook: iter([d for d in by_position if d.webhook == webhook])
+        webhook: iter(oldest_first(d for d in deliveries if d.webhook == webhook))
         for webhook in {d.webhook for d in deliveries}
     }
     return [next(of_webhook[d.webhook]) for d in by_receipt]

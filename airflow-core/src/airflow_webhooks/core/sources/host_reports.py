@@ -30,7 +30,7 @@ from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.limits import TEXT_LENGTH
 from airflow_webhooks.shared.matching import values_of
 
-_STOPPED = frozenset({"cancelled", "canceled", "timed_out", "stale", "STOPPED"})
+_STOPPED = frozenset({"cancelled", "canceled", "timed_out", "stale"})
 _PENDING = frozenset({"pending", "INPROGRESS"})
 _BITBUCKET_REVIEWS = {"pullrequest:approved": "approval", "pullrequest:unapproved": "approval"}
 _BITBUCKET_REVIEWS |= {
@@ -114,6 +114,8 @@ class _Attempt(NamedTuple):
     ended_at: datetime | None = None
     name: str | None = None
     """What the attribute ``workflow`` leaves out of its name."""
+    has_own_place: bool = False
+    """Its place is a suite or a pipeline, so what supersedes it is another thing."""
 
 
 def _github_check_run(payload: Payload) -> _Attempt:
@@ -125,6 +127,7 @@ def _github_check_run(payload: Payload) -> _Attempt:
         (_number(run, "id"),),
         time_at(run, "check_suite.created_at", "started_at"),
         ended_at=time_at(run, "completed_at"),
+        has_own_place=True,
     )
 
 
@@ -138,6 +141,7 @@ def _github_check_suite(payload: Payload) -> _Attempt:
         updated_at,
         updated_at if text_at(suite, "conclusion") else None,
         name=text_at(suite, "app.id"),
+        has_own_place=True,
     )
 
 
@@ -161,6 +165,7 @@ def _workflow_job(payload: Payload) -> _Attempt:
         time_at(job, "started_at"),
         time_at(job, "completed_at"),
         name=text_at(job, "name"),
+        has_own_place=not text_at(job, "workflow_name"),
     )
 
 
@@ -177,12 +182,14 @@ def _gitlab_pipeline(payload: Payload) -> _Attempt:
     # A retry keeps the pipeline's id, and adds a job with a greater one.
     pipeline, jobs = payload.get("object_attributes"), list_at(payload, "builds")
     source = text_at(pipeline, "source")
+    is_child = source == "parent_pipeline"
     return _Attempt(
-        (source, text_at(pipeline, "id" if source == "parent_pipeline" else "ref")),
+        (source, text_at(pipeline, "id" if is_child else "ref")),
         (_number(pipeline, "id"), max((_number(job, "id") for job in jobs), default=0)),
         time_at(pipeline, "created_at"),
         max(filter(None, (time_at(job, "started_at") for job in jobs)), default=None),
         time_at(pipeline, "finished_at"),
+        has_own_place=is_child,
     )
 
 
@@ -193,6 +200,7 @@ def _gitlab_job(payload: Payload) -> _Attempt:
         time_at(payload, "build_created_at"),
         time_at(payload, "build_started_at"),
         time_at(payload, "build_finished_at"),
+        has_own_place=True,
     )
 
 
@@ -224,10 +232,11 @@ def _check(about: Description, attempt: _Attempt) -> CheckReport:
     else:  # Other actions can show the result too.
         step = 2 if action in (None, "completed") else 1
     commit = _commit(_attribute(about, "head_sha"))
+    gives_way = attempt.has_own_place and conclusion in _STOPPED
     return CheckReport(
         name=_check_name(about, attempt.name),
         thing=None if attempt.place is None else _short(commit, attempt.place),
-        stage=Stage.UNDER_WAY if is_under_way else Stage.STOPPED if conclusion in _STOPPED else Stage.FINAL,
+        stage=Stage.UNDER_WAY if is_under_way else Stage.STOPPED if gives_way else Stage.FINAL,
         commit=commit,
         created_at=_milliseconds(attempt.created_at) or None,
         withdrawn_by=("action", "rerequested") if is_asked_again else None,

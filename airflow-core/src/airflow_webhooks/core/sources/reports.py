@@ -25,7 +25,7 @@ class _Report(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag
 class Stage(enum.StrEnum):
     UNDER_WAY = "under_way"
     FINAL = "final"
-    STOPPED = "stopped"  # Cancelled or timed out, as an attempt is when a later one supersedes it.
+    STOPPED = "stopped"  # Cancelled or timed out, and a later thing of its name may have superseded it.
 
 
 class CheckReport(_Report, frozen=True, tag="check"):

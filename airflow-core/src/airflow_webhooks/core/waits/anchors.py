@@ -15,7 +15,7 @@ from sqlalchemy import select
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
 )
-from airflow_webhooks.core.deliveries.order import sender_time
+from airflow_webhooks.core.deliveries.order import oldest_first, sender_time
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.runs.about import RUN_COLUMNS, About, DeliveryKeys, about_run
 from airflow_webhooks.core.sources.questions import commit_of
@@ -112,7 +112,7 @@ def _newest_first(deliveries: Sequence[DeliveryKeys]) -> list[DeliveryKeys]:
     """Of pushes that share a run, only the last one's commit may open its gates."""
     # The order holds among deliveries about one key. Receipt decides between keys.
     of_key = defaultdict(list)
-    for delivery in sorted(deliveries, key=lambda one: one.position, reverse=True):
+    for delivery in reversed(oldest_first(deliveries)):
         of_key[delivery.subject or delivery.webhook].append(delivery)
     in_turn = sorted(of_key.values(), key=lambda alike: alike[0].position.received_at, reverse=True)
     return [delivery for alike in in_turn for delivery in alike]
