@@ -196,8 +196,8 @@ def test_cancels_of_two_tasks_for_two_keys_make_no_endless_runs(sync_dags, stage
     scheduler.step()
     for action, number in [("closed", 7), ("edited", 8)]:
         stage.send(pull_request(action, number))
-    scheduler.step(4)
-    assert runs() == [("failed", [7, 8])]
+    scheduler.step(5)
+    assert runs() == [("failed", [7, 8])] * 2
 
 
 def test_the_rest_of_a_partition_gets_a_new_run(sync_dags, stage, scheduler, cancel, runs):

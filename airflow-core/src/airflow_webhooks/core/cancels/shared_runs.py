@@ -14,6 +14,7 @@ from airflow_webhooks.core.db.statements import among, insert_missing, insert_ro
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
     RequestKind,
+    RequestState,
     inbound_event_queue,
     inbound_start_outcome,
     webhook_returned_event,
@@ -55,8 +56,9 @@ def return_other_deliveries(request: Request, run: DagRun, about: About, *, sess
         return
     of_run = {"dag_id": run.dag_id, "run_id": run.run_id}
     before = set(session.scalars(select(webhook_returned_event.c.asset_event_id).filter_by(**of_run)))
-    # Cancels of two tasks for two keys would each give back the other's delivery, in one run after another.
-    if before and WHOLE_DAG not in reached_targets(request, about):
+    # Old cancels of two tasks for two keys would each give back the other's delivery, in run after run.
+    is_old = request.state is RequestState.APPLIED
+    if before and is_old and WHOLE_DAG not in reached_targets(request, about):
         return
     events = {event_id: one.id for one in others for event_id in one.of_topics if event_id not in before}
     if not events:
