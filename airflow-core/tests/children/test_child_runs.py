@@ -9,10 +9,10 @@ from airflow._shared.timezones import timezone
 from airflow.sdk import DAG, Asset
 from fastapi import HTTPException
 
-from airflow_webhooks.core.cancels.children import CHILD_LIMIT
 from airflow_webhooks.core.db.cleaning import delete_orphans
 from airflow_webhooks.core.db.tables import webhook_awaited_run, webhook_child_run
 from airflow_webhooks.core.diagnostics.explain import explain_stored
+from airflow_webhooks.core.runs.work import CHILD_LIMIT
 from airflow_webhooks.core.steering.cancelling import cancel_by_hand
 from airflow_webhooks.core.steering.person import ForbiddenError, Person
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
@@ -449,6 +449,19 @@ def test_it_waits_for_a_child_that_has_failed_and_is_still_stopping(
     stage.report_stopped()
     scheduler.step()
     assert stage.task_states(parent)["destroy"] == "queued"
+
+
+def test_a_child_that_is_rerun_later_holds_no_run_of_its_parent(
+    sync_dags, start, trigger, send, stage, scheduler
+):
+    sync_dags(preview(), child(cancel_on=None))
+    awaited = trigger(start(), waits=True)
+    send("closed")
+    stage.report_stopped()
+    assert awaited.state == "failed"
+    stage.clear(awaited)
+    send("labeled", title="Again")
+    assert [run.state for run in stage.runs() if run.dag_id == "preview"] == ["failed", "running"]
 
 
 def test_it_waits_no_longer_than_the_limit(sync_dags, start, trigger, send, stage, scheduler):

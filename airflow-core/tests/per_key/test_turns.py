@@ -4,7 +4,7 @@ import pytest
 from airflow.sdk import DAG
 
 from airflow_webhooks.core.db.tables import inbound_start_outcome
-from airflow_webhooks.core.diagnostics.explain import explain_dry_run
+from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
 from airflow_webhooks.sdk import PerKey
 from webhooks_devel.dags import CLOSED, PUSHED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request
@@ -46,18 +46,22 @@ def test_the_delivery_gets_its_turn_after_a_run_by_hand(sync_dags, trigger_run, 
     assert stage.run_states() == ["success", "running"]
 
 
-def test_a_delivery_waits_for_the_rerun_of_a_cancelled_runs_teardown(sync_dags, push, stage, scheduler):
-    with DAG("d", schedule=SYNCHRONIZED, cancel_on=CLOSED, webhook_runs=PerKey(overlap="skip")) as dag:
-        Work(task_id="deploy") >> Work(task_id="destroy").as_teardown()
+@pytest.mark.parametrize(("of_dag", "of_task"), [(CLOSED, None), (None, CLOSED)], ids=["Dag", "task"])
+def test_a_delivery_waits_for_the_rerun_of_a_cancelled_runs_teardown(
+    of_dag, of_task, sync_dags, push, stage, scheduler, session
+):
+    with DAG("d", schedule=SYNCHRONIZED, cancel_on=of_dag, webhook_runs=PerKey(overlap="skip")) as dag:
+        Work(task_id="deploy", cancel_on=of_task) >> Work(task_id="destroy").as_teardown()
     sync_dags(dag)
     push()
     [run] = stage.runs()
     stage.put(run, {"deploy": "awaiting_input"})
-    stage.send(pull_request("closed", 7))
+    close = stage.send(pull_request("closed", 7)).inbound_delivery_id
     scheduler.step()
     stage.put(run, {"destroy": "failed"})
     scheduler.step()
     stage.clear(run, "destroy")
+    assert "run_cleared" not in [finding.reason for finding in explain_stored(close, session=session)]
     push(title="Again")
     assert (stage.run_states(), stage.rows(inbound_start_outcome)) == (["running"], [])
     stage.put(run, {"destroy": "success"})

@@ -158,9 +158,16 @@ def test_explain_names_the_test_that_failed(sync_dags, stage, session):
         (
             {
                 "schedule": WebhookTopic(LABELED.name, key="head_sha"),
-                "cancel_on": WebhookMatch("github", key=["repository", "head_sha"]),
+                "cancel_on": WebhookMatch("github", key=["repository", "$.after"]),
             },
             "as many parts",
+        ),
+        (
+            {
+                "schedule": WebhookTopic("gitlab/my-org/web/push", key="repository"),
+                "cancel_on": WebhookMatch("github", key="head_sha"),
+            },
+            "of the same kind",
         ),
     ],
 )

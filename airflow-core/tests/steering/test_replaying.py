@@ -374,3 +374,14 @@ def test_a_dry_run_says_what_per_key_will_decide(webhooks, sync_dags, stage, sch
     ]
     scheduler.step(2)
     assert stage.run_states() == ["running", "failed", "running"]
+
+
+def test_a_replay_replaces_a_run_by_hand_from_after_the_receipt(
+    sync_dags, stage, scheduler, trigger_run, replay
+):
+    stage.send(labeled())
+    sync_dags(preview(webhook_runs=PerKey(overlap="replace")))
+    trigger_run("preview", conf={"pr": "my-org/web#7"})
+    replay()
+    scheduler.step(3)
+    assert stage.run_states() == ["failed", "running"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
@@ -25,14 +24,11 @@ from airflow_webhooks.core.db.tables import (
     webhook_stopping_work,
 )
 from airflow_webhooks.core.runs.about import is_link_of_run
-from airflow_webhooks.core.runs.work import Stopping, is_active, may_be_at_work, note_work
+from airflow_webhooks.core.runs.work import CHILD_LIMIT, Stopping, is_active, may_be_at_work, note_work
 from airflow_webhooks.shared.digests import digest
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
-
-CHILD_LIMIT = timedelta(hours=1)
-"""How long a parent's teardowns, and the next run about its keys, wait for a child."""
 
 _link, _awaited, _ti = webhook_child_run.c, webhook_awaited_run.c, TaskInstance.__table__.c
 _parent = DagRun.__table__.alias("parent").c

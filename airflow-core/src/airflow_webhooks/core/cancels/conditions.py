@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _row, _ti = dag_cancel_condition.c, TaskInstance.__table__.c
 _instances = exists().where(_ti.dag_id == _row.dag_id, _ti.task_id == _row.task_id, is_live_try)
 
-is_in_force = _row.task_gone_at.is_(None) | _instances.where(may_still_work)
+still_applies = _row.task_gone_at.is_(None) | _instances.where(may_still_work)
 
 
 class _Use(NamedTuple):

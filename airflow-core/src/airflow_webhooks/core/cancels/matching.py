@@ -70,7 +70,9 @@ def reach(request: Request, run: About) -> Targets | Spared:
         if run.dag_run_id in request.replaces  # ``PerKey`` has read its conf.
         or any(request.key.is_in_conf(run.conf.get(name)) for name in target.conf_keys)
     }
-    if by_conf and run.queued_at is not None and run.queued_at < request.position.received_at:
+    # A replacement is decided when its delivery's turn comes, which for a replay is long after the receipt.
+    since = request.created_at if request.replaces else request.position.received_at
+    if by_conf and run.queued_at is not None and run.queued_at < since:
         return by_conf
     if by_conf:
         return Spared.QUEUED_AFTER

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from airflow._shared.timezones import timezone
 from sqlalchemy import Select, Text, cast, insert, select
 
-from airflow_webhooks.core.cancels.conditions import is_in_force
+from airflow_webhooks.core.cancels.conditions import still_applies
 from airflow_webhooks.core.db.notifications import wake_schedulers
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import (
@@ -56,7 +56,7 @@ _CANDIDATES = (
         *_TESTS,
     )
     .join(_filed, (_filed.c.dag_id == _condition.dag_id) & (_filed.c.digest == _condition.digest))
-    .where(is_in_force)
+    .where(still_applies)
 )
 _INSERT = insert(webhook_cancel_request)
 

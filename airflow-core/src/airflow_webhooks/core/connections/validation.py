@@ -141,10 +141,11 @@ def _never_compared(condition: SerializedWebhookMatch, topics: Collection[TopicF
             yield f"no topic of {condition.webhook!r} starts the Dag. Give the topic and the condition a key."
         return
     goes_by_own = any(not way.key or differ_in_kind(way.key, condition.key) for way in same_webhook)
-    if not goes_by_own and len(condition.key) not in {len(way.key or ()) for way in topics}:
+    as_long = [way.key for way in topics if way.key and len(way.key) == len(condition.key)]
+    if not goes_by_own and all(differ_in_kind(names, condition.key) for names in as_long):
         yield (
             f"its key, {list(condition.key)}, is compared with no topic's. Give the topic a key with as many "
-            "parts."
+            "parts, of the same kind."
         )
 
 

@@ -400,7 +400,7 @@ webhook_cancelled_run = Table(
     Column("request_id", RowId, primary_key=True, autoincrement=False),
     Column("run_id", StringID(), primary_key=True),
     Column("dag_id", StringID(), nullable=False),
-    # Clearing a run queues it anew, so the effect is in force only while the run still has this time.
+    # Clearing a run queues it anew, so another time shows a clear. See ``runs.in_force``.
     Column("run_queued_at", UtcDateTime),
     Column("effect", Word, nullable=False),
     Column("cancelled_at", UtcDateTime, nullable=False),

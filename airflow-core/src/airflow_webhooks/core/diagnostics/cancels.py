@@ -267,7 +267,8 @@ def recorded_effect(context: ExplainContext, effect: Row[Any], targets: Targets)
     )
     by_another = bool(session.scalar(select(came_first)))
     findings = _describe(context, run, RunEffect(effect.effect), targets, changes, by_another)
-    if run.queued_at != effect.run_queued_at:
+    holding = {cancel.request_id for cancel in cancels_in_force(run, session=session)}
+    if effect.request_id not in holding:
         message = "The run or one of its tasks was cleared since, and a rerun by hand is never cancelled."
         findings.append(of_run(False, "run_cleared", message))
     return findings

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import select
 
-from airflow_webhooks.core.cancels.conditions import condition_of, is_in_force
+from airflow_webhooks.core.cancels.conditions import condition_of, still_applies
 from airflow_webhooks.core.db.tables import WHOLE_DAG, dag_cancel_condition
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.diagnostics.blockers import describe_blocker
@@ -52,7 +52,7 @@ class Use:
 
 
 def conditions_in_use(webhook: str | None = None, *, session: Session) -> list[Use]:
-    query = select(dag_cancel_condition).where(is_in_force)
+    query = select(dag_cancel_condition).where(still_applies)
     if webhook:
         query = query.where(dag_cancel_condition.c.webhook == webhook)
     conditions, task_ids = {}, defaultdict(list)

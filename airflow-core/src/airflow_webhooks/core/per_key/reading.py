@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from airflow.models.asset import AssetEvent, AssetModel
 from airflow.models.dagrun import DagRun
-from sqlalchemy import Select, exists, select
+from sqlalchemy import Select, exists, func, select
 
 from airflow_webhooks.core.cancels.matching import RUNS_NEAR
 from airflow_webhooks.core.cancels.requests import Request
@@ -33,6 +33,7 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.deliveries.order import Position
 from airflow_webhooks.core.per_key.rules import ActiveRun, KeyState, Waiting
 from airflow_webhooks.core.runs.about import (
+    EVENTS_NEAR,
     RUN_COLUMNS,
     About,
     ConfKey,
@@ -105,6 +106,7 @@ class KeyQueue:
         self.started_at = max(at, self.started_at or at)
 
 
+_RECALLED_RUNS = 20
 _STATE = ("started_at", "since", "deliveries", "awaiting", "due_at", "behind_run", "turn")
 
 
@@ -281,10 +283,15 @@ class KeyReader:
         self.recall_starts(list((filing.created | restarted).values()))
         return filing
 
-    def _runs_near(self, queues: Sequence[KeyQueue], *where: Any) -> Sequence[Any]:
+    def _runs_near(self, queues: Sequence[KeyQueue], *where: Any, most: int | None = None) -> Sequence[Any]:
+        """``most`` keeps so many of each key's newest runs."""
         if not (digests := [one for queue in queues for one in _digests(queue.key)]):
             return []
         near = RUNS_NEAR.where(DagRun.dag_id == self.dag_id, *where).correlate(None)
+        if most:
+            age = func.dense_rank().over(partition_by=EVENTS_NEAR.c.digest, order_by=DagRun.id.desc())
+            aged = near.add_columns(age.label("age")).subquery()
+            near = select(aged.c.id).where(aged.c.age <= most)
         query = select(*RUN_COLUMNS).where(DagRun.id.in_(near))
         return self._session.connection().execute(query, {"digests": digests}).all()
 
@@ -295,7 +302,7 @@ class KeyReader:
 
     def recall_starts(self, queues: Sequence[KeyQueue], *where: Any) -> None:
         """Tell queues of their keys' earlier runs, but for those whose deliveries were queued again."""
-        runs = self._runs_near(queues, ~_has_returned_events, *where)
+        runs = self._runs_near(queues, ~_has_returned_events, *where, most=_RECALLED_RUNS)
         about, by_key = about_runs(runs, session=self._session), ByKey((queue.key, queue) for queue in queues)
         for run in runs:
             for queue, main in self._about_keys(about[run.id], by_key):

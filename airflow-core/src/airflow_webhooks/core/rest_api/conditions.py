@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 from sqlalchemy import select, tuple_
 
-from airflow_webhooks.core.cancels.conditions import is_in_force
+from airflow_webhooks.core.cancels.conditions import still_applies
 from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import dag_cancel_condition
 from airflow_webhooks.core.rest_api.access import ViewerDep
@@ -49,7 +49,7 @@ def find_conditions(filters: Annotated[ConditionFilters, Query()], viewer: Viewe
     """List the `cancel_on` conditions of the Dags that you may read, by Dag and task."""
     row = dag_cancel_condition.c
     order = (row.dag_id, row.task_id, row.digest)
-    query = select(dag_cancel_condition).where(row.dag_id.in_(viewer.dag_ids(filters.dag_id)), is_in_force)
+    query = select(dag_cancel_condition).where(row.dag_id.in_(viewer.dag_ids(filters.dag_id)), still_applies)
     query = query.filter_by(**filters.model_dump(include={"task_id", "webhook"}, exclude_none=True))
     if filters.cursor:
         query = query.where(tuple_(*order) > tuple(filters.cursor.split("/")))

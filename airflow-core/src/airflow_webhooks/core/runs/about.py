@@ -325,11 +325,21 @@ def has_digest_among(columns: Any, digests: Collection[str], *, session: Session
 
 
 _digests: Any = bindparam("digests", expanding=True)
+_alike = inbound_event_key.alias("alike").c
+# Each Dag has a row of its own for an event's key, and one of them is enough to find the event.
+_first_dag_id = select(func.min(_alike.dag_id)).where(
+    _alike.asset_event_id == _key.asset_event_id, _alike.key_digest == _key.key_digest
+)
+
+
+def _near(column: Any) -> Select[Any]:
+    return select(column.table.c.asset_event_id, column.label("digest")).where(column.in_(_digests))
+
+
 EVENTS_NEAR = union_all(
-    *(
-        select(column.table.c.asset_event_id, column.label("digest")).where(column.in_(_digests))
-        for column in (_event.key_digest, _event.stable_digest, _key.key_digest)
-    )
+    _near(_event.key_digest),
+    _near(_event.stable_digest),
+    _near(_key.key_digest).where(_key.dag_id == _first_dag_id.scalar_subquery()),
 ).subquery("near")
 """
 The events that may be about keys with these ``digests``, each with the digest that found it.

@@ -44,15 +44,18 @@ _is_rerun = (
     .correlate(webhook_cancelled_run)
 )
 
+stops_run = _effect.effect.in_(WHOLE_RUN) | _effect.tears_down
+"""Tells whether an effect left its run nothing to do but its teardowns."""
+
 is_in_force = and_(
     is_effect_on_run,
     _effect.lifted_at.is_(None),
-    _is_since_last_clear | and_(DagRun.clear_number > 0, _effect.effect.in_(WHOLE_RUN), ~_is_rerun),
+    _is_since_last_clear | and_(DagRun.clear_number > 0, stops_run, ~_is_rerun),
 )
 """
 Joins a run to the cancels that are in force for it.
 
-A cancel holds until the run is cleared. The cancel of a whole run holds after that too, unless one of the
+A cancel holds until the run is cleared. One that stopped the run holds after that too, unless one of the
 tasks that it cancelled is to run again. So clearing a failed teardown reruns it, and the run stays cancelled.
 """
 

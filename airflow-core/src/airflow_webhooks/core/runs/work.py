@@ -9,19 +9,19 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow._shared.timezones import timezone
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
-from sqlalchemy import ColumnElement, and_, bindparam, delete, exists, select, union
+from sqlalchemy import ColumnElement, bindparam, delete, exists, select, union
 
 from airflow_webhooks.core.db.notifications import wake_schedulers
 from airflow_webhooks.core.db.statements import insert_missing
-from airflow_webhooks.core.db.tables import WHOLE_RUN, WorkKind, webhook_cancelled_run, webhook_stopping_work
+from airflow_webhooks.core.db.tables import WorkKind, webhook_stopping_work
 from airflow_webhooks.core.runs.about import RUN_COLUMNS
-from airflow_webhooks.core.runs.in_force import is_in_force
+from airflow_webhooks.core.runs.in_force import is_in_force, stops_run
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -29,7 +29,10 @@ if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
-_work, _effect = webhook_stopping_work.c, webhook_cancelled_run.c
+CHILD_LIMIT = timedelta(hours=1)
+"""How long a parent's teardowns, and the next run about its keys, wait for a child."""
+
+_work = webhook_stopping_work.c
 _is_of_run = (_work.dag_id == DagRun.dag_id) & (_work.run_id == DagRun.run_id)
 _is_within_limit = _work.until > bindparam("now", callable_=timezone.utcnow, type_=_work.until.type)
 
@@ -38,7 +41,7 @@ is_active = DagRun.state.in_(sorted(State.unfinished_dr_states))
 may_be_at_work = is_active | exists().where(_is_of_run, _is_within_limit).correlate(DagRun)
 """Holds for every run of ``runs_at_work``, and for a few whose children have ended since."""
 
-ends_run = and_(is_in_force, _effect.effect.in_(WHOLE_RUN) | _effect.tears_down)
+ends_run = is_in_force & stops_run
 is_cancelled = exists().where(ends_run).correlate(DagRun)
 """Tells whether a cancel has left the query's run nothing to do but its teardowns."""
 
@@ -100,11 +103,18 @@ def _read(
     rows = session.connection().execute(query).all()
     runs = {row.id: RunAtWork(row, bool(row.is_cancelled)) for row in rows}
     # Two runs can have waited for each other.
-    if children := {row.child_id for row in rows if row.child_id}.difference(parents):
-        found = _read(DagRun.id.in_(children), is_active, {*parents, *children}, session)
-        children = {child.row.id for child in found}
+    ids_of_children = {row.child_id for row in rows if row.child_id}.difference(parents)
+    children = {}
+    if ids_of_children:
+        found = _read(DagRun.id.in_(ids_of_children), is_active, {*parents, *ids_of_children}, session)
+        children = {child.row.id: child.row.queued_at or child.row.created_at for child in found}
+
+    def is_still_awaited(row: Any) -> bool:
+        """A child that has been cleared or reset since works for somebody else."""
+        return row.child_id in children and children[row.child_id] <= row.until - CHILD_LIMIT
+
     for row in rows:
-        if row.kind and (not row.child_id or row.child_id in children):
+        if row.kind and (not row.child_id or is_still_awaited(row)):
             stopping = Stopping(WorkKind(row.kind), row.task_id, row.until, row.request_id, row.child_id)
             runs[row.id].stopping.append(stopping)
     return [run for _, run in sorted(runs.items()) if run.stopping or not run.has_ended]
