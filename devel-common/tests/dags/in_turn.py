@@ -53,9 +53,7 @@ class Killable(BaseOperator):
 
 class Job(BaseOperator):
     def execute(self, context):
-        wait = self.register_webhook_wait(
-            webhook="github", match={"repository": "in-turn/no"}, timeout=600
-        )
+        wait = self.register_webhook_wait(webhook="github", match={"repository": "in-turn/no"}, timeout=600)
         wait.park(method_name="execute", on_cancel="stop")
 
     def stop(self):
