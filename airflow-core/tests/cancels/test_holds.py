@@ -69,7 +69,7 @@ def test_a_cancelled_run_is_waited_for_as_a_clear_queues_it(has_stopped, start, 
     scheduler.step()
     stage.clear(old, "down" if has_stopped else "use")
     assert old.state == "queued"
-    start()
+    start(title="Again")
     assert stage.run_states() == ["running", "queued"]
 
 
