@@ -72,6 +72,7 @@ def in_turn(sync_dags, cancel, stage):
 @pytest.mark.parametrize("how", ["times out", "is marked failed", "is marked success", "has its task marked"])
 def test_the_next_run_starts_when_the_process_has_gone(how, in_turn, stop, stage, scheduler, session):
     stop(in_turn, how)
+    scheduler.step()  # A run whose task was marked has only just ended.
     assert stage.run_states() == ["success" if how == "is marked success" else "failed"]
     process_has_gone(stage.task_instances(in_turn, "deploy")[0].id, True, DBDagBag(), session=session)
     scheduler.step(2)
