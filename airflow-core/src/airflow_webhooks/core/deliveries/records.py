@@ -37,7 +37,6 @@ from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, Key
 
 if TYPE_CHECKING:
-    from sqlalchemy import Row
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.deliveries.delivery import Delivery
@@ -263,7 +262,7 @@ def _encode(about: Description) -> dict[str, Any]:
     }
 
 
-def description_of(row: Row[Any]) -> Description:
+def description_of(row: Any) -> Description:
     """Rebuild what the source said from its record, which need not include the payload."""
     rest = row.description
     key = CorrelationKey(row.correlation_key, rest["caseless_prefix"], rest.get("stable_key"))

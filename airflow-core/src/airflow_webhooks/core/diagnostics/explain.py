@@ -87,7 +87,7 @@ def explain_stored(
             f"No sender sent this. The push record:{push} arrived before older pushes, and turned out to "
             "be the newest. This record has it act from that place, in the Dags that go by the order."
         )
-        starts = [one for one in explain_starts(context, {}) if one.dag_id in listed.actions.dags_started]
+        starts = [one for one in explain_starts(context) if one.dag_id in listed.actions.dags_started]
         return [Finding("start", False, "duplicate", message), *starts, *_recorded_cancels(context)]
     return [
         *explain_starts(context),
