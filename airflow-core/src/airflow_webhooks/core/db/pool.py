@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -46,6 +47,7 @@ def _beside(airflows: Engine) -> Engine:
         connect_args=conf.getimport("database", "sql_alchemy_connect_args", fallback=None) or {},
     )
     setup_event_handlers(engine)
+    os.register_at_fork(after_in_child=functools.partial(engine.dispose, close=False))
     return engine
 
 
