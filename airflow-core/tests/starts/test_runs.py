@@ -12,9 +12,9 @@ from airflow.models.errors import ParseImportError
 from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, CronTriggerTimetable, WebhookTopic
 from sqlalchemy import delete, select
 
+from airflow_webhooks.core import batches
 from airflow_webhooks.core.db.tables import inbound_event_queue
 from airflow_webhooks.core.diagnostics.explain import explain_stored
-from airflow_webhooks.core.starts import runs as runs_module
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, preview
 from webhooks_devel.github import pull_request, push
 
@@ -227,11 +227,11 @@ def test_deliveries_outlast_an_import_error(sync_dags, stage, scheduler, break_f
 
 @pytest.mark.airflow("3.3")
 def test_a_long_backlog_of_one_side_is_read_only_to_be_started(sync_dags, stage, scheduler, monkeypatch):
-    monkeypatch.setattr(runs_module, "_FEW_DELIVERIES", 2)
+    monkeypatch.setattr(batches, "_FEW_DELIVERIES", 2)
     sync_dags(preview(schedule=LABELED & SYNCHRONIZED))
     for number in range(1, 5):
         stage.send(pull_request("labeled", number))
-    with mock.patch.object(runs_module, "_queued_events", wraps=runs_module._queued_events) as read:
+    with mock.patch.object(batches, "queued_events", wraps=batches.queued_events) as read:
         scheduler.step()
     assert ([call.args[1] for call in read.call_args_list], stage.runs()) == ([2], [])
     stage.send(pull_request("synchronize", 1))

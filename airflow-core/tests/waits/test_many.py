@@ -74,7 +74,7 @@ def test_each_task_has_its_own_audit_entry(start, stage):
     ids = {"delivery_id": '"null}é', "inbound_delivery_id": receipt.inbound_delivery_id}
     entries = sorted(stage.audit_log("webhook_delivery"), key=lambda entry: entry.task_id)
     for entry, task, task_id in zip(entries, tasks, "ab", strict=True):
-        assert json.loads(entry.extra) == ids | {"wait_id": task.wait_id}
+        assert json.loads(entry.extra) == ids | {"wait_id": task.wait_id, "person": "octocat"}
         assert (entry.dag_id, entry.run_id, entry.task_id) == ("gated", run.run_id, task_id)
         assert (entry.map_index, entry.try_number, entry.logical_date) == (-1, 1, run.logical_date)
         assert getattr(entry, "task_instance_id", task.id) == task.id

@@ -227,7 +227,7 @@ def _adopt(dag: DAG, parent: DagRun, child: DagRun, session: Session) -> None:
         )
     instances = task_instances(parent, session=session).values()
     ti = next(ti for ti in instances if ti.task_id == triggers[0].task_id)
-    ti.state = TaskInstanceState.SUCCESS
+    ti.state, ti.try_number = TaskInstanceState.SUCCESS, 1
     if argument_of(triggers[0], "wait_for_completion"):
         ti.state = TaskInstanceState.RUNNING
         note_awaited(ti.id, child.dag_id, child.run_id, session=session)

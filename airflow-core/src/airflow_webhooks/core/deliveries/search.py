@@ -17,6 +17,7 @@ from urllib.parse import unquote
 
 from sqlalchemy import ColumnElement, bindparam, func, or_, select, update
 
+from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.outcomes import Actions
@@ -140,7 +141,7 @@ def _index_batch(session: Session) -> int:
     values = [
         search_columns(row.correlation_key, row.description["attributes"], Actions(**row.actions))
         | {"record_id": row.id}
-        for row in session.execute(_NEXT_BATCH.limit(BATCH))
+        for row in execute_sorted(_NEXT_BATCH.limit(BATCH), _row.id, session=session)
     ]
     if values:
         session.connection().execute(_INDEX, values)
