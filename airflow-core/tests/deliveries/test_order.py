@@ -122,13 +122,17 @@ def test_fractions_count_where_a_sender_always_gives_them(sync_dags, stage, sche
 @settings(quick, max_examples=12)
 @given(history=st.lists(st.tuples(steps, st.booleans()), min_size=2, max_size=4))
 def test_newest_wins_leaves_exactly_one_run(history, sync_dags, stage, scheduler):
-    sync_dags(preview(schedule=SYNCHRONIZED, cancel_on=PUSHED))
+    sync_dags(
+        preview(schedule=SYNCHRONIZED, cancel_on=PUSHED, max_active_runs=100)
+    )  # Examples share the Dag.
     earlier, number = len(stage.runs()), next(numbers)
     for index, ((second, commits), pause) in enumerate(history):
         stage.send(event("synchronize", second, number, commits, title=str(index)))
         scheduler.step(pause)
     scheduler.step(3)
-    assert sorted(stage.run_states()[earlier:]) == ["failed"] * (len(history) - 1) + ["running"]
+    states = sorted(stage.run_states()[earlier:])
+    assert len(states) >= len(history)  # A push that proves to be the last gets a second run.
+    assert states == ["failed"] * (len(states) - 1) + ["running"]
 
 
 @pytest.mark.parametrize(
