@@ -211,7 +211,7 @@ class SchedulerHooks:
         telemetry.gauge_pending_cancels(pending)
         if not pending:
             return {}
-        applied, has_more = self._backlog.take_turn(pending, session=session)
+        applied, has_more = self._backlog.take_turn(session=session)
         if has_more:
             self._pace.hurry()
         dag_ids = {request.dag_id for request in applied}
@@ -234,9 +234,9 @@ class SchedulerHooks:
         Give the Dags equal shares of a round's new runs, and one at least.
 
         Airflow starts only the oldest few queued runs in a round. So a round creates fewer than that, or a
-        backlog would keep the next delivery's run queued.
+        backlog would keep the next delivery's run queued. A cancel waits for the round's end, so far fewer.
         """
-        room = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4)
+        room = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE // 3)
         while dag_ids and room > 0:
             share = max(1, room // len(dag_ids))
             started = {dag_id: self._start_share(dag_id, share, session) for dag_id in dag_ids}

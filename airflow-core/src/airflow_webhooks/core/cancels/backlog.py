@@ -7,6 +7,7 @@ The Dags with the fewest pending requests come first, so that no Dag's cancel wa
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 _PAGE = 5
 """After this many requests the order is read again, as others may have come."""
-_MOST_IDLE = 1000
+_MOST_IDLE, _IDLE_PER_TURN = 1000, 10_000
 _IMPATIENT_SECONDS = 10
 _MOST_SECONDS_LOST = 1
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30
@@ -82,13 +83,22 @@ class Backlog:
         self._patient_again_at = 0.0
         self._retries: TTLCache[int, _Retry] = TTLCache(10_000, 10 * _LONGEST_RETRY_SECONDS)
 
-    def take_turn(self, pending: int, *, session: Session) -> Turn:
+    def take_turn(self, *, session: Session) -> Turn:
         """Apply requests until ``cancel_requests_per_loop`` have been tried, or locks have cost a second."""
-        applied = _settle_idle(session) if pending > 1 else []
+        applied: list[Any] = []
+        examined: set[int] = set()
         passed = [request_id for request_id, retry in self._retries.items() if time.monotonic() < retry.at]
         left, seconds_lost = get_settings().cancel_requests_per_loop, 0.0
         dags = _DagsOfTurn(self._dag_bag)
         while page := session.connection().execute(_IN_TURN, {"passed": passed, "limit": _PAGE}).all():
+            # Also for those that came meanwhile: one by one, a close that matches many Dags takes seconds.
+            if sum(row.id not in examined for row in page) > 1:
+                if len(applied) > _IDLE_PER_TURN:
+                    return Turn(applied, has_more=True)
+                idle, busy = _settle_idle(session)
+                applied += idle
+                examined.update(row.id for row in (*page, *busy))
+                continue
             for row in page:
                 # A child's request does not wait, or the child could start tasks in the round between.
                 if (left <= 0 or seconds_lost > _MOST_SECONDS_LOST) and not row.is_for_child:
@@ -126,9 +136,9 @@ def digests_of(row: Any) -> list[str]:
     return list(filter(None, (row.key_digest, row.stable_digest)))
 
 
-def _settle_idle(session: Session) -> list[Any]:
+def _settle_idle(session: Session) -> tuple[list[Any], list[Any]]:
     """
-    Mark as applied, all at once, the requests that have no run to reach. Return them.
+    Mark as applied, all at once, the requests that have no run to reach. Return them, and the others.
 
     Where every Dag cancels on ``closed``, few have a run about any one pull request.
     """
@@ -146,5 +156,5 @@ def _settle_idle(session: Session) -> list[Any]:
                 )
         for row in idle:
             telemetry.time_cancel_lag(row.webhook, now - row.created_at)
-        return idle
-    return []
+        return idle, list(itertools.compress(rows, are_busy))
+    return [], []

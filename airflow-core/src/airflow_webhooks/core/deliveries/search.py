@@ -17,7 +17,6 @@ from urllib.parse import unquote
 
 from sqlalchemy import ColumnElement, bindparam, func, or_, select, update
 
-from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.outcomes import Actions
@@ -119,7 +118,7 @@ def _of_commit(commit: str) -> ColumnElement[bool]:
 
 # Sorted by the index's own columns, so that no stale estimate of the nulls makes PostgreSQL scan the table.
 _UNINDEXED = select(_row.id).where(_row.key_number.is_(None)).order_by(_row.key_number.desc(), _row.id.desc())
-_NEXT_BATCH = _UNINDEXED.add_columns(_row.correlation_key, _row.description, _row.actions)
+_TO_INDEX = select(_row.id, _row.correlation_key, _row.description, _row.actions)
 _INDEX = update(inbound_delivery).where(_row.id == bindparam("record_id"), _row.key_number.is_(None))
 
 
@@ -138,10 +137,11 @@ def index_older_records(keep_lease: Callable[[], None]) -> float:
 
 
 def _index_batch(session: Session) -> int:
+    ids = session.scalars(_UNINDEXED.limit(BATCH)).all()
     values = [
         search_columns(row.correlation_key, row.description["attributes"], Actions(**row.actions))
         | {"record_id": row.id}
-        for row in execute_sorted(_NEXT_BATCH.limit(BATCH), _row.id, session=session)
+        for row in session.execute(_TO_INDEX.where(_row.id.in_(ids)))
     ]
     if values:
         session.connection().execute(_INDEX, values)
