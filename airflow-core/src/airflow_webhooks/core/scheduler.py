@@ -187,7 +187,8 @@ class SchedulerHooks:
             return
         work = self._find_work(session)
         # Cancels come first: they free the slots that new runs may be waiting for.
-        cancelled = self._apply_requests(sum(work["cancel"].values()), session)
+        telemetry.gauge_pending_cancels(sum(work["cancel"].values()))
+        cancelled = self._apply_requests(session) if work["cancel"] else {}
         with_keys = dict.fromkeys([*work["keys"], *self._drop_from_batches(cancelled, session)])
         if schedulers_create_runs():
             self._start_runs(list(work["start"]), session)
@@ -206,11 +207,8 @@ class SchedulerHooks:
         self._dags_with_deliveries = {*work["start"], *work["keys"]}
         return work
 
-    def _apply_requests(self, pending: int, session: Session) -> dict[str, set[int]]:
+    def _apply_requests(self, session: Session) -> dict[str, set[int]]:
         """Return, by Dag, the events that wait for a run and that these requests may have reached."""
-        telemetry.gauge_pending_cancels(pending)
-        if not pending:
-            return {}
         applied, has_more = self._backlog.take_turn(session=session)
         if has_more:
             self._pace.hurry()
@@ -234,9 +232,9 @@ class SchedulerHooks:
         Give the Dags equal shares of a round's new runs, and one at least.
 
         Airflow starts only the oldest few queued runs in a round. So a round creates fewer than that, or a
-        backlog would keep the next delivery's run queued. A cancel waits for the round's end, so far fewer.
+        backlog would keep the next delivery's run queued.
         """
-        room = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE // 3)
+        room = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4)
         while dag_ids and room > 0:
             share = max(1, room // len(dag_ids))
             started = {dag_id: self._start_share(dag_id, share, session) for dag_id in dag_ids}
@@ -267,6 +265,9 @@ class SchedulerHooks:
         session.expunge_all()
         request_ids, self._requests_to_reapply = sorted(self._requests_to_reapply), set()
         run_ids, self._runs_to_follow_up = sorted(self._runs_to_follow_up), set()
+        if request_ids:  # A backlog of these doubles a round's length, so new requests go first.
+            with _logging_errors("Applying cancel requests failed", session):
+                self._drop_from_batches(self._apply_requests(session), session)
         for request_id in request_ids:
             with _logging_errors("Cancelling a run that came late failed", session):
                 claim = self._backlog.try_request(request_id, RequestState.APPLIED, session=session)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow._shared.timezones import timezone
-from cachetools import TTLCache
+from cachetools import FIFOCache, TTLCache
 from sqlalchemy import bindparam, case, func, select, update
 from sqlalchemy.exc import OperationalError
 
@@ -81,23 +81,23 @@ class Backlog:
     def __init__(self, dag_bag: DBDagBag) -> None:
         self._dag_bag = dag_bag
         self._patient_again_at = 0.0
+        self._not_idle: FIFOCache[int, bool] = FIFOCache(10 * _MOST_IDLE)
         self._retries: TTLCache[int, _Retry] = TTLCache(10_000, 10 * _LONGEST_RETRY_SECONDS)
 
     def take_turn(self, *, session: Session) -> Turn:
         """Apply requests until ``cancel_requests_per_loop`` have been tried, or locks have cost a second."""
         applied: list[Any] = []
-        examined: set[int] = set()
         passed = [request_id for request_id, retry in self._retries.items() if time.monotonic() < retry.at]
         left, seconds_lost = get_settings().cancel_requests_per_loop, 0.0
         dags = _DagsOfTurn(self._dag_bag)
         while page := session.connection().execute(_IN_TURN, {"passed": passed, "limit": _PAGE}).all():
             # Also for those that came meanwhile: one by one, a close that matches many Dags takes seconds.
-            if sum(row.id not in examined for row in page) > 1:
+            if sum(row.id not in self._not_idle for row in page) > 1:
                 if len(applied) > _IDLE_PER_TURN:
                     return Turn(applied, has_more=True)
                 idle, busy = _settle_idle(session)
                 applied += idle
-                examined.update(row.id for row in (*page, *busy))
+                self._not_idle.update((row.id, True) for row in (*page, *busy))
                 continue
             for row in page:
                 # A child's request does not wait, or the child could start tasks in the round between.
