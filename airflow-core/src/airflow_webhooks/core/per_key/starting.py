@@ -7,12 +7,12 @@ Dag's row in ``dag_per_key``.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import bindparam, delete, exists, func, insert, literal, select, update
+from sqlalchemy import bindparam, case, delete, exists, func, insert, literal, select, update
 
 from airflow_webhooks.core.cancels.requests import Request, Target, request_replacement
 from airflow_webhooks.core.db.statements import among, insert_missing
@@ -30,7 +30,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_start_outcome,
 )
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
-from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, decide
+from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, Waiting, decide
 from airflow_webhooks.core.runs.work import may_have_stopped
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import RunQueue, open_queue, start_run
@@ -236,29 +236,39 @@ class _Step:
         return True
 
     def _start_all(self, ready: Sequence[tuple[Reading, Decision]]) -> int:
-        started = [
-            (decision.start, run_id)
+        started = {
+            reading.queue.id: (decision.start, run_id)
             for reading, decision in ready
             if (run_id := self._start(reading, decision))
-        ]
-        self._dequeue(_queue.inbound_delivery_id, [one.id for taken, _ in started for one in taken])
-        for (*others, last), run_id in started:
-            if others:
-                self._record_folded([one.id for one in others], last.id, run_id)
+        }
+        if shared := {queue_id: its for queue_id, its in started.items() if len(its[0]) > 1}:
+            self._record_folded(shared)
+        self._dequeue(_queue.inbound_delivery_id, [one.id for taken, _ in started.values() for one in taken])
         return len(started)
 
-    def _record_folded(self, delivery_ids: list[int], by_delivery: int, run_id: str) -> None:
-        """A run can have thousands, so the database makes the rows."""
+    def _record_folded(self, runs: Mapping[str, tuple[Sequence[Waiting], str]]) -> None:
+        """Take each queue's deliveries and run. They can be thousands, so the database makes the rows."""
         outcome = inbound_start_outcome.c
-        alike = Dropped(StartOutcome.FOLDED, by_delivery, run_id)._asdict()
-        alike |= {"dag_id": self._dag_id, "decided_at": self._now}
+        values = {
+            "inbound_delivery_id": _queue.inbound_delivery_id,
+            "dag_id": _queue.dag_id,
+            "outcome": literal(StartOutcome.FOLDED.value),
+            "by_delivery": case(
+                {q: taken[-1].id for q, (taken, _) in runs.items()}, value=_queue.key_queue_id
+            ),
+            "run_id": case({q: run_id for q, (_, run_id) in runs.items()}, value=_queue.key_queue_id),
+            "decided_at": literal(self._now, outcome.decided_at.type),
+        }
         has_row = exists().where(
-            outcome.inbound_delivery_id == _event.inbound_delivery_id, outcome.dag_id == self._dag_id
+            outcome.inbound_delivery_id == _queue.inbound_delivery_id, outcome.dag_id == self._dag_id
         )
-        values = (literal(value, outcome[name].type) for name, value in alike.items())
-        rows = select(_event.inbound_delivery_id, *values).distinct()
-        rows = rows.where(among(_event.inbound_delivery_id, delivery_ids, session=self._session), ~has_row)
-        self._execute(insert(inbound_start_outcome).from_select(["inbound_delivery_id", *alike], rows))
+        folded = [one.id for taken, _ in runs.values() for one in taken[:-1]]
+        these = (
+            _queue.dag_id == self._dag_id,
+            among(_queue.inbound_delivery_id, folded, session=self._session),
+        )
+        rows = select(*values.values()).distinct().where(*these, _queue.key_queue_id.in_(runs), ~has_row)
+        self._execute(insert(inbound_start_outcome).from_select(list(values), rows))
 
     def _start(self, reading: Reading, decision: Decision) -> str | None:
         queue = reading.queue

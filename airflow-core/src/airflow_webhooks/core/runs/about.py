@@ -90,7 +90,8 @@ class DeliveryKeys:
     @cached_property
     def origins(self) -> list[Origin]:
         of_topics = (origin for keys in self.of_topics.values() for origin in keys.values())
-        return list(dict.fromkeys(filter(None, (self.correlation, *of_topics, *self.of_conditions))))
+        found = list(filter(None, (self.correlation, *of_topics, *self.of_conditions)))
+        return list(dict.fromkeys(found)) if len(found) > 1 else found
 
     def main(self, topic_keys: Collection[str] | None = None) -> Origin | None:
         """

@@ -205,7 +205,7 @@ def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
         link.event_id == asset_event_id,
         link.dag_run_id == DagRun.id,
         DagRun.dag_id == dag_id,
-        is_its_run(asset_event_id),
+        is_its_run(link.event_id),  # With no second use of the outer row, PostgreSQL can hash this.
     )
 
 
