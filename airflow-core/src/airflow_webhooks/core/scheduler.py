@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 from airflow._shared.timezones import timezone
-from airflow.models.asset import association_table
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
@@ -28,6 +27,7 @@ from airflow_webhooks.core.batches import drop_cancelled, start_batch
 from airflow_webhooks.core.cancels import running_runs
 from airflow_webhooks.core.cancels.applying import ClaimResult
 from airflow_webhooks.core.cancels.backlog import Backlog, digests_of, is_pending
+from airflow_webhooks.core.cancels.other_stops import is_of_run_with_delivery
 from airflow_webhooks.core.cancels.queued_runs import runs_to_hold
 from airflow_webhooks.core.cancels.runs import runs_to_check_for_failures, settle_endings
 from airflow_webhooks.core.cancels.waiting import waiting_near
@@ -44,7 +44,6 @@ from airflow_webhooks.core.db.tables import (
     RequestState,
     RunEffect,
     dag_per_key,
-    inbound_event,
     inbound_event_queue,
     inbound_key_queue,
     inbound_wait,
@@ -115,17 +114,8 @@ def _work(dialect: str) -> Any:
     )
 
 
-_ti, _run, _consumed = TaskInstance.__table__.c, DagRun.__table__.c, association_table.c
 _WAKE_AFTER_TASK = select(func.pg_notify(SCHEDULERS, "")).where(
-    _ti.id == bindparam("id"),
-    exists().where(
-        _run.dag_id == _ti.dag_id,
-        _run.run_id == _ti.run_id,
-        _consumed.dag_run_id == _run.id,
-        _consumed.event_id == inbound_event.c.asset_event_id,
-    )
-    | exists().where(inbound_wait.c.dag_id == _ti.dag_id, inbound_wait.c.run_id == _ti.run_id)
-    | exists().where(_effect.dag_id == _ti.dag_id, _effect.run_id == _ti.run_id),
+    TaskInstance.__table__.c.id == bindparam("id"), is_of_run_with_delivery
 )
 
 _current: ContextVar[SchedulerHooks | None] = ContextVar("hooks", default=None)

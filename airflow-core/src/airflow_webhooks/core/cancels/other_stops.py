@@ -43,17 +43,22 @@ log = structlog.get_logger(__name__)
 _ti, _run, _consumed = TaskInstance.__table__.c, DagRun.__table__.c, association_table.c
 _wait, _effect = inbound_wait.c, webhook_cancelled_run.c
 
-_is_of_our_run = or_(
-    exists().where(dag_cancel_condition.c.dag_id == _ti.dag_id),
-    exists().where(dag_per_key.c.dag_id == _ti.dag_id),
-    exists().where(_effect.dag_id == _ti.dag_id, _effect.run_id == _ti.run_id),
-    exists().where(_wait.dag_id == _ti.dag_id, _wait.run_id == _ti.run_id),
+is_of_run_with_delivery = or_(
     exists().where(
         _run.dag_id == _ti.dag_id,
         _run.run_id == _ti.run_id,
         _consumed.dag_run_id == _run.id,
         _consumed.event_id == inbound_event.c.asset_event_id,
     ),
+    exists().where(_wait.dag_id == _ti.dag_id, _wait.run_id == _ti.run_id),
+    exists().where(_effect.dag_id == _ti.dag_id, _effect.run_id == _ti.run_id),
+)
+"""Holds for a task instance whose run a delivery has started, may resume or has cancelled."""
+
+_is_of_our_run = or_(
+    exists().where(dag_cancel_condition.c.dag_id == _ti.dag_id),
+    exists().where(dag_per_key.c.dag_id == _ti.dag_id),
+    is_of_run_with_delivery,
 )
 
 
