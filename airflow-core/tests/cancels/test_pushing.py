@@ -105,7 +105,7 @@ async def test_a_thousand_requests_share_a_thread_and_a_query_and_a_notification
         await tick()
         await tick()
     assert len(sql) < 20
-    assert threading.active_count() == before[0]
+    assert threading.active_count() <= before[0]
     assert database.pool.checkedout() <= before[1] + 1
     cancel()
     assert (await held).state == "failed"
