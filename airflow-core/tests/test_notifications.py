@@ -160,6 +160,21 @@ def test_a_woken_scheduler_looks_again_for_the_rest_of_the_burst_and_then_rests(
     assert min(later) == pytest.approx(pace.POLL_SECONDS)
 
 
+def test_the_round_that_a_delivery_wakes_examines_only_new_runs_and_the_next_all(sync_dags, stage, scheduler):
+    sync_dags(preview())
+    stage.send(label(1))
+    scheduler.step()
+    [old] = stage.runs()
+    examined_at = old.last_scheduling_decision
+    stage.send(label(2))
+    with mock.patch.object(Listener, "wait", return_value=[DELIVERY]):
+        scheduler.step()
+        assert (scheduler.executor.task_ids, old.last_scheduling_decision) == (["deploy"] * 2, examined_at)
+        scheduler.runner.num_runs = 2
+        scheduler.step()
+    assert old.last_scheduling_decision > examined_at
+
+
 def test_no_sleep_follows_an_empty_task(sleeps, sync_dags, stage, scheduler):
     with DAG("d", schedule=LABELED) as dag:
         EmptyOperator(task_id="begin") >> Work(task_id="work")

@@ -237,15 +237,15 @@ def test_a_run_that_raises_is_tried_again_and_holds_up_no_other(
     _, troubled, *_ = start(preview()), start(title="Again"), start(title="Once more"), start(number=8)
     for number in (7, 8):
         stage.send(pull_request("closed", number))
-    record_effect = applying.record_effect
+    record_effects = applying.record_effects
 
-    def fail_last(request_id, run, *args, **kwargs):
-        if run.run_id == troubled_id:
+    def fail_last(judged, **kwargs):
+        if any(one.run.run_id == troubled_id for one in judged):
             raise error
-        record_effect(request_id, run, *args, **kwargs)
+        record_effects(judged, **kwargs)
 
     troubled_id = troubled.run_id
-    with mock.patch.object(applying, "record_effect", fail_last):
+    with mock.patch.object(applying, "record_effects", fail_last):
         scheduler.step()
     assert [(r.state, r.error) for r in stage.rows(webhook_cancel_request)] == [
         ("pending", recorded),
@@ -271,7 +271,7 @@ def test_a_request_that_keeps_raising_is_not_tried_in_every_round(late, sync_dag
     with (
         mock.patch("airflow_webhooks.core.pace.POLL_SECONDS", 0),
         mock.patch("airflow_webhooks.core.cancels.backlog.time", monotonic=lambda: 1.0),
-        mock.patch.object(applying, "record_effect", side_effect=KeyError) as tries,
+        mock.patch.object(applying, "record_effects", side_effect=KeyError) as tries,
     ):
         scheduler.step()
     assert (tries.call_count, stage.run_states()) == (1, ["queued" if late else "running"])
@@ -285,7 +285,7 @@ def test_an_idle_scheduler_sleeps_its_full_time_unless_a_webhook_is_served(
 ):
     settings(names=names)
     hooks = SchedulerHooks(scheduler.runner)
-    with mock.patch("time.sleep") as sleep, mock.patch.object(Listener, "wait", return_value=False) as wait:
+    with mock.patch("time.sleep") as sleep, mock.patch.object(Listener, "wait", return_value=[]) as wait:
         hooks.before_scheduling(session=session)
         hooks.sleep(30)
     assert longest - 1 <= (wait if names else sleep).call_args.args[0] <= longest
@@ -295,7 +295,7 @@ def test_a_running_scheduler_starts_to_listen_once_a_webhook_is_added(scheduler,
     settings(names="")
     hooks = SchedulerHooks(scheduler.runner)
     set_switch("github", is_enabled=True, session=session)
-    with mock.patch.object(Listener, "wait", return_value=False) as wait:
+    with mock.patch.object(Listener, "wait", return_value=[]) as wait:
         hooks.before_scheduling(session=session)
         hooks.sleep(1)
     assert wait.called

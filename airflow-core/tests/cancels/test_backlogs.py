@@ -3,11 +3,16 @@
 from unittest import mock
 
 from airflow.models.dagrun import DagRun
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.sdk import DAG, chain
 
 from airflow_webhooks.core.cancels import applying, queued_runs
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.db.tables import webhook_cancel_request
-from webhooks_devel.dags import PUSHED, SYNCHRONIZED, preview
+from airflow_webhooks.core.db.notifications import Listener
+from airflow_webhooks.core.db.tables import webhook_cancel_request, webhook_cancelled_run
+from airflow_webhooks.core.starts import runs
+from airflow_webhooks.sdk import WebhookMatch
+from webhooks_devel.dags import CLOSED, PUSHED, SYNCHRONIZED, preview
 from webhooks_devel.github import pull_request
 
 
@@ -24,7 +29,7 @@ def test_each_push_of_a_backlog_is_applied_at_most_twice(sync_dags, stage, sched
     monkeypatch.setattr(queued_runs, "_FIRST_REQUESTS", 3)
     sync_dags(newest_wins(max_active_runs=4))
     push(stage, 12)
-    with mock.patch.object(applying, "apply_request", wraps=applying.apply_request) as applied:
+    with mock.patch.object(applying, "apply_requests", wraps=applying.apply_requests) as applied:
         scheduler.step(5)
     assert stage.run_states() == ["failed"] * 11 + ["running"]
     assert applied.call_count <= 2 * 12
@@ -62,3 +67,65 @@ def test_another_dags_run_passes_a_backlog(sync_dags, stage, scheduler, monkeypa
     scheduler.step()
     assert stage.run_states("preview") == ["running"]
     assert len(stage.runs("busy")) < 9
+
+
+def test_requests_that_share_a_transaction_each_reach_their_own_run_and_tasks(start, stage, scheduler):
+    locked = WebhookMatch("github", events=["pull_request"], match={"action": "locked"})
+    dag = preview(cancel_on=CLOSED, deploy={"cancel_on": locked})
+    closed, spared, locked_run, both = (start(dag, number) for number in (1, 2, 3, 4))
+    for action, number in (("closed", 1), ("locked", 3), ("locked", 4), ("closed", 4)):
+        stage.send(pull_request(action, number), delivery_id=f"{action}-{number}")
+    with mock.patch.object(applying, "apply_requests", wraps=applying.apply_requests) as applied:
+        scheduler.step()
+    assert [len(call.args[0]) for call in applied.call_args_list] == [3, 1]
+    ids = [request.id for request in stage.rows(webhook_cancel_request)]
+    assert {(row.request_id, row.run_id, row.effect) for row in stage.rows(webhook_cancelled_run)} == {
+        (ids[0], closed.run_id, "failed"),
+        (ids[1], locked_run.run_id, "tasks"),
+        (ids[2], both.run_id, "tasks"),
+        (ids[3], both.run_id, "failed"),
+    }
+    assert (spared.state, stage.task_states(spared)["deploy"], spared.note) == ("running", "queued", None)
+    assert "closed-1" in closed.note
+    assert "closed-4" in both.note
+
+
+def test_a_cancel_that_comes_while_runs_are_created_waits_for_one_step(sync_dags, start, stage, scheduler):
+    sync_dags(preview(), preview("busy", schedule=SYNCHRONIZED, cancel_on=None))
+    start()
+    push(stage, 7)
+    stage.send(pull_request("closed", 7))
+    [request] = stage.rows(webhook_cancel_request)
+    hidden = webhook_cancel_request.update().values(state="applied")
+    stage.session.execute(hidden)
+    payloads, start_run = [], runs.start_run
+
+    def start_and_get_the_request(*args, session, **kwargs):
+        session.execute(
+            hidden.values(state=request.state).where(webhook_cancel_request.c.finished_at.is_(None))
+        )
+        payloads[:] = [""]
+        return start_run(*args, session=session, **kwargs)
+
+    with (
+        mock.patch.object(runs, "start_run", start_and_get_the_request),
+        mock.patch.object(Listener, "wait", side_effect=lambda _: [payloads.pop()] if payloads else []),
+    ):
+        scheduler.step()
+    [cancelled], busy = stage.runs("preview"), stage.runs("busy")
+    assert busy[0].queued_at < cancelled.end_date < busy[-1].queued_at
+
+
+def test_other_runs_get_their_turn_while_a_backlog_fills_the_rounds(
+    sync_dags, stage, scheduler, trigger_run, monkeypatch
+):
+    monkeypatch.setattr(DagRun, "DEFAULT_DAGRUNS_TO_EXAMINE", 4)
+    with DAG("plain") as plain:
+        chain(*(EmptyOperator(task_id=f"t{n}") for n in range(4)))
+    sync_dags(plain, *(preview(f"busy_{n}", schedule=SYNCHRONIZED, cancel_on=None) for n in range(4)))
+    push(stage, 8)
+    run = trigger_run("plain")
+    scheduler.runner.num_runs = 7
+    with mock.patch("airflow_webhooks.core.pace.POLL_SECONDS", 0):
+        scheduler.step()
+    assert run.state == "success"

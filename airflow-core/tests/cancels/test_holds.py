@@ -153,7 +153,7 @@ def test_the_slot_is_taken_until_the_work_has_stopped(start, cancel, stage, sche
 
 def test_a_request_that_is_still_pending_is_waited_for(start, cancel, stage, scheduler, waits_for):
     start(preview(**NEWEST_WINS))
-    with mock.patch.object(applying, "record_effect", side_effect=KeyError):
+    with mock.patch.object(applying, "record_effects", side_effect=KeyError):
         push = cancel("synchronize")
     assert (stage.run_states(), "pending cancel request" in waits_for(push)) == (["running", "queued"], True)
     scheduler.step()

@@ -48,13 +48,15 @@ def test_the_scheduler_waits_for_one_lock_and_then_passes_them_by(
         stage.send(pull_request("closed", number, title=f"Closed {again}"))
     waits = lock_waits([first, second], loops=6, look_seconds=3600, impatient_seconds=3600)
     assert stage.run_states() == ["running", "running", "failed"]
-    assert waits == [True] + [False] * 5, "Each is tried once, and then the timer is waited for"
+    assert (waits[0], any(waits[1:])) == (True, False)
+    assert len(waits) <= 6 + 3, "Each is tried with others and then alone, and then the timer is waited for"
     scheduler.step()
     assert stage.run_states() == ["failed"] * 3
     assert {request.state for request in stage.rows(webhook_cancel_request)} == {"applied"}
 
 
-def test_a_request_that_has_waited_leaves_the_next_wait_to_another(start, stage, lock_waits):
+def test_a_request_that_has_waited_leaves_the_next_wait_to_another(start, stage, settings, lock_waits):
+    settings(cancel_requests_per_loop=1)
     first, _ = start(preview(), 1).id, start(number=2)
     for number in (1, 2):
         stage.send(pull_request("closed", number))

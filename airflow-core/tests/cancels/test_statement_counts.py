@@ -3,6 +3,7 @@
 from airflow.sdk import DAG
 
 from airflow_webhooks.core.cancels.applying import claim_and_apply
+from airflow_webhooks.core.cancels.backlog import Backlog
 from airflow_webhooks.core.db.tables import RequestState, webhook_cancel_request
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
 from webhooks_devel.dags import CLOSED, LABELED, Work, preview
@@ -44,6 +45,22 @@ def test_applying_a_request_to_a_run_of_more_tasks(start, stage, scheduler, sess
         return len(sql)
 
     assert count(3) >= count(12)
+
+
+def test_applying_more_requests_of_one_dag(start, sync_dags, stage, scheduler, session, statements):
+    def count(numbers):
+        for number in numbers:
+            stage.put(start(number=number), {"deploy": "running"})
+        for number in numbers:
+            stage.send(pull_request("closed", number))
+        session.expunge_all()
+        with statements() as sql:
+            Backlog(scheduler.runner.scheduler_dag_bag).take_turn(session=session)
+        assert set(stage.run_states()) == {"failed"}
+        return len(sql)
+
+    sync_dags(preview(on_failure_callback=None))
+    assert count(range(1, 3)) >= count(range(3, 9))
 
 
 def test_an_idle_scheduler_beside_more_dags(sync_dags, scheduler, statements):

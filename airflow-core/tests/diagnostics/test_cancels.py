@@ -179,7 +179,7 @@ def test_a_request_that_is_pending_or_raises(start, stage, scheduler, explain, o
     assert only(explain(receipt), "cancel").reason == "request_pending"
     stop_scheduler()
     assert "pending. No scheduler is running" in only(explain(receipt), "cancel").message
-    with mock.patch.object(applying, "apply_request", side_effect=KeyError):
+    with mock.patch.object(applying, "apply_requests", side_effect=KeyError):
         scheduler.step()
     finding = only(explain(receipt), "cancel")
     assert (finding.reason, "raised KeyError" in finding.message) == ("request_retrying", True)

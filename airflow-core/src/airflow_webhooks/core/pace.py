@@ -14,15 +14,27 @@ class Pace:
     def __init__(self) -> None:
         self._listener = Listener(SCHEDULERS)
         self._due_at = self._burst_ends_at = 0.0
+        self._heard: set[str] = set()
         self._scheduled: set[object] = set()
         self._scheduled_before: set[object] = set()
 
-    def sleep(self, seconds: float) -> None:
-        """Sleep, but only until a look is due."""
-        if payloads := self._listener.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))):
+    def sleep(self, seconds: float) -> set[str]:
+        """Sleep, but only until a look is due. Return the payloads of the notifications that came."""
+        payloads = set(self._listener.wait(max(0.0, min(seconds, self._due_at - time.monotonic()))))
+        if payloads:
             self.hurry()
-            if DELIVERY in payloads:  # The deliveries that follow within a burst send no notification.
-                self._burst_ends_at = time.monotonic() + BURST_SECONDS
+        if DELIVERY in payloads:  # The deliveries that follow within a burst send no notification.
+            self._burst_ends_at = time.monotonic() + BURST_SECONDS
+        self._heard |= payloads
+        return payloads
+
+    @property
+    def is_woken_by_delivery(self) -> bool:
+        """Tell whether starts and resumes are all that has been announced since the last round began."""
+        return self._heard == {DELIVERY}
+
+    def may_have_new_cancels(self) -> bool:
+        return bool(self.sleep(0) - {DELIVERY})
 
     def hurry(self, seconds: float = 0.0) -> None:
         """Have the next look come within so many seconds."""
@@ -30,7 +42,7 @@ class Pace:
 
     def begin_round(self) -> bool:
         """Return whether a look is due. If so, the caller makes it."""
-        self._scheduled_before, self._scheduled = self._scheduled, set()
+        self._scheduled_before, self._scheduled, self._heard = self._scheduled, set(), set()
         if (now := time.monotonic()) < self._due_at:
             return False
         self._due_at = self._burst_ends_at if now < self._burst_ends_at else now + POLL_SECONDS

@@ -7,7 +7,7 @@ import functools
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -55,6 +55,7 @@ from airflow_webhooks.core.db.transactions import in_transaction, step
 from airflow_webhooks.core.pace import Pace
 from airflow_webhooks.core.per_key.policies import read_policies
 from airflow_webhooks.core.per_key.starting import run_has_ended, start_runs_per_key
+from airflow_webhooks.core.rounds import Rounds
 from airflow_webhooks.core.runs.in_force import cancels_in_force
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import (
@@ -79,6 +80,8 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 _REMINDER_SECONDS = 60
+_RUNS_PER_STEP = 5
+_PER_KEY_STEPS = 10
 
 _effect, _queue, _policy = webhook_cancelled_run.c, inbound_event_queue.c, dag_per_key.c
 _request, _keys = webhook_cancel_request.c, inbound_key_queue.c
@@ -132,6 +135,7 @@ class SchedulerHooks:
     def __init__(self, runner: SchedulerJobRunner) -> None:
         self._runner = runner
         self._pace = Pace()
+        self.rounds = Rounds()
         self._backlog = Backlog(runner.scheduler_dag_bag)
         self._remind_at = 0.0
         # What the last look found.
@@ -139,7 +143,9 @@ class SchedulerHooks:
         self._serves_webhooks = bool(get_settings().names)
         self.may_have_open_waits = True
         self.has_ending_runs = False
-        self._dags_with_deliveries: set[str] = set()
+        self._has_cancel_backlog = False
+        # By Dag with ``PerKey``, the waiting events that requests may have reached since its last step.
+        self._cancelled_events: dict[str, set[int]] = defaultdict(set)
         # A run's own version may lack cancel_on, or the serialized Dag may lag behind its conditions.
         self._dags_seen: set[str] = set()
         # What Airflow's part of the round has held back, for ``after_scheduling``.
@@ -163,6 +169,7 @@ class SchedulerHooks:
 
     def before_scheduling(self, *, session: Session) -> None:
         self.sleep(0)  # A busy scheduler never sleeps, and would miss its notifications.
+        self.rounds.begin(for_delivery=self._pace.is_woken_by_delivery)
         if self._pace.begin_round():
             with _logging_errors("Looking for webhook work failed", session):
                 self._poll(session)
@@ -178,12 +185,16 @@ class SchedulerHooks:
         work = self._find_work(session)
         # Cancels come first: they free the slots that new runs may be waiting for.
         telemetry.gauge_pending_cancels(sum(work["cancel"].values()))
-        cancelled = self._apply_requests(session) if work["cancel"] else {}
-        with_keys = dict.fromkeys([*work["keys"], *self._drop_from_batches(cancelled, session)])
-        if schedulers_create_runs():
-            self._start_runs(list(work["start"]), session)
-            for dag_id in with_keys:
-                self._start_runs_per_key(dag_id, cancelled.get(dag_id, ()), session)
+        self._has_cancel_backlog = False
+        if work["cancel"]:
+            self._apply_requests(session)
+        if not schedulers_create_runs():
+            self._cancelled_events.clear()
+            return
+        self._start_runs(list(work["start"]), session)
+        for dag_id in dict.fromkeys([*work["keys"], *self._cancelled_events]):
+            self._start_runs_per_key(dag_id, session)
+        self._apply_new_requests(session)
 
     def _find_work(self, session: Session) -> dict[str, dict[str, int]]:
         work: dict[str, dict[str, int]] = defaultdict(dict)
@@ -194,28 +205,34 @@ class SchedulerHooks:
         self.may_have_open_waits = "waits" in work
         self.has_ending_runs = "ending" in work
         self._serves_webhooks |= "switches" in work
-        self._dags_with_deliveries = {*work["start"], *work["keys"]}
+        self.rounds.note_deliveries({*work["start"], *work["keys"]})
         return work
 
-    def _apply_requests(self, session: Session) -> dict[str, set[int]]:
-        """Return, by Dag, the events that wait for a run and that these requests may have reached."""
-        applied, has_more = self._backlog.take_turn(session=session)
-        if has_more:
+    def _apply_requests(self, session: Session) -> None:
+        applied, self._has_cancel_backlog = self._backlog.take_turn(session=session)
+        if self._has_cancel_backlog:
             self._pace.hurry()
-        dag_ids = {request.dag_id for request in applied}
-        self._dags_seen |= dag_ids
-        digests = [one for request in applied for one in digests_of(request)]
-        return waiting_near(digests, dag_ids, session=session) if applied else {}
+        if applied:
+            dag_ids = {request.dag_id for request in applied}
+            self._dags_seen |= dag_ids
+            digests = [one for request in applied for one in digests_of(request)]
+            self._drop_waiting(waiting_near(digests, dag_ids, session=session), session)
 
-    def _drop_from_batches(self, cancelled: dict[str, set[int]], session: Session) -> list[str]:
-        """Return the Dags with ``PerKey``, which drop deliveries in their own step."""
+    def _apply_new_requests(self, session: Session) -> None:
+        """Call this between steps, so that a cancel waits for one step and not for a round's new runs."""
+        if self._serves_webhooks and not self._has_cancel_backlog and self._pace.may_have_new_cancels():
+            self._apply_requests(session)
+
+    def _drop_waiting(self, cancelled: dict[str, set[int]], session: Session) -> None:
+        """Take, by Dag, the events that wait for a run and that requests may have reached."""
         with_keys = list(read_policies(_policy.dag_id.in_(cancelled), session=session)) if cancelled else []
+        for dag_id in with_keys:  # These drop deliveries in their own step.
+            self._cancelled_events[dag_id] |= cancelled[dag_id]
         for dag_id in sorted(cancelled.keys() - with_keys):
             with _logging_errors(f"Dropping cancelled deliveries of {dag_id} failed", session), step(session):
                 dag = latest_dag(dag_id, self._runner.scheduler_dag_bag, session=session)
                 if dag and batches_events(dag.timetable):
                     drop_cancelled(dag_id, cancelled[dag_id], session=session)
-        return with_keys
 
     def _start_runs(self, dag_ids: list[str], session: Session) -> None:
         """
@@ -226,7 +243,7 @@ class SchedulerHooks:
         """
         room = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4)
         while dag_ids and room > 0:
-            share = max(1, room // len(dag_ids))
+            share = min(max(1, room // len(dag_ids)), _RUNS_PER_STEP)
             started = {dag_id: self._start_share(dag_id, share, session) for dag_id in dag_ids}
             dag_ids = [dag_id for dag_id, count in started.items() if count == share]
             room -= sum(started.values())
@@ -234,6 +251,7 @@ class SchedulerHooks:
             self._pace.hurry()
 
     def _start_share(self, dag_id: str, share: int, session: Session) -> int:
+        self._apply_new_requests(session)
         with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
             queue = open_queue(dag_id, self._runner.scheduler_dag_bag, lock=True, session=session)
             if queue and not queue.is_per_key and queue.free_slots > 0 and queue.dag:
@@ -242,10 +260,16 @@ class SchedulerHooks:
                 start_batch(queue, self._runner, session=session)
         return 0
 
-    def _start_runs_per_key(self, dag_id: str, cancelled: Collection[int], session: Session) -> None:
-        with _logging_errors(f"Starting runs of {dag_id} per key failed", session), step(session):
-            if (seconds := start_runs_per_key(dag_id, cancelled, self._runner, session=session)) is not None:
-                self._pace.hurry(seconds)
+    def _start_runs_per_key(self, dag_id: str, session: Session) -> None:
+        for _ in range(_PER_KEY_STEPS):
+            self._apply_new_requests(session)
+            cancelled, seconds = self._cancelled_events.pop(dag_id, ()), None
+            with _logging_errors(f"Starting runs of {dag_id} per key failed", session), step(session):
+                seconds = start_runs_per_key(dag_id, cancelled, self._runner, session=session)
+            if seconds != 0:
+                break
+        if seconds is not None:
+            self._pace.hurry(seconds)
 
     def after_scheduling(self, *, session: Session) -> None:
         """Write what runs and tasks were held back for. If that is lost, the next round finds it again."""
@@ -257,7 +281,7 @@ class SchedulerHooks:
         run_ids, self._runs_to_follow_up = sorted(self._runs_to_follow_up), set()
         if request_ids:  # A backlog of these doubles a round's length, so new requests go first.
             with _logging_errors("Applying cancel requests failed", session):
-                self._drop_from_batches(self._apply_requests(session), session)
+                self._apply_requests(session)
         for request_id in request_ids:
             with _logging_errors("Cancelling a run that came late failed", session):
                 claim = self._backlog.try_request(request_id, RequestState.APPLIED, session=session)
@@ -324,7 +348,7 @@ class SchedulerHooks:
         if decision.needs_follow_up:
             self._runs_to_follow_up.add(run.id)
         self._pace.note_scheduled([ti.id for ti in decision.schedulable])
-        if run.state != DagRunState.RUNNING and run.dag_id in self._dags_with_deliveries:
+        if run.state != DagRunState.RUNNING and self.rounds.has_deliveries(run.dag_id):
             self._pace.hurry()  # Its slot is free.
         return decision.schedulable, decision.callback
 

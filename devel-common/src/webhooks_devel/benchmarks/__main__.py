@@ -22,6 +22,7 @@ WITH_TARGETS = (
     "cancels",
     "backlogs",
     "per_key",
+    "crowds",
     "latency",
     "history",
     "gates",

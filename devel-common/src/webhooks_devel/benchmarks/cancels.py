@@ -137,7 +137,7 @@ def _drain(live: LiveAirflow) -> tuple[float, int]:
 def _backlog(live: LiveAirflow) -> Figure:
     (first, others), (again, _) = _drain(live), _drain(live)
     detail = f"{others} tasks of another Dag, one sent each second, finished meanwhile"
-    return Figure(f"Draining {BACKLOG:,} requests", first, again, 15, "{:.1f} s", detail)
+    return Figure(f"Draining {BACKLOG:,} requests", first, again, 7, "{:.1f} s", detail)
 
 
 def _idle(rig: Rig, live: LiveAirflow) -> Figure:

@@ -54,8 +54,12 @@ class Rig(contextlib.ExitStack):
         return live
 
     def copy(self, database_url: str, name: str) -> str:
-        """Copy a database that nothing is connected to."""
+        """Copy a database, which ends all connections to it."""
         original = sa.make_url(database_url).database
+        connected = (
+            f"SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE datname = '{original}'"
+        )
+        sql(self.postgres.url("postgres"), connected)
         sql(self.postgres.url("postgres"), f'CREATE DATABASE "{name}" TEMPLATE "{original}"')
         return self.postgres.url(name)
 

@@ -1,7 +1,8 @@
 """
 Applying requests, in the scheduler. No Dag code runs here.
 
-Each has a transaction of its own, so two schedulers apply it once and a bad one holds up no other.
+A request is claimed and applied in one transaction, so two schedulers apply it once. Several requests for a
+Dag share a transaction. If that fails, each gets its own, so a bad request holds up no other.
 """
 
 from __future__ import annotations
@@ -9,30 +10,30 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import structlog
 from airflow._shared.timezones import timezone
-from sqlalchemy import bindparam, select, update
+from airflow.models.log import Log
+from airflow.utils.helpers import chunks
+from sqlalchemy import bindparam, func, insert, select, update
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels.children import cancel_children
-from airflow_webhooks.core.cancels.matching import candidate_runs
+from airflow_webhooks.core.cancels.matching import candidate_runs, candidates_of_each, reached_runs
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.cancels.runs import Ruling, fail_run, judge_runs, note_cancel, record_effect
+from airflow_webhooks.core.cancels.runs import Judged, fail_runs, judge, note_cancel, record_effects
 from airflow_webhooks.core.cancels.shared_runs import return_other_deliveries
-from airflow_webhooks.core.cancels.tasks import Changes, cancel_tasks
+from airflow_webhooks.core.cancels.tasks import Changes, TasksToCancel, cancel_tasks
 from airflow_webhooks.core.cancels.wording import describe_cancel
 from airflow_webhooks.core.db.tables import WHOLE_RUN, RequestState, RunEffect, webhook_cancel_request
 from airflow_webhooks.core.db.transactions import skipping_locked, step
-from airflow_webhooks.core.telemetry import audit
+from airflow_webhooks.core.telemetry import audit, audit_row
 
 if TYPE_CHECKING:
     from airflow.models.dagbag import DBDagBag
-    from airflow.models.dagrun import DagRun
-    from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.db.transactions import AfterCommit
@@ -40,9 +41,15 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 _request = webhook_cancel_request.c
-_still = (_request.id == bindparam("request_id")) & (_request.state == bindparam("found_in"))
+_still = _request.id.in_(bindparam("request_ids", expanding=True)) & (_request.state == bindparam("found_in"))
 _READ = select(webhook_cancel_request).where(_still)
 _CHANGE = update(webhook_cancel_request).where(_still)
+_now: Any = bindparam("now", type_=_request.finished_at.type)
+_SETTLE = _CHANGE.values(
+    state=RequestState.APPLIED, finished_at=func.coalesce(_request.finished_at, _now), error=None
+)
+_RUNS_AT_ONCE = 50
+"""Keeps the ids of their task instances within what one statement can take."""
 
 
 class ClaimResult(enum.Enum):
@@ -50,6 +57,10 @@ class ClaimResult(enum.Enum):
     TAKEN_BY_ANOTHER = enum.auto()
     PUT_OFF = enum.auto()
     RAISED = enum.auto()
+
+
+class _TakenError(Exception):
+    """Another scheduler has claimed a request first."""
 
 
 def claim_and_apply(
@@ -61,9 +72,10 @@ def claim_and_apply(
     An ``applied`` one is taken again for the runs that have come since. If one run cannot be cancelled, the
     others are, and the request keeps its state.
     """
-    still = {"request_id": request_id, "found_in": state}
+    still = {"request_ids": [request_id], "found_in": state}
     try:
-        return _apply(still, None, dag_bag, patient, session)
+        settled = _apply(still, None, dag_bag, patient, session)
+        return ClaimResult.SETTLED if settled else ClaimResult.TAKEN_BY_ANOTHER
     except OperationalError as error:
         log.warning("A cancel request will be tried again", request_id=request_id, cause=repr(error.orig))
         result, failure = ClaimResult.PUT_OFF, {}
@@ -78,31 +90,49 @@ def claim_and_apply(
     return result
 
 
+def apply_together(
+    request_ids: list[int], dag_bag: DBDagBag, *, patient: bool, session: Session
+) -> list[int]:
+    """Apply the first of a Dag's pending requests, and as many more as can go with it. Return their ids."""
+    return _apply(
+        {"request_ids": request_ids, "found_in": RequestState.PENDING}, None, dag_bag, patient, session
+    )
+
+
 def _apply(
-    still: dict[str, Any],
-    only_run: int | None,
-    dag_bag: DBDagBag,
-    patient: bool,
-    session: Session,
-) -> ClaimResult:
-    with step(session, patient=patient) as after_commit:
-        row = session.connection().execute(skipping_locked(_READ, session=session), still).first()
-        if row is None:
-            return ClaimResult.TAKEN_BY_ANOTHER
-        now = timezone.utcnow()
-        done = {"state": RequestState.APPLIED, "finished_at": row.finished_at or now, "error": None}
+    still: dict[str, Any], only_run: int | None, dag_bag: DBDagBag, patient: bool, session: Session
+) -> list[int]:
+    with contextlib.suppress(_TakenError), step(session, patient=patient) as after_commit:
+        connection, now = session.connection(), timezone.utcnow()
+        rows = connection.execute(skipping_locked(_READ, session=session), still)
+        if not (requests := sorted(map(Request.from_row, rows), key=lambda request: request.id)):
+            return []
+        requests, by_run = (requests, {only_run: requests[0]}) if only_run else _apart(requests, session)
+        claimed = still | {"request_ids": [request.id for request in requests]}
         # Where Airflow takes no row locks, this write is the claim.
-        claim = {"state": row.state} if only_run else done
-        if not session.connection().execute(_CHANGE, still | claim).rowcount:
-            return ClaimResult.TAKEN_BY_ANOTHER
-        request = Request.from_row(row)
-        runs = [only_run] if only_run else candidate_runs(request, session=session)
-        apply_request(request, runs, dag_bag, after_commit, session=session)
-        if request.state is RequestState.PENDING and not only_run:
-            after_commit.append(
-                functools.partial(telemetry.time_cancel_lag, row.webhook, now - row.created_at)
-            )
-    return ClaimResult.SETTLED
+        claim, values = (_CHANGE, {"state": still["found_in"]}) if only_run else (_SETTLE, {"now": now})
+        if connection.execute(claim, claimed | values).rowcount < len(requests):
+            raise _TakenError
+        apply_requests(by_run, dag_bag, after_commit, session=session)
+        for request in requests if still["found_in"] is RequestState.PENDING and not only_run else ():
+            lag = now - request.created_at
+            after_commit.append(functools.partial(telemetry.time_cancel_lag, request.webhook, lag))
+        return claimed["request_ids"]
+    return []
+
+
+def _apart(requests: list[Request], session: Session) -> tuple[list[Request], dict[int, Request]]:
+    """
+    Return the first requests, as far as no two may reach one run, and each candidate run's request.
+
+    A second request must see what the first has done to the run, so it waits for the next transaction.
+    """
+    by_run: dict[int, Request] = {}
+    for count, run_ids in enumerate(candidates_of_each(requests, session=session)):
+        if not run_ids.isdisjoint(by_run):
+            return requests[:count], by_run
+        by_run |= dict.fromkeys(run_ids, requests[count])
+    return requests, by_run
 
 
 def _apply_run_by_run(still: dict[str, Any], dag_bag: DBDagBag, session: Session) -> None:
@@ -118,39 +148,43 @@ def _apply_run_by_run(still: dict[str, Any], dag_bag: DBDagBag, session: Session
             _apply(still, run_id, dag_bag, False, session)
 
 
-def apply_request(
-    request: Request, runs: Collection[int], dag_bag: DBDagBag, after_commit: AfterCommit, *, session: Session
+def apply_requests(
+    by_run: Mapping[int, Request], dag_bag: DBDagBag, after_commit: AfterCommit, *, session: Session
 ) -> None:
-    """Runs that the cancelled tasks were waiting for get pending requests of their own."""
-    cancelled: list[TaskInstance] = []
-    for run, about, ruling in judge_runs(request, runs, dag_bag, lock=True, session=session):
-        record_effect(request.id, run, ruling, session=session)  # Callbacks' requests read it.
-        cancelled += ruling.changes
-        if ruling.effect is RunEffect.TASKS:
-            cancel_own_tasks(request, run, ruling.changes, after_commit, session=session)
-        elif ruling.effect in WHOLE_RUN:
-            _cancel_run(request, run, ruling, after_commit, session)
-        if ruling.effect is RunEffect.TASKS or ruling.effect in WHOLE_RUN:
-            return_other_deliveries(request, run, about, session=session)
-    cancel_children(request, cancelled, session=session)
+    """Take a request for each candidate run's id. The runs are of one Dag."""
+    for reached in chunks(reached_runs(by_run, lock=True, session=session), _RUNS_AT_ONCE):
+        judged = judge(reached, dag_bag, lock=True, session=session)
+        record_effects(judged, session=session)  # Callbacks' requests read them.
+        tasks = [TasksToCancel(request.id, run, ruling.changes) for request, run, _, ruling in judged]
+        cancel_tasks(tasks, after_commit, session=session)
+        _cancel_runs([one for one in judged if one.ruling.effect in WHOLE_RUN], after_commit, session)
+        for request, run, about, ruling in judged:
+            if ruling.effect is RunEffect.TASKS:
+                audit_own_tasks(request, ruling.changes, after_commit, session=session)
+            if ruling.effect is RunEffect.TASKS or ruling.effect in WHOLE_RUN:
+                return_other_deliveries(request, run, about, session=session)
+        # Runs that the cancelled tasks were waiting for get pending requests of their own.
+        cancel_children({ti: one.request for one in judged for ti in one.ruling.changes}, session=session)
 
 
-def _cancel_run(
-    request: Request, run: DagRun, ruling: Ruling, after_commit: AfterCommit, session: Session
+def _cancel_runs(judged: Sequence[Judged], after_commit: AfterCommit, session: Session) -> None:
+    entries = []
+    for request, run, *_ in judged:
+        note_cancel(run, describe_cancel(request))
+        _, entry = audit_row("webhook_cancel", request.webhook, _details(request), request.person)
+        entries.append(entry | {"dag_id": run.dag_id, "run_id": run.run_id})
+        after_commit.append(functools.partial(_count, request, "run"))
+    if entries:
+        session.connection().execute(insert(Log), entries)
+    fail_runs(
+        [one.run for one in judged if one.ruling.effect is RunEffect.FAILED], after_commit, session=session
+    )
+
+
+def audit_own_tasks(
+    request: Request, changes: Changes, after_commit: AfterCommit, *, session: Session
 ) -> None:
-    cancel_tasks(request.id, run, ruling.changes, after_commit, session=session)
-    note_cancel(run, describe_cancel(request))
-    audit("webhook_cancel", request.webhook, _details(request), run=run, by=request.person, session=session)
-    after_commit.append(functools.partial(_count, request, "run"))
-    if ruling.effect is RunEffect.FAILED:
-        fail_run(run, after_commit, session=session)
-
-
-def cancel_own_tasks(
-    request: Request, run: DagRun, changes: Changes, after_commit: AfterCommit, *, session: Session
-) -> None:
-    """Cancel task instances under their own ``cancel_on``, which is audited and counted one by one."""
-    cancel_tasks(request.id, run, changes, after_commit, session=session)
+    """Task instances that their own ``cancel_on`` has cancelled are audited and counted one by one."""
     for ti, state in changes.items():
         details = _details(request) | {"state": state.value}
         audit("webhook_cancel", request.webhook, details, ti=ti, session=session)

@@ -12,13 +12,14 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import structlog
 from airflow._shared.timezones import timezone
 from cachetools import FIFOCache, TTLCache
 from sqlalchemy import bindparam, case, func, select, update
 from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core import telemetry
-from airflow_webhooks.core.cancels.applying import ClaimResult, claim_and_apply
+from airflow_webhooks.core.cancels.applying import ClaimResult, apply_together, claim_and_apply
 from airflow_webhooks.core.cancels.matching import may_have_candidates
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import RequestKind, RequestState, webhook_cancel_request
@@ -30,8 +31,10 @@ if TYPE_CHECKING:
     from airflow.models.dagrun import DagRun
     from sqlalchemy.orm import Session
 
-_PAGE = 5
-"""After this many requests the order is read again, as others may have come."""
+log = structlog.get_logger(__name__)
+
+_PAGE, _STEPS = 25, 5
+"""After so many requests, or so many transactions, the order is read again, as others may have come."""
 _MOST_IDLE, _IDLE_PER_TURN = 1000, 10_000
 _IMPATIENT_SECONDS = 10
 _MOST_SECONDS_LOST = 1
@@ -99,18 +102,36 @@ class Backlog:
                 applied += idle
                 self._not_idle.update((row.id, True) for row in (*page, *busy))
                 continue
-            for row in page:
+            for _ in range(_STEPS):
+                if not page:
+                    break
+                row = page[0]
                 # A child's request does not wait, or the child could start tasks in the round between.
                 if (left <= 0 or seconds_lost > _MOST_SECONDS_LOST) and not row.is_for_child:
                     return Turn(applied, has_more=True)
-                began, left = time.monotonic(), left - 1
-                claim = self._try(row.id, RequestState.PENDING, dags, session)
-                if claim is ClaimResult.SETTLED:
-                    applied.append(row)
-                else:
-                    passed.append(row.id)
-                    seconds_lost += time.monotonic() - began
+                if not (tried := self._try_together(page[: max(left, 1)], dags, session)):
+                    began, tried = time.monotonic(), [row.id]
+                    if self._try(row.id, RequestState.PENDING, dags, session) is not ClaimResult.SETTLED:
+                        passed.append(row.id)
+                        seconds_lost += time.monotonic() - began
+                applied += [one for one in page if one.id in tried and one.id not in passed]
+                page, left = [one for one in page if one.id not in tried], left - len(tried)
         return Turn(applied, has_more=False)
+
+    def _try_together(self, page: Sequence[Any], dags: Any, session: Session) -> list[int]:
+        """Apply the page's first requests, if several are new and for one Dag. Return their ids."""
+        alike = itertools.takewhile(lambda r: r.dag_id == page[0].dag_id and r.id not in self._retries, page)
+        if len(ids := [row.id for row in alike]) < 2:
+            return []
+        patient = time.monotonic() >= self._patient_again_at
+        try:
+            return apply_together(ids, dags, patient=patient, session=session)
+        except Exception as error:  # The request that caused it will fail alone, and log the details.
+            log.info("Cancel requests will be applied one by one", cause=type(error).__name__)
+            if patient and isinstance(error, OperationalError):
+                self._patient_again_at = time.monotonic() + _IMPATIENT_SECONDS
+            self._retries.update(dict.fromkeys(ids, _Retry(at=0, delay=_FIRST_RETRY_SECONDS / 2)))
+            return []
 
     def try_request(self, request_id: int, state: RequestState, *, session: Session) -> ClaimResult:
         return self._try(request_id, state, self._dag_bag, session)

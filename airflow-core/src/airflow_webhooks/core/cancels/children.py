@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +45,7 @@ _AWAITED_CHILDREN = (
     select(DagRun.id, DagRun.queued_at, DagRun.created_at, webhook_child_run)
     .add_columns(_is_of_live_try.label("is_of_live_try"), is_active.label("is_active"))
     .join_from(webhook_child_run, DagRun, is_link_of_run)
-    .where(_link.parent_dag_id == bindparam("dag_id"), _link.parent_run_id == bindparam("run_id"))
+    .where(_link.parent_dag_id == bindparam("dag_id"), _link.parent_run_id.in_(bindparam("run_ids")))
     .where(is_awaited, may_be_at_work)
     # A new run can have the id of a deleted parent.
     .where(
@@ -60,19 +60,19 @@ _AWAITED_CHILDREN = (
 
 def awaited_children(tasks: Collection[TaskInstance], *, session: Session) -> list[tuple[TaskInstance, Any]]:
     """
-    Return the runs that these task instances wait for, or that their earlier tries did.
+    Return the runs that these task instances of one Dag wait for, or that their earlier tries did.
 
     A run that has ended, and whose work is still stopping, has ``is_active`` false and needs no request.
     """
-    found, tasks = [], [ti for ti in tasks if ti.try_number]  # The others have never run.
-    for dag_id, run_id in sorted({(ti.dag_id, ti.run_id) for ti in tasks}):
-        of_run = [ti for ti in tasks if ti.run_id == run_id and ti.dag_id == dag_id]
-        by_id, by_task_id = {ti.id: ti for ti in of_run}, {ti.task_id: ti for ti in of_run}
-        rows = session.connection().execute(_AWAITED_CHILDREN, {"dag_id": dag_id, "run_id": run_id})
-        for row in sorted(rows, key=lambda row: row.id):
-            later_try = None if row.is_of_live_try else by_task_id.get(row.parent_task_id)
-            if ti := by_id.get(row.parent_task_instance_id, later_try):
-                found.append((ti, row))
+    by_id = {ti.id: ti for ti in tasks if ti.try_number}  # The others have never run.
+    if not (by_name := {(ti.run_id, ti.task_id): ti for ti in by_id.values()}):
+        return []
+    of_runs = {"dag_id": next(iter(tasks)).dag_id, "run_ids": list({run_id for run_id, _ in by_name})}
+    found = []
+    for row in sorted(session.connection().execute(_AWAITED_CHILDREN, of_runs), key=lambda row: row.id):
+        later_try = None if row.is_of_live_try else by_name.get((row.parent_run_id, row.parent_task_id))
+        if ti := by_id.get(row.parent_task_instance_id, later_try):
+            found.append((ti, row))
     return found
 
 
@@ -108,11 +108,15 @@ def request_for_child(request: Request, row: Any) -> Request:
     )
 
 
-def cancel_children(request: Request, cancelled: Collection[TaskInstance], *, session: Session) -> None:
-    """Call this once the tasks have their states."""
+def cancel_children(cancelled: Mapping[TaskInstance, Request], *, session: Session) -> None:
+    """Take task instances that have their new states, each with the request that cancelled it."""
     session.flush()  # Where Airflow takes no row locks, this is what waits for a task that is triggering.
-    if not (children := awaited_children(cancelled, session=session)):
-        return
+    children = awaited_children(cancelled, session=session)
+    for request in {cancelled[ti].id: cancelled[ti] for ti, _ in children}.values():
+        _request_cancels(request, [(ti, row) for ti, row in children if cancelled[ti] is request], session)
+
+
+def _request_cancels(request: Request, children: list[tuple[TaskInstance, Any]], session: Session) -> None:
     wait_for_children(children, request.id, session=session)
     own = select(webhook_cancel_request.c.retain_until).filter_by(id=request.id)
     retain_until = session.scalars(own).one()

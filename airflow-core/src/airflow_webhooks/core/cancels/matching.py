@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow.models.asset import association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState, State
-from sqlalchemy import ColumnElement, Row, Text, bindparam, cast, exists, func, or_, select
+from sqlalchemy import ColumnElement, Row, Text, bindparam, cast, func, or_, select
 from sqlalchemy.orm import joinedload
 
 from airflow_webhooks.core.db.sorting import execute_sorted
@@ -130,22 +131,25 @@ RUNS_NEAR = select(DagRun.id).join_from(_consumed_near, DagRun, DagRun.id == _co
 """The runs, of any Dag, that may be about keys with these ``digests``."""
 
 _is_of_dag = DagRun.dag_id == bindparam("dag_id")
-_ACTIVE_NEAR = RUNS_NEAR.where(_is_of_dag, is_active)
+_ACTIVE_NEAR = RUNS_NEAR.add_columns(_near.digest).where(_is_of_dag, is_active)
 # A burst outruns the database's statistics, and a join would then read every active run for each request.
 # So a key with few runs, as most have, gets a query that can only start from the key.
 _FEW_NEAR = (
     select(
         _consumed.dag_run_id,
+        _near.digest,
         select(_is_of_dag & is_active).where(DagRun.id == _consumed.dag_run_id).scalar_subquery(),
     )
     .select_from(_consumed_near)
-    .limit(_FEW_RUNS + 1)
+    .limit(bindparam("limit"))
 )
 _WITH_CONF = select(*RUN_COLUMNS).where(_is_of_dag, is_active, has_conf)
-_is_dealt_with = exists().where(_effect.request_id == bindparam("request_id"), is_effect_on_run)
-_STILL_TO_REACH = (
+_DEALT_WITH = select(DagRun.id, _effect.request_id).where(
+    _effect.request_id.in_(bindparam("request_ids")), is_effect_on_run
+)
+_RUNS = (
     select(DagRun)
-    .where(DagRun.id.in_(bindparam("run_ids")), ~_is_dealt_with)
+    .where(DagRun.id.in_(bindparam("run_ids")))
     .options(joinedload(DagRun.dag_run_note))
     .order_by(DagRun.id)
     .execution_options(populate_existing=True)
@@ -153,19 +157,39 @@ _STILL_TO_REACH = (
 
 
 def candidate_runs(request: Request, *, session: Session) -> set[int]:
-    if request.child:
-        return {request.child.dag_run_id}
-    if request.replaces:
-        return set(request.replaces)
-    connection, of_key = session.connection(), {"digests": request.key.digests, "dag_id": request.dag_id}
-    few = connection.execute(_FEW_NEAR, of_key).all()
-    if len(few) > _FEW_RUNS:
-        found = set(connection.scalars(_ACTIVE_NEAR, of_key))
-    else:
-        found = {run_id for run_id, is_candidate in few if is_candidate}
-    if any(target.conf_keys for target in request.targets.values()):
-        runs = connection.execute(_WITH_CONF, {"dag_id": request.dag_id})
-        found |= {run.id for run in runs if reached_targets(request, About.by_conf(run))}
+    return candidates_of_each([request], session=session)[0]
+
+
+def candidates_of_each(requests: Sequence[Request], *, session: Session) -> list[set[int]]:
+    """Return the ids of the runs that each request may reach. The requests are for one Dag."""
+    connection, of_dag = session.connection(), {"dag_id": requests[0].dag_id}
+    by_key = [request for request in requests if not request.child and not request.replaces]
+    near = _active_near(by_key, session) if by_key else {}
+    looks_at_conf = any(target.conf_keys for request in by_key for target in request.targets.values())
+    with_conf = list(map(About.by_conf, connection.execute(_WITH_CONF, of_dag))) if looks_at_conf else []
+
+    def candidates(request: Request) -> set[int]:
+        if request.child:
+            return {request.child.dag_run_id}
+        if request.replaces:
+            return set(request.replaces)
+        found = {run_id for digest in request.key.digests for run_id in near.get(digest, ())}
+        return found | {
+            run.dag_run_id for run in with_conf if run.dag_run_id and reached_targets(request, run)
+        }
+
+    return list(map(candidates, requests))
+
+
+def _active_near(requests: Sequence[Request], session: Session) -> dict[str, set[int]]:
+    digests = sorted({digest for request in requests for digest in request.key.digests})
+    connection, of_keys = session.connection(), {"digests": digests, "dag_id": requests[0].dag_id}
+    few = _FEW_RUNS * len({request.key.digest for request in requests})
+    rows = connection.execute(_FEW_NEAR, of_keys | {"limit": few + 1}).all()
+    active = connection.execute(_ACTIVE_NEAR, of_keys) if len(rows) > few else (row for row in rows if row[2])
+    found = defaultdict(set)
+    for run_id, digest, *_ in active:
+        found[digest].add(run_id)
     return found
 
 
@@ -181,22 +205,29 @@ def may_have_candidates(wanted: Sequence[tuple[str, Collection[str]]], *, sessio
     return [dag_id in by_conf or any((dag_id, one) in by_key for one in its) for dag_id, its in wanted]
 
 
-def reached_runs(
-    request: Request, candidates: Collection[int], *, lock: bool, session: Session
-) -> list[tuple[DagRun, About, Targets]]:
-    """Return the runs that a request reaches and has not dealt with, each with its targets."""
+class Reached(NamedTuple):
+    request: Request
+    run: DagRun
+    about: About
+    targets: Targets
+
+
+def reached_runs(candidates: Mapping[int, Request], *, lock: bool, session: Session) -> list[Reached]:
+    """Take a request for each run's id. Return the runs that theirs reaches and has not dealt with."""
     if not candidates:
         return []
+    request_ids = list({request.id for request in candidates.values()})
+    dealt_with = set(map(tuple, session.connection().execute(_DEALT_WITH, {"request_ids": request_ids})))
+    wanted = {"run_ids": [i for i, request in candidates.items() if (i, request.id) not in dealt_with]}
     # Wait for a run that another scheduler holds, and judge it as that one left it.
-    query = with_row_locks(_STILL_TO_REACH, session, of=DagRun) if lock else _STILL_TO_REACH
-    wanted = {"run_ids": list(candidates), "request_id": request.id}
+    query = with_row_locks(_RUNS, session, of=DagRun) if lock else _RUNS
     found = execute_sorted(query, DagRun.id, parameters=wanted, session=session).scalars()
     runs = [run for run in found if run.state in State.unfinished_dr_states]
-    about, is_pending = about_runs(runs, session=session), request.state is RequestState.PENDING
+    about = about_runs(runs, session=session)
     return [
-        (run, about[run.id], targets)
+        Reached(request, run, about[run.id], targets)
         for run in runs
-        if (is_pending or is_fresh(run, about[run.id]))
+        if ((request := candidates[run.id]).state is RequestState.PENDING or is_fresh(run, about[run.id]))
         and (targets := reached_targets(request, about[run.id]))
     ]
 

@@ -18,12 +18,13 @@ from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState, TaskInstanceState
 from sqlalchemy import exists, select, update
 
-from airflow_webhooks.core.cancels.applying import cancel_own_tasks
+from airflow_webhooks.core.cancels.applying import audit_own_tasks
 from airflow_webhooks.core.cancels.children import cancel_children
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.cancels.runs import ending_request, fail_run, note_rerun
+from airflow_webhooks.core.cancels.runs import ending_request, fail_runs, note_rerun
 from airflow_webhooks.core.cancels.setups import stopped_setups_as_succeeded
 from airflow_webhooks.core.cancels.tasks import (
+    TasksToCancel,
     cancel_tasks,
     lock_unfinished,
     read_unfinished,
@@ -148,7 +149,7 @@ def follow_up(dag_run_id: int, dag_bag: DBDagBag, after_commit: AfterCommit, *, 
     earlier = [cancel.request_id for cancel in cancels if cancel.effect in WHOLE_RUN]
     if earlier and not lock_unfinished(run, session=session):
         _mark_ended(earlier[0], run, session)
-        fail_run(run, after_commit, session=session)
+        fail_runs([run], after_commit, session=session)
 
 
 def _end(request_id: int, run: DagRun, after_commit: AfterCommit, session: Session) -> None:
@@ -160,12 +161,12 @@ def _end(request_id: int, run: DagRun, after_commit: AfterCommit, session: Sessi
         for ti in unfinished
         if (state := state_when_run_is_cancelled(ti, tasks.get(ti.task_id), run_has_started=True))
     }
-    cancel_tasks(request_id, run, changes, after_commit, session=session)
+    cancel_tasks([TasksToCancel(request_id, run, changes)], after_commit, session=session)
     # A setup can have gone on to wait for a child.
     if changes and (request := _read_request(request_id, session)):
-        cancel_children(request, changes, session=session)
+        cancel_children(dict.fromkeys(changes, request), session=session)
     if len(changes) == len(unfinished) and _mark_ended(request_id, run, session):
-        fail_run(run, after_commit, session=session)
+        fail_runs([run], after_commit, session=session)
 
 
 def _read_request(request_id: int, session: Session) -> Request | None:
@@ -191,10 +192,10 @@ def _cancel_later_passes(
     for ti in lock_unfinished(run, ended, session=session):
         request_id, cancel_state = ended[ti.task_id]
         if state := state_when_task_is_cancelled(ti, tasks[ti.task_id], cancel_state):
+            cancel_tasks([TasksToCancel(request_id, run, {ti: state})], after_commit, session=session)
+            # A loop can outlive the request, and then there is no delivery to name in the audit log.
             if request := _read_request(request_id, session):
-                cancel_own_tasks(request, run, {ti: state}, after_commit, session=session)
-            else:  # The loop has outlived the request, so there is no delivery to name in the audit log.
-                cancel_tasks(request_id, run, {ti: state}, after_commit, session=session)
+                audit_own_tasks(request, {ti: state}, after_commit, session=session)
 
 
 def review_clears(run: DagRun, *, session: Session) -> list[CancelInForce]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow._shared.timezones import timezone
 from airflow.callbacks.database_callback_sink import DatabaseCallbackSink
@@ -18,14 +18,14 @@ from airflow.utils.types import DagRunType
 from sqlalchemy import bindparam, case, delete, exists, func, insert, select, tuple_, update
 
 from airflow_webhooks.core.cancels.details import attach_details, details_of_run
-from airflow_webhooks.core.cancels.matching import reached_runs
+from airflow_webhooks.core.cancels.matching import Reached, reached_runs
 from airflow_webhooks.core.cancels.tasks import (
     Changes,
     has_started,
-    lock_unfinished,
     read_unfinished,
     state_when_run_is_cancelled,
     state_when_task_is_cancelled,
+    unfinished_of_runs,
 )
 from airflow_webhooks.core.compat import produce_dag_callback
 from airflow_webhooks.core.db.sorting import execute_sorted
@@ -75,31 +75,51 @@ class Ruling:
     tears_down: bool = False
 
 
+class Judged(NamedTuple):
+    request: Request
+    run: DagRun
+    about: About
+    ruling: Ruling
+
+
 def judge_runs(
     request: Request, candidates: Collection[int], dag_bag: DBDagBag, *, lock: bool, session: Session
 ) -> Iterator[tuple[DagRun, About, Ruling]]:
-    """Decide what a request does to each run that it reaches. To act on the rulings, ``lock``."""
-    for run, about, targets in reached_runs(request, candidates, lock=lock, session=session):
+    reached = reached_runs(dict.fromkeys(candidates, request), lock=lock, session=session)
+    return (one[1:] for one in judge(reached, dag_bag, lock=lock, session=session))
+
+
+def judge(reached: Sequence[Reached], dag_bag: DBDagBag, *, lock: bool, session: Session) -> list[Judged]:
+    """Decide what becomes of runs of one Dag. To act on the rulings, ``lock``."""
+    if not reached:
+        return []
+    task_ids = {task_id for one in reached for task_id in one.targets}
+    runs = [one.run for one in reached]
+    unfinished = unfinished_of_runs(
+        runs, None if WHOLE_DAG in task_ids else task_ids, lock=lock, session=session
+    )
+    for run in runs:
         run.dag = dag_bag.get_dag_for_run(run, session=session)
-        yield run, about, judge_run(run, targets, lock=lock, session=session)
+    return [
+        Judged(request, run, about, judge_run(run, targets, unfinished[run], session=session))
+        for request, run, about, targets in reached
+    ]
 
 
-def judge_run(run: DagRun, targets: Targets, *, lock: bool, session: Session) -> Ruling:
-    """``run.dag`` is the run's own version of its Dag, or None. To act on the ruling, ``lock``."""
+def judge_run(run: DagRun, targets: Targets, unfinished: list[TaskInstance], *, session: Session) -> Ruling:
+    """``run.dag`` is the run's own version of its Dag, or None."""
     if dags_with_team([run.dag_id], session=session):
         return Ruling(RunEffect.DAG_HAS_TEAM)
     if run.dag is None:
         return Ruling(RunEffect.DAG_NOT_FOUND)
-    read = lock_unfinished if lock else read_unfinished
     if WHOLE_DAG in targets:
-        return _on_whole_run(run, read(run, session=session), session)
+        return _on_whole_run(run, unfinished, session)
     tasks = run.dag.task_dict
     changes = {
         ti: state
-        for ti in read(run, targets, session=session)
-        if (
-            state := state_when_task_is_cancelled(ti, tasks.get(ti.task_id), targets[ti.task_id].cancel_state)
-        )
+        for ti in unfinished
+        if (target := targets.get(ti.task_id))
+        and (state := state_when_task_is_cancelled(ti, tasks.get(ti.task_id), target.cancel_state))
     }
     effect = RunEffect.TASKS if changes else RunEffect.NONE
     return Ruling(effect, changes, _leaves_only_teardowns(run, changes, session))
@@ -160,20 +180,16 @@ def _any_task_ran(run: DagRun, session: Session) -> bool:
     return session.scalar(query.limit(1)) is not None
 
 
-def record_effect(request_id: int, run: DagRun, ruling: Ruling, *, session: Session) -> None:
-    row = {
-        "request_id": request_id,
-        "dag_id": run.dag_id,
-        "run_id": run.run_id,
-        "run_queued_at": run.queued_at,
-        "effect": ruling.effect,
-        "tears_down": ruling.tears_down,
-        "cancelled_at": timezone.utcnow(),
-    }
-    if run.run_type != DagRunType.ASSET_TRIGGERED:  # Its id can be that of a deleted run, reached before.
-        for table in (webhook_cancelled_run, webhook_cancelled_task):
-            session.connection().execute(delete(table).filter_by(request_id=request_id, run_id=run.run_id))
-    session.connection().execute(_INSERT, row)
+def record_effects(judged: Sequence[Judged], *, session: Session) -> None:
+    connection, now, rows = session.connection(), timezone.utcnow(), []
+    for request, run, _, ruling in judged:
+        of_run = {"request_id": request.id, "run_id": run.run_id}
+        if run.run_type != DagRunType.ASSET_TRIGGERED:  # Its id can be that of a deleted run, reached before.
+            for table in (webhook_cancelled_run, webhook_cancelled_task):
+                connection.execute(delete(table).filter_by(**of_run))
+        effect = {"effect": ruling.effect, "tears_down": ruling.tears_down, "cancelled_at": now}
+        rows.append(of_run | effect | {"dag_id": run.dag_id, "run_queued_at": run.queued_at})
+    connection.execute(_INSERT, rows)
 
 
 def results_of(inbound_delivery_id: int, *, session: Session) -> dict[int, dict[str, list[Any]]]:
@@ -183,7 +199,7 @@ def results_of(inbound_delivery_id: int, *, session: Session) -> dict[int, dict[
     )
     own = select(webhook_cancel_request.c.id).filter_by(inbound_delivery_id=inbound_delivery_id)
     runs = select(_run.request_id, _run.run_id, _run.effect).where(_run.request_id.in_(own))
-    for request_id, run_id, effect in session.execute(runs.order_by(_run.cancelled_at)):
+    for request_id, run_id, effect in session.execute(runs.order_by(_run.cancelled_at, _run.run_queued_at)):
         if effect in WHOLE_RUN:
             results[request_id]["dag_runs"].append(run_id)
         elif effect in (RunEffect.DAG_NOT_FOUND, RunEffect.DAG_HAS_TEAM):
@@ -211,12 +227,21 @@ def _has_our_note(run: DagRun) -> bool:
     return bool(run.note) and run.dag_run_note.user_id is None and run.note.startswith((*_NOTES, _RERUN))
 
 
-def fail_run(run: DagRun, after_commit: AfterCommit, *, session: Session) -> None:
-    run.set_state(DagRunState.FAILED)
-    # The REST API of 3.3 cannot list asset events while one of them has a run without a start date.
-    run.start_date = run.start_date or run.end_date
+def fail_runs(runs: Sequence[DagRun], after_commit: AfterCommit, *, session: Session) -> None:
+    """The runs are of one Dag."""
+    if not runs:
+        return
+    for run in runs:
+        run.set_state(DagRunState.FAILED)
+        # The REST API of 3.3 cannot list asset events while one of them has a run without a start date.
+        run.start_date = run.start_date or run.end_date
     session.flush()
-    _free_slot(run.dag_id, session)
+    _free_slot(runs[0].dag_id, session)
+    for run in runs:
+        _announce_failure(run, after_commit, session)
+
+
+def _announce_failure(run: DagRun, after_commit: AfterCommit, session: Session) -> None:
     dag = run.get_dag()
     if dag.has_on_failure_callback:
         callback = produce_dag_callback(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import structlog
 from airflow._shared.timezones import timezone
@@ -19,8 +19,9 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.ti_deps.deps.ready_to_reschedule import ReadyToRescheduleDep
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import State, TaskInstanceState
-from sqlalchemy import Select, bindparam, or_, select
+from sqlalchemy import bindparam, or_, select
 from sqlalchemy.orm import lazyload
+from sqlalchemy.orm.attributes import flag_modified
 
 from airflow_webhooks.core.cancels.accounted import accounted_for
 from airflow_webhooks.core.cancels.details import Details, attach_details, details_of_request
@@ -50,9 +51,9 @@ log = structlog.get_logger(__name__)
 
 Changes = Mapping[TaskInstance, TaskInstanceState]
 
-_OF_RUN = (
+_OF_RUNS = (
     select(TaskInstance)
-    .where(TaskInstance.dag_id == bindparam("dag_id"), TaskInstance.run_id == bindparam("run_id"))
+    .where(TaskInstance.dag_id == bindparam("dag_id"), TaskInstance.run_id.in_(bindparam("run_ids")))
     .options(lazyload(TaskInstance.dag_run))
     .order_by(TaskInstance.id)
     .execution_options(populate_existing=True)
@@ -138,43 +139,54 @@ def _has_teardown(setup: Any) -> bool:
     return any(downstream.is_teardown for downstream in setup.downstream_list)
 
 
-_UNFINISHED = _OF_RUN.where(may_still_work)
+_UNFINISHED = _OF_RUNS.where(may_still_work)
+
+
+def unfinished_of_runs(
+    runs: Sequence[DagRun], task_ids: Collection[str] | None, *, lock: bool, session: Session
+) -> dict[DagRun, list[TaskInstance]]:
+    """The runs are of one Dag. Under ``lock``, a task that has just finished is sure to keep its state."""
+    query = _UNFINISHED if task_ids is None else _UNFINISHED.where(TaskInstance.task_id.in_(task_ids))
+    query = with_row_locks(query, session, of=TaskInstance) if lock else query
+    by_run_id: dict[str, list[TaskInstance]] = {run.run_id: [] for run in runs}
+    of_runs = {"dag_id": runs[0].dag_id, "run_ids": list(by_run_id)}
+    for ti in execute_sorted(query, TaskInstance.id, parameters=of_runs, session=session).scalars():
+        by_run_id[ti.run_id].append(ti)
+    return {run: by_run_id[run.run_id] for run in runs}
 
 
 def lock_unfinished(
     run: DagRun, task_ids: Collection[str] | None = None, *, session: Session
 ) -> list[TaskInstance]:
-    """Lock and read afresh, so that a task that has just finished keeps its state."""
-    query = with_row_locks(_unfinished(task_ids), session, of=TaskInstance)
-    return _read(query, run, session)
+    return unfinished_of_runs([run], task_ids, lock=True, session=session)[run]
 
 
 def read_unfinished(
     run: DagRun, task_ids: Collection[str] | None = None, *, session: Session
 ) -> list[TaskInstance]:
-    return _read(_unfinished(task_ids), run, session)
+    return unfinished_of_runs([run], task_ids, lock=False, session=session)[run]
 
 
-def _read(query: Select[tuple[TaskInstance]], run: DagRun, session: Session) -> list[TaskInstance]:
-    of_run = {"dag_id": run.dag_id, "run_id": run.run_id}
-    return list(execute_sorted(query, TaskInstance.id, parameters=of_run, session=session).scalars())
+class TasksToCancel(NamedTuple):
+    request_id: int
+    run: DagRun
+    changes: Changes
 
 
-def _unfinished(task_ids: Collection[str] | None) -> Select[tuple[TaskInstance]]:
-    return _UNFINISHED if task_ids is None else _UNFINISHED.where(TaskInstance.task_id.in_(task_ids))
-
-
-def cancel_tasks(
-    request_id: int, run: DagRun, changes: Changes, after_commit: AfterCommit, *, session: Session
-) -> None:
+def cancel_tasks(cancels: Sequence[TasksToCancel], after_commit: AfterCommit, *, session: Session) -> None:
     """The caller flushes."""
-    if not changes:
+    tasks = {ti: cancel for cancel in cancels for ti in cancel.changes}
+    if not tasks:
         return
     now = timezone.utcnow()
-    details = functools.cache(lambda: details_of_request(request_id, run.run_id, session=session))
+
+    @functools.cache
+    def details(request_id: int, run_id: str) -> Details | None:
+        return details_of_request(request_id, run_id, session=session)
+
     rows, work = [], []
-    for ti, state in changes.items():
-        previous = ti.state and TaskInstanceState(ti.state)
+    for ti, (request_id, run, changes) in tasks.items():
+        state, previous = changes[ti], ti.state and TaskInstanceState(ti.state)
         if previous is TaskInstanceState.REMOVED:
             previous = TaskInstanceState.RUNNING
         work += work_left(ti, previous, now, request_id)
@@ -198,16 +210,18 @@ def cancel_tasks(
         if previous is not TaskInstanceState.RUNNING:
             after_commit.append(functools.partial(tell_listeners, ti, previous))
             if previous in UNDER_WAY:
-                request_callback(ti, details, session=session)
+                request_callback(ti, functools.partial(details, request_id, ti.run_id), session=session)
     insert_missing(webhook_cancelled_task, rows, session=session)
     note_work(work, session=session)
     wake_workers(
         [r["task_instance_id"] for r in rows if r["previous_state"] in WITH_A_PROCESS], session=session
     )
-    on_cancel = end_waits_of(changes, session=session)
-    for ti in changes:
+    on_cancel = end_waits_of(tasks, session=session)
+    for ti, (request_id, *_) in tasks.items():
         if ti.id in on_cancel:
-            request_on_cancel(ti, on_cancel[ti.id], request_id, details(), session=session)
+            request_on_cancel(
+                ti, on_cancel[ti.id], request_id, details(request_id, ti.run_id), session=session
+            )
 
 
 def _finish(ti: TaskInstance, state: TaskInstanceState, now: datetime, session: Session) -> None:
@@ -218,6 +232,7 @@ def _finish(ti: TaskInstance, state: TaskInstanceState, now: datetime, session: 
     else:  # It would flush for each task.
         ti.state, ti.start_date = state, ti.start_date or now
         ti.duration = (now - ti.start_date).total_seconds()
+        flag_modified(ti, "start_date")  # Rows that change the same columns share a statement.
 
 
 def tell_listeners(ti: TaskInstance, previous: object) -> None:

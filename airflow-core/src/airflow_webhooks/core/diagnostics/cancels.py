@@ -15,6 +15,7 @@ from sqlalchemy import exists, select
 
 from airflow_webhooks.core.cancels.matching import RUNS_NEAR, Spared, is_fresh, reach, reached_targets
 from airflow_webhooks.core.cancels.runs import judge_run
+from airflow_webhooks.core.cancels.tasks import read_unfinished
 from airflow_webhooks.core.compat import public_map_index
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
@@ -236,7 +237,7 @@ def predicted_effect(context: ExplainContext, dag_run_id: int, targets: Targets)
     session = context.session
     run = session.get_one(DagRun, dag_run_id)
     run.dag = DBDagBag().get_dag_for_run(run, session=session)
-    ruling = judge_run(run, targets, lock=False, session=session)
+    ruling = judge_run(run, targets, read_unfinished(run, session=session), session=session)
     changes = sorted(
         _Change(ti.task_id, public_map_index(ti, session=session), ti.state, state.value)
         for ti, state in (ruling.changes.items() if ruling.effect is RunEffect.TASKS else ())

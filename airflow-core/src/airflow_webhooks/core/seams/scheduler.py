@@ -59,6 +59,19 @@ def leaving_queued(original: Callable[..., Any], cls: type, session: Any) -> Any
 
 
 @wrap(
+    "airflow.models.dagrun:DagRun.get_running_dag_runs_to_examine",
+    feature=TOPICS,
+    reason="Lets a delivery's task go first, and gives other Dags' runs their turn during a burst.",
+)
+def runs_to_examine(original: Callable[..., Any], cls: type, *, session: Any, **kwargs: Any) -> Any:
+    from airflow_webhooks.core.scheduler import current_hooks
+
+    if not (hooks := current_hooks()):
+        return original(cls, session=session, **kwargs)
+    return hooks.rounds.runs_to_examine(lambda: original(cls, session=session, **kwargs), session=session)
+
+
+@wrap(
     "airflow.models.dagrun:DagRun.update_state",
     feature=(CANCEL_ON, WAITS),
     reason="Ends a cancelled run, carries a cancel into later loop passes, and times out dag.test()'s waits.",
