@@ -55,8 +55,8 @@ def test_the_scheduler_waits_for_one_lock_and_then_passes_them_by(
     assert {request.state for request in stage.rows(webhook_cancel_request)} == {"applied"}
 
 
-def test_a_request_that_has_waited_leaves_the_next_wait_to_another(start, stage, settings, lock_waits):
-    settings(cancel_requests_per_loop=1)
+def test_a_request_that_has_waited_leaves_the_next_wait_to_another(start, stage, monkeypatch, lock_waits):
+    monkeypatch.setattr("airflow_webhooks.core.cancels.backlog._PAGE", 1)  # Or they would wait together.
     first, _ = start(preview(), 1).id, start(number=2)
     for number in (1, 2):
         stage.send(pull_request("closed", number))

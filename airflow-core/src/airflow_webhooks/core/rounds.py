@@ -1,12 +1,14 @@
 """
-Which running runs Airflow examines in a round.
+Which runs a round of scheduling creates and examines.
 
-Airflow examines a few runs, those that have waited longest, and only then queues tasks. That has two costs:
+In a round, Airflow starts a few queued runs, examines a few running ones, and only then queues tasks. It
+takes the runs that have waited longest. Three rules keep deliveries and other work out of each other's way:
 
-- A delivery's task waits until the other runs have been examined, about 5 ms for each. So the round that a
-  delivery wakes is *short*: it takes only new runs. Without it, a resume misses its benchmark's target.
-- A burst of deliveries can make hundreds of runs, and any other run then waits for all of them at each of its
-  tasks. So while Dags with a backlog fill the rounds, a round takes a few runs of other Dags as well.
+- A round creates fewer runs than Airflow starts, or a backlog would keep the next delivery's run queued.
+- The round that a delivery wakes is *short*: it examines only new runs. Each older run would cost the
+  delivery's task about 5 ms, and a resume would miss its target in ``make bench``.
+- A burst can make hundreds of runs, and any other run would wait for all of them at each of its tasks. So
+  while Dags with a backlog fill the rounds, a round examines a few runs of other Dags as well.
 """
 
 from __future__ import annotations
@@ -22,11 +24,16 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 
+_RUNS_PER_STEP = 5
+"""A Dag's runs cost less if they are created together, but a new cancel waits for a step to end."""
+
+
 class Rounds:
     def __init__(self) -> None:
         self._is_short = False
         self._with_deliveries: set[str] = set()
         self._with_backlog: set[str] = set()
+        self._in_line: list[str] = []
 
     def begin(self, *, for_delivery: bool) -> None:
         self._is_short = for_delivery and not self._is_short  # A stream of deliveries must starve no run.
@@ -38,6 +45,28 @@ class Rounds:
 
     def has_deliveries(self, dag_id: str) -> bool:
         return dag_id in self._with_deliveries
+
+    def create_runs(self, dag_ids: Collection[str], start: Callable[[str, int], int]) -> bool:
+        """
+        Give each new Dag a share of the round, and the rest to the Dags in line. Return whether any is left.
+
+        :param start: Creates at most so many runs of a Dag in one step, and returns how many it did create.
+        """
+        room = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4)
+        line = self._in_line = [dag_id for dag_id in self._in_line if dag_id in dag_ids]
+        new = sorted(set(dag_ids).difference(line))
+
+        def take_turn(dag_id: str, most: int) -> int:
+            most = min(max(1, most), _RUNS_PER_STEP)
+            if (count := start(dag_id, most)) == most:
+                line.append(dag_id)
+            return count
+
+        has_waited = bool(line)  # Then the first in line gets a turn, however many Dags are new.
+        room -= sum(take_turn(dag_id, room // len(new)) for dag_id in new)
+        while line and (room > 0 or has_waited):
+            room, has_waited = room - take_turn(line.pop(0), room), False
+        return bool(line)
 
     def runs_to_examine(
         self, airflow_picks: Callable[[], Iterable[DagRun]], *, session: Session

@@ -60,6 +60,7 @@ from airflow_webhooks.core.runs.in_force import cancels_in_force
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import (
     can_get_runs,
+    free_slots_of,
     is_its_run,
     is_no_child,
     latest_dag,
@@ -80,7 +81,6 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 _REMINDER_SECONDS = 60
-_RUNS_PER_STEP = 5
 _PER_KEY_STEPS = 10
 
 _effect, _queue, _policy = webhook_cancelled_run.c, inbound_event_queue.c, dag_per_key.c
@@ -104,7 +104,7 @@ def _work(dialect: str) -> Any:
     )
     return union_all(
         rows("cancel", _request.dag_id, func.count()).where(is_pending).group_by(_request.dag_id),
-        rows(of_new, new).where(gets_runs(new)),
+        rows(of_new, new, free_slots_of(new)).where(gets_runs(new)),
         rows("keys", _policy.dag_id).where(
             _policy.due_at <= bindparam("next_poll"), gets_runs(_policy.dag_id)
         ),
@@ -191,7 +191,11 @@ class SchedulerHooks:
         if not schedulers_create_runs():
             self._cancelled_events.clear()
             return
-        self._start_runs(list(work["start"]), session)
+        with_room = {
+            dag_id for dag_id, slots in work["start"].items() if slots > 0 or dag_id in work["cancel"]
+        }
+        if self.rounds.create_runs(with_room, functools.partial(self._start_runs, session=session)):
+            self._pace.hurry()
         for dag_id in dict.fromkeys([*work["keys"], *self._cancelled_events]):
             self._start_runs_per_key(dag_id, session)
         self._apply_new_requests(session)
@@ -234,23 +238,7 @@ class SchedulerHooks:
                 if dag and batches_events(dag.timetable):
                     drop_cancelled(dag_id, cancelled[dag_id], session=session)
 
-    def _start_runs(self, dag_ids: list[str], session: Session) -> None:
-        """
-        Give the Dags equal shares of a round's new runs, and one at least.
-
-        Airflow starts only the oldest few queued runs in a round. So a round creates fewer than that, or a
-        backlog would keep the next delivery's run queued.
-        """
-        room = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4)
-        while dag_ids and room > 0:
-            share = min(max(1, room // len(dag_ids)), _RUNS_PER_STEP)
-            started = {dag_id: self._start_share(dag_id, share, session) for dag_id in dag_ids}
-            dag_ids = [dag_id for dag_id, count in started.items() if count == share]
-            room -= sum(started.values())
-        if dag_ids:
-            self._pace.hurry()
-
-    def _start_share(self, dag_id: str, share: int, session: Session) -> int:
+    def _start_runs(self, dag_id: str, share: int, session: Session) -> int:
         self._apply_new_requests(session)
         with _logging_errors(f"Starting runs of {dag_id} for deliveries failed", session), step(session):
             queue = open_queue(dag_id, self._runner.scheduler_dag_bag, lock=True, session=session)

@@ -26,7 +26,19 @@ from airflow.serialization.definitions.assets import SerializedAssetUniqueKey
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
-from sqlalchemy import ColumnElement, Delete, Exists, bindparam, delete, exists, insert, literal, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Delete,
+    Exists,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    literal,
+    or_,
+    select,
+)
 
 from airflow_webhooks.core.compat import batches_events, dag_is_draining
 from airflow_webhooks.core.db.statements import among, is_among
@@ -36,6 +48,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_returned_event,
 )
 from airflow_webhooks.core.runs.about import DeliveryKeys, about_events
+from airflow_webhooks.core.runs.work import is_active
 from airflow_webhooks.core.starts.run_ids import new_run_id
 from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
 
@@ -61,6 +74,13 @@ is_no_child = DagRun.run_type != DagRunType.OPERATOR_TRIGGERED
 
 def schedulers_create_runs() -> bool:
     return conf.getboolean("scheduler", "use_job_schedule", fallback=True)
+
+
+def free_slots_of(dag_id: Any) -> ColumnElement[int]:
+    """For a query that has the Dag's row. It takes no lock, so it only tells which Dags are worth a step."""
+    counts = (DagRun.dag_id == dag_id, is_active, DagRun.run_type != DagRunType.BACKFILL_JOB)
+    active = select(func.count()).where(*counts).correlate_except(DagRun).scalar_subquery()
+    return func.coalesce(_dag.max_active_runs, 0) - active
 
 
 def latest_dag(dag_id: str, dag_bag: DBDagBag, *, session: Session) -> Any:
