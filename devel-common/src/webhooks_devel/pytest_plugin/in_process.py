@@ -100,8 +100,9 @@ def trigger_run(session: Session) -> Callable[..., DagRun]:
 
 @pytest.fixture
 def make_scheduler(session: Session, monkeypatch: pytest.MonkeyPatch) -> Callable[[], Scheduler]:
-    from webhooks_devel.components import Scheduler
+    from webhooks_devel.components import DeafListener, Scheduler
 
+    monkeypatch.setattr("airflow_webhooks.core.pace.Listener", DeafListener)
     # The background jobs' threads would move by themselves.
     monkeypatch.setattr("airflow_webhooks.core.background.running", nullcontext)
     return functools.partial(Scheduler, session)
