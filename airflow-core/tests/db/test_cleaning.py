@@ -106,11 +106,12 @@ def test_records_go_after_their_retention_and_in_the_end_nothing_is_left(
     assert filled() == set()
 
 
-def test_an_active_run_can_still_be_cancelled(sync_dags, send, clean, stage):
+def test_an_active_run_can_still_be_cancelled(sync_dags, send, clean, stage, session):
     sync_dags(preview())
     send("labeled")
     clean()
-    assert stage.rows(inbound_delivery) == []
+    assert len(stage.rows(inbound_delivery)) == 1
+    session.execute(delete(inbound_delivery))  # As the last release would have.
     send("closed")
     assert stage.run_states() == ["failed"]
 
@@ -306,9 +307,9 @@ def test_one_command_removes_what_is_overdue_and_keeps_what_is_needed(
     assert (payloads(), len(stage.rows(inbound_delivery))) == ([1, 2, 3, 4, 5, 6], 8)
     done = later("clean")
     assert done == planned | {"dry_run": False}
-    assert done["removed"] == {"deliveries": 7, "event_payloads": 2, "cancel_requests": 2, "waits": 0}
+    assert done["removed"] == {"deliveries": 4, "event_payloads": 2, "cancel_requests": 2, "waits": 0}
     assert done["kept"]["event_payloads"] == 4
-    assert (payloads(), len(stage.rows(inbound_delivery))) == ([None, 2, None, 4, 5, 6], 1)
+    assert (payloads(), len(stage.rows(inbound_delivery))) == ([None, 2, None, 4, 5, 6], 4)
     assert not any(later("clean")["removed"].values())
 
 

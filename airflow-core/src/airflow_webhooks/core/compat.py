@@ -135,6 +135,21 @@ def loop_passes(*where: Any, session: Session) -> dict[UUID, LoopPass]:
     return {ti_id: LoopPass(*place) for ti_id, *place in session.connection().execute(query)}
 
 
+def earlier_try_in_run(task_instance_id: UUID) -> Any:
+    """Return the filter for the run of a try that 3.3 has moved to its history. 3.4 moves none."""
+    if not AIRFLOW_3_3:
+        return false()
+    from airflow.models.dagrun import DagRun
+    from airflow.models.taskinstancehistory import TaskInstanceHistory
+
+    tries, run = TaskInstanceHistory.__table__.c, DagRun.__table__.c
+    return (
+        (tries.task_instance_id == task_instance_id)
+        & (tries.dag_id == run.dag_id)
+        & (tries.run_id == run.run_id)
+    )
+
+
 def earlier_tries(ti: TaskInstance, limit: int, *, session: Session) -> list[Any]:
     """Return the ``start_date``, ``end_date`` and ``state`` of the last tries before this, oldest first."""
     if AIRFLOW_3_3:

@@ -110,7 +110,7 @@ def wrap(
     feature: Features,
     reason: str,
     lines: tuple[str, ...] = SUPPORTED_LINES,
-    router: str | None = None,
+    router: str | tuple[str, ...] = (),
     returns: int | None = None,
     stays_on: bool = False,
 ) -> Callable[[_F], _F]:
@@ -120,6 +120,7 @@ def wrap(
     Its other parameters state the signature that it expects, ``self`` or ``cls`` included.
 
     :param router: For a route's handler, the name of the router beside it, which already holds the original.
+        Where one router includes another, name both: only some versions of FastAPI copy the route.
     :param returns: If the function builds or unpacks the tuple that the original returns, its length.
     :param stays_on: Attach in spite of the off switch. Only for what the switch itself needs.
     """
@@ -134,8 +135,12 @@ def wrap(
                 return
             stand_in = wrapped(member, wrapper)
             if router:
-                [route] = [route for route in getattr(owner, router).routes if route.endpoint is member]
-                route.endpoint = route.dependant.call = stand_in
+                routers = [getattr(owner, one) for one in ([router] if isinstance(router, str) else router)]
+                routes = [r for one in routers for r in one.routes if getattr(r, "endpoint", None) is member]
+                if not routes:
+                    raise LookupError("no route has this handler")
+                for route in routes:
+                    route.endpoint = route.dependant.call = stand_in
             setattr(owner, name, stand_in)
 
         _declare(Seam(target, feature, reason, lines, install), stays_on=stays_on)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+from uuid import UUID
 
-from airflow.sdk.execution_time.comms import GetHITLDetailResponse, XComResult
+from airflow.sdk.execution_time.comms import ErrorResponse, GetHITLDetailResponse, XComResult
 
 from airflow_webhooks.sdk import child_runs, messages, run_as_user
 from airflow_webhooks.sdk.stopping import supervisor as stopping
 from airflow_webhooks.sdk.waits.forwarding import forward
+from airflow_webhooks.shared import batches
 
 
 def handle(supervisor: Any, message: Any, message_id: int, airflow_handles: Callable[[], None]) -> None:
@@ -23,6 +25,29 @@ def handle(supervisor: Any, message: Any, message_id: int, airflow_handles: Call
         airflow_handles()
 
 
+def answer_callback(process: Any, message: messages.Message, message_id: int) -> None:
+    """In the Dag processor. A callback can ask for its run's batch, and for nothing else of ours."""
+    if isinstance(message, messages.GetWebhookBatchPage):
+        page = _fetch_page(process.client, message.task_instance_id, message)
+        process.send_msg(XComResult(key=message.type, value=page), message_id)
+    else:
+        process.send_msg(
+            None, message_id, ErrorResponse(detail={"message": f"Only a task can send {message.type}."})
+        )
+
+
+def _fetch_page(
+    client: Any, task_instance_id: object, message: messages.GetWebhookBatchPage
+) -> dict[str, str]:
+    try:
+        path = batches.ROUTE.format(task_instance_id=UUID(str(task_instance_id)), part=message.part)
+        # The API server would compress the page on its event loop. As text, it is parsed only by the task.
+        answer = client.get(path, params=message.parameters, headers={"Accept-Encoding": "identity"})
+    except Exception as error:  # The two Airflow lines use different HTTP libraries.
+        return {"error": str(getattr(error, "detail", None) or repr(error))}
+    return {"page": answer.text}
+
+
 def _answer(supervisor: Any, message: messages.Message | GetHITLDetailResponse) -> Any:
     match message:
         case messages.WatchForWebhookCancel():
@@ -31,6 +56,8 @@ def _answer(supervisor: Any, message: messages.Message | GetHITLDetailResponse) 
             stopping.check_for_cancel(supervisor)
         case messages.GetWebhookCancel():
             return stopping.fetch_details(supervisor)
+        case messages.GetWebhookBatchPage():
+            return _fetch_page(supervisor.client, supervisor.id, message)
         case messages.AwaitNextWebhookChild():
             child_runs.await_next(supervisor)
         case messages.KeepWebhookEvents():

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from airflow_webhooks.sdk.batch import Batch, batch_of
 from airflow_webhooks.shared.checks import with_checks_by_creation
 from airflow_webhooks.shared.matching import Attributes, values_of
 from airflow_webhooks.shared.predicates import as_number
 from airflow_webhooks.shared.seams import require
 
 _runs_in_callbacks: list[Any] = []
+_READ_PAYLOAD = "_read_payload"
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,19 @@ class WebhookDelivery:
     """The id of its record in Airflow."""
     correlation_key: str | None
     payload: Any
+    """In a batch, it is fetched when it is first read."""
     payload_truncated: bool
     """Whether the payload was too large, and ``payload`` holds its summary."""
+
+    if not TYPE_CHECKING:  # A type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "payload" or _READ_PAYLOAD not in vars(self):
+                raise AttributeError(f"'WebhookDelivery' object has no attribute {name!r}")
+            return vars(self)[_READ_PAYLOAD]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FIELDS}
 
     def flag(self, name: str) -> bool:
         """Return a yes-or-no attribute, such as ``merged``. One that the delivery lacks is false."""
@@ -53,29 +67,59 @@ class WebhookDelivery:
         return list(values_of(self.attributes, name))
 
 
+_FIELDS = tuple(field.name for field in fields(WebhookDelivery))
+_ALWAYS_THERE = frozenset(_FIELDS) - {"payload"}
+
+
 def get_webhook_delivery() -> WebhookDelivery | None:
     """
     Return the delivery that started the current run, or None if none did. Experimental.
 
     Call it in a task or a callback. For a run that several deliveries share, it returns the newest.
     """
-    return deliveries[-1] if (deliveries := get_webhook_deliveries()) else None
+    run = _current_run()
+    batch = batch_of(run)
+    extras = _in_order(batch.newest_extras if batch else _sent_extras(run))
+    return _delivery(extras[-1], batch) if extras else None
 
 
 def get_webhook_deliveries() -> list[WebhookDelivery]:
     """Return the deliveries that share the current run, oldest first. Experimental."""
+    run = _current_run()
+    if batch := batch_of(run):
+        return deliveries_of(batch)
+    return [_delivery(extra, None) for extra in _in_order(_sent_extras(run))]
+
+
+def deliveries_of(batch: Batch) -> list[WebhookDelivery]:
+    return [_delivery(extra, batch) for extra in _in_order(batch.extras)]
+
+
+def _current_run() -> Any:
     from airflow.sdk import get_current_context
 
     require("get_webhook_delivery")
-    run = _runs_in_callbacks[-1] if _runs_in_callbacks else get_current_context().get("dag_run")
-    names = [field.name for field in fields(WebhookDelivery)]
-    extras = [
+    return _runs_in_callbacks[-1] if _runs_in_callbacks else get_current_context().get("dag_run")
+
+
+def _sent_extras(run: Any) -> list[Any]:
+    return [
         event.extra
         for event in getattr(run, "consumed_asset_events", ())
         # An event that a task recorded is no delivery, even if it copied one's extra.
-        if event.extra.get("from_webhook") and not event.source_task_id and event.extra.keys() >= set(names)
+        if event.extra.get("from_webhook")
+        and not event.source_task_id
+        and event.extra.keys() >= _ALWAYS_THERE
     ]
-    return [WebhookDelivery(**{name: extra[name] for name in names}) for extra in _in_order(extras)]
+
+
+def _delivery(extra: dict[str, Any], batch: Batch | None) -> WebhookDelivery:
+    values: dict[str, Any] = {name: extra.get(name) for name in _FIELDS}
+    delivery = WebhookDelivery(**values)
+    if batch and "payload" not in extra:
+        del vars(delivery)["payload"]
+        vars(delivery)[_READ_PAYLOAD] = functools.partial(batch.payload, extra["event_id"])
+    return delivery
 
 
 def _in_order(extras: list[Any]) -> list[Any]:

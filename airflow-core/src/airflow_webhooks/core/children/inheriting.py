@@ -7,6 +7,7 @@ It consumes the same events, which give it their deliveries, keys and places in 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,11 @@ from airflow._shared.timezones import timezone
 from airflow.models.asset import association_table
 from airflow.models.dagbag import DBDagBag
 from airflow.utils.types import DagRunType
-from sqlalchemy import delete, func, insert, select
+from sqlalchemy import Select, delete, func, insert, literal, select
 
 from airflow_webhooks.core.cancels.matching import reached_targets
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.statements import among, insert_missing
 from airflow_webhooks.core.db.tables import (
     RequestState,
     inbound_delivery,
@@ -43,6 +44,7 @@ _consumed, _event, _key = association_table.c, inbound_event.c, inbound_event_ke
 _request, _effect = webhook_cancel_request.c, webhook_cancelled_run.c
 
 _MOST_ANCESTORS = 20  # A Dag can trigger itself for ever.
+_RECORDS_AT_ONCE = 500
 
 
 def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
@@ -60,22 +62,21 @@ def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
     }
     # A run that began otherwise, and is only reset, stays about what it was.
     if child.run_type == DagRunType.OPERATOR_TRIGGERED:
-        events = _events_of(parent, session)
         session.execute(delete(association_table).where(_consumed.dag_run_id == child.id))
-        if events and not dags_with_team([child.dag_id], session=session):
+        # They can be many thousands, so the database makes the rows.
+        rows = _events_of(parent, literal(child.id), _event.asset_event_id)
+        if session.scalar(select(rows.exists())) and not dags_with_team([child.dag_id], session=session):
             link |= _inheritance(task, session)
-            rows = [{"dag_run_id": child.id, "event_id": event.asset_event_id} for event in events]
-            session.execute(insert(association_table), rows)
-            _add_keys(child.dag_id, events, parent.dag_id, link["root_dag_id"], session)
+            session.execute(insert(association_table).from_select(["dag_run_id", "event_id"], rows))
+            _add_keys(child.dag_id, parent, link["root_dag_id"], session)
     session.execute(delete(webhook_child_run).filter_by(dag_id=child.dag_id, run_id=child.run_id))
     session.execute(insert(webhook_child_run), link)
 
 
-def _events_of(run: DagRun, session: Session) -> list[Any]:
-    query = select(_event.asset_event_id, _event.inbound_delivery_id, _event.webhook).join_from(
-        association_table, inbound_event, _event.asset_event_id == _consumed.event_id
-    )
-    return list(session.execute(query.where(_consumed.dag_run_id == run.id)))
+def _events_of(run: DagRun, *columns: Any) -> Select[Any]:
+    is_consumed = _event.asset_event_id == _consumed.event_id
+    query = select(*columns).join_from(association_table, inbound_event, is_consumed)
+    return query.where(_consumed.dag_run_id == run.id)
 
 
 def _inheritance(task: TaskInstance, session: Session) -> dict[str, Any]:
@@ -110,27 +111,14 @@ def _cancels_of(run: DagRun, session: Session) -> list[datetime | None]:
     return [session.scalar(applied), *(r.position.received_at for r in pending if reached_targets(r, about))]
 
 
-def _add_keys(dag_id: str, events: list[Any], parent_dag_id: str, root_dag_id: str, session: Session) -> None:
+def _add_keys(dag_id: str, parent: DagRun, root_dag_id: str, session: Session) -> None:
     """Read the keys of the child's own conditions, where those cannot go by the key of the first topic."""
-    query = select(inbound_event_key).where(
-        _key.asset_event_id.in_([event.asset_event_id for event in events]),
-        (_key.dag_id == root_dag_id) | ((_key.dag_id == parent_dag_id) & ~_key.is_of_topic),
-    )
-    known = session.execute(query).all()
-    of_topics = defaultdict(list)
-    for row in known:
-        if row.is_of_topic:
-            of_topics[row.asset_event_id].append(row.custom_key and Key.from_json(row.custom_key).names)
     # What was read as the delivery came is good even where its payload was not stored.
-    rows = [row._asdict() for row in known if not row.is_of_topic]
-    of_conditions = keys_of_conditions([dag_id], session=session)
-    for event in events:
-        of_topic = of_topics[event.asset_event_id]
-        if all(of_topic) and names_to_read(of_conditions.get((dag_id, event.webhook), ()), of_topic):
-            is_its = inbound_delivery.c.id == event.inbound_delivery_id
-            for record, about in read_records(is_its, session=session):
-                own = EventKeys(event.webhook, about, record, of_conditions, session).rows(dag_id, of_topic)
-                rows += [r | {"asset_event_id": event.asset_event_id} for r in own if not r["is_of_topic"]]
+    known = _key_rows(parent, inbound_event_key).where(
+        _key.dag_id.in_([root_dag_id, parent.dag_id]), ~_key.is_of_topic
+    )
+    rows = [row._asdict() for row in session.execute(known)]
+    rows += _keys_from_records(dag_id, parent, root_dag_id, session)
     as_childs = [
         row | {"dag_id": dag_id, "is_of_topic": False, "names_digest": names_digest_for_children(key)}
         for row in rows
@@ -138,3 +126,33 @@ def _add_keys(dag_id: str, events: list[Any], parent_dag_id: str, root_dag_id: s
     ]
     if as_childs:
         insert_missing(inbound_event_key, as_childs, session=session)
+
+
+def _key_rows(run: DagRun, *columns: Any) -> Select[Any]:
+    return select(*columns).where(_consumed.dag_run_id == run.id, _consumed.event_id == _key.asset_event_id)
+
+
+def _keys_from_records(
+    dag_id: str, parent: DagRun, root_dag_id: str, session: Session
+) -> Iterator[dict[str, Any]]:
+    if not (of_conditions := keys_of_conditions([dag_id], session=session)):
+        return
+    of_topics = defaultdict(list)
+    known = _key_rows(parent, _key.asset_event_id, _key.custom_key)
+    for event_id, key in session.execute(known.where(_key.dag_id == root_dag_id, _key.is_of_topic)):
+        of_topics[event_id].append(key and Key.from_json(key).names)
+    to_read = defaultdict(list)
+    events = _events_of(parent, _event.asset_event_id, _event.inbound_delivery_id, _event.webhook)
+    for event_id, record_id, webhook in session.execute(events):
+        of_topic = of_topics[event_id]
+        if all(of_topic) and names_to_read(of_conditions.get((dag_id, webhook), ()), of_topic):
+            to_read[record_id].append((event_id, webhook))
+    ids = list(to_read)
+    for start in range(0, len(ids), _RECORDS_AT_ONCE):
+        these = among(inbound_delivery.c.id, ids[start : start + _RECORDS_AT_ONCE], session=session)
+        for record, about in read_records(these, session=session):
+            for event_id, webhook in to_read[record.id]:
+                own = EventKeys(webhook, about, record, of_conditions, session).rows(
+                    dag_id, of_topics[event_id]
+                )
+                yield from (row | {"asset_event_id": event_id} for row in own if not row["is_of_topic"])

@@ -102,7 +102,11 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
         is_held = _wait.inbound_delivery_id == _old("id")
         count = inbound_wait_count.c
         is_counted = count.inbound_delivery_id == _old("id")
+        # An event can have left its payload to the record.
+        is_its_event = _event.inbound_delivery_id == _old("id")
         return [
+            ~exists().where(is_its_event, _consuming_run, _is_active),
+            *(~exists().where(is_its_event, _event.is_emptied, is_waiting) for is_waiting in _in_queues()),
             ~exists().where(is_held, _run.dag_id == _wait.dag_id, _run.run_id == _wait.run_id, _is_active),
             ~exists().where(is_counted, _run.dag_id == count.dag_id, _run.run_id == count.run_id, _is_active),
         ]
@@ -141,6 +145,12 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
             ),
         ]
     return []
+
+
+def _in_queues() -> list[ColumnElement[bool]]:
+    """Join a row of ``inbound_event`` to each of the queues in which its event can wait for a run."""
+    queues = [inbound_event_queue] if AIRFLOW_3_3 else [inbound_event_queue, AssetDagRunQueue.__table__]
+    return [queue.c.asset_event_id == _event.asset_event_id for queue in queues]
 
 
 def filters_for_payloads() -> list[ColumnElement[bool]]:

@@ -37,8 +37,10 @@ def create_app(original: Callable[..., Any], apps: str = "all") -> Any:
 def worker_routes(execution_api_router: Any) -> None:
     from airflow_webhooks.core.cancels.routes import router as cancels
     from airflow_webhooks.core.children.routes import router as children
+    from airflow_webhooks.core.handover.routes import router as batches
     from airflow_webhooks.core.waits.routes import router as waits
 
+    execution_api_router.include_router(batches)
     execution_api_router.include_router(cancels)
     execution_api_router.include_router(children)
     execution_api_router.include_router(waits)

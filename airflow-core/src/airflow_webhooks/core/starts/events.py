@@ -54,6 +54,8 @@ def record_events(
     of_conditions = keys_of_conditions(started, session=session) if lookup.has_conditions_with_keys else {}
     keys = EventKeys(delivery.webhook, delivery.description, record, of_conditions, session)
     of_topics = {(subscriber.asset_id, subscriber.dag_id): subscriber.keys for subscriber in subscribers}
+    per_key = {subscriber.dag_id for subscriber in subscribers if subscriber.is_per_key}
+    is_in_record = delivery.store_payload == "full" and not extra["payload_truncated"]
 
     rows: Rows = []
     for entry in planned:
@@ -69,17 +71,20 @@ def record_events(
             "order": [place[name].astimezone(UTC).isoformat(timespec="microseconds") for name in _ORDER]
             + ([origin["check_mark"]] if origin["check_mark"] else [])
         }
+        # Dags with ``PerKey`` get the payload from the record. A data asset's event has other readers too.
+        is_emptied = is_in_record and entry in record.actions.asset_events and per_key >= {*entry["dag_ids"]}
+        stored = {name: value for name, value in extra.items() if name != "payload"} if is_emptied else extra
         event_id: int | IdOf = IdOf(_asset_event)
         if partition_key := entry.get("partition_key"):
             event_id = _record_partitioned(asset_id, extra, partition_key, after_commit, session)
         else:
             # Past Airflow's own queue, which can neither keep deliveries apart nor one together.
-            event = {"asset_id": asset_id, "extra": extra, "timestamp": timezone.utcnow()}
+            event = {"asset_id": asset_id, "extra": stored, "timestamp": timezone.utcnow()}
             rows.append((_asset_event, event))
             queued = {"asset_event_id": event_id, "inbound_delivery_id": record.id}
             rows += [(inbound_event_queue, queued | {"dag_id": dag_id}) for dag_id in entry["dag_ids"]]
             _announce(asset_id, extra, after_commit, session)
-        rows.append((inbound_event, origin | {"asset_event_id": event_id}))
+        rows.append((inbound_event, origin | {"asset_event_id": event_id, "is_emptied": is_emptied}))
         rows += [(inbound_event_key, row | {"asset_event_id": event_id}) for row in of_keys]
     return rows
 

@@ -6,12 +6,21 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from airflow_webhooks.shared.features import CANCEL_ON, MESSAGES, POLL_WINDOW, RUN_AS_USER, WAITS
+from airflow_webhooks.shared.features import (
+    CANCEL_ON,
+    GET_DELIVERY,
+    MESSAGES,
+    POLL_WINDOW,
+    RUN_AS_USER,
+    TOPICS,
+    WAITS,
+)
 from airflow_webhooks.shared.seams import extend, wrap
 from airflow_webhooks.shared.waits import RESUME_METHOD
 
 _MODULE = "airflow.sdk.execution_time.supervisor"
 _SUPERVISOR = f"{_MODULE}:ActivitySubprocess"
+_PARSER = "airflow.dag_processing.processor:DagFileProcessorProcess"  # Supervises callbacks.
 _SEND_MESSAGES = (MESSAGES, CANCEL_ON, WAITS, RUN_AS_USER)
 
 
@@ -51,6 +60,25 @@ def message(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id
     from airflow_webhooks.sdk.answering import handle
 
     handle(self, msg, req_id, lambda: original(self, msg, log, req_id))
+
+
+@extend(_PARSER, feature=(TOPICS, GET_DELIVERY), reason="Decodes our messages from a callback.")
+def callbacks_decoder(process_class: Any) -> None:
+    process_class.decoder = _Decoder(process_class.decoder)
+
+
+@wrap(
+    f"{_PARSER}._handle_request",
+    feature=(TOPICS, GET_DELIVERY),
+    reason="Fetches a page of a batch for a callback.",
+)
+def callbacks_message(original: Callable[..., None], self: Any, msg: Any, log: Any, req_id: int) -> None:
+    if "Webhook" not in type(msg).__name__:
+        original(self, msg, log, req_id)
+        return
+    from airflow_webhooks.sdk.answering import answer_callback
+
+    answer_callback(self, msg, req_id)
 
 
 @wrap(f"{_SUPERVISOR}.kill", feature=CANCEL_ON, reason="Tells a cancel from other refused heartbeats.")

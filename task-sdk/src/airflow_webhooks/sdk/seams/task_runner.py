@@ -8,12 +8,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from airflow_webhooks.shared.batches import MARK
 from airflow_webhooks.shared.features import (
     CANCEL_ON,
     GET_DELIVERY,
     POLL_WINDOW,
     RUN_AS_USER,
     SECRETS,
+    TOPICS,
     why_unreadable,
 )
 from airflow_webhooks.shared.seams import wrap
@@ -97,6 +99,21 @@ def callbacks(original: Callable[..., None], task: Any, kind: str, context: Any,
 
     with in_callback_of(context.get("dag_run")):
         original(task, kind, context, log)
+
+
+@wrap(
+    "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance.get_template_context",
+    feature=(TOPICS, GET_DELIVERY),
+    reason="Replaces a batch's placeholder with asset events that are fetched when they are read.",
+)
+def template_context(original: Callable[..., Any], self: Any) -> Any:
+    made = original(self)
+    events = getattr(made.get("dag_run"), "consumed_asset_events", None)
+    if isinstance(events, list) and events and MARK in (events[0].extra or {}):
+        from airflow_webhooks.sdk.batch_events import replace_placeholder
+
+        replace_placeholder(made)
+    return made
 
 
 _WHOLE_ROUND_TRIPS = "Keeps a cancel from interrupting a message to the supervisor."

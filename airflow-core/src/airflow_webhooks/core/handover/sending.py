@@ -1,0 +1,165 @@
+"""
+What a task or a callback is sent of its run's asset events.
+
+Airflow loads and sends them all, each time. For a *batch* it loads none, and sends one placeholder. The Dag
+code then fetches what it reads: see ``pages``. Any other run's events are sent whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from airflow.api_fastapi.execution_api.datamodels.taskinstance import AssetEventDagRunReference
+from airflow.models.asset import AssetEvent, association_table
+from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
+from sqlalchemy import bindparam, event, exists, false, func, select
+from sqlalchemy.orm import Session, selectinload, with_loader_criteria
+
+from airflow_webhooks.core.db.manager import is_migrated
+from airflow_webhooks.core.db.statements import rewriting
+from airflow_webhooks.core.db.tables import dag_per_key, inbound_event, webhook_child_run
+from airflow_webhooks.core.deliveries.payloads import read_payload
+from airflow_webhooks.core.runs.about import is_link_of_run
+from airflow_webhooks.shared.batches import MARK, MOST_EVENTS
+
+if TYPE_CHECKING:
+    from uuid import UUID
+
+    from sqlalchemy import ColumnElement
+    from sqlalchemy.orm import ORMExecuteState
+
+_consumed, _event, _ti = association_table.c, inbound_event.c, TaskInstance.__table__.c
+_run: Any = DagRun.__table__
+
+
+def _event_id(order: ColumnElement[Any], skipped: int = 0) -> Any:
+    """Each of these takes a few steps in an index, however many events the run has."""
+    of_run = select(_consumed.event_id).where(_consumed.dag_run_id == _run.c.id).correlate(_run)
+    return of_run.order_by(order).limit(1).offset(skipped or None).scalar_subquery()
+
+
+_first, _last = (
+    select(_event.inbound_delivery_id).where(_event.asset_event_id == _event_id(order)).scalar_subquery()
+    for order in (_consumed.event_id, _consumed.event_id.desc())
+)
+_root_dag_id = select(webhook_child_run.c.root_dag_id).where(is_link_of_run).correlate(_run).scalar_subquery()
+_is_per_key = exists().where(dag_per_key.c.dag_id == func.coalesce(_root_dag_id, _run.c.dag_id))
+_has_many = _event_id(_consumed.event_id, MOST_EVENTS).is_not(None)
+_is_batch = (_is_per_key & (_first != _last)) | (_has_many & func.coalesce(_first, _last).is_not(None))
+
+RUNS = select(_run.c.id, _is_per_key.label("is_per_key"), _is_batch.label("is_batch")).select_from(_run)
+"""A batch is a run that ``PerKey`` gave several deliveries, a run with many, or a child of either."""
+
+_OF_TASK = RUNS.where(_ti.id == bindparam("id"), _run.c.dag_id == _ti.dag_id, _run.c.run_id == _ti.run_id)
+_BY_NAME = RUNS.where(_run.c.dag_id == bindparam("dag"), _run.c.run_id == bindparam("run"))
+_BATCHES = select(_run.c.id).where(_run.c.id.in_(bindparam("ids", expanding=True)), _is_batch)
+
+
+def run_of_task(task_instance_id: UUID, *, session: Session) -> Any:
+    """Return a row of ``RUNS``, or None."""
+    if not is_migrated(session=session):
+        return None
+    return session.connection().execute(_OF_TASK, {"id": task_instance_id}).first()
+
+
+def start_task(task_instance_id: UUID, airflow_starts: Callable[[], Any], *, session: Session) -> Any:
+    """Return the context that a task starts with."""
+    run = run_of_task(task_instance_id, session=session)
+    if run and run.is_batch:
+        no_events = with_loader_criteria(AssetEvent, false())
+        with rewriting(DagRun, lambda query: query.options(no_events), session=session):
+            context = airflow_starts()
+        context.dag_run.consumed_asset_events = [_placeholder(context.dag_run, task_instance_id)]
+        return context
+    context = airflow_starts()
+    if run:
+        add_payloads(run.id, context.dag_run.consumed_asset_events, session=session)
+    return context
+
+
+def prepare_callback(request: Any, *, session: Session) -> None:
+    """Give a callback's request its run's events, before the request is stored."""
+    sent = getattr(request.context_from_server, "dag_run", None)
+    if sent is None or not is_migrated(session=session):
+        return
+    if not (run := session.connection().execute(_BY_NAME, {"dag": sent.dag_id, "run": sent.run_id}).first()):
+        return
+    if run.is_batch:
+        any_task = select(_ti.id).where(_ti.dag_id == sent.dag_id, _ti.run_id == sent.run_id).limit(1)
+        task_instance_id = request.ti.id if hasattr(request, "ti") else session.scalar(any_task)
+        sent.consumed_asset_events = [_placeholder(sent, task_instance_id)]
+        return
+    # Airflow's model takes a relationship that is not loaded yet for an empty one.
+    if not sent.consumed_asset_events:
+        of_run = select(_consumed.event_id).where(_consumed.dag_run_id == run.id)
+        sent.consumed_asset_events = read_events(of_run, session=session)
+    add_payloads(run.id, sent.consumed_asset_events, session=session)
+
+
+def _placeholder(run: Any, task_instance_id: UUID | None) -> AssetEventDagRunReference:
+    """A callback has no token. It fetches in the name of the task instance that the placeholder gives."""
+    note = "This stands for the run's deliveries. Read them with get_webhook_deliveries()."
+    mark = {"task_instance_id": str(task_instance_id), "note": note}
+    return AssetEventDagRunReference.model_validate(
+        {
+            "asset": {"name": MARK, "uri": MARK, "extra": {}},
+            "extra": {"from_webhook": True, MARK: mark},
+            "source_aliases": [],
+            "timestamp": run.run_after,
+            **dict.fromkeys(("source_task_id", "source_dag_id", "source_run_id", "source_map_index")),
+        }
+    )
+
+
+def read_events(ids: Any, *, session: Session) -> list[AssetEventDagRunReference]:
+    query = select(AssetEvent).where(AssetEvent.id.in_(ids))
+    found = session.scalars(
+        query.options(selectinload(AssetEvent.asset), selectinload(AssetEvent.source_aliases))
+    )
+    in_order = sorted(found, key=lambda one: one.id)  # Not in SQL, as MySQL cannot sort wide rows.
+    return [AssetEventDagRunReference.model_validate(one, from_attributes=True) for one in in_order]
+
+
+def add_payloads(dag_run_id: int, events: list[Any], *, session: Session) -> None:
+    """An event that only Dags with ``PerKey`` took has left its payload to the delivery's record."""
+    for one in events:
+        record_id = one.extra.get("inbound_delivery_id")
+        if "payload" in one.extra or not one.extra.get("from_webhook") or type(record_id) is not int:
+            continue
+        # Anyone can write an extra, and must not get another run's payload by it.
+        is_own = exists().where(
+            _event.inbound_delivery_id == record_id,
+            _consumed.event_id == _event.asset_event_id,
+            _consumed.dag_run_id == dag_run_id,
+        )
+        if session.scalar(select(is_own)):
+            one.extra = one.extra | {"payload": read_payload(record_id, session=session)}
+
+
+@contextlib.contextmanager
+def leaving_batches_unloaded() -> Iterator[None]:
+    """A scheduler loads a run's events whenever one of its tasks ends, in case a callback is due."""
+    event.listen(Session, "do_orm_execute", _skip_batches)
+    try:
+        yield
+    finally:
+        event.remove(Session, "do_orm_execute", _skip_batches)
+
+
+def _skip_batches(state: ORMExecuteState) -> Any:
+    path: Any = state.loader_strategy_path if state.is_relationship_load else None
+    if not path or getattr(path[-1], "key", None) != "consumed_asset_events":
+        return None
+    parameters: Any = state.parameters
+    one_run: Any = state.lazy_loaded_from
+    ids = list(one_run.identity) if one_run else (parameters or {}).get("primary_keys")
+    if not ids or not is_migrated(session=state.session):
+        return None
+    if not (batches := set(state.session.connection().scalars(_BATCHES, {"ids": ids}))):
+        return None
+    if one_run:
+        return state.invoke_statement(statement=state.statement.limit(0))  # type: ignore[attr-defined]
+    return state.invoke_statement(params={"primary_keys": [i for i in ids if i not in batches]})

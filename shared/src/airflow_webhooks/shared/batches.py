@@ -1,0 +1,15 @@
+"""How Dag code fetches a batch: the deliveries of a run that are too many to send to each of its tasks."""
+
+from typing import Literal
+
+ROUTE = "task-instances/{task_instance_id}/webhook-batch/{part}"
+
+Part = Literal["deliveries", "payloads", "events"]
+
+MARK = "webhook_batch"
+"""In the ``extra`` of the placeholder, which is the one asset event that a batch's Dag code is sent."""
+
+MOST_EVENTS = 100
+"""Under ``PerKey``, ``triggering_asset_events`` holds so many deliveries at most."""
+
+PAYLOADS_PER_PAGE = 200
