@@ -23,6 +23,7 @@ WITH_TARGETS = (
     "backlogs",
     "per_key",
     "crowds",
+    "batches",
     "latency",
     "history",
     "gates",

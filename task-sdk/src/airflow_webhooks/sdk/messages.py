@@ -1,7 +1,7 @@
 """
 What a task says to its supervisor, beside Airflow's own messages. ``answering`` is the supervisor's side.
 
-No message names a task instance, as the supervisor knows its own. Every message has "Webhook" in its name.
+The supervisor acts only for its own task instance. Every message has "Webhook" in its name.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.supervisor import ActivitySubprocess
 from pydantic import BaseModel, computed_field
 
+from airflow_webhooks.shared.batches import Part
 from airflow_webhooks.shared.features import MESSAGES
 from airflow_webhooks.shared.seams import SeamError, require
 
@@ -34,6 +35,15 @@ class CheckForWebhookCancel(Message):
 
 class GetWebhookCancel(Message):
     """Asks for what ``get_webhook_cancel()`` returns."""
+
+
+class GetWebhookBatchPage(Message):
+    """Asks for a page of the run's batch. The Dag processor answers it too."""
+
+    task_instance_id: str
+    """For the Dag processor, which has no task instance of its own."""
+    part: Part
+    parameters: dict[str, Any]
 
 
 class AwaitNextWebhookChild(Message):

@@ -277,9 +277,7 @@ def request_on_cancel(
 def _send_callback(
     ti: TaskInstance, state: TaskInstanceState, details: Details | None, session: Session, **call: Any
 ) -> None:
-    # Airflow's model takes a relationship that is not loaded yet for an empty one.
-    _ = ti.dag_run.consumed_asset_events
-    run = DagRunData.model_validate(ti.dag_run, from_attributes=True)
+    run = DagRunData.model_validate(ti.dag_run, from_attributes=True)  # The sink adds its asset events.
     request = TaskCallbackRequest(
         filepath=ti.dag_model.relative_fileloc or "",
         msg=REASON,

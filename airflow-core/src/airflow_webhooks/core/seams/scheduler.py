@@ -22,10 +22,11 @@ def loop(original: Callable[..., None], self: Any) -> None:
         original(self)
         return
     from airflow_webhooks.core import background
+    from airflow_webhooks.core.handover.sending import leaving_batches_unloaded
     from airflow_webhooks.core.scheduler import SchedulerHooks
 
     jobs = [] if self.num_runs == 1 else background.configured_jobs()  # One pass would only interrupt them.
-    with SchedulerHooks(self).attached(), background.running(jobs):
+    with leaving_batches_unloaded(), SchedulerHooks(self).attached(), background.running(jobs):
         original(self)
 
 
