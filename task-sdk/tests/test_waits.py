@@ -73,3 +73,47 @@ def test_a_gates_values_can_come_from_other_tasks_and_be_mapped():
         WaitForWebhookOperator.partial(task_id="conditions").expand(until=[MERGED, [MERGED]])
     loaded = DagSerialization.from_dict(json.loads(json.dumps(DagSerialization.to_dict(dag))))
     assert loaded.get_task("up").downstream_task_ids == {"whole", "value", "mapped"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"until": MERGED, "about": ""}, "no key is empty"),
+        ({"until": MERGED, "about": 1.5}, "about must be a string"),
+        ({"until": MERGED, "about": ["a", "b"]}, "until needs one correlation key"),
+        ({"until": WebhookMatch("github", key=["repository", "number"]), "about": "a"}, "one for each of"),
+        ({"webhook": "github", "about": "{{ ds }}"}, "about cannot go with webhook"),
+    ],
+)
+def test_a_mistake_in_about_is_an_import_error(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        WaitForWebhookOperator(task_id="gate", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "cause"),
+    [
+        (lambda: None, {}, "needs the parameter callback_url"),
+        (lambda callback_url: None, {"match": {"status": "done"}}, "a call has no attributes"),
+        (lambda callback_url: None, {"on_cancel": "stop"}, "on_cancel must be a function"),
+        (lambda callback_url: None, {"on_cancel": lambda: None}, "on_cancel must be a function"),
+    ],
+)
+def test_a_mistake_in_a_callback_is_an_import_error(function, arguments, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        task.webhook_callback(task_id="job", **arguments)(function)()
+
+
+def test_mapped_callbacks_and_keys_serialize_alike_each_time():
+    def serialized():
+        with DAG("d") as dag:
+            job = task.webhook_callback(task_id="job", on_cancel=lambda job: None)
+            job(lambda file, callback_url: None).expand(file=["a", "b"])
+            WaitForWebhookOperator.partial(task_id="gate", until=MERGED).expand(about=["a#1", "a#2"])
+        return dag, json.loads(json.dumps(DagSerialization.to_dict(dag)))
+
+    (_, first), (_, second) = serialized(), serialized()
+    assert first == second
+    assert DagSerialization.from_dict(second).task_ids == ["job", "gate"]
+    gate, job = first["dag"]["webhook_waits"]
+    assert (gate["about"], job["is_callback"]) == ("{{ … }}", True)

@@ -13,13 +13,14 @@ from airflow.cli.cli_parser import get_parser
 
 from airflow_webhooks.core.cli import send_test as command
 from airflow_webhooks.core.cli.arguments import webhook_url
+from airflow_webhooks.core.connections.exports import export_of
 from airflow_webhooks.core.connections.webhook import read_delivery
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.sources.request import Request
 from webhooks_devel.dags import preview
 from webhooks_devel.github import SECRET, pull_request
 from webhooks_devel.processes import HOST, reserve_port
-from webhooks_devel.senders import make_webhook
+from webhooks_devel.senders import make_webhook, read
 
 
 @pytest.fixture
@@ -63,6 +64,15 @@ def test_a_file_is_sent_unchanged_and_signed(received, tmp_path, capsys):
         "b: c",
     ]
     assert capsys.readouterr().out.endswith("202 the answer\n")
+
+
+def test_an_export_is_sent_as_its_sender_sent_it(received):
+    sent = read("github", pull_request("opened"), "pull_request", delivery_id="d1")
+    export = export_of(make_webhook("github"), sent.description, sent.payload, sent.received_at)
+    send_test("github", "--data", export.to_json().decode())
+    make_webhook("github").verify(*received)
+    again = read_delivery(make_webhook("github"), *received, sent.received_at)
+    assert (again.description, again.payload) == (sent.description, sent.payload)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
 import html
 
 import pytest
+from airflow._shared.timezones import timezone
+from airflow.sdk import DAG, task
 
-from airflow_webhooks.sdk import WebhookMatch
+from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add_refusals, hour_of
+from airflow_webhooks.core.waits.callbacks import take_call
+from airflow_webhooks.sdk import WaitForWebhookOperator, WebhookMatch
 from webhooks_devel import dags, github
 from webhooks_devel.waits import Try
 
@@ -94,3 +98,45 @@ def test_a_gate_keeps_what_senders_wrote_to_readers_of_the_connection(login, wai
     assert "has 1 of 2 values" in limited
     for secret in ("hush-reviewer", "my-org/web#9"):
         assert (secret in limited, secret in whole) == (False, True)
+
+
+def test_callbacks_and_gates_with_about_show_where_their_kin_do(
+    login, sync_dags, trigger_run, stage, settings, monkeypatch
+):
+    settings(names="github", public_url="https://hooks.test/webhooks/")
+    monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@")
+    closed = WebhookMatch("github", events=["pull_request"])
+    with DAG("preview") as dag:
+        task.webhook_callback(task_id="job", match={"$.status": "done"})(lambda callback_url: None)()
+        WaitForWebhookOperator(task_id="gate", until=closed, about="my-org/web#{{ params.pr }}")
+    sync_dags(dag)
+    stage.put(run := trigger_run("preview"), {"job": "running", "gate": "running"})
+    gate, job = (Try(ti.id) for ti in stage.task_instances(run))
+    add_refusals(
+        {Bucket("_callback", hour_of(run.queued_at), Cause.UNKNOWN_TOKEN): Tally(3, run.queued_at)},
+        session=stage.session,
+    )
+    stage.session.commit()
+    gate.register_gate(until=closed, about="my-org/web#8").park()
+    take_call(job.register_callback({"$.status": "done"}).park().wait, {"status": "hush"}, timezone.utcnow())
+
+    def page(path, user="admin"):
+        return html.unescape(login(user).get(path).raise_for_status().text)
+
+    callback, about = login("admin").get("/api/waits").json()["waits"]
+    assert (callback["webhook"], callback["match"]) == ("_callback", {"$.status": ["done"]})
+    assert (about["gate"]["has_own_key"], about["gate"]["conditions"][0]["about"]) == (True, "'my-org/web#8'")
+    for words in (
+        "at its own callback URL",
+        "my-org/web#{{ params.pr }}",
+        "about 'my-org/web#8'",
+        ">its callback URL<",
+    ):
+        assert words in page("/dag?dag_id=preview")
+    [call] = login("admin").get("/api/deliveries", params={"webhook": "_callback"}).json()["deliveries"]
+    shown = page(f"/deliveries/{call['inbound_delivery_id']}")
+    assert ("the delivery has 'hush'" in shown, "Replay…" in shown) == (True, False)
+    assert f"/deliveries/{call['inbound_delivery_id']}" in page("/deliveries")
+    assert login("author").get(f"/api/deliveries/{call['inbound_delivery_id']}").status_code == 404
+    assert "No such callback" in page("/webhooks")
+    assert "https://hooks.test/webhooks/github" in page("/webhooks")

@@ -13,6 +13,8 @@ from airflow._shared.timezones import timezone
 from airflow.sdk import DAG
 
 from airflow_webhooks.core.deliveries.order import Position, sender_time
+from airflow_webhooks.core.runs.about import About
+from airflow_webhooks.core.waits.anchors import anchor_in
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate
 from airflow_webhooks.core.waits.standing import Count
 from airflow_webhooks.core.waits.tallies import tally
@@ -47,6 +49,8 @@ class Story(NamedTuple):
     ends: dict[str, str]
     lookback: int
     key: str | None
+    has_about: bool
+    """Then the gate counts by receipt from its run's queueing, which comes with the arrival of ``OWN``."""
 
     @classmethod
     def of(cls, seed):
@@ -69,16 +73,24 @@ class Story(NamedTuple):
             dict([("success", "until"), *enders]),
             chance.choice([0, 0, 2]),
             chance.choice([None, "head_sha"]),
+            seed % 3 == 2,
         )
 
-    def arguments(self):
+    def arguments(self, number=1):
         conditions = {
             role: WebhookMatch("github", events=["check_run"], match={"conclusion": conclusion}, key=self.key)
             for conclusion, role in self.ends.items()
         }
+        about = next(
+            d.description
+            for d, sent in zip(self.deliveries(number), self.arrivals, strict=True)
+            if sent is OWN
+        )
+        key = about.attributes[self.key] if self.key else about.correlation_key.text
         return conditions | {
+            "about": key if self.has_about else None,
             "for_each": self.for_each and {"workflow": self.for_each},
-            "lookback": self.lookback,
+            "lookback": self.lookback * (600 if self.has_about else 1),
         }
 
     def deliveries(self, number):
@@ -96,9 +108,12 @@ class Story(NamedTuple):
             newest = {}
             for n, sent in sorted(enumerate(self.arrivals[:seen]), key=lambda pair: pair[1].second):
                 in_time = (sent.second, n) > (0, own) or 0 < self.lookback >= -sent.second
-                if sent.is_ours and in_time and sent.conclusion:
+                if self.has_about:
+                    in_time = n > own or self.lookback > 0
+                # One that came too early meets nothing, and still outranks those that it overtook.
+                if sent.is_ours and sent.conclusion:
                     newest.pop(sent.name, None)
-                    newest[sent.name] = (n, self.ends.get(sent.conclusion))
+                    newest[sent.name] = (n, self.ends.get(sent.conclusion) if in_time else None)
             if not self.for_each:
                 newest = dict(zip([None], [said for said in newest.values() if said[1]][::-1], strict=False))
             wanted = self.for_each if isinstance(self.for_each, list) else [*NAMES, None]
@@ -123,7 +138,10 @@ def by_the_rule(story):
     about, gate = deliveries[own].description, make_gate(story.arguments())
     key = Key.of(about.facts, (story.key,)) if story.key else about.correlation_key
     anchor = Anchor(key, position(own), "github", position(own).happened_at)
-    anchored = AnchoredGate.from_json(AnchoredGate(gate, (anchor,) * len(gate.conditions)).to_json())
+    anchored = AnchoredGate(gate, (anchor,) * len(gate.conditions))
+    if story.has_about:
+        anchored = anchor_in(About(()), gate, position(own).received_at, session=None)
+    anchored = AnchoredGate.from_json(anchored.to_json())
     said = [anchored.count("github", d.description, position(n)) for n, d in enumerate(deliveries)]
     for seen in range(story.registered_after, len(said) + 1):
         stand = tally(gate, reversed([count for count in said[:seen] if isinstance(count, Count)]))
@@ -148,13 +166,15 @@ def test_the_database(seeds, sync_dags, stage, scheduler):
         story, found, gate = Story.of(seed), None, None
         for seen, delivery in enumerate(story.deliveries(seed + 1), 1):
             stage.send(delivery)
+            if story.has_about and story.arrivals[seen - 1] is OWN:
+                scheduler.step()
             if seen == story.registered_after:
                 scheduler.step()
                 run = stage.runs()[-1]
                 stage.put(run, {"gate": "running"})
                 gate = Try(stage.task_instances(run)[0].id)
                 stage.session.commit()
-                gate.register_gate(**story.arguments()).park()
+                gate.register_gate(**story.arguments(seed + 1)).park()
             if gate and not found and gate.state == "scheduled":
                 event = gate.event
                 found = (

@@ -262,12 +262,12 @@ class LiveAirflow:
         self._wait_for_value(what, lambda: self.api.task_states(dag_id, run_id).get(task_id), states, timeout)
 
     def wait_for_mark(self, name: str, count: int = 1, timeout: float = TIMEOUT) -> list[Any]:
-        self._wait_for_callback(
+        self.wait_for_callback(
             f"{count} of the mark {name}", lambda: len(self.marks.read(name)) >= count, timeout
         )
         return self.marks.read(name)
 
-    def _wait_for_callback(self, what: str, predicate: Callable[[], T | None], timeout: float = TIMEOUT) -> T:
+    def wait_for_callback(self, what: str, predicate: Callable[[], T | None], timeout: float = TIMEOUT) -> T:
         """A callback that comes while its file is being parsed waits for the next parse, so ask for one."""
         with contextlib.suppress(TimeoutError):
             return self.wait_until(what, predicate, timeout / 2)
@@ -292,7 +292,7 @@ class LiveAirflow:
             files = (self.home / "logs" / "dag_processor").rglob(f"{dag_file}.log")
             return "".join(file.read_text() for file in files)
 
-        return self._wait_for_callback(f"{start!r} in the log of {dag_file}", lambda: _message(read(), start))
+        return self.wait_for_callback(f"{start!r} in the log of {dag_file}", lambda: _message(read(), start))
 
     def wait_for_run_of(self, dag_id: str, delivery_id: str) -> str:
         """Return the id of the run that a delivery starts, once it has left ``queued``."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import json
+import secrets
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -19,10 +20,15 @@ from sqlalchemy import select
 
 from airflow_webhooks.core.db.tables import inbound_wait
 from airflow_webhooks.core.waits.events import read_event
-from airflow_webhooks.core.waits.registering import GateRegistration, WaitRegistration, register_wait
+from airflow_webhooks.core.waits.registering import (
+    CallbackRegistration,
+    GateRegistration,
+    WaitRegistration,
+    register_wait,
+)
 from airflow_webhooks.core.waits.rows import Wait, read_waits
 from airflow_webhooks.sdk.waits.gates import make_gate
-from airflow_webhooks.shared.waits import RESUME_METHOD
+from airflow_webhooks.shared.waits import CALLBACK_TOKEN_BYTES, RESUME_METHOD, callback_digest
 from webhooks_devel.github import REPOSITORY
 
 _PAYLOADS: dict[str, Any] = {
@@ -52,6 +58,8 @@ class Try:
 
     id: uuid.UUID
     wait_id: int | None = None
+    url: str = ""
+    """Of its callback, from the path on."""
 
     def start(self) -> Try:
         with create_session(scoped=False) as session:
@@ -68,6 +76,12 @@ class Try:
         gate = make_gate(arguments)
         assert gate
         self.wait_id = register_wait(self.id, GateRegistration(uuid.uuid4(), gate.to_json(), timeout)).id
+        return self
+
+    def register_callback(self, match: dict[str, Any] | None = None, timeout: float = 3600) -> Try:
+        token = secrets.token_urlsafe(CALLBACK_TOKEN_BYTES)
+        registration = CallbackRegistration(uuid.uuid4(), callback_digest(token), match, timeout)
+        self.wait_id, self.url = register_wait(self.id, registration).id, f"/webhooks/_callback?token={token}"
         return self
 
     def park(self) -> Try:

@@ -31,7 +31,11 @@ def get_provider_info() -> dict[str, Any]:
         "connection-types": [describe_connection_type()],
         "db-managers": ["airflow_webhooks.core.db.manager.WebhooksDBManager"],
         "task-decorators": [
-            {"name": "webhook_wait", "class-name": "airflow_webhooks.sdk.waits.decorator.webhook_wait_task"}
+            {"name": "webhook_wait", "class-name": "airflow_webhooks.sdk.waits.decorator.webhook_wait_task"},
+            {
+                "name": "webhook_callback",
+                "class-name": "airflow_webhooks.sdk.waits.callback.webhook_callback_task",
+            },
         ],
         "config": {
             SECTION: {

@@ -22,6 +22,11 @@ class Settings(BaseModel):
     names: tuple[str, ...] = Field(
         (), description="Webhooks to serve without `airflow webhooks add` or `enable`, separated by commas."
     )
+    public_url: str | None = Field(
+        None,
+        pattern=r"^https?://[^/?#\s]+[^?#\s]*$",
+        description="The address at which senders reach /webhooks/, without that. Default: [api] base_url.",
+    )
     connection_cache_ttl: float = Field(
         60, ge=0, description="Seconds for which the endpoint keeps a webhook's connection."
     )
@@ -80,3 +85,11 @@ def get_settings() -> Settings:
     except ValidationError as error:
         causes = (f"[{SECTION}] {e['loc'][0]} = {e['input']}: {e['msg']}" for e in error.errors())
         raise AirflowConfigException("; ".join(causes)) from None
+
+
+def public_url() -> str | None:
+    """Return the address that ``/webhooks/`` follows in what senders are given, if one is set."""
+    from airflow.configuration import conf
+
+    address = (get_settings().public_url or conf.get("api", "base_url", fallback="") or "").rstrip("/")
+    return address.removesuffix("/webhooks") if "://" in address else None

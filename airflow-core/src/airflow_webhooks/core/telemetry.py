@@ -50,6 +50,12 @@ def gauge_open_waits(count: int) -> None:
     stats.gauge("webhooks.open_waits", count)
 
 
+def gauge_silence(webhook: str, seconds: float) -> None:
+    stats.gauge("webhooks.seconds_since_delivery", seconds, tags={"webhook": webhook})
+    # Plain StatsD drops the tag, and each webhook's value would overwrite the last.
+    stats.gauge(f"webhooks.seconds_since_delivery.{webhook}", seconds)
+
+
 def audit(
     event: str,
     webhook: str,

@@ -6,15 +6,23 @@ Each call plays its deliveries through the code that the endpoint and the schedu
 
 import airflow  # noqa: F401  Declares the seams.
 
-from airflow_webhooks.testing.deliveries import SampleDelivery, make_deliveries, make_delivery
+from airflow_webhooks.testing.deliveries import (
+    SampleCall,
+    SampleDelivery,
+    make_call,
+    make_deliveries,
+    make_delivery,
+)
 from airflow_webhooks.testing.runs import RunResult, run_dag
 from airflow_webhooks.testing.verdicts import CancelVerdict, Verdict, would_cancel, would_start
 
 __all__ = [
     "CancelVerdict",
     "RunResult",
+    "SampleCall",
     "SampleDelivery",
     "Verdict",
+    "make_call",
     "make_deliveries",
     "make_delivery",
     "run_dag",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,13 +12,15 @@ from typing import Any
 
 from airflow._shared.timezones import timezone
 
+from airflow_webhooks.core.connections.exports import read_export, request_arguments
 from airflow_webhooks.core.connections.loading import WebhookError, build_webhook
 from airflow_webhooks.core.connections.webhook import Webhook, read_delivery
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.sources.base import Handshake
+from airflow_webhooks.core.sources.calls import parse_call
 from airflow_webhooks.core.sources.request import Request
 from airflow_webhooks.shared.matching import Attributes
-from airflow_webhooks.shared.naming import check_webhook_name, readable
+from airflow_webhooks.shared.naming import CALLBACKS, check_webhook_name, readable
 
 # Nothing is verified, but some sources read a signature's headers. This form suits the strictest of them.
 STAND_IN_SECRET = "whsec_" + base64.b64encode(b"airflow_webhooks.testing").decode()
@@ -79,21 +82,24 @@ def make_deliveries(
     Make a delivery of each event in a payload. Raises ``ValueError`` for one that the endpoint would refuse.
 
     :param webhook: The name that the Dag uses.
-    :param payload: A dict or a list, the body as it is sent, or the file that holds the body.
+    :param payload: A dict or a list, the body as it is sent, or the file that holds the body. A payload as
+        a task gets it will do too, and so will a file from ``airflow webhooks export``.
     :param event: The event, unless the payload names it.
     :param delivery_id: The sender's id. Where that goes in a header, the default is a new one.
     :param headers: Further headers that the sender sends.
     :param extra: The extras of the webhook's connection, such as ``source_type`` if it is not the name.
     """
-    if isinstance(payload, dict | list):
-        body = json.dumps(payload).encode()
-    elif isinstance(payload, Path | bytes):
-        body = payload.read_bytes() if isinstance(payload, Path) else payload
-    else:
-        raise TypeError(f"The payload is a {type(payload).__name__}. Give a dict, bytes or a pathlib.Path.")
-    extra = dict(extra or {})
+    body = _bytes_of(payload)
+    exported = read_export(body)
+    if exported and exported.webhook == CALLBACKS:
+        raise ValueError("The file holds a call to a callback's URL. Use make_call().")
+    extra = {**(exported.extra if exported else {}), **(extra or {})}
     ready = _webhook(check_webhook_name(webhook), extra)
-    request = ready.signed_request(body, event=event, delivery_id=delivery_id, headers=headers)
+    given: dict[str, Any] = {"event": event, "delivery_id": delivery_id, "headers": dict(headers or {})}
+    given = (
+        request_arguments(exported, ready, **given) if exported else given | {"body": _packed(ready, body)}
+    )
+    request = ready.signed_request(**given)
     made = []
     for index, delivery in enumerate(_read(ready, request)):
         about = delivery.description
@@ -103,6 +109,43 @@ def make_deliveries(
             SampleDelivery(webhook, about.event, about.attributes, key, topics, extra, request, index)
         )
     return made
+
+
+@dataclass(frozen=True)
+class SampleCall:
+    """A job's call to its callback URL. Make one with ``make_call``."""
+
+    payload: Any
+    task: str | None
+
+
+def make_call(body: Payload | str | None = None, *, task: str | None = None) -> SampleCall:
+    """
+    Make a call to a callback's URL, for the ``then`` of ``run_dag``.
+
+    :param body: Its JSON or its form's fields, its text, or a file from ``airflow webhooks export``.
+    :param task: Whose URL is called, such as ``render`` or ``render[2]``. Default: the first that waits.
+    """
+    if body is None or isinstance(body, str):
+        return SampleCall(parse_call((body or "").encode(), "text/plain"), task)
+    exported = read_export(data := _bytes_of(body))
+    return SampleCall(parse_call(exported.body_as_sent() if exported else data, "application/json"), task)
+
+
+def _bytes_of(payload: Payload) -> bytes:
+    if isinstance(payload, dict | list):
+        return json.dumps(payload).encode()
+    if isinstance(payload, Path | bytes):
+        return payload.read_bytes() if isinstance(payload, Path) else payload
+    raise TypeError(f"The payload is a {type(payload).__name__}. Give a dict, bytes or a pathlib.Path.")
+
+
+def _packed(webhook: Webhook, body: bytes) -> bytes:
+    """Put the sender's envelope back around one event's payload."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(given := json.loads(body), dict) and (whole := webhook.source.pack(given)) is not given:
+            return json.dumps(whole).encode()
+    return body
 
 
 def _webhook(name: str, extra: Mapping[str, Any]) -> Webhook:

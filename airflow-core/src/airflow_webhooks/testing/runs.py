@@ -8,6 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
@@ -21,7 +22,11 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.compat import find_xcom
 from airflow_webhooks.core.db.tables import WaitState, inbound_wait
+from airflow_webhooks.core.waits.callbacks import take_call
+from airflow_webhooks.core.waits.rows import read_waits
 from airflow_webhooks.core.waits.sweep import sweep_run
+from airflow_webhooks.shared.naming import CALLBACKS
+from airflow_webhooks.testing.deliveries import SampleCall, SampleDelivery
 from airflow_webhooks.testing.sandbox import (
     Deliveries,
     Sandbox,
@@ -37,7 +42,7 @@ if TYPE_CHECKING:
     from airflow.sdk import DAG
     from sqlalchemy.orm import Session
 
-    from airflow_webhooks.testing.deliveries import SampleDelivery
+Later = SampleDelivery | SampleCall
 
 _wait = inbound_wait.c
 
@@ -52,7 +57,7 @@ class RunResult:
     task_states: dict[str, str | None]
     returned: dict[str, Any]
     """What the tasks returned, if anything."""
-    unsent: list[SampleDelivery]
+    unsent: list[Later]
     """Those of ``then`` that were left when the run ended."""
 
 
@@ -60,8 +65,9 @@ def run_dag(
     dag: DAG,
     started_by: Deliveries = None,
     *,
-    then: Deliveries = None,
+    then: Later | Sequence[Later] | None = None,
     conf: Mapping[str, Any] | None = None,
+    logical_date: datetime | None = None,
     parent: DAG | None = None,
     others: Sequence[DAG] = (),
     **test_arguments: Any,
@@ -71,22 +77,27 @@ def run_dag(
 
     :param started_by: The run's delivery, or deliveries. Raises ``ValueError`` if they would not start it.
         With none, the run was triggered by hand.
-    :param then: Deliveries that come later, one whenever the run can only wait. After the last, waits time
-        out at once.
+    :param then: Deliveries and calls that come later, one whenever the run can only wait. After the last,
+        waits time out at once.
     :param conf: The run's conf.
+    :param logical_date: For a run that no delivery starts, so that templates such as ``ds`` have values.
     :param parent: The Dag whose task has triggered the run. Then ``started_by`` started that one.
     :param others: Dags that its tasks trigger. Their runs are created, and stay queued.
     :param test_arguments: For ``dag.test()``, such as ``mark_success_pattern``.
     """
-    if refused := sorted(test_arguments.keys() & {"run_conf", "logical_date", "run_after", "use_executor"}):
+    if refused := sorted(test_arguments.keys() & {"run_conf", "run_after", "use_executor"}):
         raise TypeError(
             f"run_dag() takes no {refused[0]}. It makes the run itself, from started_by and conf."
         )
-    starts, later = as_list(started_by), as_list(then)
-    with sandbox(dag, starts + later, parent, others) as airflow:
+    starts = as_list(started_by)
+    if starts and logical_date:
+        raise TypeError("A run that a delivery starts has no logical_date. Leave out one of the two.")
+    later: list[Any] = [] if then is None else list(then) if isinstance(then, list | tuple) else [then]
+    deliveries = starts + as_list([one for one in later if not isinstance(one, SampleCall)])
+    with sandbox(dag, deliveries, parent, others) as airflow:
         _refuse_endless_waits(dag, test_arguments.get("mark_success_pattern"))
         require_start(airflow, starts)
-        driver = _Driver(airflow, conf, later)
+        driver = _Driver(airflow, conf, logical_date, later)
         module: Any = importlib.import_module("airflow.sdk.definitions.dag")
         with (
             mock.patch("airflow.models.dagrun.get_or_create_dagrun", driver.create_run),
@@ -120,16 +131,37 @@ def _returned(ti: TaskInstance, session: Session) -> Any:
     return xcom and deserialize(xcom.value)
 
 
+def _call(call: SampleCall, run: DagRun) -> None:
+    with create_session(scoped=False) as session:
+        names = {ti.id: name for name, ti in task_instances(run, session=session).items()}
+        waits = read_waits(_wait.webhook == CALLBACKS, _wait.state == WaitState.REGISTERED, session=session)
+    waiting = {names[wait.task_instance_id]: wait for wait in waits if wait.task_instance_id in names}
+    if not (wait := waiting.get(call.task or next(iter(waiting), ""))):
+        raise ValueError(
+            f"The next of then is a call to {call.task or 'a callback'}, and the tasks that wait for a call "
+            f"are: {', '.join(waiting) or 'none'}."
+        )
+    take_call(wait, call.payload, timezone.utcnow())
+
+
 class _Driver:
     """Does for ``dag.test()`` what senders and a scheduler would."""
 
-    def __init__(self, airflow: Sandbox, conf: Mapping[str, Any] | None, later: list[SampleDelivery]) -> None:
-        self._airflow, self._conf = airflow, conf
+    def __init__(
+        self,
+        airflow: Sandbox,
+        conf: Mapping[str, Any] | None,
+        logical_date: datetime | None,
+        later: list[Later],
+    ) -> None:
+        self._airflow, self._conf, self._logical_date = airflow, conf, logical_date
         self.later = deque(later)
         self.errors: dict[str, BaseException] = {}
 
     def create_run(self, *, dag: Any, session: Session, **_: Any) -> DagRun:
-        run: Any = self._airflow.start_run(self._conf, dag=dag, session=session)
+        run: Any = self._airflow.start_run(
+            self._conf, dag=dag, logical_date=self._logical_date, session=session
+        )
         run.update_state = functools.partial(self._update_state, run)
         return run
 
@@ -178,7 +210,10 @@ class _Driver:
                     )
                 session.execute(update(inbound_wait).filter_by(id=wait_id).values(deadline=timezone.utcnow()))
         if self.later:
-            self._airflow.send(self.later.popleft())
+            if isinstance(sent := self.later.popleft(), SampleCall):
+                _call(sent, run)
+            else:
+                self._airflow.send(sent)
             self._airflow.schedule()
         sweep_run(run.dag_id, run.run_id)
         return True

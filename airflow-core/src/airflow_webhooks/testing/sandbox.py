@@ -7,6 +7,7 @@ import functools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -103,6 +104,7 @@ def _variables(folder: Path, deliveries: Sequence[SampleDelivery]) -> dict[str, 
             [bundle | {"kwargs": {"path": str(folder)}}]
         ),
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "True",
+        "AIRFLOW__WEBHOOKS__PUBLIC_URL": "https://airflow.invalid",  # No real job can call a test.
         "AIRFLOW__WEBHOOKS__NAMES": ",".join([*get_settings().names, *extras]),
         **{
             f"AIRFLOW_CONN_{connection_id(name).upper()}": json.dumps(
@@ -184,29 +186,46 @@ class Sandbox:
             with create_session(scoped=False) as session:
                 self.new_hooks().before_scheduling(session=session)
 
-    def start_run(self, conf: Mapping[str, Any] | None, *, session: Session, dag: Any = None) -> DagRun:
+    def start_run(
+        self,
+        conf: Mapping[str, Any] | None,
+        *,
+        session: Session,
+        dag: Any = None,
+        logical_date: datetime | None = None,
+    ) -> DagRun:
         """Start one run for all deliveries so far, however long the Dag would have them wait."""
         events = sorted(self._events)
         session.execute(delete(DagRun))  # Those that the first of them have got already.
         run_type = DagRunType.ASSET_TRIGGERED if events else DagRunType.MANUAL
         stored = functools.partial(DBDagBag().get_latest_version_of_dag, session=session)
         dag = dag or stored(self.dag_id)
-        run = _create_run(stored(self.root_dag_id) if self._parent else dag, run_type, conf, session)
+        run = _create_run(
+            stored(self.root_dag_id) if self._parent else dag, run_type, conf, logical_date, session
+        )
         for event in events:
             session.execute(insert(association_table).values(dag_run_id=run.id, event_id=event))
         session.execute(delete(inbound_event_queue))
         if self._parent:
-            parent, run = run, _create_run(dag, DagRunType.OPERATOR_TRIGGERED, conf, session)
+            parent, run = run, _create_run(dag, DagRunType.OPERATOR_TRIGGERED, conf, logical_date, session)
             _adopt(self._parent, parent, run, session)
         session.commit()
         return run
 
 
-def _create_run(dag: Any, run_type: DagRunType, conf: Mapping[str, Any] | None, session: Session) -> DagRun:
-    now = timezone.utcnow()
+def _create_run(
+    dag: Any,
+    run_type: DagRunType,
+    conf: Mapping[str, Any] | None,
+    logical_date: datetime | None,
+    session: Session,
+) -> DagRun:
+    now, logical_date = timezone.utcnow(), timezone.coerce_datetime(logical_date)
     run = dag.create_dagrun(
         run_id=DagRun.generate_run_id(run_type=run_type, run_after=now),
         run_after=now,
+        logical_date=logical_date,
+        data_interval=logical_date and dag.timetable.infer_manual_data_interval(run_after=logical_date),
         start_date=now,
         conf=dict(conf or {}),
         run_type=run_type,

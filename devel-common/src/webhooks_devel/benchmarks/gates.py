@@ -16,7 +16,11 @@ from webhooks_devel.benchmarks.rig import Rig, connect, copy_rows, import_airflo
 ROUNDS = 30
 MANY = int(os.environ.get("BENCH_DELIVERIES", 1_000_000))
 _SIDES = {"few": 100, "again": 100, "many": MANY}
-_KEYS = {"its correlation key": None, "key=": "head_sha"}
+_GATES: dict[str, dict[str, Any]] = {
+    "its correlation key": {},
+    "key=": {"key": "head_sha"},
+    "about=": {"about": f"{github.REPOSITORY}#1", "lookback": 24 * 3600},
+}
 
 # Another delivery is a copy of the check's rows, but for these columns. ``n`` numbers the copies.
 _OTHER = "md5(n::text)"
@@ -30,11 +34,11 @@ _COPIES = {
 }
 
 
-def _gate(key: str | None) -> dict[str, Any]:
+def _gate(key: str | None = None, **others: Any) -> dict[str, Any]:
     from airflow_webhooks.sdk import WebhookMatch
 
     green = WebhookMatch("github", events=["check_run"], match={"conclusion": "success"}, key=key)
-    return {"until": green, "for_each": {"workflow": ["lint", "test"]}}
+    return {"until": green, "for_each": {"workflow": ["lint", "test"]}, **others}
 
 
 def _leave_a_task_running() -> Any:
@@ -90,14 +94,14 @@ def run() -> list[Figure]:
         settings.configure_orm()
         for side in interleaved(_SIDES, ROUNDS):
             settings.engine = engines[side]
-            for name, key in _KEYS.items():
+            for name, arguments in _GATES.items():
                 began = time.perf_counter()
-                task.register_gate(**_gate(key))
+                task.register_gate(**_gate(**arguments))
                 seconds[name, side].append(time.perf_counter() - began)
         for engine in engines.values():
             with engine.connect() as database:
                 counted = database.scalar(sa.text("SELECT count(*) FROM inbound_wait_count"))
-            check("Checks that the gates counted", counted, ROUNDS * len(_KEYS))
+            check("Checks that the gates counted", counted, ROUNDS * len(_GATES))
     return [
         Figure(
             f"Registering a gate by {name} beside {MANY:,} deliveries, to 100",
@@ -107,5 +111,5 @@ def run() -> list[Figure]:
             "{:.2f}x",
             f"{ms(seconds[name, 'many'])}, beside 100 {ms(seconds[name, 'few'])}",
         )
-        for name in _KEYS
+        for name in _GATES
     ]

@@ -15,12 +15,15 @@ from datetime import timedelta
 from typing import Any
 
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch, read_fields
+from airflow_webhooks.shared.keys import PART_LENGTH
 from airflow_webhooks.shared.matching import check_name
 from airflow_webhooks.shared.paths import is_path
 from airflow_webhooks.shared.predicates import LISTS, MatchError, as_text, check_text
 
 SERIALIZED_KEY = "webhook_gates"
 MAX_VALUES = 1000
+RENDERED_LATER = ("{{ … }}",)
+"""Stands in a serialized Dag for an ``about`` that has a value only when its task runs."""
 
 
 class Role(enum.StrEnum):
@@ -50,10 +53,17 @@ class Gate:
     for_each: ForEach | None
     lookback: timedelta
     keep_approvals: bool = False
+    about: tuple[str, ...] | None = None
+    """The parts of its key, if that is not the run's."""
 
     @classmethod
     def checked(
-        cls, conditions: Mapping[Role, Any], for_each: object, lookback: object, keep_approvals: object = None
+        cls,
+        conditions: Mapping[Role, Any],
+        for_each: object,
+        lookback: object,
+        keep_approvals: object = None,
+        about: object = None,
     ) -> Gate:
         if not conditions[Role.UNTIL]:
             raise MatchError(
@@ -62,18 +72,20 @@ class Gate:
         if not isinstance(keep_approvals, bool | None):
             raise MatchError(f"keep_approvals must be True or False, not {keep_approvals!r}.")
         in_order = tuple((role, condition) for role in Role for condition in conditions[role])
-        return cls(in_order, _check_for_each(for_each), _check_lookback(lookback), bool(keep_approvals))
+        key = None if about is None else _check_about(about, in_order)
+        return cls(in_order, _check_for_each(for_each), _check_lookback(lookback), bool(keep_approvals), key)
 
     @classmethod
     def from_json(cls, data: object) -> Gate:
         """Raises ``ValueError``."""
-        data = {"keep_approvals": False, **data} if isinstance(data, Mapping) else data
-        *lists, for_each, lookback, keeps = read_fields(data, *Role, "for_each", "lookback", "keep_approvals")
+        data = {"keep_approvals": False, "about": None, **data} if isinstance(data, Mapping) else data
+        others = ("for_each", "lookback", "keep_approvals", "about")
+        *lists, for_each, lookback, keeps, about = read_fields(data, *Role, *others)
         try:
             decoded = [list(map(SerializedWebhookMatch.from_json, given)) for given in lists]
         except TypeError as error:
             raise MatchError(f"The gate is malformed: {error!r}.") from error
-        return cls.checked(dict(zip(Role, decoded, strict=True)), for_each, lookback, keeps)
+        return cls.checked(dict(zip(Role, decoded, strict=True)), for_each, lookback, keeps, about)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -81,6 +93,7 @@ class Gate:
             "for_each": self.for_each and self.for_each.to_json(),
             "lookback": self.lookback.total_seconds(),
             **({"keep_approvals": True} if self.keep_approvals else {}),
+            **({"about": list(self.about)} if self.about else {}),
         }
 
     def of(self, role: Role) -> list[SerializedWebhookMatch]:
@@ -124,6 +137,29 @@ def _check_for_each(given: object) -> ForEach | None:
             )
     values = tuple(sorted({check_text(as_text(value), where) for value in wanted}))
     return ForEach(name, values, len(values))
+
+
+def _check_about(
+    given: object, conditions: tuple[tuple[Role, SerializedWebhookMatch], ...]
+) -> tuple[str, ...]:
+    parts = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if parts == RENDERED_LATER:
+        return RENDERED_LATER
+    if not all(isinstance(part, str | int) for part in parts):
+        raise MatchError(
+            f"about must be a string or an integer, or a list of them for a key= of several names. "
+            f"It is {given!r:.200}."
+        )
+    texts = tuple(check_text(as_text(part), "about") for part in parts)
+    if not texts or not all(map(str.strip, texts)):
+        raise MatchError(f"about is {given!r:.200}, and no key is empty. Check where it comes from.")
+    for role, condition in conditions:
+        if len(texts) != len(condition.key or [None]):
+            wanted = f"one for each of {', '.join(condition.key)}" if condition.key else "one correlation key"
+            raise MatchError(f"about has {len(texts)} values, and {role} needs {wanted}.")
+        if condition.key and max(map(len, texts)) > PART_LENGTH:
+            raise MatchError(f"A value of about is over {PART_LENGTH:,} characters, which no key= has.")
+    return texts
 
 
 def _check_lookback(given: object) -> timedelta:

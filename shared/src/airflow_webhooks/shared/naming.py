@@ -12,6 +12,8 @@ from airflow_webhooks.shared.limits import TOPIC_LENGTH, WEBHOOK_NAME_LENGTH
 TOPIC_GROUP = "webhook"
 UNKNOWN_WEBHOOK = "other"
 """Stands in metrics and counts of refusals for every name that is not known."""
+CALLBACKS = "_callback"
+"""Stands for the webhook of every callback: in its URL, its wait and its record. No webhook has this name."""
 
 _WEBHOOK_NAME = re.compile(rf"[a-z0-9][a-z0-9_-]{{0,{WEBHOOK_NAME_LENGTH - 1}}}")
 _BLANKS = " \t\r\n"

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         WebhookWaitTimeoutError,
     )
     from airflow_webhooks.sdk.waits.operator import WaitForWebhookOperator
-    from airflow_webhooks.sdk.waits.registering import WebhookWait
+    from airflow_webhooks.sdk.waits.registering import WebhookCallback, WebhookWait
     from airflow_webhooks.shared.matching import Match
     from airflow_webhooks.shared.per_key import PerKey
     from airflow_webhooks.shared.predicates import Glob, Not, Present, Range
@@ -34,6 +34,7 @@ __all__ = [
     "Present",
     "Range",
     "WaitForWebhookOperator",
+    "WebhookCallback",
     "WebhookCancel",
     "WebhookDelivery",
     "WebhookMatch",
@@ -55,6 +56,7 @@ _MODULES = {
     **dict.fromkeys(("Glob", "Not", "Present", "Range"), "shared.predicates"),
     "PerKey": "shared.per_key",
     "WaitForWebhookOperator": "sdk.waits.operator",
+    "WebhookCallback": "sdk.waits.registering",
     "WebhookCancel": "sdk.cancel",
     "WebhookDelivery": "sdk.delivery",
     "WebhookMatch": "sdk.conditions",

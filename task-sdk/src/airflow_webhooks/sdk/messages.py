@@ -75,6 +75,13 @@ class RegisterWebhookGate(Message):
     timeout: float | None
 
 
+class RegisterWebhookCallback(Message):
+    token: str
+    callback_digest: str
+    match: dict[str, list[Any]]
+    timeout: float | None
+
+
 class SetWebhookWaitOnCancel(Message):
     wait_id: int
     method_name: str
@@ -85,7 +92,13 @@ class GetWebhookWaitEvent(Message):
     wait_id: int
 
 
-WaitMessage = RegisterWebhookWait | RegisterWebhookGate | SetWebhookWaitOnCancel | GetWebhookWaitEvent
+WaitMessage = (
+    RegisterWebhookWait
+    | RegisterWebhookGate
+    | RegisterWebhookCallback
+    | SetWebhookWaitOnCancel
+    | GetWebhookWaitEvent
+)
 
 
 class UnknownWebhookMessage(Message):

@@ -55,6 +55,7 @@ else:
         cancel_on: CancelOn
         cancel_state: Literal["failed", "skipped"] | None
 
+        register_webhook_callback = registering.register_webhook_callback
         register_webhook_wait = registering.register_webhook_wait
         wait_for_webhook = registering.wait_for_webhook
 

@@ -26,6 +26,7 @@ from airflow_webhooks.core.connections.loading import (
 from airflow_webhooks.core.connections.switches import set_switch
 from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.dag_processor import reparse_dags_warned_of
+from airflow_webhooks.core.settings import public_url
 from airflow_webhooks.core.sources.registry import SourceLookupError, source_class, source_names
 from airflow_webhooks.shared.naming import connection_id
 
@@ -49,7 +50,7 @@ def add(args: Namespace) -> None:
     shown = None if args.secret_stdin else secret
     with database() as session:
         steps = _steps_left(name, source_type, is_generated=bool(shown))
-        url = webhook_url(name)
+        url = webhook_url(name, public_url())
         if source_type in _SECRET_IN_URL:
             url += f"?token={shown or '<the secret>'}"
         _refuse_if_unfit(name, secret, extra)

@@ -8,12 +8,14 @@ import sys
 from argparse import Namespace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from airflow import settings
 from airflow.configuration import conf
 from airflow.exceptions import AirflowConfigException
 
+from airflow_webhooks.core.connections.exports import read_export, request_arguments
 from airflow_webhooks.core.connections.loading import WebhookError, load_webhook
 from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.sources.base import Header
@@ -45,15 +47,18 @@ def time_typed(option: str, typed: str) -> datetime:
         raise SystemExit(f"{option}: {error}") from None
 
 
-def signed_request(webhook: Webhook, args: Namespace) -> Request:
+def signed_request(webhook: Webhook, args: Namespace, body: bytes | None = None) -> Request:
     """Use ``--data`` and ``--event``, and ``--delivery-id`` and ``--header`` if the command has them."""
+    body = read_data(args.data) if body is None else body
+    given: dict[str, Any] = {
+        "event": args.event,
+        "delivery_id": getattr(args, "delivery_id", None),
+        "headers": dict(map(_header, getattr(args, "header", None) or ())),
+    }
     try:
-        request = webhook.signed_request(
-            _body(args.data),
-            event=args.event,
-            delivery_id=getattr(args, "delivery_id", None),
-            headers=dict(map(_header, getattr(args, "header", None) or ())),
-        )
+        exported = read_export(body)
+        given = request_arguments(exported, webhook, **given) if exported else given | {"body": body}
+        request = webhook.signed_request(**given)
     except MalformedError as error:
         raise SystemExit(str(error)) from None
     place = webhook.source.event_at
@@ -62,7 +67,7 @@ def signed_request(webhook: Webhook, args: Namespace) -> Request:
     return request
 
 
-def _body(data: str) -> bytes:
+def read_data(data: str) -> bytes:
     if not data.startswith("@"):
         return os.fsencode(data)
     try:

@@ -25,7 +25,7 @@ ARG_ANY_NAME = Arg(("name",), nargs="?", help="Only those to this webhook")
 ARG_ID_OR_NAME = Arg(
     ("id",), metavar="ID|NAME", help="A delivery's id or its record's number; with --data, a webhook's name"
 )
-_DATA_HELP = "The body, or a file that holds it (@- for stdin)"
+_DATA_HELP = "The body, or a file that holds it or an exported delivery (@- for stdin)"
 ARG_DATA = Arg(("--data",), required=True, metavar="JSON|@FILE", help=_DATA_HELP)
 ARG_DRY_DATA = Arg(("--data",), metavar="JSON|@FILE", help=f"Makes it a dry run. {_DATA_HELP}")
 ARG_EVENT = Arg(("--event",), help="The event's name, such as pull_request, unless the body has it")
@@ -108,6 +108,12 @@ COMMANDS = (
         "explain",
         "Say what a delivery started, resumed and cancelled, or would, and why not more",
         *(ARG_ID_OR_NAME, ARG_DRY_DATA, ARG_EVENT, ARG_DELIVERY_ID, ARG_HEADER, ARG_DAG_ID, ARG_OUTPUT),
+    ),
+    _command(
+        "export",
+        "Write a delivery to a file, for send-test, explain --data and airflow_webhooks.testing",
+        Arg(("id",), metavar="ID", help="The sender's id for the delivery, or its record, such as record:7"),
+        Arg(("--file",), help="Where to write it, or - for stdout. Default: delivery-<record>.json"),
     ),
     _command(
         "recover",

@@ -16,19 +16,22 @@ from airflow.utils.session import create_session
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
-from airflow_webhooks.core.cli.arguments import run_url, signed_request, webhook_named, webhook_url
+from airflow_webhooks.core.cli.arguments import read_data, run_url, signed_request, webhook_named, webhook_url
 from airflow_webhooks.core.cli.output import print_findings, say
+from airflow_webhooks.core.cli.running import database
+from airflow_webhooks.core.connections.exports import read_export
 from airflow_webhooks.core.connections.switches import WebhookState, state_of, why_disabled
-from airflow_webhooks.core.connections.webhook import read_delivery
+from airflow_webhooks.core.connections.webhook import Webhook, read_delivery
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.alerts import tell_alerts_apart
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.diagnostics.findings import Finding
+from airflow_webhooks.core.dispatch import process_deliveries
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Handshake
-from airflow_webhooks.core.sources.request import MalformedError
+from airflow_webhooks.core.sources.request import MalformedError, Request
 from airflow_webhooks.shared.naming import connection_id
 
 TIMEOUT_SECONDS = 30
@@ -44,12 +47,17 @@ _SHOWN_CHARACTERS = 1000  # A wrong address can answer with a whole page.
 @providers_configuration_loaded
 def send_test(args: Namespace) -> None:
     webhook = webhook_named(args.name)
+    body = read_data(args.data)
+    request = signed_request(webhook, args, body)
     if signer := webhook.source.signed_by:
-        raise SystemExit(
-            f"Only {signer} can sign a delivery to {webhook.name!r}. Publish a message there, or see what "
-            f"one would do with `airflow webhooks explain {webhook.name} --data …`."
-        )
-    request = signed_request(webhook, args)
+        if args.url or not read_export(body):
+            raise SystemExit(
+                f"Only {signer} can sign a delivery to {webhook.name!r}. Publish a message there, or see "
+                f"what one would do with `airflow webhooks explain {webhook.name} --data …`. A file from "
+                "`airflow webhooks export` is taken without --url, straight into this Airflow's database."
+            )
+        _record_unsent(webhook, request)
+        return
     # The request is signed without it, and a token there would be printed and logged.
     url = _TOKEN_IN_URL.sub("", webhook_url(webhook.name, args.url)).rstrip("?&")
     headers = [(os.fsencode(name), os.fsencode(value)) for name, value in request.headers.items()]
@@ -72,6 +80,24 @@ def send_test(args: Namespace) -> None:
             give_up_at = time.monotonic() + PATIENCE_SECONDS
             for delivery in read[:_SHOWN_DELIVERIES] if isinstance(read, list) else [read]:
                 _explain(delivery, sent_at, give_up_at)
+
+
+def _record_unsent(webhook: Webhook, request: Request) -> None:
+    """Do what the endpoint would have done with a request that only its sender can sign."""
+    with database() as session:
+        if state_of(webhook.name, session=session) is WebhookState.DISABLED:
+            raise SystemExit(why_disabled(webhook.name))
+        session.rollback()  # On SQLite, a reader would hold up the write.
+        sent_at = timezone.utcnow()
+        try:
+            read = read_delivery(webhook, request, sent_at)
+        except MalformedError as error:
+            raise SystemExit(str(error)) from None
+        deliveries = [] if isinstance(read, Handshake) else read if isinstance(read, list) else [read]
+        receipts = process_deliveries(deliveries)
+    for delivery, receipt in zip(deliveries, receipts, strict=True):
+        say(f"Only {webhook.source.signed_by} can sign it, so it was recorded directly: {receipt.outcome}")
+        _explain(delivery, sent_at, time.monotonic() + PATIENCE_SECONDS)
 
 
 def _advice(status: int, name: str) -> str:

@@ -14,6 +14,7 @@ from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.dag_processor import reparse_dags_warned_of
 from airflow_webhooks.core.diagnostics.feed import recorded_webhooks
 from airflow_webhooks.core.diagnostics.webhooks import existing_webhooks
+from airflow_webhooks.core.settings import public_url
 
 
 @audited
@@ -28,7 +29,7 @@ def enable(args: Namespace) -> None:
             raise SystemExit(f"Nothing was changed. {error}{hint}") from None
         set_switch(name, is_enabled=True, session=session)
         reparse_dags_warned_of(name, session=session)
-    print(f"Within {SWITCH_SECONDS:g} s, {webhook_url(name)} takes deliveries.")
+    print(f"Within {SWITCH_SECONDS:g} s, {webhook_url(name, public_url())} takes deliveries.")
 
 
 @audited
@@ -43,6 +44,6 @@ def disable(args: Namespace) -> None:
             raise SystemExit(f"There is no webhook {name!r}.{hint}")
         set_switch(name, is_enabled=False, session=session)
     print(
-        f"Within {SWITCH_SECONDS:g} s, {webhook_url(name)} answers 404. What it has already taken goes on. "
-        f"To undo this, run `airflow webhooks enable {name}`."
+        f"Within {SWITCH_SECONDS:g} s, {webhook_url(name, public_url())} answers 404. "
+        f"What it has already taken goes on. To undo this, run `airflow webhooks enable {name}`."
     )

@@ -31,6 +31,8 @@ class Cause(enum.StrEnum):
     WRONG_METHOD = "wrong_method"
     DISABLED = "disabled"
     UNKNOWN_NAME = "unknown_name"
+    UNKNOWN_TOKEN = "unknown_token"
+    WAIT_OVER = "wait_over"
     CONNECTION = "connection"
     DATABASE = "database"
     SENDER_UNREACHABLE = "sender_unreachable"

@@ -17,7 +17,7 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.statements import insert_missing
-from airflow_webhooks.core.db.tables import webhook_switch
+from airflow_webhooks.core.db.tables import inbound_wait, webhook_switch
 from airflow_webhooks.core.settings import get_settings
 
 if TYPE_CHECKING:
@@ -66,13 +66,19 @@ def any_known(*, session: Session) -> bool:
     return bool(get_settings().names or read_switches(session=session))
 
 
+def has_callbacks(*, session: Session) -> bool:
+    """Tell whether a task has lately waited for a callback, which takes no webhook."""
+    any_one = select(inbound_wait.c.id).where(inbound_wait.c.callback_digest.is_not(None)).limit(1)
+    return is_migrated(session=session) and session.scalar(any_one) is not None
+
+
 @cached(TTLCache(1, SWITCH_SECONDS), key=lambda **_: (), lock=threading.Lock())
 def _any_known_lately(*, session: Session) -> bool:
-    return any_known(session=session)
+    return any_known(session=session) or has_callbacks(session=session)
 
 
 def seems_in_use(*, session: Session) -> bool:
-    """``any_known`` for a hot path, to which an answer that is a moment old does no harm."""
+    """Tell whether there is any webhook or callback, on a hot path. The answer can be a moment old."""
     return bool(get_settings().names) or _any_known_lately(session=session)
 
 

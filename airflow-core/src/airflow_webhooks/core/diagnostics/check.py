@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Literal
 from airflow.models.asset import AssetModel
 from sqlalchemy import func, select
 
-from airflow_webhooks.core.connections.switches import WebhookState, is_known, known_names, served_names
+from airflow_webhooks.core.connections.switches import (
+    WebhookState,
+    has_callbacks,
+    is_known,
+    known_names,
+    served_names,
+)
 from airflow_webhooks.core.connections.validation import (
     Mistake,
     not_served,
@@ -40,15 +46,15 @@ from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
 from airflow_webhooks.core.diagnostics.storage import read_storage
 from airflow_webhooks.core.diagnostics.webhooks import WebhookStatus, check_webhook, existing_webhooks
 from airflow_webhooks.core.per_key.policies import read_policies, why_idle
-from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.settings import get_settings, public_url
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import schedulers_create_runs
 from airflow_webhooks.core.starts.subscribers import subscribers_of_topics, subscriptions
 from airflow_webhooks.shared import drift, seams
-from airflow_webhooks.shared.gates import Gate, Role
+from airflow_webhooks.shared.gates import RENDERED_LATER, Gate, Role
 from airflow_webhooks.shared.keys import KeyNames
 from airflow_webhooks.shared.matching import Pattern
-from airflow_webhooks.shared.naming import TOPIC_GROUP, UNKNOWN_WEBHOOK, readable
+from airflow_webhooks.shared.naming import CALLBACKS, TOPIC_GROUP, UNKNOWN_WEBHOOK, readable
 from airflow_webhooks.shared.topics import TopicFilter
 
 if TYPE_CHECKING:
@@ -86,6 +92,7 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
     if not names:
         results.append(_on_storage(session))
         results += _on_refusals(recent_refusals(UNKNOWN_WEBHOOK, session=session), None)
+        results += _on_callbacks(session)
 
     served = served_names(session=session)
     existing = existing_webhooks(session=session)
@@ -112,7 +119,7 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         for dag_id in dag_ids:
             ways[dag_id] += filters.get((dag_id, topic)) or [TopicFilter.plain(topic)]
 
-    if not existing:
+    if not existing and not has_callbacks(session=session):
         results.append(CheckResult("problem", "There is no webhook. Run `airflow webhooks add NAME`."))
     for name in dict.fromkeys(names or [*existing, *sorted({*topics, *uses, *gates})]):
         is_needed = bool(names) or name in served or name in topics or name in uses or name in gates
@@ -126,6 +133,17 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         ]
         results += _bounded(name, found)
     return results if names else results + _on_absent_dags(gone, session) + _on_runs_per_key(gone, session)
+
+
+def _on_callbacks(session: Session) -> Iterator[CheckResult]:
+    if address := public_url():
+        yield CheckResult("ok", f"Callbacks get URLs at {address}/webhooks/{CALLBACKS}.")
+    else:
+        level: Level = "problem" if has_callbacks(session=session) else "ok"
+        yield CheckResult(
+            level, "Callbacks get no URLs until [webhooks] public_url or [api] base_url is set."
+        )
+    yield from _on_refusals(recent_refusals(CALLBACKS, session=session), CALLBACKS)
 
 
 def _on_absent_dags(absent: set[str], session: Session) -> list[CheckResult]:
@@ -289,6 +307,9 @@ def _on_gates(
             if c.webhook == name
         )
         owner = f"The gate {task_id!r}"
+        if gate.about:
+            key = "what its template gives" if gate.about == RENDERED_LATER else listed(map(repr, gate.about))
+            ends += f". It is about {key}"
         yield from _results(on_gate(gate, {name: webhook}.get, owner), f"{owner} {ends}.", name, dag_id)
 
 

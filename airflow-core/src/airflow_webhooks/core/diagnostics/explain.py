@@ -30,6 +30,7 @@ from airflow_webhooks.core.deliveries.records import (
     with_payload,
 )
 from airflow_webhooks.core.deliveries.subjects import recall
+from airflow_webhooks.core.diagnostics.callbacks import explain_call
 from airflow_webhooks.core.diagnostics.cancels import explain_request
 from airflow_webhooks.core.diagnostics.children import (
     inheriting_children,
@@ -46,6 +47,7 @@ from airflow_webhooks.core.dispatch import plan_delivery
 from airflow_webhooks.core.waits.gates import plan_steps
 from airflow_webhooks.core.waits.verdicts import WaitDecision
 from airflow_webhooks.shared.keys import KeyNames
+from airflow_webhooks.shared.naming import CALLBACKS
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -77,6 +79,8 @@ def explain_stored(
         session=session,
         reader=reader,
     )
+    if listed.webhook == CALLBACKS:
+        return explain_call(context, listed)
     if listed.outcome is Outcome.MANUAL_CANCEL:
         who, key = (about.attributes[name] for name in ("person", "key"))
         message = f"No sender sent this. {who!r} cancelled the runs about {key!r} by hand."

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import ColumnElement, CompoundSelect, bindparam, func, or_, select, true, union_all
+from sqlalchemy import ColumnElement, CompoundSelect, bindparam, or_, select, true, union_all
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
@@ -157,14 +157,6 @@ def _heads(outcome: str | None, *, by_key: bool, newest_first: bool) -> Compound
     first = first.where(_row.key_digest == bindparam("key")) if by_key else first
     first = first.order_by(*_NEWEST_FIRST if newest_first else _OLDEST_FIRST).limit(bindparam("length"))
     return union_all(*(select(first.where(test).subquery()) for test in _having(outcome)))
-
-
-def last_received_at(webhook: str, *, session: Session) -> datetime | None:
-    """Of a sender's newest delivery. A cancel by hand has a record too, but says nothing of the sender."""
-    newest = select(func.max(_row.received_at)).where(_row.webhook == webhook)
-    sent = (outcome for outcome in RECORDED_OUTCOMES if outcome is not Outcome.MANUAL_CANCEL)
-    times = session.scalars(union_all(*(newest.where(_row.outcome == outcome) for outcome in sent)))
-    return max(filter(None, times), default=None)
 
 
 def get_deliveries(ids: Collection[int], *, session: Session) -> list[ListedDelivery]:

@@ -32,6 +32,8 @@ _WORDING = {
     Cause.WRONG_METHOD: ("Not a POST", "If that was the sender, give it a URL that does not redirect."),
     Cause.DISABLED: ("Disabled", "Once it is enabled, have the sender deliver them again."),
     Cause.UNKNOWN_NAME: ("No such webhook", "If that was a sender, mend its URL, or add the webhook."),
+    Cause.UNKNOWN_TOKEN: ("No such callback", "If that was a job, see that its URL keeps ?token= whole."),
+    Cause.WAIT_OVER: ("Called too late", "Raise the wait's timeout, and stop jobs with on_cancel."),
     Cause.CONNECTION: ("Connection missing or broken", _SEE_LOG),
     Cause.DATABASE: ("Database unavailable", "Have the sender deliver them again."),
     Cause.SENDER_UNREACHABLE: ("Sender unreachable", f"Let the API server reach the sender. {_SEE_LOG}"),

@@ -74,11 +74,11 @@ def _explain(
     verdict_on: Callable[[Wait, str | None], WaitDecision],
 ) -> list[Finding]:
     def taken(entry: dict[str, Any]) -> list[Finding]:
-        return [_finding(entry, *_how_taken(context, state_of(entry["wait_id"])))]
+        return [finding_on(entry, *how_taken(context, state_of(entry["wait_id"])))]
 
     def not_taken(wait: Wait) -> list[Finding]:
         task_state = task_states([wait], session=context.session).get(wait.task_instance_id)
-        return [_finding(wait.to_entry(), False, *_why_not(context, wait, verdict_on(wait, task_state)))]
+        return [finding_on(wait.to_entry(), False, *_why_not(context, wait, verdict_on(wait, task_state)))]
 
     entries = [entry for entry in context.actions.plain_waits if context.asks_about_tasks(entry["dag_id"])]
     others = _waits_around(context, received_at, {entry["wait_id"] for entry in entries})
@@ -114,7 +114,7 @@ def _waits_around(context: ExplainContext, received_at: datetime, taken: Collect
     return [wait for *_, wait in ranked if wait.id not in taken]
 
 
-def _how_taken(context: ExplainContext, state: WaitState | None) -> tuple[bool, str, str]:
+def how_taken(context: ExplainContext, state: WaitState | None) -> tuple[bool, str, str]:
     if state is WaitState.RESUMED:
         message = context.tense("It would resume the task.", "It resumed the task.")
         return True, "resumed", message if context.scheduler_is_alive else f"{message} {NO_SCHEDULER}"
@@ -148,7 +148,7 @@ def _why_not(context: ExplainContext, wait: Wait, verdict: WaitDecision) -> tupl
     return "timed_out", f"The wait's deadline had passed, at {deadline}. Clear the task to wait again."
 
 
-def _finding(entry: dict[str, Any], happened: bool, reason: str, message: str) -> Finding:
+def finding_on(entry: dict[str, Any], happened: bool, reason: str, message: str) -> Finding:
     map_index = entry["map_index"] if entry["map_index"] >= 0 else None
     return Finding(
         "wait", happened, reason, message, entry["dag_id"], entry["run_id"], entry["task_id"], map_index

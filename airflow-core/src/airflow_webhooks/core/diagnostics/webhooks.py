@@ -17,8 +17,8 @@ from airflow_webhooks.core.connections.loading import (
     read_webhook,
 )
 from airflow_webhooks.core.connections.refusals import Cause
+from airflow_webhooks.core.connections.silence import last_received_at
 from airflow_webhooks.core.connections.switches import WebhookState, read_switches, state_of, why_disabled
-from airflow_webhooks.core.diagnostics.feed import last_received_at
 from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
 from airflow_webhooks.core.recovery.state import last_recovered_at
 from airflow_webhooks.shared.naming import connection_id, is_webhook_name

@@ -1,5 +1,5 @@
 """
-``POST`` and ``OPTIONS /webhooks/<name>``, and ``GET /webhooks/_health``.
+``POST`` and ``OPTIONS /webhooks/<name>``, calls to ``/webhooks/_callback``, and ``GET /webhooks/_health``.
 
 This is plain ASGI middleware, so that it can answer ahead of Airflow's own, which senders have no use for.
 """
@@ -31,17 +31,19 @@ from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import IGNORED, Outcome
 from airflow_webhooks.core.dispatch import process_deliveries
 from airflow_webhooks.core.ingress.bodies import SMALL_BODY_BYTES, Bodies
+from airflow_webhooks.core.ingress.callbacks import CallReceiver
 from airflow_webhooks.core.ingress.refusals import RateLimit, Refusal, RefusalLog, unavailable
 from airflow_webhooks.core.recovery.missed import as_first_sent
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import SENDERS_TEST, Handshake
 from airflow_webhooks.core.sources.request import FetchError, MalformedError, NotVerifiedError, Request
-from airflow_webhooks.shared.naming import UNKNOWN_WEBHOOK
+from airflow_webhooks.shared.naming import CALLBACKS, UNKNOWN_WEBHOOK
 
 PREFIX = "/webhooks/"
 HEALTH = "_health"
 ORIGIN = "webhook-request-origin"
 NO_SUCH_WEBHOOK = "No such webhook."
+_ALLOWED = {HEALTH: b"GET, HEAD", CALLBACKS: b"POST, PUT"}
 
 _Headers = list[tuple[bytes, bytes]]
 
@@ -57,6 +59,7 @@ class Endpoint:
         self._threads = anyio.CapacityLimiter(max(pool_size, 2))
         self._switches = CachedSwitches()
         self._receivers: dict[str, Receiver] = {}
+        self._calls = CallReceiver(self._bodies, self._threads)
         self._refusals = RefusalLog()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,21 +71,25 @@ class Endpoint:
         if name == HEALTH and scope["method"] in ("GET", "HEAD"):
             return await _send(send, Answer(200, {"status": "healthy"}), [])
         headers = {key.decode("latin-1"): value.decode(errors="replace") for key, value in scope["headers"]}
-        length = _declared_length(headers)
+        method, length = scope["method"], _declared_length(headers)
         extra: _Headers = []
         switches = dict.fromkeys(get_settings().names, True)
         try:
-            switches = await self._switches.get()
-            receiver = self._receiver(name, switches)
-            if scope["method"] == "POST":
-                answer = await receiver.receive(headers, query, length, receive)
-            elif scope["method"] == "OPTIONS" and ORIGIN in headers and await receiver.consents_to_origins():
-                answer, extra = Answer(200, None), _consent(headers[ORIGIN])
+            if name == CALLBACKS:
+                content_type = headers.get("content-type", "")
+                answer = _to_call(await self._calls.receive(method, content_type, query, length, receive))
             else:
-                raise _wrong_method()
+                switches = await self._switches.get()
+                receiver = self._receiver(name, switches)
+                if method == "POST":
+                    answer = await receiver.receive(headers, query, length, receive)
+                elif method == "OPTIONS" and ORIGIN in headers and await receiver.consents_to_origins():
+                    answer, extra = Answer(200, None), _consent(headers[ORIGIN])
+                else:
+                    raise _wrong_method()
         except Exception as error:
             refusal = _as_refusal(error)
-            self._refusals.add(name if name in switches else UNKNOWN_WEBHOOK, refusal)
+            self._refusals.add(name if name in switches or name == CALLBACKS else UNKNOWN_WEBHOOK, refusal)
             answer = Answer(refusal.status, {"detail": refusal.detail})
             extra = _refusal_headers(refusal, name, length)
             del refusal  # Its traceback holds this frame and the body.
@@ -98,6 +105,13 @@ class Endpoint:
         if name not in self._receivers:
             self._receivers[name] = Receiver(name, self._bodies, self._threads)
         return self._receivers[name]
+
+
+def _to_call(outcome: Outcome) -> Answer:
+    content = {"delivery_id": None, "outcome": str(outcome)}
+    if outcome is Outcome.NO_SUBSCRIBERS:
+        content["detail"] = "The call does not meet the wait's match, so the task goes on waiting."
+    return Answer(200 if outcome is Outcome.DUPLICATE else 202, content)
 
 
 def _as_refusal(error: Exception) -> Refusal:
@@ -161,7 +175,7 @@ def _refusal_headers(refusal: Refusal, name: str, length: int | None) -> _Header
     if refusal.retry_after:
         headers.append((b"retry-after", b"%d" % refusal.retry_after))
     if refusal.status == 405:
-        headers.append((b"allow", b"GET, HEAD" if name == HEALTH else b"POST"))
+        headers.append((b"allow", _ALLOWED.get(name, b"POST")))
     if length is None or length > SMALL_BODY_BYTES or refusal.status == 408:
         headers.append((b"connection", b"close"))  # Or the server would read the rest, however long.
     return headers

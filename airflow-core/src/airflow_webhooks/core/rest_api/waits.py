@@ -52,7 +52,7 @@ class GateCondition(BaseModel):
     key: list[str] | None = None
     correlation_key_conf: str | None
     about: str | None = Field(
-        description="The run's key, in words. Null if it has none, or you may not read it."
+        description="The gate's key, in words. Null if it has none, or you may not read it."
     )
 
 
@@ -61,6 +61,7 @@ class Gate(BaseModel):
     for_each: dict[str, list[str] | int] | None
     lookback: float = Field(description="In seconds.")
     keep_approvals: bool
+    has_own_key: bool = Field(description="It was given its key as `about`, and is not about its run's.")
     ended_by: Role | None
     has: list[str] = Field(
         description="Values that only a sender wrote are left out if you may not read them."
@@ -78,7 +79,7 @@ class Wait(BaseModel):
     map_index: int
     loop_pass: LoopPass | None
     try_number: int
-    webhook: str
+    webhook: str = Field(description="`_callback` for a wait with a URL of its own, which is never shown.")
     events: list[str] | None
     match: dict[str, list[Any]]
     state: WaitState
@@ -155,6 +156,7 @@ def _gate(row: Any, counts: Iterable[Count], viewer: Viewer) -> Gate:
         for_each=for_each.to_json() if for_each else None,
         lookback=gate.lookback.total_seconds(),
         keep_approvals=gate.keep_approvals,
+        has_own_key=bool(gate.about),
         ended_by=stand.end,
         has=list(stand.has) if sees_values else [],
         lacks=list(stand.lacks),

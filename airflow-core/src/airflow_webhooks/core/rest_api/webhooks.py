@@ -20,14 +20,15 @@ from airflow_webhooks.core.diagnostics.refusals import (
 from airflow_webhooks.core.diagnostics.webhooks import check_webhook, existing_webhooks
 from airflow_webhooks.core.recovery.state import Recovery, read_recovery
 from airflow_webhooks.core.rest_api.access import ViewerDep
-from airflow_webhooks.shared.naming import UNKNOWN_WEBHOOK
+from airflow_webhooks.core.settings import public_url
+from airflow_webhooks.shared.naming import CALLBACKS, UNKNOWN_WEBHOOK
 
 router = APIRouter(tags=["Webhooks"])
 
 
 class Webhook(BaseModel):
     name: str
-    url: str = Field(description="Where this server takes its deliveries. A proxy may give senders another.")
+    url: str = Field(description="What to give the sender. It starts with `[webhooks] public_url`.")
     source_type: str | None
     state: WebhookState
     ok: bool = Field(description="It is served, and its connection is fit.")
@@ -41,6 +42,7 @@ class Webhook(BaseModel):
 class Webhooks(BaseModel):
     webhooks: list[Webhook]
     other_refusals: list[Refusals] = Field(description="Of requests to names that no webhook has.")
+    callback_refusals: list[Refusals] = Field(description="Of calls to callbacks' URLs.")
 
 
 class RefusedHours(BaseModel):
@@ -50,7 +52,7 @@ class RefusedHours(BaseModel):
 @router.get("/webhooks")
 def find_webhooks(request: Request, viewer: ViewerDep) -> Webhooks:
     """List the webhooks whose connections you may read, served or not."""
-    base_url = (conf.get("api", "base_url", fallback="") or str(request.base_url)).rstrip("/")
+    base_url = (public_url() or conf.get("api", "base_url", fallback="") or str(request.base_url)).rstrip("/")
     session = viewer.session
     existing = existing_webhooks(session=session)
     statuses = [check_webhook(name, session=session) for name in viewer.webhooks if name in existing]
@@ -70,12 +72,13 @@ def find_webhooks(request: Request, viewer: ViewerDep) -> Webhooks:
         for status in statuses
     ]
     others = recent_refusals(UNKNOWN_WEBHOOK, session=session) if viewer.webhooks else []
-    return Webhooks(webhooks=webhooks, other_refusals=others)
+    calls = recent_refusals(CALLBACKS, session=session) if viewer.webhooks else []
+    return Webhooks(webhooks=webhooks, other_refusals=others, callback_refusals=calls)
 
 
 @router.get("/refusals")
 def find_refusals(viewer: ViewerDep, webhook: str = "") -> RefusedHours:
     """Count the last week's refused requests by webhook, hour and cause. `other` stands for unknown names."""
-    readable = [*viewer.webhooks, UNKNOWN_WEBHOOK] if viewer.webhooks else []
+    readable = [*viewer.webhooks, UNKNOWN_WEBHOOK, CALLBACKS] if viewer.webhooks else []
     names = [name for name in readable if webhook in ("", name)]
     return RefusedHours(hours=refusals_by_hour(names, timezone.utcnow() - WEEK, session=viewer.session))

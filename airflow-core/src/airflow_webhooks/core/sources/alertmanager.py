@@ -46,6 +46,10 @@ class Alertmanager(Source):
         of_group = pick(group, _OF_GROUP)
         return [of_group | alert for alert in events_from(alerts)]
 
+    def pack(self, payload: Payload) -> Payload:
+        is_one_alert = "alerts" not in payload and not payload.keys().isdisjoint(("fingerprint", "labels"))
+        return pick(payload, _OF_GROUP) | {"alerts": [payload]} if is_one_alert else payload
+
     def describe(self, event: str, payload: Payload) -> Description:
         name, fingerprint = text_at(payload, "labels.alertname"), text_at(payload, "fingerprint")
         return Description(

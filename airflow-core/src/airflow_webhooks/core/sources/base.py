@@ -169,6 +169,14 @@ class Source(ABC):
         payload = self.parse(request)
         return self.handshake(payload) or payload
 
+    def pack(self, payload: Payload) -> Payload | list[Payload]:
+        """Undo ``unpack``: return a body for one delivery's payload. Return a whole body as it is."""
+        return payload
+
+    def unsigned_headers(self, about: Description) -> dict[str, str]:
+        """Undo ``add_unsigned``: return the headers that a recorded delivery came with."""
+        return {}
+
     def is_flat_form(self, request: Request) -> bool:
         # curl labels JSON as a form unless told otherwise, so the label alone does not make one.
         return (

@@ -111,6 +111,11 @@ class ConfiguredSource(Source):
             raise MalformedError(f"The {field} field, which holds the events, is missing or no list.")
         return events_from(events)
 
+    def pack(self, payload: Payload) -> Payload | list[Payload]:
+        field = self.options.batch_field
+        # An array is a batch too, and needs nothing around it.
+        return [payload] if field and not isinstance(value_at(payload, field), list) else payload
+
     def describe(self, event: str, payload: Payload) -> Description:
         options = self.options
         path = options.path_field and text_at(payload, options.path_field)

@@ -90,6 +90,9 @@ class S3(Source):
             )
         return events
 
+    def pack(self, payload: Payload) -> Payload:
+        return {"Records": [payload]} if text_at(payload, "s3.bucket.name") else payload
+
     def delivery_id(self, request: Request, payload: Payload) -> str | None:
         return _RECORD_ID.read(request, payload) if "s3" in payload else text_at(payload, "id")
 

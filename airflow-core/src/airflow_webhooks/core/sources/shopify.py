@@ -69,6 +69,13 @@ class Shopify(Source):
             ignored_because=_TEST_EVENT if is_test else None,
         )
 
+    def unsigned_headers(self, about: Description) -> dict[str, str]:
+        headers = {
+            "X-Shopify-Shop-Domain": text_at(about.attributes, "shop"),
+            "X-Shopify-Triggered-At": about.occurred_at and about.occurred_at.isoformat(),
+        }
+        return {name: value for name, value in headers.items() if value}
+
 
 def _refuse_contradiction(event: str, payload: Payload) -> None:
     """Whoever has captured a delivery could send it under another topic."""

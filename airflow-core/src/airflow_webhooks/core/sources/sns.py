@@ -174,6 +174,12 @@ class Sns(Source):
         kept = (*_SIGNED["Notification"], "MessageAttributes")
         return [{name: envelope[name] for name in kept if name in envelope} | {"data": data}]
 
+    def pack(self, payload: Payload) -> Payload:
+        if "Type" in payload or not _is_of_s3(payload):
+            return payload
+        message = msgspec.json.encode(self._s3.pack(payload)).decode()
+        return {"Type": "Notification", "TopicArn": payload.get("TopicArn"), "Message": message}
+
     def event(self, request: Request, payload: Payload) -> str:
         return self._s3.event(request, payload) if _is_of_s3(payload) else NOTIFICATION
 

@@ -42,6 +42,7 @@ from airflow_webhooks.core.steering.later_cancels import LaterCancels, is_sent
 from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, SteeringError, in_dag
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.shared.keys import Key
+from airflow_webhooks.shared.naming import CALLBACKS
 from airflow_webhooks.shared.per_key import WebhookRuns
 
 if TYPE_CHECKING:
@@ -108,6 +109,7 @@ class Replay:
         self._person.require_dag(dag_id, session=session)
         self._person.require(Right.TRIGGER, [dag_id])
         self._names = recorded_webhooks(session=session) if chosen.webhooks is None else list(chosen.webhooks)
+        self._names = [name for name in self._names if name != CALLBACKS]
         where = [_record.webhook.in_(self._names), is_sent, _record.id > chosen.after]
         where += [_record.received_at >= chosen.since] if chosen.since else []
         where += [_record.received_at < chosen.until] if chosen.until else []
@@ -196,6 +198,8 @@ def replay_for_all(
         row = session.execute(STORED.where(_record.id == inbound_delivery_id, is_sent)).first()
         if not row:
             raise NotFoundError(f"record:{inbound_delivery_id} is no sender's delivery, or has been cleaned.")
+        if row.webhook == CALLBACKS:
+            raise SteeringError("A call belongs to its wait, and cannot be replayed. Clear the task instead.")
         record = Record.from_row(row)
         if record.outcome.is_final:
             raise SteeringError(_DUPLICATE)

@@ -114,6 +114,7 @@ def webhooks(request: Request, viewer: ViewerDep) -> Response:
         "webhooks.html",
         webhooks=found.webhooks,
         other_refusals=found.other_refusals,
+        callback_refusals=found.callback_refusals,
         activity=read_activity([webhook.name for webhook in found.webhooks], session=viewer.session),
         any_served=any_known(session=viewer.session),
     )

@@ -29,6 +29,8 @@ class DeclaredWait:
     """A gate's, each with its ``role``."""
     lookback: timedelta | None
     keep_approvals: bool
+    about: str | None = None
+    is_callback: bool = False
 
 
 def declared_waits(dag_id: str, viewer: Viewer) -> list[DeclaredWait]:

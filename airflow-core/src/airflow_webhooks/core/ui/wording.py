@@ -22,6 +22,7 @@ OUTCOMES = {
     "no_subscribers": "No Dag schedules on any of its topics.",
     "expired": "Newer deliveries pushed it out before a task waited for it.",
 }
+MISSED_CALL = "A job called its callback URL, and did not meet the wait's match."
 
 PER_KEY = {
     "debouncing": "waits for its key to be quiet",

@@ -18,9 +18,10 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.deliveries.order import oldest_first, sender_time
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.runs.about import RUN_COLUMNS, About, DeliveryKeys, about_run
+from airflow_webhooks.core.sources.fields import key_of_any_length
 from airflow_webhooks.core.sources.questions import commit_of
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate
-from airflow_webhooks.shared.gates import Gate, Role
+from airflow_webhooks.shared.gates import RENDERED_LATER, Gate, Role
 from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.matching import Facts
 
@@ -88,6 +89,8 @@ def anchor_gate(gate: Gate, ti: TaskInstance, *, session: Session) -> AnchoredGa
 def anchor_in(about: About, gate: Gate, queued_at: datetime, *, session: Session) -> AnchoredGate:
     """The same for any run, even one that has yet to be created."""
     own = [_OwnDelivery(keys, session) for keys in _newest_first(about.deliveries)]
+    if gate.about:
+        return AnchoredGate(gate, tuple(_given(gate.about, c, own, queued_at) for _, c in gate.conditions))
 
     def anchor(condition: SerializedWebhookMatch) -> Anchor | None:
         in_conf = Anchor.in_conf(condition, about.conf, queued_at)
@@ -101,6 +104,20 @@ def anchor_in(about: About, gate: Gate, queued_at: datetime, *, session: Session
     anchored = AnchoredGate(gate, tuple(anchor(condition) for _, condition in gate.conditions))
     _refuse_without_key(anchored, bool(own))
     return anchored
+
+
+def _given(
+    parts: tuple[str, ...], condition: SerializedWebhookMatch, own: list[_OwnDelivery], queued_at: datetime
+) -> Anchor:
+    """Anchor a condition of a gate with ``about``."""
+    key = Key.written(parts, condition.key) if condition.key else key_of_any_length(parts[0])
+    if not key or parts == RENDERED_LATER:
+        raise NoKeyError("about has not been rendered.")
+    # Whichever pull request the gate is about, an approval has to be of the commit that the run deploys.
+    senders = [delivery for delivery in own if delivery.keys.webhook == condition.webhook]
+    about_key = (d for d in senders if (its := d.key_for(condition)) and _is_same(its, key, d))
+    deploys = next(about_key, senders[0] if senders else None)
+    return Anchor.from_queueing(key, queued_at, commit_of(deploys.facts) if deploys else None)
 
 
 def _is_same(key: Key, other: Key, delivery: _OwnDelivery) -> bool:
@@ -142,4 +159,4 @@ def _why_no_key(condition: SerializedWebhookMatch, has_delivery: bool) -> str:
             else "a string or an integer"
         )
         return f"{cause}, and its conf does not have {form} under {name!r}."
-    return f"{cause}. Give the condition a correlation_key_conf, and the run that key in its conf."
+    return f"{cause}. Give the gate its key as about=, or the condition a correlation_key_conf."

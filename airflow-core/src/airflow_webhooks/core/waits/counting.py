@@ -50,7 +50,11 @@ class Anchor:
         cls, condition: SerializedWebhookMatch, conf: Mapping[str, Any], queued_at: datetime
     ) -> Anchor | None:
         key = Key.written(conf.get(condition.correlation_key_conf or ""), condition.key or ())
-        return cls(key, Position(queued_at, queued_at, 0, queued_at)) if key else None
+        return cls.from_queueing(key, queued_at) if key else None
+
+    @classmethod
+    def from_queueing(cls, key: Key, queued_at: datetime, commit: str | None = None) -> Anchor:
+        return cls(key, Position(queued_at, queued_at, 0, queued_at), commit=commit)
 
     @classmethod
     def from_json(cls, data: Any) -> Anchor:

@@ -49,6 +49,8 @@ _counted_at: dict[str, int] = {}
 
 def pair_early(wait: Wait, *, session: Session) -> int | None:
     """Give a wait the first received delivery that it may take, and return that record's id."""
+    if wait.is_callback:  # Nobody had its URL before.
+        return None
     if wait.gate:
         return catch_up(wait, session=session)
     task_state = task_states([wait], session=session).get(wait.task_instance_id)

@@ -26,7 +26,7 @@ from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.index import Entry, file_patterns
 from airflow_webhooks.core.deliveries.records import lock_record, update_actions
-from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.settings import get_settings, public_url
 from airflow_webhooks.core.waits.anchors import anchor_gate
 from airflow_webhooks.core.waits.early import commit_pairing, pair_early
 from airflow_webhooks.core.waits.gates import announce_gates, catch_up, file_gate
@@ -45,7 +45,8 @@ from airflow_webhooks.core.waits.verdicts import judge
 from airflow_webhooks.shared import seams
 from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.matching import Pattern
-from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, check_timeout
+from airflow_webhooks.shared.naming import CALLBACKS
+from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, check_callback_match, check_timeout
 
 if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
@@ -79,21 +80,34 @@ class GateRegistration:
     timeout: float | None
 
 
-def register_wait(task_instance_id: UUID, registration: WaitRegistration | GateRegistration) -> Wait:
+@dataclass(frozen=True)
+class CallbackRegistration:
+    token: UUID
+    callback_digest: str
+    match: Any
+    timeout: float | None
+
+
+Registration = WaitRegistration | GateRegistration | CallbackRegistration
+
+
+def register_wait(task_instance_id: UUID, registration: Registration) -> Wait:
     """Commit a wait, or raise ``WaitRefusedError`` or ``NoKeyError``. After any other error, call again."""
     # The scheduler's seams too. The first wait pays for importing their targets.
     if misfits := seams.problems(FEATURE):
         raise WaitRefusedError(" ".join(misfits))
-    wanted = (
-        _check_gate(registration)
-        if isinstance(registration, GateRegistration)
-        else _check_pattern(registration)
-    )
+    match registration:
+        case GateRegistration():
+            wanted = _check_gate(registration)
+        case CallbackRegistration():
+            wanted = _check_callback(registration)
+        case _:
+            wanted = _check_pattern(registration)
     timeout = _check_timeout(registration.timeout)
     wait = in_transaction(
         lambda session: _register(task_instance_id, registration.token, wanted, timeout, session)
     )
-    if wait.state is WaitState.REGISTERED:
+    if wait.state is WaitState.REGISTERED and not wait.is_callback:
         commit_pairing(wait)
     return wait
 
@@ -104,6 +118,7 @@ class _Wanted:
     pattern: Pattern
     takes_early: bool = False
     gate: Gate | None = None
+    callback_digest: str | None = None
 
 
 @contextlib.contextmanager
@@ -148,6 +163,17 @@ def _check_gate(registration: GateRegistration) -> _Wanted:
     return _Wanted(first.webhook, first.pattern, gate=gate)
 
 
+def _check_callback(registration: CallbackRegistration) -> _Wanted:
+    if not public_url():
+        raise WaitRefusedError(
+            "the API server does not know at which address jobs reach it. Set [webhooks] public_url, "
+            "such as https://hooks.example.com, or [api] base_url."
+        )
+    with _refusing():
+        pattern = check_callback_match(Pattern.from_json(None, registration.match))
+    return _Wanted(CALLBACKS, pattern, callback_digest=registration.callback_digest)
+
+
 def _register(
     task_instance_id: UUID, token: UUID, wanted: _Wanted, timeout: timedelta, session: Session
 ) -> Wait:
@@ -157,7 +183,7 @@ def _register(
         return sent_before[0]
     if ti is None or ti.state != TaskInstanceState.RUNNING:
         raise WaitRefusedError(NOT_RUNNING)
-    if dags_with_team([ti.dag_id], session=session):
+    if not wanted.callback_digest and dags_with_team([ti.dag_id], session=session):
         raise WaitRefusedError(f"the Dag {ti.dag_id!r} belongs to a team, and webhooks belong to none.")
 
     task = describe_task(ti, session=session)
@@ -171,12 +197,14 @@ def _register(
         "created_at": now,
         "takes_since": now - reach_back,
         "deadline": now + timeout,
-        "recheck_at": now + RECHECK_AFTER,
+        "recheck_at": None if wanted.callback_digest else now + RECHECK_AFTER,
+        "callback_digest": wanted.callback_digest,
         "gate": wanted.gate and anchor_gate(wanted.gate, ti, session=session).to_json(),
     }
     session.execute(insert(inbound_wait), task | wanted.pattern.to_json() | values)
     (wait,) = read_waits(*this_wait, session=session)
-    inherited = holder and take_back(holder, wait if wanted.takes_early else None, ti, session=session)
+    may_inherit = holder and wanted.takes_early and holder.webhook == wait.webhook
+    inherited = holder and take_back(holder, wait if may_inherit else None, ti, session=session)
     if wanted.gate:
         is_over = catch_up(wait, is_first=True, session=session)
         announce_gates([wanted.gate], session=session)
@@ -191,7 +219,7 @@ def _register(
 def _file(wait: Wait, session: Session) -> None:
     if wait.gate:
         file_gate(wait, wait.gate, session=session)
-    else:
+    elif not wait.is_callback:  # A call finds its wait by the digest of its token.
         entry = Entry(EntryKind.WAIT, wait.dag_id, target_id=wait.id)
         file_patterns([(entry, wait.webhook, wait.pattern)], session=session)
 

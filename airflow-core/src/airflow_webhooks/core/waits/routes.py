@@ -12,16 +12,29 @@ from fastapi.responses import StreamingResponse
 from airflow_webhooks.core.connections.loading import BackendError
 from airflow_webhooks.core.db.manager import NOT_MIGRATED
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
+from airflow_webhooks.core.settings import public_url
 from airflow_webhooks.core.waits.anchors import NoKeyError
 from airflow_webhooks.core.waits.events import read_event
 from airflow_webhooks.core.waits.registering import (
+    CallbackRegistration,
     GateRegistration,
+    Registration,
     WaitRefusedError,
     WaitRegistration,
     register_wait,
 )
 from airflow_webhooks.core.waits.resuming import set_on_cancel
-from airflow_webhooks.shared.waits import EVENT_ROUTE, GATE_ROUTE, NO_KEY, ON_CANCEL_ROUTE, REFUSED, ROUTE
+from airflow_webhooks.shared.digests import DIGEST_LENGTH
+from airflow_webhooks.shared.naming import CALLBACKS
+from airflow_webhooks.shared.waits import (
+    CALLBACK_ROUTE,
+    EVENT_ROUTE,
+    GATE_ROUTE,
+    NO_KEY,
+    ON_CANCEL_ROUTE,
+    REFUSED,
+    ROUTE,
+)
 
 router = VersionedAPIRouter(
     route_class=ExecutionAPIRoute,
@@ -53,7 +66,19 @@ def create_gate(
     return _create(task_instance_id, GateRegistration(token, gate, timeout))
 
 
-def _create(task_instance_id: UUID, registration: WaitRegistration | GateRegistration) -> dict[str, Any]:
+@router.post(f"/{CALLBACK_ROUTE}", response_model=None)
+def create_callback(
+    task_instance_id: UUID,
+    token: Annotated[UUID, Body()],
+    callback_digest: Annotated[str, Body(pattern=f"^[0-9a-f]{{{DIGEST_LENGTH}}}$")],
+    match: Annotated[Any, Body()] = None,
+    timeout: Annotated[float | None, Body()] = None,
+) -> dict[str, Any]:
+    created = _create(task_instance_id, CallbackRegistration(token, callback_digest, match, timeout))
+    return created | {"address": f"{public_url()}/webhooks/{CALLBACKS}"}
+
+
+def _create(task_instance_id: UUID, registration: Registration) -> dict[str, Any]:
     try:
         wait = register_wait(task_instance_id, registration)
     except NoKeyError as error:

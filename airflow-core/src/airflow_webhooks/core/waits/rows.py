@@ -22,6 +22,7 @@ from airflow_webhooks.core.deliveries.index import filed_under_keys, remove_entr
 from airflow_webhooks.core.waits.counting import AnchoredGate
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.matching import Pattern
+from airflow_webhooks.shared.naming import CALLBACKS
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -73,6 +74,10 @@ class Wait:
         decoded = {"pattern": Pattern.from_json(row.events, row.match), "state": WaitState(row.state)}
         values = {**row._mapping, **decoded, "gate": row.gate and AnchoredGate.from_json(row.gate)}
         return cls(**{column.name: values[column.name] for column in fields(cls)})
+
+    @property
+    def is_callback(self) -> bool:
+        return self.webhook == CALLBACKS
 
     def to_entry(self) -> dict[str, Any]:
         """Return the wait as a record's ``actions`` list it."""

@@ -69,6 +69,16 @@ def judge(wait: Wait, about: Description, received_at: datetime, task_state: str
     return judge_task(wait, task_state)
 
 
+def judge_call(wait: Wait, about: Description, received_at: datetime, task_state: str | None) -> WaitDecision:
+    """Judge a call to the wait's own URL. A job hears that its wait is over, whatever it has to report."""
+    if wait.state is not WaitState.REGISTERED:
+        return WaitDecision.WAIT_CLOSED
+    if received_at > wait.deadline:
+        return WaitDecision.TOO_LATE
+    verdict = judge_task(wait, task_state)
+    return WaitDecision.MISMATCH if verdict.takes and not wait.pattern.matches(about.facts) else verdict
+
+
 def judge_early(wait: Wait, about: Description, record: Record, task_state: str | None) -> WaitDecision:
     """Judge a delivery that was processed before the wait was there."""
     return judge_all_early([(wait, task_state)], about, record)[0]

@@ -29,6 +29,7 @@ def base_operator(operator_class: Any) -> None:
 
     operator_class.wait_for_webhook = _wait_method("wait_for_webhook")
     operator_class.register_webhook_wait = _wait_method("register_webhook_wait")
+    operator_class.register_webhook_callback = _wait_method("register_webhook_callback")
     setattr(operator_class, RESUME_METHOD, _wait_method("resume"))
     add_cancel_arguments(operator_class)
 

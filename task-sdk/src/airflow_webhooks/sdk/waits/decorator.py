@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class DecoratedWaitOperator(DecoratedOperator, WaitForWebhookOperator):
     custom_operator_name = "@task.webhook_wait"
-    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, "match", "for_each")
+    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, "match", "for_each", "about")
 
     def _check_gate(self, **others: object) -> None:
         if self.until is not None or any(value is not None for value in others.values()):
@@ -45,7 +45,7 @@ class DecoratedWaitOperator(DecoratedOperator, WaitForWebhookOperator):
                 f"The wait was refused: the function returned {given!r}. For a gate, return a dict with "
                 f"any of {', '.join(ARGUMENTS)}. To return a match, give the decorator a webhook."
             )
-        self._has_for_each |= "for_each" in given
+        self._given = [*self._given, *given]
         for name, value in given.items():
             setattr(self, name, value)
 

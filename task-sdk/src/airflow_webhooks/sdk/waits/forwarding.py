@@ -9,11 +9,13 @@ from airflow.sdk.api.client import ServerResponseError
 
 from airflow_webhooks.sdk.messages import (
     GetWebhookWaitEvent,
+    RegisterWebhookCallback,
     RegisterWebhookGate,
     SetWebhookWaitOnCancel,
     WaitMessage,
 )
 from airflow_webhooks.shared.waits import (
+    CALLBACK_ROUTE,
     EVENT_ROUTE,
     GATE_ROUTE,
     NO_KEY,
@@ -22,6 +24,8 @@ from airflow_webhooks.shared.waits import (
     REFUSED,
     ROUTE,
 )
+
+_ROUTES: dict[type, str] = {RegisterWebhookGate: GATE_ROUTE, RegisterWebhookCallback: CALLBACK_ROUTE}
 
 
 def forward(supervisor: Any, message: WaitMessage) -> dict[str, Any]:
@@ -41,7 +45,7 @@ def _call_server(client: Any, task_instance_id: object, message: WaitMessage) ->
     if isinstance(message, SetWebhookWaitOnCancel):
         path = ON_CANCEL_ROUTE.format(task_instance_id=task_instance_id, wait_id=message.wait_id)
         return client.put(path, content=content).json()
-    route = GATE_ROUTE if isinstance(message, RegisterWebhookGate) else ROUTE
+    route = _ROUTES.get(type(message), ROUTE)
     return client.post(route.format(task_instance_id=task_instance_id), content=content).json()
 
 

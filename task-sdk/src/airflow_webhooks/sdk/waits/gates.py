@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Conditions = WebhookMatch | Collection[WebhookMatch]
 ForEach = Mapping[str, Collection[str | int | bool] | int]
+About = str | int | Sequence[str | int]
 
 
 class GateArguments(TypedDict, total=False):
@@ -24,6 +25,7 @@ class GateArguments(TypedDict, total=False):
     for_each: ForEach | None
     lookback: timedelta | float | None
     keep_approvals: bool | None
+    about: About | None
 
 
 ARGUMENTS = tuple(GateArguments.__annotations__)
@@ -44,7 +46,7 @@ def make_gate(given: Mapping[str, Any], **others: object) -> Gate | None:
             "until=WebhookMatch(...)."
         )
     conditions = {role: _conditions(given.get(role), role) for role in Role}
-    return Gate.checked(conditions, given.get("for_each"), given.get("lookback"), given.get("keep_approvals"))
+    return Gate.checked(conditions, *map(given.get, ("for_each", "lookback", "keep_approvals", "about")))
 
 
 def _conditions(given: object, role: Role) -> list[SerializedWebhookMatch]:

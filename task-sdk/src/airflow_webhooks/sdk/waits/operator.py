@@ -1,4 +1,4 @@
-"""The task that does nothing but wait for a delivery."""
+"""The task that does nothing but wait for a delivery, and what it shares with the one that starts a job."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitTimeoutError
-from airflow_webhooks.sdk.waits.gates import ARGUMENTS, Conditions, ForEach, make_gate
+from airflow_webhooks.sdk.waits.gates import ARGUMENTS, About, Conditions, ForEach, make_gate
 from airflow_webhooks.sdk.waits.registering import wait_for_webhook
 from airflow_webhooks.shared import waits
-from airflow_webhooks.shared.gates import SERIALIZED_KEY
+from airflow_webhooks.shared.gates import RENDERED_LATER, SERIALIZED_KEY
 from airflow_webhooks.shared.matching import Match, validate_match
 from airflow_webhooks.shared.naming import check_webhook_name
 from airflow_webhooks.shared.predicates import Glob, Not, Present, Range
 from airflow_webhooks.shared.seams import require
-from airflow_webhooks.shared.waits import FEATURE, check_timeout
+from airflow_webhooks.shared.waits import FEATURE, check_callback_match, check_timeout
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -28,40 +28,15 @@ if TYPE_CHECKING:
 _NONE_OR_LIST = re.compile(r"None|\[('.*'|[\d, ]*)\]")
 
 
-class WaitForWebhookOperator(BaseOperator):
-    """
-    Wait for a delivery without holding a worker, a pool slot or a trigger, and return it. Experimental.
+class WaitingOperator(BaseOperator):
+    """What the tasks that wait have in common: a templated ``match``, and a deadline."""
 
-    Give it either ``until``, which makes it a gate on what the run is about, or ``webhook``.
-
-    :param until: A ``WebhookMatch`` or a list. A delivery about the run's key that meets one opens the gate.
-    :param fail_on: Conditions that fail the task instead, with no retry.
-    :param skip_on: Conditions that skip it.
-    :param for_each: One name with the values that each need a delivery, or with how many do. Templated.
-    :param lookback: Also count deliveries from this long before the run's own.
-    :param keep_approvals: Count approvals of any commit, and not only those of the run's own.
-    :param webhook: The webhook's name, as in its URL.
-    :param events: The events to take, or None for any.
-    :param match: What the delivery must have, as in ``WebhookMatch``. Templated.
-    :param timeout: A ``timedelta`` or seconds, up to 365 days. Default: ``[webhooks] default_wait_timeout``.
-    :param soft_fail: Skip at the deadline, rather than raise ``WebhookWaitTimeoutError``.
-    """
-
-    template_fields: Sequence[str] = ("match", "for_each")
-    template_fields_renderers = {"match": "json", "for_each": "json"}  # noqa: RUF012
+    is_callback = False
     ui_color = "#e6f1f2"
 
     def __init__(
         self,
         *,
-        until: Conditions | None = None,
-        fail_on: Conditions | None = None,
-        skip_on: Conditions | None = None,
-        for_each: ForEach | Any | None = None,
-        lookback: timedelta | float | None = None,
-        keep_approvals: bool | None = None,
-        webhook: str | None = None,
-        events: Collection[str] | None = None,
         match: Match | str | None = None,
         timeout: timedelta | float | None = None,
         soft_fail: bool = False,
@@ -69,28 +44,16 @@ class WaitForWebhookOperator(BaseOperator):
     ) -> None:
         super().__init__(**kwargs)
         require(FEATURE)
-        validate_match(events, _with_stand_ins(match))
+        pattern = validate_match(None, _with_stand_ins(match))
+        if self.is_callback:
+            check_callback_match(pattern)
         check_timeout(timeout)
-        self.until, self.fail_on, self.skip_on, self.lookback = until, fail_on, skip_on, lookback
-        self.keep_approvals = keep_approvals
-        self.for_each: Any = for_each
-        self._has_for_each = for_each is not None
-        # ``default_args`` may name a webhook for the Dag's other waits.
-        self.webhook = None if webhook is None or until is not None else check_webhook_name(webhook)
-        self._check_gate(webhook=self.webhook, events=events, match=match)
-        self.events = events
         self.match: Any = match
         self.timeout = timeout
         self.soft_fail = soft_fail
         self._has_match = match is not None
         given = match.items() if isinstance(match, Mapping) else ()
         self._templated = [name for name, value in given if _is_template(value)]
-
-    def _gate_arguments(self) -> Any:
-        return {name: getattr(self, name) for name in ARGUMENTS}
-
-    def _check_gate(self, **others: object) -> None:
-        make_gate(_as_parsed(self._gate_arguments()), **others)
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
         render = super().render_template
@@ -104,26 +67,91 @@ class WaitForWebhookOperator(BaseOperator):
             return Not(values)
         return render(content, context, *args, **kwargs)
 
-    def execute(self, context: Context) -> Any:
-        self._wait(self.match)
-
-    def _wait(self, match: Match | None) -> NoReturn:
+    def _check_rendered_match(self) -> None:
         if self._has_match and self.match is None:
             raise WebhookWaitError("The wait was refused: match came out as None, which any delivery meets.")
-        if self._has_for_each and self.for_each is None:
-            raise WebhookWaitError("The wait was refused: for_each came out as None.")
-        for wanted in self.for_each.values() if isinstance(self.for_each, Mapping) else ():
-            for value in wanted if isinstance(wanted, list | tuple) else [wanted]:
-                _refuse_misrendered("for_each", value)
         for name in self._templated:
             _refuse_misrendered(f"match[{name!r}]", self.match[name])
-        plain: Any = {"webhook": self.webhook, "events": self.events, "match": match}
-        wait_for_webhook(self, timeout=self.timeout, **plain, **self._gate_arguments())
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         if "error" in event:
             raise (AirflowSkipException if self.soft_fail else WebhookWaitTimeoutError)(event["error"])
         return event
+
+
+class WaitForWebhookOperator(WaitingOperator):
+    """
+    Wait for a delivery without holding a worker, a pool slot or a trigger, and return it. Experimental.
+
+    Give it either ``until``, which makes it a gate on what the run is about, or ``webhook``.
+
+    :param until: A ``WebhookMatch`` or a list. A delivery about the run's key that meets one opens the gate.
+    :param fail_on: Conditions that fail the task instead, with no retry.
+    :param skip_on: Conditions that skip it.
+    :param for_each: One name with the values that each need a delivery, or with how many do. Templated.
+    :param lookback: Also count deliveries from this long before the run's own.
+    :param keep_approvals: Count approvals of any commit, and not only those of the run's own.
+    :param about: The key that the gate is about, in place of the run's. Templated.
+    :param webhook: The webhook's name, as in its URL.
+    :param events: The events to take, or None for any.
+    :param match: What the delivery must have, as in ``WebhookMatch``. Templated.
+    :param timeout: A ``timedelta`` or seconds, up to 365 days. Default: ``[webhooks] default_wait_timeout``.
+    :param soft_fail: Skip at the deadline, rather than raise ``WebhookWaitTimeoutError``.
+    """
+
+    template_fields: Sequence[str] = ("match", "for_each", "about")
+    template_fields_renderers = {"match": "json", "for_each": "json"}  # noqa: RUF012
+
+    def __init__(
+        self,
+        *,
+        until: Conditions | None = None,
+        fail_on: Conditions | None = None,
+        skip_on: Conditions | None = None,
+        for_each: ForEach | Any | None = None,
+        lookback: timedelta | float | None = None,
+        keep_approvals: bool | None = None,
+        about: About | Any | None = None,
+        webhook: str | None = None,
+        events: Collection[str] | None = None,
+        match: Match | str | None = None,
+        timeout: timedelta | float | None = None,
+        soft_fail: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(match=match, timeout=timeout, soft_fail=soft_fail, **kwargs)
+        validate_match(events, None)
+        self.until, self.fail_on, self.skip_on, self.lookback = until, fail_on, skip_on, lookback
+        self.keep_approvals = keep_approvals
+        self.for_each: Any = for_each
+        self.about: Any = about
+        self._given = [name for name, value in self._gate_arguments().items() if value is not None]
+        # ``default_args`` may name a webhook for the Dag's other waits.
+        self.webhook = None if webhook is None or until is not None else check_webhook_name(webhook)
+        self._check_gate(webhook=self.webhook, events=events, match=match)
+        self.events = events
+
+    def _gate_arguments(self) -> Any:
+        return {name: getattr(self, name) for name in ARGUMENTS}
+
+    def _check_gate(self, **others: object) -> None:
+        make_gate(_as_parsed(self._gate_arguments()), **others)
+
+    def execute(self, context: Context) -> Any:
+        self._wait(self.match)
+
+    def _wait(self, match: Match | None) -> NoReturn:
+        self._check_rendered_match()
+        for name in ("for_each", "about"):
+            if name in self._given and getattr(self, name) is None:
+                raise WebhookWaitError(f"The wait was refused: {name} came out as None.")
+        for wanted in self.for_each.values() if isinstance(self.for_each, Mapping) else ():
+            for value in wanted if isinstance(wanted, list | tuple) else [wanted]:
+                _refuse_misrendered("for_each", value)
+        _refuse_misrendered("about", self.about)
+        gate: Any = {name: value for name, value in self._gate_arguments().items() if value is not None}
+        plain: Any = {"webhook": self.webhook, "events": self.events, "match": match}
+        wait_for_webhook(self, timeout=self.timeout, **plain, **gate)
 
 
 def add_to_serialized(dag: Any, serialized: dict[str, Any]) -> None:
@@ -141,11 +169,17 @@ def _declared_arguments(task: Any) -> dict[str, Any] | None:
     """Return what is known of a task's wait before it runs. A mapped one may get more, or all of it."""
     is_mapped = not isinstance(task, BaseOperator)
     kind = getattr(task, "operator_class", None) if is_mapped else type(task)
-    if not isinstance(kind, type) or not issubclass(kind, WaitForWebhookOperator):
+    if not isinstance(kind, type) or not issubclass(kind, WaitingOperator):
         return None
     given = task.partial_kwargs if is_mapped else vars(task)
     names = (*ARGUMENTS, "webhook", "events", "match", "timeout", "python_callable")
-    return {name: given.get(name) for name in names}
+    arguments = {name: given.get(name) for name in names} | {"is_callback": kind.is_callback}
+    return arguments | {"about": RENDERED_LATER} if is_mapped and _expands("about", task) else arguments
+
+
+def _expands(name: str, task: Any) -> bool:
+    expanded = getattr(task.expand_input, "value", None)
+    return isinstance(expanded, Mapping) and name in expanded
 
 
 def _to_show(given: dict[str, Any]) -> dict[str, Any]:
@@ -172,16 +206,22 @@ def _to_show(given: dict[str, Any]) -> dict[str, Any]:
         "for_each": by_name(given["for_each"], ", "),
         "timeout": timeout if isinstance(timeout, int | float) and abs(timeout) < 10**9 else None,
         "is_decorated": given["python_callable"] is not None,
+        # Left out where they do not apply, so that other Dags keep their versions.
+        **({"about": text(given["about"], ", ")} if given["about"] is not None else {}),
+        **({"is_callback": True} if given["is_callback"] else {}),
     }
 
 
 def _as_parsed(given: dict[str, Any]) -> dict[str, Any]:
-    """Stand in for the parts of ``for_each`` that have a value only when the task runs."""
+    """Stand in for ``about``, and the parts of ``for_each``, that have a value only when the task runs."""
     for_each: Any = _with_stand_ins(given["for_each"])
     if isinstance(for_each, Mapping):
         is_later = [isinstance(v, ResolveMixin) or _is_template(v) for v in given["for_each"].values()]
         for_each = dict.fromkeys(for_each, 1) if any(is_later) else for_each
-    return given | {"for_each": for_each}
+    about = given["about"]
+    parts = about if isinstance(about, list | tuple) else [about]
+    is_rendered_later = any(isinstance(part, ResolveMixin) or _is_template(part) for part in parts)
+    return given | {"for_each": for_each, "about": RENDERED_LATER if is_rendered_later else about}
 
 
 def _refuse_misrendered(where: str, value: object) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import secrets
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, Unpack
@@ -19,10 +21,21 @@ from airflow_webhooks.shared.matching import Match, Pattern, validate_match
 from airflow_webhooks.shared.naming import check_webhook_name
 from airflow_webhooks.shared.predicates import Glob, MatchError, Not, Wanted, encode_value
 from airflow_webhooks.shared.seams import require
-from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, RESUME_METHOD, check_timeout
+from airflow_webhooks.shared.waits import (
+    CALLBACK_TOKEN_BYTES,
+    FEATURE,
+    MASKED_TOKEN,
+    NOT_RUNNING,
+    RESUME_METHOD,
+    callback_digest,
+    check_callback_match,
+    check_timeout,
+)
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
+
+    from airflow_webhooks.sdk.messages import Message
 
 
 @dataclass(frozen=True)
@@ -47,11 +60,8 @@ class WebhookWait:
 
         :param on_cancel: A method that gets ``kwargs`` once if the task is cancelled before it resumes.
         """
-        from airflow.sdk.serde import serialize
-
         _check_methods(self._operator, method_name, kwargs, on_cancel)
-        # As text, or the API server of 3.3 would have to import the classes in them.
-        arguments = json.dumps(serialize(kwargs or {}))
+        arguments = self._to_store(kwargs or {})
         if on_cancel:
             self._hand_over(on_cancel, arguments)
         raise TaskAwaitingInput(
@@ -63,6 +73,12 @@ class WebhookWait:
                 "arguments": arguments,
             },
         )
+
+    def _to_store(self, kwargs: dict[str, Any]) -> str:
+        from airflow.sdk.serde import serialize
+
+        # As text, or the API server of 3.3 would have to import the classes in them.
+        return json.dumps(serialize(kwargs))
 
     def _hand_over(self, on_cancel: str, arguments: str) -> None:
         from airflow.sdk import get_current_context
@@ -76,6 +92,50 @@ class WebhookWait:
         call_on_cancel(self._operator, get_current_context(), on_cancel, arguments)
         if answer.get("refusal", NOT_RUNNING) != NOT_RUNNING:
             raise WebhookWaitError(f"on_cancel was refused: {answer['refusal']}")
+
+
+@dataclass(frozen=True)
+class WebhookCallback(WebhookWait):
+    """A wait with a URL of its own."""
+
+    _address: str = field(repr=False)
+    _token: str = field(repr=False)
+
+    @property
+    def url(self) -> str:
+        """Whoever has it can resume the task, once."""
+        # Logs of proxies that are set up for the endpoint leave the query out.
+        return f"{self._address}?token={self._token}"
+
+    def _to_store(self, kwargs: dict[str, Any]) -> str:
+        # A service's description of its job often repeats the URL.
+        return super()._to_store(kwargs).replace(self._token, MASKED_TOKEN)
+
+
+def register_webhook_callback(
+    operator: BaseOperator, *, match: Match | None = None, timeout: timedelta | float | None = None
+) -> WebhookCallback:
+    """
+    Register a wait for a call to its own ``url``. Give that to the outside job, then ``park``.
+
+    :param match: Paths into the call's body, with what they must hold. Other calls resume nothing.
+    """
+    from airflow.sdk.log import mask_secret
+
+    from airflow_webhooks.sdk.messages import RegisterWebhookCallback
+
+    token = secrets.token_urlsafe(CALLBACK_TOKEN_BYTES)
+    mask_secret(token)
+    with _refusing():
+        pattern = check_callback_match(validate_match(None, match))
+        message = RegisterWebhookCallback(
+            callback_digest=callback_digest(token),
+            match=_match_to_send(pattern),
+            **_in_every_registration(timeout),
+        )
+    subject = f"call to its callback URL{_terms(pattern)}"
+    answer = _send_registration(operator, message, subject)
+    return WebhookCallback(answer["id"], answer["deadline"], subject, operator, answer["address"], token)
 
 
 def register_webhook_wait(
@@ -182,12 +242,14 @@ def _register(
     *,
     takes_early: bool,
 ) -> WebhookWait:
-    from airflow_webhooks.sdk.messages import RegisterWebhookGate, RegisterWebhookWait, send
+    from airflow_webhooks.sdk.messages import RegisterWebhookGate, RegisterWebhookWait
 
-    require(FEATURE)
     message: RegisterWebhookGate | RegisterWebhookWait
-    try:
-        alike: Any = {"token": str(uuid.uuid4()), "timeout": check_timeout(timeout)}
+    with _refusing():
+        alike = _in_every_registration(timeout)
+        # Or a template that gave None would leave the gate about its run's key.
+        if gate_arguments.get("about", "") is None:
+            raise MatchError("about came out as None. Give it a key, or leave it out.")
         if gate := make_gate(gate_arguments, webhook=webhook, events=events, match=match):
             _refuse_slips(gate)
             message, subject = RegisterWebhookGate(gate=gate.to_json(), **alike), _describe_gate(gate)
@@ -196,21 +258,42 @@ def _register(
             message = RegisterWebhookWait(
                 webhook=check_webhook_name(webhook),
                 events=pattern.to_json()["events"],
-                match={name: list(map(encode_value, _spellings(name, v))) for name, v in pattern.match},
+                match=_match_to_send(pattern),
                 takes_early=takes_early,
                 **alike,
             )
             subject = _describe(message.webhook, pattern)
+    answer = _send_registration(operator, message, subject)
+    return WebhookWait(answer["id"], answer["deadline"], subject, operator)
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    require(FEATURE)
+    try:
+        yield
     except ValueError as error:
         raise WebhookWaitError(f"The wait was refused: {error}") from None
+
+
+def _in_every_registration(timeout: object) -> dict[str, Any]:
+    return {"token": str(uuid.uuid4()), "timeout": check_timeout(timeout)}
+
+
+def _match_to_send(pattern: Pattern) -> dict[str, list[Any]]:
+    return {name: list(map(encode_value, _spellings(name, values))) for name, values in pattern.match}
+
+
+def _send_registration(operator: BaseOperator, message: Message, subject: str) -> dict[str, Any]:
+    from airflow_webhooks.sdk.messages import send
+
     answer = send(message)
     if "refusal" in answer:
         kind = WebhookWaitFailedError if answer.get("is_final") else WebhookWaitError
         raise kind(f"The wait was refused: {answer['refusal']}")
     deadline = datetime.fromisoformat(answer["deadline"])
-    wait = WebhookWait(answer["id"], deadline, subject, operator)
-    operator.log.info("Wait %s is for a %s, until %s", wait.id, wait.subject, deadline)
-    return wait
+    operator.log.info("Wait %s is for a %s, until %s", answer["id"], subject, deadline)
+    return answer | {"deadline": deadline}
 
 
 def _refuse_slips(gate: Gate) -> None:
@@ -221,13 +304,26 @@ def _refuse_slips(gate: Gate) -> None:
         if "{{" in text and "}}" in text:
             raise MatchError(
                 f"{where} holds the template {text!r}, which nothing has rendered. A gate is about its run's "
-                "key already. To work a condition out, return it from a @task.webhook_wait function."
+                "key, or about=. To work a condition out, return it from a @task.webhook_wait function."
             )
+    for text in gate.about or ():
+        _refuse_unrendered("about", text)
+        if text == "None":
+            raise MatchError("about was rendered as the text 'None'. Give the template a value.")
+
+
+def _refuse_unrendered(where: str, text: str) -> None:
+    if "{{" in text and "}}" in text:
+        raise MatchError(
+            f"{where} holds the template {text!r}, which nothing has rendered. "
+            "Pass it through one of the operator's template_fields, or as an argument of the task."
+        )
 
 
 def _describe_gate(gate: Gate) -> str:
     ways = ", or ".join(_describe(condition.webhook, condition.pattern) for condition in gate.of(Role.UNTIL))
-    return f"{'further ' * bool(gate.for_each)}{ways} about the run's key"
+    key = ", ".join(map(repr, gate.about)) if gate.about else "the run's key"
+    return f"{'further ' * bool(gate.for_each)}{ways} about {key}"
 
 
 def _spellings(name: str, values: tuple[Wanted, ...]) -> list[Wanted]:
@@ -236,17 +332,17 @@ def _spellings(name: str, values: tuple[Wanted, ...]) -> list[Wanted]:
     for value in (*texts, *(glob.pattern for glob in values if isinstance(glob, Glob))):
         if not value:
             raise MatchError(f"match[{name!r}] is empty, so nothing could match. Check where it comes from.")
-        if "{{" in value and "}}" in value:
-            raise MatchError(
-                f"match[{name!r}] holds the template {value!r}, which nothing has rendered. "
-                "Pass it through one of the operator's template_fields, or as an argument of the task."
-            )
+        _refuse_unrendered(f"match[{name!r}]", value)
     # A template spells a boolean as Python does, and a delivery as JSON does.
     as_json = [text.lower() for text in texts if text in ("True", "False")]
     return [*(Not(_spellings(name, v.values)) if isinstance(v, Not) else v for v in values), *as_json]
 
 
 def _describe(webhook: str, pattern: Pattern) -> str:
+    return f"delivery to {webhook!r}{_terms(pattern)}"
+
+
+def _terms(pattern: Pattern) -> str:
     tested = [*([("event", pattern.events)] if pattern.events else []), *pattern.match]
     terms = ", ".join(f"{name} {' or '.join(map(repr, values))}" for name, values in tested)
-    return f"delivery to {webhook!r}" + (terms and f" with {terms}")
+    return terms and f" with {terms}"
