@@ -71,6 +71,7 @@ def approved_deploy():
         slack("chat.update", channel=channel, ts=ts, text=f"{outcome}: {subject()}", blocks=[])
 
     message = ask()
+    message.as_setup()
     approved = WaitForWebhookOperator(
         task_id="approved",
         about=message,
@@ -82,7 +83,7 @@ def approved_deploy():
     deployed = deploy()
     approved.set_downstream(deployed)
     # As a teardown it runs however the run ends, and takes the buttons away.
-    show_outcome(message, approved.output, deployed).as_teardown(setups=message)
+    show_outcome(message, approved.output, deployed).as_teardown()
 
 
 approved_deploy()
