@@ -22,6 +22,7 @@ import structlog
 from airflow._shared.timezones import timezone
 from sqlalchemy import select, update
 
+from airflow_webhooks.core.connections.silence import gauge_silences
 from airflow_webhooks.core.db.retention import clean_in_background
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import webhook_job
@@ -60,6 +61,8 @@ class Job:
     """Seconds from the end of one run to the start of the next."""
     after_outage: bool = False
     """It is also due when a scheduler starts, or has the database again."""
+    on_every_scheduler: bool = False
+    """It takes no lease. That suits a gauge, whose last value a scheduler may go on exporting."""
 
 
 def configured_jobs() -> list[Job]:
@@ -73,6 +76,7 @@ def configured_jobs() -> list[Job]:
     if interval := get_settings().recovery_interval:
         jobs.append(Job("recovery", recover_all, interval, after_outage=True))
     jobs.append(Job("counts", store_counts, 600))
+    jobs.append(Job("silence", gauge_silences, 60, on_every_scheduler=True))
     return jobs
 
 
@@ -122,7 +126,9 @@ class JobRunner:
 
     def run_if_due(self) -> None:
         try:
-            if in_transaction(self._claim, takes_locks=False):
+            if self._job.on_every_scheduler:
+                self._job.run(lambda: None)
+            elif in_transaction(self._claim, takes_locks=False):
                 self._had_outage = False
                 seconds = self._run()
                 self._write(holder=None, held_until=None, due_at=_after(seconds))

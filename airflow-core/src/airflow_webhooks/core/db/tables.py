@@ -90,6 +90,14 @@ webhook_switch = Table(
     Column("is_enabled", Boolean, nullable=False),
 )
 
+# See ``connections.silence``.
+webhook_silence = Table(
+    "webhook_silence",
+    metadata,
+    Column("webhook", WebhookName, primary_key=True),
+    Column("since", UtcDateTime, nullable=False),
+)
+
 # See ``connections.refusals``.
 inbound_refusal = Table(
     "inbound_refusal",
@@ -526,6 +534,8 @@ inbound_wait = Table(
     # A gate's conditions and anchors. Then ``events`` and ``match`` only repeat its first ``until``.
     Column("gate", JSON(none_as_null=True)),
     Column("on_cancel", JSON(none_as_null=True)),  # From parking until the task's code goes on.
+    Column("callback_digest", Digest),  # Of the token in a callback's URL.
+    _index_where_set("inbound_wait", "callback_digest"),
     UniqueConstraint("task_instance_id", "token"),
     Index(None, "task_digest"),
     Index(None, "state", "deadline"),
