@@ -1,9 +1,11 @@
 import enum
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from airflow_webhooks.shared import match_index
 from airflow_webhooks.shared.match_index import MAX_KEYS_PER_PATTERN, file_pattern, lookup_keys
 from airflow_webhooks.shared.matching import Facts, Miss, validate_match
 from airflow_webhooks.shared.predicates import MatchError
@@ -51,22 +53,32 @@ def test_patterns_written_differently_are_equal(events, match, random):
 def test_the_index_finds_every_pattern_that_matches(events, match, event, attributes, caseless):
     pattern = validate_match(events, match)
     shape, filed = file_pattern("github", pattern)
-    found = bool(filed & lookup_keys("github", [shape], event, attributes))
+    found = bool(filed & lookup_keys("github", [shape], event, attributes, list))
     assert found >= pattern.matches(Facts(event, attributes, caseless))
-    assert not filed & lookup_keys("gitlab", [shape], event, attributes)
+    assert not filed & lookup_keys("gitlab", [shape], event, attributes, list)
 
 
 def test_the_index_passes_over_a_pattern_that_differs_in_any_attribute():
     shape, filed = file_pattern("github", validate_match(["x"], {"number": [1, 2], "action": "closed"}))
-    assert filed & lookup_keys("github", [shape], "x", {"number": "2", "action": "closed"})
-    assert not filed & lookup_keys("github", [shape], "x", {"number": "3", "action": "closed"})
+    assert filed & lookup_keys("github", [shape], "x", {"number": "2", "action": "closed"}, list)
+    assert not filed & lookup_keys("github", [shape], "x", {"number": "3", "action": "closed"}, list)
 
 
 def test_a_pattern_with_many_combinations_is_filed_under_few_keys_and_still_found():
     many = list(range(100))
     shape, filed = file_pattern("github", validate_match(None, {"a": many, "b": many, "c": many}))
     assert len(filed) <= MAX_KEYS_PER_PATTERN
-    assert filed & lookup_keys("github", [shape], "x", {"a": "1", "b": "2", "c": "3"})
+    assert filed & lookup_keys("github", [shape], "x", {"a": "1", "b": "2", "c": "3"}, list)
+
+
+@given(events, st.lists(matches, max_size=4), event, attributes)
+def test_reading_the_patterns_finds_what_trying_every_combination_does(events, matches, event, attributes):
+    patterns = [validate_match(events, match) for match in matches]
+    filings = [file_pattern("github", pattern) for pattern in patterns]
+    shapes, filed = {shape for shape, _ in filings}, {key for _, keys in filings for key in keys}
+    tried = lookup_keys("github", shapes, event, attributes, list)
+    with mock.patch.object(match_index, "MAX_KEYS_PER_SHAPE", 0):
+        assert lookup_keys("github", shapes, event, attributes, lambda: patterns) == tried & filed
 
 
 def test_letter_case_counts_except_where_the_sender_ignores_it():

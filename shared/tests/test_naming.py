@@ -94,7 +94,7 @@ def test_a_name_as_people_type_it_is_spelled_as_deliveries_do(typed):
     ],
 )
 def test_a_name_that_no_delivery_offers_is_refused(name):
-    with pytest.raises(ValueError, match=r"No delivery offers|not a webhook name|at most 1,500"):
+    with pytest.raises(ValueError, match=r"No delivery offers|not a webhook name|at most 1,300"):
         topic_from_name(name)
 
 

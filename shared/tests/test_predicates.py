@@ -116,7 +116,7 @@ def test_the_index_agrees_with_the_plain_matcher(match, event, attributes, x, cu
     pattern = validate_match(None, match)
     facts = Facts(event, attributes, {"repository"}, cut & {"files"}, None, lambda: {"x": x})
     shape, filed = file_pattern("github", pattern)
-    is_found = bool(filed & lookup_keys("github", [shape], event, attributes))
+    is_found = bool(filed & lookup_keys("github", [shape], event, attributes, list))
     stored = Pattern.from_json(**pattern.to_json())
     plainly = pattern.matches(facts, for_start=for_start)
     assert (is_found and stored.matches(facts, for_start=for_start)) == plainly

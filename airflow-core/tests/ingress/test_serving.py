@@ -1,7 +1,11 @@
+from unittest import mock
+
 import httpx
 import pytest
 from airflow.exceptions import AirflowConfigException
+from fastapi import FastAPI
 
+from airflow_webhooks.core.ingress import warming
 from airflow_webhooks.core.ingress.serving import serve_webhooks
 
 
@@ -36,3 +40,18 @@ async def test_bad_settings_stop_the_server_at_its_start(settings):
     settings(max_body_bytes="1 MB")
     with pytest.raises(AirflowConfigException, match="max_body_bytes"):
         await statuses("webhooks")
+
+
+async def test_the_execution_api_is_built_before_the_server_listens(monkeypatch):
+    calls = []
+
+    async def execution_api(scope, receive, send):
+        calls.append(scope["path"])
+        raise RuntimeError("A fault in Airflow's app must not keep the endpoint from starting.")
+
+    app = FastAPI()
+    app.mount("/execution", execution_api)
+    monkeypatch.setattr(warming, "gc", mock.Mock())
+    warming.warm_up_at_start(app)
+    async with app.router.lifespan_context(app):
+        assert calls == ["/health"]

@@ -59,7 +59,7 @@ def _start(rig: Rig) -> dict[str, Server]:
     return {name: future.result() for name, future in starting.items()}
 
 
-def _growth(pid: int, work: Callable[[], object]) -> float:
+def peak_growth(pid: int, work: Callable[[], object]) -> float:
     """Return by how many MiB the process's memory has peaked above where it was."""
 
     def peak() -> int:
@@ -73,7 +73,7 @@ def _growth(pid: int, work: Callable[[], object]) -> float:
 
 def _parsing(body: bytes) -> float:
     """With the body itself, which the server has to hold too."""
-    return _growth(os.getpid(), lambda: json.loads(body)) + len(body) / 2**20
+    return peak_growth(os.getpid(), lambda: json.loads(body)) + len(body) / 2**20
 
 
 def _memory(*servers: Server) -> Figure:
@@ -86,7 +86,7 @@ def _memory(*servers: Server) -> Figure:
     grown = []
     for server in servers:
         server.sent += 1
-        grown.append(_growth(server.pid, functools.partial(load.send, server.url, [request])))
+        grown.append(peak_growth(server.pid, functools.partial(load.send, server.url, [request])))
     detail = f"{grown[0]:.0f} MiB, json.loads {parsing:.0f} MiB"
     return Figure(
         "Memory for a body of 6 MiB, to parsing it",

@@ -1,35 +1,29 @@
-"""How soon a task starts, resumes and stops, beside Prefect. The two are measured one after the other."""
+"""How soon a task starts, resumes and stops, beside Prefect and DBOS. Each is measured by itself."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import json
 import os
 import random
 import select
-import shutil
 import statistics
-import tempfile
 import time
-import uuid
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
-from pathlib import Path
+from datetime import datetime
 from typing import Any
 
-import httpx
 import sqlalchemy as sa
 
 from webhooks_devel.benchmarks import load
 from webhooks_devel.benchmarks.figures import Figure, check, percentile
-from webhooks_devel.benchmarks.rig import PREFECT, Rig, connect, sql
+from webhooks_devel.benchmarks.rig import Rig, connect, sql
+from webhooks_devel.benchmarks.rivals import Dbos, Prefect, Rival
 from webhooks_devel.live import LiveAirflow
-from webhooks_devel.marks import FOLDER_VARIABLE, Marks
-from webhooks_devel.processes import HOST, Process, reserve_port
+from webhooks_devel.marks import Marks
 from webhooks_devel.waiting import TIMEOUT, wait_until
 
-SAMPLES, PREFECT_SAMPLES = 20, 8
+SAMPLES, PREFECT_SAMPLES, DBOS_SAMPLES = 20, 8, 12
 AT_ONCE = 4
 """So many tasks start in turn and are then cancelled in turn, which spreads the cancels over a heartbeat."""
 
@@ -146,13 +140,17 @@ def _start_and_cancel(
             time.sleep(next(before_start))
             working[number] = {"sent": start(number)} | _wait_for(marks, str(number))
         for number, starting in working.items():
-            run, process = starting.pop("run"), os.pidfd_open(starting.pop("pid"))
+            run, pid = starting.pop("run"), starting.pop("pid")
+            process = pid and os.pidfd_open(pid)
             time.sleep(next(before_cancel))
             check("The task has stopped by itself", marks.read(f"{number} finally"), [])
             sent = cancel(number, run)
-            check("The process has gone", select.select([process], [], [], TIMEOUT)[0], [process])
-            gone = time.time()
-            os.close(process)
+            if process:
+                check("The process has gone", select.select([process], [], [], TIMEOUT)[0], [process])
+                gone = time.time()
+                os.close(process)
+            else:  # A coroutine has no process of its own.
+                gone = _wait_for(marks, f"{number} finally")
             cleaned_up = marks.read(f"{number} finally")
             check("Runs of the task's finally", len(cleaned_up), 1)
             samples.append((run, starting, {"sent": sent, "finally": cleaned_up[0], "gone": gone}))
@@ -227,59 +225,11 @@ def _airflow(rig: Rig) -> tuple[list[Timeline], list[Timeline], list[Timeline]]:
     )
 
 
-def _prefect(rig: Rig) -> tuple[list[float], list[float]]:
-    home = Path(rig.enter_context(tempfile.TemporaryDirectory(prefix="webhooks-prefect-")))
-    shutil.copyfile(Path(__file__).with_name("prefect_flows.py"), home / "flows.py")
-    rig.postgres.create_database("prefect")
-    port = reserve_port()
-    url = f"http://{HOST}:{port}/api"
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT")} | {
-        "PREFECT_HOME": str(home),
-        "PREFECT_API_URL": url,
-        "PREFECT_SERVER_DATABASE_CONNECTION_URL": rig.postgres.url("prefect", "asyncpg"),
-        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-        "DO_NOT_TRACK": "1",
-        "PREFECT_SERVER_UI_ENABLED": "false",
-        "PREFECT_RUNNER_POLL_FREQUENCY": "1",
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-        FOLDER_VARIABLE: str(home),
-    }
-    api = rig.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=TIMEOUT))
-
-    def serve(name: str, is_ready: Callable[[], object], *command: str | Path) -> None:
-        process = Process(command, log=home / f"{name}.log", env=env)
-        process.start()
-        rig.callback(process.stop)
-
-        def answers() -> object:
-            if not process.running:
-                raise RuntimeError(f"Prefect's {name} exited\n{process.tail()}")
-            with contextlib.suppress(httpx.TransportError):
-                return is_ready()
-            return False
-
-        wait_until(f"Prefect's {name}", answers)
-
-    def post(path: str, body: object) -> float:
-        sent = time.time()
-        api.post(path, json=body).raise_for_status()
-        return sent
-
-    def start(number: int) -> float:
-        event = {"id": str(uuid.uuid4()), "occurred": datetime.now(UTC).isoformat(), "event": "labeled"}
-        return post("/events", [event | {"resource": {"prefect.resource.id": str(number)}}])
-
-    def cancel(_: int, run: str) -> float:
-        return post(f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
-
-    def is_polled() -> bool:
-        return [found["status"] for found in api.post("/deployments/filter").json()] == ["READY"]
-
-    server = ("server", "start", "--host", HOST, "--port", str(port))
-    serve("server", lambda: api.get("/health").is_success, PREFECT / "bin" / "prefect", *server)
-    serve("runner", is_polled, PREFECT / "bin" / "python", "flows.py")
-    _start_and_cancel(1, Marks(home), start, cancel)  # Warms the caches.
-    samples = _start_and_cancel(PREFECT_SAMPLES, Marks(home), start, cancel)
+def _rival(rival: Rival, count: int) -> tuple[list[float], list[float]]:
+    """Return the times that its starts and its cancels take."""
+    _start_and_cancel(1, rival.marks, rival.start, rival.cancel)  # Warms the caches.
+    samples = _start_and_cancel(count, rival.marks, rival.start, rival.cancel)
+    rival.stop()
     return (
         [starting["first line"] - starting["sent"] for _, starting, _ in samples],
         [stopping["gone"] - stopping["sent"] for _, _, stopping in samples],
@@ -298,10 +248,10 @@ def _break_down(title: str, samples: list[Timeline]) -> list[float]:
     return phases["all"]
 
 
-def _to_prefect(name: str, ours: list[float], theirs: list[float], at_most: float) -> Figure:
+def _against(rival: str, name: str, ours: list[float], theirs: list[float], at_most: float) -> Figure:
     median = statistics.median
     detail = (
-        f"{median(ours):.3f} s, Prefect {median(theirs):.3f} s ({min(theirs):.2f} to {max(theirs):.2f}), "
+        f"{median(ours):.3f} s, {rival} {median(theirs):.3f} s ({min(theirs):.2f} to {max(theirs):.2f}), "
         f"medians of {len(ours)} and {len(theirs)}"
     )
     control = median(ours[::2]) / median(ours[1::2])
@@ -315,12 +265,20 @@ def run() -> list[Figure]:
         "Cancel sent to exit",
     )
     with Rig() as rig:
-        starts, resumes, cancels = map(_break_down, titles, _airflow(rig))
-        their_starts, their_cancels = _prefect(rig)
+        timelines = _airflow(rig)
+        starts, resumes, cancels = map(_break_down, titles, timelines)
+        dbos_starts, dbos_cancels = _rival(Dbos(rig), DBOS_SAMPLES)
+        their_starts, their_cancels = _rival(Prefect(rig, "working"), PREFECT_SAMPLES)
+    in_airflow = statistics.median(sample["first line"] - sample["created"] for sample in timelines[0])
+    print(
+        f"   DBOS starts a coroutine in {statistics.median(dbos_starts):.3f} s. "
+        f"Of our {statistics.median(starts):.3f} s, Airflow takes {in_airflow:.3f} s once the run is made."
+    )
     p95, again = percentile(cancels, 0.95), percentile(cancels[1::2], 0.95)
     return [
-        _to_prefect(f"{titles[2]}, to Prefect", cancels, their_cancels, 0.3),
+        _against("Prefect", f"{titles[2]}, to Prefect", cancels, their_cancels, 0.3),
+        _against("DBOS", f"{titles[2]}, to the end of DBOS's step", cancels, dbos_cancels, 0.25),
         Figure(f"{titles[2]}, p95", p95, again, 0.3, "{:.3f} s", "A/A is of every second sample"),
-        _to_prefect(f"{titles[0]}, to Prefect", starts, their_starts, 0.15),
-        _to_prefect(f"{titles[1]}, to Prefect's start", resumes, their_starts, 0.12),
+        _against("Prefect", f"{titles[0]}, to Prefect", starts, their_starts, 0.15),
+        _against("Prefect", f"{titles[1]}, to Prefect's start", resumes, their_starts, 0.12),
     ]

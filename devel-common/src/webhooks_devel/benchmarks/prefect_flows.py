@@ -1,6 +1,7 @@
-"""What ``latency`` has Prefect serve. It runs in Prefect's own environment."""
+"""What ``latency`` and ``burst`` have Prefect serve. It runs in Prefect's own environment."""
 
 import os
+import sys
 import time
 
 from prefect import flow, task
@@ -24,6 +25,17 @@ def working(name: str) -> None:
     work(name)
 
 
+@task
+def note(name: str) -> None:
+    marks.leave("ran", [name, time.time()])
+
+
+@flow
+def noting(name: str) -> None:
+    note(name)
+
+
 if __name__ == "__main__":
     labeled = DeploymentEventTrigger(expect={"labeled"}, parameters={"name": "{{ event.resource.id }}"})
-    working.serve("working", triggers=[labeled])
+    served, limit = (working, None) if sys.argv[1] == "working" else (noting, 8)
+    served.serve(sys.argv[1], triggers=[labeled], limit=limit)

@@ -208,7 +208,10 @@ class Pattern:
         if for_start and self._unnamed(facts):
             return False
         # Paths sort first, and cost most.
-        return all(_holds(wanted, facts[name], for_start) for name, wanted in reversed(self.match))
+        for name, wanted in reversed(self.match):  # noqa: SIM110 - A generator costs more than most tests do.
+            if not _holds(wanted, facts[name], for_start):
+                return False
+        return True
 
     def misses(self, facts: Facts, *, for_start: bool = False) -> list[Miss]:
         misses = []
@@ -233,9 +236,9 @@ NO_MATCH = Pattern(None, ())
 def _holds(wanted: tuple[Wanted, ...], found: Found, for_start: bool) -> bool:
     # A spare run is better than a missed one.
     may_be_among_the_rest = for_start and found.name == FILES and found.gap is Gap.CUT_SHORT
-    return any(
-        found.meets(value) or (may_be_among_the_rest and not isinstance(value, Not)) for value in wanted
-    )
+    if may_be_among_the_rest and not all(isinstance(value, Not) for value in wanted):
+        return True
+    return any(map(found.meets, wanted))
 
 
 def validate_match(events: object, match: object) -> Pattern:

@@ -63,15 +63,18 @@ class Glob:
         return f"Glob({self.pattern!r})"
 
     def fits_any(self, values: Iterable[str], *, caseless: bool) -> bool:
-        return any(map(_compiled(self.pattern.lower() if caseless else self.pattern).fullmatch, values))
+        start, expression = _compiled(self.pattern.lower() if caseless else self.pattern)
+        return any(value.startswith(start) and expression.fullmatch(value) for value in values)
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(pattern: str) -> Any:
+def _compiled(pattern: str) -> tuple[str, Any]:
+    """Also return the text before the first wildcard, which turns most values away far more cheaply."""
     import re2  # Python's own engine backtracks, and a sender chooses the value.
 
     pieces = re.split(r"(\*\*|\*|\?)", pattern)
-    return re2.compile("(?s)" + "".join(_WILDCARDS.get(piece) or re2.escape(piece) for piece in pieces))
+    expression = "".join(_WILDCARDS.get(piece) or re2.escape(piece) for piece in pieces)
+    return pieces[0], re2.compile(f"(?s){expression}")
 
 
 @dataclass(frozen=True, repr=False)

@@ -24,9 +24,9 @@ from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.limits import (
     DELIVERY_ID_LENGTH,
     EVENT_LENGTH,
+    OFFERED_TOPIC_LENGTH,
     PATH_SEGMENTS,
     TEXT_LENGTH,
-    TOPIC_LENGTH,
 )
 from airflow_webhooks.shared.matching import values_of
 
@@ -190,7 +190,7 @@ def _bounded(about: Description, delivery_id: str | None, webhook: Webhook, payl
         partial_attributes=about.partial_attributes | cut,
         path=path and _within(TEXT_LENGTH, "path", path),
         kinds=tuple(
-            tuple(safe_text(segment) if len(segment) <= TOPIC_LENGTH else "" for segment in kind)
+            tuple(safe_text(segment) if len(segment) <= OFFERED_TOPIC_LENGTH else "" for segment in kind)
             for kind in about.kinds[:MAX_VALUES]
         ),
         delivery_id=delivery_id and _within(DELIVERY_ID_LENGTH, "delivery id", delivery_id),

@@ -19,24 +19,22 @@ import structlog
 from airflow._shared.timezones import timezone
 from airflow.models.asset import AssetEvent
 from sqlalchemy import (
-    JSON,
     ColumnElement,
     Select,
     Table,
-    cast,
+    case,
     delete,
     exists,
     false,
     func,
-    literal_column,
     null,
     select,
     update,
 )
-from sqlalchemy.dialects.postgresql import JSONB
 
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
 from airflow_webhooks.core.db.cleaning import filters_for, filters_for_payloads, is_none_of, orphans
+from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     inbound_event,
@@ -50,7 +48,7 @@ from airflow_webhooks.core.settings import get_settings
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-BATCH_SIZE = 200
+BATCH_SIZE = 1000
 PAUSE_SECONDS = 0.05
 """Between the batches of a scheduler, which has other work for its process and the database."""
 
@@ -98,7 +96,7 @@ def _overdue(now: datetime, also_needed: FindNeeded, session: Session) -> list[_
                 ~is_queued,
                 is_none_of(also_needed(now, session=session)),
             ],
-            remove=partial(_delete, inbound_delivery, "inbound_delivery_id"),
+            remove=_deleting(inbound_delivery, "inbound_delivery_id"),
         ),
         _Overdue(
             kind="event_payloads",
@@ -114,7 +112,7 @@ def _overdue(now: datetime, also_needed: FindNeeded, session: Session) -> list[_
             order=request.retain_until,
             is_old=request.retain_until < now,
             is_unneeded=filters_for(webhook_cancel_request.name, now, session=session),
-            remove=partial(_delete, webhook_cancel_request, "request_id"),
+            remove=_deleting(webhook_cancel_request, "request_id"),
         ),
         _Overdue(
             kind="waits",
@@ -122,28 +120,40 @@ def _overdue(now: datetime, also_needed: FindNeeded, session: Session) -> list[_
             order=wait.id,
             is_old=func.coalesce(wait.finished_at, wait.deadline) < since,
             is_unneeded=filters_for(inbound_wait.name, now, session=session),
-            remove=partial(_delete, inbound_wait, "wait_id"),
+            remove=_deleting(inbound_wait, "wait_id"),
         ),
     ]
 
 
-def _delete(table: Table, referred_to_as: str, ids: list[int], session: Session) -> None:
-    session.execute(delete(table).where(table.c.id.in_(ids)))
-    for dependent, is_orphan in orphans():
-        # Rows about an asset event go with that, and asking for it can take a scan of Airflow's table.
-        if referred_to_as in dependent.c and "asset_event_id" not in dependent.c:
-            session.execute(delete(dependent).where(dependent.c[referred_to_as].in_(ids), is_orphan))
+def _deleting(table: Table, referred_to_as: str) -> Callable[[list[int], Session], None]:
+    # Rows about an asset event go with that, and asking for it can take a scan of Airflow's table.
+    dependents = [
+        (dependent.c[referred_to_as], delete(dependent).where(is_orphan))
+        for dependent, is_orphan in orphans()
+        if referred_to_as in dependent.c and "asset_event_id" not in dependent.c
+    ]
+
+    def remove(ids: list[int], session: Session) -> None:
+        for column, statement in ((table.c.id, delete(table)), *dependents):
+            session.execute(statement.where(among(column, ids, session=session)))
+
+    return remove
 
 
 def _empty_events(ids: list[int], session: Session) -> None:
     extra: Any = func.json_set(_asset_event.c.extra, "$.payload", null())
     if session.get_bind().dialect.name == "postgresql":
-        no_payload: Any = literal_column("""'{"payload": null}'""")
-        extra = cast(cast(_asset_event.c.extra, JSONB).op("||")(no_payload), JSON)
-    session.execute(update(_asset_event).where(_asset_event.c.id.in_(ids)).values(extra=extra))
-    session.execute(
-        update(inbound_event).where(inbound_event.c.asset_event_id.in_(ids)).values(is_emptied=True)
+        # This reads past the payload. A cast to JSONB would first build it, which takes half as long again.
+        field = func.json_each(_asset_event.c.extra).table_valued("key", "value").c
+        kept = case((field.key != "payload", field.value))
+        extra = func.coalesce(
+            select(func.json_object_agg(field.key, kept)).scalar_subquery(), _asset_event.c.extra
+        )
+    theirs, ours = (
+        among(c, ids, session=session) for c in (_asset_event.c.id, inbound_event.c.asset_event_id)
     )
+    session.execute(update(_asset_event).where(theirs).values(extra=extra))
+    session.execute(update(inbound_event).where(ours).values(is_emptied=True))
 
 
 @dataclass(frozen=True)
@@ -172,7 +182,8 @@ def _clean_batch(rows: _Overdue, last: Any, dry_run: bool, session: Session) -> 
     if last:  # So that the rows which are kept are read only once.
         query = query.where(rows.order >= last.place, (rows.order > last.place) | (rows.id > last.row_id))
     old = list(session.execute(query.order_by(rows.order, rows.id).limit(BATCH_SIZE)))
-    ids = list(session.scalars(rows.removable().where(rows.id.in_([row.row_id for row in old]))))
+    is_in_batch = among(rows.id, [row_id for _, row_id in old], session=session)
+    ids = list(session.scalars(rows.removable().where(is_in_batch)))
     if ids and not dry_run:
         rows.remove(ids, session)
     return old, len(ids)

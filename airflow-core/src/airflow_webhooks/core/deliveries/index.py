@@ -18,21 +18,39 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import ColumnElement, bindparam, delete, func, insert, literal_column, or_, select, union
+from airflow.models.asset import AssetModel
+from sqlalchemy import (
+    ColumnElement,
+    Text,
+    any_,
+    bindparam,
+    delete,
+    func,
+    insert,
+    literal_column,
+    or_,
+    select,
+    union,
+)
+from sqlalchemy.dialects.postgresql import ARRAY
 
 from airflow_webhooks.core.db.statements import among, insert_missing, is_among
 from airflow_webhooks.core.db.tables import (
     UNFILTERED,
     EntryKind,
+    WaitState,
     dag_cancel_condition,
+    dag_topic,
     inbound_delivery,
     inbound_match_entry,
     inbound_match_shape,
+    inbound_wait,
 )
 from airflow_webhooks.core.db.transactions import LOCK_CAP
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.match_index import Shape, file_pattern, keys_for_gates, lookup_keys
 from airflow_webhooks.shared.matching import FILES, Pattern, spellings, values_of
+from airflow_webhooks.shared.topics import TopicFilter
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Select, Subquery
@@ -91,8 +109,22 @@ def remove_entries_of_waits(wait_ids: list[int], *, session: Session) -> None:
 
 def filed_under_keys(kind: EntryKind, parameter: str = "keys", dialect: str = "") -> Subquery:
     """Select the entries under the keys in a parameter, to be joined with what they name."""
-    is_filed = is_among(_entry.lookup_key, parameter, dialect)
+    is_filed = is_among_few(_entry.lookup_key, parameter, dialect)
     return select(inbound_match_entry).where(is_filed, _entry.kind == _word(kind)).subquery()
+
+
+def is_among_few(column: Any, parameter: str, dialect: str) -> ColumnElement[bool]:
+    """
+    As ``is_among``, for a statement that each delivery sends with a handful of texts.
+
+    PostgreSQL keeps a prepared statement's plan only if that looks as cheap as one made for the values at
+    hand, and it takes an unknown array to have ten items. With fewer items and a large table it would plan at
+    every call, which costs twice what the lookup does. So the array is padded with texts that name nothing.
+    """
+    if dialect != "postgresql":
+        return is_among(column, parameter, dialect)
+    padding: Any = literal_column(f"'{{{','.join('-' * 9)}}}'")
+    return column == any_(func.array_cat(bindparam(parameter, type_=ARRAY(Text)), padding))
 
 
 def _word(word: str) -> ColumnElement[str]:
@@ -139,7 +171,7 @@ def _survey(dialect: str) -> Any:
     condition = dag_cancel_condition.c
     return union(
         select(_entry.kind, _entry.lookup_key.label("digest")).where(
-            is_among(_entry.lookup_key, "keys", dialect),
+            is_among_few(_entry.lookup_key, "keys", dialect),
             _entry.kind.in_([_word(EntryKind.CONDITION), _word(EntryKind.WAIT)]),
         ),
         select(_word(_SHAPE), _shape.digest).where(_of_webhook),
@@ -193,7 +225,7 @@ def _look_up(
 ) -> tuple[list[Lookup], list[Any]]:
     """Try the keys of the shapes that were seen last time, and begin again if there are others now."""
     shapes = _last_shapes[webhook]
-    keys = [_keys_of(webhook, shapes.values(), about) for about in abouts]
+    keys, has_read_patterns = _keys_of_all(webhook, shapes.values(), abouts, connection)
     every = list({key for its_keys in keys for part in its_keys for key in part})
     rows: list[Any] = []
     for start in range(0, max(len(every), 1), _KEYS_AT_ONCE):
@@ -206,6 +238,9 @@ def _look_up(
     if found[_SHAPE] != shapes.keys():
         in_use = connection.execute(_SHAPES, {"webhook": webhook})
         _last_shapes[webhook] = {row.digest: tuple(row.names) for row in in_use}
+        return _look_up(webhook, abouts, query, parameters, connection)
+    # A filter that was edited after the patterns were read is no longer under the keys that were tried.
+    if has_read_patterns and _keys_of_all(webhook, shapes.values(), abouts, connection)[0] != keys:
         return _look_up(webhook, abouts, query, parameters, connection)
     lookups = [
         Lookup(
@@ -220,11 +255,42 @@ def _look_up(
     return lookups, rows
 
 
-def _keys_of(
-    webhook: str, shapes: Collection[Shape], about: Description
-) -> tuple[list[str], list[str], list[str]]:
-    of_patterns = sorted(lookup_keys(webhook, shapes, about.event, about.attributes))
-    return of_patterns, *keys_for_gates(webhook, shapes, about.facts, about.correlation_key)
+def _keys_of_all(
+    webhook: str, shapes: Collection[Shape], abouts: Sequence[Description], connection: Connection
+) -> tuple[list[tuple[list[str], list[str], list[str]]], bool]:
+    """Return each delivery's keys for patterns and for both kinds of gate, and whether patterns were read."""
+    read: list[set[Pattern]] = []
+
+    def read_once() -> set[Pattern]:
+        if not read:
+            read.append(_read_patterns(webhook, connection))
+        return read[0]
+
+    keys = [
+        (
+            sorted(lookup_keys(webhook, shapes, about.event, about.attributes, read_once)),
+            *keys_for_gates(webhook, shapes, about.facts, about.correlation_key),
+        )
+        for about in abouts
+    ]
+    return keys, bool(read)
+
+
+def _read_patterns(webhook: str, connection: Connection) -> set[Pattern]:
+    """Read the pattern of every filter, condition and wait that is filed for a webhook."""
+    topic, condition, wait = dag_topic.c, dag_cancel_condition.c, inbound_wait.c
+    filters = select(topic.topic_filter).where(
+        topic.asset_id == AssetModel.id,
+        AssetModel.name.startswith(f"{webhook}/", autoescape=True),
+        topic.digest != UNFILTERED,
+    )
+    conditions = select(condition.events, condition.match).where(condition.webhook == webhook)
+    waits = select(wait.events, wait.match).where(
+        wait.webhook == webhook, wait.state == WaitState.REGISTERED, wait.gate.is_(None)
+    )
+    return {TopicFilter.from_text(text).pattern for text in connection.scalars(filters)} | {
+        Pattern.from_json(*row) for query in (conditions, waits) for row in connection.execute(query)
+    }
 
 
 def _term(name: str, value: str) -> str:

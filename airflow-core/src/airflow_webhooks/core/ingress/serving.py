@@ -36,6 +36,7 @@ def _say_if_not_migrated() -> None:
 
 def arrange_app(app: FastAPI, apps: str) -> None:
     """Serve the endpoint if ``--apps`` asks for it, and ahead of all other middleware."""
+    from airflow_webhooks.core.ingress.warming import warm_up_at_start
     from airflow_webhooks.core.settings import get_settings
 
     asked = set(apps.split(",")) if apps else set()
@@ -43,6 +44,7 @@ def arrange_app(app: FastAPI, apps: str) -> None:
         return  # The plugin serves the endpoint, behind Airflow's middleware.
     get_settings()  # A bad setting stops the server here, rather than failing each request.
     _say_if_not_migrated()
+    warm_up_at_start(app)
     if asked == {APP_NAME}:
         app.router.routes.clear()  # The API's documentation.
     others = [middleware for middleware in app.user_middleware if middleware.cls is not serve_webhooks]

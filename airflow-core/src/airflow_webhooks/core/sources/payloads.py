@@ -24,6 +24,8 @@ KEPT_DEPTH = 28
 """What is deeper becomes JSON text. MariaDB stores 31 levels, and an event or an XCom puts some around it."""
 MAX_FORM_FIELDS = 1000
 MAX_EVENTS = 5000
+MAX_CONTAINERS = 1_000_000
+"""Objects and lists. Each takes some 70 bytes, and no other thread runs while the parser builds them."""
 
 # Airflow's serializer refuses the first two, and reads a dict with "__var" and "__type" as an object.
 _RESERVED_KEYS = frozenset({"__classname__", "__id__", "__var"})
@@ -32,6 +34,8 @@ _INTEGERS = range(-(2**63), 2**64)  # What MessagePack carries to a task, and My
 
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _CONTAINERS = frozenset({dict, list})
+_NEITHER_QUOTE_NOR_OPENING = bytes(set(range(256)) - set(b'"{['))
+_SLICE_BYTES = 256 * 1024
 
 
 def safe_text(text: str) -> str:
@@ -39,15 +43,33 @@ def safe_text(text: str) -> str:
     return _UNSTORABLE.sub("\ufffd", text)
 
 
-class TooManyEventsError(MalformedError):
+class TooLargeError(MalformedError):
     status = 413
 
 
 def _parse(document: bytes) -> Any:
     if not document or document.isspace():
         raise MalformedError("The body is empty. Send a JSON object.")
+    if _has_too_many_containers(document):
+        raise TooLargeError(
+            f"A body holds at most {MAX_CONTAINERS:,} JSON objects and lists. Send less in one request."
+        )
     payload = _parse_clean(document)
     return _parse_and_mend(document) if payload is None else payload
+
+
+def _has_too_many_containers(document: bytes) -> bool:
+    """Count the opening brackets that are in no string, without parsing."""
+    if len(document) <= MAX_CONTAINERS or document.count(b"{") + document.count(b"[") <= MAX_CONTAINERS:
+        return False
+    unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+    count = quotes = 0
+    for start in range(0, len(unescaped), _SLICE_BYTES):
+        marks = unescaped[start : start + _SLICE_BYTES].translate(None, _NEITHER_QUOTE_NOR_OPENING)
+        between_quotes = marks.split(b'"')
+        count += sum(map(len, between_quotes[quotes % 2 :: 2]))
+        quotes += len(between_quotes) - 1
+    return count > MAX_CONTAINERS
 
 
 def parse_json(document: bytes) -> Payload:
@@ -65,7 +87,7 @@ def parse_events(document: bytes) -> Payload | list[Payload]:
 def events_from(value: Any) -> list[Payload]:
     events = value if isinstance(value, list) else [value]
     if len(events) > MAX_EVENTS:
-        raise TooManyEventsError(f"A request holds at most {MAX_EVENTS:,} events. Send smaller batches.")
+        raise TooLargeError(f"A request holds at most {MAX_EVENTS:,} events. Send smaller batches.")
     if not all(isinstance(event, dict) for event in events):
         raise MalformedError("An event is JSON, but not an object. Send each event as a JSON object.")
     return events

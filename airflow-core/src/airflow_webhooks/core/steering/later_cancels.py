@@ -8,6 +8,8 @@ So the deliveries on record are also held against the Dag's conditions as they a
 from __future__ import annotations
 
 import itertools
+import sqlite3
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -53,6 +55,8 @@ _record, _request, _condition = inbound_delivery.c, webhook_cancel_request.c, da
 # A list, as the index by time starts with the outcome.
 is_sent = _record.outcome.in_([outcome for outcome in Outcome if outcome is not Outcome.MANUAL_CANCEL])
 _PAGE = 100
+_UNKNOWN_KEY = ""
+"""Stands for the digest of a key that only a payload which is not stored could tell."""
 
 
 def may_hold(pattern: Pattern, facts: Facts, *, for_start: bool = False) -> bool:
@@ -77,6 +81,24 @@ class Since:
     """They match tasks' own conditions."""
 
 
+class _RecordsByKey:
+    """Records' ids by the digest of a key. There can be millions, so they are kept in a temporary file."""
+
+    def __init__(self) -> None:
+        self.last_id = 0
+        """Of the last record that was looked at."""
+        self._database = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._database.close)
+        self._database.execute("CREATE TABLE filed (digest, id, PRIMARY KEY (digest, id)) WITHOUT ROWID")
+
+    def add(self, key_digest: str, record_id: int) -> None:
+        self._database.execute("INSERT OR IGNORE INTO filed VALUES (?, ?)", (key_digest, record_id))
+
+    def newest_first(self, key_digest: str) -> Iterator[int]:
+        query = "SELECT id FROM filed WHERE digest = ? ORDER BY id DESC"
+        return (record_id for (record_id,) in self._database.execute(query, (key_digest,)))
+
+
 class LaterCancels:
     """For one Dag, over any number of transactions."""
 
@@ -87,8 +109,7 @@ class LaterCancels:
         self.conditions: dict[SerializedWebhookMatch, set[str]] = {}
         """With their tasks."""
         # No index finds records by a ``key=``, so those that match such a condition are read once and filed.
-        self._filed: dict[str | None, list[int]] = defaultdict(list)
-        self._filed_up_to = 0
+        self._filed = _RecordsByKey()
 
     def refresh(self, *, session: Session) -> None:
         """Call this at the start of each transaction."""
@@ -97,8 +118,7 @@ class LaterCancels:
         for row in session.execute(select(dag_cancel_condition).where(*in_force)):
             conditions[condition_of(row)].add(row.task_id)
         if conditions != self.conditions:
-            self.conditions, self._filed_up_to = dict(conditions), 0
-            self._filed.clear()
+            self.conditions, self._filed = dict(conditions), _RecordsByKey()
 
     def judge(self, about: Description, keys: DeliveryKeys, *, session: Session) -> Since:
         """``keys`` are those that the delivery's run would have."""
@@ -160,8 +180,9 @@ class LaterCancels:
             return
         if condition.key:
             self._file_new_records(session)
-            filed = self._filed.get(None, [])[-1:] + self._filed.get(origin.key.digest, [])
-            pages: Iterable[Sequence[int]] = ([record_id] for record_id in reversed(filed))
+            in_doubt = itertools.islice(self._filed.newest_first(_UNKNOWN_KEY), 1)
+            filed = itertools.chain(self._filed.newest_first(origin.key.digest), in_doubt)
+            pages: Iterable[Sequence[int]] = ([record_id] for record_id in filed)
         else:
             pages = _pages(self._about_same(about, origin, condition, session), _record.id, session)
         for ids in pages:
@@ -185,14 +206,14 @@ class LaterCancels:
         keyed = [condition for condition in self.conditions if condition.key]
         new = select(_record.id).where(or_(*map(_may_match, keyed)), _record.received_at >= self._earliest)
         new = new.order_by(_record.id).limit(_PAGE)
-        while ids := session.scalars(new.where(_record.id > self._filed_up_to)).all():
+        while ids := session.scalars(new.where(_record.id > self._filed.last_id)).all():
             for record, about in read_records(_record.id.in_(ids), session=session):
                 for names in {c.key for c in keyed if c.key and may_hold(c.pattern, about.facts)}:
                     if key := Key.of(about.facts, names):
-                        self._filed[key.digest].append(record.id)
+                        self._filed.add(key.digest, record.id)
                     elif lacks_payload(about.facts, names):
-                        self._filed[None].append(record.id)
-            self._filed_up_to = ids[-1]
+                        self._filed.add(_UNKNOWN_KEY, record.id)
+            self._filed.last_id = ids[-1]
 
 
 def _placed(request: Request, later: Description, origin: Origin) -> Request:
