@@ -51,6 +51,8 @@ def test_a_run_waits_and_is_cancelled(tasks, send, stage, scheduler, sync_dags):
     stopped = send("stopped").inbound_delivery_id
     scheduler.step(2)
     assert stage.run_states() == ["failed"]
+    [entry] = stage.audit_log("webhook_cancel")
+    assert json.loads(entry.extra)["truncated"]
     stage.session.commit()
     assert "run_cancelled" in airflow("webhooks", "explain", f"record:{stopped}", "-o", "json").out
 

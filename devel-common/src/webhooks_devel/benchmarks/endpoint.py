@@ -198,7 +198,8 @@ def run() -> list[Figure]:
         Figure("Three attributes of 100 values, and a filter on all three", *wide, 0.05, "{:.3f} s"),
         Figure("Refusing 25 MiB of {}", *refusal, 0.5, "{:.2f} s"),
         Figure("The server's growth meanwhile", *grown, 100, "{:.0f} MiB"),
+        # A worker gives up on a call after 5 s.
         Figure(
-            "A task's slowest call beside the hardest bodies", calls[hardest], once, 1, "{:.2f} s", hardest
+            "A task's slowest call beside the hardest bodies", calls[hardest], once, 2, "{:.2f} s", hardest
         ),
     ]
