@@ -39,9 +39,9 @@ else
 endif
 
 # ONLY="name ..." picks benchmarks. The sources get bytecode first, as an installed package has.
-AIRFLOWS := $(if $(filter-out latency,$(or $(ONLY),all)),$(addsuffix -$(AIRFLOW),stock installed peer))
-PREFECT := $(if $(filter latency,$(or $(ONLY),latency)),prefect)
-bench: venv $(foreach side,$(AIRFLOWS) $(PREFECT),.venvs/$(side)/.baseline)
+AIRFLOWS := $(if $(filter-out latency burst,$(or $(ONLY),all)),$(addsuffix -$(AIRFLOW),stock installed peer))
+RIVALS := $(if $(filter latency burst,$(or $(ONLY),latency)),prefect dbos)
+bench: venv $(foreach side,$(AIRFLOWS) $(RIVALS),.venvs/$(side)/.baseline)
 	@$(if $(AIRFLOWS),$(INSTALL) --no-build-isolation --reinstall --python .venvs/installed-$(AIRFLOW) .)
 	@$(VENV)/bin/python -m compileall -q */src
 	@$(VENV)/bin/python -m webhooks_devel.benchmarks $(ONLY)
@@ -59,6 +59,7 @@ pins: $(UV)
 	$(COMPILE) $(ARGS) $(PINS)/3.4.in -o $(PINS)/3.4.txt --override $(PINS)/3.4.overrides
 	$(COMPILE) $(ARGS) $(PINS)/mariadb.in -o $(PINS)/mariadb.txt
 	$(COMPILE) $(ARGS) $(PINS)/prefect.in -o $(PINS)/prefect.txt
+	$(COMPILE) $(ARGS) $(PINS)/dbos.in -o $(PINS)/dbos.txt
 
 # After adding a seam or moving Airflow's pins. One line after the other, as both write the same file.
 digests: .venvs/3.3/.ready .venvs/3.4/.ready
@@ -80,7 +81,7 @@ $(UV):
 	$(INSTALL) --python $(@D) -r $<
 	touch $@
 
-# What the benchmarks compare with: the same Airflow alone, with our wheel, with the other webhook provider, and Prefect.
+# What the benchmarks compare with: the same Airflow alone, with our wheel, with the other webhook provider, Prefect and DBOS.
 .venvs/stock-%/.baseline: $(PINS)/%.txt | $(UV)
 	$(BASELINE)
 
@@ -91,4 +92,7 @@ $(UV):
 	$(BASELINE)
 
 .venvs/prefect/.baseline: $(PINS)/prefect.txt | $(UV)
+	$(BASELINE)
+
+.venvs/dbos/.baseline: $(PINS)/dbos.txt | $(UV)
 	$(BASELINE)

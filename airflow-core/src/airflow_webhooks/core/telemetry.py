@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 _log: Any = Log.__table__
+_EXTRA_BYTES = 65_535
 _INSERT = insert(_log)
 
 
@@ -84,4 +85,13 @@ def audit_row(
 
 
 def _entry(event: str, webhook: str, details: dict[str, Any], by: str | None) -> dict[str, Any]:
-    return {"event": event, "owner": by or f"webhook:{webhook}", "extra": json.dumps(details)}
+    return {"event": event, "owner": by or f"webhook:{webhook}", "extra": _fitted(details)}
+
+
+def _fitted(details: dict[str, Any]) -> str:
+    """Cut texts and lists short until MySQL takes the entry, or it would fail the work that it tells of."""
+    extra, most = json.dumps(details), 1024
+    while len(extra) > _EXTRA_BYTES and most:
+        cut = {name: held[:most] if isinstance(held, str | list) else held for name, held in details.items()}
+        extra, most = json.dumps(cut | {"truncated": True}), most // 2
+    return extra

@@ -18,6 +18,7 @@ WITH_TARGETS = (
     "deliveries",
     "bystanders",
     "large_values",
+    "endpoint",
     "fan_out",
     "cancels",
     "backlogs",
@@ -25,11 +26,13 @@ WITH_TARGETS = (
     "crowds",
     "batches",
     "latency",
+    "burst",
     "history",
     "gates",
     "dags",
     "startup",
     "interfaces",
+    "commands",
 )
 NAMES = (*WITH_TARGETS, "feed", "poll_window")
 

@@ -22,6 +22,7 @@ INSTALLED = ROOT / ".venvs" / f"installed-{LINE}"
 """Differs from ``STOCK`` by our wheel alone. A development install adds folders that imports search."""
 PEER = ROOT / ".venvs" / f"peer-{LINE}"
 PREFECT = ROOT / ".venvs" / "prefect"
+DBOS = ROOT / ".venvs" / "dbos"
 
 # A plain asset, which the peer understands too.
 _DAG = """

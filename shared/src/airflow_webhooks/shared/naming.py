@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from urllib.parse import unquote
 
-from airflow_webhooks.shared.limits import TOPIC_LENGTH, WEBHOOK_NAME_LENGTH
+from airflow_webhooks.shared.limits import OFFERED_TOPIC_LENGTH, TOPIC_LENGTH, WEBHOOK_NAME_LENGTH
 
 TOPIC_GROUP = "webhook"
 UNKNOWN_WEBHOOK = "other"
@@ -88,7 +88,7 @@ def offered_topics(
         parts = list(map(spell, kind))
         depth = parts.index("") if "" in parts else len(parts)
         names += ["/".join([webhook, *scope, *parts[: n + 1]]) for n in range(depth) for scope in scopes]
-    return [name for name in dict.fromkeys(names) if len(name) <= TOPIC_LENGTH]
+    return [name for name in dict.fromkeys(names) if len(name) <= OFFERED_TOPIC_LENGTH]
 
 
 def topic_from_parts(webhook: str, path: str | None, kind: Sequence[str]) -> str:

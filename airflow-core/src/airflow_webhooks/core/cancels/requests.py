@@ -237,10 +237,8 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
         return []
     rows = session.connection().execute(_CANDIDATES, {"keys": lookup.condition_keys}).all()
     conditions = (
-        Condition(
-            r.dag_id, r.task_id, r.cancel_state, r.correlation_key_conf, *_decode(r.events, r.match, r.key)
-        )
-        for r in rows
+        Condition(dag_id, task_id, state, conf_key, *_decode(events, match, key))
+        for dag_id, task_id, state, conf_key, events, match, key in rows
     )
     cancels = match_conditions(conditions, about, recalled.former_keys)
     of_teams = dags_with_team({cancel.dag_id for cancel in cancels}, session=session)

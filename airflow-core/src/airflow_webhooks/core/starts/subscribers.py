@@ -19,6 +19,7 @@ from airflow.models.asset import (
 )
 from airflow.models.dag import DagModel
 from sqlalchemy import (
+    and_,
     exists,
     false,
     func,
@@ -34,7 +35,7 @@ from airflow_webhooks.core.db.absent_dags import is_present_or_expected
 from airflow_webhooks.core.db.statements import is_among
 from airflow_webhooks.core.db.tables import UNFILTERED, EntryKind, dag_per_key, dag_topic, inbound_event
 from airflow_webhooks.core.db.teams import dags_with_team
-from airflow_webhooks.core.deliveries.index import Lookup, filed_under_keys, look_up_with_topics
+from airflow_webhooks.core.deliveries.index import Lookup, filed_under_keys, is_among_few, look_up_with_topics
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.shared.keys import KeyNames
 from airflow_webhooks.shared.matching import NO_MATCH
@@ -86,7 +87,8 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any
         other = dag_topic.alias().c
         last = select(func.max(other.digest)).where(other.asset_id == _asset.c.id).scalar_subquery()
         asset_columns.append((func.coalesce(last, UNFILTERED) != UNFILTERED).label("is_filtered"))
-    asset = select(*asset_columns).where(is_among(_asset.c[column], "wanted", dialect)).cte("chosen")
+    is_wanted = (is_among_few if filtered else is_among)(_asset.c[column], "wanted", dialect)
+    asset = select(*asset_columns).where(is_wanted).cte("chosen")
 
     def references(reference: Any, joined: Any, topic_filter: Any = _NULL, lookup_key: Any = _NULL) -> Any:
         filing = topic_filter.label("topic_filter"), lookup_key.label("lookup_key")
@@ -101,14 +103,16 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any
     ]
     if filtered:
         entry, topic = filed_under_keys(EntryKind.TOPIC, "topic_keys", dialect), dag_topic.c
-        its_filter = select(topic.topic_filter).where(
+        is_its_filter = and_(
             topic.asset_id == entry.c.target_id,
             topic.digest == entry.c.digest,
             topic.dag_id == entry.c.dag_id,
         )
         is_referenced = (_direct.c.asset_id == asset.c.id) & (_direct.c.dag_id == entry.c.dag_id)
         filed = asset.join(entry, entry.c.target_id == asset.c.id).join(_direct, is_referenced)
-        candidates = references(entry, filed, its_filter.scalar_subquery(), entry.c.lookup_key)
+        # An outer join, or the database could begin with all of a topic's filters.
+        with_filters = filed.outerjoin(dag_topic, is_its_filter)
+        candidates = references(entry, with_filters, topic.topic_filter, entry.c.lookup_key)
         ways = [
             candidates.where(asset.c.is_filtered == true()),
             ways[0].where(asset.c.is_filtered == false()),
