@@ -17,6 +17,7 @@ from airflow._shared.timezones import timezone
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
+from airflow.utils.session import create_session
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
 from sqlalchemy import bindparam, case, exists, func, literal_column, null, select, union_all
@@ -135,7 +136,7 @@ class SchedulerHooks:
     def __init__(self, runner: SchedulerJobRunner) -> None:
         self._runner = runner
         self._pace = Pace()
-        self.rounds = Rounds()
+        self._rounds = Rounds()
         self._backlog = Backlog(runner.scheduler_dag_bag)
         self._remind_at = 0.0
         # What the last look found.
@@ -169,7 +170,7 @@ class SchedulerHooks:
 
     def before_scheduling(self, *, session: Session) -> None:
         self.sleep(0)  # A busy scheduler never sleeps, and would miss its notifications.
-        self.rounds.begin(for_delivery=self._pace.is_woken_by_delivery)
+        self._rounds.begin(for_delivery=self._pace.is_woken_by_delivery)
         if self._pace.begin_round():
             with _logging_errors("Looking for webhook work failed", session):
                 self._poll(session)
@@ -194,7 +195,7 @@ class SchedulerHooks:
         with_room = {
             dag_id for dag_id, slots in work["start"].items() if slots > 0 or dag_id in work["cancel"]
         }
-        if self.rounds.create_runs(with_room, functools.partial(self._start_runs, session=session)):
+        if self._rounds.create_runs(with_room, functools.partial(self._start_runs, session=session)):
             self._pace.hurry()
         for dag_id in dict.fromkeys([*work["keys"], *self._cancelled_events]):
             self._start_runs_per_key(dag_id, session)
@@ -209,7 +210,7 @@ class SchedulerHooks:
         self.may_have_open_waits = "waits" in work
         self.has_ending_runs = "ending" in work
         self._serves_webhooks |= "switches" in work
-        self.rounds.note_deliveries({*work["start"], *work["keys"]})
+        self._rounds.note_deliveries({*work["start"], *work["keys"]})
         return work
 
     def _apply_requests(self, session: Session) -> None:
@@ -224,7 +225,7 @@ class SchedulerHooks:
 
     def _apply_new_requests(self, session: Session) -> None:
         """Call this between steps, so that a cancel waits for one step and not for a round's new runs."""
-        if self._serves_webhooks and not self._has_cancel_backlog and self._pace.may_have_new_cancels():
+        if self.is_in_use and not self._has_cancel_backlog and self._pace.may_have_new_cancels():
             self._apply_requests(session)
 
     def _drop_waiting(self, cancelled: dict[str, set[int]], session: Session) -> None:
@@ -317,6 +318,14 @@ class SchedulerHooks:
                 run.last_scheduling_decision = timezone.utcnow()
         return [run for run in runs if run not in held]
 
+    def runs_to_examine(
+        self, airflow_picks: Callable[[], Iterable[DagRun]], *, session: Session
+    ) -> list[DagRun]:
+        """Airflow has just committed and holds no lock, so a new cancel need not wait for the whole round."""
+        with create_session(scoped=False) as own, _logging_errors("Applying cancel requests failed", own):
+            self._apply_new_requests(own)
+        return self._rounds.runs_to_examine(airflow_picks, session=session)
+
     def _has_conditions(self, run: DagRun, session: Session) -> bool:
         if not self.is_ready or run.created_dag_version_id is None:
             return False
@@ -336,7 +345,7 @@ class SchedulerHooks:
         if decision.needs_follow_up:
             self._runs_to_follow_up.add(run.id)
         self._pace.note_scheduled([ti.id for ti in decision.schedulable])
-        if run.state != DagRunState.RUNNING and self.rounds.has_deliveries(run.dag_id):
+        if run.state != DagRunState.RUNNING and self._rounds.has_deliveries(run.dag_id):
             self._pace.hurry()  # Its slot is free.
         return decision.schedulable, decision.callback
 

@@ -69,7 +69,7 @@ def runs_to_examine(original: Callable[..., Any], cls: type, *, session: Any, **
 
     if not (hooks := current_hooks()):
         return original(cls, session=session, **kwargs)
-    return hooks.rounds.runs_to_examine(lambda: original(cls, session=session, **kwargs), session=session)
+    return hooks.runs_to_examine(lambda: original(cls, session=session, **kwargs), session=session)
 
 
 @wrap(
