@@ -8,7 +8,15 @@ import time
 
 from airflow.sdk import task
 
-from airflow_webhooks.sdk import BaseOperator, Match, WebhookMatch, WebhookTopic, dag, get_webhook_delivery
+from airflow_webhooks.sdk import (
+    BaseOperator,
+    CommitStatus,
+    Match,
+    WebhookMatch,
+    WebhookTopic,
+    dag,
+    get_webhook_delivery,
+)
 
 labeled = WebhookTopic(
     "github/my-org/web/pull_request/labeled/deploy-preview",
@@ -58,7 +66,13 @@ def report(context):
     print(f"The preview of {about} ended: {context['reason']}")
 
 
-@dag(schedule=labeled, cancel_on=[closed, *stops], params={"pr": "my-org/web#1"}, on_failure_callback=report)
+@dag(
+    schedule=labeled,
+    cancel_on=[closed, *stops],
+    webhook_status=CommitStatus("github_default"),
+    params={"pr": "my-org/web#1"},
+    on_failure_callback=report,
+)
 def preview():
     @task
     def build(pr):

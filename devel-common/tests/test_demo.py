@@ -3,7 +3,7 @@
 import pytest
 
 from webhooks_devel import github
-from webhooks_devel.demo import merges, previews, pushes
+from webhooks_devel.demo import checks, merges, previews, pushes
 from webhooks_devel.demo.story import Story
 
 
@@ -21,3 +21,7 @@ def test_one_merge_resumes_the_gate_and_cancels_the_preview(live):
 @pytest.mark.ci_only
 def test_five_quick_pushes_become_one_run(live):
     pushes.tell(Story(live))
+
+
+def test_a_check_follows_its_run_until_that_is_cancelled(live):
+    checks.tell(Story(live), shows_queued=False)

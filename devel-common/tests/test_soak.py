@@ -193,6 +193,27 @@ def drop_a_listed_one(evidence):
     evidence.attempts.append(Attempt(Event(90, 9, "closed"), "90.0", 90, 90, None, DROPPED, listed=True))
 
 
+def show_true_states(evidence):
+    states = dict.fromkeys((20, 21, 50), "cancelled") | {
+        41: "error",
+        61: "error",
+        51: "in_progress",
+        60: "pending",
+    }
+    events = [attempt.event for attempt in evidence.attempts if attempt.event.what in traffic.PER_KEY]
+    evidence.shown = {(traffic.commit_of(e), e.what): states.get(e.id, "success") for e in events}
+    return {event.id: (traffic.commit_of(event), event.what) for event in events}
+
+
+def show(event_id, state, *, is_open=False):
+    def tamper(evidence):
+        which = show_true_states(evidence)[event_id]
+        evidence.shown[which] = state
+        evidence.left_open += [which] * is_open
+
+    return tamper
+
+
 NEWER_TAMPERING = {
     "a filtered start": (
         Rule.FILTER,
@@ -228,11 +249,15 @@ NEWER_TAMPERING = {
     "a child outlives its own condition": (Rule.ALIVE, revive("80.0-3")),
     "a shared condition leaves a Dag out": (Rule.LOST, lambda e: e.state.requests.pop()),
     "two requests": (Rule.TWICE, lambda e: e.state.requests.append((81, "idle", "applied"))),
+    "a status that stays pending": (Rule.STATUS, show(50, "queued")),
+    "a folded commit that passes": (Rule.STATUS, show(20, "success")),
+    "a twin that is left open": (Rule.STATUS, show(23, "success", is_open=True)),
     "never recovered": (Rule.RECOVERED, drop_a_listed_one),
 }
 
 
 def test_sound_evidence_passes(evidence, newer):
+    show_true_states(newer)
     assert Checker(evidence).breaches == Checker(newer).breaches == []
 
 

@@ -14,7 +14,7 @@ from structlog.testing import capture_logs
 from airflow_webhooks.core.cli import recover
 from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add_refusals, hour_of
 from airflow_webhooks.core.db.tables import inbound_delivery, webhook_missed_delivery, webhook_recovery
-from airflow_webhooks.core.recovery import asking, senders
+from airflow_webhooks.core.recovery import asking
 from webhooks_devel.code_hosts import TOKEN, GitHubHost, Reply
 from webhooks_devel.dags import preview
 from webhooks_devel.github import pull_request
@@ -361,7 +361,7 @@ def test_a_recovery_ends_the_warning_that_requests_are_refused(hub, webhooks, jo
     ("name", "value"), [("SSL_CERT_FILE", "/no/such.pem"), ("HTTPS_PROXY", "ftp://me:pw@")]
 )
 def test_a_bad_variable_is_named(hub, webhooks, job, state, monkeypatch, name, value):
-    monkeypatch.setattr(senders, "is_local", lambda _: False)
+    monkeypatch.setattr("airflow_webhooks.core.connections.hosts.is_local", lambda _: False)
     monkeypatch.setenv(name.lower(), value)
     monkeypatch.setenv(name, value)
     job()

@@ -14,6 +14,7 @@ from airflow.sdk import DAG, Asset, task
 
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.sdk import (
+    CommitStatus,
     Not,
     PerKey,
     WaitForWebhookOperator,
@@ -23,7 +24,14 @@ from airflow_webhooks.sdk import (
     get_webhook_cancel,
     get_webhook_deliveries,
 )
-from airflow_webhooks.testing import make_deliveries, make_delivery, run_dag, would_cancel, would_start
+from airflow_webhooks.testing import (
+    make_deliveries,
+    make_delivery,
+    run_dag,
+    would_cancel,
+    would_show,
+    would_start,
+)
 from webhooks_devel import github
 from webhooks_devel.environment import EXAMPLE_DAGS
 
@@ -239,3 +247,16 @@ def test_a_process_keeps_its_own_bundles():
     opened = make_delivery("github", github.pull_request(), event="pull_request")
     assert would_start(DAG("d", schedule=OPENED), opened)
     assert DagBundlesManager().get_all_bundle_names() == before == ["dags-folder"]
+
+
+def test_the_status_that_a_story_ends_with():
+    reports = {"webhook_status": CommitStatus("nowhere"), "cancel_on": CLOSED}
+    debounced = dag_of(webhook_runs=PerKey(debounce=timedelta(minutes=1)), **reports)
+    shown = would_show(debounced, [pull(sha="a" * 40), pull("opened", 8, sha="b" * 40), pull("closed")])
+    assert {sha[0]: status.state for sha, status in shown.items()} == {"a": "cancelled", "b": "queued"}
+    status = run_dag(dag_of(**reports), pull()).status
+    assert (status.name, status.state, status.description) == (
+        "airflow/tested",
+        "success",
+        "The run succeeded",
+    )

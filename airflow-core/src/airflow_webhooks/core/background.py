@@ -31,6 +31,8 @@ from airflow_webhooks.core.deliveries.counts import store_counts
 from airflow_webhooks.core.deliveries.search import index_older_records
 from airflow_webhooks.core.recovery.asking import recover_all
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.statuses.job import Reporter, has_statuses
+from airflow_webhooks.core.steering.rerunning import rerun
 from airflow_webhooks.core.waits.coming import records_for_coming_gates
 
 if TYPE_CHECKING:
@@ -63,6 +65,10 @@ class Job:
     """It is also due when a scheduler starts, or has the database again."""
     on_every_scheduler: bool = False
     """It takes no lease. That suits a gauge, whose last value a scheduler may go on exporting."""
+    is_needed: Callable[[Session], bool] | None = None
+    """While this says no, a look costs its one statement and takes no lease."""
+    lease: float | None = None
+    """Seconds, for a job that must not wait ``LEASE_SECONDS`` for a scheduler that has died."""
 
 
 def configured_jobs() -> list[Job]:
@@ -77,6 +83,7 @@ def configured_jobs() -> list[Job]:
         jobs.append(Job("recovery", recover_all, interval, after_outage=True))
     jobs.append(Job("counts", store_counts, 600))
     jobs.append(Job("silence", gauge_silences, 60, on_every_scheduler=True))
+    jobs.append(Job("statuses", Reporter(rerun).run, LOOK_SECONDS, is_needed=has_statuses, lease=15))
     return jobs
 
 
@@ -136,6 +143,8 @@ class JobRunner:
             self._had_outage = True
 
     def _claim(self, session: Session) -> bool:
+        if self._job.is_needed and not self._job.is_needed(session):
+            return False
         now, is_row = timezone.utcnow(), _job.name == self._job.name
         may_run = _job.holder.is_(None) | (_job.holder == self._holder) | (_job.held_until < now)
         if not (self._had_outage and self._job.after_outage):
@@ -146,8 +155,7 @@ class JobRunner:
             insert_missing(webhook_job, [{"name": self._job.name, "due_at": now}], session=session)
         elif not row[0]:
             return False
-        self._renew_at = time.monotonic() + _RENEW_SECONDS
-        lease = {"holder": self._holder, "held_until": _after(LEASE_SECONDS), "due_at": now}
+        lease = {"holder": self._holder, "held_until": self._extend_lease(), "due_at": now}
         return bool(
             session.connection().execute(update(webhook_job).where(is_row, may_run).values(lease)).rowcount
         )
@@ -171,10 +179,13 @@ class JobRunner:
     def _keep_lease(self) -> None:
         if self._stopping.is_set():
             raise _Interrupted
-        if time.monotonic() >= self._renew_at:
-            if not self._write(held_until=_after(LEASE_SECONDS)):
-                raise _Interrupted
-            self._renew_at = time.monotonic() + _RENEW_SECONDS
+        if time.monotonic() >= self._renew_at and not self._write(held_until=self._extend_lease()):
+            raise _Interrupted
+
+    def _extend_lease(self) -> datetime:
+        seconds = self._job.lease or LEASE_SECONDS
+        self._renew_at = time.monotonic() + min(_RENEW_SECONDS, seconds / 3)
+        return _after(seconds)
 
     def _write(self, **values: Any) -> bool:
         """Return whether the lease was still ours."""

@@ -46,6 +46,8 @@ from airflow_webhooks.core.starts.subscribers import (
     look_up_subscribers,
     plan_topics,
 )
+from airflow_webhooks.core.statuses.echoes import OWN_STATUS, note_rerun, spared_dags
+from airflow_webhooks.core.statuses.entries import entry_rows
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.core.waits.early import UNUSED, are_worth_a_look, enforce_cap, look_again
 from airflow_webhooks.core.waits.gates import count_delivery
@@ -137,8 +139,8 @@ def _process(
     """Decide, record and act. ``earlier_id`` is that of the record which the delivery repeats."""
     is_earlier = None if earlier_id is None else inbound_delivery.c.id == earlier_id
     recalled = recall(delivery, is_earlier, session=session)
-    delivery = recalled.delivery
-    if candidates is None or delivery.description.subject:  # Earlier deliveries can change what it matches.
+    if candidates is None or recalled.delivery is not delivery:  # Earlier ones can change what it matches.
+        delivery = recalled.delivery
         [candidates] = _find_candidates([delivery], session)
     lookup = candidates.lookup
     claims = lock_claims(delivery, find_claims(delivery, lookup.wait_keys, session=session), session=session)
@@ -152,6 +154,7 @@ def _process(
         record = update_record(earlier, delivery, plan.actions, session=session)
     else:
         record = insert_record(delivery, plan.actions, lookup.gate_keys, session=session)
+        note_rerun(delivery, record.id, session=session)
     after_commit: AfterCommit = []
     record = _act(delivery, record, plan, lookup, after_commit, session)
     position = record.position(delivery.description)
@@ -170,6 +173,7 @@ def _act(
 ) -> Record:
     """Start, resume and cancel. Return the record as it then is."""
     rows = record_events(delivery, record, plan.subscribers, lookup, after_commit, session=session)
+    rows += entry_rows(delivery, record, plan.reporting, session=session) if plan.reporting else []
     insert_together(rows + _audit_rows(delivery, record, plan), session=session)
     if claims := plan.claims:
         settle_claims(claims, record.id, session=session)
@@ -217,6 +221,8 @@ class Plan:
     new_cancels: list[Cancel]
     claims: list[Claim]
     """The open waits that the delivery can match, each with its verdict."""
+    reporting: set[str]
+    """The Dags with a ``webhook_status`` that take the delivery, or miss it for being paused."""
 
 
 def plan_delivery(recalled: Recalled, earlier: Actions, *, session: Session) -> Plan:
@@ -242,9 +248,16 @@ def _plan(
 ) -> Plan:
     delivery, about = recalled.delivery, recalled.delivery.description
     subscribers = [one for one in candidates.subscribers if one.dag_id not in delivery.withheld_from]
+    found = find_cancels(recalled, candidates.lookup, session=session)
+    routed = [one for asset in candidates.routed_assets.values() for one in asset.subscribers]
+    reporting = {one.dag_id for one in (*subscribers, *routed) if one.reports}
+    concerned = reporting | {cancel.dag_id for cancel in found if cancel.reports}
+    if spared := spared_dags(delivery, concerned, earlier.dags_started, session=session):
+        subscribers = [replace(one, blocker=spared.get(one.dag_id, one.blocker)) for one in subscribers]
+        found = [cancel for cancel in found if spared.get(cancel.dag_id) != OWN_STATUS]
+        delivery = replace(delivery, withheld_from=delivery.withheld_from.union(spared))
     asset_events, skipped_subscribers = plan_topics(subscribers)
     asset_routes, skipped_routes = plan_routes(delivery, candidates.routed_assets)
-    found = find_cancels(recalled, candidates.lookup, session=session)
     cancels = [cancel for cancel in found if cancel.to_entry() not in earlier.cancel_requests]
     actions = Actions(
         asset_events=asset_events,
@@ -255,9 +268,18 @@ def _plan(
         cancel_requests=earlier.cancel_requests + [cancel.to_entry() for cancel in cancels],
         stands_for=earlier.stands_for,
     )
-    return Plan(
-        actions, actions.outcome(has_key=about.correlation_key is not None), subscribers, cancels, claims
-    )
+    if reporting:
+        reporting &= actions.dags_started | _paused_dags(actions, candidates.routed_assets)
+    outcome = actions.outcome(has_key=about.correlation_key is not None)
+    return Plan(actions, outcome, subscribers, cancels, claims, reporting - delivery.withheld_from)
+
+
+def _paused_dags(actions: Actions, assets: RoutedAssets) -> set[str]:
+    """Return the Dags that would have taken the delivery if they were not paused."""
+    routes = actions.asset_routes + [r for r in actions.skipped_asset_routes if r["reason"] == "dag_paused"]
+    routed = (one for route in routes for one in assets[route["asset"]].subscribers)
+    of_topics = {entry["dag_id"] for entry in actions.skipped_subscribers if entry["reason"] == "dag_paused"}
+    return of_topics | {one.dag_id for one in routed if one.blocker == "dag_paused"}
 
 
 # Locking

@@ -11,13 +11,13 @@ from importlib.metadata import version
 from rich.console import Console
 
 from webhooks_devel.databases import SQLite
-from webhooks_devel.demo import merges, previews, pushes
+from webhooks_devel.demo import checks, merges, previews, pushes
 from webhooks_devel.demo.story import Story, StoryError
 from webhooks_devel.environment import EXAMPLE_DAGS
 from webhooks_devel.live import PASSWORDS, LiveAirflow
 
 # A chapter has a DAG_FILE among the example Dags, and tell(story).
-CHAPTERS = [previews, merges, pushes]
+CHAPTERS = [previews, merges, pushes, checks]
 
 
 def main() -> int:

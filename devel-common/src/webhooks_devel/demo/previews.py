@@ -48,5 +48,8 @@ def tell(story: Story) -> None:
     line = story.see_callback_log(who, DAG_FILE, f"The preview of {key} ended")
     story.expect("The reason that the callback saw", line.rpartition(" ")[2], "cancelled")
 
+    commit = pull_request("labeled", CLOSED)["pull_request"]["head"]["sha"]
+    story.see_check(who, commit, f"airflow/{_DAG}", "cancelled")
+
     story.scene(f"#{OPEN} goes on")
     story.see_run(f"PR #{OPEN}", _DAG, runs[OPEN], "running", _AT_WORK)

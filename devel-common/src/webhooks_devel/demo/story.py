@@ -10,8 +10,10 @@ from rich.text import Text
 
 from webhooks_devel.live import LiveAirflow
 from webhooks_devel.rest import Json
+from webhooks_devel.status_hosts import Shown
 
 _COLORS = {"running": "cyan", "success": "green", "failed": "red", "skipped": "magenta"}
+_COLORS |= {"queued": "yellow", "in_progress": "cyan", "cancelled": "red"}
 
 
 class StoryError(AssertionError):
@@ -35,9 +37,9 @@ class Story:
         if found != wanted:
             raise StoryError(f"{what} is {found!r}, not {wanted!r}")
 
-    def send(self, what: str, payload: Json) -> str:
+    def send(self, what: str, payload: Json, event: str | None = None) -> str:
         """Post a signed delivery, and return its id."""
-        answer = self.airflow.github.send(payload)
+        answer = self.airflow.github.send(payload, event)
         self.expect(f"The status of the answer {answer.text}", answer.status_code, 202)
         self.say("GitHub", f"{what} -> {answer.status_code} {answer.json()['outcome']}")
         return answer.request.headers["X-GitHub-Delivery"]
@@ -60,6 +62,16 @@ class Story:
 
     def see_task_log(self, who: str, dag_id: str, run_id: str, task_id: str, start: str) -> None:
         self.say(who, f'log of {task_id}: "{self.airflow.wait_for_log(dag_id, run_id, task_id, start)}"')
+
+    def see_check(self, who: str, sha: str, name: str, state: str) -> None:
+        """Wait until the stand-in for GitHub has been told of this state, and show it."""
+        host = self.airflow.statuses
+
+        def shown() -> Shown | None:
+            return now if (now := host.shows(sha, name)) and now.state == state else None
+
+        description = self.airflow.wait_until(f"the check {name} to be {state}", shown).description
+        self.say(who, Text.assemble(f"check {name} on {sha[:7]}: ", _colored(state), f' "{description}"'))
 
     def see_callback_log(self, who: str, dag_file: str, start: str) -> str:
         line = self.airflow.wait_for_callback_log(dag_file, start)

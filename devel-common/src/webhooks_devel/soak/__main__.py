@@ -52,6 +52,7 @@ def report(evidence: Evidence) -> bool:
     print(f"Tasks interrupted: {sum(len(run.interrupts) for run in runs)}")
     print(f"Arrays: {len({attempt.together for attempt in attempts if len(attempt.together) > 1})}")
     print(f"Recovered: {evidence.state.recovered}")
+    _tally("Commit statuses", (evidence.shown or {}).values())
     _tally("Put down to Airflow", checker.excused.elements())
     for process, samples in evidence.memory.items():
         if len(samples) >= 8:

@@ -24,9 +24,11 @@ from webhooks_devel.soak.traffic import (
     PER_KEY,
     PUSHED,
     REFUNDED,
+    REPORTS_THROUGH,
     SAMPLE,
     SECONDED,
     Event,
+    commit_of,
     event_of,
 )
 
@@ -64,6 +66,7 @@ class Rule(enum.StrEnum):
     CHILD = "a child has its parent's delivery, and goes with the task that waits for it"
     INTERRUPTED = "a cancel interrupts the task's code"
     RECOVERED = "what the sender lists is recovered"
+    STATUS = "every commit shows its true state, and none is pending but for a run that goes on"
     REFUSED = "only an outage keeps a delivery from being acknowledged"
     EXITED = "no process exits without a cause"
     MEMORY = "memory is flat"
@@ -105,6 +108,7 @@ class Checker:
             self._requests,
             self._keys,
             self._runs,
+            self._statuses,
             self._memory,
         )
         self.breaches = [breach for part in parts for breach in part()]
@@ -114,6 +118,27 @@ class Checker:
             outage.process.startswith(kinds) and outage.start <= end and start <= outage.end
             for outage in self._evidence.outages
         )
+
+    def _statuses(self) -> Iterator[Breach]:
+        if (shown := self._evidence.shown) is None:
+            return
+        acted = (self._events[event_id] for event_id in self._state.records)
+        wanted = {(commit_of(e), e.what): "cancelled" for e in acted if e.what in REPORTS_THROUGH}
+        # A run is of its newest event's commit, and a commit shows the run of its newest event.
+        runs = (run for run in self._state.runs if run.dag_id in REPORTS_THROUGH and run.events)
+        for run in sorted(runs, key=lambda run: max(run.events)):
+            failure = "failure" if run.cancelled_by is None else "cancelled"
+            state = {"running": "in_progress", "failed": failure}.get(run.state, run.state)
+            wanted[commit_of(self._events[max(run.events)]), run.dag_id] = state
+        left_open = Counter(self._evidence.left_open)
+        for which in sorted({*wanted, *shown}):
+            true_state = wanted.get(which, "nothing")
+            may_be_open = true_state in ("queued", "in_progress")
+            if REPORTS_THROUGH.get(which[1]) == "token":
+                true_state = "pending" if may_be_open else true_state.replace("cancelled", "error")
+            if shown.get(which) != true_state or left_open[which] > may_be_open:
+                found = f"{shown.get(which)}, {left_open[which]} open"
+                yield Breach(Rule.STATUS, f"{which} should show {true_state}, and shows {found}")
 
     def _answers(self) -> Iterator[Breach]:
         for attempt in self._evidence.attempts:

@@ -86,6 +86,8 @@ class Evidence:
     outages: list[Outage]
     memory: dict[str, list[float]]  # MiB of each process, sampled evenly since its last start.
     state: State
+    shown: dict[tuple[str, str], str] | None = None  # By commit and name, in GitHub's words, if Dags report.
+    left_open: list[tuple[str, str]] = field(default_factory=list)  # Twins are listed twice.
 
 
 _EVENT_OF_EXTRA = "e.extra::json ->> 'delivery_id'"

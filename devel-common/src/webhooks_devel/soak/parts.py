@@ -12,6 +12,7 @@ from airflow.sdk import DAG, BaseOperator
 
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic, get_webhook_delivery
 from webhooks_devel import marks
+from webhooks_devel.soak.traffic import REPORTS_THROUGH
 
 closed = WebhookMatch("github", events=["pull_request"], match={"action": "closed"})
 pushed = WebhookMatch("github", events=["pull_request"], match={"action": "synchronize"})
@@ -39,6 +40,15 @@ def roomy(name: str, **arguments: Any) -> DAG:
 
 def labelled(name: str, **arguments: Any) -> DAG:
     return roomy(name, schedule=WebhookTopic(f"github/soak/*/pull_request/labeled/{name}"), **arguments)
+
+
+def reporting(dag_id: str) -> dict[str, Any]:
+    """Under ``--upgrade`` there is no connection, as the last release has no ``CommitStatus``."""
+    if f"AIRFLOW_CONN_{REPORTS_THROUGH[dag_id].upper()}" not in os.environ:
+        return {}
+    from airflow_webhooks.sdk import CommitStatus
+
+    return {"webhook_status": CommitStatus(REPORTS_THROUGH[dag_id], dag_id)}
 
 
 class Work(BaseOperator):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import random
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from webhooks_devel.code_hosts import GitHubHost
+from webhooks_devel.code_hosts import GitHubHost, Reply
 from webhooks_devel.databases import Postgres
 from webhooks_devel.environment import EXAMPLE_DAGS, Config
 from webhooks_devel.live import LiveAirflow
@@ -24,6 +25,7 @@ from webhooks_devel.soak.checker import Checker
 from webhooks_devel.soak.evidence import Evidence, read_state
 from webhooks_devel.soak.sender import SHOP, Sender
 from webhooks_devel.soak.supervisor import DATABASE, Supervisor
+from webhooks_devel.status_hosts import Fault, GitHubStatuses
 from webhooks_devel.waiting import wait_until
 
 
@@ -66,6 +68,9 @@ def soak(form: Form, seed: int, home: Path) -> Evidence:
         database = stack.enter_context(Postgres(durable=True))
         url = database.create_database()
         host = stack.enter_context(GitHubHost(lambda *_: 0))
+        statuses = stack.enter_context(GitHubStatuses())
+        statuses.usual_fault = functools.partial(_fault, statuses, random.Random(seed))
+        reporting = {} if form.upgrade else {"app": statuses.app_connection, "token": statuses.connection}
         venv = home / "venv"  # The upgrade turns this link.
         if form.upgrade:
             (home / "release").mkdir()
@@ -74,6 +79,7 @@ def soak(form: Form, seed: int, home: Path) -> Evidence:
             stack.enter_context(database.behind_pgbouncer(url)) if form.pgbouncer else url,
             dags=[EXAMPLE_DAGS / "soak"],
             webhooks={"github": host.extras, "shop": SHOP},
+            connections=reporting,
             config=_CONFIG,
             schedulers=2,
             webhook_servers=2,
@@ -94,14 +100,28 @@ def soak(form: Form, seed: int, home: Path) -> Evidence:
                 airflow.cli("dags", "reserialize")
 
         _send(form, seed, sender, supervisor, airflow.marks, upgrade)
+        statuses.usual_fault = lambda: None
+        statuses.land()
         engine = sa.create_engine(url, poolclass=sa.NullPool)
 
         def gather() -> Evidence:
             attempts = list(sender.attempts)  # First, as recovery goes on.
             state = read_state(engine, airflow.marks)
-            return Evidence(attempts, supervisor.outages, supervisor.memory, state)
+            written = {(sha, name) for sha, name, *_ in list(statuses.history)}
+            shown = {which: now.state for which in written if (now := statuses.shows(*which))}
+            at_host = shown if reporting else None, statuses.open_ones()
+            return Evidence(attempts, supervisor.outages, supervisor.memory, state, *at_host)
 
         return _settle(gather, supervisor)
+
+
+def _fault(host: GitHubStatuses, chance: random.Random) -> Fault:
+    """The host fails, hangs, forgets to answer, and carries out requests long after later ones."""
+    if chance.random() < 0.03:
+        host.land()
+    limited = Reply(403, {"message": "You have exceeded a secondary rate limit"}, {"Retry-After": "2"})
+    faults: list[Fault] = [None, Reply(502), limited, "forget", "late", 1.5, 16.0]
+    return chance.choices(faults, [85, 5, 1, 4, 3, 1.7, 0.3])[0]
 
 
 def _bursts(deliveries: list[traffic.Delivery]) -> list[list[traffic.Delivery]]:

@@ -25,6 +25,7 @@ from webhooks_devel.soak.traffic import (
     SECONDED,
     Delivery,
     Event,
+    commit_of,
 )
 
 SHOP = {
@@ -77,7 +78,13 @@ class Sender:
         repository, at = f"soak/repository-{side}", self._epoch + timedelta(seconds=event.id)
         if event.what in (APPROVED, SECONDED):
             review = github.review(
-                APPROVED, number + 1, repository=repository, submitted_at=at, sender=event.what, padded=True
+                APPROVED,
+                number + 1,
+                repository=repository,
+                submitted_at=at,
+                sender=event.what,
+                padded=True,
+                sha=commit_of(event),
             )
             review["review"]["id"] = event.id + 1  # Every copy of an event has to have the same body.
             return review
@@ -86,6 +93,7 @@ class Sender:
             number + 1,
             repository=repository,
             label=event.what,
+            sha=commit_of(event),
             updated_at=at,
             title="endless" if event.endless else "brief",
             padded=True,

@@ -13,6 +13,11 @@ ORDER, SAMPLE, REFUNDED, CREDITED = "order", "sample", "refunded", "credited"
 OF_THE_SHOP = (ORDER, SAMPLE, REFUNDED, CREDITED)
 ACTIONS = (CLOSED, PUSHED, APPROVED, SECONDED, SAMPLE, REFUNDED, CREDITED)
 PER_KEY = ("debounce", "queue", "latest", "replace", "skip")
+REPORTS_THROUGH = {
+    **dict.fromkeys(("instant", "work", "debounce", "replace"), "app"),
+    **dict.fromkeys(("gate", "queue", "latest", "skip"), "token"),
+}
+"""The Dags that write statuses, each with its connection."""
 
 # The stories, by weight. No story leaves a race between a run's own end and its cancel.
 # A word after "..." is sent once the run's task is at work.
@@ -79,6 +84,11 @@ class Delivery:
     listed: bool = False  # GitHub lists it, so recovery can ask for it.
     dropped: bool = False  # It never gets to a server.
     cue: int | None = None  # The event whose task has to be at work first.
+
+
+def commit_of(event: Event) -> str:
+    """Under ``PerKey`` each delivery brings a new commit. Otherwise a pull request keeps its first."""
+    return f"{event.subject:020x}{event.id + 1 if event.what in PER_KEY else 0:020x}"
 
 
 def event_of(delivery_id: str) -> int:

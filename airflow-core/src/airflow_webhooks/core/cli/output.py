@@ -15,7 +15,13 @@ if TYPE_CHECKING:
 
 FOR_PROGRAMS = ("json", "yaml")
 
-_HEADINGS = {"start": "Starts", "route": "Asset routes", "wait": "Waits", "cancel": "Cancels"}
+_HEADINGS = {
+    "start": "Starts",
+    "route": "Asset routes",
+    "wait": "Waits",
+    "cancel": "Cancels",
+    "status": "Commit statuses",
+}
 
 
 def as_text(value: object) -> str:

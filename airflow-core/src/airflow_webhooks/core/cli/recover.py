@@ -12,13 +12,14 @@ from airflow.utils.providers_configuration_loader import providers_configuration
 from airflow_webhooks.core.cli.arguments import time_typed, webhook_named
 from airflow_webhooks.core.cli.output import as_text, say
 from airflow_webhooks.core.cli.running import audited, database
+from airflow_webhooks.core.connections.hosts import SenderError
 from airflow_webhooks.core.connections.loading import BadOptionError
 from airflow_webhooks.core.connections.switches import WebhookState, state_of, why_disabled
 from airflow_webhooks.core.diagnostics.findings import iso_time
 from airflow_webhooks.core.recovery.asking import Recoverer, earliest
 from airflow_webhooks.core.recovery.hooks import Hook, hooks_of
 from airflow_webhooks.core.recovery.missed import Missed, MissedState
-from airflow_webhooks.core.recovery.senders import Api, SenderError, open_api
+from airflow_webhooks.core.recovery.senders import Api, open_api
 from airflow_webhooks.core.sources.code_hosts import HookOptions
 from airflow_webhooks.shared.naming import connection_id
 

@@ -109,13 +109,21 @@ def read_webhook(name: str) -> Webhook:
 
 
 def find_connection(name: str) -> Connection:
+    if connection := find_any_connection(conn_id := connection_id(name)):
+        return connection
+    raise NoConnectionError(
+        f"The webhook {name!r} has no connection {conn_id}. Create it with `airflow webhooks add {name}`."
+    )
+
+
+def find_any_connection(conn_id: str) -> Connection | None:
+    """Raises ``BackendError``."""
     # Airflow's own lookup reports a backend that is down as a missing connection, and it would commit and
     # close the session that the scheduler or the Dag processor has open on this thread.
     from airflow.configuration import ensure_secrets_loaded
     from airflow.secrets.metastore import MetastoreBackend
     from airflow.utils.session import create_session
 
-    conn_id = connection_id(name)
     failure = None
     for backend in ensure_secrets_loaded():
         try:
@@ -137,9 +145,7 @@ def find_connection(name: str) -> Connection:
             f"The connection {conn_id} could not be read: {failure}. "
             f"Check that the backend is up, and try `airflow connections get {conn_id}`."
         )
-    raise NoConnectionError(
-        f"The webhook {name!r} has no connection {conn_id}. Create it with `airflow webhooks add {name}`."
-    )
+    return None
 
 
 def build_webhook(name: str, password: str | None, extra: Mapping[str, Any]) -> Webhook:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from airflow_webhooks.core.deliveries.comments import with_pull_request
 from airflow_webhooks.core.deliveries.records import Record, read_records, read_records_of_subject
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.sources.fields import attributes
@@ -49,7 +50,7 @@ def recall(delivery: Delivery, is_earlier: ColumnElement[bool] | None, *, sessio
     """``is_earlier`` finds the record that the delivery may repeat."""
     about = delivery.description
     if not about.subject or not about.correlation_key:
-        return Recalled(delivery)
+        return Recalled(with_pull_request(delivery, session=session))
     subject, history = about.subject, read_records_of_subject(delivery, REMEMBERED, session=session)
     if is_earlier is not None and (copies := list(read_records(is_earlier, session=session))):
         [(_, first)] = copies

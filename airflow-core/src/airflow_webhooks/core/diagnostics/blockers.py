@@ -34,6 +34,14 @@ _ADVICE = {
     "dag_paused": "The Dag is paused. Run `airflow dags unpause {dag_id}`.",
     "dag_draining": "The Dag is draining, so it takes no new runs. Run `airflow dags unpause {dag_id}`.",
     "dag_has_team": "The Dag belongs to a team, and webhooks have none. Move it to a bundle without a team.",
+    "own_status": (
+        "The delivery is the echo of a status that Airflow wrote. An echo starts and cancels no Dag that has "
+        "a webhook_status, or two could start each other for ever."
+    ),
+    "pipeline_repeated": (
+        "The pipeline has started the Dag with this status before. The Dag's own webhook_status has GitLab "
+        "send a pipeline's events again, so each counts once."
+    ),
     "partition_key_missing": (
         "The Dag is partitioned, and a topic's events have no partition key. Schedule it on a data asset, "
         "and give the webhook an asset route with a partition_key_field."

@@ -22,6 +22,7 @@ from airflow_webhooks.core.diagnostics.findings import (
     is_near_miss,
     listed,
 )
+from airflow_webhooks.core.statuses.echoes import OWN_STATUS, is_echo_to
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
 from airflow_webhooks.shared.keys import Key, KeyNames
 
@@ -105,6 +106,8 @@ def _why_idle(context: ExplainContext, idle: tuple[Use, list[Miss]]) -> Iterator
         )
     elif dags_with_team([use.dag_id], session=context.session):
         reason, message = "dag_has_team", describe_blocker("dag_has_team", use.dag_id)
+    elif is_echo_to(use.dag_id, context.about, session=context.session):
+        reason, message = OWN_STATUS, describe_blocker(OWN_STATUS, use.dag_id)
     else:
         reason = "condition_added_since"
         message = (

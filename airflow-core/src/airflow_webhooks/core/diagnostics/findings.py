@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.sources.description import Description
     from airflow_webhooks.shared.matching import Miss, Pattern
 
-Kind = Literal["start", "route", "wait", "cancel"]
+Kind = Literal["start", "route", "wait", "cancel", "status"]
 
 _T = TypeVar("_T")
 
@@ -41,6 +41,7 @@ _REMOTE = frozenset(
 _OBSTACLES = frozenset(
     {"dag_paused", "dag_draining", "dag_stale", "dag_has_import_errors", "dag_has_team", "dag_not_found"}
     | {"no_scheduler", "job_schedule_off", "request_failed", "request_retrying", "started_unchecked"}
+    | {"status_failed"}
 )
 
 
@@ -68,6 +69,7 @@ class Finding:
 
 def likeliest_cause(findings: Sequence[Finding]) -> Finding | None:
     """Return what best says why a delivery did nothing. If it did something, only a sign of a mistake."""
+    findings = [f for f in findings if f.kind != "status" or f.reason.startswith(("status_failed", "rerun"))]
     has_acted = any(finding.happened for finding in findings)
     signs = [f for f in findings if f.reason in _OBSTACLES] + [f for f in findings if f.near_miss]
     others = (f for f in findings if not has_acted and not f.is_remote and f.reason != "duplicate")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from airflow._shared.timezones import timezone
 
+from airflow_webhooks.core.connections.hosts import is_local
 from airflow_webhooks.core.diagnostics.findings import iso_time
-from airflow_webhooks.core.recovery.hooks import is_local
 from airflow_webhooks.core.recovery.missed import MissedState
 from airflow_webhooks.core.recovery.state import HookRecovery, read_recovery
 from airflow_webhooks.core.settings import get_settings

@@ -17,6 +17,7 @@ import structlog
 from airflow._shared.timezones import timezone
 from sqlalchemy import delete, select
 
+from airflow_webhooks.core.connections.hosts import RateLimitedError, SenderError, is_success
 from airflow_webhooks.core.connections.loading import WebhookError, read_webhook
 from airflow_webhooks.core.connections.switches import served_names
 from airflow_webhooks.core.db.tables import webhook_missed_delivery
@@ -33,9 +34,6 @@ from airflow_webhooks.core.recovery.missed import (
 from airflow_webhooks.core.recovery.senders import (
     Api,
     Attempt,
-    RateLimitedError,
-    SenderError,
-    is_success,
     open_api,
 )
 from airflow_webhooks.core.recovery.state import read_state, write_state

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ipaddress
 import re
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote, urlsplit
 
+from airflow_webhooks.core.connections.hosts import HOST, TOKEN, app_token, hosted_github_api
 from airflow_webhooks.core.connections.loading import BadOptionError
 from airflow_webhooks.core.sources.base import from_list_text
 from airflow_webhooks.core.sources.code_hosts import HookOptions
@@ -32,12 +31,10 @@ _GITHUB_PAGES = {
 }
 _GITLAB_API = re.compile(rf"([\w./-]*/api/v4)/(projects|groups)/([\w.%/-]+)/hooks/({_ID})")
 _GITLAB_PAGE = re.compile(rf"/(groups/)?([\w./-]+)/-/hooks/({_ID})(?:/edit)?")
-_HOST = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
 _EXAMPLES = {
     "GitHub": "https://github.com/my-org/web/settings/hooks/12",
     "GitLab": "https://gitlab.com/my-group/web/-/hooks/12/edit",
 }
-_PEM = re.compile(r"(-----BEGIN [A-Z ]+-----)(.+?)(-----END [A-Z ]+-----)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -51,14 +48,6 @@ class Hook:
     @property
     def id(self) -> str:
         return digest(self.webhook, self.url)
-
-
-def is_local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def has_hooks(webhook: Webhook) -> bool:
@@ -95,7 +84,7 @@ def _hook(webhook: str, typed: str, options: HookOptions) -> Hook:
     token = str(options.hook_token or "").strip()
     if not token or token == MASK:
         raise ValueError(f"hook_token is empty. Set it to a token that may manage the hook at {sender}")
-    if not re.fullmatch("[!-~]+", token):
+    if not TOKEN.fullmatch(token):
         raise ValueError("hook_token has characters that no token has. Give the token alone")
     return Hook(webhook, sender, url, lambda: token)
 
@@ -108,7 +97,7 @@ def _api_url(sender: Sender, typed: str) -> str | None:
     except ValueError:
         return None
     host, path = url.netloc.lower(), url.path.rstrip("/").removesuffix("/deliveries").removesuffix("/events")
-    if url.scheme not in ("http", "https") or not _HOST.fullmatch(host):
+    if url.scheme not in ("http", "https") or not HOST.fullmatch(host):
         return None
     if sender == "GitLab":
         root = "https://gitlab.com" if host in ("gitlab.com", "www.gitlab.com") else f"{url.scheme}://{host}"
@@ -118,9 +107,7 @@ def _api_url(sender: Sender, typed: str) -> str | None:
             owner = f"{'groups' if found[1] else 'projects'}/{quote(found[2], safe='')}"
             return f"{root}/api/v4/{owner}/hooks/{found[3]}"
         return None
-    site = host.removeprefix("api.").removeprefix("www.")
-    is_hosted = site == "github.com" or site.endswith(".ghe.com")
-    root = f"https://api.{site}" if is_hosted else f"{url.scheme}://{host}/api/v3"
+    root = hosted_github_api(host) or f"{url.scheme}://{host}/api/v3"
     for pattern, template in {_GITHUB_API: r"\1", **_GITHUB_PAGES}.items():
         if found := pattern.fullmatch(path):
             return root + found.expand(template)
@@ -128,27 +115,7 @@ def _api_url(sender: Sender, typed: str) -> str | None:
 
 
 def _app_token(options: GitHubOptions) -> Callable[[], str]:
-    # The endpoint imports this module, and has no use for these.
-    import jwt
-    from cryptography.exceptions import UnsupportedAlgorithm
-    from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
-    from cryptography.hazmat.primitives.serialization import load_pem_private_key
-
     app_id = str(options.app_id or "").strip()
     if not app_id or not options.app_private_key:
         raise ValueError("hook_url is an App's, which takes app_id and app_private_key, and no token")
-    key = None
-    # A form's field, or a shell, loses the line breaks or spells them out.
-    if pem := _PEM.search(str(options.app_private_key).replace("\\n", "\n")):
-        try:
-            key = load_pem_private_key("\n".join([pem[1], *pem[2].split(), pem[3]]).encode(), None)
-        except (ValueError, TypeError, UnsupportedAlgorithm):
-            key = None
-    if not isinstance(rsa_key := key, RSAPrivateKey):
-        raise ValueError("app_private_key is not the text of the App's .pem file")
-
-    def token() -> str:
-        now = int(time.time())  # GitHub takes at most ten minutes, and its clock may be off.
-        return jwt.encode({"iss": app_id, "iat": now - 60, "exp": now + 300}, rsa_key, "RS256")
-
-    return token
+    return app_token(app_id, options.app_private_key)

@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from airflow._shared.timezones import timezone
 from sqlalchemy import bindparam, select, update
 
+from airflow_webhooks.core.connections.hosts import is_success
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import inbound_delivery, webhook_missed_delivery
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.recovery.hooks import Hook, has_hooks
-from airflow_webhooks.core.recovery.senders import Attempt, is_success
+from airflow_webhooks.core.recovery.senders import Attempt
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session

@@ -6,7 +6,16 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from airflow_webhooks.core.rest_api import conditions, deliveries, per_key, steering, topics, waits, webhooks
+from airflow_webhooks.core.rest_api import (
+    conditions,
+    deliveries,
+    per_key,
+    statuses,
+    steering,
+    topics,
+    waits,
+    webhooks,
+)
 from airflow_webhooks.core.rest_api.access import ViewerDep
 
 PREFIX = "/api"
@@ -21,7 +30,7 @@ router = APIRouter(
     dependencies=[Depends(_keep_out_of_caches)],
     responses={401: {"description": "Not logged in"}, 503: {"description": "The tables are not migrated"}},
 )
-for module in (webhooks, deliveries, waits, topics, per_key, conditions, steering):
+for module in (webhooks, deliveries, waits, topics, per_key, statuses, conditions, steering):
     router.include_router(module.router)
 
 

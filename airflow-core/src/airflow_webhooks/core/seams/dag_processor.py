@@ -103,3 +103,4 @@ def spare_expected_dags(original: Callable[..., None], session: Any) -> None:
 def version_diff(categories: dict[str, str]) -> None:
     categories["cancel_on"] = categories["webhook_gates"] = categories["webhook_waits"] = "task"
     categories["webhook_topics"] = categories["webhook_runs"] = categories["timetable"]
+    categories["webhook_status"] = categories["timetable"]

@@ -23,6 +23,7 @@ class Result(enum.StrEnum):
     WEBHOOK_UNUSABLE = "webhook_unusable"
     SHARED_PARTITION = "shared_partition"
     NOT_PARTITIONED = "partition_key_missing"
+    OWN_STATUS = "own_status"
 
     @property
     def acts(self) -> bool:
@@ -54,6 +55,7 @@ _MEANINGS = {
         "Left out, as Airflow would give its partition to the asset's other Dags too. Pause those meanwhile"
     ),
     Result.NOT_PARTITIONED: "Left out, as the Dag is partitioned and a topic's events have no partition key",
+    Result.OWN_STATUS: "Left out, as the Dag reports on commits, and a reported status has caused it",
 }
 WITHHELD = (Result.CANCELLED, Result.CANCELLED_ELSEWHERE, Result.MAYBE_CANCELLED, Result.PAYLOAD_MISSING)
 

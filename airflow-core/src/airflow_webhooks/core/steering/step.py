@@ -12,7 +12,7 @@ from airflow.models.asset import AssetDagRunQueue, association_table
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
-from sqlalchemy import delete, exists, select
+from sqlalchemy import delete, exists, func, select
 
 from airflow_webhooks.core.cancels.requests import (
     Cancel,
@@ -57,6 +57,8 @@ from airflow_webhooks.core.starts.runs import is_no_child, open_queue
 from airflow_webhooks.core.starts.subscribers import (
     subscriptions,
 )
+from airflow_webhooks.core.statuses.echoes import OWN_STATUS, PIPELINE_REPEATED
+from airflow_webhooks.core.statuses.entries import entry_rows
 from airflow_webhooks.core.steering.later_cancels import LaterCancels, lacks_payload, may_hold
 from airflow_webhooks.shared.digests import digest
 
@@ -132,6 +134,38 @@ def plan_again(row: Any, webhook: Webhook, session: Session, withheld_from: Coll
     return Planned(row, webhook, recalled.delivery, plan)
 
 
+def queue_again(
+    dag_id: str, planned: Planned, record: Record, new: Actions, after_commit: AfterCommit, session: Session
+) -> None:
+    """Record the ``new`` events for one Dag under the old record, at the place that ``record`` has."""
+    row, _, delivery, plan = planned
+    lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
+    rows = record_events(
+        delivery, replace(record, actions=new), plan.subscribers, lookup, after_commit, session=session
+    )
+    if dag_id in plan.reporting:
+        last = select(func.max(_event.asset_event_id)).where(_event.inbound_delivery_id == record.id)
+        taken_now, after_event = replace(record, actions=new), session.scalar(last) or 0
+        rows += entry_rows(delivery, taken_now, [dag_id], after_event=after_event, session=session)
+    insert_together(rows, session=session)
+    did = record.actions
+    if dag_id in did.dags_started:  # Why it got no run last time no longer holds.
+        outcome = inbound_start_outcome.c
+        last_time = outcome.inbound_delivery_id == record.id, outcome.dag_id == dag_id
+        session.execute(
+            delete(inbound_start_outcome).where(*last_time, outcome.outcome != StartOutcome.FOLDED)
+        )
+    taken = {route["asset"] for route in new.asset_routes}
+    actions = replace(
+        did,
+        asset_events=_merged(did.asset_events, new.asset_events),
+        asset_routes=_merged(did.asset_routes, new.asset_routes),
+        skipped_subscribers=[e for e in did.skipped_subscribers if e["dag_id"] != dag_id],
+        skipped_asset_routes=[e for e in did.skipped_asset_routes if e["asset"] not in taken],
+    )
+    update_actions(record, actions, has_key=row.correlation_key is not None, session=session)
+
+
 class Step:
     """One transaction's work for one Dag."""
 
@@ -175,7 +209,7 @@ class Step:
                 continue
             record = self._request_cancels(planned)
             if start and start.actions:
-                self._start(planned, record, start.actions, after_commit)
+                queue_again(self._dag_id, planned, record, start.actions, after_commit, session)
                 self.request_cancels_of(start.cancelling_tasks)
         if after_commit is None:
             return with_outlooks(replayed, {self._dag_id: coming}, requests, session)
@@ -198,7 +232,9 @@ class Step:
             return None  # The Dag does not go by the order, so the push's own record is enough.
         events = [event for event in plan.actions.asset_events if dag_id in event["dag_ids"]]
         routes = [route for route in plan.actions.asset_routes if dag_id in route["dag_ids"]]
-        skipped = any(entry["dag_id"] == dag_id for entry in plan.actions.skipped_subscribers)
+        skipped = {entry["reason"] for entry in plan.actions.skipped_subscribers if entry["dag_id"] == dag_id}
+        if skipped & {OWN_STATUS, PIPELINE_REPEATED}:
+            return _Start(Result.OWN_STATUS)
         ways = [way for topic in delivery.topics for way in self._dag.filters.get((dag_id, topic), ())]
         may_take = any(may_hold(way.pattern, about.facts, for_start=True) for way in ways)
         if not (events or routes or may_take):
@@ -261,30 +297,6 @@ class Step:
             )
         has_run, under_way = self._session.execute(select(runs, is_under_way)).one()
         return bool(has_run) or self._dag_id in record.actions.dags_started, bool(under_way)
-
-    def _start(self, planned: Planned, record: Record, new: Actions, after_commit: AfterCommit) -> None:
-        session, (row, _, delivery, plan) = self._session, planned
-        lookup = look_up(delivery.webhook, delivery.description, connection=session.connection())
-        rows = record_events(
-            delivery, replace(record, actions=new), plan.subscribers, lookup, after_commit, session=session
-        )
-        insert_together(rows, session=session)
-        did = record.actions
-        if self._dag_id in did.dags_started:  # Why it got no run last time no longer holds.
-            outcome = inbound_start_outcome.c
-            last_time = outcome.inbound_delivery_id == record.id, outcome.dag_id == self._dag_id
-            session.execute(
-                delete(inbound_start_outcome).where(*last_time, outcome.outcome != StartOutcome.FOLDED)
-            )
-        taken = {route["asset"] for route in new.asset_routes}
-        actions = replace(
-            did,
-            asset_events=_merged(did.asset_events, new.asset_events),
-            asset_routes=_merged(did.asset_routes, new.asset_routes),
-            skipped_subscribers=[e for e in did.skipped_subscribers if e["dag_id"] != self._dag_id],
-            skipped_asset_routes=[e for e in did.skipped_asset_routes if e["asset"] not in taken],
-        )
-        update_actions(record, actions, has_key=row.correlation_key is not None, session=session)
 
     def request_cancels_of(self, record_ids: Collection[int]) -> None:
         """Have later deliveries make their requests now, before the run that they are to reach exists."""

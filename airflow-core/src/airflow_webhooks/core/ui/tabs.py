@@ -24,6 +24,7 @@ from airflow_webhooks.core.rest_api.deliveries import readable_deliveries
 from airflow_webhooks.core.rest_api.effects import Effect, effects_on
 from airflow_webhooks.core.rest_api.parameters import MAX_PAGE_SIZE
 from airflow_webhooks.core.rest_api.per_key import find_runs_per_key
+from airflow_webhooks.core.rest_api.statuses import find_commit_statuses
 from airflow_webhooks.core.rest_api.topics import find_topics
 from airflow_webhooks.core.rest_api.waits import WaitFilters, find_waits, read_page
 from airflow_webhooks.core.ui.answers import open_questions
@@ -65,6 +66,7 @@ def dag_tab(request: Request, dag_id: str, viewer: ViewerDep) -> Response:
         starts=find_topics(dag_id, viewer),
         warnings=warnings_of(dag_id, viewer),
         per_key=per_key,
+        reporting=find_commit_statuses(dag_id, viewer),
         conditions=find_conditions(ConditionFilters(dag_id=dag_id, limit=MAX_PAGE_SIZE), viewer),
         declared=declared_waits(dag_id, viewer),
         waits=find_waits(WaitFilters(dag_id=dag_id, state=WaitState.REGISTERED), viewer),

@@ -23,12 +23,14 @@ def lazy_names(original: Callable[[str], Any], name: str) -> Any:
 
 
 @extend(
-    "airflow.sdk.definitions.dag:DAG", feature=CANCEL_ON, reason="Takes a Dag's cancel_on and webhook_runs."
+    "airflow.sdk.definitions.dag:DAG",
+    feature=CANCEL_ON,
+    reason="Takes a Dag's cancel_on, webhook_runs and webhook_status.",
 )
 def dag(dag_class: Any) -> None:
     dag_class.__init__ = wrapped(dag_class.__init__, _init)
     dag_class.cancel_on = ()
-    dag_class.webhook_runs = None
+    dag_class.webhook_runs = dag_class.webhook_status = None
 
 
 def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -39,6 +41,7 @@ def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
         )
     cancel_on = kwargs.pop("cancel_on", None)
     webhook_runs = kwargs.pop("webhook_runs", None)
+    webhook_status = kwargs.pop("webhook_status", None)
     original(self, *args, **kwargs)
     # Airflow took the file of its caller, which is this one. Ours is past the seam's stand-in.
     if self.fileloc == _init.__code__.co_filename:
@@ -51,6 +54,10 @@ def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
         from airflow_webhooks.sdk.webhook_runs import as_per_key
 
         self.webhook_runs = as_per_key(webhook_runs, self.dag_id)
+    if webhook_status is not None:
+        from airflow_webhooks.shared.commit_status import as_commit_status
+
+        self.webhook_status = as_commit_status(webhook_status, self.dag_id)
 
 
 @wrap(

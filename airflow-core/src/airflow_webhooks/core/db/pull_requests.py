@@ -1,0 +1,101 @@
+"""
+The head of a pull request, as its own events have shown it.
+
+The records of those events are the memory, so a delivery writes nothing more. Only as cleaning removes the
+record of an open pull request is its head copied to ``inbound_pull_request``.
+"""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sqlalchemy import ColumnElement, delete, select
+
+from airflow_webhooks.core.db.sorting import execute_sorted
+from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_pull_request
+from airflow_webhooks.shared.matching import values_of
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.shared.keys import Key
+
+COMMENT_EVENTS = ("issue_comment", "pull_request_comment")
+INHERITED = ("head_sha", "branch", "base_branch", "fork", "draft")
+
+_NEWEST_READ = 50
+_PAGE = 500
+
+_record, _kept = inbound_delivery.c, inbound_pull_request.c
+_OWN_EVENTS = select(
+    *(_record.id, _record.webhook, _record.key_digest, _record.stable_digest, _record.description),
+    *(_record.happened_at, _record.tiebreak_at, _record.received_at),
+).where(
+    _record.event.startswith("pull_request", autoescape=True),
+    _record.event.not_in(COMMENT_EVENTS),
+    _record.key_digest.is_not(None),
+)
+
+
+class Head(NamedTuple):
+    happened_at: datetime
+    tiebreak_at: datetime
+    known_since: datetime
+    """The event's time, or without one its receipt."""
+    attributes: dict[str, Any]
+
+    @property
+    def place(self) -> tuple[datetime, datetime]:
+        return self.happened_at, self.tiebreak_at
+
+
+def _head_in(row: Any) -> Head | None:
+    held, time = row.description["attributes"], row.description["occurred_at"]
+    # An event without a time can be an old one that came late. Gitea gives a new commit no time at all.
+    if "head_sha" not in held or not (time or "synchronize" in values_of(held, "action")):
+        return None
+    return Head(
+        row.happened_at or row.received_at,
+        row.tiebreak_at or row.received_at,
+        datetime.fromisoformat(time) if time else row.received_at,
+        {name: held[name] for name in (*INHERITED, "state") if name in held},
+    )
+
+
+def head_before(second: datetime, webhook: str, key: Key, *, session: Session) -> Head | None:
+    """Return the head in the pull request's newest event of an earlier second."""
+    of_key = _record.key_digest == key.digest
+    if key.stable_digest:  # It finds the events from before the repository was renamed.
+        of_key = (of_key & _record.stable_digest.is_(None)) | (_record.stable_digest == key.stable_digest)
+    query = _OWN_EVENTS.where(_record.webhook == webhook, of_key)
+    query = query.order_by(_record.happened_at.desc(), _record.id.desc()).limit(_NEWEST_READ)
+    heads = [head for head in map(_head_in, execute_sorted(query, _record.id, session=session)) if head]
+    heads += _kept_heads(webhook, key.stable_digest or key.digest, session)
+    earlier = (head for head in heads if head.known_since < second.replace(microsecond=0))
+    return max(earlier, key=lambda head: head.place, default=None)
+
+
+def _kept_heads(webhook: str, key_digest: str, session: Session) -> list[Head]:
+    query = select(*(_kept[name] for name in Head._fields))
+    rows = session.execute(query.where(_kept.webhook == webhook, _kept.key_digest == key_digest))
+    return [Head(*row) for row in rows]
+
+
+def keep_heads(going: ColumnElement[bool], *, session: Session) -> None:
+    """Call this before the records that meet ``going`` are deleted."""
+    newest: dict[tuple[str, str], Head] = {}
+    query, last_id = _OWN_EVENTS.where(going).order_by(_record.id).limit(_PAGE), 0
+    while rows := execute_sorted(query.where(_record.id > last_id), _record.id, session=session).all():
+        for row in rows:
+            which = row.webhook, row.stable_digest or row.key_digest
+            if (head := _head_in(row)) and head.place >= newest.get(which, head).place:
+                newest[which] = head
+        last_id = rows[-1].id
+    for (webhook, key_digest), head in sorted(newest.items()):
+        if all(kept.place <= head.place for kept in _kept_heads(webhook, key_digest, session)):
+            its = {"webhook": webhook, "key_digest": key_digest}
+            session.execute(delete(inbound_pull_request).filter_by(**its))
+            if head.attributes.get("state") != "closed":
+                insert_missing(inbound_pull_request, [its | head._asdict()], session=session)
