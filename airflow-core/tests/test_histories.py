@@ -1,10 +1,11 @@
 """
-Random histories in which all features meet, held to four invariants.
+Random histories in which all features meet, held to five invariants.
 
 1. No delivery vanishes without a stated reason, and the reason is true.
 2. No key's work is lost to another key's cancel.
 3. Work that takes turns never overlaps.
 4. Everything ends.
+5. A commit's status ends with its work, and passes only if a run of that commit has.
 
 The other models say exactly what must happen, for a few features. This one says only what never may. It knows
 what was sent and which processes are alive, and asks none of the code that decides. A failure prints the
@@ -29,11 +30,12 @@ from sqlalchemy import select, update
 from structlog.testing import capture_logs
 
 from airflow_webhooks.core.cancels.routes import close_cancel, read_cancel
-from airflow_webhooks.core.db.tables import inbound_start_outcome, webhook_cancel_request
+from airflow_webhooks.core.db.tables import inbound_start_outcome, webhook_cancel_request, webhook_status
 from airflow_webhooks.core.diagnostics.explain import explain_stored
+from airflow_webhooks.core.statuses.deriving import derive_all
 from airflow_webhooks.core.steering.cancelling import cancel_by_hand
 from airflow_webhooks.core.steering.person import Person, SteeringError
-from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
+from airflow_webhooks.sdk import CommitStatus, PerKey, WebhookMatch, WebhookTopic
 from airflow_webhooks.shared.cancel_notice import CancelNotice
 from webhooks_devel.components import beside
 from webhooks_devel.dags import CLOSED, LABELED, SYNCHRONIZED, Work
@@ -74,6 +76,7 @@ class Rules:
             schedule=labeled & pushed if self.joins else labeled | pushed,
             cancel_on=CLOSED,
             webhook_runs=self.overlap and PerKey(overlap=self.overlap, debounce=debounce),
+            webhook_status=CommitStatus("nowhere"),
             max_active_runs=self.slots,
             dagrun_timeout=TIMEOUT,
         ) as parent:
@@ -121,6 +124,10 @@ class Sent:
 
     def __str__(self):
         return f"{self.action} #{self.number} at {self.second}"
+
+    @property
+    def commit(self):
+        return f"{self.number:020}{self.second + 100:020}"
 
     def is_after(self, other):
         return self.id > other.id if self.action == "by_hand" else self.second > other.second
@@ -216,7 +223,7 @@ class World:
         sent = Sent(0, action, number or self.chance.choice(NUMBERS), second)
         self.tell("send", sent)
         at = self.began + timedelta(seconds=second)
-        delivery = github_delivery(pull_request(action, sent.number, updated_at=at))
+        delivery = github_delivery(pull_request(action, sent.number, updated_at=at, sha=sent.commit))
         sent.id = self.stage.send(delivery).inbound_delivery_id
         self.sent[sent.id] = sent
         if self.happens(0.1):
@@ -379,6 +386,7 @@ class World:
         with capture_logs() as logs:
             self.scheduler.step()
         assert not [entry for entry in logs if entry.get("exc_info")], "The scheduler swallowed an error"
+        derive_all(session=self.session)
         created, started = [], []
         for row in self.stage.runs():
             if not (run := self.runs.get(row.id)):
@@ -483,6 +491,21 @@ class World:
             waits = self.rules.joins and not partners and "awaiting_other_assets" in reasons
             assert waits, f"The work for {delivery} was not done: {reasons}"
 
+    def check_statuses(self):
+        shown = {row.head_sha: row.state for row in self.stage.rows(webhook_status)}
+        for delivery in (d for d in self.sent.values() if d.action in STARTS):
+            state = shown[delivery.commit]
+            runs = [r for r in self.runs.values() if delivery in r.deliveries and r.row.dag_id == "parent"]
+            assert state not in ("queued", "running"), f"{delivery} stays {state}"
+            assert state != "waiting" or (self.rules.joins and not delivery.reason), (
+                f"{delivery} stays {state}"
+            )
+            if state in ("succeeded", "failed"):
+                newer = [
+                    d for d in runs[-1].deliveries if d.number == delivery.number and d.is_after(delivery)
+                ]
+                assert (runs[-1].state[:4], newer) == (state[:4], []), f"{delivery} has not {state}"
+
     def is_owed_work(self, delivery):
         runs = [
             run for run in self.runs.values() if delivery in run.deliveries and run.row.dag_id == "parent"
@@ -517,5 +540,6 @@ def test_the_invariants_hold(
             world.play()
             world.end()
             world.check_deliveries()
+            world.check_statuses()
         finally:
             request.node.add_report_section("call", "history", "\n".join(world.history))

@@ -48,7 +48,7 @@ def test_a_gate_counts_another_dags_status(hub, play, stage, session):
     play.start()
     gate = Try(stage.task_instances(stage.runs("deploy")[0], "deploy")[0].id)
     passed = WebhookMatch(
-        "github", events=["status"], match={"workflow": "airflow/preview", "state": "success"}
+        "github", events=["status"], match={"workflow": "airflow/preview", "state": "success"}, key="head_sha"
     )
     with beside(session):
         gate.start().register_gate(until=passed).park()

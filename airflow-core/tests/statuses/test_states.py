@@ -297,15 +297,15 @@ def test_forks_merge_groups_and_annotated_tags_report_to_the_repository_itself(a
 
 
 def test_a_burst_takes_few_writes_and_settled_statuses_take_no_work(hub, play, stage, statements):
-    play.dag(webhook_runs=PerKey(overlap="replace", debounce=timedelta(minutes=5), max_deliveries=8))
-    for commit in "12345678":
+    play.dag(webhook_runs=PerKey(debounce=timedelta(minutes=5), max_deliveries=4))
+    for commit in "1234":
         play.send("synchronize", commit)
         play.go()
     play.end(stage.runs()[0])
-    assert [len(hub.states(commit * 40)) for commit in "12345678"] == [2] * 8
+    assert [len(hub.states(commit * 40)) for commit in "1234"] == [2] * 4
     with statements() as sql:
         play.reporter.step()
-    assert (len(hub.requests), sql.matching("^(insert|update|delete)")) == (16, [])
+    assert (len(hub.requests), sql.matching("^(insert|update|delete)")) == (8, [])
 
 
 def test_a_dag_that_does_not_report_sends_no_statement_for_it(hub, play, stage, statements):

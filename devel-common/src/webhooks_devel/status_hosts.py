@@ -63,6 +63,8 @@ class StatusHost(abc.ABC):
     """A context manager."""
 
     prefix: str
+    poll_seconds = 0.01
+    """How long stopping it can take."""
 
     def __init__(self) -> None:
         self.requests: list[Request] = []
@@ -81,7 +83,7 @@ class StatusHost(abc.ABC):
         self.url = f"http://{HOST}:{self._server.server_port}"
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=(self.poll_seconds,), daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -23,7 +23,7 @@ from airflow.models.asset import (
 )
 from airflow.utils.sqlalchemy import UtcDateTime
 from airflow.utils.state import DagRunState, TaskInstanceState
-from sqlalchemy import Select, bindparam, case, exists, false, func, null, or_, select, union, update
+from sqlalchemy import bindparam, case, exists, false, func, null, or_, select, union, update
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3, is_live_try
 from airflow_webhooks.core.db.statements import insert_missing
@@ -80,7 +80,7 @@ _FACTS = ("is_waiting", "lacks_dag", "run_id", "run_state", "clear_number")
 
 
 @functools.cache
-def _facts() -> Select[Any]:
+def _facts() -> Any:
     """Select each entry's ``_FACTS``. As one statement, it never sees a delivery between queue and run."""
     is_its_event = (_event.inbound_delivery_id == _entry.inbound_delivery_id) & (
         _event.asset_event_id > _entry.after_event
