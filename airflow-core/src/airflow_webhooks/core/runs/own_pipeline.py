@@ -25,8 +25,9 @@ _OF_PIPELINES = frozenset({"conclusion", "status"})
 
 
 def webhooks_asked_for_pipelines(gate: Gate) -> Collection[str]:
+    """A gate with ``about`` is taken at its word that it waits for something else."""
     found = set()
-    for _, condition in gate.conditions:
+    for _, condition in () if gate.about else gate.conditions:
         pattern = condition.pattern
         events = pattern.events or pattern.equalities.get("event")
         if "pipeline" in events if events else not _OF_PIPELINES.isdisjoint(dict(pattern.match)):
