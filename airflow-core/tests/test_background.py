@@ -147,6 +147,8 @@ def test_only_a_job_that_an_outage_could_leave_behind_looks_often(settings):
         return wait.call_args.args[0]
 
     settings(clean_interval=3600, names="")
-    assert [pause_of(job) for job in background.configured_jobs()] == [background.IDLE_LOOK_SECONDS] * 5
+    *others, statuses = background.configured_jobs()
+    assert list(map(pause_of, others)) == [background.IDLE_LOOK_SECONDS] * 5
+    assert (statuses.name, bool(statuses.is_needed)) == ("statuses", True)
     assert pause_of(Job("job", lambda _: None, 3600, after_outage=True)) == background.LOOK_SECONDS
     assert pause_of(Job("frequent", lambda _: None, 10)) == 10

@@ -64,10 +64,11 @@ def clean(run):
 
 @pytest.fixture
 def filled(session):
-    """Names our tables that hold rows, but for the shapes, which are few."""
+    """Names our tables that hold rows, but for shapes and open pull requests, which cleaning keeps."""
 
     def filled():
-        tables = (table for name, table in metadata.tables.items() if name != "inbound_match_shape")
+        kept = ("inbound_match_shape", "inbound_pull_request")
+        tables = (table for name, table in metadata.tables.items() if name not in kept)
         return {table.name for table in tables if session.scalar(select(func.count()).select_from(table))}
 
     return filled

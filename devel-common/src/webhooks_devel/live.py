@@ -23,6 +23,7 @@ from webhooks_devel.github import SECRET, GitHubSender
 from webhooks_devel.marks import FOLDER_VARIABLE, Marks
 from webhooks_devel.processes import HOST, Process, reserve_port
 from webhooks_devel.rest import Json, RestClient
+from webhooks_devel.status_hosts import GitHubStatuses
 from webhooks_devel.waiting import TIMEOUT
 
 T = TypeVar("T")
@@ -94,7 +95,12 @@ class LiveAirflow:
         port = reserve_port()
         self.url = f"http://{HOST}:{port}"
         webhooks = {"github": {}} if webhooks is None else webhooks
-        self.env = self._build_env(webhooks, connections or {}, config or {}) | dict(env or {})
+        # The example Dags report through this connection.
+        self.statuses = GitHubStatuses()
+        self.statuses.poll_seconds = 0.2  # Benchmarks have many of these at once.
+        self.statuses.__enter__()
+        connections = {"github_default": self.statuses.app_connection, **(connections or {})}
+        self.env = self._build_env(webhooks, connections, config or {}) | dict(env or {})
         self.github = GitHubSender(self.url)
 
         self._add_server("api-server", port)
@@ -190,6 +196,7 @@ class LiveAirflow:
     def close(self) -> None:
         self.stop()
         self.github.http.close()
+        self.statuses.__exit__()
         for client in self._clients.values():
             client.http.close()
         if self._home_is_temporary:

@@ -26,8 +26,9 @@ from airflow_webhooks.core.starts.filters import filters_of, sync_filters
 from airflow_webhooks.core.starts.keys import add_missing_keys
 from airflow_webhooks.core.starts.requeueing import requeueing
 from airflow_webhooks.core.starts.subscribers import takes_deliveries
+from airflow_webhooks.core.statuses.declared import status_warnings, sync_declared, webhook_status_of
 from airflow_webhooks.core.waits.gates import announce_gates
-from airflow_webhooks.shared import conditions, gates, per_key, topics
+from airflow_webhooks.shared import commit_status, conditions, gates, per_key, topics
 from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.seams import problems
@@ -86,6 +87,7 @@ def storing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Itera
     announce_gates([gate for dag in dags for _, gate in gates.declared_in(dag.data["dag"])], session=session)
     add_missing_keys(changed | sync_conditions(dags, session=session), session=session)
     sync_policies(dags, changed, session=session)
+    sync_declared(dags, session=session)
 
 
 @contextlib.contextmanager
@@ -127,6 +129,7 @@ def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
         (conditions.SERIALIZED_KEY, "cancel_on"),
         (topics.SERIALIZED_KEY, "A topic's match or key"),
         (per_key.SERIALIZED_KEY, "webhook_runs"),
+        (commit_status.SERIALIZED_KEY, "webhook_status"),
     ):
         if key in data and not is_migrated(session=session):
             raise ValueError(f"{what} cannot work yet. {NOT_MIGRATED}")
@@ -148,6 +151,10 @@ def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
     for task_id, gate in gates.declared_in(data):
         found.update(validation.on_gate(gate, webhook, f"The gate {task_id!r}"))
     messages = sorted(mistake.message for mistake in found)
+    if webhook_status_of(dag):
+        messages += status_warnings(
+            names, gates.declared_in(data), webhook, has_other_assets=len(assets) > len(names)
+        )
     if runs := webhook_runs_of(dag):
         uris = {asset["name"]: asset["uri"] for asset in assets if asset.keys() >= {"name", "uri"}}
         webhooks = {name: _recent_webhook(name) for name in known_names(session=session)}

@@ -14,6 +14,7 @@ from airflow_webhooks.testing.deliveries import (
     make_delivery,
 )
 from airflow_webhooks.testing.runs import RunResult, run_dag
+from airflow_webhooks.testing.statuses import ShownStatus, would_show
 from airflow_webhooks.testing.verdicts import CancelVerdict, Verdict, would_cancel, would_start
 
 __all__ = [
@@ -21,11 +22,13 @@ __all__ = [
     "RunResult",
     "SampleCall",
     "SampleDelivery",
+    "ShownStatus",
     "Verdict",
     "make_call",
     "make_deliveries",
     "make_delivery",
     "run_dag",
     "would_cancel",
+    "would_show",
     "would_start",
 ]

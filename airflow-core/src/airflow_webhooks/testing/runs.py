@@ -36,6 +36,7 @@ from airflow_webhooks.testing.sandbox import (
     sandbox,
     task_instances,
 )
+from airflow_webhooks.testing.statuses import ShownStatus, status_of_run
 from airflow_webhooks.testing.verdicts import require_start
 
 if TYPE_CHECKING:
@@ -59,6 +60,8 @@ class RunResult:
     """What the tasks returned, if anything."""
     unsent: list[Later]
     """Those of ``then`` that were left when the run ended."""
+    status: ShownStatus | None = None
+    """What ``webhook_status`` then shows on the run's commit."""
 
 
 def run_dag(
@@ -113,6 +116,7 @@ def run_dag(
             task_states={name: ti.state for name, ti in tasks.items()},
             returned={name: value for name, value in returned.items() if value is not None},
             unsent=list(driver.later),
+            status=status_of_run(dag.dag_id, run.run_id),
         )
 
 

@@ -29,6 +29,7 @@ WITH_TARGETS = (
     "burst",
     "history",
     "gates",
+    "statuses",
     "dags",
     "startup",
     "interfaces",

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     )
     from airflow_webhooks.sdk.waits.operator import WaitForWebhookOperator
     from airflow_webhooks.sdk.waits.registering import WebhookCallback, WebhookWait
+    from airflow_webhooks.shared.commit_status import CommitStatus
     from airflow_webhooks.shared.matching import Match
     from airflow_webhooks.shared.per_key import PerKey
     from airflow_webhooks.shared.predicates import Glob, Not, Present, Range
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DAG",
     "BaseOperator",
+    "CommitStatus",
     "Glob",
     "Match",
     "Not",
@@ -52,6 +54,7 @@ __all__ = [
 # Loaded on first use: ``import airflow`` imports this package, and these modules import Airflow.
 _MODULES = {
     **dict.fromkeys(("DAG", "BaseOperator", "dag"), "sdk.typed"),
+    "CommitStatus": "shared.commit_status",
     "Match": "shared.matching",
     **dict.fromkeys(("Glob", "Not", "Present", "Range"), "shared.predicates"),
     "PerKey": "shared.per_key",

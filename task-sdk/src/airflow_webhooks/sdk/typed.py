@@ -20,6 +20,7 @@ else:
 
     from airflow_webhooks.sdk.conditions import WebhookMatch
     from airflow_webhooks.sdk.waits import registering
+    from airflow_webhooks.shared.commit_status import CommitStatus
     from airflow_webhooks.shared.per_key import PerKey
 
     CancelOn = WebhookMatch | Collection[WebhookMatch] | None
@@ -27,6 +28,7 @@ else:
     class DAG(airflow.sdk.DAG):
         cancel_on: CancelOn
         webhook_runs: PerKey | None
+        webhook_status: CommitStatus | None
 
         def __init__(
             self,
@@ -35,6 +37,7 @@ else:
             schedule: ScheduleArg = None,
             cancel_on: CancelOn = None,
             webhook_runs: PerKey | None = None,
+            webhook_status: CommitStatus | None = None,
             **kwargs: Any,
         ) -> None: ...
 
@@ -45,6 +48,7 @@ else:
         schedule: ScheduleArg = None,
         cancel_on: CancelOn = None,
         webhook_runs: PerKey | None = None,
+        webhook_status: CommitStatus | None = None,
         **kwargs: Any,
     ) -> Callable[[Callable[..., Any]], Callable[..., DAG]]: ...
     @overload

@@ -15,6 +15,7 @@ from sqlalchemy import Select, Text, cast, insert, select
 from airflow_webhooks.core.cancels.conditions import still_applies
 from airflow_webhooks.core.db.notifications import wake_schedulers
 from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.statuses import dag_reports
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
     EntryKind,
@@ -54,6 +55,7 @@ _CANDIDATES = (
         _condition.cancel_state,
         _condition.correlation_key_conf,
         *_TESTS,
+        dag_reports(_condition.dag_id).label("reports"),
     )
     .join(_filed, (_filed.c.dag_id == _condition.dag_id) & (_filed.c.digest == _condition.digest))
     .where(still_applies)
@@ -178,6 +180,8 @@ class Cancel:
     targets: Targets
     is_former: bool = False
     """The key is one that the delivery's subject had before."""
+    reports: bool = field(default=False, compare=False)
+    """The Dag has a ``webhook_status``."""
 
     @property
     def names_digest(self) -> str:
@@ -238,9 +242,11 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
     rows = session.connection().execute(_CANDIDATES, {"keys": lookup.condition_keys}).all()
     conditions = (
         Condition(dag_id, task_id, state, conf_key, *_decode(events, match, key))
-        for dag_id, task_id, state, conf_key, events, match, key in rows
+        for dag_id, task_id, state, conf_key, events, match, key, _ in rows
     )
     cancels = match_conditions(conditions, about, recalled.former_keys)
+    if reporting := {row.dag_id for row in rows if row.reports}:
+        cancels = [replace(cancel, reports=cancel.dag_id in reporting) for cancel in cancels]
     of_teams = dags_with_team({cancel.dag_id for cancel in cancels}, session=session)
     return [cancel for cancel in cancels if cancel.dag_id not in of_teams]
 

@@ -28,12 +28,14 @@ from sqlalchemy import BigInteger, ColumnElement, Table, bindparam, delete, exis
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
 from airflow_webhooks.core.db.manager import is_migrated
+from airflow_webhooks.core.db.statuses import forgotten_statuses
 from airflow_webhooks.core.db.tables import (
     NOT_FILED,
     OPEN_STATES,
     EntryKind,
     RequestState,
     dag_cancel_condition,
+    dag_commit_status,
     dag_per_key,
     dag_topic,
     inbound_delivery,
@@ -53,6 +55,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_task,
     webhook_child_run,
     webhook_returned_event,
+    webhook_status_entry,
     webhook_stopping_work,
 )
 
@@ -192,6 +195,7 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
         (inbound_event_key, lacks_event(inbound_event_key)),
         (dag_topic, lacks_dag(dag_topic)),
         (dag_per_key, lacks_dag(dag_per_key)),
+        (dag_commit_status, lacks_dag(dag_commit_status)),
         (inbound_key_queue, lacks_dag(inbound_key_queue)),
         (
             inbound_start_outcome,
@@ -218,7 +222,7 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
 def delete_orphans(*, session: Session) -> None:
     if is_migrated(session=session):
         forget_gone_dags(session=session)
-        for table, is_orphan in orphans():
+        for table, is_orphan in [*orphans(), *forgotten_statuses()]:
             session.execute(delete(table).where(is_orphan))
             session.commit()
 
@@ -226,5 +230,6 @@ def delete_orphans(*, session: Session) -> None:
 def delete_rows_of_dag(dag_id: str, *, session: Session) -> int:
     if not is_migrated(session=session):
         return 0
-    tables = [table for table in metadata.tables.values() if "dag_id" in table.c]
+    # The Dag's commits have yet to be told that it is gone.
+    tables = [t for t in metadata.tables.values() if "dag_id" in t.c and t is not webhook_status_entry]
     return sum(session.connection().execute(delete(t).where(t.c.dag_id == dag_id)).rowcount for t in tables)

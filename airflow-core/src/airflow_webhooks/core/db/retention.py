@@ -34,6 +34,7 @@ from sqlalchemy import (
 
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
 from airflow_webhooks.core.db.cleaning import filters_for, filters_for_payloads, is_none_of, orphans
+from airflow_webhooks.core.db.pull_requests import keep_heads
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
@@ -134,6 +135,8 @@ def _deleting(table: Table, referred_to_as: str) -> Callable[[list[int], Session
     ]
 
     def remove(ids: list[int], session: Session) -> None:
+        if table is inbound_delivery:
+            keep_heads(among(table.c.id, ids, session=session), session=session)
         for column, statement in ((table.c.id, delete(table)), *dependents):
             session.execute(statement.where(among(column, ids, session=session)))
 

@@ -32,6 +32,7 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.types import TypeEngine
 
 from airflow_webhooks.shared.checks import MARK_LENGTH
+from airflow_webhooks.shared.commit_status import CONN_ID_LENGTH, NAME_LENGTH
 from airflow_webhooks.shared.digests import DIGEST_LENGTH
 from airflow_webhooks.shared.limits import (
     CONF_KEY_LENGTH,
@@ -594,6 +595,94 @@ inbound_match_shape = Table(
     Column("created_at", UtcDateTime),
 )
 
+
+dag_commit_status = Table(
+    "dag_commit_status",
+    metadata,
+    Column("dag_id", StringID(), primary_key=True),
+    Column("conn_id", exact_string(CONN_ID_LENGTH), nullable=False),
+    Column("name", exact_string(NAME_LENGTH), nullable=False),
+)
+
+# A delivery with a commit that a reporting Dag has taken, or has missed for being paused. A replay adds one.
+webhook_status_entry = Table(
+    "webhook_status_entry",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("status_id", Digest, nullable=False),
+    Column("dag_id", StringID(), nullable=False),
+    Column("inbound_delivery_id", RowId, nullable=False),
+    Column(
+        "after_event", Integer, nullable=False
+    ),  # The delivery's events up to this are an earlier entry's.
+    Column("conn_id", exact_string(CONN_ID_LENGTH), nullable=False),
+    Column("target", JSON, nullable=False),  # See ``statuses.targets``.
+    Column("key_digest", Digest),
+    Column("position", JSON, nullable=False),
+    Column("pipeline_digest", Digest),  # See ``statuses.echoes``.
+    Column("state", Word, nullable=False),
+    Column("is_watched", Boolean),  # True while it is new, waits or has an active run. Otherwise null.
+    # What ``state`` was derived from. See ``statuses.deriving``.
+    Column("is_waiting", Boolean),
+    Column("lacks_dag", Boolean),
+    Column("run_id", StringID()),
+    Column("run_state", Word),
+    Column("clear_number", Integer),
+    Column("run_created_at", UtcDateTime),
+    Column("result_at", UtcDateTime),
+    Index(None, "status_id"),
+    Index(None, "inbound_delivery_id"),
+    Index(None, "dag_id", "run_id"),
+    _index_where_set("webhook_status_entry", "is_watched"),
+    _index_where_set("webhook_status_entry", "pipeline_digest"),
+    sqlite_autoincrement=True,
+)
+
+# A name on a commit: what it should show, and what was last written. See ``statuses.writing``.
+webhook_status = Table(
+    "webhook_status",
+    metadata,
+    Column("id", Digest, primary_key=True),
+    Column("head_sha", exact_string(64), nullable=False),
+    Column("name_digest", Digest, nullable=False),
+    Column("entry_id", RowId, nullable=False),  # The entry that it shows. The next four repeat its values.
+    Column("shown_dag_id", StringID(), nullable=False),
+    Column("conn_id", exact_string(CONN_ID_LENGTH), nullable=False),
+    Column("state", Word, nullable=False),
+    Column("run_id", StringID()),
+    Column("version", Integer, nullable=False),  # Rises with each change of ``state`` or ``run_id``.
+    Column("changed_at", UtcDateTime, nullable=False),
+    Column("written_version", Integer),
+    Column("written_at", UtcDateTime),
+    Column("handle", JSON(none_as_null=True)),  # See ``statuses.hosts``.
+    Column("app_id", exact_string(255)),
+    Column("due_at", UtcDateTime),  # Null once there is nothing to write.
+    Column("held_until", UtcDateTime),
+    Column("doubted_at", UtcDateTime),  # When a write began that has got no answer.
+    Column("failures", Integer, nullable=False),
+    Column("error", ExactText),
+    Column("needs_mending", Boolean),  # The error will not pass by itself.
+    Column("rerun_due", Boolean),  # True or null.
+    Column("rerun_by", RowId),  # The record of the last press of Re-run.
+    Column("rerun_result", Word),
+    Index(None, "head_sha"),
+    Index(None, "shown_dag_id", "changed_at"),
+    Index(None, "changed_at"),
+    _index_where_set("webhook_status", "due_at", "conn_id"),
+    _index_where_set("webhook_status", "rerun_due"),
+)
+
+# An open pull request whose newest record has been cleaned. See ``db.pull_requests``.
+inbound_pull_request = Table(
+    "inbound_pull_request",
+    metadata,
+    Column("webhook", WebhookName, primary_key=True),
+    Column("key_digest", Digest, primary_key=True),
+    Column("happened_at", UtcDateTime, nullable=False),
+    Column("tiebreak_at", UtcDateTime, nullable=False),
+    Column("known_since", UtcDateTime, nullable=False),
+    Column("attributes", JSON, nullable=False),
+)
 
 # See ``background``.
 webhook_job = Table(

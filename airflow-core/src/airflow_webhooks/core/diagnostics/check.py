@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -43,13 +44,15 @@ from airflow_webhooks.core.diagnostics.findings import MANY, iso_time, listed
 from airflow_webhooks.core.diagnostics.gates import gates_in_use
 from airflow_webhooks.core.diagnostics.recovery import on_recovery
 from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
+from airflow_webhooks.core.diagnostics.statuses import on_connection, on_writes
 from airflow_webhooks.core.diagnostics.storage import read_storage
 from airflow_webhooks.core.diagnostics.webhooks import WebhookStatus, check_webhook, existing_webhooks
 from airflow_webhooks.core.per_key.policies import read_policies, why_idle
 from airflow_webhooks.core.settings import get_settings, public_url
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import schedulers_create_runs
-from airflow_webhooks.core.starts.subscribers import subscribers_of_topics, subscriptions
+from airflow_webhooks.core.starts.subscribers import assets_of_dag, subscribers_of_topics, subscriptions
+from airflow_webhooks.core.statuses.declared import read_declared, status_warnings
 from airflow_webhooks.shared import drift, seams
 from airflow_webhooks.shared.gates import RENDERED_LATER, Gate, Role
 from airflow_webhooks.shared.keys import KeyNames
@@ -132,7 +135,31 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
             *_on_gates(name, webhook, gates.get(name, [])),
         ]
         results += _bounded(name, found)
-    return results if names else results + _on_absent_dags(gone, session) + _on_runs_per_key(gone, session)
+    if not names:
+        results += _on_absent_dags(gone, session) + _on_runs_per_key(gone, session)
+    of_names = {dag_id for name in names for dag_ids in topics.get(name, {}).values() for dag_id in dag_ids}
+    return results + _on_statuses(of_names if names else None, gone, ways, session)
+
+
+def _on_statuses(
+    only: set[str] | None, gone: set[str], ways: Mapping[str, list[TopicFilter]], session: Session
+) -> list[CheckResult]:
+    connections, webhooks = functools.cache(on_connection), functools.cache(readable_webhook)
+    gates = functools.cache(lambda: list(gates_in_use(session=session)))
+    results = []
+    for dag_id, declared in sorted(read_declared(session=session).items()):
+        if dag_id in gone or (only is not None and dag_id not in only):
+            continue
+        topics = {way.topic for way in ways.get(dag_id, ())}
+        has_other_assets = len(set(session.scalars(assets_of_dag(dag_id)))) > len(topics)
+        its_gates = [(task_id, gate) for of_dag, task_id, gate in gates() if of_dag == dag_id]
+        found = list(connections(declared.conn_id))
+        found += on_writes(dag_id, [message for _, message in found], session=session)
+        warnings = status_warnings(topics, its_gates, webhooks, has_other_assets=has_other_assets)
+        found += [("warning", warning) for warning in warnings]
+        found = found or [("ok", f"Reports on commits as {declared.name!r}, through {declared.conn_id}.")]
+        results += [CheckResult(level, message, dag_id=dag_id) for level, message in found]
+    return list(_bounded(None, results))
 
 
 def _on_callbacks(session: Session) -> Iterator[CheckResult]:

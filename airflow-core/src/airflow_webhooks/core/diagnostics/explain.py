@@ -42,6 +42,7 @@ from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliverie
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, Reader, first_few
 from airflow_webhooks.core.diagnostics.per_key import dropped_by
 from airflow_webhooks.core.diagnostics.starts import DryRun, explain_starts
+from airflow_webhooks.core.diagnostics.statuses import explain_statuses
 from airflow_webhooks.core.diagnostics.waits import predicted_waits, recorded_waits
 from airflow_webhooks.core.dispatch import plan_delivery
 from airflow_webhooks.core.waits.gates import plan_steps
@@ -100,6 +101,7 @@ def explain_stored(
         *recorded_waits(context, record),
         *_recorded_cancels(context),
         *recorded_children(context),
+        *explain_statuses(context, listed.source_type),
     ]
 
 
@@ -220,7 +222,8 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
     steps = plan_steps(gates, delivery.webhook, delivery.description, context.position, session=session)
     outcome = Outcome.RESUMED_WAIT if any(step.tally.end for step in steps) else plan.outcome
     starts = explain_starts(context, DryRun(record, plan.subscribers, requests, freed))
-    return Prediction(outcome, [*starts, *waits, *cancels], delivery.description)
+    statuses = explain_statuses(context, delivery.source_type)
+    return Prediction(outcome, [*starts, *waits, *cancels, *statuses], delivery.description)
 
 
 def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:

@@ -33,6 +33,7 @@ from sqlalchemy import (
 from airflow_webhooks.core.compat import dag_is_draining
 from airflow_webhooks.core.db.absent_dags import is_present_or_expected
 from airflow_webhooks.core.db.statements import is_among
+from airflow_webhooks.core.db.statuses import dag_reports
 from airflow_webhooks.core.db.tables import UNFILTERED, EntryKind, dag_per_key, dag_topic, inbound_event
 from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.deliveries.index import Lookup, filed_under_keys, is_among_few, look_up_with_topics
@@ -67,6 +68,8 @@ class Subscriber:
     keys: Collection[KeyNames | None] = ()
     """The ``key`` of each of its filters that took the delivery."""
     is_per_key: bool = False
+    reports: bool = False
+    """The Dag has a ``webhook_status``."""
 
     @property
     def blocker_for_topics(self) -> str | None:
@@ -121,7 +124,8 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any
     way = union_all(*ways).subquery("way")
     paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
     is_per_key = exists().where(dag_per_key.c.dag_id == way.c.dag_id).label("is_per_key")
-    return select(way, _dag.c.timetable_partitioned, paused, is_per_key).where(
+    reports = dag_reports(way.c.dag_id).label("reports")
+    return select(way, _dag.c.timetable_partitioned, paused, is_per_key, reports).where(
         _dag.c.dag_id == way.c.dag_id, is_present_or_expected
     )
 
@@ -238,6 +242,7 @@ def _subscribers(ways: Iterable[tuple[Any, set[KeyNames | None]]], of_teams: set
             "dag_has_team" if row.dag_id in of_teams else "dag_paused" if row.paused else None,
             keys[which],
             bool(row.is_per_key),
+            bool(row.reports),
         )
         for which, row in sorted(rows.items())
     ]

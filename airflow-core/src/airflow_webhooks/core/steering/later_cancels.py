@@ -42,6 +42,7 @@ from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import Record, read_records
 from airflow_webhooks.core.runs.about import About, DeliveryKeys, Origin, has_digest_among
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.statuses.echoes import is_echo_to
 from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.matching import NO_MATCH, Facts, Gap, Pattern
 
@@ -130,6 +131,8 @@ class LaterCancels:
                     cancels, condition.webhook, later, record.position(later), session=session
                 )
                 if not any(reached_targets(_placed(one, later, origin), run) for one in requests):
+                    continue
+                if is_echo_to(self._dag_id, later, session=session):
                     continue
                 if not is_certain:
                     since.in_doubt_for = since.in_doubt_for or record.id

@@ -38,7 +38,7 @@ PER_KEY = {
     "topic_dropped": "was dropped with its topic",
 }
 
-_DUE = frozenset({"run_due", "pairing_due", "cancel_due", "request_pending"})
+_DUE = frozenset({"run_due", "pairing_due", "cancel_due", "request_pending", "status_due", "rerun_due"})
 _PENDING = _DUE | {
     *("debouncing", "min_interval", "max_active_runs", "awaiting_active_run", "awaiting_other_assets"),
     *("awaiting_turn", "awaiting_schedule", "awaiting_partition", "awaiting_cancelled_run"),

@@ -26,6 +26,7 @@ from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.index import Entry, file_patterns
 from airflow_webhooks.core.deliveries.records import lock_record, update_actions
+from airflow_webhooks.core.runs.own_pipeline import OWN_PIPELINE, waits_for_own_pipeline
 from airflow_webhooks.core.settings import get_settings, public_url
 from airflow_webhooks.core.waits.anchors import anchor_gate
 from airflow_webhooks.core.waits.early import commit_pairing, pair_early
@@ -185,6 +186,8 @@ def _register(
         raise WaitRefusedError(NOT_RUNNING)
     if not wanted.callback_digest and dags_with_team([ti.dag_id], session=session):
         raise WaitRefusedError(f"the Dag {ti.dag_id!r} belongs to a team, and webhooks belong to none.")
+    if wanted.gate and waits_for_own_pipeline(wanted.gate, ti.dag_id, ti.run_id, session=session):
+        raise WaitRefusedError(OWN_PIPELINE)
 
     task = describe_task(ti, session=session)
     holder = end_last_wait(task["task_digest"], session=session)
