@@ -1,5 +1,6 @@
 """The example Dags that call a vendor and Slack, on a live Airflow. Their runs go side by side."""
 
+import contextlib
 import json
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 from webhooks_devel import github, senders
+from webhooks_devel.processes import HOST, reserve_port
 from webhooks_devel.services import API_KEY, Slack, Vendor
 
 LIVE_WEBHOOKS = {"s3": {}, "slack": {}}
@@ -38,6 +40,7 @@ def began(live):
         ):
             connection = {"connection_id": conn_id, "conn_type": conn_type, "password": API_KEY}
             live.api.request("POST", "/connections", connection | fields)
+        live.api.trigger("calling", run_id="mapped")
         uploads = {file: tell_of_object(live, file) for file in (KEPT, DELETED)}
         labels = {
             number: live.github.send(pull_request("labeled", number, label="deploy")).json()["delivery_id"]
@@ -85,6 +88,32 @@ def test_a_cancel_stops_the_vendors_job(live, began):
     assert live.wait_for_run("transcribe", run_id)["state"] == "failed"
     live.wait_for_callback("the vendor's job to be stopped", lambda: job()["status"] == "canceled")
     assert (began.vendor.report(DELETED).status_code, job()["cancels"]) == (410, 1)
+
+
+def test_mapped_jobs_call_a_server_of_their_own_before_they_park_or_are_stopped_by_a_mark(live, began):
+    def status_of_call(name):
+        [url] = live.wait_for_mark(f"calling {name} url")
+        with contextlib.suppress(httpx.ConnectError):
+            return httpx.put(
+                url.replace(live.url, f"http://{HOST}:{port}"), content=name, trust_env=False, timeout=60
+            ).status_code
+
+    port = reserve_port()
+    live.add_process("only-webhooks", "api-server", "--port", str(port), "--apps", "webhooks")
+    live.start("only-webhooks")
+    try:
+        assert live.wait_until("the server to answer", lambda: status_of_call("held")) == 202
+        live.marks.release("calling held")
+        live.wait_for_task("calling", "mapped", "job[0]", "success")
+        live.wait_for_task("calling", "mapped", "job[1]", "awaiting_input")
+        live.api.request("PATCH", "/dags/calling/dagRuns/mapped", {"state": "failed"})
+        assert live.wait_for_mark("calling stopped") == [{"name": "marked"}]
+        assert status_of_call("marked") == 410
+    finally:
+        live.stop("only-webhooks")
+        del live.processes["only-webhooks"]
+    assert live.api.xcom("calling", "mapped", "job", map_index=0)["payload"] == "held"
+    assert f"Printed {live.url}/webhooks/_callback?token=***" in live.task_log("calling", "mapped", "job")
 
 
 def asked(live, began, number):

@@ -66,7 +66,7 @@ def records(stage):
 
 
 def payload(row):
-    return payload_of(type("Row", (), {"compressed_payload": row.compressed_payload, "plain_payload": None}))
+    return payload_of(row)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def payload(row):
         (b"[1]", "text/plain", [1]),
         (b"12", "application/json", 12),
         (b"12", "text/plain", "12"),
-        (b'{"cut', "application/json", '{"cut'),
+        (b'{"cut', "text/plain", '{"cut'),
         (b"payload=x&a=1&a=%C3%A9", f"{FORM}; charset=utf-8", {"payload": "x", "a": ["1", "é"]}),
         (b"all done", FORM, "all done"),
         (b"\xff\x00", "audio/wav", {"data_base64": "/wA="}),
@@ -106,6 +106,17 @@ def test_a_call_resumes_its_own_wait_alone_and_once(call, start, stage):
     )
     assert [(row.outcome, row.copies) for row in records(stage)] == [("resumed_wait", 2)]
     assert stage.rows(inbound_match_entry) == []
+
+
+def test_broken_json_is_refused_with_its_cause_and_text_can_be_matched(call, gate):
+    gate.register_callback({"$": "done"}).park()
+    for body, cause in ((b'{"cut', "not valid JSON"), (b"[" * 50 + b"]" * 50, "levels deep")):
+        answer = call(gate.url, content=body, headers={"Content-Type": "application/json"})
+        assert (answer.status_code, cause in answer.text) == (400, True)
+    assert [call(gate.url, content=text).json()["outcome"] for text in ("busy", "done")] == [
+        "no_subscribers",
+        "resumed_wait",
+    ]
 
 
 def test_a_call_before_the_task_parks_is_held(call, gate):

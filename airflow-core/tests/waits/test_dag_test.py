@@ -4,11 +4,13 @@ import threading
 from datetime import timedelta
 
 import pytest
+from airflow._shared.timezones import timezone
 from airflow.models import TaskInstance
 from airflow.sdk import DAG, BaseOperator, task
 from airflow.utils.session import create_session
 from sqlalchemy import select
 
+from airflow_webhooks.core.waits.callbacks import find_callback, take_call
 from airflow_webhooks.sdk import (
     WaitForWebhookOperator,
     WebhookMatch,
@@ -162,3 +164,25 @@ def test_gates_open_fail_skip_and_time_out(sync_dags, stage):
     assert errors["late"].endswith("Of sender, the gate has 'ana' and lacks 'cy'.")
     assert errors["refused"] == "The 'pull_request_review' delivery no met fail_on."
     assert "until has no key to go by" in errors["keyless"]
+
+
+def test_a_callback_resumes_in_a_dag_test(play, settings):
+    settings(public_url="http://127.0.0.1")
+    got, tokens = [], []
+    with DAG("called") as dag:
+
+        @task.webhook_callback(timeout=60)
+        def job(callback_url):
+            tokens.append(callback_url.partition("?token=")[2])
+
+        task(task_id="note")(lambda call: got.append(call["payload"]))(job())
+
+    def call_once_parked():
+        wait_until("the task to park", lambda: tokens and find_callback(*tokens).parked_at, 60)
+        take_call(find_callback(*tokens), "done", timezone.utcnow())
+
+    service = threading.Thread(target=call_once_parked)
+    service.start()
+    states, _ = play(dag)
+    service.join()
+    assert (states, got) == ({"job": "success", "note": "success"}, ["done"])

@@ -129,7 +129,7 @@ def make_call(body: Payload | str | None = None, *, task: str | None = None) -> 
     if body is None or isinstance(body, str):
         return SampleCall(parse_call((body or "").encode(), "text/plain"), task)
     exported = read_export(data := _bytes_of(body))
-    return SampleCall(parse_call(exported.body_as_sent() if exported else data, "application/json"), task)
+    return SampleCall(exported.body if exported else parse_call(data, ""), task)
 
 
 def _bytes_of(payload: Payload) -> bytes:

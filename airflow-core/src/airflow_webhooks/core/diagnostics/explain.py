@@ -80,13 +80,13 @@ def explain_stored(
         session=session,
         reader=reader,
     )
-    if listed.webhook == CALLBACKS:
-        return explain_call(context, listed)
     if listed.outcome is Outcome.MANUAL_CANCEL:
         who, key = (about.attributes[name] for name in ("person", "key"))
         message = f"No sender sent this. {who!r} cancelled the runs about {key!r} by hand."
         by_hand = Finding("cancel", True, "cancelled_by_hand", message)
         return [by_hand, *_recorded_cancels(context, by_hand=True), *recorded_children(context)]
+    if listed.webhook == CALLBACKS:
+        return explain_call(context, listed)
     if push := listed.actions.stands_for:
         message = (
             f"No sender sent this. The push record:{push} arrived before older pushes, and turned out to "

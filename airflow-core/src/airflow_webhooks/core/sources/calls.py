@@ -10,29 +10,37 @@ from typing import Any
 from urllib.parse import urlencode
 
 from airflow_webhooks.core.sources.fields import shorten
-from airflow_webhooks.core.sources.payloads import MAX_FORM_FIELDS, parse_form, parse_inner, safe_text
+from airflow_webhooks.core.sources.payloads import (
+    MAX_FORM_FIELDS,
+    parse_events,
+    parse_form,
+    parse_inner,
+    safe_text,
+)
 from airflow_webhooks.core.sources.request import MalformedError
 
 
 def parse_call(body: bytes, content_type: str) -> Any:
-    """Return its JSON, a form's fields or its text, and None if it is empty."""
+    """Return its JSON, a form's fields or its text, and None if it is empty. Raises ``MalformedError``."""
     media_type = content_type.partition(";")[0].strip().lower()
-    if not body:
+    if not body or body.isspace():
         return None
     if media_type == "multipart/form-data":
         return _parse_multipart(body, content_type)
-    try:
-        text = body.decode()
-    except UnicodeDecodeError:
-        return {"data_base64": base64.b64encode(body).decode()}
     # Clients label JSON as a form or as text unless told otherwise, so JSON is tried first.
     parsed = parse_inner(body)
     if isinstance(parsed, dict | list):
         return parsed
+    if media_type.endswith(("/json", "+json")):
+        # An object or an array that was not read is broken or past a limit, and this raises the cause.
+        return parse_events(body) if body.lstrip()[:1] in b"{[" else parsed
     if media_type == "application/x-www-form-urlencoded":
         with contextlib.suppress(MalformedError):
             return parse_form(body)
-    return parsed if media_type.endswith(("/json", "+json")) else safe_text(text)
+    try:
+        return safe_text(body.decode())
+    except UnicodeDecodeError:
+        return {"data_base64": base64.b64encode(body).decode()}
 
 
 def _parse_multipart(body: bytes, content_type: str) -> Any:

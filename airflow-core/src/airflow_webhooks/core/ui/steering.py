@@ -13,6 +13,7 @@ from airflow_webhooks.core.rest_api.deliveries import get_readable_delivery
 from airflow_webhooks.core.rest_api.parameters import RowId
 from airflow_webhooks.core.steering.person import Right
 from airflow_webhooks.core.ui.rendering import render
+from airflow_webhooks.shared.naming import CALLBACKS
 
 router = APIRouter()
 
@@ -45,7 +46,8 @@ def cancel(
     tried: dict[str, Any] = {"answer": None, "refusal": None}
     if typed["webhook"] and typed["key"]:
         tried = _dry_run(steering.cancel, steering.CancelBody.model_validate(typed), viewer)
-    return render(request, "cancel.html", typed=typed, webhooks=viewer.webhooks, **tried)
+    webhooks = [name for name in viewer.webhooks if name != CALLBACKS]  # No run is about a call.
+    return render(request, "cancel.html", typed=typed, webhooks=webhooks, **tried)
 
 
 def _dry_run(route: Callable[[Any, Viewer], Any], body: Any, viewer: Viewer) -> dict[str, Any]:

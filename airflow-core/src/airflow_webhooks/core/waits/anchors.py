@@ -60,13 +60,10 @@ class _OwnDelivery:
         )
 
     def key_for(self, condition: SerializedWebhookMatch) -> Key | None:
+        """Return the key that a cancel would go by. A ``key=`` that only gates name is not stored."""
         names = condition.key or ()
+        compared = [o.key for o in self.keys.origins if o.is_compared_with(condition.webhook, names)]
         of_topics = [origin for keys in self.keys.of_topics.values() for origin in keys.values()]
-        compared = [
-            origin.key
-            for origin in (of_topics if names else [self.keys.correlation])
-            if origin and origin.is_compared_with(condition.webhook, names)
-        ]
         if compared or not names or condition.webhook != self.keys.webhook or not all(of_topics):
             return next((key for key in compared if len(key.names) == len(names)), None)
         # Beside a topic's key of another kind, such as a repository, a commit counts within its repository.
