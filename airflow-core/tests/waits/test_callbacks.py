@@ -19,6 +19,7 @@ from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.ingress import refusals
 from airflow_webhooks.core.ingress.endpoint import Endpoint
 from airflow_webhooks.core.sources.calls import parse_call
+from airflow_webhooks.core.sources.request import MalformedError
 from airflow_webhooks.core.steering.person import Person, SteeringError
 from airflow_webhooks.core.steering.replaying import replay_for_all
 from airflow_webhooks.core.waits.callbacks import take_call
@@ -91,6 +92,20 @@ def payload(row):
 )
 def test_any_body_is_read(body, content_type, read):
     assert parse_call(body, content_type) == read
+
+
+def test_a_multipart_form_is_whole_and_of_bounded_length():
+    def form(fields):
+        request = httpx.Request(
+            "POST", "http://hooks.test", data={"é": ["1"] * (fields - 1)}, files={"f": b""}
+        )
+        return request.read(), request.headers["Content-Type"]
+
+    body, content_type = form(1000)
+    assert parse_call(body, content_type) == {"é": ["1"] * 999, "f": ""}
+    for broken in (form(1001), (body[:-20], content_type), (body, "multipart/form-data")):
+        with pytest.raises(MalformedError, match="does not end with its boundary"):
+            parse_call(*broken)
 
 
 def test_a_call_resumes_its_own_wait_alone_and_once(call, start, stage):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import email.policy
-from email.parser import BytesParser
+import json
+from collections import defaultdict
+from email.message import Message
+from email.parser import HeaderParser
+from email.utils import collapse_rfc2231_value
 from typing import Any
-from urllib.parse import urlencode
 
 from airflow_webhooks.core.sources.fields import shorten
 from airflow_webhooks.core.sources.payloads import (
@@ -15,9 +17,12 @@ from airflow_webhooks.core.sources.payloads import (
     parse_events,
     parse_form,
     parse_inner,
+    parse_json,
     safe_text,
 )
 from airflow_webhooks.core.sources.request import MalformedError
+
+_HEADER_BYTES = 4096
 
 
 def parse_call(body: bytes, content_type: str) -> Any:
@@ -44,18 +49,26 @@ def parse_call(body: bytes, content_type: str) -> Any:
 
 
 def _parse_multipart(body: bytes, content_type: str) -> Any:
-    if body.lower().count(b"content-disposition:") > MAX_FORM_FIELDS:
-        raise MalformedError(f"A form has at most {MAX_FORM_FIELDS:,} fields.")
-    head = f"Content-Type: {content_type}\r\n\r\n".encode()
-    form: Any = BytesParser(policy=email.policy.HTTP).parsebytes(head + body)
-    if not form.is_multipart():
-        raise MalformedError("The form does not have the boundary that Content-Type names.")
-    fields = [
-        (safe_text(str(name)), _as_text(part.get_payload(decode=True) or b""))
-        for part in form.iter_parts()
-        if (name := part.get_param("name", header="content-disposition"))
-    ]
-    return parse_form(urlencode(fields).encode()) if fields else {}
+    """Only the headers go to ``email``, which takes seconds for a file of many lines."""
+    boundary = _headers(f"Content-Type: {content_type}".encode()).get_boundary("")
+    parts = (b"\r\n" + body).split(f"\r\n--{boundary}".encode(errors="replace"), MAX_FORM_FIELDS + 1)[1:]
+    if not boundary or not parts or not parts.pop().startswith(b"--"):
+        raise MalformedError(
+            f"The form does not end with its boundary, or has over {MAX_FORM_FIELDS:,} fields."
+        )
+    fields = defaultdict(list)
+    for part in parts:
+        head, _, content = part.partition(b"\r\n\r\n")
+        if name := _headers(head.lstrip()).get_param("name", header="content-disposition"):
+            fields[collapse_rfc2231_value(name)].append(_as_text(content))
+    # As JSON, to be made safe like any payload.
+    return parse_json(
+        json.dumps({name: held if held[1:] else held[0] for name, held in fields.items()}).encode()
+    )
+
+
+def _headers(text: bytes) -> Message:
+    return HeaderParser().parsestr(text[:_HEADER_BYTES].decode(errors="replace"))
 
 
 def _as_text(content: bytes) -> str:
