@@ -40,6 +40,7 @@ def table(figures: Sequence[Figure]) -> str:
     rows = [("", "Figure", "A/A", "At most", "", "")]
     for f in figures:
         value, control, at_most = map(f.form.format, (f.value, f.control, f.at_most))
+        control = "" if math.isnan(f.control) else control  # It was measured once.
         rows.append((f.name, value, control, at_most, "met" if f.met else "MISSED", f.detail))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
