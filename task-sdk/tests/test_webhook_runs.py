@@ -38,6 +38,7 @@ def test_a_bad_argument_is_named(arguments, cause):
         (None, PerKey(), "no delivery starts it"),
         ("@daily", PerKey(), "no delivery starts it"),
         (PartitionedAssetTimetable(assets=Asset("orders")), PerKey(), "partitioned"),
+        (LABELED & SYNCHRONIZED, PerKey(until={"draft": False}), "Join the topics with"),
     ],
 )
 def test_a_dag_that_it_cannot_act_on_is_refused(schedule, webhook_runs, cause):

@@ -19,7 +19,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.diagnostics.check import check_installation
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
-from airflow_webhooks.core.per_key import reading, starting
+from airflow_webhooks.core.per_key import reading, writing
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic, get_webhook_deliveries
 from airflow_webhooks.sdk.delivery import in_callback_of
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, preview
@@ -45,13 +45,6 @@ def send(stage, clock):
         return stage.send(pull_request(action, number, updated_at=at, **fields)).inbound_delivery_id
 
     return send
-
-
-@pytest.fixture
-def reasons(session):
-    return lambda record_id, kind="start": [
-        finding.reason for finding in explain_stored(record_id, session=session) if finding.kind == kind
-    ]
 
 
 def runs(stage):
@@ -133,11 +126,36 @@ def test_and_joins_per_key_and_gives_up_on_the_rest(
     a, spare, lonely = (send(number, "labeled", label="x") for number in (92, 92, 93))
     b = send(92)
     scheduler.step()
-    assert (runs(stage), reasons(lonely)) == ([[a, b]], ["awaiting_other_assets"])
+    assert (runs(stage), reasons(lonely)) == ([[a, spare, b]], ["awaiting_other_assets"])
+    assert f"on {SYNCHRONIZED.name!r}" in explain_stored(lonely, session=stage.session)[0].message
     clock.shift(3600)
     scheduler.step()
-    assert reasons(lonely) == reasons(spare) == ["never_joined"]
-    assert stage.rows(inbound_event_queue) == stage.rows(inbound_key_queue) == []
+    assert reasons(lonely) == ["never_joined"]
+    assert stage.rows(inbound_event_queue) == []
+    assert any("dropped after" in result.message for result in check_installation(session=stage.session))
+
+
+@pytest.mark.parametrize("overlap", ["queue", "latest"])
+def test_and_takes_all_that_waits_however_little_is_read(overlap, declare, send, stage, poll, monkeypatch):
+    monkeypatch.setattr(reading, "LOOK_AHEAD", 2)
+    monkeypatch.setattr(writing, "DELIVERIES_PER_POLL", 3)
+    declare(LABELED & SYNCHRONIZED, overlap=overlap, max_deliveries=2)
+    ids = [send(action="labeled", label="x"), *(send() for _ in range(7))]
+    poll(3)
+    assert (runs(stage), stage.rows(inbound_event_queue)) == ([ids], [])
+
+
+def test_a_new_delivery_reads_few_of_those_that_wait_for_a_partner(declare, send, poll, monkeypatch):
+    declare(LABELED & SYNCHRONIZED)
+    ids = [send() for _ in range(8)]
+    poll()
+    read, deliveries = set(), reading.KeyReader.deliveries
+    monkeypatch.setattr(
+        reading.KeyReader, "deliveries", lambda self, i, **more: read.update(i) or deliveries(self, i, **more)
+    )
+    new = send()
+    poll()
+    assert read == {ids[0], *ids[-2:], new}
 
 
 @pytest.mark.ci_only
@@ -145,7 +163,7 @@ def test_a_wide_key_batches_however_little_is_read_at_once(
     declare, send, stage, scheduler, clock, monkeypatch
 ):
     monkeypatch.setattr(reading, "LOOK_AHEAD", 1)
-    monkeypatch.setattr(starting, "DELIVERIES_PER_POLL", 5)
+    monkeypatch.setattr(writing, "DELIVERIES_PER_POLL", 5)
     declare(WebhookTopic(SYNCHRONIZED.name, key="repository"), debounce=MINUTE, max_deliveries=3)
     ids = [send(number) for number in range(7)]
     scheduler.step(2)

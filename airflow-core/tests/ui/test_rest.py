@@ -188,3 +188,18 @@ def test_a_dags_waiting_keys_are_in_the_api_and_on_its_tab(get, login, sync_dags
     timeline = login("admin").get("/timeline", params={"correlation_key": "my-org/web#7"}).text
     assert timeline.count(PER_KEY["debouncing"]) == 2
     assert PER_KEY.keys() == {*Awaiting, *StartOutcome}
+
+
+def test_the_api_and_the_tab_say_which_dag_or_topic_a_key_waits_for(get, login, sync_dags, stage, scheduler):
+    sync_dags(
+        dags.preview("first", webhook_runs=PerKey(group="g")),
+        dags.preview("second", webhook_runs=PerKey(group="g")),
+        dags.preview("joins", schedule=dags.LABELED & dags.SYNCHRONIZED, webhook_runs=PerKey()),
+    )
+    stage.send(github.pull_request("labeled", 7, label="a"))
+    scheduler.step(3)
+    [run], [behind] = stage.runs(), get("/runs-per-key", dag_id="second")["waiting"]
+    assert (behind["behind_dag_id"], behind["behind_run_id"]) == ("first", run.run_id)
+    assert get("/runs-per-key", dag_id="joins")["waiting"][0]["lacking"] == [dags.SYNCHRONIZED.name]
+    for dag_id, reason in (("second", "awaiting_group"), ("joins", "awaiting_other_assets")):
+        assert f"{PER_KEY[reason]}: <" in login("admin").get("/dag", params={"dag_id": dag_id}).text

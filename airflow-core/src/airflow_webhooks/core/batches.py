@@ -17,7 +17,7 @@ from sqlalchemy import exists, select
 from airflow_webhooks.core.cancels.waiting import cancelled_in_batch, drop_waiting
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.statements import insert_missing
-from airflow_webhooks.core.db.tables import inbound_event, inbound_event_queue
+from airflow_webhooks.core.db.tables import inbound_event_queue
 from airflow_webhooks.core.runs.about import about_events
 from airflow_webhooks.core.starts.runs import (
     RunQueue,
@@ -69,20 +69,16 @@ def _hand_to_airflow(dag_id: str, events: Events, session: Session) -> None:
         insert_missing(AssetDagRunQueue.__table__, rows, session=session)
 
 
-def _other_queued_assets(dag_id: str, known: Events, session: Session) -> Events:
-    others = select(AssetModel.id, AssetModel.name, AssetModel.uri).where(
-        AssetModel.id.in_(assets_of_dag(dag_id)), AssetModel.id.not_in({event.asset_id for event in known})
-    )
-    is_queued = exists().where(
-        _queue.dag_id == dag_id,
-        _queue.inbound_delivery_id == inbound_event.c.inbound_delivery_id,
-        _queue.asset_event_id == inbound_event.c.asset_event_id,
-        AssetEvent.id == inbound_event.c.asset_event_id,
-    )
-    assets = session.execute(others).all()
-    return [
-        asset for asset in assets if session.scalar(select(is_queued.where(AssetEvent.asset_id == asset.id)))
+def queued_assets(dag_id: str, *, session: Session) -> Events:
+    """Return the assets that have an event waiting for the Dag, in our queue or in Airflow's."""
+    is_queued = exists().where(_queue.dag_id == dag_id, AssetEvent.id == _queue.asset_event_id)
+    assets = select(AssetModel.id, AssetModel.name, AssetModel.uri)
+    ours = [
+        asset
+        for asset in session.execute(assets.where(AssetModel.id.in_(assets_of_dag(dag_id)))).all()
+        if session.scalar(select(is_queued.where(AssetEvent.asset_id == asset.id)))
     ]
+    return [*ours, *assets_in_airflows_queue(dag_id, session=session)]
 
 
 def _start_batch_on_3_3(queue: RunQueue, runner: SchedulerJobRunner, session: Session) -> None:
@@ -90,7 +86,7 @@ def _start_batch_on_3_3(queue: RunQueue, runner: SchedulerJobRunner, session: Se
     dag, theirs = queue.dag, assets_in_airflows_queue(queue.dag_id, session=session)
     if len(events := queued_events(dag.dag_id, _FEW_DELIVERIES, session)) >= _FEW_DELIVERIES:
         # The backlog of one side of an ``&`` can grow for months, so it is read only to be started.
-        if queue.why_waiting([*events, *theirs, *_other_queued_assets(dag.dag_id, events, session)]):
+        if queue.why_waiting(queued_assets(dag.dag_id, session=session)):
             return
         events = queued_events(dag.dag_id, None, session)
     if not events or queue.why_waiting([*events, *theirs]):

@@ -16,11 +16,13 @@ from airflow.models.asset import AssetEvent, AssetModel
 from airflow.models.dagbag import DBDagBag
 from sqlalchemy import distinct, func, select
 
+from airflow_webhooks.core.batches import queued_assets
 from airflow_webhooks.core.cancels.children import awaited_children, request_for_child
 from airflow_webhooks.core.cancels.matching import candidate_runs
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import judge_runs
 from airflow_webhooks.core.cancels.waiting import RunCancels, cancelled_in_batch
+from airflow_webhooks.core.db.drops import Dropped
 from airflow_webhooks.core.db.tables import (
     WHOLE_RUN,
     RunEffect,
@@ -28,17 +30,22 @@ from airflow_webhooks.core.db.tables import (
     inbound_event,
     inbound_event_queue,
 )
+from airflow_webhooks.core.per_key.groups import Group
 from airflow_webhooks.core.per_key.policies import policy_of
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Queued, asset_ids
-from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Dropped, decide
-from airflow_webhooks.core.per_key.starting import replacement, retention
+from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Waiting, decide
+from airflow_webhooks.core.per_key.starting import replacement
+from airflow_webhooks.core.per_key.writing import retention
 from airflow_webhooks.core.runs.about import DeliveryKeys, about_events
-from airflow_webhooks.core.starts.runs import RunQueue, assets_in_airflows_queue
+from airflow_webhooks.core.starts.runs import RunQueue
 
 if TYPE_CHECKING:
     from datetime import datetime
 
     from sqlalchemy.orm import Session
+
+    from airflow_webhooks.shared.matching import Facts
+    from airflow_webhooks.shared.per_key import PerKey
 
 _event, _queue = inbound_event.c, inbound_event_queue.c
 
@@ -84,6 +91,8 @@ class Coming(NamedTuple):
     keys: DeliveryKeys
     asset_ids: Collection[int]
     arrived_at: datetime
+    facts: Facts | None = None
+    """For ``until``. Without them, its record is read."""
 
 
 def coming_from_record(
@@ -113,10 +122,13 @@ class Outlook:
     decision: Decision | None = None
     """For its key, under ``PerKey``."""
     replacement: Request | None = None
+    per_key: PerKey | None = None
 
     @property
     def gets_run(self) -> bool:
         """Tell whether its run comes without any further delivery."""
+        if self.waits_for == Awaiting.MARKER:
+            return bool(self.per_key and self.per_key.max_delay)
         return not self.dropped and self.waits_for not in (Awaiting.OTHER_ASSETS, "dag_not_found")
 
     @property
@@ -158,11 +170,7 @@ def outlooks(
 def _in_batch(
     queue: RunQueue, assets: dict[int, list[Any]], cancelled_by: dict[int, int], freed: int
 ) -> dict[int, Outlook]:
-    queued = select(AssetEvent.asset_id).join(inbound_event_queue, _queue.asset_event_id == AssetEvent.id)
-    ours = select(AssetModel.name, AssetModel.uri).where(
-        AssetModel.id.in_(queued.where(_queue.dag_id == queue.dag_id))
-    )
-    present = [*queue.session.execute(ours), *assets_in_airflows_queue(queue.dag_id, session=queue.session)]
+    present = [*queued_assets(queue.dag_id, session=queue.session)]
     present += [asset for record_id, its in assets.items() if record_id not in cancelled_by for asset in its]
     waiting = Outlook(waits_for=queue.why_waiting(present, ahead=-freed))
     return {
@@ -183,9 +191,16 @@ def _per_key(
     if not (policy := policy_of(queue.dag_id, session=queue.session)):
         return {one.keys.id: Outlook() for one in coming}
     reader, now = KeyReader(queue.dag_id, policy, queue.session), timezone.utcnow()
+    markers, until = reader.markers([one.keys.id for one in coming if not one.facts]), policy.per_key.marker
     deliveries = [
-        Queued(keys, keys.main(reader.topic_keys), asset_ids(assets[keys.id]), arrived_at)
-        for keys, _, arrived_at in coming
+        Queued(
+            keys,
+            keys.main(reader.topic_keys),
+            asset_ids(assets[keys.id]),
+            arrived_at,
+            is_marker=until.matches(facts) if until and facts else keys.id in markers,
+        )
+        for keys, _, arrived_at, facts in coming
     ]
     filing = reader.file(deliveries)
     by_queue: dict[str, list[Queued]] = defaultdict(list)
@@ -195,21 +210,29 @@ def _per_key(
         key_queues[key_queue.id] = key_queue
         by_queue[key_queue.id].append(delivery)
     found = {}
-    for reading in reader.read(list(key_queues.values()), by_queue, planned):
-        decision = decide(policy, reading.state, now, retention())
+    readings = reader.read(list(key_queues.values()), by_queue, planned)
+    decided = [(reading, decide(policy, reading.state, now, retention())) for reading in readings]
+    Group(reader).hold_back(decided, now)
+    for reading, decision in decided:
+        waiting = {delivery.id: delivery for delivery in decision.waiting}
         request = replacement(queue.dag_id, reading.queue, decision)
         for record_id in (delivery.keys.id for delivery in by_queue[reading.queue.id]):
             is_its = request and request.position.inbound_delivery_id == record_id
             found[record_id] = Outlook(
                 dropped=decision.dropped.get(record_id),
-                waits_for=_waits_for(record_id, decision, has_slot=queue.free_slots + freed > 0),
+                waits_for=_waits_for(waiting.get(record_id), decision, has_slot=queue.free_slots + freed > 0),
                 decision=decision,
                 replacement=request if is_its else None,
+                per_key=policy.per_key,
             )
     return found
 
 
-def _waits_for(record_id: int, decision: Decision, *, has_slot: bool) -> str | None:
-    if decision.start and all(delivery.id != record_id for delivery in decision.start):
+def _waits_for(delivery: Waiting | None, decision: Decision, *, has_slot: bool) -> str | None:
+    if not delivery:
+        return None
+    if decision.markers and all(map(delivery.sent.is_after, decision.markers)):
+        return Awaiting.MARKER.value
+    if decision.start and delivery not in decision.start:
         return "awaiting_turn"
     return None if (decision.start and has_slot) or not decision.awaiting else decision.awaiting.value

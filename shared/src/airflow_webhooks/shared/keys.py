@@ -12,16 +12,18 @@ from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.matching import Facts, check_name
 from airflow_webhooks.shared.paths import is_path
 from airflow_webhooks.shared.predicates import MatchError
+from airflow_webhooks.shared.prefixes import Prefix, whole_name
 
 KeyNames = tuple[str, ...]
-"""What an author gave as ``key=``."""
+"""What an author gave as ``key=``, in its stored form."""
+KeyArgument = str | Prefix | Sequence[str | Prefix] | None
 
 MAX_PARTS = 8
 PART_LENGTH = 1024
 
 _WHOLE_HASH = re.compile("[0-9a-f]{40}")
 # What these attributes hold, in every source that has them. Any other name could hold anything.
-_KINDS = {"head_sha": "commit", "base_branch": "branch"} | {
+_KINDS = {"head_sha": "commit", "base_branch": "branch", "folder": "folder"} | {
     name: name
     for name in ("branch", "tag", "number", "repository", "repository_id", "organization", "bucket", "object")
 }
@@ -170,9 +172,13 @@ def CorrelationKey(text: str, caseless_prefix: int = 0, stable: str | None = Non
 def differ_in_kind(of_topic: KeyNames, of_condition: KeyNames) -> bool:
     """Tell whether two ``key=`` are known to name different things, such as a repository and a commit."""
     if len(of_topic) != len(of_condition):
-        return all(name in _KINDS for name in of_condition)
-    pairs = zip(of_topic, of_condition, strict=True)
-    return any(one in _KINDS and other in _KINDS and _KINDS[one] != _KINDS[other] for one, other in pairs)
+        return all(map(_kind, of_condition))
+    pairs = zip(map(_kind, of_topic), map(_kind, of_condition), strict=True)
+    return any(one and other and one != other for one, other in pairs)
+
+
+def _kind(name: str) -> str | None:
+    return _KINDS.get(name) or ("folder" if whole_name(name) in ("object", "folder") else None)
 
 
 def _container(facts: Facts) -> Key | None:
@@ -193,9 +199,16 @@ def check_key(key: object) -> KeyNames | None:
     if key is None:
         return None
     names: Sequence[Any] = key if isinstance(key, list | tuple) else [key]
-    if not 1 <= len(names) <= MAX_PARTS or not all(isinstance(name, str) and name for name in names):
+    if not 1 <= len(names) <= MAX_PARTS or not all(isinstance(n, str | Prefix) and n for n in names):
         raise MatchError(
-            f"key must be an attribute's name or a path, or a list of up to {MAX_PARTS} of them, such as "
-            f"'head_sha' or ['repository', '$.ref']. It is {key!r:.200}."
+            f"key must be an attribute's name, a path or a Prefix, or a list of up to {MAX_PARTS} of them, "
+            f"such as 'head_sha' or ['repository', '$.ref']. It is {key!r:.200}."
         )
-    return tuple(check_name(name, "key") for name in names)
+    return tuple(map(_check_part, names))
+
+
+def _check_part(part: str | Prefix) -> str:
+    prefix = part if isinstance(part, Prefix) else Prefix.from_name(part)
+    if prefix:
+        return replace(prefix, name=check_name(prefix.name, "key")).to_name()
+    return check_name(part, "key")  # type: ignore[arg-type]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from airflow_webhooks.shared.conditions import SerializedWebhookMatch
 from airflow_webhooks.shared.features import CANCEL_ON
+from airflow_webhooks.shared.keys import KeyArgument
 from airflow_webhooks.shared.matching import Match, validate_match
 from airflow_webhooks.shared.predicates import Wanted
 from airflow_webhooks.shared.seams import require
@@ -35,7 +36,7 @@ class WebhookMatch:
         *,
         events: Collection[str] | None = None,
         match: Match | None = None,
-        key: str | Sequence[str] | None = None,
+        key: KeyArgument = None,
         correlation_key_conf: str | None = None,
     ) -> None:
         import airflow  # noqa: F401  Declares the seams.

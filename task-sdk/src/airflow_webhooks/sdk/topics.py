@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import Asset, AssetAll
 
 from airflow_webhooks.shared.features import TOPICS
-from airflow_webhooks.shared.keys import check_key
+from airflow_webhooks.shared.keys import KeyArgument, check_key
 from airflow_webhooks.shared.matching import Match, validate_match
 from airflow_webhooks.shared.naming import TOPIC_GROUP, topic_from_name, topic_from_parts
 from airflow_webhooks.shared.seams import require
@@ -38,7 +37,7 @@ class WebhookTopic(Asset):
     ``path`` may end in ``*``. Leave out ``detail``, or ``action`` too, to take any.
 
     :param match: What a delivery must have to start this Dag, as in ``WebhookMatch``.
-    :param key: What the runs are about, for conditions with a ``key``: a name, or a list of names.
+    :param key: What the runs are about, for conditions with a ``key``: a name or a ``Prefix``, or a list.
     """
 
     asset_type: ClassVar[str] = TOPIC_GROUP
@@ -54,7 +53,7 @@ class WebhookTopic(Asset):
         action: str | None = None,
         detail: str | None = None,
         match: Match | None = None,
-        key: str | Sequence[str] | None = None,
+        key: KeyArgument = None,
         **asset_arguments: Any,
     ) -> None:
         require(TOPICS)

@@ -44,6 +44,11 @@ def gather_webhook_runs(dag: DAG) -> WebhookRuns | None:
         cause = "Airflow creates a partitioned Dag's runs, one for each partition"
     elif getattr(dag.timetable, "asset_gated", False):
         cause = "its timetable says when runs start. Schedule it on the topics alone"
+    elif per_key.marker and schedule.joins:
+        raise ValueError(
+            f"Dag {dag.dag_id!r} has until in webhook_runs, and & or a list in its schedule. Each says when "
+            "a set is complete. Join the topics with |, or remove until."
+        )
     else:
         return WebhookRuns(per_key, schedule)
     raise ValueError(f"webhook_runs of Dag {dag.dag_id!r} can do nothing, as {cause}.")

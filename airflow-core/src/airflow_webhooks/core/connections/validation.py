@@ -17,6 +17,7 @@ from airflow_webhooks.shared.keys import differ_in_kind
 from airflow_webhooks.shared.matching import Pattern
 from airflow_webhooks.shared.naming import readable
 from airflow_webhooks.shared.paths import is_path
+from airflow_webhooks.shared.prefixes import whole_name
 from airflow_webhooks.shared.topics import TopicFilter
 
 
@@ -156,7 +157,7 @@ def not_served(name: str) -> str:
 
 def _unknown_names(names: Iterable[str], webhook: Webhook) -> Iterator[str]:
     known = webhook.attribute_names
-    for name in names:
+    for name in map(whole_name, names):
         if name not in known and not is_path(name):
             hint = nearest(name, known, otherwise=f" They have {', '.join(sorted(known))}.")
             if "." in name:

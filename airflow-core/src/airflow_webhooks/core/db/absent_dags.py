@@ -18,7 +18,7 @@ from airflow.utils.sqlalchemy import UtcDateTime
 from airflow.utils.state import State
 from sqlalchemy import bindparam, delete, exists, false, select
 
-from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.drops import Dropped, record_drops
 from airflow_webhooks.core.db.tables import (
     EntryKind,
     StartOutcome,
@@ -26,7 +26,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event_queue,
     inbound_key_queue,
     inbound_match_entry,
-    inbound_start_outcome,
+    inbound_started_set,
 )
 from airflow_webhooks.core.settings import get_settings
 
@@ -72,9 +72,7 @@ def forget_gone_dags(*, session: Session) -> None:
 
 
 def _drop_deliveries(dag_id: str, session: Session) -> None:
-    why = {"dag_id": dag_id, "outcome": StartOutcome.TOPIC_GONE, "decided_at": timezone.utcnow()}
     waiting = session.scalars(select(_queue.inbound_delivery_id).filter_by(dag_id=dag_id).distinct())
-    if rows := [why | {"inbound_delivery_id": record_id} for record_id in waiting]:
-        insert_missing(inbound_start_outcome, rows, session=session)
-    for table in (inbound_event_queue, inbound_key_queue):
+    record_drops(dag_id, dict.fromkeys(waiting, Dropped(StartOutcome.TOPIC_GONE)), session=session)
+    for table in (inbound_event_queue, inbound_key_queue, inbound_started_set):
         session.execute(delete(table).filter_by(dag_id=dag_id))

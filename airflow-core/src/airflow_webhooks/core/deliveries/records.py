@@ -32,6 +32,7 @@ from airflow_webhooks.core.deliveries.search import search_columns
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.core.sources.host_reports import check_mark_of
+from airflow_webhooks.core.sources.object_stores import folder_of
 from airflow_webhooks.core.sources.reports import reports_from_json, reports_to_json
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, Key
@@ -266,9 +267,12 @@ def description_of(row: Any) -> Description:
     """Rebuild what the source said from its record, which need not include the payload."""
     rest = row.description
     key = CorrelationKey(row.correlation_key, rest["caseless_prefix"], rest.get("stable_key"))
+    attributes = rest["attributes"]
+    if rest.get("path_is_folder") and "object" in attributes:  # Older records lack the folder.
+        attributes = {"folder": folder_of(attributes["object"])} | attributes
     return Description(
         event=row.event,
-        attributes=rest["attributes"],
+        attributes=attributes,
         caseless_attributes=frozenset(rest["caseless_attributes"]),
         partial_attributes=frozenset(rest.get("partial_attributes", ())),
         path=rest["path"],

@@ -15,10 +15,11 @@ from airflow_webhooks.core.db.tables import (
     inbound_start_outcome,
 )
 from airflow_webhooks.core.deliveries.outcomes import Outcome
-from airflow_webhooks.core.diagnostics.findings import ExplainContext, Finding, first_few
+from airflow_webhooks.core.diagnostics.findings import ExplainContext, Finding, first_few, listed
 from airflow_webhooks.core.outlook import Outlook, predict_reach
-from airflow_webhooks.core.per_key.rules import Awaiting
+from airflow_webhooks.core.per_key.rules import Awaiting, Rival
 from airflow_webhooks.core.runs.work import Stopping
+from airflow_webhooks.shared.naming import readable
 
 if TYPE_CHECKING:
     from airflow_webhooks.core.starts.runs import RunQueue
@@ -34,13 +35,21 @@ _OUTCOMES = {
         "It gets no run: no delivery about its key met the rest of the schedule's & within "
         "[webhooks] delivery_retention."
     ),
+    StartOutcome.UNMARKED: (
+        "It gets no run: no marker came within [webhooks] delivery_retention of its key's newest delivery."
+    ),
     StartOutcome.TOPIC_GONE: (
         "It gets no run: the Dag dropped the topic, no file defined the Dag for "
         "[webhooks] delivery_retention, or the event was deleted."
     ),
 }
 _AWAITING = {
-    Awaiting.OTHER_ASSETS: "The schedule's & needs other deliveries about its key. It is dropped at {until}.",
+    Awaiting.OTHER_ASSETS: (
+        "The schedule's & also needs a delivery about its key on {lacking}. The oldest that waits is dropped "
+        "at {until}."
+    ),
+    Awaiting.MARKER: "It needs a marker about its key that is not older: a delivery in which {marker}.",
+    Awaiting.GROUP: "In the group {group!r}, {rival} about its key goes first.",
     Awaiting.ACTIVE_RUN: "The run {run!r} about its key has to end first, teardowns included.",
     Awaiting.QUIET: "Under debounce, if no more deliveries about its key come, the run is due at {until}.",
     Awaiting.INTERVAL: "The Dag's min_interval allows the next run about its key at {until}.",
@@ -87,24 +96,43 @@ def dropped_by(context: ExplainContext, dag_id: str) -> list[Finding]:
 
 def explain_outlook(context: ExplainContext, queue: RunQueue, outlook: Outlook) -> list[Finding]:
     """Say what ``PerKey`` has the delivery wait for, or why it gets no run."""
-    dag_id, decision = queue.dag_id, outlook.decision
+    dag_id, decision, per_key = queue.dag_id, outlook.decision, outlook.per_key
     if outlook.dropped:
         return [_dropped(context, dag_id, outlook.dropped)]
-    if not decision or not outlook.waits_for:
+    if not decision or not per_key or not outlook.waits_for:
         return []
     waits = context.tense("It would wait for a run.", "It is waiting for a run.")
     if outlook.waits_for == "awaiting_turn":
         message = f"{waits} Older deliveries about its key come first."
         return [Finding("start", False, outlook.waits_for, message, dag_id)]
-    behind = decision.behind.run_id if decision.behind else None
+    behind = decision.behind.run_id if decision.behind and not decision.rival else None
     until = decision.look_at and f"{decision.look_at:%Y-%m-%d %H:%M:%S} UTC"
     cause = _AWAITING[Awaiting(outlook.waits_for)].format(
-        until=until, run=behind, limit=queue.max_active_runs
+        until=until,
+        run=behind,
+        limit=queue.max_active_runs,
+        lacking=listed([repr(readable(name)) for name in decision.lacking] or [""]),
+        marker=per_key.describe_marker(),
+        group=per_key.group,
+        rival=decision.rival and _describe_rival(context, decision.rival),
     )
-    if decision.behind:
+    if decision.awaiting is Awaiting.MARKER:
+        end = "start" if per_key.max_delay else "are dropped"
+        cause += f" Without one, its key's deliveries {end} at {until}."
+    if outlook.waits_for != decision.awaiting:  # The key's next run is another marker's.
+        behind = None
+    if decision.behind and behind:
         cause += describe_stopping(decision.behind.stopping)
     waiting_for = Finding("start", False, outlook.waits_for, f"{waits} {cause}", dag_id, behind)
     return [waiting_for, *(_would_replace(context, outlook.replacement) if context.dry else ())]
+
+
+def _describe_rival(context: ExplainContext, rival: Rival) -> str:
+    if context.reader and not context.reader.may(rival.dag_id):
+        return "another Dag's run"
+    if rival.place:
+        return f"the run of {rival.dag_id!r} for record:{rival.place.id}"
+    return f"the run {rival.run and rival.run.run_id!r} of {rival.dag_id!r}"
 
 
 def describe_stopping(work: Sequence[Stopping]) -> str:

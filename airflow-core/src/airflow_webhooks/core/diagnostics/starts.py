@@ -210,7 +210,7 @@ def _coming(context: ExplainContext, dag_id: str, entries: Entries, dry_run: Dry
     if dry_run:
         planned = dry_run.record, context.actions, dry_run.subscribers
         keys = planned_keys(dag_id, context.webhook, context.about, *planned, session=session)
-        return Coming(keys, asset_ids, timezone.utcnow())
+        return Coming(keys, asset_ids, timezone.utcnow(), context.about.facts)
     if not _awaits_run(context, dag_id, entries):
         return None
     return coming_from_record(dag_id, context.position.inbound_delivery_id, asset_ids, session=session)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from itertools import combinations
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
@@ -11,24 +10,23 @@ from airflow.models.asset import AssetDagRunQueue, AssetEvent
 from sqlalchemy import delete, exists, insert, select, update
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
-from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import (
     NOT_FILED,
+    NOT_SHELVED,
     dag_per_key,
     inbound_event,
     inbound_event_queue,
     inbound_key_queue,
     inbound_start_outcome,
+    inbound_started_set,
 )
-from airflow_webhooks.shared.per_key import SERIALIZED_KEY, AssetId, Schedule, WebhookRuns
+from airflow_webhooks.shared.per_key import SERIALIZED_KEY, WebhookRuns
 
 if TYPE_CHECKING:
     from airflow.serialization.serialized_objects import LazyDeserializedDAG
     from sqlalchemy import ColumnElement
     from sqlalchemy.orm import Session
-
-    from airflow_webhooks.shared.topics import TopicFilter
 
 _policy, _queue, _event = dag_per_key.c, inbound_event_queue.c, inbound_event.c
 
@@ -61,21 +59,26 @@ def sync_policies(
         if old == new and not (new and dag_id in with_new_topics):
             continue
         # This row comes first, as a scheduler holds it while it works on the Dag's keys.
-        if not new:
-            session.execute(delete(dag_per_key).where(_policy.dag_id == dag_id))
-            session.execute(delete(inbound_key_queue).filter_by(dag_id=dag_id))
+        if not runs:
+            for table in (dag_per_key, inbound_key_queue, inbound_started_set):
+                session.execute(delete(table).filter_by(dag_id=dag_id))
         elif old:
             due = {"due_at": timezone.utcnow()}
-            session.execute(update(dag_per_key).filter_by(dag_id=dag_id).values(webhook_runs=new, **due))
+            session.execute(update(dag_per_key).filter_by(dag_id=dag_id).values(**_row(runs), **due))
             in_use = (
                 update(inbound_key_queue).filter_by(dag_id=dag_id).where(inbound_key_queue.c.deliveries > 0)
             )
-            session.execute(in_use.values(awaiting=None, deliveries=0, **due))
+            session.execute(in_use.values(awaiting=None, behind_dag=None, deliveries=0, **due))
         else:
-            session.execute(insert(dag_per_key).values(dag_id=dag_id, webhook_runs=new, turns=0))
+            session.execute(insert(dag_per_key).values(dag_id=dag_id, turns=0, **_row(runs)))
             _take_back_from_airflow(dag_id, session)
         filed = update(inbound_event_queue).where(_queue.dag_id == dag_id, _queue.key_queue_id != NOT_FILED)
-        session.execute(filed.values(key_queue_id=NOT_FILED))
+        session.execute(filed.values(key_queue_id=NOT_FILED, shelf=NOT_SHELVED))
+
+
+def _row(runs: WebhookRuns) -> dict[str, Any]:
+    per_key = runs.per_key
+    return {"webhook_runs": runs.to_json(), "has_until": bool(per_key.marker), "group_name": per_key.group}
 
 
 def _take_back_from_airflow(dag_id: str, session: Session) -> None:
@@ -101,56 +104,3 @@ def is_event_for_per_key(dag_id: str) -> ColumnElement[bool]:
     )
     has_policy = exists().where(_policy.dag_id == dag_id)
     return exists().where(_event.asset_event_id == AssetEvent.id, has_policy | is_decided)
-
-
-def _joined(schedule: Schedule) -> Iterator[tuple[list[str], list[str]]]:
-    """Yield the names on the two sides of each ``&``."""
-    sides = [list(part.assets()) if isinstance(part, Schedule) else [part] for part in schedule.parts]
-    if schedule.needs_all:
-        yield from combinations(([name for _, name in side] for side in sides if side), 2)
-    for part in schedule.parts:
-        if isinstance(part, Schedule):
-            yield from _joined(part)
-
-
-def _kinds_of_keys(topics: list[str], filters: Collection[TopicFilter]) -> set[int | str]:
-    """A ``key`` can equal one with as many parts, and a correlation key only one of the same webhook."""
-    return {
-        len(key) if key else topic.partition("/")[0]
-        for topic in topics
-        for key in [way.key for way in filters if way.topic == topic] or [None]
-    }
-
-
-def why_idle(
-    schedule: Schedule,
-    uris: Mapping[str, str],
-    topics: Collection[str],
-    filters: Collection[TopicFilter],
-    webhooks: Mapping[str, Webhook | None],
-) -> str | None:
-    """Return what keeps deliveries from meeting a schedule. ``uris`` has those of its assets, by name."""
-    routed = {route.asset for webhook in webhooks.values() if webhook for route in webhook.asset_routes}
-
-    def gets_deliveries(asset: AssetId) -> bool:
-        name = asset[1]
-        return name in topics or name.partition("/")[0] in webhooks or bool(routed & {name, uris.get(name)})
-
-    if not any(map(gets_deliveries, schedule.assets())):
-        return (
-            "webhook_runs does nothing, as the schedule has no topic and no asset route leads to its assets. "
-            "Schedule the Dag on a WebhookTopic, or add a route to a webhook's asset_routes."
-        )
-    if unreached := [asset for asset in schedule.assets(only_joined=True) if not gets_deliveries(asset)]:
-        return (
-            f"With webhook_runs, & joins only one key's deliveries, and none reaches {unreached[0][1]!r}. "
-            "Those that wait for it get no run. Add an asset route to it, or remove webhook_runs."
-        )
-    for one, other in _joined(schedule):
-        are_topics = all(name in topics for name in (*one, *other))
-        if are_topics and _kinds_of_keys(one, filters).isdisjoint(_kinds_of_keys(other, filters)):
-            return (
-                f"With webhook_runs, & joins only one key's deliveries, and those of {one[0]!r} and "
-                f"{other[0]!r} never have the same key. Give both topics a key, with as many parts in each."
-            )
-    return None

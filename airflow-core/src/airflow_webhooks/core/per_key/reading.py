@@ -21,17 +21,20 @@ from airflow_webhooks.core.cancels.waiting import RunCancels
 from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
+    NOT_SHELVED,
     dag_cancel_condition,
     dag_topic,
     inbound_delivery,
     inbound_event,
     inbound_event_queue,
     inbound_key_queue,
+    inbound_started_set,
     webhook_child_run,
     webhook_returned_event,
 )
 from airflow_webhooks.core.deliveries.order import Position
-from airflow_webhooks.core.per_key.rules import ActiveRun, KeyState, Waiting
+from airflow_webhooks.core.deliveries.records import read_records
+from airflow_webhooks.core.per_key.rules import ActiveRun, KeyState, Sent, StartedSet, Waiting
 from airflow_webhooks.core.runs.about import (
     EVENTS_NEAR,
     RUN_COLUMNS,
@@ -48,7 +51,7 @@ from airflow_webhooks.core.runs.about import (
 from airflow_webhooks.core.runs.work import runs_at_work
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import is_consumed, is_no_child
-from airflow_webhooks.core.starts.subscribers import subscribers_of_asset
+from airflow_webhooks.core.starts.subscribers import assets_of_dag, subscribers_of_asset
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, Key
 from airflow_webhooks.shared.per_key import AssetId
@@ -60,9 +63,11 @@ if TYPE_CHECKING:
 
 LOOK_AHEAD = 1000
 """Of a long queue, the order is sought among the next run's deliveries and this many that came after them."""
+_SHOWN_OF_SET = 100
+"""A set's deliveries share their key, so this many of its run's events say what the run is about."""
 
 _queue, _keys, _event = inbound_event_queue.c, inbound_key_queue.c, inbound_event.c
-_record, _returned = inbound_delivery.c, webhook_returned_event.c
+_record, _returned, _set = inbound_delivery.c, webhook_returned_event.c, inbound_started_set.c
 _has_returned_events = exists().where(_returned.dag_id == DagRun.dag_id, _returned.run_id == DagRun.run_id)
 _T = TypeVar("_T")
 
@@ -83,6 +88,10 @@ class KeyQueue:
     due_at: datetime | None = None
     behind_run: int | None = None
     turn: int | None = None
+    behind_dag: str | None = None
+    lacking: list[str] | None = None
+    last_at: datetime | None = None
+    lost: int = 0
 
     @classmethod
     def from_row(cls, row: Any) -> KeyQueue:
@@ -96,10 +105,10 @@ class KeyQueue:
         row["newest_started"] = {webhook: place.to_json() for webhook, place in self.newest_started.items()}
         return row | {name: getattr(self, name) for name in ("webhook", *_STATE)}
 
-    def is_about(self, origin: Origin) -> bool:
-        if not self.key:
+    def is_about(self, other: Origin | KeyQueue) -> bool:
+        if not self.key or not other.key:
             return False
-        return bool(self.key.names or self.webhook == origin.webhook) and self.key.is_same(origin.key)
+        return bool(self.key.names or self.webhook == other.webhook) and self.key.is_same(other.key)
 
     def note_start(self, webhook: str, position: Position, at: datetime) -> None:
         self.newest_started[webhook] = max(position, self.newest_started.get(webhook, position))
@@ -107,7 +116,8 @@ class KeyQueue:
 
 
 _RECALLED_RUNS = 20
-_STATE = ("started_at", "since", "deliveries", "awaiting", "due_at", "behind_run", "turn")
+_STATE: tuple[str, ...] = ("started_at", "since", "deliveries", "awaiting", "due_at", "behind_run", "turn")
+_STATE += ("behind_dag", "lacking", "last_at", "lost")
 
 
 def _digests(key: Key | None) -> list[str]:
@@ -145,11 +155,22 @@ class Queued:
     events: Sequence[Any] = ()
     is_returned: bool = False
     """It has had a run, which was cancelled for another key."""
+    is_marker: bool = False
+
+    @property
+    def is_shelved(self) -> bool:
+        return any(event.shelf != NOT_SHELVED for event in self.events)
 
     def waiting(self, cancelled_by: int | None) -> Waiting:
-        position = (self.about or self.keys).position
         return Waiting(
-            self.keys.webhook, position, self.arrived_at, self.assets, cancelled_by, self.is_returned
+            self.keys.webhook,
+            (self.about or self.keys).position,
+            self.arrived_at,
+            self.assets,
+            cancelled_by,
+            self.is_returned,
+            self.is_marker,
+            self.keys.position.happened_at,
         )
 
 
@@ -172,7 +193,7 @@ class Reading:
     useless: list[Any]
     """Events that have had a run, are deleted, or are of a topic that the Dag has dropped."""
     unread: bool
-    """More deliveries wait than were read."""
+    """More deliveries wait than were read, besides those on shelves."""
 
 
 def _waits_with(queue: KeyQueue, deliveries: Collection[Queued], webhook: str, key: Key) -> bool:
@@ -187,24 +208,24 @@ class KeyReader:
     """Reads for one Dag, within one transaction."""
 
     def __init__(self, dag_id: str, runs: WebhookRuns, session: Session) -> None:
-        self.dag_id, self.runs, self._session = dag_id, runs, session
+        self.dag_id, self.runs, self.session = dag_id, runs, session
         self._subscribed: dict[int | None, bool] = {None: False}
 
     def _rows(self, query: Select[Any]) -> Sequence[Any]:
-        return self._session.connection().execute(query).all()
+        return self.session.connection().execute(query).all()
 
     def _among(self, column: Any, values: Iterable[Any]) -> Any:
-        return among(column, list(set(values)), session=self._session)
+        return among(column, list(set(values)), session=self.session)
 
     @cached_property
     def topic_keys(self) -> set[str]:
         """An event keeps the keys that its topic has had before."""
-        filters = read_filters(dag_topic.c.dag_id == self.dag_id, session=self._session)
+        filters = read_filters(dag_topic.c.dag_id == self.dag_id, session=self.session)
         return {digest(way.key) for ways in filters.values() for way in ways if way.key}
 
     def _is_subscribed(self, asset_id: int | None) -> bool:
         if asset_id is not None and asset_id not in self._subscribed:
-            subscribers = subscribers_of_asset(asset_id, session=self._session)
+            subscribers = subscribers_of_asset(asset_id, session=self.session)
             self._subscribed[asset_id] = any(s.dag_id == self.dag_id for s in subscribers)
         return self._subscribed[asset_id]
 
@@ -212,11 +233,11 @@ class KeyReader:
         query = select(inbound_key_queue).where(_keys.dag_id == self.dag_id, *where)
         if order_by is None:
             return list(map(KeyQueue.from_row, self._rows(query.limit(limit))))
-        rows = execute_sorted(query.order_by(order_by).limit(limit), _keys.id, session=self._session)
+        rows = execute_sorted(query.order_by(order_by).limit(limit), _keys.id, session=self.session)
         return list(map(KeyQueue.from_row, rows))
 
     def queues_near(self, keys: Collection[Key]) -> ByKey[KeyQueue]:
-        is_near = has_digest_among(_keys, [one for key in keys for one in key.digests], session=self._session)
+        is_near = has_digest_among(_keys, [one for key in keys for one in key.digests], session=self.session)
         # Without the Dag in the query, the database can only start from the keys.
         rows = self._rows(select(inbound_key_queue).where(is_near)) if keys else ()
         queues = (KeyQueue.from_row(row) for row in rows if row.dag_id == self.dag_id)
@@ -247,19 +268,31 @@ class KeyReader:
         wanted, useless = [], []
         events: dict[int, dict[int, Any]] = defaultdict(dict)
         for row in self._rows(with_keys(query, self.dag_id)) if ids else ():
-            if row.consumed or not self._is_subscribed(row.asset_id):
+            # What a set's further run gives back has been in the set's first run too.
+            has_had_run = row.consumed and not (row.is_returned and self.runs.per_key.marker)
+            if has_had_run or not self._is_subscribed(row.asset_id):
                 useless.append(row)
             else:
                 wanted.append(row)
                 events[row.inbound_delivery_id][row.asset_event_id] = row
         found = {}
+        markers = self.markers(events) if to_file else {r.inbound_delivery_id for r in wanted if r.is_marker}
         for delivery_id, keys in deliveries_in(wanted).items():
             own, about = list(events[delivery_id].values()), keys.main(self.topic_keys)
             if to_file and about and not about.key.names:  # The key's row stands for every spelling.
                 about = replace(about, key=replace(about.key, caseless=(own[0].caseless_prefix or 0,)))
             arrived_at, is_returned = max(e.timestamp for e in own), bool(own[0].is_returned)
-            found[delivery_id] = Queued(keys, about, asset_ids(own), arrived_at, own, is_returned)
+            found[delivery_id] = Queued(
+                keys, about, asset_ids(own), arrived_at, own, is_returned, delivery_id in markers
+            )
         return found, useless
+
+    def markers(self, ids: Collection[int]) -> set[int]:
+        """Return those of these records that meet ``until``."""
+        if not (marker := self.runs.per_key.marker) or not ids:
+            return set()
+        records = read_records(self._among(_record.id, ids), session=self.session)
+        return {record.id for record, about in records if marker.matches(about.facts)}
 
     def file(self, deliveries: Collection[Queued]) -> Filing:
         """Find or make each delivery's queue. Nothing is written."""
@@ -293,17 +326,20 @@ class KeyReader:
             aged = near.add_columns(age.label("age")).subquery()
             near = select(aged.c.id).where(aged.c.age <= most)
         query = select(*RUN_COLUMNS).where(DagRun.id.in_(near))
-        return self._session.connection().execute(query, {"digests": digests}).all()
+        return self.session.connection().execute(query, {"digests": digests}).all()
 
     def _about_keys(self, run: About, queues: ByKey[KeyQueue]) -> Iterator[tuple[KeyQueue, Origin]]:
         for delivery in run.deliveries:
             if main := delivery.main(self.topic_keys):
                 yield from ((queue, main) for queue in queues.near(main.key) if queue.is_about(main))
 
+    def _about_runs(self, runs: Collection[Any]) -> dict[int, About]:
+        return about_runs(runs, most=_SHOWN_OF_SET if self.runs.takes_sets else None, session=self.session)
+
     def recall_starts(self, queues: Sequence[KeyQueue], *where: Any) -> None:
         """Tell queues of their keys' earlier runs, but for those whose deliveries were queued again."""
         runs = self._runs_near(queues, ~_has_returned_events, *where, most=_RECALLED_RUNS)
-        about, by_key = about_runs(runs, session=self._session), ByKey((queue.key, queue) for queue in queues)
+        about, by_key = self._about_runs(runs), ByKey((queue.key, queue) for queue in queues)
         for run in runs:
             for queue, main in self._about_keys(about[run.id], by_key):
                 queue.note_start(main.webhook, main.position, run.created_at or main.position.received_at)
@@ -314,21 +350,24 @@ class KeyReader:
 
     @cached_property
     def _conf_keys(self) -> set[ConfKey]:
-        return conf_keys(dag_cancel_condition.c.dag_id == self.dag_id, session=self._session)[self.dag_id]
+        return conf_keys(dag_cancel_condition.c.dag_id == self.dag_id, session=self.session)[self.dag_id]
 
-    def _active_runs(
-        self, queues: Sequence[KeyQueue], waiting: Mapping[str, Collection[Queued]], cancels: RunCancels
+    def active_runs(
+        self,
+        queues: Sequence[KeyQueue],
+        waiting: Mapping[str, Collection[Queued]],
+        cancels: RunCancels | None = None,
     ) -> dict[str, dict[int, ActiveRun]]:
-        """Return, for each queue, the runs that still use its key."""
+        """Return, for each queue of any Dag, this Dag's runs that still use its key."""
         active: dict[str, dict[int, ActiveRun]] = defaultdict(dict)
-        at_work = runs_at_work(DagRun.dag_id == self.dag_id, session=self._session)
+        at_work = runs_at_work(DagRun.dag_id == self.dag_id, session=self.session)
         if not at_work:
             return active
         near = {
             run.id for run in self._runs_near(queues, self._among(DagRun.id, (r.row.id for r in at_work)))
         }
         at_work = [run for run in at_work if run.row.id in near or (run.row.conf and self._conf_keys)]
-        abouts = about_runs([run.row for run in at_work], session=self._session)
+        abouts = self._about_runs([run.row for run in at_work])
         by_key = ByKey((queue.key, queue) for queue in queues)
         for run in at_work:
             about = abouts[run.row.id]
@@ -337,7 +376,9 @@ class KeyReader:
                 queue_ids.update(
                     queue.id for queue in queues if _waits_with(queue, waiting[queue.id], webhook, key)
                 )
-            is_cancelled = run.is_cancelled or run.has_ended or cancels.is_about_to_end(about)
+            is_cancelled = (
+                run.is_cancelled or run.has_ended or bool(cancels and cancels.is_about_to_end(about))
+            )
             by_hand_at = run.row.queued_at if run.row.clear_number or not about.deliveries else None
             own = ActiveRun(run.row.id, run.row.run_id, is_cancelled, run.has_ended, by_hand_at, run.stopping)
             for queue_id in queue_ids:
@@ -349,6 +390,7 @@ class KeyReader:
         query = (
             select(_queue.key_queue_id, _queue.inbound_delivery_id)
             .where(self._among(_queue.key_queue_id, queue_ids), _queue.dag_id == self.dag_id)
+            .where(_queue.shelf == NOT_SHELVED)
             .distinct()
             .order_by(_queue.key_queue_id, _queue.inbound_delivery_id)
         )
@@ -362,11 +404,43 @@ class KeyReader:
 
     @cached_property
     def _window(self) -> int | None:
-        """Where the newest wins the queue stays short, and an ``&`` can be met anywhere in it."""
-        per_key = self.runs.per_key
-        return (
-            None if per_key.newest_wins or self.runs.schedule.joins else per_key.max_deliveries + LOOK_AHEAD
+        """Where the newest wins the queue stays short."""
+        if self.runs.takes_sets:
+            return LOOK_AHEAD
+        return None if self.runs.per_key.newest_wins else self.runs.per_key.max_deliveries + LOOK_AHEAD
+
+    @cached_property
+    def asset_ids(self) -> list[int]:
+        return sorted({asset_id for (asset_id,) in self._rows(assets_of_dag(self.dag_id))})
+
+    def _ends_of_shelves(self, queue_ids: Collection[str]) -> dict[str, set[int]]:
+        """Return the first and the last delivery on each of these queues' shelves."""
+        of_queue = select(_queue.inbound_delivery_id).where(
+            _queue.key_queue_id == _keys.id, _queue.dag_id == self.dag_id
         )
+        ends = (
+            of_queue.where(_queue.shelf == asset_id).order_by(order).limit(1).scalar_subquery()
+            for asset_id in self.asset_ids
+            for order in (_queue.inbound_delivery_id, _queue.inbound_delivery_id.desc())
+        )
+        rows = self._rows(select(_keys.id, *ends).where(self._among(_keys.id, queue_ids)))
+        return {queue_id: set(filter(None, ids)) for queue_id, *ids in rows}
+
+    def _started_sets(self, waiting: Mapping[str, Mapping[int, Queued]]) -> dict[str, list[StartedSet]]:
+        """Return, by queue, the sets that its deliveries may belong to."""
+        found: dict[str, list[StartedSet]] = defaultdict(list)
+        places = [one.keys.position for its in waiting.values() for one in its.values()]
+        if not places or not self.runs.per_key.marker:
+            return found
+        may_matter = ~_set.has_marker | (_set.happened_at >= min(place.happened_at for place in places))
+        may_matter |= _set.received_at >= min(place.received_at for place in places)
+        # If a cancel gave a run's deliveries back, they wait as if that run had never started.
+        is_undone = exists().where(_returned.dag_id == _set.dag_id, _returned.run_id == _set.run_id)
+        query = select(inbound_started_set).where(self._among(_set.key_queue_id, waiting))
+        for row in self._rows(query.where(may_matter, ~is_undone)):
+            head = Sent(row.happened_at, row.received_at, row.head_id, row.webhook)
+            found[row.key_queue_id].append(StartedSet(head, row.has_marker, row.size, row.started_at))
+        return found
 
     def read(
         self,
@@ -378,20 +452,22 @@ class KeyReader:
         if not queues:
             return []
         per_key, ids = self.runs.per_key, self._delivery_ids([queue.id for queue in queues])
-        found, useless = self.deliveries([i for of_queue in ids.values() for i in of_queue[: self._window]])
-        waiting = {queue_id: {i: found[i] for i in its if i in found} for queue_id, its in ids.items()}
+        ends = self._ends_of_shelves(ids) if self.runs.takes_sets else {}
+        wanted = {queue_id: [*its[: self._window], *ends.get(queue_id, ())] for queue_id, its in ids.items()}
+        found, useless = self.deliveries([i for its in wanted.values() for i in its])
+        waiting = {queue_id: {i: found[i] for i in its if i in found} for queue_id, its in wanted.items()}
         for queue_id, more in (coming or {}).items():
             waiting[queue_id].update({one.keys.id: one for one in more})
         # Requests are read first: one that is no longer pending has left its mark on the runs.
         origins = [o for its in waiting.values() for one in its.values() for o in one.keys.origins]
-        cancels = RunCancels(self.dag_id, origins, planned, session=self._session)
+        cancels = RunCancels(self.dag_id, origins, planned, session=self.session)
         active: dict[str, dict[int, ActiveRun]] = {}
-        if per_key.overlap != "allow":
-            active = self._active_runs(queues, {i: its.values() for i, its in waiting.items()}, cancels)
+        if per_key.takes_turns and (busy := [queue for queue in queues if waiting[queue.id]]):
+            active = self.active_runs(busy, {i: its.values() for i, its in waiting.items()}, cancels)
         if (per_key.newest_wins or per_key.min_interval) and self._has_child_runs:
             # A child starts without passing through its key's queue.
             self.recall_starts([queue for queue in queues if waiting[queue.id]], ~is_no_child)
-        readings = []
+        readings, sets = [], self._started_sets(waiting)
         for queue in queues:
             deliveries = waiting[queue.id]
             state = KeyState(
@@ -400,6 +476,8 @@ class KeyReader:
                 queue.newest_started,
                 queue.started_at,
                 queue.since,
+                queue.last_at,
+                sets[queue.id],
             )
             unread = bool(self._window and len(ids[queue.id]) > self._window)
             of_queue = [row for row in useless if row.key_queue_id == queue.id]

@@ -3,25 +3,55 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from airflow_webhooks.core.db.drops import Dropped
 from airflow_webhooks.core.db.tables import StartOutcome
-from airflow_webhooks.core.deliveries.order import Position, oldest_first
+from airflow_webhooks.core.deliveries.order import BEGINNING, Position, oldest_first
 from airflow_webhooks.core.runs.work import Stopping
-from airflow_webhooks.shared.per_key import AssetId, Schedule, WebhookRuns
+from airflow_webhooks.shared.per_key import AssetId, PerKey, WebhookRuns
 
 
 class Awaiting(enum.StrEnum):
     """What a key's deliveries wait for. These are stored, and are ``explain``'s reasons."""
 
     OTHER_ASSETS = "awaiting_other_assets"
+    MARKER = "awaiting_marker"
     ACTIVE_RUN = "awaiting_active_run"
+    GROUP = "awaiting_group"
     QUIET = "debouncing"
     INTERVAL = "min_interval"
     SLOT = "max_active_runs"
+
+
+class Sent(NamedTuple):
+    """When a delivery was sent, as far as a marker goes by it."""
+
+    happened_at: datetime
+    received_at: datetime
+    id: int
+    webhook: str
+
+    def is_after(self, marker: Sent) -> bool:
+        """Receipt decides where the two have no clock in common. ``sets`` says the same in SQL."""
+        if self.webhook == marker.webhook and BEGINNING not in (self.happened_at, marker.happened_at):
+            return self.happened_at > marker.happened_at
+        return (self.received_at, self.id) > (marker.received_at, marker.id)
+
+
+class StartedSet(NamedTuple):
+    """A set that has had a run. Its other deliveries are on record as folded into its head."""
+
+    head: Sent
+    has_marker: bool
+    """Then the marker is its head. Otherwise ``max_delay`` started it, and the next marker takes it over."""
+    size: int
+    """With the deliveries that it has lost."""
+    started_at: datetime
 
 
 @dataclass(frozen=True)
@@ -35,6 +65,13 @@ class Waiting:
     """The id of a newer delivery that cancels the Dag's runs about it."""
     is_returned: bool = False
     """It has had a run, which was cancelled for another key. So it is owed another, and is never skipped."""
+    is_marker: bool = False
+    happened_at: datetime = BEGINNING
+    """Its own time, which ``position`` need not have."""
+
+    @property
+    def sent(self) -> Sent:
+        return Sent(self.happened_at, self.position.received_at, self.id, self.webhook)
 
     @property
     def id(self) -> int:
@@ -57,21 +94,28 @@ class ActiveRun:
         return not self.is_cancelled and not (self.by_hand_at and self.by_hand_at > delivery.arrived_at)
 
 
+class Rival(NamedTuple):
+    """Another Dag of the group, with what it has about the key."""
+
+    dag_id: str
+    run: ActiveRun | None = None
+    place: Waiting | None = None
+    """The ``Decision.place`` of its next run."""
+
+
 @dataclass(frozen=True)
 class KeyState:
     waiting: Sequence[Waiting]
+    """Of a set, only some. See ``shelves``."""
     active: Sequence[ActiveRun] = ()
     newest_started: Mapping[str, Position] = field(default_factory=dict)
     """By webhook, the newest delivery that has had a run."""
     started_at: datetime | None = None
     since: datetime | None = None
     """When the first of the deliveries came that wait, or that those have displaced."""
-
-
-class Dropped(NamedTuple):
-    outcome: StartOutcome
-    by_delivery: int | None = None
-    run_id: str | None = None
+    last_at: datetime | None = None
+    """When the newest delivery came, which need not be among ``waiting``."""
+    sets: Sequence[StartedSet] = ()
 
 
 @dataclass
@@ -88,6 +132,20 @@ class Decision:
     behind: ActiveRun | None = None
     look_at: datetime | None = None
     since: datetime | None = None
+    place: Waiting | None = None
+    """The newest delivery of the next run, once that run needs no other delivery."""
+    rival: Rival | None = None
+    lacking: list[str] = field(default_factory=list)
+    """The assets that an ``&`` still needs."""
+    markers: dict[Sent, Waiting] = field(default_factory=dict)
+    """The markers that are owed a run, each with the delivery that shows it: itself, or a late one."""
+
+    @property
+    def marker(self) -> Sent | None:
+        """The next run's."""
+        if not self.markers:
+            return None
+        return functools.reduce(lambda first, other: other if first.is_after(other) else first, self.markers)
 
     def drop(self, which: Mapping[int, Dropped]) -> None:
         self.dropped |= which
@@ -99,8 +157,63 @@ class Decision:
 
 
 def decide(runs: WebhookRuns, state: KeyState, now: datetime, retention: timedelta) -> Decision:
-    per_key, schedule = runs.per_key, runs.schedule
-    decision = Decision(waiting=in_order(state.waiting))
+    per_key, decision = runs.per_key, Decision(waiting=in_order(state.waiting))
+    _drop_unwanted(per_key, state, decision)
+    if not decision.waiting:
+        return decision
+    first_at = min(d.arrived_at for d in decision.waiting)
+    last_at = max(d.arrived_at for d in decision.waiting)
+    last_at = max(last_at, state.last_at or last_at) if runs.takes_sets else last_at
+    if not runs.schedule.is_met(_assets(decision.waiting)):
+        old = [d for d in decision.waiting if d.arrived_at + retention <= now]
+        decision.drop({d.id: Dropped(StartOutcome.UNMET) for d in old})
+        if not decision.waiting:
+            return decision
+        decision.lacking = runs.schedule.lacking(_assets(decision.waiting))
+        return decision.wait(Awaiting.OTHER_ASSETS, min(d.arrived_at for d in decision.waiting) + retention)
+    # A cancel begins the count to max_delay anew, unless it is a push that takes the last one's place.
+    is_anew = not {d.cancelled_by for d in state.waiting} <= {None, *(d.id for d in state.waiting)}
+    since = decision.since = first_at if is_anew else min(first_at, state.since or first_at)
+
+    sharing = decision.waiting
+    if per_key.marker:
+        decision.markers = markers_owed(decision.waiting, state.sets)
+        limit = since + per_key.max_delay if per_key.max_delay else last_at + retention
+        if marker := decision.marker:
+            sharing = [d for d in sharing if not d.sent.is_after(marker)]
+            since = decision.markers[marker].arrived_at
+        elif now < limit:
+            return decision.wait(Awaiting.MARKER, limit)
+        elif not per_key.max_delay:
+            decision.drop({d.id: Dropped(StartOutcome.UNMARKED) for d in sharing})
+            return decision
+    elif per_key.newest_wins and not runs.takes_sets:
+        newest = Dropped(StartOutcome.SUPERSEDED, sharing[-1].id)
+        decision.drop({d.id: newest for d in sharing[: -per_key.max_deliveries]})
+        sharing = decision.waiting
+    elif not runs.takes_sets:
+        sharing = sharing[: per_key.max_deliveries if per_key.debounce else 1]
+    decision.place = sharing[-1]
+
+    if per_key.takes_turns and state.active:
+        if per_key.overlap == "replace":
+            decision.replace = [run for run in state.active if run.stands_against(decision.waiting[-1])]
+        decision.behind = state.active[0]
+        return decision.wait(Awaiting.ACTIVE_RUN)
+
+    timers = []
+    is_full = not (per_key.newest_wins or runs.takes_sets) and len(sharing) >= per_key.max_deliveries
+    if per_key.debounce and not is_full:
+        timers.append((min(last_at + per_key.debounce, since + per_key.longest_delay), Awaiting.QUIET))
+    if per_key.min_interval and state.started_at:
+        timers.append((state.started_at + per_key.min_interval, Awaiting.INTERVAL))
+    if timers and (last := max(timers))[0] > now:
+        return decision.wait(last[1], last[0])
+    decision.start = sharing
+    return decision.wait(Awaiting.SLOT)
+
+
+def _drop_unwanted(per_key: PerKey, state: KeyState, decision: Decision) -> None:
     decision.drop(
         {d.id: Dropped(StartOutcome.CANCELLED, d.cancelled_by) for d in decision.waiting if d.cancelled_by}
     )
@@ -111,45 +224,31 @@ def decide(runs: WebhookRuns, state: KeyState, now: datetime, retention: timedel
         decision.drop(
             {d.id: skipped for d in decision.waiting if run.stands_against(d) and not d.is_returned}
         )
-    is_met = schedule.is_met(_assets(decision.waiting))
-    if not is_met:
-        old = [d for d in decision.waiting if d.arrived_at + retention <= now]
-        decision.drop({d.id: Dropped(StartOutcome.UNMET) for d in old})
-    if not decision.waiting:
-        return decision
-    first_at = min(d.arrived_at for d in decision.waiting)
-    if not is_met:
-        return decision.wait(Awaiting.OTHER_ASSETS, first_at + retention)
-    # A cancel begins the count to max_delay anew, unless it is a push that takes the last one's place.
-    is_anew = not {d.cancelled_by for d in state.waiting} <= {None, *(d.id for d in state.waiting)}
-    decision.since = first_at if is_anew else min(first_at, state.since or first_at)
 
-    if per_key.newest_wins:
-        kept = {d.id for d in _first_few(decision.waiting[::-1], per_key.max_deliveries, schedule)}
-        newest = Dropped(StartOutcome.SUPERSEDED, decision.waiting[-1].id)
-        decision.drop({d.id: newest for d in decision.waiting if d.id not in kept})
-    if per_key.overlap != "allow" and state.active:
-        if per_key.overlap == "replace":
-            decision.replace = [run for run in state.active if run.stands_against(decision.waiting[-1])]
-        decision.behind = state.active[0]
-        return decision.wait(Awaiting.ACTIVE_RUN)
 
-    timers = []
-    is_full = not per_key.newest_wins and len(decision.waiting) >= per_key.max_deliveries
-    if per_key.debounce and not is_full:
-        quiet_at = max(d.arrived_at for d in decision.waiting) + per_key.debounce
-        timers.append((min(quiet_at, decision.since + per_key.longest_delay), Awaiting.QUIET))
-    if per_key.min_interval and state.started_at:
-        timers.append((state.started_at + per_key.min_interval, Awaiting.INTERVAL))
-    if timers and (last := max(timers))[0] > now:
-        return decision.wait(last[1], last[0])
+def markers_owed(waiting: Iterable[Waiting], sets: Iterable[StartedSet]) -> dict[Sent, Waiting]:
+    """A delivery that is not newer than a started marker is late, even if it is a marker itself."""
+    started = sorted(one.head for one in sets if one.has_marker)
+    owed: dict[Sent, Waiting] = {}
+    for delivery in waiting:
+        sent = delivery.sent
+        late_for = next((marker for marker in started if not sent.is_after(marker)), None)
+        if late_for or delivery.is_marker:
+            owed.setdefault(late_for or sent, delivery)
+    return owed
 
-    if per_key.newest_wins:
-        decision.start = decision.waiting
-    else:
-        sharing = decision.waiting if per_key.debounce else _until_met(decision.waiting, schedule)
-        decision.start = _first_few(sharing, per_key.max_deliveries, schedule)
-    return decision.wait(Awaiting.SLOT)
+
+def give_way(dag_id: str, decision: Decision, rivals: Sequence[Rival]) -> None:
+    """Hold back a run that could start, while another Dag of its group has the key or an earlier place."""
+    first = next((rival for rival in rivals if rival.run), None)
+    if not first:
+        # Every Dag sorts the same places in the same way, so exactly one of them finds itself first.
+        in_line = sorted([*rivals, Rival(dag_id, place=decision.place)], key=lambda rival: rival.dag_id)
+        earliest = in_order([rival.place for rival in in_line if rival.place])[0]
+        first = next(rival for rival in in_line if rival.place is earliest)
+    if first.dag_id != dag_id:
+        decision.start, decision.rival, decision.behind = [], first, first.run
+        decision.wait(Awaiting.GROUP)
 
 
 def in_order(deliveries: Sequence[Waiting]) -> list[Waiting]:
@@ -173,25 +272,3 @@ def _overtaken(waiting: Sequence[Waiting], started: Mapping[str, Position]) -> d
 
 def _assets(deliveries: Iterable[Waiting]) -> set[AssetId]:
     return {asset for delivery in deliveries for asset in delivery.assets}
-
-
-def _until_met(waiting: list[Waiting], schedule: Schedule) -> list[Waiting]:
-    assets: set[AssetId] = set()
-    for count, delivery in enumerate(waiting, 1):
-        assets |= delivery.assets
-        if schedule.is_met(assets):
-            return waiting[:count]
-    return waiting
-
-
-def _first_few(deliveries: list[Waiting], most: int, schedule: Schedule) -> list[Waiting]:
-    """Take the first so many, but keep a place for each that an ``&`` needs."""
-    if schedule.is_met(_assets(deliveries[:most])):
-        return deliveries[:most]
-    needed = list({d.assets: d for d in reversed(deliveries)}.values())
-    for delivery in sorted(needed, key=deliveries.index, reverse=True):
-        if schedule.is_met(_assets(others := [d for d in needed if d is not delivery])):
-            needed = others
-    ids = {d.id for d in needed}
-    ids.update([d.id for d in deliveries if d.id not in ids][: max(0, most - len(needed))])
-    return [d for d in deliveries if d.id in ids]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
+from typing import Any
 
 from airflow.models.dagrun import DagRun
 from fastapi import APIRouter
@@ -32,6 +33,8 @@ class Policy(BaseModel):
     max_delay: float | None
     max_deliveries: int
     min_interval: float | None
+    until: dict[str, list[Any]] | None = Field(None, description="The match that a marker meets.")
+    group: str | None = None
     summary: str
 
 
@@ -41,8 +44,10 @@ class WaitingKey(BaseModel):
     is_correlation_key: bool
     deliveries: int
     awaiting: str = Field(description="A reason of explain.")
-    due_at: datetime | None = Field(description="When its timer ends, or its wait for an `&` is given up.")
+    due_at: datetime | None = Field(description="When its timer ends, or its wait for others is given up.")
     behind_run_id: str | None = Field(description="The run that has to end first.")
+    behind_dag_id: str | None = Field(description="The Dag of its group that goes first, if you may read it.")
+    lacking: list[str] = Field(description="The topics or assets that the schedule's `&` still needs.")
 
 
 class RunsPerKey(BaseModel):
@@ -65,14 +70,17 @@ def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
         DagRun.id.in_([q.behind_run for q in queues if q.behind_run])
     )
     run_ids = {row.id: row.run_id for row in viewer.session.execute(ahead)}
+    hidden = {q.behind_dag for q in queues if q.behind_dag and not viewer.sees_runs(q.behind_dag)}
     return RunsPerKey(
-        webhook_runs=Policy(summary=runs.per_key.describe(), **runs.per_key.to_json()),
+        webhook_runs=Policy(summary=runs.describe(), **runs.per_key.to_json()),
         waiting=[
             WaitingKey(
                 key=q.key.text if q.key else None,
                 webhook=q.webhook,
                 is_correlation_key=bool(q.key and not q.key.names),
-                behind_run_id=run_ids.get(q.behind_run),
+                behind_run_id=None if q.behind_dag in hidden else run_ids.get(q.behind_run),
+                behind_dag_id=None if q.behind_dag in hidden else q.behind_dag,
+                lacking=q.lacking or [],
                 deliveries=q.deliveries,
                 awaiting=str(q.awaiting),
                 due_at=q.due_at,

@@ -10,7 +10,7 @@ from airflow_webhooks.core.sources.fields import attributes, key_of_any_length
 from airflow_webhooks.core.sources.known import BOOLEANS
 from airflow_webhooks.shared.limits import PATH_SEGMENTS, TEXT_LENGTH
 
-ATTRIBUTES = frozenset({"bucket", "object", "size", "is_folder"})
+ATTRIBUTES = frozenset({"bucket", "object", "folder", "size", "is_folder"})
 VALUES = {"is_folder": BOOLEANS}
 PATH_LENGTHS = range(1, PATH_SEGMENTS + 1)
 AFTER_ITS_VERSION = -1
@@ -35,8 +35,15 @@ def describe_object(
     is_folder = is_directory or ((name or "").endswith(_FOLDER_ENDS) and size in (None, "0"))
     return Description(
         event=kind[0],
-        attributes=attributes(bucket=bucket, object=name, size=size, is_folder=is_folder, **others),
-        path=_folder(bucket or "*", name or ""),
+        attributes=attributes(
+            bucket=bucket,
+            object=name,
+            folder=name and folder_of(name),
+            size=size,
+            is_folder=is_folder,
+            **others,
+        ),
+        path=_path(bucket or "*", name or ""),
         path_is_folder=True,
         kinds=(kind,),
         correlation_key=key_of_any_length(bucket and name and f"{bucket}/{name}"),
@@ -46,7 +53,11 @@ def describe_object(
     )
 
 
-def _folder(bucket: str, name: str) -> str:
+def folder_of(name: str) -> str:
+    return name.rpartition("/")[0] or "/"
+
+
+def _path(bucket: str, name: str) -> str:
     """A store allows deeper folders than a path does. A star stands for the rest."""
     segments = [bucket, *filter(None, name.split("/")[:-1])]
     if len(segments) <= PATH_SEGMENTS and len(path := "/".join(segments)) <= TEXT_LENGTH:

@@ -6,19 +6,17 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-from airflow._shared.timezones import timezone
 from airflow.models.asset import AssetDagRunQueue, AssetEvent, DagScheduleAssetReference
 from sqlalchemy import Select, delete, exists, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
-from airflow_webhooks.core.db.statements import insert_missing, insert_row, insert_together
+from airflow_webhooks.core.db.drops import Dropped, record_drops
+from airflow_webhooks.core.db.statements import insert_row, insert_together
 from airflow_webhooks.core.db.tables import (
     StartOutcome,
-    dag_per_key,
     inbound_delivery,
     inbound_event,
     inbound_event_queue,
-    inbound_start_outcome,
 )
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.starts.filters import schedules_on_assets
@@ -79,12 +77,10 @@ def requeueing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> It
 
 
 def _record_if_gone(old: Row[Any], session: Session) -> None:
-    """Under ``PerKey``, every delivery that gets no run has its reason on record."""
-    which = {"dag_id": old.dag_id, "inbound_delivery_id": old.inbound_delivery_id}
-    is_queued = select(inbound_event_queue).filter_by(**which).exists()
-    if session.scalar(select(exists().where(dag_per_key.c.dag_id == old.dag_id) & ~is_queued)):
-        why = {"outcome": StartOutcome.TOPIC_GONE, "decided_at": timezone.utcnow()}
-        insert_missing(inbound_start_outcome, [which | why], session=session)
+    is_its = _event.inbound_delivery_id == old.inbound_delivery_id
+    queued = (_queued(*queue, [old.dag_id]).where(is_its).limit(1) for queue in _QUEUES)
+    if not any(session.execute(query).first() for query in queued):
+        record_drops(old.dag_id, {old.inbound_delivery_id: Dropped(StartOutcome.TOPIC_GONE)}, session=session)
 
 
 def _queued(queue: Any, dag_column: str, dag_ids: list[str]) -> Select[Any]:

@@ -16,6 +16,7 @@ from airflow_webhooks.core.sources.payloads import safe_text
 from airflow_webhooks.core.steering.person import SteeringError
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import CorrelationKey, Key, KeyNames, key_digest
+from airflow_webhooks.shared.predicates import Glob, MatchError
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -52,6 +53,24 @@ class TypedKey:
     def spells(self, key: Key, *, in_any_case: bool = False) -> bool:
         key = key.in_any_case() if in_any_case else key
         return key.stable == self.text or any(map(key.is_same, self.under(key.names)))
+
+    @property
+    def is_glob(self) -> bool:
+        return "*" in self.text or "?" in self.text
+
+    def fits(self, key: Key) -> bool:
+        """Read each part as a ``Glob``. Only a replay does: a cancel names its key."""
+        readings = (parts for parts in self._readings if len(parts) == len(key.parts) and all(parts))
+        try:
+            return self.is_glob and any(
+                all(
+                    Glob(pattern).fits_any([part], caseless=False)
+                    for pattern, part in zip(patterns, key.parts, strict=True)
+                )
+                for patterns in readings
+            )
+        except MatchError as error:
+            raise SteeringError(str(error)) from None
 
     def choose(self, known: Collection[Key]) -> list[Key]:
         """Return the keys that are meant. Letter case counts only where it tells two of them apart."""

@@ -1,0 +1,110 @@
+"""The other Dags of a group, and what each has about a key. ``rules.give_way`` says who goes first."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from airflow.models.dag import DagModel
+from sqlalchemy import select, update
+
+from airflow_webhooks.core.db.tables import dag_per_key, inbound_key_queue
+from airflow_webhooks.core.db.teams import teams_of
+from airflow_webhooks.core.per_key.policies import read_policies
+from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
+from airflow_webhooks.core.per_key.rules import Decision, Rival, decide, give_way
+from airflow_webhooks.core.per_key.writing import KeyWriter, retention
+from airflow_webhooks.core.runs.about import has_digest_among
+from airflow_webhooks.core.starts.runs import can_get_runs
+from airflow_webhooks.shared.per_key import WebhookRuns
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+_policy, _keys = dag_per_key.c, inbound_key_queue.c
+
+
+def lock_group(name: str, *, session: Session) -> None:
+    """One scheduler at a time works on a group's keys. The Dag processor takes these rows in this order."""
+    of_group = select(_policy.dag_id).where(_policy.group_name == name)
+    session.connection().execute(of_group.order_by(_policy.dag_id).with_for_update()).all()
+
+
+def others_in_group(dag_id: str, name: str | None, *, session: Session) -> dict[str, WebhookRuns]:
+    """Groups of different teams are different groups."""
+    if not name:
+        return {}
+    named = read_policies(_policy.group_name == name, _policy.dag_id != dag_id, session=session)
+    teams = teams_of([dag_id, *named], session=session)
+    return {other: runs for other, runs in sorted(named.items()) if teams.get(other) == teams.get(dag_id)}
+
+
+class Group:
+    """As one Dag sees it, within one transaction. A Dag without a group is alone in it."""
+
+    def __init__(self, own: KeyReader) -> None:
+        self._dag_id, self._name, self._session = own.dag_id, own.runs.per_key.group, own.session
+        self._execute = own.session.connection().execute
+
+    @cached_property
+    def _readers(self) -> dict[str, KeyReader]:
+        others = others_in_group(self._dag_id, self._name, session=self._session)
+        return {dag_id: KeyReader(dag_id, runs, self._session) for dag_id, runs in others.items()}
+
+    @cached_property
+    def _in_line(self) -> list[str]:
+        """The deliveries of a paused or broken Dag hold no place."""
+        able = select(DagModel.dag_id).where(DagModel.dag_id.in_(self._readers), can_get_runs)
+        return list(self._execute(able).scalars()) if self._readers else []
+
+    def hold_back(self, decided: Collection[tuple[Reading, Decision]], now: datetime) -> None:
+        """Take the start out of each decision whose key another Dag has, or is to have first."""
+        ready = [(reading, decision) for reading, decision in decided if decision.start and reading.queue.key]
+        if not ready or not self._readers:
+            return
+        of_dags = [self._rivals(reader, [r for r, _ in ready], now) for reader in self._readers.values()]
+        for reading, decision in ready:
+            give_way(self._dag_id, decision, [rival for its in of_dags for rival in its[reading.queue.id]])
+
+    def _rivals(self, reader: KeyReader, own: Sequence[Reading], now: datetime) -> dict[str, list[Rival]]:
+        queues = [reading.queue for reading in own]
+        active = reader.active_runs(queues, {r.queue.id: r.deliveries.values() for r in own})
+        found = {q.id: [Rival(reader.dag_id, run) for run in active[q.id].values()] for q in queues}
+        if reader.dag_id not in self._in_line:
+            return found
+        free = [queue for queue in queues if not found[queue.id]]
+        near = reader.queues_near([queue.key for queue in free if queue.key])
+        theirs = {its.id: its for queue in free for its in near.near(queue.key) if its.deliveries}
+        for reading in reader.read(list(theirs.values())):
+            if place := decide(reader.runs, reading.state, now, retention()).place:
+                for queue in filter(reading.queue.is_about, free):
+                    found[queue.id].append(Rival(reader.dag_id, place=place))
+        return found
+
+    def file_new_deliveries(self, now: datetime) -> bool:
+        """File those of the other Dags, so that each has its place. Return whether any are left."""
+        has_more = False
+        for dag_id in self._in_line:
+            filed = KeyWriter(self._readers[dag_id]).file_new_deliveries(now)
+            has_more |= bool(filed.up_to)
+            if filed.deliveries:
+                self._execute(update(dag_per_key).filter_by(dag_id=dag_id).values(due_at=now))
+        return has_more
+
+    def wake_own_keys(self, now: datetime) -> None:
+        """Look again at the keys that wait for a delivery of a Dag which is no longer in line."""
+        if self._name:
+            is_free = _keys.behind_dag.is_not(None), _keys.behind_dag.not_in(self._in_line)
+            own = update(inbound_key_queue).where(_keys.dag_id == self._dag_id, _keys.behind_run.is_(None))
+            self._execute(own.where(*is_free).values(due_at=now))
+
+    def wake_others(self, queues: Collection[KeyQueue], now: datetime) -> bool:
+        """Have the Dags that wait for these keys' deliveries look again. Return whether there are any."""
+        digests = [one for queue in queues if queue.key for one in queue.key.digests]
+        if not self._name or not digests:
+            return False
+        are_behind = _keys.behind_dag == self._dag_id, _keys.behind_run.is_(None)
+        near = update(inbound_key_queue).where(has_digest_among(_keys, digests, session=self._session))
+        return bool(self._execute(near.where(*are_behind).values(due_at=now)).rowcount)

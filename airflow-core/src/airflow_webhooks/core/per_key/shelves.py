@@ -1,0 +1,108 @@
+"""
+Keeping a waiting set out of the scheduler's way, so that a new delivery costs the same however many wait.
+
+Once the rules have seen a delivery of a set, it goes on a *shelf*, of which a key has one for each asset.
+From then on the rules see only the first and the last on each shelf, and the few that are kept off the
+shelves because they say when the set starts. ``sets`` gives the run the others, in the database.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from sqlalchemy import exists, select, union, update
+
+from airflow_webhooks.core.cancels.requests import requests_to
+from airflow_webhooks.core.cancels.waiting import RunCancels
+from airflow_webhooks.core.db.statements import among
+from airflow_webhooks.core.db.tables import (
+    NOT_SHELVED,
+    inbound_event,
+    inbound_event_key,
+    inbound_event_queue,
+    webhook_cancel_request,
+)
+from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
+from airflow_webhooks.core.per_key.rules import Decision, markers_owed
+from airflow_webhooks.core.per_key.writing import KeyWriter
+
+TAKEN_DOWN_AT_ONCE = 500
+
+_queue, _event, _key = inbound_event_queue.c, inbound_event.c, inbound_event_key.c
+_request = webhook_cancel_request.c
+
+
+class Shelves:
+    def __init__(self, reader: KeyReader, writer: KeyWriter) -> None:
+        self._reader, self._writer, self._session = reader, writer, reader.session
+        self._execute = reader.session.connection().execute
+
+    def _shelved(self, queue: KeyQueue) -> list[Any]:
+        of_queue = _queue.key_queue_id == queue.id, _queue.dag_id == self._reader.dag_id
+        return [*of_queue, _queue.shelf > NOT_SHELVED]
+
+    def tidy(self, reading: Reading, decision: Decision) -> bool:
+        """Shelve what the rules have seen. Return whether they have to see more before the decision holds."""
+        kept = {one.id for one in decision.waiting if one.is_marker}
+        kept.update(one.id for one in decision.markers.values())
+        kept.update({one.webhook: one.id for one in decision.waiting}.values())  # The newest of each.
+        shelved = {i for i, delivery in reading.deliveries.items() if delivery.is_shelved}
+        by_asset = defaultdict(list)
+        for delivery_id in {one.id for one in decision.waiting} - kept - shelved:
+            for event in reading.deliveries[delivery_id].events:
+                by_asset[event.asset_id].append(event)
+        for asset_id, events in by_asset.items():
+            these = among(_queue.asset_event_id, [e.asset_event_id for e in events], session=self._session)
+            rows = self._writer.rows_of([event.inbound_delivery_id for event in events])
+            self._execute(update(inbound_event_queue).where(*rows, these).values(shelf=asset_id))
+        self.take_down(kept & shelved)
+
+        dropped = [one for one in reading.state.waiting if one.id in decision.dropped and not one.is_marker]
+        if shelved and markers_owed(dropped, reading.state.sets):  # It may have stood for other late ones.
+            everything = update(inbound_event_queue).where(*self._shelved(reading.queue))
+            self._execute(everything.values(shelf=NOT_SHELVED))
+            return True
+        # Whatever has ended a shelf's first or last delivery is likely to hold for the next ones too.
+        if shelved & decision.dropped.keys() or any(event.shelf for event in reading.useless):
+            first = select(_queue.inbound_delivery_id).where(*self._shelved(reading.queue))
+            first = first.order_by(_queue.shelf, _queue.inbound_delivery_id).limit(TAKEN_DOWN_AT_ONCE)
+            self.take_down(self._execute(first).scalars().all())
+            return True
+        return reading.unread and bool(by_asset)
+
+    def take_down(self, delivery_ids: Collection[int]) -> None:
+        if delivery_ids:
+            rows = *self._writer.rows_of(delivery_ids), _queue.shelf > NOT_SHELVED
+            self._execute(update(inbound_event_queue).where(*rows).values(shelf=NOT_SHELVED))
+
+    def take_down_cancelled(self, queue: KeyQueue) -> bool:
+        """Before a set starts, look for deliveries that were cancelled on a shelf. Tell whether any was."""
+        dag_id = self._reader.dag_id
+        requests = requests_to(dag_id).with_only_columns(_request.id)
+        if not self._execute(requests.limit(1)).first():
+            return False
+        may_be_newer = requests.where(
+            (_request.received_at >= _event.received_at)
+            | (_request.happened_at >= _event.happened_at)
+            | _request.check_mark.is_not(None)
+        )
+        shelved = select(_queue.inbound_delivery_id).where(
+            *self._shelved(queue), _event.asset_event_id == _queue.asset_event_id
+        )
+        of_dag = _key.asset_event_id == _queue.asset_event_id, _key.dag_id == dag_id
+        suspects = union(
+            shelved.where(exists(may_be_newer.where(_request.key_digest == _event.key_digest))),
+            shelved.where(exists(may_be_newer.where(_request.stable_digest == _event.stable_digest))),
+            shelved.where(*of_dag, exists(may_be_newer.where(_request.key_digest == _key.key_digest))),
+        )
+        ids = sorted(self._execute(suspects).scalars())
+        for start in range(0, len(ids), TAKEN_DOWN_AT_ONCE):
+            found, _ = self._reader.deliveries(ids[start : start + TAKEN_DOWN_AT_ONCE])
+            origins = [origin for one in found.values() for origin in one.keys.origins]
+            cancels = RunCancels(dag_id, origins, session=self._session)
+            if cancelled := [i for i, one in found.items() if cancels.of_delivery(one.keys)]:
+                self.take_down(cancelled)
+                return True
+        return False
