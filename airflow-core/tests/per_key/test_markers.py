@@ -14,9 +14,11 @@ from sqlalchemy import delete, select
 
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.db.tables import inbound_event_queue, inbound_key_queue, inbound_start_outcome
+from airflow_webhooks.core.db.transactions import step
 from airflow_webhooks.core.diagnostics.check import check_installation
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.per_key import counts, reading, sets, shelves, writing
+from airflow_webhooks.core.per_key.starting import start_runs_per_key
 from airflow_webhooks.core.steering.person import Person
 from airflow_webhooks.core.steering.replaying import Replay, Selection
 from airflow_webhooks.sdk import Glob, Not, PerKey, Prefix, WebhookMatch, WebhookTopic
@@ -66,7 +68,7 @@ def loaded(stage):
 
 def finish(stage):
     for run in stage.runs():
-        if run.state in ("queued", "running"):
+        if run.state in ("queued", "running") and run.run_after <= timezone.utcnow():
             run.state = "success"
     stage.session.commit()
 
@@ -166,6 +168,30 @@ def test_a_set_that_is_too_large_fails(sync_dags, write, stage, scheduler, monke
     scheduler.step(2)
     [run] = stage.runs()
     assert (run.state, "has 3 deliveries, and a run takes at most 2" in run.note) == ("failed", True)
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "an edit", "a removal"])
+def test_a_large_set_goes_into_its_run_in_parts(
+    meanwhile, sync_dags, write, poll, stage, scheduler, monkeypatch
+):
+    monkeypatch.setattr(sets, "MOVED_PER_POLL", 2)
+    sync_dags(loader(cancel_on=REMOVED))
+    names = ["_SUCCESS", *"abcdefgh"]
+    for name in names[1:]:
+        write(name, 1)
+    poll()
+    write("_SUCCESS", 2)
+    with beside(stage.session), step(stage.session):
+        start_runs_per_key("load", [], scheduler.runner, session=stage.session)
+    assert len(loaded(stage)[0]) < len(names)
+    assert stage.runs()[0].run_after > timezone.utcnow()
+    if meanwhile == "an edit":
+        sync_dags(loader(cancel_on=REMOVED, until={"object": Glob("**/_S*")}))
+    elif meanwhile == "a removal":
+        write(names.pop(1), 3, "ObjectRemoved:Delete")
+    scheduler.step(10)
+    assert stage.run_states() == ["failed"] * (meanwhile != "nothing") + ["running"]
+    assert loaded(stage)[-1] == names
 
 
 def test_max_delay_starts_without_a_marker_and_the_marker_has_all(sync_dags, write, poll, stage, clock):
@@ -285,6 +311,7 @@ def test_in_any_order_a_markers_last_run_has_its_whole_set(
     if seed % 2:  # As if the folder were huge.
         monkeypatch.setattr(reading, "LOOK_AHEAD", 3)
         monkeypatch.setattr(writing, "DELIVERIES_PER_POLL", 4)
+        monkeypatch.setattr(sets, "MOVED_PER_POLL", 2)
     dag = loader(overlap="queue")
     sync_dags(dag)
     markers, seconds = sorted(chance.sample(range(2, 16), 3)), {}
@@ -308,7 +335,7 @@ def test_in_any_order_a_markers_last_run_has_its_whole_set(
         seconds[write("_SUCCESS" if second in markers else f"f{second}", second)] = second
         chance.choices(list(moves), list(moves.values()))[0]()
     session.get(DagModel, "load").is_paused = False
-    for _ in range(12):
+    for _ in range(40):
         finish(stage)
         clock.shift(MINUTE)
         poll()

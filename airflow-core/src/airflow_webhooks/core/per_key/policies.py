@@ -21,6 +21,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_start_outcome,
     inbound_started_set,
 )
+from airflow_webhooks.core.per_key.sets import give_up_filling
 from airflow_webhooks.shared.per_key import SERIALIZED_KEY, WebhookRuns
 
 if TYPE_CHECKING:
@@ -59,6 +60,10 @@ def sync_policies(
         if old == new and not (new and dag_id in with_new_topics):
             continue
         # This row comes first, as a scheduler holds it while it works on the Dag's keys.
+        same_sets = old and new and all(old.get(name) == new.get(name) for name in ("until", "schedule"))
+        if old and (dag_id in with_new_topics or not same_sets):
+            session.execute(update(dag_per_key).filter_by(dag_id=dag_id).values(turns=_policy.turns))
+            give_up_filling(dag_id, timezone.utcnow(), session=session)
         if not runs:
             for table in (dag_per_key, inbound_key_queue, inbound_started_set):
                 session.execute(delete(table).filter_by(dag_id=dag_id))

@@ -92,6 +92,7 @@ class KeyQueue:
     lacking: list[str] | None = None
     last_at: datetime | None = None
     lost: int = 0
+    filling: dict[str, Any] | None = None
 
     @classmethod
     def from_row(cls, row: Any) -> KeyQueue:
@@ -117,7 +118,7 @@ class KeyQueue:
 
 _RECALLED_RUNS = 20
 _STATE: tuple[str, ...] = ("started_at", "since", "deliveries", "awaiting", "due_at", "behind_run", "turn")
-_STATE += ("behind_dag", "lacking", "last_at", "lost")
+_STATE += ("behind_dag", "lacking", "last_at", "lost", "filling")
 
 
 def _digests(key: Key | None) -> list[str]:

@@ -1,37 +1,46 @@
 """
 Giving a run a whole set: all that waited for a marker or for a partner, and what it had in an earlier run.
 
-A set can have 200,000 deliveries, so the database makes the rows.
+A set can have 200,000 deliveries, and cancels wait while a scheduler works. So a large set goes into its run
+a part in each step. Until the last part the run has a ``run_after`` far ahead, and Airflow leaves it queued.
 """
 
 from __future__ import annotations
 
-from datetime import datetime
+from dataclasses import asdict, dataclass
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.asset import AssetEvent, association_table
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
-from airflow.utils.state import TaskInstanceState
-from sqlalchemy import ColumnElement, case, delete, exists, func, insert, literal, select, true, union, update
+from airflow.utils.state import DagRunState, TaskInstanceState
+from sqlalchemy import ColumnElement, delete, exists, func, insert, literal, select, true, update
 
+from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     StartOutcome,
     inbound_delivery,
     inbound_event,
     inbound_event_key,
     inbound_event_queue,
+    inbound_key_queue,
     inbound_start_outcome,
     inbound_started_set,
 )
 from airflow_webhooks.core.deliveries.order import BEGINNING
-from airflow_webhooks.core.per_key.reading import KeyReader, Reading
-from airflow_webhooks.core.per_key.rules import Decision, Sent, StartedSet
-from airflow_webhooks.core.per_key.writing import retention
+from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
+from airflow_webhooks.core.per_key.rules import Decision, Sent
+from airflow_webhooks.core.per_key.writing import KeyWriter, retention
 from airflow_webhooks.shared.per_key import LARGEST_SET
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Collection, Sequence
+
+    from sqlalchemy.orm import Session
+
+MOVED_PER_POLL = 2000
+_FAR_AHEAD = timedelta(days=365)
 
 _queue, _event, _outcome = inbound_event_queue.c, inbound_event.c, inbound_start_outcome.c
 _consumed, _set, _asset_event = association_table.c, inbound_started_set.c, AssetEvent.__table__.c
@@ -40,6 +49,10 @@ _has_asset_event = _asset_event.id == _event.asset_event_id
 _TOO_LARGE = (
     "No task was run: the set has {size:,} deliveries, and a run takes at most {most:,}. Give the topic a "
     "narrower key."
+)
+_EDITED = (
+    "No task was run: the Dag's topics or until changed while this run was being given its set. If no "
+    "further run follows, replay the key."
 )
 _INCOMPLETE = (
     "No task was run: {lost:,} of the set's {size:,} deliveries are lost. They were dropped after [webhooks] "
@@ -59,106 +72,207 @@ def _is_not_after(marker: Sent) -> ColumnElement[bool]:
     return (same_clock & (_event.happened_at <= marker.happened_at)) | (~same_clock & by_receipt)
 
 
-class SetRun:
-    """A run that has just been created for some of a set's deliveries."""
+@dataclass
+class Filling:
+    """How far a run is with its set. A key's row stores it, so changing it takes a migration."""
 
-    def __init__(self, run_id: str, reader: KeyReader, reading: Reading, decision: Decision) -> None:
-        self._reader, self._dag_id, self._queue = reader, reader.dag_id, reading.queue
-        self._execute = reader.session.connection().execute
-        self._run = reader.session.scalars(select(DagRun).filter_by(dag_id=self._dag_id, run_id=run_id)).one()
-        self._marker = marker = decision.marker
-        self._head = marker or decision.start[-1].sent
-        self._is_in_set = _is_not_after(marker) if marker else true()
-        sets = reading.state.sets if marker else ()
-        self._before = next((one for one in sets if one.has_marker and one.head == marker), None)
-        self._unmarked = [one for one in sets if not one.has_marker]
+    dag_run_id: int
+    run_after: str
+    head: list[Any]
+    has_marker: bool
+    earlier_heads: list[int]
+    """Of the sets whose deliveries it takes over."""
+    counted_until: str | None
+    """Deliveries that were received up to then are in ``whole`` already."""
+    whole: int
+    """How many deliveries it must end up with."""
+    size: int = 0
+    after: int = 0
+    """The last delivery that it has taken over."""
 
-    def fill(self, given: Sequence[int], now: datetime) -> int:
-        """Add all but the ``given`` events, which the run has. Return how many deliveries left the queue."""
-        before, queue = self._before, self._queue
-        of_queue = _queue.key_queue_id == queue.id, _queue.dag_id == self._dag_id
-        is_taken = _event.asset_event_id == _queue.asset_event_id, self._is_in_set
-        is_new = _event.received_at > before.started_at if before else true()
-        counts = (_queue.inbound_delivery_id, case((is_new, _queue.inbound_delivery_id)))
-        query = select(*(func.count(ids.distinct()) for ids in counts)).where(*of_queue, *is_taken)
-        taken, new = self._execute(query).one()
+    @property
+    def sent(self) -> Sent:
+        happened_at, received_at, record_id, webhook = self.head
+        return Sent(
+            datetime.fromisoformat(happened_at), datetime.fromisoformat(received_at), record_id, webhook
+        )
 
-        waiting = select(_event.asset_event_id).where(*of_queue, *is_taken, _has_asset_event)
-        self._consume(waiting.where(_event.asset_event_id.not_in(given)))
-        if heads := [one.head.id for one in (before, *self._unmarked) if one]:
-            self._consume(self._events_of_earlier_runs(heads))
-        size = self._record_folded(now) + 1
-        self._execute(delete(inbound_event_queue).where(*of_queue, exists().where(*is_taken)))
 
-        whole = size
-        if self._marker:
-            whole = max(size, new + (before.size if before else queue.lost))
-            queue.lost = queue.lost if before else 0
+def _fail(run: DagRun, note: str, now: datetime, session: Session) -> None:
+    """Airflow then fails the run as any other, with its callbacks and metrics."""
+    run.note = note
+    tasks: Any = TaskInstance.__table__
+    of_run = update(tasks).filter_by(dag_id=run.dag_id, run_id=run.run_id)
+    session.connection().execute(of_run.values(state=TaskInstanceState.FAILED, start_date=now, end_date=now))
+
+
+def give_up_filling(dag_id: str, now: datetime, *, session: Session) -> None:
+    """Under other topics or another ``until``, a run could not tell what is left of its set."""
+    keys = inbound_key_queue.c
+    these = keys.dag_id == dag_id, keys.filling.is_not(None)
+    for stored in session.scalars(select(keys.filling).where(*these)).all():
+        filling = Filling(**stored)
+        if run := session.get(DagRun, filling.dag_run_id):
+            run.run_after = datetime.fromisoformat(filling.run_after)
+            if run.state == DagRunState.QUEUED:
+                _fail(run, _EDITED, now, session)
+    session.execute(update(inbound_key_queue).where(*these).values(filling=None))
+
+
+class Sets:
+    """Fills one Dag's runs, within one transaction. The caller saves the keys' rows."""
+
+    def __init__(self, reader: KeyReader, writer: KeyWriter, now: datetime) -> None:
+        self._reader, self._writer, self._dag_id, self._now = reader, writer, reader.dag_id, now
+        self._session, self._execute = reader.session, reader.session.connection().execute
+        self._moved = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self._moved >= MOVED_PER_POLL
+
+    def begin(self, run_id: str, reading: Reading, decision: Decision) -> None:
+        """The run has just been created, with the events of ``decision.start``."""
+        run = self._session.scalars(select(DagRun).filter_by(dag_id=self._dag_id, run_id=run_id)).one()
+        queue, marker = reading.queue, decision.marker
+        head = marker or decision.start[-1].sent
+        earlier = [one for one in reading.state.sets if marker and (one.head == marker or not one.has_marker)]
+        before = next((one for one in earlier if one.has_marker), None)
+        filling = Filling(
+            dag_run_id=run.id,
+            run_after=run.run_after.isoformat(),
+            head=[head.happened_at.isoformat(), head.received_at.isoformat(), head.id, head.webhook],
+            has_marker=bool(marker),
+            earlier_heads=[one.head.id for one in earlier],
+            counted_until=before.started_at.isoformat() if before else None,
+            whole=before.size if before else queue.lost,
+        )
+        if not before:  # What a cancel took out of the head's last run stays out.
+            self._execute(delete(inbound_start_outcome).where(*self._is_folded_into([head.id])))
+        if marker and not before:
+            queue.lost = 0
         if self._reader.runs.per_key.marker:
-            self._remember(StartedSet(self._head, bool(self._marker), whole, now))
-        if size > LARGEST_SET:
-            self._fail(_TOO_LARGE.format(size=size, most=LARGEST_SET), now)
-        elif size < whole:
-            self._fail(_INCOMPLETE.format(lost=whole - size, size=whole, left=size), now)
-        return taken
+            self._remember(queue, run, head, filling, [one.head for one in earlier])
+        self._take(queue, run, filling, {one.id: one.position.received_at for one in decision.start})
+        self._fill(queue, run, filling)
 
-    def _consume(self, event_ids: Any) -> None:
-        rows = event_ids.add_columns(literal(self._run.id))
+    def go_on(self, queue: KeyQueue, filling: Filling) -> None:
+        run = self._session.get(DagRun, filling.dag_run_id, with_for_update=True)
+        if run and run.state == DagRunState.QUEUED:
+            self._fill(queue, run, filling)
+            return
+        queue.filling = None  # It was cancelled, marked or deleted. The rest of the set goes on waiting.
+        if run:
+            run.run_after = datetime.fromisoformat(filling.run_after)
+
+    def _fill(self, queue: KeyQueue, run: DagRun, filling: Filling) -> None:
+        if not (self._add_waiting(queue, run, filling) and self._add_earlier(queue, run, filling)):
+            queue.filling, run.run_after = asdict(filling), self._now + _FAR_AHEAD
+            return
+        queue.filling, run.run_after = None, datetime.fromisoformat(filling.run_after)
+        size = filling.size
+        whole = max(size, filling.whole) if filling.has_marker else size
+        if self._reader.runs.per_key.marker:
+            its = update(inbound_started_set).filter_by(key_queue_id=queue.id, head_id=filling.sent.id)
+            self._execute(its.values(size=whole, started_at=self._now))
+        if size > LARGEST_SET:
+            _fail(run, _TOO_LARGE.format(size=size, most=LARGEST_SET), self._now, self._session)
+        elif size < whole:
+            _fail(run, _INCOMPLETE.format(lost=whole - size, size=whole, left=size), self._now, self._session)
+
+    def _add_waiting(self, queue: KeyQueue, run: DagRun, filling: Filling) -> bool:
+        """Return whether that was the last part."""
+        query = select(_queue.inbound_delivery_id, _event.received_at).where(
+            _queue.key_queue_id == queue.id,
+            _queue.dag_id == self._dag_id,
+            _event.asset_event_id == _queue.asset_event_id,
+            _is_not_after(filling.sent) if filling.has_marker else true(),
+        )
+        rows = self._execute(query.limit(MOVED_PER_POLL)).all()
+        if received := dict(map(tuple, rows)):
+            events = select(_queue.asset_event_id).where(*self._writer.rows_of(received))
+            self._consume(run, events.where(_asset_event.id == _queue.asset_event_id))
+            self._take(queue, run, filling, received)
+        return len(rows) < MOVED_PER_POLL
+
+    def _take(self, queue: KeyQueue, run: DagRun, filling: Filling, received: dict[int, datetime]) -> None:
+        """Take deliveries out of the queue, whose events the run has if they still exist."""
+        until = filling.counted_until and datetime.fromisoformat(filling.counted_until)
+        filling.whole += sum(not until or at > until for at in received.values())
+        queue.deliveries = max(0, queue.deliveries - len(received))
+        with_event = select(_queue.inbound_delivery_id).where(_asset_event.id == _queue.asset_event_id)
+        self._fold(
+            run, filling, set(self._execute(with_event.where(*self._writer.rows_of(received))).scalars())
+        )
+        self._writer.dequeue(received)
+
+    def _add_earlier(self, queue: KeyQueue, run: DagRun, filling: Filling) -> bool:
+        """Add one event for each delivery of the earlier runs, which may themselves have been deleted."""
+        if not (heads := filling.earlier_heads):
+            return True
+        folded = select(_outcome.inbound_delivery_id).where(*self._is_folded_into(heads))
+        next_ones = folded.where(_outcome.inbound_delivery_id > filling.after, _outcome.run_id != run.run_id)
+        ids = list(
+            self._execute(next_ones.order_by(_outcome.inbound_delivery_id).limit(MOVED_PER_POLL)).scalars()
+        )
+        filling.after, is_last = max(ids, default=filling.after), len(ids) < MOVED_PER_POLL
+        if is_last:
+            in_run = exists().where(
+                _consumed.dag_run_id == run.id, _consumed.event_id == _event.asset_event_id
+            )
+            taken = select(_event.inbound_delivery_id).where(_event.inbound_delivery_id.in_(heads), in_run)
+            ids += set(heads).difference(self._execute(taken).scalars())
+        is_for_dag: Any = _asset_event.asset_id.in_(self._reader.asset_ids)
+        if queue.key and queue.key.names:
+            key = inbound_event_key.c
+            is_for_dag = exists().where(
+                key.asset_event_id == _event.asset_event_id, key.dag_id == self._dag_id
+            )
+        query = (
+            select(_event.inbound_delivery_id, func.max(_event.asset_event_id))
+            .where(
+                among(_event.inbound_delivery_id, ids, session=self._session), _has_asset_event, is_for_dag
+            )
+            .where(inbound_delivery.c.id == _event.inbound_delivery_id, _is_not_after(filling.sent))
+            .group_by(_event.inbound_delivery_id)
+        )
+        if events := dict(map(tuple, self._execute(query))):
+            these = among(_asset_event.id, [*events.values()], session=self._session)
+            self._consume(run, select(_asset_event.id).where(these))
+            self._fold(run, filling, events.keys())
+        return is_last
+
+    def _consume(self, run: DagRun, event_ids: Any) -> None:
+        rows = event_ids.add_columns(literal(run.id))
         self._execute(insert(association_table).from_select(["event_id", "dag_run_id"], rows))
 
     def _is_folded_into(self, heads: Sequence[int]) -> list[Any]:
         of_dag = _outcome.dag_id == self._dag_id, _outcome.outcome == StartOutcome.FOLDED
         return [*of_dag, _outcome.by_delivery.in_(heads)]
 
-    def _events_of_earlier_runs(self, heads: Sequence[int]) -> Any:
-        """Select one event for each delivery. The runs themselves may have been deleted."""
-        members = union(
-            select(_outcome.inbound_delivery_id.label("id")).where(*self._is_folded_into(heads)),
-            select(inbound_delivery.c.id).where(inbound_delivery.c.id.in_(heads)),
-        ).subquery()
-        is_for_dag: Any = _asset_event.asset_id.in_(self._reader.asset_ids)
-        if self._queue.key and self._queue.key.names:
-            key = inbound_event_key.c
-            is_for_dag = exists().where(
-                key.asset_event_id == _event.asset_event_id, key.dag_id == self._dag_id
-            )
-        is_queued = exists().where(_queue.dag_id == self._dag_id, _queue.inbound_delivery_id == members.c.id)
-        return (
-            select(func.max(_event.asset_event_id))
-            .where(_event.inbound_delivery_id == members.c.id, inbound_delivery.c.id == members.c.id)
-            .where(_has_asset_event, self._is_in_set, is_for_dag, ~is_queued)
-            .group_by(_event.inbound_delivery_id)
-        )
-
-    def _record_folded(self, now: datetime) -> int:
-        """Make the run's deliveries the set's, in place of any others. Return how many, without its head."""
-        of_run = _consumed.dag_run_id == self._run.id, _event.asset_event_id == _consumed.event_id
-        its_deliveries = _outcome.inbound_delivery_id.in_(select(_event.inbound_delivery_id).where(*of_run))
-        self._execute(delete(inbound_start_outcome).where(*self._is_folded_into([self._head.id])))
-        self._execute(delete(inbound_start_outcome).where(_outcome.dag_id == self._dag_id, its_deliveries))
-        alike = {"dag_id": self._dag_id, "outcome": StartOutcome.FOLDED.value, "decided_at": now}
-        alike |= {"by_delivery": self._head.id, "run_id": self._run.run_id}
+    def _fold(self, run: DagRun, filling: Filling, delivery_ids: Collection[int]) -> None:
+        """Record that these deliveries are in the set and in this run, in place of any earlier ones."""
+        ids, head_id = list(delivery_ids), filling.sent.id
+        filling.size += len(ids)
+        self._moved += len(ids)
+        these = among(_outcome.inbound_delivery_id, ids, session=self._session)
+        self._execute(delete(inbound_start_outcome).where(_outcome.dag_id == self._dag_id, these))
+        alike = {"dag_id": self._dag_id, "outcome": StartOutcome.FOLDED.value, "decided_at": self._now}
+        alike |= {"by_delivery": head_id, "run_id": run.run_id}
         values = (literal(value, _outcome[name].type) for name, value in alike.items())
         rows = select(_event.inbound_delivery_id, *values).group_by(_event.inbound_delivery_id)
-        rows = rows.where(*of_run, _event.inbound_delivery_id != self._head.id)
-        folded = insert(inbound_start_outcome).from_select(["inbound_delivery_id", *alike], rows)
-        return self._execute(folded.execution_options(preserve_rowcount=True)).rowcount
-
-    def _remember(self, started: StartedSet) -> None:
-        head = started.head
-        taken_over = [one.head.id for one in self._unmarked if not one.head.is_after(head)]
-        is_over = _set.head_id.in_([head.id, *taken_over]) | (
-            _set.started_at < started.started_at - retention()
+        rows = rows.where(
+            among(_event.inbound_delivery_id, [i for i in ids if i != head_id], session=self._session)
         )
-        self._execute(delete(inbound_started_set).where(_set.key_queue_id == self._queue.id, is_over))
-        row = head._asdict() | started._asdict()
-        row |= {"key_queue_id": self._queue.id, "head_id": head.id}
-        row |= {"dag_id": self._dag_id, "run_id": self._run.run_id}
-        self._execute(insert(inbound_started_set).values({column.name: row[column.name] for column in _set}))
+        self._execute(insert(inbound_start_outcome).from_select(["inbound_delivery_id", *alike], rows))
 
-    def _fail(self, note: str, now: datetime) -> None:
-        """Airflow then fails the run as any other, with its callbacks and metrics."""
-        self._run.note = note
-        tasks: Any = TaskInstance.__table__
-        of_run = update(tasks).filter_by(dag_id=self._dag_id, run_id=self._run.run_id)
-        self._execute(of_run.values(state=TaskInstanceState.FAILED, start_date=now, end_date=now))
+    def _remember(
+        self, queue: KeyQueue, run: DagRun, head: Sent, filling: Filling, earlier: Sequence[Sent]
+    ) -> None:
+        taken_over = [head.id, *(other.id for other in earlier if not other.is_after(head))]
+        is_over = _set.head_id.in_(taken_over) | (_set.started_at < self._now - retention())
+        self._execute(delete(inbound_started_set).where(_set.key_queue_id == queue.id, is_over))
+        row = {"key_queue_id": queue.id, "head_id": head.id, "dag_id": self._dag_id, "run_id": run.run_id}
+        row |= {"webhook": head.webhook, "happened_at": head.happened_at, "received_at": head.received_at}
+        row |= {"has_marker": filling.has_marker, "size": filling.whole, "started_at": self._now}
+        self._execute(insert(inbound_started_set).values(row))

@@ -33,7 +33,7 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.per_key.groups import Group, lock_group
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Decision, Waiting, decide
-from airflow_webhooks.core.per_key.sets import SetRun
+from airflow_webhooks.core.per_key.sets import Filling, Sets
 from airflow_webhooks.core.per_key.shelves import TAKEN_DOWN_AT_ONCE, Shelves
 from airflow_webhooks.core.per_key.writing import KeyWriter, retention
 from airflow_webhooks.core.runs.work import may_have_stopped
@@ -116,6 +116,7 @@ class _Step:
         self._execute = session.connection().execute
         # Taken before the queue is read, so a delivery that came in time to prolong a debounce is seen.
         self._now = timezone.utcnow()
+        self._sets = Sets(self._reader, self._writer, self._now)
         self._has_unfiled = self._has_more = False
         self._read = 0
 
@@ -146,10 +147,11 @@ class _Step:
         """Work in rounds, in each of which a key gets at most one run. So keys take turns."""
         keys_left, runs_left = KEYS_PER_POLL, RUNS_PER_POLL
         slots = self._run_queue.free_slots
-        while keys_left > 0 and runs_left > 0 and self._read < READ_PER_POLL:
+        while keys_left > 0 and runs_left > 0 and self._read < READ_PER_POLL and not self._sets.is_spent:
             due = self._reader.key_queues(_keys.due_at <= self._now, order_by=_keys.due_at, limit=keys_left)
             keys_left -= len(due)
-            decided = self._decide(due)
+            self._go_on_filling([queue for queue in due if queue.filling])
+            decided = self._decide([queue for queue in due if not queue.filling])
             in_turn = self._in_turn(min(slots, runs_left))
             if not due and not in_turn:
                 return
@@ -159,6 +161,13 @@ class _Step:
             self._writer.save([reading.queue for reading, _ in ready])
             slots, runs_left = slots - started, runs_left - len(in_turn)
         self._has_more = True
+
+    def _go_on_filling(self, queues: Sequence[KeyQueue]) -> None:
+        for queue in queues:
+            if queue.filling and not self._sets.is_spent and not self._has_unfiled:
+                self._sets.go_on(queue, Filling(**queue.filling))
+            queue.due_at = self._now  # Behind the keys that have been due for longer.
+        self._writer.save(queues)
 
     def _in_turn(self, most: int) -> list[KeyQueue]:
         """A delivery that has yet to be filed may belong to a set, or come first in the group."""
@@ -237,7 +246,7 @@ class _Step:
         started = {
             reading.queue.id: (decision.start, run_id)
             for reading, decision in ready
-            if (run_id := self._start(reading, decision))
+            if not self._sets.is_spent and (run_id := self._start(reading, decision))
         }
         if not self._runs.takes_sets:
             if shared := {queue_id: its for queue_id, its in started.items() if len(its[0]) > 1}:
@@ -282,14 +291,14 @@ class _Step:
             return None
         keys = [reading.deliveries[delivery.id].keys for delivery in decision.start]
         run_id = start_run(self._run_queue, events, self._runner, keys=keys, session=self._session)
-        started_at, taken = timezone.utcnow(), len(decision.start)
+        started_at = timezone.utcnow()
         if self._runs.takes_sets:
-            given = [event.asset_event_id for event in events]
-            taken = SetRun(run_id, self._reader, reading, decision).fill(given, started_at)
+            self._sets.begin(run_id, reading, decision)
+        else:
+            queue.deliveries = max(0, queue.deliveries - len(decision.start))
         for delivery in decision.start:
             queue.note_start(delivery.webhook, delivery.position, started_at)
         queue.since, queue.due_at = None, self._now
-        queue.deliveries = max(0, queue.deliveries - taken)
         return run_id
 
     def finish(self) -> float | None:

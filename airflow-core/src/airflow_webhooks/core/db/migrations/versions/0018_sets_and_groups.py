@@ -9,8 +9,8 @@ from airflow.models.base import StringID
 from airflow.utils.sqlalchemy import UtcDateTime
 from alembic import op
 
-revision = "0017"
-down_revision = "0016"
+revision = "0018"
+down_revision = "0017"
 
 ROW_ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
@@ -32,6 +32,7 @@ def upgrade() -> None:
         "inbound_key_queue": [
             sa.Column("behind_dag", StringID()),
             sa.Column("lacking", sa.JSON),
+            sa.Column("filling", sa.JSON),
             sa.Column("last_at", UtcDateTime),
             sa.Column("lost", sa.Integer, nullable=False, server_default="0"),
         ],
