@@ -49,7 +49,8 @@ def test_an_environment_is_built_rebuilt_and_destroyed(live):
     assert said == "Building aaaaaaa for my-org/shop#5"
     second, said = send("synchronize", "b", "build_environment", "build", "Building")
     assert said == "Building bbbbbbb for my-org/shop#5"
-    builder = live.wait_for_task("build_environment", second, "build", "running")["pid"]
+    builder = live.api.request("GET", f"/dags/build_environment/dagRuns/{second}/taskInstances/build")["pid"]
+    assert psutil.pid_exists(builder)
     last, said = send("closed", "b", "destroy_environment", "destroy", "Destroying")
     assert (said, psutil.pid_exists(builder)) == ("Destroying the environment of my-org/shop#5", False)
     ends = [live.wait_for_run("build_environment", run_id)["state"] for run_id in (first, second)]

@@ -22,7 +22,6 @@ from airflow_webhooks.core.per_key.starting import start_runs_per_key
 from airflow_webhooks.core.steering.person import Person
 from airflow_webhooks.core.steering.replaying import Replay, Selection
 from airflow_webhooks.sdk import Glob, Not, PerKey, Prefix, WebhookMatch, WebhookTopic
-from airflow_webhooks.testing import make_delivery, would_start
 from webhooks_devel.components import beside
 from webhooks_devel.dags import preview
 from webhooks_devel.senders import blob_event, make_webhook, read, s3_record, storage_message
@@ -268,16 +267,6 @@ def test_the_gauge_rises_and_goes_back_to_zero(sync_dags, write, poll, session, 
     assert gauges() == [("webhooks.waiting_deliveries", 1, "awaiting_marker")]
     write("_SUCCESS", 2)
     assert gauges() == [("webhooks.waiting_deliveries", 0, "awaiting_marker")]
-
-
-def test_a_dags_test_hears_of_the_marker():
-    def sample(name):
-        return make_delivery("s3", {"Records": [s3_record(name)]})
-
-    waits = would_start(loader(), sample("t/a"))
-    assert (bool(waits), waits.reasons) == (False, ["awaiting_marker"])
-    starts = would_start(loader(), sample("t/_SUCCESS"), after=sample("t/a"))
-    assert (bool(starts), starts.reasons) == (True, ["started"])
 
 
 def filtered(wanted):

@@ -10,6 +10,7 @@ from webhooks_devel import github
 from webhooks_devel.dags import Work
 from webhooks_devel.environment import ROOT
 from webhooks_devel.pull_requests import GITHUB, SECOND
+from webhooks_devel.senders import s3_record
 
 
 def code_of(page):
@@ -92,3 +93,13 @@ def test_a_private_member_cancels_by_comment_and_an_outsider_does_not(sender, ca
     comment = github.comment("/cancel", 7, association="CONTRIBUTOR", sender=sender)
     stop = make_delivery("github", comment, event="issue_comment")
     assert bool(would_cancel(dag, stop, started_by=labeled)) is cancels
+
+
+def test_a_folder_waits_for_its_marker(tmp_path):
+    def sample(name):
+        return make_delivery("minio", {"Records": [s3_record(name)]}, extra={"source_type": "s3"})
+
+    dag, file = run_code(code_of("load-a-folder"), tmp_path)["load_partitions"](), sample("t/a.parquet")
+    waits, starts = would_start(dag, file), would_start(dag, sample("t/_SUCCESS"), after=file)
+    assert (bool(waits), waits.reasons, "_SUCCESS" in waits.why) == (False, ["awaiting_marker"], True)
+    assert (bool(starts), starts.reasons) == (True, ["debouncing"])

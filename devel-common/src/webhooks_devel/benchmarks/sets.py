@@ -14,7 +14,7 @@ from webhooks_devel.benchmarks.figures import Figure, check, interleaved, ms, ra
 from webhooks_devel.benchmarks.rig import Rig, connect, copy_rows, import_airflow_as, sql
 from webhooks_devel.senders import read, s3_record
 
-WAITING, SMALL_FOLDER, LARGE_FOLDER, FOLDERS, ROUNDS = 10_000, 10_000, 100_000, 10_000, 40
+WAITING, SMALL_FOLDER, LARGE_FOLDER, FOLDERS, ROUNDS = 10_000, 5_000, 100_000, 10_000, 40
 
 _DAGS = """
 from airflow.sdk import DAG, BaseOperator

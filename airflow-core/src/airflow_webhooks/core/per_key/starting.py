@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 # Cancels wait while a step works, so a step stops at any of these, and at ``DELIVERIES_PER_POLL`` filed.
 KEYS_PER_POLL = 20
 RUNS_PER_POLL = 10
-READ_PER_POLL = 500
+READ_PER_POLL = 400
 _IDS_AT_ONCE = 10_000
 _SOON = timedelta(seconds=1)
 _RETRY = timedelta(seconds=5)

@@ -23,7 +23,7 @@ from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Queued
 from airflow_webhooks.core.per_key.rules import Awaiting
 from airflow_webhooks.core.settings import get_settings
 
-DELIVERIES_PER_POLL = 500
+DELIVERIES_PER_POLL = 400
 _FEW = 10
 
 _keys, _queue = inbound_key_queue.c, inbound_event_queue.c
@@ -49,9 +49,11 @@ class KeyWriter:
         self._execute = reader.session.connection().execute
 
     def file_new_deliveries(self, now: datetime) -> Filed:
-        new = select(_queue.inbound_delivery_id).distinct().order_by(_queue.inbound_delivery_id)
-        new = new.filter_by(key_queue_id=NOT_FILED, dag_id=self._dag_id, shelf=NOT_SHELVED)
-        if not (ids := self._execute(new.limit(DELIVERIES_PER_POLL)).scalars().all()):
+        # With a plain equality, PostgreSQL may walk the primary key past all that is filed already.
+        is_new = among(_queue.key_queue_id, [NOT_FILED], session=self._session)
+        place = _queue.key_queue_id, _queue.inbound_delivery_id
+        new = select(*place).where(is_new).filter_by(dag_id=self._dag_id, shelf=NOT_SHELVED).distinct()
+        if not (ids := self._execute(new.order_by(*place).limit(DELIVERIES_PER_POLL)).scalars(1).all()):
             return Filed(0)
         deliveries, useless = self._reader.deliveries(ids, to_file=True)
         self.drop_useless(useless, deliveries)
