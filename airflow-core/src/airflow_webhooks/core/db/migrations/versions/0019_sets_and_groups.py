@@ -9,8 +9,8 @@ from airflow.models.base import StringID
 from airflow.utils.sqlalchemy import UtcDateTime
 from alembic import op
 
-revision = "0018"
-down_revision = "0017"
+revision = "0019"
+down_revision = "0018"
 
 ROW_ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
