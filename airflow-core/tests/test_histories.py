@@ -66,16 +66,19 @@ class Rules:
     slots: int = 8
     child_has_condition: bool = False
     child_tears_down: bool = False
+    has_group: bool = False
+    """Then the Dag ``rival`` runs for each close, and takes turns with ``parent``."""
 
     def dags(self):
         key = "repository" if self.by_repository else None
         labeled, pushed = (WebhookTopic(topic.name, key=key) for topic in (LABELED, SYNCHRONIZED))
         debounce = timedelta(seconds=2) if self.debounces else None
+        group = "g" if self.has_group else None
         with DAG(
             "parent",
             schedule=labeled & pushed if self.joins else labeled | pushed,
             cancel_on=CLOSED,
-            webhook_runs=self.overlap and PerKey(overlap=self.overlap, debounce=debounce),
+            webhook_runs=self.overlap and PerKey(overlap=self.overlap, debounce=debounce, group=group),
             webhook_status=CommitStatus("nowhere"),
             max_active_runs=self.slots,
             dagrun_timeout=TIMEOUT,
@@ -93,7 +96,12 @@ class Rules:
             work = Work(task_id="work")
             if self.child_tears_down:
                 work >> Work(task_id="down").as_teardown()
-        return parent, child
+        if not group:
+            return parent, child
+        closed = WebhookTopic("github/*/pull_request/closed", key=key)
+        with DAG("rival", schedule=closed, webhook_runs=PerKey(group=group)) as rival:
+            Work(task_id="work")
+        return parent, child, rival
 
 
 # Seeds take these in turn, so that a few seeds meet every overlap and every way to share a run.
@@ -101,11 +109,11 @@ FIRST_RULES = [
     Rules(None, joins=True),
     Rules("queue"),
     Rules("latest", by_repository=True, debounces=True),
-    Rules("replace"),
+    Rules("replace", has_group=True),
     Rules("skip", by_repository=True, debounces=True),
     Rules(None),
     Rules("allow", by_repository=True, debounces=True),
-    Rules("queue", by_repository=True, joins=True),
+    Rules("queue", by_repository=True, joins=True, has_group=True),
     Rules("replace", by_repository=True, debounces=True),
     Rules("skip"),
 ]
@@ -416,7 +424,10 @@ class World:
         return [o for o in self.runs.values() if o is not run and o.row.dag_id == run.row.dag_id]
 
     def check_turn(self, run):
-        for other in self.others_like(run) if self.rules.overlap in TAKE_TURNS else ():
+        others = self.others_like(run) if self.rules.overlap in TAKE_TURNS else ()
+        if self.rules.overlap and self.rules.has_group:
+            others = [o for o in self.runs.values() if o is not run and o.row.dag_id != "child"]
+        for other in others:
             # A run by hand names a pull request, and is not known to be about the repository.
             same = self.share_a_key(run.numbers, other.numbers) if other.deliveries else None
             if same or run.numbers & other.numbers:

@@ -29,6 +29,7 @@ from airflow_webhooks.core.db.tables import webhook_job
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.deliveries.counts import store_counts
 from airflow_webhooks.core.deliveries.search import index_older_records
+from airflow_webhooks.core.per_key.counts import send_gauges
 from airflow_webhooks.core.recovery.asking import recover_all
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.statuses.job import Reporter, has_statuses
@@ -83,6 +84,7 @@ def configured_jobs() -> list[Job]:
         jobs.append(Job("recovery", recover_all, interval, after_outage=True))
     jobs.append(Job("counts", store_counts, 600))
     jobs.append(Job("silence", gauge_silences, 60, on_every_scheduler=True))
+    jobs.append(Job("waiting", send_gauges, 60, on_every_scheduler=True))
     jobs.append(Job("statuses", Reporter(rerun).run, LOOK_SECONDS, is_needed=has_statuses, lease=15))
     return jobs
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.dag import DagModel
@@ -21,7 +21,8 @@ from airflow_webhooks.core.connections.switches import is_known, known_names
 from airflow_webhooks.core.db.absent_dags import is_present_or_expected
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.statements import insert_missing
-from airflow_webhooks.core.per_key.policies import sync_policies, webhook_runs_of, why_idle
+from airflow_webhooks.core.per_key.mistakes import on_group, on_until, ways_of, why_idle
+from airflow_webhooks.core.per_key.policies import sync_policies, webhook_runs_of
 from airflow_webhooks.core.starts.filters import filters_of, sync_filters
 from airflow_webhooks.core.starts.keys import add_missing_keys
 from airflow_webhooks.core.starts.requeueing import requeueing
@@ -62,9 +63,10 @@ def vet_dags(
 ) -> tuple[list[LazyDeserializedDAG], set[DagWarning]]:
     """Return the Dags to store and their warnings. A feature that cannot work is an import error."""
     accepted, warnings = [], set(warnings)
+    parsed = functools.cache(lambda: {dag.dag_id: (webhook_runs_of(dag), filters_of(dag)) for dag in dags})
     for dag in dags:
         try:
-            messages = _vet(dag, session)
+            messages = _vet(dag, parsed, session)
         except ValueError as error:
             import_errors[bundle_name, dag.relative_fileloc] = f"Dag {dag.dag_id!r}: {error}"
             warnings = {warning for warning in warnings if warning.dag_id != dag.dag_id}
@@ -120,7 +122,7 @@ def reparse_dags_warned_of(webhook: str, *, session: Session) -> None:
         insert_missing(DagPriorityParsingRequest.__table__, [file._asdict()], session=session)
 
 
-def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
+def _vet(dag: LazyDeserializedDAG, parsed: Callable[[], Any], session: Session) -> list[str]:
     """Return a Dag's warnings, or raise ``ValueError``."""
     data = dag.data["dag"]
     assets = list(_assets(data.get("timetable")))
@@ -159,6 +161,10 @@ def _vet(dag: LazyDeserializedDAG, session: Session) -> list[str]:
         uris = {asset["name"]: asset["uri"] for asset in assets if asset.keys() >= {"name", "uri"}}
         webhooks = {name: _recent_webhook(name) for name in known_names(session=session)}
         idle = why_idle(runs.schedule, uris, names, filters, webhooks)
+        ways = ways_of(runs, filters, webhooks)
+        messages += on_until(runs.per_key.marker, ways, webhooks)
+        if runs.per_key.group:
+            messages += on_group(dag.dag_id, runs, ways, webhooks, parsed=parsed(), session=session)
         return [*messages, idle] if idle else messages
     with contextlib.suppress(Exception):  # Airflow reports a timetable that it cannot load.
         if cancel_on and batches_events(dag.timetable):

@@ -43,6 +43,14 @@ def time_cancel_lag(webhook: str, lag: timedelta) -> None:
     stats.timing("webhooks.cancel_lag", lag, tags={"webhook": webhook})
 
 
+def count_dropped(dag_id: str, reason: str, count: int) -> None:
+    stats.incr("webhooks.dropped_deliveries", count, tags={"dag_id": dag_id, "reason": reason})
+
+
+def gauge_waiting(dag_id: str, reason: str, count: int) -> None:
+    stats.gauge("webhooks.waiting_deliveries", count, tags={"dag_id": dag_id, "reason": reason})
+
+
 def gauge_pending_cancels(count: int) -> None:
     stats.gauge("webhooks.pending_cancels", count)
 

@@ -23,6 +23,7 @@ WITH_TARGETS = (
     "cancels",
     "backlogs",
     "per_key",
+    "sets",
     "crowds",
     "batches",
     "latency",

@@ -24,6 +24,7 @@ from airflow_webhooks.shared.predicates import (
     encode_value,
     normalize_values,
 )
+from airflow_webhooks.shared.prefixes import Prefix
 
 Attributes = Mapping[str, str | list[str]]
 """A delivery's attributes. A list holds several values, of which any may match."""
@@ -107,8 +108,15 @@ class Facts:
 
     def __getitem__(self, name: str) -> Found:
         if name not in self._found:
-            self._found[name] = self._at_path(name) if is_path(name) else self._attribute(name)
+            self._found[name] = self._read(name)
         return self._found[name]
+
+    def _read(self, name: str) -> Found:
+        if not (prefix := Prefix.from_name(name)):
+            return self._at_path(name) if is_path(name) else self._attribute(name)
+        whole = self[prefix.name]
+        values = list(filter(None, map(prefix.of, whole.values)))
+        return Found(name, values, bool(values), whole.caseless, whole.gap)
 
     @cached_property
     def _payload(self) -> Any:

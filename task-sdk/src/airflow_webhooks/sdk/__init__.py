@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.shared.matching import Match
     from airflow_webhooks.shared.per_key import PerKey
     from airflow_webhooks.shared.predicates import Glob, Not, Present, Range
+    from airflow_webhooks.shared.prefixes import Prefix
 
 __all__ = [
     "DAG",
@@ -33,6 +34,7 @@ __all__ = [
     "Match",
     "Not",
     "PerKey",
+    "Prefix",
     "Present",
     "Range",
     "WaitForWebhookOperator",
@@ -58,6 +60,7 @@ _MODULES = {
     "Match": "shared.matching",
     **dict.fromkeys(("Glob", "Not", "Present", "Range"), "shared.predicates"),
     "PerKey": "shared.per_key",
+    "Prefix": "shared.prefixes",
     "WaitForWebhookOperator": "sdk.waits.operator",
     "WebhookCallback": "sdk.waits.registering",
     "WebhookCancel": "sdk.cancel",

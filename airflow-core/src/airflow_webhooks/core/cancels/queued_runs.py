@@ -42,6 +42,7 @@ log = structlog.get_logger(__name__)
 _request, _effect = webhook_cancel_request.c, webhook_cancelled_run.c
 
 
+_FIRST_EVENTS = 500
 _FIRST_REQUESTS = 100
 """In a backlog about one key, these settle a round's runs."""
 
@@ -83,7 +84,13 @@ def runs_to_hold(runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, He
 
 
 def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, Held]:
-    by_id = about_runs(runs, session=session)
+    # A folder's run can have 200,000 deliveries, which matter only to a Dag that has had a cancel.
+    by_id = about_runs(runs, most=_FIRST_EVENTS, session=session)
+    if (
+        any(its.is_partial for its in by_id.values())
+        and session.execute(requests_to(dag_id).limit(1)).first()
+    ):
+        by_id = about_runs(runs, session=session)
     facts = {run: by_id[run.id] for run in runs}
     # Requests are read first: one that is no longer pending has left its stopping runs to be seen.
     held: dict[DagRun, Held] = {}

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow._shared.timezones import timezone
 from airflow.models.asset import AssetDagRunQueue
 from airflow.models.dag import DagModel
 from airflow.utils.sqlalchemy import with_row_locks
@@ -15,14 +14,14 @@ from sqlalchemy import delete, or_, select, union
 from airflow_webhooks.core.cancels.matching import reached_targets, ways_to_reach
 from airflow_webhooks.core.cancels.requests import Request, requests_to
 from airflow_webhooks.core.compat import AIRFLOW_3_3
-from airflow_webhooks.core.db.statements import among, insert_missing
+from airflow_webhooks.core.db.drops import Dropped, record_drops
+from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
     RequestState,
     StartOutcome,
     inbound_event,
     inbound_event_queue,
-    inbound_start_outcome,
 )
 from airflow_webhooks.core.runs.about import EVENTS_NEAR, About, DeliveryKeys, Origin, about_events
 
@@ -117,6 +116,5 @@ def drop_waiting(dag_id: str, cancelled_by: Mapping[int, int], *, session: Sessi
         still = select(_event.inbound_delivery_id).where(_event.asset_event_id == queue.c.asset_event_id)
         dropped.update(session.scalars(still.where(*these)))
         session.execute(delete(queue).where(*these))
-    why = {"dag_id": dag_id, "outcome": StartOutcome.CANCELLED, "decided_at": timezone.utcnow()}
-    if rows := [why | {"inbound_delivery_id": i, "by_delivery": cancelled_by[i]} for i in sorted(dropped)]:
-        insert_missing(inbound_start_outcome, rows, session=session)
+    why = {i: Dropped(StartOutcome.CANCELLED, cancelled_by[i]) for i in dropped}
+    record_drops(dag_id, why, session=session)

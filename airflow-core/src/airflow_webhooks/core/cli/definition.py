@@ -62,7 +62,7 @@ ARG_SINCE = Arg(("--since",), metavar="TIME", help=f"Those received from this ti
 ARG_UNTIL = Arg(("--until",), metavar="TIME", help="Only those received before this time")
 ARG_WEBHOOK = Arg(("--webhook",), metavar="NAME", help="Only those to this webhook")
 _KEY_HELP = "such as my-org/web#42, or the values of a key= with commas between them"
-ARG_REPLAY_KEY = Arg(("--key",), help=f"Only those about this, {_KEY_HELP}")
+ARG_REPLAY_KEY = Arg(("--key",), help=f"Only those about this, {_KEY_HELP}. * and ** are globs")
 ARG_AGAIN = Arg(("--again",), action="store_true", help="Also start the Dag for deliveries that it has had")
 ARG_AFTER = Arg(
     ("--after",),

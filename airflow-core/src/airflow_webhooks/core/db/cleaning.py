@@ -23,10 +23,11 @@ from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, State
-from sqlalchemy import BigInteger, ColumnElement, Table, bindparam, delete, exists, literal_column
+from sqlalchemy import BigInteger, ColumnElement, Table, bindparam, delete, exists, literal_column, select
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
+from airflow_webhooks.core.db.drops import Dropped, record_drops
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.statuses import forgotten_statuses
 from airflow_webhooks.core.db.tables import (
@@ -34,6 +35,7 @@ from airflow_webhooks.core.db.tables import (
     OPEN_STATES,
     EntryKind,
     RequestState,
+    StartOutcome,
     dag_cancel_condition,
     dag_commit_status,
     dag_per_key,
@@ -46,6 +48,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_key_queue,
     inbound_match_entry,
     inbound_start_outcome,
+    inbound_started_set,
     inbound_wait,
     inbound_wait_count,
     metadata,
@@ -77,6 +80,7 @@ _delivery, _event, _queue = inbound_delivery.c, inbound_event.c, inbound_event_q
 _request, _wait, _consumed = webhook_cancel_request.c, inbound_wait.c, association_table.c
 _run, _dag, _asset_event = DagRun.__table__.c, DagModel.__table__.c, AssetEvent.__table__.c
 _is_active = _run.state.in_(sorted(State.unfinished_dr_states))
+_waits_for_marker = (dag_per_key.c.dag_id == _queue.dag_id) & dag_per_key.c.has_until
 _consuming_run = (_consumed.event_id == _event.asset_event_id) & (_consumed.dag_run_id == _run.id)
 
 
@@ -111,6 +115,7 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
             ~exists().where(is_its_event, _consuming_run, _is_active),
             *(~exists().where(is_its_event, _event.is_emptied, is_waiting) for is_waiting in _in_queues()),
             ~exists().where(is_held, _run.dag_id == _wait.dag_id, _run.run_id == _wait.run_id, _is_active),
+            ~exists().where(_queue.inbound_delivery_id == _old("id"), _waits_for_marker),
             ~exists().where(is_counted, _run.dag_id == count.dag_id, _run.run_id == count.run_id, _is_active),
         ]
     if table_name == inbound_wait.name:
@@ -143,6 +148,7 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
             ~exists().where(_event.asset_event_id == _old("id"), _consuming_run, _is_active),
             ~exists().where(is_waiting, _run.dag_id == _queue.dag_id, _is_active),
             ~exists().where(is_waiting, _queue.key_queue_id != NOT_FILED),  # ``PerKey`` has its own limits.
+            ~exists().where(is_waiting, _waits_for_marker),  # Nothing is filed while the Dag is paused.
             ~exists().where(
                 is_waiting, _delivery.id == _queue.inbound_delivery_id, _delivery.retain_until >= before
             ),
@@ -197,6 +203,7 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
         (dag_per_key, lacks_dag(dag_per_key)),
         (dag_commit_status, lacks_dag(dag_commit_status)),
         (inbound_key_queue, lacks_dag(inbound_key_queue)),
+        (inbound_started_set, ~exists().where(inbound_key_queue.c.id == inbound_started_set.c.key_queue_id)),
         (
             inbound_start_outcome,
             ~exists().where(_event.inbound_delivery_id == inbound_start_outcome.c.inbound_delivery_id)
@@ -222,9 +229,18 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
 def delete_orphans(*, session: Session) -> None:
     if is_migrated(session=session):
         forget_gone_dags(session=session)
+        _record_given_up(session)
         for table, is_orphan in [*orphans(), *forgotten_statuses()]:
             session.execute(delete(table).where(is_orphan))
             session.commit()
+
+
+def _record_given_up(session: Session) -> None:
+    """The queued deliveries whose events have been cleaned are about to leave their queues."""
+    is_given_up = ~exists().where(_asset_event.id == _queue.asset_event_id)
+    for dag_id in session.scalars(select(_queue.dag_id).where(is_given_up).distinct()).all():
+        ids = session.scalars(select(_queue.inbound_delivery_id).filter_by(dag_id=dag_id).where(is_given_up))
+        record_drops(dag_id, dict.fromkeys(ids, Dropped(StartOutcome.TOPIC_GONE)), session=session)
 
 
 def delete_rows_of_dag(dag_id: str, *, session: Session) -> int:

@@ -40,6 +40,7 @@ from airflow_webhooks.shared.limits import (
     EVENT_LENGTH,
     WEBHOOK_NAME_LENGTH,
 )
+from airflow_webhooks.shared.per_key import GROUP_LENGTH
 
 VERSION_TABLE = "alembic_version_webhooks"
 
@@ -234,6 +235,8 @@ dag_topic = Table(
 NOT_FILED = ""
 """The ``key_queue_id`` of an event that is new, or whose Dag has no ``PerKey``."""
 
+NOT_SHELVED = 0
+
 # The events that a Dag has yet to get a run for.
 inbound_event_queue = Table(
     "inbound_event_queue",
@@ -242,7 +245,9 @@ inbound_event_queue = Table(
     Column("inbound_delivery_id", RowId, primary_key=True, autoincrement=False),
     Column("asset_event_id", Integer, primary_key=True, autoincrement=False),
     Column("key_queue_id", Digest, nullable=False, server_default=NOT_FILED),
-    Index("idx_inbound_event_queue_by_key", "key_queue_id", "dag_id", "inbound_delivery_id"),
+    Column("is_marker", Boolean, nullable=False, server_default=false()),  # Known once it is filed.
+    Column("shelf", Integer, nullable=False, server_default=str(NOT_SHELVED)),  # See ``per_key.shelves``.
+    Index("idx_inbound_event_queue_by_key", "key_queue_id", "dag_id", "shelf", "inbound_delivery_id"),
 )
 
 dag_per_key = Table(
@@ -252,6 +257,9 @@ dag_per_key = Table(
     Column("webhook_runs", JSON, nullable=False),  # See ``shared.per_key``.
     Column("due_at", UtcDateTime),  # The earliest of its keys'.
     Column("turns", BigInteger, nullable=False),  # The last that was handed out.
+    Column("has_until", Boolean, nullable=False, server_default=false()),  # These two repeat the JSON.
+    Column("group_name", exact_string(GROUP_LENGTH)),
+    Index(None, "group_name"),
     Index(None, "due_at"),
 )
 
@@ -277,11 +285,33 @@ inbound_key_queue = Table(
     Column("due_at", UtcDateTime),
     Column("behind_run", Integer),
     Column("turn", BigInteger),
+    Column("behind_dag", StringID()),  # Of its group. That Dag's run or delivery goes first.
+    Column("lacking", JSON(none_as_null=True)),  # The names of the assets that an ``&`` still needs.
+    Column("last_at", UtcDateTime),  # When its newest delivery was queued.
+    Column("lost", Integer, nullable=False, server_default="0"),  # Deliveries of its next marker's set.
+    Column("filling", JSON(none_as_null=True)),  # See ``per_key.sets.Filling``.
+    Index(None, "dag_id", "behind_dag"),
     Index(None, "key_digest"),
     Index(None, "stable_digest"),
     Index(None, "dag_id", "due_at"),
     Index(None, "dag_id", "turn"),
     Index(None, "behind_run"),
+)
+
+# A set that has had a run under ``until``. See ``per_key.rules.StartedSet``.
+inbound_started_set = Table(
+    "inbound_started_set",
+    metadata,
+    Column("key_queue_id", Digest, primary_key=True),
+    Column("head_id", RowId, primary_key=True, autoincrement=False),
+    Column("dag_id", StringID(), nullable=False),
+    Column("run_id", StringID(), nullable=False),  # Of its last run.
+    Column("webhook", WebhookName, nullable=False),
+    Column("happened_at", UtcDateTime, nullable=False),
+    Column("received_at", UtcDateTime, nullable=False),
+    Column("has_marker", Boolean, nullable=False),
+    Column("size", Integer, nullable=False),
+    Column("started_at", UtcDateTime, nullable=False),
 )
 
 
@@ -293,6 +323,7 @@ class StartOutcome(enum.StrEnum):
     SUPERSEDED = "superseded"
     CANCELLED = "dropped_by_cancel"
     UNMET = "never_joined"
+    UNMARKED = "marker_never_came"
     TOPIC_GONE = "topic_dropped"
 
 
@@ -306,6 +337,7 @@ inbound_start_outcome = Table(
     Column("run_id", StringID()),
     Column("decided_at", UtcDateTime, nullable=False),
     Index(None, "by_delivery"),
+    Index(None, "outcome", "decided_at"),
 )
 
 

@@ -47,7 +47,11 @@ from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
 from airflow_webhooks.core.diagnostics.statuses import on_connection, on_writes
 from airflow_webhooks.core.diagnostics.storage import read_storage
 from airflow_webhooks.core.diagnostics.webhooks import WebhookStatus, check_webhook, existing_webhooks
-from airflow_webhooks.core.per_key.policies import read_policies, why_idle
+from airflow_webhooks.core.per_key.counts import count_given_up, count_waiting
+from airflow_webhooks.core.per_key.groups import others_in_group
+from airflow_webhooks.core.per_key.mistakes import on_group, on_until, ways_of, why_idle
+from airflow_webhooks.core.per_key.policies import read_policies
+from airflow_webhooks.core.per_key.rules import Awaiting
 from airflow_webhooks.core.settings import get_settings, public_url
 from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.runs import schedulers_create_runs
@@ -202,12 +206,33 @@ def _on_runs_per_key(gone: set[str], session: Session) -> list[CheckResult]:
     filters: dict[str, list[TopicFilter]] = defaultdict(list)
     for (dag_id, _), ways in read_filters(session=session).items():
         filters[dag_id] += ways
-    results = [
-        CheckResult("warning", idle, dag_id=dag_id)
-        if (idle := why_idle(runs.schedule, uris, topics, filters[dag_id], webhooks))
-        else CheckResult("ok", f"Runs per key, with {runs.per_key.describe()}.", dag_id=dag_id)
-        for dag_id, runs in policies
-    ]
+    waiting, given_up, results = count_waiting(session=session), count_given_up(session=session), []
+    for dag_id, runs in policies:
+        ways, per_key = ways_of(runs, filters[dag_id], webhooks), runs.per_key
+        warnings = [
+            *filter(None, [why_idle(runs.schedule, uris, topics, filters[dag_id], webhooks)]),
+            *on_until(per_key.marker, ways, webhooks),
+            *on_group(dag_id, runs, ways, webhooks, session=session),
+        ]
+        if per_key.group and not others_in_group(dag_id, per_key.group, session=session):
+            warnings.append(f"No other Dag has the group {per_key.group!r}. Check its spelling.")
+        fine = [] if warnings else [f"Runs per key, with {runs.describe()}."]
+        for reason, what in (
+            (Awaiting.MARKER, f"a marker, in which {per_key.describe_marker() or 'until held'}"),
+            (Awaiting.OTHER_ASSETS, "the rest of the schedule's &"),
+            (Awaiting.GROUP, f"another Dag of the group {per_key.group!r}"),
+        ):
+            if count := waiting[dag_id, reason]:
+                fine.append(f"Deliveries that wait for {what}: {count:,}. The Dag's tab lists their keys.")
+            if count := given_up.get((dag_id, reason), 0):
+                warnings.append(
+                    f"Deliveries dropped after [webhooks] delivery_retention for want of {what}: {count:,}. "
+                    "Find out why it did not come, and have the sender send them again."
+                )
+        if per_key.marker and (count := waiting[dag_id, "dag_paused"]):
+            warnings.append(f"It goes on collecting while it is paused. Deliveries that wait: {count:,}.")
+        results += [CheckResult("warning", message, dag_id=dag_id) for message in warnings]
+        results += [CheckResult("ok", message, dag_id=dag_id) for message in fine]
     return list(_bounded(None, results))
 
 

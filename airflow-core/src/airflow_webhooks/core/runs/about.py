@@ -137,6 +137,8 @@ class About:
     queued_at: datetime | None = None
     dag_run_id: int | None = None
     inherited: Inherited | None = None
+    is_partial: bool = False
+    """The caller asked for only some of a large run's deliveries."""
 
     @classmethod
     def by_conf(cls, run: Any) -> About:
@@ -253,10 +255,31 @@ def with_keys(query: Select[Any], dag_id: str) -> Select[Any]:
     return query.add_columns(*_KEY_COLUMNS).outerjoin(inbound_event_key, of_dag)
 
 
-def about_runs(runs: Collection[Any], *, session: Session) -> dict[int, About]:
-    """Return what runs are about, by their ids. Each is a ``DagRun``, or a row of ``RUN_COLUMNS``."""
+def _rows_of_runs(run_ids: list[int], most: int | None, session: Session) -> tuple[list[Any], set[int]]:
+    """Also return the runs of which only the last events were read."""
+    execute, limit = session.connection().execute, most and most * len(run_ids)
+    rows = list(execute(_OF_RUNS.limit(limit) if limit else _OF_RUNS, {"run_ids": run_ids}))
+    if len(rows) != limit:
+        return rows, set()
+    events = select(_consumed.event_id).where(_consumed.dag_run_id == DagRun.id)
+    left_out = events.order_by(_consumed.event_id.desc()).limit(1).offset(most).scalar_subquery()
+    of_runs = execute(select(DagRun.id, left_out).where(DagRun.id.in_(run_ids)))
+    large = {run_id: event_id for run_id, event_id in of_runs if event_id}
+    rows = list(execute(_OF_RUNS, {"run_ids": [run_id for run_id in run_ids if run_id not in large]}))
+    for run_id, event_id in large.items():
+        rows += execute(_OF_RUNS.where(_consumed.event_id > event_id), {"run_ids": [run_id]})
+    return rows, set(large)
+
+
+def about_runs(runs: Collection[Any], *, most: int | None = None, session: Session) -> dict[int, About]:
+    """
+    Return what runs are about, by their ids. Each is a ``DagRun``, or a row of ``RUN_COLUMNS``.
+
+    :param most: Go by only so many of each run's last events.
+    """
     rows_by_run = defaultdict(list)
-    for row in session.connection().execute(_OF_RUNS, {"run_ids": [r.id for r in runs]}) if runs else ():
+    all_rows, partial = _rows_of_runs([run.id for run in runs], most, session) if runs else ([], set())
+    for row in all_rows:
         rows_by_run[row.dag_run_id].append(row)
     found = {}
     for run in runs:
@@ -265,7 +288,12 @@ def about_runs(runs: Collection[Any], *, session: Session) -> dict[int, About]:
         deliveries = deliveries_in(rows, is_inherited=bool(inherited))
         for row in rows:
             deliveries[row.inbound_delivery_id].is_folded = bool(row.is_folded)
-        found[run.id] = replace(About.by_conf(run), deliveries=[*deliveries.values()], inherited=inherited)
+        found[run.id] = replace(
+            About.by_conf(run),
+            deliveries=[*deliveries.values()],
+            inherited=inherited,
+            is_partial=run.id in partial,
+        )
     return found
 
 

@@ -122,7 +122,9 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any
             *ways[1:],
         ]
     way = union_all(*ways).subquery("way")
-    paused = or_(_dag.c.is_paused, dag_is_draining).label("paused")
+    # A set that began while its Dag was paused would lack its first deliveries.
+    collects = exists().where(dag_per_key.c.dag_id == _dag.c.dag_id, dag_per_key.c.has_until)
+    paused = (or_(_dag.c.is_paused, dag_is_draining) & ~collects).label("paused")
     is_per_key = exists().where(dag_per_key.c.dag_id == way.c.dag_id).label("is_per_key")
     reports = dag_reports(way.c.dag_id).label("reports")
     return select(way, _dag.c.timetable_partitioned, paused, is_per_key, reports).where(

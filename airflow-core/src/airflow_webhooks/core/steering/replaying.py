@@ -118,7 +118,11 @@ class Replay:
         if self._typed:
             self._keys = self._typed.choose(self._typed.on_record(self._names, session=session))
             digests = [one for key in self._keys for one in key.digests]
-            where += [] if dag.key_names else [has_digest_among(_record, digests, session=session)]
+            where += (
+                []
+                if dag.key_names or self._typed.is_glob
+                else [has_digest_among(_record, digests, session=session)]
+            )
         span = select(func.count(), func.min(_record.id), func.max(_record.id), func.min(_record.received_at))
         total, first, last, first_received_at = session.execute(span.where(*where)).one()
         self.total: int = total
@@ -178,6 +182,8 @@ class Replay:
         # Only a key that is spelled as it was typed is sure to be the one that is meant.
         custom = list(filter(None, (Key.of(about.facts, names) for names in dag.key_names)))
         if any(map(self._typed.spells, custom)):
+            return True
+        if any(map(self._typed.fits, filter(None, (about.correlation_key, *custom)))):
             return True
         self.has_met_other_case |= any(self._typed.spells(key, in_any_case=True) for key in custom)
         return False

@@ -29,18 +29,22 @@ PER_KEY = {
     "min_interval": "waits for min_interval",
     "awaiting_active_run": "waits for the active run about its key",
     "awaiting_other_assets": "waits for the rest of the schedule",
+    "awaiting_marker": "waits for a marker",
+    "awaiting_group": "waits for another Dag of its group",
     "max_active_runs": "waits for its turn under max_active_runs",
     "folded": "shares the run of a newer delivery",
     "skipped": "was skipped, as a run about its key was active",
     "superseded": "was superseded by a newer delivery",
     "dropped_by_cancel": "was cancelled while it waited",
     "never_joined": "was dropped, as the rest of the schedule never came",
+    "marker_never_came": "was dropped, as no marker came",
     "topic_dropped": "was dropped with its topic",
 }
 
 _DUE = frozenset({"run_due", "pairing_due", "cancel_due", "request_pending", "status_due", "rerun_due"})
 _PENDING = _DUE | {
     *("debouncing", "min_interval", "max_active_runs", "awaiting_active_run", "awaiting_other_assets"),
+    *("awaiting_marker", "awaiting_group"),
     *("awaiting_turn", "awaiting_schedule", "awaiting_partition", "awaiting_cancelled_run"),
 }
 _NEW_COMMIT = ("synchronize", "synchronized")
