@@ -20,14 +20,21 @@ from airflow_webhooks.core.db.retention import clean_in_batches
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.handover import pages
 from airflow_webhooks.core.handover.sending import start_task
-from airflow_webhooks.sdk import PerKey, WebhookTopic, get_webhook_deliveries, get_webhook_delivery
+from airflow_webhooks.sdk import (
+    PerKey,
+    WebhookTopic,
+    get_webhook_cancel,
+    get_webhook_deliveries,
+    get_webhook_delivery,
+)
 from airflow_webhooks.sdk.batch import Batch
 from airflow_webhooks.sdk.batch_events import replace_placeholder
+from airflow_webhooks.sdk.cancel import in_callback_for
 from airflow_webhooks.sdk.delivery import in_callback_of
 from airflow_webhooks.shared.batches import MARK
 from airflow_webhooks.testing import make_delivery, run_dag
 from webhooks_devel.components import beside
-from webhooks_devel.dags import SYNCHRONIZED, Work, ignore, preview
+from webhooks_devel.dags import LABELED, SYNCHRONIZED, Work, ignore, preview
 from webhooks_devel.github import pull_request
 
 ANY = WebhookTopic("github/*/pull_request")
@@ -66,6 +73,8 @@ def fetched(session, monkeypatch):
         if part == "payloads":
             payloads.append(ids)
             return json.loads(pages.payloads_page(run.id, ids, session=session))
+        if part == "cancel":
+            return json.loads(pages.cancel_page(run.id, **options, session=session))
         if part == "events":
             return json.loads(pages.events_page(run, after, session=session))
         return json.loads(pages.deliveries_page(run.id, after, **options, session=session))
@@ -174,11 +183,28 @@ def test_a_run_that_is_no_batch_is_sent_its_payloads(sync_dags, push, context_of
     assert (title(event.extra["payload"]), fetched) == ("0", [])
 
 
+def test_a_large_run_without_per_key_has_all_its_events_whole(
+    sync_dags, push, stage, context_of, monkeypatch
+):
+    monkeypatch.setattr(pages, "MOST_EVENTS", 2)
+    sync_dags(preview(schedule=SYNCHRONIZED & LABELED))
+    for n in range(10):
+        stage.send(pull_request("labeled", 7, label="preview", title=str(n)))
+    push(10)
+    events = context_of(push())["triggering_asset_events"]
+    found = [
+        title(dict(event.extra)["payload"]) for topic in (LABELED, SYNCHRONIZED) for event in events[topic]
+    ]
+    assert found == list(map(str, range(11)))
+
+
 def test_a_task_gets_no_payload_of_another_run(sync_dags, push, session):
     sync_dags(batching(2))
     first, second = push(0, 1), push(2, 3)
     own, other = (run.consumed_asset_events[0].id for run in (first, second))
     assert list(json.loads(pages.payloads_page(first.id, [other, own], session=session))) == [str(own)]
+    no_cancel = second.consumed_asset_events[0].extra["inbound_delivery_id"]
+    assert json.loads(pages.cancel_page(first.id, no_cancel, session=session)) == {"payload": None}
 
 
 def test_a_child_fetches_its_parents_batch(sync_dags, push, trigger, context_of):
@@ -200,6 +226,9 @@ def test_a_callback_brings_one_event_and_reads_all(size, sync_dags, push, stage,
     for request in requests:
         run = request.context_from_server.dag_run
         assert (len(run.consumed_asset_events), titles({"dag_run": run})) == (1, [*"012"][:size])
+        assert "Add a search box" not in request.to_json()
+        with in_callback_for(request):
+            assert title(get_webhook_cancel().delivery.payload) == "Add a search box"
 
 
 def test_a_scheduler_loads_no_batch_as_tasks_end(sync_dags, push, stage, scheduler):

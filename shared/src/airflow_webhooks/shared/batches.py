@@ -4,7 +4,7 @@ from typing import Literal
 
 ROUTE = "task-instances/{task_instance_id}/webhook-batch/{part}"
 
-Part = Literal["deliveries", "payloads", "events"]
+Part = Literal["deliveries", "payloads", "events", "cancel"]
 
 MARK = "webhook_batch"
 """In the ``extra`` of the placeholder, which is the one asset event that a batch's Dag code is sent."""

@@ -51,6 +51,10 @@ class Batch:
     def events(self) -> Iterator[dict[str, Any]]:
         return self._items("events")
 
+    def payload_of_cancel(self, record_id: int) -> Any:
+        """A callback fetches this in the same way, also in a run that is no batch."""
+        return self._fetch("cancel", record_id=record_id)["payload"]
+
     def _read_payload(self, event_id: int) -> Any:
         if event_id not in self._compressed:
             # A page is as large as all before it, so code that reads one payload fetches one.

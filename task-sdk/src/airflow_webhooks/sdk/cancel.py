@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from airflow_webhooks.sdk.delivery import WebhookDelivery
+from airflow_webhooks.sdk.batch import Batch
+from airflow_webhooks.sdk.delivery import WebhookDelivery, build_delivery
 from airflow_webhooks.shared.cancel_notice import DETAILS_KEY, REASON
 from airflow_webhooks.shared.features import CANCEL_ON
 from airflow_webhooks.shared.seams import require
@@ -37,8 +39,16 @@ def get_webhook_cancel() -> WebhookCancel | None:
     require(CANCEL_ON)
     if not (details := _details_in_callbacks[-1] if _details_in_callbacks else _ask_supervisor()):
         return None
-    delivery = details["delivery"] and WebhookDelivery(**details["delivery"])
+    delivery = _delivery(details) if details["delivery"] else None
     return WebhookCancel(details["cause"], details["scope"], delivery, details.get("person"))
+
+
+def _delivery(details: dict[str, Any]) -> WebhookDelivery:
+    """A callback is not sent the payload, but a task instance in whose name to fetch it."""
+    given, batch = details["delivery"], Batch(details.get("task_instance_id", ""))
+    return build_delivery(
+        given, functools.cache(lambda: batch.payload_of_cancel(given["inbound_delivery_id"]))
+    )
 
 
 def _ask_supervisor() -> Any:

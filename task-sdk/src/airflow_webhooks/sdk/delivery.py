@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -114,11 +114,16 @@ def _sent_extras(run: Any) -> list[Any]:
 
 
 def _delivery(extra: dict[str, Any], batch: Batch | None) -> WebhookDelivery:
-    values: dict[str, Any] = {name: extra.get(name) for name in _FIELDS}
+    return build_delivery(extra, batch and functools.partial(batch.payload, extra["event_id"]))
+
+
+def build_delivery(given: dict[str, Any], read_payload: Callable[[], Any] | None) -> WebhookDelivery:
+    """If no ``payload`` is given, each use of that attribute calls ``read_payload``."""
+    values: dict[str, Any] = {name: given.get(name) for name in _FIELDS}
     delivery = WebhookDelivery(**values)
-    if batch and "payload" not in extra:
+    if read_payload and "payload" not in given:
         del vars(delivery)["payload"]
-        vars(delivery)[_READ_PAYLOAD] = functools.partial(batch.payload, extra["event_id"])
+        vars(delivery)[_READ_PAYLOAD] = read_payload
     return delivery
 
 

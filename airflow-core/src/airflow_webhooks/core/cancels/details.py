@@ -115,7 +115,6 @@ def _delivery(request_id: int, session: Session) -> dict[str, Any] | None:
     if not (row := session.execute(query).first()):
         return None
     document = payload_json(row) or b"null"
-    # Each callback's request gets a copy.
     is_too_large = len(document) > get_settings().max_event_payload_bytes
     return {column.name: getattr(row, column.name) for column in same} | {
         "inbound_delivery_id": row.id,

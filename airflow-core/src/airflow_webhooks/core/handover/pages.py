@@ -12,11 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 from airflow.models.asset import AssetEvent, association_table
-from sqlalchemy import Text, cast, func, select
+from airflow.models.dagrun import DagRun
+from sqlalchemy import Text, cast, exists, func, select
 
 from airflow_webhooks.core.compat import earlier_try_in_run
 from airflow_webhooks.core.db.statements import among
-from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, inbound_event_key
+from airflow_webhooks.core.db.tables import (
+    inbound_delivery,
+    inbound_event,
+    inbound_event_key,
+    webhook_cancel_request,
+    webhook_cancelled_run,
+)
 from airflow_webhooks.core.deliveries.payloads import PAYLOAD_COLUMNS, payload_json
 from airflow_webhooks.core.handover.sending import RUNS, add_payloads, read_events, run_of_task
 from airflow_webhooks.shared.batches import MOST_EVENTS
@@ -147,6 +154,20 @@ def _payloads(origins: list[Any], session: Session) -> dict[int, bytes]:
         }
         found |= {event_id: stored.get(record_id) or _compress(None) for event_id, record_id in rest.items()}
     return found
+
+
+def cancel_page(dag_run_id: int, record_id: int, *, session: Session) -> bytes:
+    """Give the payload of a delivery that has cancelled the run or one of its tasks."""
+    effect, request = webhook_cancelled_run.c, webhook_cancel_request.c
+    is_cancel = exists().where(
+        DagRun.id == dag_run_id,
+        effect.dag_id == DagRun.dag_id,
+        effect.run_id == DagRun.run_id,
+        request.id == effect.request_id,
+        request.inbound_delivery_id == record_id,
+    )
+    row = session.execute(select(*PAYLOAD_COLUMNS).where(_record.id == record_id, is_cancel)).first()
+    return b'{"payload":%s}' % ((row and payload_json(row)) or _NULL)
 
 
 def _compress(document: Any) -> bytes:

@@ -12,7 +12,13 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy.orm import Session
 
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
-from airflow_webhooks.core.handover.pages import deliveries_page, events_page, find_run, payloads_page
+from airflow_webhooks.core.handover.pages import (
+    cancel_page,
+    deliveries_page,
+    events_page,
+    find_run,
+    payloads_page,
+)
 from airflow_webhooks.shared.batches import PAYLOADS_PER_PAGE, ROUTE
 
 router = VersionedAPIRouter(
@@ -39,6 +45,11 @@ def get_payloads(
 @router.get("/" + ROUTE.replace("{part}", "events"), response_model=None)
 def get_events(task_instance_id: UUID, after: int = 0) -> StreamingResponse:
     return _page(task_instance_id, lambda run, s: events_page(run, after, session=s))
+
+
+@router.get("/" + ROUTE.replace("{part}", "cancel"), response_model=None)
+def get_cancels_payload(task_instance_id: UUID, record_id: int) -> StreamingResponse:
+    return _page(task_instance_id, lambda run, s: cancel_page(run.id, record_id, session=s))
 
 
 def _page(task_instance_id: UUID, read: Callable[[Any, Session], bytes]) -> StreamingResponse:

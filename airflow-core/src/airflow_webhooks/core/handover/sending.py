@@ -15,7 +15,7 @@ from airflow.api_fastapi.execution_api.datamodels.taskinstance import AssetEvent
 from airflow.models.asset import AssetEvent, association_table
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
-from sqlalchemy import bindparam, event, exists, false, func, select
+from sqlalchemy import bindparam, case, event, exists, false, func, select
 from sqlalchemy.orm import Session, selectinload, with_loader_criteria
 
 from airflow_webhooks.core.db.manager import is_migrated
@@ -23,7 +23,8 @@ from airflow_webhooks.core.db.statements import rewriting
 from airflow_webhooks.core.db.tables import dag_per_key, inbound_event, webhook_child_run
 from airflow_webhooks.core.deliveries.payloads import read_payload
 from airflow_webhooks.core.runs.about import is_link_of_run
-from airflow_webhooks.shared.batches import MARK, MOST_EVENTS
+from airflow_webhooks.shared.batches import MARK
+from airflow_webhooks.shared.cancel_notice import DETAILS_KEY, REASON
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 _consumed, _event, _ti = association_table.c, inbound_event.c, TaskInstance.__table__.c
 _run: Any = DagRun.__table__
+
+_FEW_EVENTS = 10
 
 
 def _event_id(order: ColumnElement[Any], skipped: int = 0) -> Any:
@@ -47,11 +50,16 @@ _first, _last = (
 )
 _root_dag_id = select(webhook_child_run.c.root_dag_id).where(is_link_of_run).correlate(_run).scalar_subquery()
 _is_per_key = exists().where(dag_per_key.c.dag_id == func.coalesce(_root_dag_id, _run.c.dag_id))
-_has_many = _event_id(_consumed.event_id, MOST_EVENTS).is_not(None)
-_is_batch = (_is_per_key & (_first != _last)) | (_has_many & func.coalesce(_first, _last).is_not(None))
+_any = select(_event.inbound_delivery_id).where(
+    _consumed.dag_run_id == _run.c.id, _consumed.event_id == _event.asset_event_id
+)
+_is_batch = case(
+    (_event_id(_consumed.event_id, _FEW_EVENTS).is_(None), _is_per_key & (_first != _last)),
+    else_=_any.correlate(_run).limit(1).scalar_subquery().is_not(None),
+)
 
 RUNS = select(_run.c.id, _is_per_key.label("is_per_key"), _is_batch.label("is_batch")).select_from(_run)
-"""A batch is a run that ``PerKey`` gave several deliveries, a run with many, or a child of either."""
+"""A batch has several deliveries under ``PerKey``, its own or its first parent's, or else many events."""
 
 _OF_TASK = RUNS.where(_ti.id == bindparam("id"), _run.c.dag_id == _ti.dag_id, _run.c.run_id == _ti.run_id)
 _BY_NAME = RUNS.where(_run.c.dag_id == bindparam("dag"), _run.c.run_id == bindparam("run"))
@@ -87,10 +95,9 @@ def prepare_callback(request: Any, *, session: Session) -> None:
         return
     if not (run := session.connection().execute(_BY_NAME, {"dag": sent.dag_id, "run": sent.run_id}).first()):
         return
+    _leave_out_cancels_payload(request, session)
     if run.is_batch:
-        any_task = select(_ti.id).where(_ti.dag_id == sent.dag_id, _ti.run_id == sent.run_id).limit(1)
-        task_instance_id = request.ti.id if hasattr(request, "ti") else session.scalar(any_task)
-        sent.consumed_asset_events = [_placeholder(sent, task_instance_id)]
+        sent.consumed_asset_events = [_placeholder(sent, _task_to_fetch_as(request, session))]
         return
     # Airflow's model takes a relationship that is not loaded yet for an empty one.
     if not sent.consumed_asset_events:
@@ -99,8 +106,27 @@ def prepare_callback(request: Any, *, session: Session) -> None:
     add_payloads(run.id, sent.consumed_asset_events, session=session)
 
 
+def _task_to_fetch_as(request: Any, session: Session) -> UUID | None:
+    """A callback has no token, so the Dag processor fetches for it in the name of one of the run's tasks."""
+    if ti := getattr(request, "ti", None):
+        return ti.id
+    of_run = select(_ti.id).where(_ti.dag_id == request.dag_id, _ti.run_id == request.run_id)
+    return session.scalar(of_run.limit(1))
+
+
+def _leave_out_cancels_payload(request: Any, session: Session) -> None:
+    """One cancel can have a thousand callbacks, and few of them read its payload."""
+    run = request.context_from_server.dag_run
+    details = (run.conf or {}).get(DETAILS_KEY) if request.msg == REASON else None
+    if not details or not details["delivery"] or details["delivery"]["payload"] is None:
+        return
+    if task_instance_id := _task_to_fetch_as(request, session):
+        delivery = {name: value for name, value in details["delivery"].items() if name != "payload"}
+        without = details | {"delivery": delivery, "task_instance_id": str(task_instance_id)}
+        run.conf = run.conf | {DETAILS_KEY: without}
+
+
 def _placeholder(run: Any, task_instance_id: UUID | None) -> AssetEventDagRunReference:
-    """A callback has no token. It fetches in the name of the task instance that the placeholder gives."""
     note = "This stands for the run's deliveries. Read them with get_webhook_deliveries()."
     mark = {"task_instance_id": str(task_instance_id), "note": note}
     return AssetEventDagRunReference.model_validate(
