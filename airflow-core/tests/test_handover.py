@@ -13,8 +13,10 @@ from airflow.executors import base_executor as executors
 from airflow.models.asset import AssetEvent
 from airflow.sdk import DAG, task
 from airflow.sdk.execution_time.context import TriggeringAssetEventsAccessor
+from fastapi import HTTPException
 from sqlalchemy import event, select, update
 
+from airflow_webhooks.core.children import keys
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.retention import clean_in_batches
 from airflow_webhooks.core.db.tables import inbound_delivery
@@ -22,6 +24,7 @@ from airflow_webhooks.core.handover import pages
 from airflow_webhooks.core.handover.sending import start_task
 from airflow_webhooks.sdk import (
     PerKey,
+    WebhookMatch,
     WebhookTopic,
     get_webhook_cancel,
     get_webhook_deliveries,
@@ -211,6 +214,23 @@ def test_a_child_fetches_its_parents_batch(sync_dags, push, trigger, context_of)
     sync_dags(batching(3), preview("child", schedule=None))
     context = context_of(trigger(push(0, 1, 2)))
     assert (titles(context), "triggering_asset_events" in context) == ([*"012"], True)
+
+
+def test_a_child_whose_keys_would_take_too_long_to_read_is_refused(
+    sync_dags, push, trigger, stage, monkeypatch
+):
+    monkeypatch.setattr(keys, "MOST_RECORDS", 1)
+    by_commit = WebhookMatch("github", events=["pull_request"], match={"action": "closed"}, key="head_sha")
+    child = preview("child", schedule=None, cancel_on=by_commit)
+    sync_dags(batching(2), child)
+    with pytest.raises(HTTPException, match="key='head_sha'"):
+        trigger(push(0, 1))
+    assert stage.runs("child") == []
+    sync_dags(batching(2, cancel_on=by_commit), child)
+    run = trigger(push(2, 3))
+    stage.send(pull_request("closed", 7))
+    push()
+    assert run.state == "failed"
 
 
 @pytest.mark.parametrize("size", [1, 3])

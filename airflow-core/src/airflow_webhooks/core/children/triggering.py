@@ -20,6 +20,7 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.cancels.stopping import cancelled_among
 from airflow_webhooks.core.children.inheriting import link_child
+from airflow_webhooks.core.children.keys import TooManyKeysError
 from airflow_webhooks.core.connections.switches import any_known
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.statements import insert_missing
@@ -64,7 +65,11 @@ def trigger_child(
         # The worker would go on to ask for this, in a request that names no task and holds no lock.
         _reset(session.scalars(the_run).one(), session)
     session.flush()
-    link_child(parent, session.scalars(the_run).one(), session=session)
+    try:
+        link_child(parent, session.scalars(the_run).one(), session=session)
+    except TooManyKeysError as error:
+        detail = {"reason": "too_many_deliveries", "message": str(error)}
+        raise HTTPException(HTTPStatus.UNPROCESSABLE_ENTITY, detail) from None
 
 
 def _reset(run: DagRun, session: Session) -> None:

@@ -62,6 +62,12 @@ def insert_missing(table: Table, rows: list[dict[str, Any]], *, session: Session
     session.connection().execute(_statement(table, session.get_bind().dialect.name), rows)
 
 
+def insert_missing_from(table: Table, rows: Select[Any], *, session: Session) -> None:
+    """The query's columns have the names of the table's."""
+    statement = _statement(table, session.get_bind().dialect.name)
+    session.connection().execute(statement.from_select(list(rows.selected_columns.keys()), rows))
+
+
 def insert_or_lock(table: Table, row: dict[str, Any] | list[dict[str, Any]], *, session: Session) -> None:
     """Hold a row, or several in their order, until the transaction ends, whether or not they were there."""
     session.connection().execute(_statement(table, session.get_bind().dialect.name, locks=True), row)

@@ -25,13 +25,12 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
 )
 from airflow_webhooks.core.deliveries.payloads import PAYLOAD_COLUMNS, payload_json
-from airflow_webhooks.core.handover.sending import RUNS, add_payloads, read_events, run_of_task
+from airflow_webhooks.core.handover.sending import RUNS, add_payloads, events_of, read_events, run_of_task
 from airflow_webhooks.shared.batches import MOST_EVENTS
 
 if TYPE_CHECKING:
     from uuid import UUID
 
-    from sqlalchemy import Select
     from sqlalchemy.orm import Session
 
 PAGE_BYTES = 2**20
@@ -57,12 +56,6 @@ def find_run(task_instance_id: UUID, *, session: Session) -> Any:
     if run := run_of_task(task_instance_id, session=session):
         return run
     return session.execute(RUNS.where(earlier_try_in_run(task_instance_id))).first()
-
-
-def _of_run(dag_run_id: int, *columns: Any) -> Select[Any]:
-    is_consumed = _event.asset_event_id == _consumed.event_id
-    query = select(*columns).join_from(association_table, inbound_event, is_consumed)
-    return query.where(_consumed.dag_run_id == dag_run_id)
 
 
 def _event_ids(dag_run_id: int, after: int, most: int, session: Session) -> list[int]:
@@ -114,7 +107,7 @@ def deliveries_page(dag_run_id: int, after: int, *, only_newest: bool = False, s
 
 def _newest(dag_run_id: int, session: Session) -> list[int] | None:
     """Return the last events by time. Among several webhooks or checks, the order depends on all of them."""
-    kinds = _of_run(
+    kinds = events_of(
         dag_run_id, func.min(_event.webhook), func.max(_event.webhook), func.max(_event.check_mark)
     )
     first_webhook, last_webhook, check_mark = session.execute(kinds).one()
@@ -125,7 +118,7 @@ def _newest(dag_run_id: int, session: Session) -> list[int] | None:
     )
     under_key = select(func.max(_key.happened_at)).where(of_topic).scalar_subquery()
     order = func.coalesce(under_key, _event.happened_at), _event.tiebreak_at, _event.inbound_delivery_id
-    query = _of_run(dag_run_id, _event.asset_event_id).order_by(*(column.desc() for column in order))
+    query = events_of(dag_run_id, _event.asset_event_id).order_by(*(column.desc() for column in order))
     return list(session.scalars(query.limit(_CANDIDATES)))
 
 
@@ -177,7 +170,7 @@ def _compress(document: Any) -> bytes:
 def events_page(run: Any, after: int, *, session: Session) -> bytes:
     """List the events as Airflow would have sent them. Under ``PerKey`` the deliveries' have no payload."""
     if run.is_per_key and not after:
-        deliveries = _of_run(run.id, _event.inbound_delivery_id).distinct().limit(MOST_EVENTS + 1)
+        deliveries = events_of(run.id, _event.inbound_delivery_id).distinct().limit(MOST_EVENTS + 1)
         if len(session.scalars(deliveries).all()) > MOST_EVENTS:
             return msgspec.json.encode({"too_many": True})
     ids = _event_ids(run.id, after, _WIDE_ROWS, session)

@@ -29,7 +29,7 @@ from airflow_webhooks.shared.cancel_notice import DETAILS_KEY, REASON
 if TYPE_CHECKING:
     from uuid import UUID
 
-    from sqlalchemy import ColumnElement
+    from sqlalchemy import ColumnElement, Select
     from sqlalchemy.orm import ORMExecuteState
 
 _consumed, _event, _ti = association_table.c, inbound_event.c, TaskInstance.__table__.c
@@ -64,6 +64,13 @@ RUNS = select(_run.c.id, _is_per_key.label("is_per_key"), _is_batch.label("is_ba
 _OF_TASK = RUNS.where(_ti.id == bindparam("id"), _run.c.dag_id == _ti.dag_id, _run.c.run_id == _ti.run_id)
 _BY_NAME = RUNS.where(_run.c.dag_id == bindparam("dag"), _run.c.run_id == bindparam("run"))
 _BATCHES = select(_run.c.id).where(_run.c.id.in_(bindparam("ids", expanding=True)), _is_batch)
+
+
+def events_of(dag_run_id: int, *columns: Any) -> Select[Any]:
+    """Select from the rows of ``inbound_event`` for the events that a run has consumed."""
+    is_consumed = _event.asset_event_id == _consumed.event_id
+    query = select(*columns).join_from(association_table, inbound_event, is_consumed)
+    return query.where(_consumed.dag_run_id == dag_run_id)
 
 
 def run_of_task(task_instance_id: UUID, *, session: Session) -> Any:

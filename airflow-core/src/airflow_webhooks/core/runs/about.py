@@ -189,9 +189,9 @@ class KeyRow(NamedTuple):
     happened_at: datetime
 
 
-def names_digest_for_children(key: Key) -> str:
+def names_digest_for_children(names: KeyNames) -> str:
     """Marks a row of ``inbound_event_key`` that the Dag's own run for that event is not about."""
-    return digest("child", key.names)
+    return digest("child", names)
 
 
 def keys_of_delivery(
@@ -219,7 +219,7 @@ def keys_of_delivery(
             elif is_inherited:
                 if all(its and not its.is_compared_with(webhook, key.names) for its in of_topic.values()):
                     found.of_conditions.append(origin)
-            elif row.names_digest != names_digest_for_children(key):
+            elif row.names_digest != names_digest_for_children(key.names):
                 found.of_conditions.append(origin)
     return found
 
