@@ -22,7 +22,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancel_request,
 )
 from airflow_webhooks.core.diagnostics import storage
-from airflow_webhooks.sdk import WebhookMatch
+from airflow_webhooks.sdk import PerKey, WebhookMatch
 from webhooks_devel.commands import airflow
 from webhooks_devel.components import beside
 from webhooks_devel.dags import LABELED, SYNCHRONIZED, preview
@@ -115,6 +115,16 @@ def test_an_active_run_can_still_be_cancelled(sync_dags, send, clean, stage, ses
     session.execute(delete(inbound_delivery))  # As the last release would have.
     send("closed")
     assert stage.run_states() == ["failed"]
+
+
+def test_a_finished_batch_loses_no_part_of_its_events(sync_dags, send, stage, run):
+    sync_dags(preview(webhook_runs=PerKey(debounce=timedelta(days=1), max_deliveries=2)))
+    send("labeled"), send("labeled")
+    [batch] = stage.runs()
+    batch.state = "success"
+    options = "-y", "--skip-archive", "--tables", "asset_event"
+    run("db", "clean", *options, "--clean-before-timestamp", batch.run_after)
+    assert len(batch.consumed_asset_events) == 2
 
 
 def test_a_pending_request_stays(sync_dags, send, clean, stage, scheduler):

@@ -1,5 +1,6 @@
 """Gates in the database: what they go by, what they find on record, and what the task gets."""
 
+import json
 from datetime import timedelta
 from unittest import mock
 
@@ -81,6 +82,16 @@ def test_every_check_must_be_green_at_once(labeled, check):
     assert check("lint", "success").outcome == "resumed_wait"
     assert (gate.states, gate.event["delivery_id"]) == (RESUMED, "lint success 0")
     assert [d["delivery_id"] for d in gate.event["deliveries"]] == ["test success -10", "lint success 0"]
+
+
+def test_a_gates_event_holds_only_so_many_payloads(labeled, check, monkeypatch):
+    gate = labeled()[0].register_gate(**GREEN).park()
+    check("lint", "success"), check("test", "success")
+    size = len(json.dumps(gate.event["payload"], separators=(",", ":")))
+    monkeypatch.setattr("airflow_webhooks.core.waits.events.GATE_PAYLOAD_BYTES", size * 2.5)
+    first, second = gate.event["deliveries"]
+    assert [one["payload"]["check_run"]["name"] for one in (gate.event, first)] == ["test", "lint"]
+    assert (second["payload"], second["payload_truncated"]) == (None, True)
 
 
 def test_only_another_answer_to_the_same_question_takes_a_value_back(labeled, stage):

@@ -38,7 +38,7 @@ def answer_callback(process: Any, message: messages.Message, message_id: int) ->
 
 def _fetch_page(
     client: Any, task_instance_id: object, message: messages.GetWebhookBatchPage
-) -> dict[str, str]:
+) -> dict[str, Any]:
     try:
         path = batches.ROUTE.format(task_instance_id=UUID(str(task_instance_id)), part=message.part)
         # The API server would compress the page on its event loop. As text, it is parsed only by the task.

@@ -98,7 +98,7 @@ _last: tuple[Any, Batch] | None = None
 def batch_of(run: Any) -> Batch | None:
     """Return None for a run that was sent its asset events."""
     global _last
-    events = getattr(run, "consumed_asset_events", ())
+    events: Any = getattr(run, "consumed_asset_events", ())
     if batch := getattr(events, "batch", None):
         return batch
     if len(events) != 1 or not isinstance(mark := (events[0].extra or {}).get(MARK), dict):

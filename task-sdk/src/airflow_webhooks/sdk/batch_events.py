@@ -46,7 +46,7 @@ class _Events(Sequence[Any]):
 
     @functools.cached_property
     def fetched(self) -> list[Any]:
-        events = list(map(AssetEventDagRunReferenceResult.model_validate, self.batch.events()))
+        events: list[Any] = list(map(AssetEventDagRunReferenceResult.model_validate, self.batch.events()))
         of_deliveries = [e for e in events if e.extra.get("from_webhook") and not e.source_task_id]
         if lacking := [event for event in of_deliveries if "payload" not in event.extra]:
             deliveries = {one.inbound_delivery_id: one for one in deliveries_of(self.batch)}

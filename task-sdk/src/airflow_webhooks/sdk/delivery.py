@@ -114,7 +114,7 @@ def _sent_extras(run: Any) -> list[Any]:
 
 
 def _delivery(extra: dict[str, Any], batch: Batch | None) -> WebhookDelivery:
-    return build_delivery(extra, batch and functools.partial(batch.payload, extra["event_id"]))
+    return build_delivery(extra, functools.partial(batch.payload, extra["event_id"]) if batch else None)
 
 
 def build_delivery(given: dict[str, Any], read_payload: Callable[[], Any] | None) -> WebhookDelivery:

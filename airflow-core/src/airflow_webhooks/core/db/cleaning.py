@@ -145,7 +145,10 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
         # given up only if its record has aged and its Dag is not working through a backlog.
         is_waiting = _queue.asset_event_id == _old("id")
         return [
-            ~exists().where(_event.asset_event_id == _old("id"), _consuming_run, _is_active),
+            # A run is due at its last event's time. So it loses all its events at once, and never some.
+            ~exists().where(
+                _event.asset_event_id == _old("id"), _consuming_run, _is_active | (_run.run_after >= before)
+            ),
             ~exists().where(is_waiting, _run.dag_id == _queue.dag_id, _is_active),
             ~exists().where(is_waiting, _queue.key_queue_id != NOT_FILED),  # ``PerKey`` has its own limits.
             ~exists().where(is_waiting, _waits_for_marker),  # Nothing is filed while the Dag is paused.

@@ -29,7 +29,7 @@ from airflow_webhooks.shared.cancel_notice import DETAILS_KEY, REASON
 if TYPE_CHECKING:
     from uuid import UUID
 
-    from sqlalchemy import ColumnElement, Select
+    from sqlalchemy import ColumnElement
     from sqlalchemy.orm import ORMExecuteState
 
 _consumed, _event, _ti = association_table.c, inbound_event.c, TaskInstance.__table__.c
@@ -66,7 +66,7 @@ _BY_NAME = RUNS.where(_run.c.dag_id == bindparam("dag"), _run.c.run_id == bindpa
 _BATCHES = select(_run.c.id).where(_run.c.id.in_(bindparam("ids", expanding=True)), _is_batch)
 
 
-def events_of(dag_run_id: int, *columns: Any) -> Select[Any]:
+def events_of(dag_run_id: int, *columns: Any) -> Any:
     """Select from the rows of ``inbound_event`` for the events that a run has consumed."""
     is_consumed = _event.asset_event_id == _consumed.event_id
     query = select(*columns).join_from(association_table, inbound_event, is_consumed)
