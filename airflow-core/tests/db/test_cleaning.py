@@ -117,9 +117,11 @@ def test_an_active_run_can_still_be_cancelled(sync_dags, send, clean, stage, ses
     assert stage.run_states() == ["failed"]
 
 
-def test_a_finished_batch_loses_no_part_of_its_events(sync_dags, send, stage, run):
+def test_a_finished_batch_loses_no_part_of_its_events(sync_dags, scheduler, stage, run):
     sync_dags(preview(webhook_runs=PerKey(debounce=timedelta(days=1), max_deliveries=2)))
-    send("labeled"), send("labeled")
+    for title in "ab":
+        stage.send(pull_request("labeled", 7, label="preview", title=title))
+    scheduler.step()
     [batch] = stage.runs()
     batch.state = "success"
     options = "-y", "--skip-archive", "--tables", "asset_event"
