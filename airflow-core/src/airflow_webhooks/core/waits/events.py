@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 _wait, _record = inbound_wait.c, inbound_delivery.c
 _CLEANED_UP = "The delivery for this wait was cleaned up before the task resumed."
 
+GATE_PAYLOAD_BYTES = 32 * 2**20
+"""For all payloads of a gate's event. It can list 1,000 deliveries, and it becomes an XCom."""
+
 
 def read_event(task_instance_id: UUID, wait_id: int, *, session: Session) -> bytes:
     """Return, as JSON, how one of a task's own waits ended."""
@@ -62,18 +65,31 @@ def _of_gate(wait: Wait, gate: AnchoredGate, session: Session) -> dict[str, Any]
         last = stand.last
     if not last or len(deliveries) < len(deciding):
         return _failure(_CLEANED_UP)
-    ending = {"ended_by": stand.end, "values": last.values, "deliveries": [deliveries[i] for i in deciding]}
-    return deliveries[last.id] | ending
+    event = deliveries[last.id] | {"payload": _payload(last.id, session)}
+    listed, room = [], GATE_PAYLOAD_BYTES - len(event["payload"])
+    for record_id in deciding:
+        payload = _payload(record_id, session) if room > 0 else b""
+        room -= len(payload)
+        given = {"payload": payload} if room > 0 else {"payload": None, "payload_truncated": True}
+        listed.append(deliveries[record_id] | given)
+    return event | {"ended_by": stand.end, "values": last.values, "deliveries": listed}
 
 
 def _delivery(record_id: int | None, session: Session) -> dict[str, Any]:
-    return next(iter(_deliveries([record_id or 0], session).values()), _failure(_CLEANED_UP))
+    for found_id, delivery in _deliveries([record_id or 0], session).items():
+        return delivery | {"payload": _payload(found_id, session)}
+    return _failure(_CLEANED_UP)
+
+
+def _payload(record_id: int, session: Session) -> msgspec.Raw:
+    """As text: parsing it for each task would keep this process from its deliveries."""
+    row = session.execute(select(*PAYLOAD_COLUMNS).where(_record.id == record_id)).first()
+    return msgspec.Raw((row and payload_json(row)) or b"null")
 
 
 def _deliveries(record_ids: list[int], session: Session) -> dict[int, dict[str, Any]]:
     about = (_record.webhook, _record.event, _record.delivery_id, _record.received_at, _record.description)
-    # As text: parsing it for each task would keep this process from its deliveries.
-    query = select(_record.id, *about, *PAYLOAD_COLUMNS)
+    query = select(_record.id, *about)
     return {
         record.id: {
             "webhook": record.webhook,
@@ -81,7 +97,6 @@ def _deliveries(record_ids: list[int], session: Session) -> dict[int, dict[str, 
             "delivery_id": record.delivery_id,
             "received_at": record.received_at.isoformat(),
             "attributes": record.description["attributes"],
-            "payload": msgspec.Raw(payload_json(record) or b"null"),
         }
         for record in session.execute(query.where(_record.id.in_(record_ids)))
     }
