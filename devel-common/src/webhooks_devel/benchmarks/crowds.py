@@ -47,6 +47,12 @@ def _count(database: sa.Connection, dag_ids: str, state: str) -> int:
     return database.scalar(query, {"dag_ids": dag_ids, "state": state})
 
 
+def _until_running(database: sa.Connection, dag_id: str, count: int) -> None:
+    wait_until(
+        f"{count} runs of {dag_id}", lambda: _count(database, dag_id, "running") == count, interval=0.01
+    )
+
+
 def _plain_run(live: LiveAirflow, database: sa.Connection) -> float:
     done = _count(database, "plain", "success")
     live.api.trigger("plain")
@@ -77,7 +83,7 @@ def _cancels_while_keys_come_due(live: LiveAirflow, database: sa.Connection) -> 
     """Return the seconds from each request to its failed run."""
     others, keys = load.new_numbers(CANCELS), load.new_numbers(KEYS)
     load.send(live.url, load.pull_requests("labeled", others, "other"))
-    wait_until("the runs to cancel", lambda: _count(database, "other", "running") == CANCELS)
+    _until_running(database, "other", CANCELS)
     for turn in range(5):
         payloads = (github.pull_request("labeled", n, label="keys", title=str(turn)) for n in keys)
         load.send(live.url, list(map(load.request_for, payloads)), senders=4)
@@ -86,10 +92,10 @@ def _cancels_while_keys_come_due(live: LiveAirflow, database: sa.Connection) -> 
     for left, request in zip(reversed(range(CANCELS)), load.pull_requests("closed", others), strict=True):
         load.send(live.url, [request], "cancel_requested")
         began = time.perf_counter()
-        wait_until("the cancel", lambda n=left: _count(database, "other", "running") == n, interval=0.01)
+        _until_running(database, "other", left)
         seconds.append(time.perf_counter() - began)
         time.sleep(0.15)
-    wait_until("the keys' runs", lambda: _count(database, "keys", "running") == KEYS)
+    _until_running(database, "keys", KEYS)
     for table in ("task_instance", "dag_run"):
         database.exec_driver_sql(f"UPDATE {table} SET state = 'success' WHERE dag_id = 'keys'")
     print("   cancels took", *(f"{s:.2f}" for s in seconds), flush=True)

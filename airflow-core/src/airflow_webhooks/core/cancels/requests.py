@@ -242,7 +242,7 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
     rows = session.connection().execute(_CANDIDATES, {"keys": lookup.condition_keys}).all()
     conditions = (
         Condition(dag_id, task_id, state, conf_key, *_decode(events, match, key))
-        for dag_id, task_id, state, conf_key, events, match, key, _ in rows
+        for dag_id, task_id, state, conf_key, events, match, key, *_ in rows
     )
     cancels = match_conditions(conditions, about, recalled.former_keys)
     if reporting := {row.dag_id for row in rows if row.reports}:
