@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from airflow import settings
 
 from airflow_webhooks.sdk import CommitStatus
 from webhooks_devel import dags, github
@@ -53,5 +54,7 @@ def test_a_mark_through_airflows_api_shows_at_the_next_look(login, reporting, st
     for state in ("failed", "success"):
         stage.session.commit()
         login("admin").patch(url, json={"state": state}).raise_for_status()
+        if settings.async_engine:  # Its connections belong to the event loop of one request.
+            settings.async_engine.sync_engine.dispose(close=False)
         reporter.step()
     assert host.states(A) == ["failure", "success"]
