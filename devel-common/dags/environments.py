@@ -10,7 +10,7 @@ from datetime import timedelta
 
 from airflow.sdk import task
 
-from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic, dag
+from airflow_webhooks.sdk import CommitStatus, PerKey, WebhookMatch, WebhookTopic, dag
 
 pr = "github/my-org/shop/pull_request/"
 PULL_REQUEST = "{{ webhook_delivery.correlation_key }}"
@@ -25,6 +25,7 @@ def on(action):
     schedule=WebhookTopic(pr + "opened") | WebhookTopic(pr + "reopened") | WebhookTopic(pr + "synchronize"),
     cancel_on=on("closed"),
     webhook_runs=PerKey(overlap="replace", debounce=timedelta(seconds=1), group="environment"),
+    webhook_status=CommitStatus("github_default"),
 )
 def build_environment():
     @task
