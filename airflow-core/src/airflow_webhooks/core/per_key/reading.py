@@ -314,7 +314,10 @@ class KeyReader:
             if delivery.is_returned:  # The key forgets the run that the delivery comes back from.
                 queue.newest_started, queue.started_at, restarted[queue.id] = {}, None, queue
             filing.queues[delivery.keys.id] = queue
-        self.recall_starts(list((filing.created | restarted).values()))
+        if (
+            not self.runs.per_key.marker or self.runs.per_key.min_interval
+        ):  # Or no rule goes by earlier starts.
+            self.recall_starts(list((filing.created | restarted).values()))
         return filing
 
     def _runs_near(self, queues: Sequence[KeyQueue], *where: Any, most: int | None = None) -> Sequence[Any]:
@@ -364,10 +367,11 @@ class KeyReader:
         at_work = runs_at_work(DagRun.dag_id == self.dag_id, session=self.session)
         if not at_work:
             return active
-        near = {
-            run.id for run in self._runs_near(queues, self._among(DagRun.id, (r.row.id for r in at_work)))
-        }
-        at_work = [run for run in at_work if run.row.id in near or (run.row.conf and self._conf_keys)]
+        if not self.runs.takes_sets:  # Starting from a set's key would read all of its events.
+            near = {
+                run.id for run in self._runs_near(queues, self._among(DagRun.id, (r.row.id for r in at_work)))
+            }
+            at_work = [run for run in at_work if run.row.id in near or (run.row.conf and self._conf_keys)]
         abouts = self._about_runs([run.row for run in at_work])
         by_key = ByKey((queue.key, queue) for queue in queues)
         for run in at_work:
