@@ -7,11 +7,12 @@ import pytest
 
 from airflow_webhooks.core.connections.loading import build_webhook
 from airflow_webhooks.core.sources import payloads
+from airflow_webhooks.core.sources.calls import parse_call
 from airflow_webhooks.core.steering.person import Person
 from airflow_webhooks.core.steering.replaying import Replay, Selection
 from airflow_webhooks.core.steering.results import Result
 from airflow_webhooks.sdk import WebhookMatch, WebhookTopic
-from airflow_webhooks.shared.limits import TEXT_LENGTH, TOPIC_LENGTH
+from airflow_webhooks.shared.limits import OFFERED_TOPIC_LENGTH, TEXT_LENGTH, TOPIC_LENGTH
 from webhooks_devel import github, largest, senders
 from webhooks_devel.commands import airflow
 from webhooks_devel.dags import preview
@@ -101,3 +102,17 @@ def test_only_brackets_outside_of_texts_count_towards_the_limit(text, monkeypatc
     assert payloads.parse_json(json.dumps(most).encode()) == most
     with pytest.raises(payloads.TooLargeError):
         payloads.parse_json(json.dumps(most | {"more": []}).encode())
+
+
+def test_an_envelopes_json_is_refused_past_the_limit_but_a_calls_log_is_text(monkeypatch):
+    monkeypatch.setattr(payloads, "MAX_CONTAINERS", 5)
+    assert payloads.parse_inner(b"[{}, {}, {}]") == [{}] * 3
+    with pytest.raises(payloads.TooLargeError):
+        payloads.parse_inner(b"[{}, {}, {}, {}]")
+    assert parse_call(b"[info] " * 9, "text/plain") == "[info] " * 9
+
+
+def test_a_route_takes_the_longest_topic_that_a_delivery_offers():
+    topic = "github/*/push/".ljust(OFFERED_TOPIC_LENGTH, "x")
+    webhook = build_webhook("github", github.SECRET, {"asset_routes": [{"topic": topic, "asset": "pushes"}]})
+    assert [route.topic for route in webhook.asset_routes] == [topic]

@@ -188,3 +188,13 @@ def test_before_the_migration_every_route_says_what_to_run(login, monkeypatch):
     for path in PATHS:
         answer = login("admin").get(path.format(inbound_delivery_id=1))
         assert (answer.status_code, "airflow db migrate" in answer.text) == (503, True), path
+
+
+@pytest.mark.parametrize("name", ["dag_id", "run_id", "task_id"])
+def test_an_id_with_an_emoji_names_nothing(name, login, story):
+    client, ids = login("admin"), {"dag_id": "preview", "run_id": story.run_id, "task_id": "deploy"}
+    for path in ("/task", "/api/waits", "/api/topics"):
+        assert client.get(path, params=ids | {name: "🚀"}).status_code in (200, 404), path
+    if name == "dag_id":
+        body = {"dag_id": "🚀", "webhook": "github", "key": story.key}
+        assert [client.post(path, json=body).status_code for path in WRITING] == [404, 404]

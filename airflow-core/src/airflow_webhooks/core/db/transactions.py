@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import structlog
 from airflow import settings
+from airflow.utils.session import create_session
 from airflow.utils.sqlalchemy import with_row_locks
 from sqlalchemy import Select, literal_column, select, text
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
@@ -121,6 +122,19 @@ def _cause(error: SQLAlchemyError) -> str:
     # SQLAlchemy's own message quotes the statement's parameters, and the driver's later lines can too.
     cause = error.orig if isinstance(error, DBAPIError) else error
     return f"The database failed: {type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+
+
+@contextlib.contextmanager
+def session_aside() -> Iterator[Session]:
+    """Give a new session, which for the block is also the one that ``create_session`` gives a listener."""
+    scoped: Any = settings.Session
+    airflows = scoped()
+    scoped.registry.clear()
+    try:
+        with create_session() as session:
+            yield session
+    finally:
+        scoped.registry.set(airflows)
 
 
 @contextlib.contextmanager

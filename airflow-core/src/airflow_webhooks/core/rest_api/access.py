@@ -21,6 +21,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
+from airflow_webhooks.core.db.statements import can_be_id
 from airflow_webhooks.core.deliveries.records import recorded_webhooks
 from airflow_webhooks.core.diagnostics.webhooks import existing_webhooks
 from airflow_webhooks.shared.naming import connection_id
@@ -107,6 +108,9 @@ def _viewer(request: Request, user: GetUserDep, session: SessionDep) -> Viewer:
         raise HTTPException(503, NOT_MIGRATED)
     if any("\0" in value for _, value in request.query_params.multi_items()):
         raise HTTPException(400, "The address has a NUL character (%00), which no name or id holds.")
+    for name in ("dag_id", "run_id", "task_id"):
+        if not can_be_id(value := request.query_params.get(name, ""), session=session):
+            raise HTTPException(404, f"Nothing has the {name} {value!r}.")
     return Viewer(user, session)
 
 

@@ -50,18 +50,15 @@ class TooLargeError(MalformedError):
 def _parse(document: bytes) -> Any:
     if not document or document.isspace():
         raise MalformedError("The body is empty. Send a JSON object.")
-    if _has_too_many_containers(document):
-        raise TooLargeError(
-            f"A body holds at most {MAX_CONTAINERS:,} JSON objects and lists. Send less in one request."
-        )
+    _refuse_too_many_containers(document)
     payload = _parse_clean(document)
     return _parse_and_mend(document) if payload is None else payload
 
 
-def _has_too_many_containers(document: bytes) -> bool:
+def _refuse_too_many_containers(document: bytes) -> None:
     """Count the opening brackets that are in no string, without parsing."""
     if len(document) <= MAX_CONTAINERS or document.count(b"{") + document.count(b"[") <= MAX_CONTAINERS:
-        return False
+        return
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     count = quotes = 0
     for start in range(0, len(unescaped), _SLICE_BYTES):
@@ -69,7 +66,10 @@ def _has_too_many_containers(document: bytes) -> bool:
         between_quotes = marks.split(b'"')
         count += sum(map(len, between_quotes[quotes % 2 :: 2]))
         quotes += len(between_quotes) - 1
-    return count > MAX_CONTAINERS
+    if count > MAX_CONTAINERS:
+        raise TooLargeError(
+            f"A body holds at most {MAX_CONTAINERS:,} JSON objects and lists. Send less in one request."
+        )
 
 
 def parse_json(document: bytes) -> Payload:
@@ -94,7 +94,14 @@ def events_from(value: Any) -> list[Payload]:
 
 
 def parse_inner(message: bytes) -> Any:
-    """Read what an envelope carries, to be a field of a payload: its JSON, or else its text, or else None."""
+    """Read what an envelope carries, to be a field of a payload."""
+    # As text it would be accepted, and then match no filter or condition on its fields.
+    _refuse_too_many_containers(b"[%s]" % message)
+    return json_or_text(message)
+
+
+def json_or_text(message: bytes) -> Any:
+    """Return the message's JSON, or else its text, or else None."""
     with contextlib.suppress(MalformedError):
         # In an array it is as deep as in a payload.
         if len(parsed := _parse(b"[%s]" % message.removeprefix(codecs.BOM_UTF8))) == 1:

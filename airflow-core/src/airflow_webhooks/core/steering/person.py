@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.models.dag import DagModel
 
+from airflow_webhooks.core.db.statements import can_be_id
 from airflow_webhooks.core.db.tables import PERSON_LENGTH
 from airflow_webhooks.core.sources.payloads import safe_text
 
@@ -53,7 +54,8 @@ class Person:
             raise ForbiddenError(f"This takes permission to {right} the runs of {which}. {advice}".rstrip())
 
     def require_dag(self, dag_id: str, *, session: Session) -> None:
-        if not self.may(Right.READ, dag_id) or not session.get(DagModel, safe_text(dag_id)):
+        may_read = can_be_id(dag_id, session=session) and self.may(Right.READ, dag_id)
+        if not may_read or not session.get(DagModel, safe_text(dag_id)):
             raise NotFoundError(
                 f"There is no Dag {dag_id!r}. Check its spelling. If its file is new, see "
                 "`airflow dags list-import-errors`."
