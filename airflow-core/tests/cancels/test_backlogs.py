@@ -3,10 +3,13 @@
 from unittest import mock
 
 from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, chain
+from airflow.utils.session import create_session
+from sqlalchemy import select
 
-from airflow_webhooks.core.cancels import applying, queued_runs
+from airflow_webhooks.core.cancels import applying, queued_runs, tasks
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.notifications import Listener
 from airflow_webhooks.core.db.tables import webhook_cancel_request, webhook_cancelled_run
@@ -114,6 +117,42 @@ def test_a_cancel_that_comes_while_runs_are_created_waits_for_one_step(sync_dags
         scheduler.step()
     [cancelled], busy = stage.runs("preview"), stage.runs("busy")
     assert busy[0].queued_at < cancelled.end_date < busy[-1].queued_at
+
+
+def test_a_task_that_is_cancelled_halfway_through_a_round_is_not_scheduled(sync_dags, stage, scheduler):
+    sync_dags(preview(cancel_on=None, deploy={"cancel_on": CLOSED}))
+    stage.send(pull_request("labeled", 7, label="preview"))
+    start_queued_runs, payloads, held, seen, told = scheduler.runner._start_queued_dagruns, [], [], [], []
+
+    def start_and_get_a_request(session):
+        start_queued_runs(session)
+        held.extend(session.scalars(select(TaskInstance).filter_by(task_id="deploy")))  # As a listener may.
+        payloads.append("")
+
+    def wait(_):
+        if payloads:
+            stage.send(pull_request("closed", 7))
+        return [payloads.pop()] if payloads else []
+
+    def examine(run, *args, **kwargs):
+        seen.extend(ti.state for ti in held)
+        return update_state(run, *args, **kwargs)
+
+    def listen(ti, _):
+        with create_session() as session:
+            task_id = session.scalar(select(TaskInstance.task_id).filter_by(id=ti.id))
+        told.append(task_id)
+
+    update_state = DagRun.update_state
+    with (
+        mock.patch.object(scheduler.runner, "_start_queued_dagruns", start_and_get_a_request),
+        mock.patch.object(Listener, "wait", side_effect=wait),
+        mock.patch.object(DagRun, "update_state", examine),
+        mock.patch.object(tasks, "tell_listeners", listen),
+    ):
+        scheduler.step()
+    assert seen == [stage.task_states(stage.runs()[0])["deploy"]] == ["failed"]
+    assert (scheduler.executor.task_ids, told) == ([], ["deploy"])
 
 
 def test_other_runs_get_their_turn_while_a_backlog_fills_the_rounds(

@@ -17,7 +17,6 @@ from airflow._shared.timezones import timezone
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
-from airflow.utils.session import create_session
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
 from sqlalchemy import bindparam, case, exists, func, literal_column, null, select, union_all
@@ -52,7 +51,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_switch,
 )
-from airflow_webhooks.core.db.transactions import in_transaction, step
+from airflow_webhooks.core.db.transactions import in_transaction, session_aside, step
 from airflow_webhooks.core.pace import Pace
 from airflow_webhooks.core.per_key.policies import read_policies
 from airflow_webhooks.core.per_key.starting import run_has_ended, start_runs_per_key
@@ -322,8 +321,10 @@ class SchedulerHooks:
         self, airflow_picks: Callable[[], Iterable[DagRun]], *, session: Session
     ) -> list[DagRun]:
         """Airflow has just committed and holds no lock, so a new cancel need not wait for the whole round."""
-        with create_session(scoped=False) as own, _logging_errors("Applying cancel requests failed", own):
+        # Airflow forbids commits in its own session here.
+        with session_aside() as own, _logging_errors("Applying cancel requests failed", own):
             self._apply_new_requests(own)
+        session.expire_all()  # It can still hold runs and task instances as they were before a cancel.
         return self._rounds.runs_to_examine(airflow_picks, session=session)
 
     def _has_conditions(self, run: DagRun, session: Session) -> bool:

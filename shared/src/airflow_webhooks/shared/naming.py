@@ -106,7 +106,7 @@ def topic_from_parts(webhook: str, path: str | None, kind: Sequence[str]) -> str
     return _within_limit("/".join([check_webhook_name(webhook), *segments, *map(_spell_typed, kind)]))
 
 
-def topic_from_name(name: str) -> str:
+def topic_from_name(name: str, limit: int = TOPIC_LENGTH) -> str:
     """Return a whole name as deliveries spell it, or raise if no delivery can offer it."""
     webhook, _, rest = name.strip(_BLANKS).strip("/").partition("/")
     check_webhook_name(webhook)
@@ -121,12 +121,10 @@ def topic_from_name(name: str) -> str:
             f"No delivery offers {name!r}: one '*' can end the path, and the event follows it, as in "
             "'github/my-org/*/pull_request'. To take any action or detail, leave it out."
         )
-    return _within_limit(f"{webhook}/{_spell_typed(rest)}")
+    return _within_limit(f"{webhook}/{_spell_typed(rest)}", limit)
 
 
-def _within_limit(name: str) -> str:
-    if len(name) > TOPIC_LENGTH:
-        raise ValueError(
-            f"A topic has at most {TOPIC_LENGTH:,} characters, and {name[:60]}… has {len(name):,}."
-        )
+def _within_limit(name: str, limit: int = TOPIC_LENGTH) -> str:
+    if len(name) > limit:
+        raise ValueError(f"A topic has at most {limit:,} characters, and {name[:60]}… has {len(name):,}.")
     return name

@@ -18,6 +18,7 @@ from airflow_webhooks.core.settings import StorePayload, get_settings
 from airflow_webhooks.core.sources.base import FieldPath, Name, Options, Source, from_json_text
 from airflow_webhooks.core.sources.fields import MASK
 from airflow_webhooks.core.sources.registry import SourceLookupError, source_class
+from airflow_webhooks.shared.limits import OFFERED_TOPIC_LENGTH
 from airflow_webhooks.shared.naming import connection_id, topic_from_name
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class RouteOptions(Options):
     @field_validator("topic")
     @classmethod
     def _spell_topic(cls, topic: str) -> str:
-        return topic_from_name(topic)
+        return topic_from_name(topic, OFFERED_TOPIC_LENGTH)  # A route's topic names no asset.
 
 
 class WebhookOptions(Options):

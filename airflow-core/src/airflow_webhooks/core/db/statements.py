@@ -103,6 +103,11 @@ def among(column: Any, ids: list[Any], *, session: Session) -> ColumnElement[boo
     return column.in_(ids)
 
 
+def can_be_id(text: str, *, session: Session) -> bool:
+    """On MySQL, Airflow's ids hold no emoji or the like, and a query that compares an id with one fails."""
+    return max(text, default="") <= "\uffff" or session.get_bind().dialect.name != "mysql"
+
+
 def distinct_values(column: Any, where: ColumnElement[bool], dialect: str) -> Any:
     """Step through an index from value to value, which MySQL does by itself. The last row can be null."""
     if dialect == "mysql":

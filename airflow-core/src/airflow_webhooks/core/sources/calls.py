@@ -14,9 +14,9 @@ from typing import Any
 from airflow_webhooks.core.sources.fields import shorten
 from airflow_webhooks.core.sources.payloads import (
     MAX_FORM_FIELDS,
+    json_or_text,
     parse_events,
     parse_form,
-    parse_inner,
     parse_json,
     safe_text,
 )
@@ -33,7 +33,7 @@ def parse_call(body: bytes, content_type: str) -> Any:
     if media_type == "multipart/form-data":
         return _parse_multipart(body, content_type)
     # Clients label JSON as a form or as text unless told otherwise, so JSON is tried first.
-    parsed = parse_inner(body)
+    parsed = json_or_text(body)
     if isinstance(parsed, dict | list):
         return parsed
     if media_type.endswith(("/json", "+json")):
