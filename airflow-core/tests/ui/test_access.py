@@ -23,6 +23,7 @@ def everything_seen(client, story):
         "/cancel": {"webhook": "github", "key": "my-org/web#8"},
         "/dag": {"dag_id": "preview"},
         "/api/topics": {"dag_id": "preview"},
+        "/api/commit-statuses": {"dag_id": "preview"},
         "/api/runs-per-key": {"dag_id": "preview"},
         "/run": {"dag_id": "preview", "run_id": story.run_id},
         "/task": {"dag_id": "preview", "run_id": story.run_id, "task_id": "deploy"},

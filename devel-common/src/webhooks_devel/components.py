@@ -26,7 +26,6 @@ from airflow.utils.session import create_session
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.orm import Session
 
-from airflow_webhooks.core.db.notifications import Listener
 from webhooks_devel.environment import can_clean_up_assets
 
 
@@ -118,13 +117,6 @@ def _run_every_timer(timers: sched.scheduler, blocking: bool = True) -> float:
 
 def _adopt_nothing() -> int:
     return 0
-
-
-class DeafListener(Listener):
-    """A real listener would take a warm connection out of the pool at every step, and hear nothing."""
-
-    def _connect(self) -> None:
-        return
 
 
 class Scheduler:

@@ -81,7 +81,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 _REMINDER_SECONDS = 60
-_PER_KEY_STEPS = 10
+_PER_KEY_STEPS = 15
 
 _effect, _queue, _policy = webhook_cancelled_run.c, inbound_event_queue.c, dag_per_key.c
 _request, _keys = webhook_cancel_request.c, inbound_key_queue.c

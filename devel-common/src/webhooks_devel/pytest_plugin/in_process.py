@@ -100,7 +100,14 @@ def trigger_run(session: Session) -> Callable[..., DagRun]:
 
 @pytest.fixture
 def make_scheduler(session: Session, monkeypatch: pytest.MonkeyPatch) -> Callable[[], Scheduler]:
-    from webhooks_devel.components import DeafListener, Scheduler
+    from airflow_webhooks.core.db.notifications import Listener
+    from webhooks_devel.components import Scheduler
+
+    class DeafListener(Listener):
+        """A real one would take a warm connection out of the pool at every step, and hear nothing."""
+
+        def _connect(self) -> None:
+            return
 
     monkeypatch.setattr("airflow_webhooks.core.pace.Listener", DeafListener)
     # The background jobs' threads would move by themselves.

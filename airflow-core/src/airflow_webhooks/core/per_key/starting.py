@@ -148,7 +148,8 @@ class _Step:
         keys_left, runs_left = KEYS_PER_POLL, RUNS_PER_POLL
         slots = self._run_queue.free_slots
         while keys_left > 0 and runs_left > 0 and self._read < READ_PER_POLL and not self._sets.is_spent:
-            due = self._reader.key_queues(_keys.due_at <= self._now, order_by=_keys.due_at, limit=keys_left)
+            most = min(keys_left, runs_left)  # A key that this step cannot start would be read again.
+            due = self._reader.key_queues(_keys.due_at <= self._now, order_by=_keys.due_at, limit=most)
             keys_left -= len(due)
             self._go_on_filling([queue for queue in due if queue.filling])
             decided = self._decide([queue for queue in due if not queue.filling])
