@@ -53,6 +53,7 @@ def test_each_mapped_job_gets_its_own_call_and_one_that_times_out_is_stopped():
     assert stopped == ["job for a"]
 
 
+@pytest.mark.usefixtures("session")  # So that it is repeated in a process configured for each database.
 def test_a_job_that_cannot_be_waited_for_is_stopped():
     stopped, job = [], object()
     with DAG("jobs") as dag:

@@ -104,7 +104,7 @@ def test_a_multipart_form_is_whole_and_of_bounded_length():
     body, content_type = form(1000)
     assert parse_call(body, content_type) == {"é": ["1"] * 999, "f": ""}
     for broken in (form(1001), (body[:-20], content_type), (body, "multipart/form-data")):
-        with pytest.raises(MalformedError, match="does not end with its boundary"):
+        with pytest.raises(MalformedError, match="multipart form"):
             parse_call(*broken)
 
 
@@ -218,10 +218,14 @@ def test_the_url_of_a_wait_that_ended_otherwise_is_gone(call, start, stage, sche
     assert call(second.url).status_code == 202
 
 
-def test_a_held_call_goes_to_no_wait_of_the_next_try(call, gate, settings):
-    call(gate.register_callback().url)
+def test_a_held_call_goes_to_no_wait_of_the_next_try(call, gate, settings, stage):
+    call(url := gate.register_callback().url)
     settings(names="github")
     assert gate.retry().register(events=None, match={}).park().state == "awaiting_input"
+    assert call(url).status_code == 200
+    [record] = records(stage)
+    [finding] = explain_stored(record.id, session=stage.session)
+    assert (record.outcome, finding.reason == "call_differs") == ("resumed_wait", False)
 
 
 def test_the_limits_of_any_delivery_hold(serve, start, stage):

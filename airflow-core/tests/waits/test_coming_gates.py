@@ -71,11 +71,11 @@ def declare(sync_dags):
     return declare
 
 
-def reach_gate(stage, run, until):
+def reach_gate(stage, run, until, **arguments):
     stage.put(run, {"build": "success", "gate": "running"})
     task = Try(stage.task_instances(run, "gate")[0].id)
     stage.session.commit()
-    return task.register_gate(until=until).park()
+    return task.register_gate(until=until, **arguments).park()
 
 
 def test_a_check_that_passed_before_the_gate_is_kept_and_no_other(declare, clean, stage, scheduler):
@@ -110,3 +110,22 @@ def test_and_one_for_a_delivery_that_still_waits_for_its_run(declare, clean, sta
     assert (green.inbound_delivery_id in left, other.inbound_delivery_id in left) == (True, False)
     scheduler.step()
     assert reach_gate(stage, stage.runs()[0], GREEN).states == ("scheduled", "resumed")
+
+
+def test_a_templated_key_keeps_its_events_as_far_back_as_the_gate_reads(sync_dags, clean, stage, trigger_run):
+    lookback = timedelta(days=1)
+    with DAG("gated") as dag:
+        gate = WaitForWebhookOperator(
+            task_id="gate", until=MERGED, about="{{ params.pr }}", lookback=lookback
+        )
+        Work(task_id="build") >> gate
+    sync_dags(dag)
+    _, merged = (
+        stage.send(pull_request("closed", number), received_at=timezone.utcnow() - timedelta(hours=hours))
+        for number, hours in ((7, 100), (8, 20))
+    )
+    stage.send(check_run("test", "success", None, sha=SHA))
+    run = trigger_run("gated")
+    assert clean() == [merged.inbound_delivery_id]
+    task = reach_gate(stage, run, MERGED, about="my-org/web#8", lookback=lookback)
+    assert task.states == ("scheduled", "resumed")

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import sqlite3
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from unittest import mock
 from airflow import settings
 from airflow.providers_manager import ProvidersManager
 from airflow.utils.db import initdb
+from sqlalchemy import Engine, event
 
 # All that ``configure_orm`` reads and sets.
 _ORM = ("SQL_ALCHEMY_CONN", "SQL_ALCHEMY_CONN_ASYNC", "engine", "async_engine")
@@ -46,10 +48,19 @@ def _migrated() -> tuple[Path, dict[str, Any]]:
     with _using(orm):
         settings.configure_orm()
         ProvidersManager().initialize_providers_configuration()
-        initdb()
+        event.listen(Engine, "before_cursor_execute", _without_collations, retval=True)
+        try:
+            initdb()
+        finally:
+            event.remove(Engine, "before_cursor_execute", _without_collations)
         orm = {name: getattr(settings, name) for name in orm}
     _copy(folder / "airflow.db", folder / "empty.db")
     return folder, orm
+
+
+def _without_collations(connection: Any, cursor: Any, sql: str, parameters: Any, *_: Any) -> tuple[str, Any]:
+    """In a process that is configured for MySQL, Airflow's models name a collation which SQLite lacks."""
+    return re.sub(r' COLLATE "?\w+"?', "", sql) if connection.dialect.name == "sqlite" else sql, parameters
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data
 from airflow_webhooks.core.cli.running import audited, database
 from airflow_webhooks.core.db.retention import clean_in_batches
 from airflow_webhooks.core.diagnostics.storage import describe_counts
-from airflow_webhooks.core.waits.coming import records_for_coming_gates
+from airflow_webhooks.core.waits.coming import filters_for_coming_gates
 
 
 @audited
@@ -25,7 +25,7 @@ def clean(args: Namespace) -> None:
     try:
         with database() as session, Console(file=sys.stderr).status("Cleaning") as status:
             session.rollback()  # Each batch has a transaction of its own.
-            for batch in clean_in_batches(records_for_coming_gates, dry_run=args.dry_run):
+            for batch in clean_in_batches(filters_for_coming_gates, dry_run=args.dry_run):
                 removed[batch.kind] += batch.removed
                 kept[batch.kind] += batch.kept
                 status.update(f"{verb} {describe_counts(removed)}")

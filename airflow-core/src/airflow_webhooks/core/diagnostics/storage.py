@@ -13,7 +13,7 @@ from airflow_webhooks.core.db.retention import count_overdue, count_up_to
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, metadata
 from airflow_webhooks.core.diagnostics.findings import listed
 from airflow_webhooks.core.settings import get_settings
-from airflow_webhooks.core.waits.coming import records_for_coming_gates
+from airflow_webhooks.core.waits.coming import filters_for_coming_gates
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -62,14 +62,14 @@ def read_storage(*, session: Session) -> Storage:
         "deliveries": select(inbound_delivery.c.id),
         "event_payloads": select(inbound_event.c.received_at).where(inbound_event.c.is_emptied == false()),
     }
-    overdue = count_overdue(now, MOST_OVERDUE + 1, records_for_coming_gates, session=session)
+    overdue = count_overdue(now, MOST_OVERDUE + 1, filters_for_coming_gates, session=session)
     long_ago = now - GRACE - timedelta(seconds=get_settings().clean_interval)
     return Storage(
         {kind: count_up_to(MOST_STORED + 1, query, session=session) for kind, query in stored.items()},
         overdue,
         _table_bytes(session),
         any(overdue.values())
-        and any(count_overdue(long_ago, 1, records_for_coming_gates, session=session).values()),
+        and any(count_overdue(long_ago, 1, filters_for_coming_gates, session=session).values()),
     )
 
 

@@ -6,10 +6,9 @@ import base64
 import contextlib
 import json
 from collections import defaultdict
-from email.message import Message
-from email.parser import HeaderParser
-from email.utils import collapse_rfc2231_value
 from typing import Any
+
+from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
 from airflow_webhooks.core.sources.fields import shorten
 from airflow_webhooks.core.sources.payloads import (
@@ -22,7 +21,7 @@ from airflow_webhooks.core.sources.payloads import (
 )
 from airflow_webhooks.core.sources.request import MalformedError
 
-_HEADER_BYTES = 4096
+_MULTIPART = "multipart/form-data"
 
 
 def parse_call(body: bytes, content_type: str) -> Any:
@@ -30,7 +29,7 @@ def parse_call(body: bytes, content_type: str) -> Any:
     media_type = content_type.partition(";")[0].strip().lower()
     if not body or body.isspace():
         return None
-    if media_type == "multipart/form-data":
+    if media_type == _MULTIPART:
         return _parse_multipart(body, content_type)
     # Clients label JSON as a form or as text unless told otherwise, so JSON is tried first.
     parsed = json_or_text(body)
@@ -49,26 +48,36 @@ def parse_call(body: bytes, content_type: str) -> Any:
 
 
 def _parse_multipart(body: bytes, content_type: str) -> Any:
-    """Only the headers go to ``email``, which takes seconds for a file of many lines."""
-    boundary = _headers(f"Content-Type: {content_type}".encode()).get_boundary("")
-    parts = (b"\r\n" + body).split(f"\r\n--{boundary}".encode(errors="replace"), MAX_FORM_FIELDS + 1)[1:]
-    if not boundary or not parts or not parts.pop().startswith(b"--"):
+    parts: list[Field | File] = []
+    ends: list[bool] = []
+
+    def keep(part: Field | File) -> None:
+        parts.append(part)
+        if len(parts) > MAX_FORM_FIELDS:
+            raise ValueError
+
+    with contextlib.suppress(ValueError):
+        boundary = parse_options_header(content_type)[1].get(b"boundary")
+        in_memory = {"MAX_MEMORY_FILE_SIZE": len(body)}
+        FormParser(_MULTIPART, keep, keep, lambda: ends.append(True), boundary, config=in_memory).write(body)
+    if not ends:
         raise MalformedError(
-            f"The form does not end with its boundary, or has over {MAX_FORM_FIELDS:,} fields."
+            f"The multipart form is broken, cut short, or has over {MAX_FORM_FIELDS:,} fields."
         )
     fields = defaultdict(list)
     for part in parts:
-        head, _, content = part.partition(b"\r\n\r\n")
-        if name := _headers(head.lstrip()).get_param("name", header="content-disposition"):
-            fields[collapse_rfc2231_value(name)].append(_as_text(content))
+        fields[(part.field_name or b"").decode(errors="replace")].append(_as_text(_content(part)))
     # As JSON, to be made safe like any payload.
     return parse_json(
         json.dumps({name: held if held[1:] else held[0] for name, held in fields.items()}).encode()
     )
 
 
-def _headers(text: bytes) -> Message:
-    return HeaderParser().parsestr(text[:_HEADER_BYTES].decode(errors="replace"))
+def _content(part: Field | File) -> bytes:
+    if isinstance(part, Field):
+        return part.value or b""
+    part.file_object.seek(0)
+    return part.file_object.read()
 
 
 def _as_text(content: bytes) -> str:

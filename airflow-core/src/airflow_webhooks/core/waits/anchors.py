@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from airflow.models.asset import AssetEvent
 from sqlalchemy import select
@@ -79,8 +79,12 @@ def anchor_gate(gate: Gate, ti: TaskInstance, *, session: Session) -> AnchoredGa
     """Raises ``NoKeyError``."""
     run = session.execute(select(*RUN_COLUMNS).filter_by(dag_id=ti.dag_id, run_id=ti.run_id)).one()
     about = about_run(run, session=session)
-    # Clearing a run queues it anew, and must not hide from it what it has seen.
-    return anchor_in(about, gate, min(filter(None, (run.created_at, run.queued_at))), session=session)
+    return anchor_in(about, gate, first_queued_at(run), session=session)
+
+
+def first_queued_at(run: Any) -> datetime:
+    """Clearing a run queues it anew, and must not hide from it what it has seen."""
+    return min(filter(None, (run.created_at, run.queued_at)))
 
 
 def anchor_in(about: About, gate: Gate, queued_at: datetime, *, session: Session) -> AnchoredGate:

@@ -16,12 +16,14 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import State
 from sqlalchemy import ColumnElement, Text, cast, exists, func, select
 
+from airflow_webhooks.core.db.cleaning import is_none_of, is_not_received
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event, inbound_event_queue, inbound_wait
 from airflow_webhooks.core.runs.about import About, about_events
-from airflow_webhooks.core.waits.anchors import NoKeyError, anchor_gate, anchor_in
+from airflow_webhooks.core.sources.questions import events_heard
+from airflow_webhooks.core.waits.anchors import NoKeyError, anchor_gate, anchor_in, first_queued_at
 from airflow_webhooks.core.waits.counting import AnchoredGate, Count
 from airflow_webhooks.core.waits.gates import history
-from airflow_webhooks.shared.gates import SERIALIZED_KEY, Gate, declared_in
+from airflow_webhooks.shared.gates import RENDERED_LATER, SERIALIZED_KEY, Gate, declared_in
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -44,13 +46,29 @@ _is_ahead = (
 )
 
 
-def records_for_coming_gates(before: datetime, *, session: Session) -> set[int]:
-    """Return the ids of the records to keep, when those whose retention ended ``before`` are cleaned."""
+def filters_for_coming_gates(before: datetime, *, session: Session) -> list[ColumnElement[bool]]:
+    """Return the filters that keep these records, when those whose retention ended ``before`` are cleaned."""
     last_to_age = select(_record.received_at).where(_record.retain_until < before)
     if not (newest := session.scalar(last_to_age.order_by(_record.retain_until.desc()).limit(1))):
-        return set()
+        return []
+    anchorings = list(_in_runs_to_come(newest, session))
+    kept_since: dict[tuple[str, tuple[str, ...] | None], datetime] = {}
+    for gate, ti in _in_active_runs(newest, session):
+        if gate.about != RENDERED_LATER:
+            anchorings.append(partial(anchor_gate, gate, ti))
+            continue
+        # Only the task will know the key, so the deliveries about every key stay.
+        since = first_queued_at(ti.dag_run) - gate.lookback - _MARGIN
+        for _, condition in gate.conditions:
+            heard = (condition.webhook, events_heard(condition.pattern))
+            kept_since[heard] = min(since, kept_since.get(heard, since))
+    of_any_key = (is_not_received(*heard, since) for heard, since in kept_since.items())
+    return [is_none_of(_counted(anchorings, session)), *of_any_key]
+
+
+def _counted(anchorings: list[_Anchoring], session: Session) -> set[int]:
     needed: set[int] = set()
-    for anchor in (*_in_active_runs(newest, session), *_in_runs_to_come(newest, session)):
+    for anchor in anchorings:
         with contextlib.suppress(NoKeyError):
             gate = anchor(session=session)
             # A run's own delivery gives the gate its key and its place.
@@ -61,7 +79,7 @@ def records_for_coming_gates(before: datetime, *, session: Session) -> set[int]:
     return needed
 
 
-def _in_active_runs(newest: datetime, session: Session) -> Iterator[_Anchoring]:
+def _in_active_runs(newest: datetime, session: Session) -> Iterator[tuple[Gate, TaskInstance]]:
     """Yield the gates that have yet to register, in runs old enough to count a delivery as old as this."""
     has_registered = exists().where(inbound_wait.c.task_instance_id == TaskInstance.id)
     in_use = _stored.dag_version_id.in_(select(TaskInstance.dag_version_id).where(_is_ahead))
@@ -71,7 +89,7 @@ def _in_active_runs(newest: datetime, session: Session) -> Iterator[_Anchoring]:
         is_old = (DagRun.created_at > until).is_not(True) | has_old_delivery
         query = select(TaskInstance).filter_by(dag_version_id=dag.dag_version_id, task_id=task_id)
         for ti in session.scalars(query.where(_is_ahead, is_old, ~has_registered)).all():
-            yield partial(anchor_gate, gate, ti)
+            yield gate, ti
 
 
 def _in_runs_to_come(newest: datetime, session: Session) -> Iterator[_Anchoring]:
@@ -79,6 +97,8 @@ def _in_runs_to_come(newest: datetime, session: Session) -> Iterator[_Anchoring]
     latest = select(func.max(_other.created_at)).where(_other.dag_id == _stored.dag_id).scalar_subquery()
     has_queue = exists().where(_queue.dag_id == _stored.dag_id)
     for dag, _, gate in _gates_of(has_queue & (_stored.created_at == latest), session):
+        if gate.about:  # It will count from its run's queueing, and no lookback is longer than the retention.
+            continue
         is_old = (
             _event.asset_event_id == _queue.asset_event_id,
             _event.received_at <= _latest_start(gate, newest),

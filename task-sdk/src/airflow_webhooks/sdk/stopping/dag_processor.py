@@ -9,7 +9,7 @@ from typing import Any
 from airflow.dag_processing.processor import _get_dag_with_task
 from airflow.utils.state import TaskInstanceState
 
-from airflow_webhooks.sdk.waits.on_cancel import as_callback
+from airflow_webhooks.sdk.stopping.on_cancel import as_callback
 from airflow_webhooks.shared.cancel_notice import REASON
 from airflow_webhooks.shared.waits import ON_CANCEL_METHOD
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
+from airflow_webhooks.sdk.stopping.on_cancel import uninterrupted
 from airflow_webhooks.sdk.waits.operator import WaitingOperator
 from airflow_webhooks.sdk.waits.registering import register_webhook_callback
 
@@ -43,21 +44,21 @@ class DecoratedCallbackOperator(DecoratedOperator, WaitingOperator):
         super().__init__(python_callable=python_callable, op_kwargs={**(op_kwargs or {}), URL: ""}, **kwargs)
         self.op_kwargs = op_kwargs or {}
         self.on_cancel = on_cancel
-        self._unparked: dict[str, Any] | None = None
-        """Holds the job while only this process knows of it."""
+        self._has_stopped_job = False
 
     def execute(self, context: Context) -> Any:
         self._check_rendered_match()
         wait = register_webhook_callback(self, match=self.match, timeout=self.timeout)
         arguments = self.determine_kwargs({**context, **self.op_kwargs, URL: wait.url})
-        self._unparked = started = {"job": self.python_callable(*self.op_args, **arguments)}
-        try:
-            wait.park(method_name="finish", kwargs=started, on_cancel="stop" if self.on_cancel else None)
-        except Exception:  # Such as for a result that cannot be stored.
-            self.on_kill()
-            raise
-        finally:
-            self._unparked = None
+        job = self.python_callable(*self.op_args, **arguments)
+        with uninterrupted():
+            try:
+                wait.park(
+                    method_name="finish", kwargs={"job": job}, on_cancel="stop" if self.on_cancel else None
+                )
+            except Exception:  # Such as for a result that cannot be stored.
+                self.stop(job)
+                raise
 
     def finish(self, context: Context, event: dict[str, Any], job: Any) -> Any:
         if "error" in event:
@@ -65,13 +66,10 @@ class DecoratedCallbackOperator(DecoratedOperator, WaitingOperator):
         return self.execute_complete(context, event) | {"job": job}
 
     def stop(self, job: Any) -> None:
-        self._unparked = None
-        if self.on_cancel:
+        # ``park`` can fail after it has stopped the job itself.
+        if self.on_cancel and not self._has_stopped_job:
+            self._has_stopped_job = True
             self.on_cancel(job)
-
-    def on_kill(self) -> None:
-        if self._unparked:
-            self.stop(**self._unparked)
 
 
 def _check_on_cancel(on_cancel: Any) -> None:

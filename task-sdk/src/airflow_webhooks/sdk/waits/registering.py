@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 import secrets
 import uuid
@@ -13,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 from airflow.sdk.exceptions import AirflowSkipException, TaskAwaitingInput
 
+from airflow_webhooks.sdk.stopping.on_cancel import call_on_cancel, uninterrupted, with_context
 from airflow_webhooks.sdk.waits.errors import WebhookWaitError, WebhookWaitFailedError
 from airflow_webhooks.sdk.waits.gates import GateArguments, make_gate
-from airflow_webhooks.sdk.waits.on_cancel import call_on_cancel, check_on_cancel
 from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.matching import Match, Pattern, validate_match
 from airflow_webhooks.shared.naming import check_webhook_name
@@ -63,7 +64,8 @@ class WebhookWait:
         _check_methods(self._operator, method_name, kwargs, on_cancel)
         arguments = self._to_store(kwargs or {})
         if on_cancel:
-            self._hand_over(on_cancel, arguments)
+            with uninterrupted():
+                self._hand_over(on_cancel, arguments)
         raise TaskAwaitingInput(
             method_name=RESUME_METHOD,
             kwargs={
@@ -224,12 +226,27 @@ def _check_methods(
     operator: BaseOperator, method_name: str, kwargs: dict[str, Any] | None, on_cancel: str | None
 ) -> None:
     if on_cancel is not None:
-        check_on_cancel(operator, on_cancel, kwargs or {})
+        _check_on_cancel(operator, on_cancel, kwargs or {})
     if not callable(getattr(operator, method_name, None)):
         raise WebhookWaitError(
             f"{type(operator).__name__} has no method {method_name!r} to resume in. "
             f"Define {method_name}(self, context, event), or pass another method_name."
         )
+
+
+def _check_on_cancel(operator: BaseOperator, name: object, kwargs: dict[str, Any]) -> None:
+    """A mistake would otherwise show only after a cancel, in another process's log."""
+    method = getattr(operator, name, None) if isinstance(name, str) else None
+    if not callable(method):
+        raise WebhookWaitError(
+            f"on_cancel must be the name of a method of {type(operator).__name__}, not {name!r}."
+        )
+    try:
+        inspect.signature(method).bind(**with_context(method, None, kwargs))
+    except TypeError as error:
+        raise WebhookWaitError(
+            f"The on_cancel method {name!r} cannot take the wait's kwargs: {error}."
+        ) from None
 
 
 def _register(

@@ -2,34 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from airflow_webhooks.sdk.waits.errors import WebhookWaitError
-
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator
 
 
-def _with_context(method: Callable[..., Any], context: object, kwargs: dict[str, Any]) -> dict[str, Any]:
+def with_context(method: Callable[..., Any], context: object, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {"context": context, **kwargs} if "context" in inspect.signature(method).parameters else kwargs
 
 
-def check_on_cancel(operator: BaseOperator, name: object, kwargs: dict[str, Any]) -> None:
-    """A mistake would otherwise show only after a cancel, in another process's log."""
-    method = getattr(operator, name, None) if isinstance(name, str) else None
-    if not callable(method):
-        raise WebhookWaitError(
-            f"on_cancel must be the name of a method of {type(operator).__name__}, not {name!r}."
-        )
-    try:
-        inspect.signature(method).bind(**_with_context(method, None, kwargs))
-    except TypeError as error:
-        raise WebhookWaitError(
-            f"The on_cancel method {name!r} cannot take the wait's kwargs: {error}."
-        ) from None
+def uninterrupted() -> contextlib.AbstractContextManager[None]:
+    """Put a cancel off until it is settled whether this process or the Dag processor calls ``on_cancel``."""
+    from airflow_webhooks.sdk.stopping.task_runner import CancelHandler
+
+    return CancelHandler.current.round_trip() if CancelHandler.current else contextlib.nullcontext()
 
 
 def call_on_cancel(operator: BaseOperator, context: object, method_name: str, arguments: str) -> None:
@@ -37,7 +28,7 @@ def call_on_cancel(operator: BaseOperator, context: object, method_name: str, ar
 
     method = getattr(operator, method_name)
     kwargs: Any = deserialize(json.loads(arguments))
-    method(**_with_context(method, context, kwargs))
+    method(**with_context(method, context, kwargs))
 
 
 def as_callback(call: dict[str, str]) -> Callable[[Any], None]:
