@@ -34,7 +34,7 @@ from airflow_webhooks.core.recovery.asking import recover_all
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.statuses.job import Reporter, has_statuses
 from airflow_webhooks.core.steering.rerunning import rerun
-from airflow_webhooks.core.waits.coming import records_for_coming_gates
+from airflow_webhooks.core.waits.coming import filters_for_coming_gates
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -78,7 +78,7 @@ def configured_jobs() -> list[Job]:
     jobs.append(Job("search", index_older_records, 600, after_outage=True))
     if interval := get_settings().clean_interval:
         jobs.append(
-            Job("cleaning", functools.partial(clean_in_background, records_for_coming_gates), interval)
+            Job("cleaning", functools.partial(clean_in_background, filters_for_coming_gates), interval)
         )
     if interval := get_settings().recovery_interval:
         jobs.append(Job("recovery", recover_all, interval, after_outage=True))

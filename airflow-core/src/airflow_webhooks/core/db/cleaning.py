@@ -23,7 +23,17 @@ from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.state import DagRunState, State
-from sqlalchemy import BigInteger, ColumnElement, Table, bindparam, delete, exists, literal_column, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Table,
+    bindparam,
+    delete,
+    exists,
+    literal,
+    literal_column,
+    select,
+)
 
 from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
@@ -100,6 +110,14 @@ def is_none_of(ids: Collection[int]) -> ColumnElement[bool]:
     return _old("id").not_in(
         bindparam(None, sorted(ids), type_=BigInteger, expanding=True, literal_execute=True)
     )
+
+
+def is_not_received(webhook: str, events: Collection[str] | None, since: datetime) -> ColumnElement[bool]:
+    """For records that may be needed, whatever they are about. None stands for every event."""
+    is_kept = (_old("webhook") == webhook) & (
+        _old("received_at") >= literal(since, _delivery.received_at.type)
+    )
+    return ~(is_kept & _old("event").in_(events) if events else is_kept)
 
 
 def filters_for(table_name: str, before: datetime, *, session: Session) -> list[ColumnElement[bool]]:

@@ -33,7 +33,7 @@ from sqlalchemy import (
 )
 
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
-from airflow_webhooks.core.db.cleaning import filters_for, filters_for_payloads, is_none_of, orphans
+from airflow_webhooks.core.db.cleaning import filters_for, filters_for_payloads, orphans
 from airflow_webhooks.core.db.pull_requests import keep_heads
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
@@ -59,9 +59,9 @@ log = structlog.get_logger(__name__)
 
 
 class FindNeeded(Protocol):
-    """Returns the ids of old records that are to stay, besides those which ``cleaning``'s filters keep."""
+    """Returns what an old record must meet to go, besides ``cleaning``'s own filters."""
 
-    def __call__(self, before: datetime, *, session: Session) -> set[int]: ...
+    def __call__(self, before: datetime, *, session: Session) -> list[ColumnElement[bool]]: ...
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _overdue(now: datetime, also_needed: FindNeeded, session: Session) -> list[_
             is_unneeded=[
                 *filters_for(inbound_delivery.name, now, session=session),
                 ~is_queued,
-                is_none_of(also_needed(now, session=session)),
+                *also_needed(now, session=session),
             ],
             remove=_deleting(inbound_delivery, "inbound_delivery_id"),
         ),

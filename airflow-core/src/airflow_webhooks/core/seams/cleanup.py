@@ -29,15 +29,15 @@ def one_table(
     session: Any,
     **kwargs: Any,
 ) -> None:
-    from airflow_webhooks.core.db.cleaning import filters_for, is_none_of, keeps_whole_table
+    from airflow_webhooks.core.db.cleaning import filters_for, keeps_whole_table
     from airflow_webhooks.core.db.pull_requests import keep_heads
     from airflow_webhooks.core.db.tables import inbound_delivery
-    from airflow_webhooks.core.waits.coming import records_for_coming_gates
+    from airflow_webhooks.core.waits.coming import filters_for_coming_gates
 
     if not keeps_whole_table(orm_model.name, dag_ids):
         ours = filters_for(orm_model.name, clean_before_timestamp, session=session)
         if orm_model.name == inbound_delivery.name:
-            ours.append(is_none_of(records_for_coming_gates(clean_before_timestamp, session=session)))
+            ours += filters_for_coming_gates(clean_before_timestamp, session=session)
             if not kwargs.get("dry_run"):
                 keep_heads(inbound_delivery.c.retain_until < clean_before_timestamp, session=session)
         original(
