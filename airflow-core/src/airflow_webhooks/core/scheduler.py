@@ -252,8 +252,10 @@ class SchedulerHooks:
         for _ in range(_PER_KEY_STEPS):
             self._apply_new_requests(session)
             cancelled, seconds = self._cancelled_events.pop(dag_id, ()), None
-            with _logging_errors(f"Starting runs of {dag_id} per key failed", session), step(session):
-                seconds = start_runs_per_key(dag_id, cancelled, self._runner, session=session)
+            with _logging_errors(f"Starting runs of {dag_id} per key failed", session):
+                with step(session):
+                    wanted = start_runs_per_key(dag_id, cancelled, self._runner, session=session)
+                seconds = wanted  # A step whose commit has failed waits for the next look.
             if seconds != 0:
                 break
         if seconds is not None:
