@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import pytest
 from airflow._shared.timezones import timezone
 from airflow.executors import base_executor as executors
+from airflow.listeners import hookimpl
+from airflow.listeners.listener import get_listener_manager
 from airflow.models.asset import AssetEvent
 from airflow.sdk import DAG, task
 from airflow.sdk.execution_time.context import TriggeringAssetEventsAccessor
@@ -22,6 +24,7 @@ from airflow_webhooks.core.db.retention import clean_in_batches
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.handover import pages
 from airflow_webhooks.core.handover.sending import start_task
+from airflow_webhooks.core.per_key import sets
 from airflow_webhooks.sdk import (
     PerKey,
     WebhookMatch,
@@ -30,7 +33,7 @@ from airflow_webhooks.sdk import (
     get_webhook_deliveries,
     get_webhook_delivery,
 )
-from airflow_webhooks.sdk.batch import Batch
+from airflow_webhooks.sdk.batch import Batch, batch_of
 from airflow_webhooks.sdk.batch_events import replace_placeholder
 from airflow_webhooks.sdk.cancel import in_callback_for
 from airflow_webhooks.sdk.delivery import in_callback_of
@@ -210,6 +213,48 @@ def test_a_task_gets_no_payload_of_another_run(sync_dags, push, session):
     assert json.loads(pages.cancel_page(first.id, no_cancel, session=session)) == {"payload": None}
 
 
+def test_a_placeholders_extra_on_another_asset_is_no_placeholder(sync_dags, push, context_of):
+    sync_dags(batching(2))
+    run = context_of(push(0, 1))["dag_run"]
+    [real, _] = run.consumed_asset_events
+    forged = real.model_copy(update={"extra": {MARK: {"task_instance_id": str(uuid.uuid4())}}})
+    assert batch_of(run.model_copy(update={"consumed_asset_events": [forged]})) is None
+
+
+def test_a_payload_that_was_not_sent_raises_when_read(sync_dags, push):
+    sync_dags(batching(1))
+    with in_callback_of(push(0)):  # The run as it is stored, which is what ``airflow tasks render`` has.
+        delivery = get_webhook_delivery()
+    assert delivery.number("number") == 7
+    with pytest.raises(RuntimeError, match="was not sent here"):
+        title(delivery.payload)
+
+
+def test_a_set_that_came_in_parts_reaches_a_child_with_its_key(
+    sync_dags, push, stage, scheduler, trigger, context_of, monkeypatch
+):
+    monkeypatch.setattr(sets, "MOVED_PER_POLL", 2)
+    monkeypatch.setattr(keys, "MOST_RECORDS", 0)
+    topic = WebhookTopic(
+        "github/*/pull_request", match={"action": ["synchronize", "labeled"]}, key="head_sha"
+    )
+    by_commit = WebhookMatch("github", events=["pull_request"], match={"action": "closed"}, key="head_sha")
+    per_key = PerKey(overlap="queue", until={"action": "labeled"})
+    sync_dags(
+        preview(schedule=topic, webhook_runs=per_key, cancel_on=None),
+        preview("child", schedule=None, cancel_on=by_commit),
+    )
+    assert push(0, 1, 2, 3, 4) is None
+    stage.send(pull_request("labeled", 7, label="preview", title="5"))
+    for _ in range(4):
+        scheduler.step()
+    child = trigger(push())
+    assert titles(context_of(child)) == [*"012345"]
+    stage.send(pull_request("closed", 7))
+    push()
+    assert child.state == "failed"
+
+
 def test_a_child_fetches_its_parents_batch(sync_dags, push, trigger, context_of):
     sync_dags(batching(3), preview("child", schedule=None))
     context = context_of(trigger(push(0, 1, 2)))
@@ -271,6 +316,34 @@ def test_a_scheduler_loads_no_batch_as_tasks_end(sync_dags, push, stage, schedul
     finally:
         event.remove(AssetEvent, "load", note)
     assert sorted(map(title, loaded)) == ["0", "1"]  # The events of the plain Dag's runs.
+
+
+@pytest.mark.parametrize("end", ["success", "cancel"])
+def test_a_schedulers_listener_reads_a_batchs_events(end, sync_dags, push, stage, scheduler, session):
+    heard = []
+
+    class Listener:
+        @hookimpl
+        def on_dag_run_running(self, dag_run):
+            heard.append(len(dag_run.consumed_asset_events))
+
+        on_dag_run_success = on_dag_run_failed = on_dag_run_running
+
+    sync_dags(batching(2, on_success_callback=ignore))
+    get_listener_manager().add_listener(listener := Listener())
+    try:
+        run = push(0, 1)
+        scheduler.step()
+        if end == "cancel":
+            stage.send(pull_request("closed", 7))
+        else:
+            stage.put(run, {ti.task_id: "success" for ti in stage.task_instances(run)})
+        scheduler.step()
+    finally:
+        get_listener_manager().pm.unregister(listener)
+    assert heard == [2, 2]
+    session.expire_all()
+    assert len(run.consumed_asset_events) == 2
 
 
 def test_an_active_run_keeps_its_deliveries(sync_dags, push, stage, session, context_of):

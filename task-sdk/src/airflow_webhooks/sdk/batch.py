@@ -101,7 +101,8 @@ def batch_of(run: Any) -> Batch | None:
     events: Any = getattr(run, "consumed_asset_events", ())
     if batch := getattr(events, "batch", None):
         return batch
-    if len(events) != 1 or not isinstance(mark := (events[0].extra or {}).get(MARK), dict):
+    # Anyone can write an extra, and must not have a callback fetch another run's batch by it.
+    if len(events) != 1 or not (mark := (events[0].extra or {}).get(MARK)) or events[0].asset.name != MARK:
         return None
     if not _last or _last[0] is not events[0]:
         _last = events[0], Batch(str(mark.get("task_instance_id")))

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from airflow_webhooks.sdk.batch import Batch, batch_of
 from airflow_webhooks.shared.checks import with_checks_by_creation
@@ -114,14 +114,21 @@ def _sent_extras(run: Any) -> list[Any]:
 
 
 def _delivery(extra: dict[str, Any], batch: Batch | None) -> WebhookDelivery:
-    return build_delivery(extra, functools.partial(batch.payload, extra["event_id"]) if batch else None)
+    return build_delivery(extra, functools.partial(batch.payload, extra["event_id"]) if batch else _not_sent)
 
 
-def build_delivery(given: dict[str, Any], read_payload: Callable[[], Any] | None) -> WebhookDelivery:
+def _not_sent() -> NoReturn:
+    raise RuntimeError(
+        "The payload is stored only in the delivery's record, and was not sent here. `airflow tasks render` "
+        "cannot read it, and an API server or a scheduler with an older airflow-webhooks does not send it."
+    )
+
+
+def build_delivery(given: dict[str, Any], read_payload: Callable[[], Any]) -> WebhookDelivery:
     """If no ``payload`` is given, each use of that attribute calls ``read_payload``."""
     values: dict[str, Any] = {name: given.get(name) for name in _FIELDS}
     delivery = WebhookDelivery(**values)
-    if read_payload and "payload" not in given:
+    if "payload" not in given:
         del vars(delivery)["payload"]
         vars(delivery)[_READ_PAYLOAD] = read_payload
     return delivery

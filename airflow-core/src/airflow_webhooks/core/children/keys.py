@@ -90,8 +90,9 @@ def _read_keys(
         key = names[0] if len(names) == 1 else list(names)
         raise TooManyKeysError(
             f"{dag_id!r} has a cancel_on with key={key!r}, which would have to be read from more than "
-            f"{most:,} of this run's deliveries. Lower max_deliveries, or give this run's Dag a cancel_on "
-            "with the same key, so that the key is read as each delivery comes."
+            f"{most:,} of this run's deliveries. Give the condition the key of the topic that started "
+            "this run, or give this run's Dag a cancel_on with the same key, so that the key is read as each "
+            "delivery comes."
         )
     if not ids:
         return

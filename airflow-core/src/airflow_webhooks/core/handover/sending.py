@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from airflow.api_fastapi.execution_api.datamodels.taskinstance import AssetEventDagRunReference
+from airflow.listeners.listener import get_listener_manager
 from airflow.models.asset import AssetEvent, association_table
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
-from sqlalchemy import bindparam, case, event, exists, false, func, select
+from sqlalchemy import bindparam, case, event, exists, false, func, inspect, select
 from sqlalchemy.orm import Session, selectinload, with_loader_criteria
 
 from airflow_webhooks.core.db.manager import is_migrated
@@ -36,6 +38,9 @@ _consumed, _event, _ti = association_table.c, inbound_event.c, TaskInstance.__ta
 _run: Any = DagRun.__table__
 
 _FEW_EVENTS = 10
+_EVENTS = "consumed_asset_events"
+
+_listener_calls: ContextVar[int] = ContextVar("listener_calls", default=0)
 
 
 def _event_id(order: ColumnElement[Any], skipped: int = 0) -> Any:
@@ -174,24 +179,56 @@ def add_payloads(dag_run_id: int, events: list[Any], *, session: Session) -> Non
 
 @contextlib.contextmanager
 def leaving_batches_unloaded() -> Iterator[None]:
-    """A scheduler loads a run's events whenever one of its tasks ends, in case a callback is due."""
+    """
+    A scheduler loads a run's events whenever one of its tasks ends, in case a callback is due.
+
+    A listener can fetch nothing, so a batch's events are loaded if a listener reads them.
+    """
+    stop_monitoring = get_listener_manager().pm.add_hookcall_monitoring(_before_listeners, _after_listeners)
     event.listen(Session, "do_orm_execute", _skip_batches)
     try:
         yield
     finally:
         event.remove(Session, "do_orm_execute", _skip_batches)
+        stop_monitoring()
+
+
+def _before_listeners(_hook: str, listeners: Any, arguments: Any) -> None:
+    if listeners:
+        _unload_batch(arguments)
+        _listener_calls.set(_listener_calls.get() + 1)
+
+
+def _after_listeners(_outcome: Any, _hook: str, listeners: Any, arguments: Any) -> None:
+    if listeners:
+        _listener_calls.set(_listener_calls.get() - 1)
+        _unload_batch(arguments)
+
+
+def _unload_batch(arguments: Any) -> None:
+    """Before the listeners, this drops a batch's empty list. After them, it drops what they loaded."""
+    run = arguments.get("dag_run") or getattr(arguments.get("task_instance"), "__dict__", {}).get("dag_run")
+    if not isinstance(run, DagRun) or _EVENTS not in vars(run):
+        return
+    state: Any = inspect(run)
+    if state.persistent and _batches_among(state.identity, state.session):
+        state.session.expire(run, [_EVENTS])
+
+
+def _batches_among(ids: Any, session: Session) -> set[int]:
+    if not ids or not is_migrated(session=session):
+        return set()
+    return set(session.connection().scalars(_BATCHES, {"ids": list(ids)}))
 
 
 def _skip_batches(state: ORMExecuteState) -> Any:
     path: Any = state.loader_strategy_path if state.is_relationship_load else None
-    if not path or getattr(path[-1], "key", None) != "consumed_asset_events":
+    if not path or getattr(path[-1], "key", None) != _EVENTS or _listener_calls.get():
         return None
     parameters: Any = state.parameters
     one_run: Any = state.lazy_loaded_from
-    ids = list(one_run.identity) if one_run else (parameters or {}).get("primary_keys")
-    if not ids or not is_migrated(session=state.session):
-        return None
-    if not (batches := set(state.session.connection().scalars(_BATCHES, {"ids": ids}))):
+    ids: Any = one_run.identity if one_run else (parameters or {}).get("primary_keys")
+    if not (batches := _batches_among(ids, state.session)):
         return None
     if one_run:
         return state.invoke_statement(statement=state.statement.limit(0))  # type: ignore[attr-defined]
