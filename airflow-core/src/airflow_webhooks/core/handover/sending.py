@@ -8,6 +8,8 @@ code then fetches what it reads: see ``pages``. Any other run's events are sent 
 from __future__ import annotations
 
 import contextlib
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -40,7 +42,10 @@ _run: Any = DagRun.__table__
 _FEW_EVENTS = 10
 _EVENTS = "consumed_asset_events"
 
-_listener_calls: ContextVar[int] = ContextVar("listener_calls", default=0)
+_reasons_to_load: ContextVar[int] = ContextVar("reasons_to_load", default=1)
+"""Zero only in a scheduler's own thread, while it calls no listener."""
+_watching = threading.Lock()
+_watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _event_id(order: ColumnElement[Any], skipped: int = 0) -> Any:
@@ -184,31 +189,35 @@ def leaving_batches_unloaded() -> Iterator[None]:
 
     A listener can fetch nothing, so a batch's events are loaded if a listener reads them.
     """
-    stop_monitoring = get_listener_manager().pm.add_hookcall_monitoring(_before_listeners, _after_listeners)
-    event.listen(Session, "do_orm_execute", _skip_batches)
+    with _watching:  # Several schedulers can share a process, so the hooks are added once and stay.
+        if not event.contains(Session, "do_orm_execute", _skip_batches):
+            event.listen(Session, "do_orm_execute", _skip_batches)
+        if (plugins := get_listener_manager().pm) not in _watched:
+            plugins.add_hookcall_monitoring(_before_listeners, _after_listeners)
+            _watched.add(plugins)
+    token = _reasons_to_load.set(0)
     try:
         yield
     finally:
-        event.remove(Session, "do_orm_execute", _skip_batches)
-        stop_monitoring()
+        _reasons_to_load.reset(token)
 
 
 def _before_listeners(_hook: str, listeners: Any, arguments: Any) -> None:
     if listeners:
         _unload_batch(arguments)
-        _listener_calls.set(_listener_calls.get() + 1)
+        _reasons_to_load.set(_reasons_to_load.get() + 1)
 
 
 def _after_listeners(_outcome: Any, _hook: str, listeners: Any, arguments: Any) -> None:
     if listeners:
-        _listener_calls.set(_listener_calls.get() - 1)
+        _reasons_to_load.set(_reasons_to_load.get() - 1)
         _unload_batch(arguments)
 
 
 def _unload_batch(arguments: Any) -> None:
     """Before the listeners, this drops a batch's empty list. After them, it drops what they loaded."""
     run = arguments.get("dag_run") or getattr(arguments.get("task_instance"), "__dict__", {}).get("dag_run")
-    if not isinstance(run, DagRun) or _EVENTS not in vars(run):
+    if _reasons_to_load.get() or not isinstance(run, DagRun) or _EVENTS not in vars(run):
         return
     state: Any = inspect(run)
     if state.persistent and _batches_among(state.identity, state.session):
@@ -223,7 +232,7 @@ def _batches_among(ids: Any, session: Session) -> set[int]:
 
 def _skip_batches(state: ORMExecuteState) -> Any:
     path: Any = state.loader_strategy_path if state.is_relationship_load else None
-    if not path or getattr(path[-1], "key", None) != _EVENTS or _listener_calls.get():
+    if not path or getattr(path[-1], "key", None) != _EVENTS or _reasons_to_load.get():
         return None
     parameters: Any = state.parameters
     one_run: Any = state.lazy_loaded_from
