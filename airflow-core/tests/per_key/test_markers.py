@@ -9,10 +9,14 @@ from unittest import mock
 import pytest
 from airflow._shared.timezones import timezone
 from airflow.models import DagModel, DagRun
+from airflow.models.asset import AssetEvent
 from airflow.models.dagwarning import DagWarning
+from airflow.models.taskinstance import clear_task_instances
 from sqlalchemy import delete, select
 
 from airflow_webhooks.core import telemetry
+from airflow_webhooks.core.cancels import queued_runs
+from airflow_webhooks.core.db.absent_dags import forget_gone_dags
 from airflow_webhooks.core.db.tables import inbound_event_queue, inbound_key_queue, inbound_start_outcome
 from airflow_webhooks.core.db.transactions import step
 from airflow_webhooks.core.diagnostics.check import check_installation
@@ -169,28 +173,123 @@ def test_a_set_that_is_too_large_fails(sync_dags, write, stage, scheduler, monke
     assert (run.state, "has 3 deliveries, and a run takes at most 2" in run.note) == ("failed", True)
 
 
-@pytest.mark.parametrize("meanwhile", ["nothing", "an edit", "a removal"])
-def test_a_large_set_goes_into_its_run_in_parts(
-    meanwhile, sync_dags, write, poll, stage, scheduler, monkeypatch
-):
+@pytest.fixture
+def begin_filling(stage, scheduler, monkeypatch):
+    """Takes one step, which creates a run and gives it only some of its set."""
     monkeypatch.setattr(sets, "MOVED_PER_POLL", 2)
+
+    def begin_filling():
+        with beside(stage.session), step(stage.session):
+            start_runs_per_key("load", [], scheduler.runner, session=stage.session)
+        run = stage.runs()[-1]
+        assert run.run_after > timezone.utcnow()
+        return run
+
+    return begin_filling
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "states"),
+    [
+        ("nothing", ["running"]),
+        ("an edit", ["failed", "running"]),
+        ("a removal", ["failed", "running"]),
+        ("a mark", ["failed"]),
+        ("a clear and a removal", ["failed", "running"]),
+        ("a delete", ["running"]),
+        ("an absence", ["running"]),
+    ],
+)
+def test_a_large_set_goes_into_its_run_in_parts(
+    meanwhile, states, sync_dags, write, poll, stage, scheduler, begin_filling, session
+):
     sync_dags(loader(cancel_on=REMOVED))
     names = ["_SUCCESS", *"abcdefgh"]
     for name in names[1:]:
         write(name, 1)
     poll()
     write("_SUCCESS", 2)
-    with beside(stage.session), step(stage.session):
-        start_runs_per_key("load", [], scheduler.runner, session=stage.session)
+    run = begin_filling()
     assert len(loaded(stage)[0]) < len(names)
-    assert stage.runs()[0].run_after > timezone.utcnow()
     if meanwhile == "an edit":
         sync_dags(loader(cancel_on=REMOVED, until={"object": Glob("**/_S*")}))
-    elif meanwhile == "a removal":
+    elif meanwhile == "a delete":
+        session.execute(delete(DagRun))
+    elif meanwhile == "an absence":
+        dag = session.get(DagModel, "load")
+        dag.is_stale, dag.last_parsed_time = True, None
+        session.flush()
+        forget_gone_dags(session=session)
+        dag.is_stale = False
+    elif "mark" in meanwhile or "clear" in meanwhile:
+        run.state = "failed"
+    if "clear" in meanwhile:
+        clear_task_instances(run.get_task_instances(session=session), session)
+    session.commit()
+    if "removal" in meanwhile:
         write(names.pop(1), 3, "ObjectRemoved:Delete")
     scheduler.step(10)
-    assert stage.run_states() == ["failed"] * (meanwhile != "nothing") + ["running"]
-    assert loaded(stage)[-1] == names
+    assert (stage.run_states(), loaded(stage)[-1]) == (states, names)
+    assert meanwhile == "an edit" or len(loaded(stage)[0]) == 9  # What a clear would run.
+
+
+def test_a_large_set_whose_events_were_deleted_fails(sync_dags, write, poll, stage, session, monkeypatch):
+    monkeypatch.setattr(sets, "MOVED_PER_POLL", 5)
+    sync_dags(loader())
+    for name in "abcdefghij":
+        write(name, 1)
+    poll()
+    in_between = session.scalars(select(AssetEvent.id).order_by(AssetEvent.id)).all()[1:-2]
+    session.execute(delete(AssetEvent).where(AssetEvent.id.in_(in_between)))
+    write("_SUCCESS", 2)
+    poll()
+    [run] = stage.runs()
+    assert "7 of the set's 11 deliveries are lost" in run.note
+
+
+def test_a_cancel_during_a_further_runs_filling_loses_no_file(
+    sync_dags, write, poll, stage, scheduler, begin_filling
+):
+    sync_dags(loader(cancel_on=REMOVED))
+    for name in "abcdef":
+        write(name, 1)
+    write("_SUCCESS", 5)
+    poll()
+    finish(stage)
+    write("late", 2)
+    begin_filling()
+    write("a", 6, "ObjectRemoved:Delete")
+    scheduler.step(10)
+    assert stage.run_states() == ["success", "failed", "running"]
+    assert loaded(stage)[-1] == ["_SUCCESS", *"bcdef", "late"]
+
+
+@pytest.mark.parametrize(("removed", "is_reached"), [("other", False), ("a", True)])
+def test_a_large_run_is_read_whole_only_for_a_cancel_about_its_files(
+    removed, is_reached, sync_dags, write, poll, stage, session, monkeypatch
+):
+    monkeypatch.setattr(queued_runs, "_FIRST_EVENTS", 2)
+    sync_dags(loader(cancel_on=REMOVED))
+    write("b", 1, "ObjectRemoved:Delete")
+    for name in ("a", "b", "c", "_SUCCESS"):
+        write(name, 2)
+    poll()
+    write(removed, 3, "ObjectRemoved:Delete")
+    with mock.patch.object(queued_runs, "_owed_requests", wraps=queued_runs._owed_requests) as judged:
+        held = queued_runs.held_runs("load", stage.runs(), session=session)
+    [about] = judged.call_args.args[0].values()
+    assert (bool(held), len(about.deliveries)) == (is_reached, 4 if is_reached else 2)
+
+
+def test_without_per_key_a_drop_is_recorded_and_counted_too(sync_dags, write, poll, session, reasons):
+    sync_dags(preview("load", schedule=FOLDERS, cancel_on=None))
+    record_id = write("a", 1)
+    session.execute(delete(AssetEvent))
+    with mock.patch.object(telemetry, "stats") as stats:
+        poll()
+    assert "topic_dropped" in reasons(record_id)
+    tags = {"dag_id": "load", "reason": "topic_dropped"}
+    stats.incr.assert_called_once_with("webhooks.dropped_deliveries", 1, tags=tags)
 
 
 def test_max_delay_starts_without_a_marker_and_the_marker_has_all(sync_dags, write, poll, stage, clock):

@@ -72,6 +72,9 @@ def forget_gone_dags(*, session: Session) -> None:
 
 
 def _drop_deliveries(dag_id: str, session: Session) -> None:
+    keys = inbound_key_queue.c
+    if session.scalar(select(exists().where(keys.dag_id == dag_id, keys.filling.is_not(None)))):
+        return  # Without the rest of its set, a run would stay queued for good if the Dag came back.
     waiting = session.scalars(select(_queue.inbound_delivery_id).filter_by(dag_id=dag_id).distinct())
     record_drops(dag_id, dict.fromkeys(waiting, Dropped(StartOutcome.TOPIC_GONE)), session=session)
     for table in (inbound_event_queue, inbound_key_queue, inbound_started_set):

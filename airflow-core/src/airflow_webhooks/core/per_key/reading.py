@@ -423,10 +423,15 @@ class KeyReader:
         of_queue = select(_queue.inbound_delivery_id).where(
             _queue.key_queue_id == _keys.id, _queue.dag_id == self.dag_id
         )
+        # With an equality for the shelf, the database may walk the primary key past the Dag's other keys.
+        place = _queue.shelf, _queue.inbound_delivery_id
         ends = (
-            of_queue.where(_queue.shelf == asset_id).order_by(order).limit(1).scalar_subquery()
+            of_queue.where(_queue.shelf.between(asset_id, asset_id))
+            .order_by(*order)
+            .limit(1)
+            .scalar_subquery()
             for asset_id in self.asset_ids
-            for order in (_queue.inbound_delivery_id, _queue.inbound_delivery_id.desc())
+            for order in (place, [column.desc() for column in place])
         )
         rows = self._rows(select(_keys.id, *ends).where(self._among(_keys.id, queue_ids)))
         return {queue_id: set(filter(None, ids)) for queue_id, *ids in rows}

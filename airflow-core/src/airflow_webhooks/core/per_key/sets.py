@@ -3,18 +3,19 @@ Giving a run a whole set: all that waited for a marker or for a partner, and wha
 
 A set can have 200,000 deliveries, and cancels wait while a scheduler works. So a large set goes into its run
 a part in each step. Until the last part the run has a ``run_after`` far ahead, and Airflow leaves it queued.
+Cancels pass over the run until then, and marks do not stop the filling, so that a clear finds the whole set.
 """
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.asset import AssetEvent, association_table
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
-from airflow.utils.state import DagRunState, TaskInstanceState
+from airflow.utils.state import TaskInstanceState
 from sqlalchemy import ColumnElement, delete, exists, func, insert, literal, select, true, update
 
 from airflow_webhooks.core.db.statements import among
@@ -32,6 +33,7 @@ from airflow_webhooks.core.deliveries.order import BEGINNING
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Decision, Sent
 from airflow_webhooks.core.per_key.writing import KeyWriter, retention
+from airflow_webhooks.core.runs.work import FAR_AHEAD, is_being_filled
 from airflow_webhooks.shared.per_key import LARGEST_SET
 
 if TYPE_CHECKING:
@@ -40,7 +42,6 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 MOVED_PER_POLL = 2000
-_FAR_AHEAD = timedelta(days=365)
 
 _queue, _event, _outcome = inbound_event_queue.c, inbound_event.c, inbound_start_outcome.c
 _consumed, _set, _asset_event = association_table.c, inbound_started_set.c, AssetEvent.__table__.c
@@ -51,8 +52,8 @@ _TOO_LARGE = (
     "narrower key."
 )
 _EDITED = (
-    "No task was run: the Dag's topics or until changed while this run was being given its set. If no "
-    "further run follows, replay the key."
+    "No task was run: the Dag's topics or until changed while this run was being given its set, so it "
+    "has only a part. If no further run follows, replay the key."
 )
 _INCOMPLETE = (
     "No task was run: {lost:,} of the set's {size:,} deliveries are lost. They were dropped after [webhooks] "
@@ -106,16 +107,22 @@ def _fail(run: DagRun, note: str, now: datetime, session: Session) -> None:
     session.connection().execute(of_run.values(state=TaskInstanceState.FAILED, start_date=now, end_date=now))
 
 
+def _run_of(dag_id: str, filling: Filling, session: Session) -> DagRun | None:
+    """Return None if the run was deleted. On SQLite, another run can have its id by now."""
+    session.flush()  # The run can be of this very step.
+    run = session.get(DagRun, filling.dag_run_id, with_for_update=True, populate_existing=True)
+    return run if run and run.dag_id == dag_id and is_being_filled(run) else None
+
+
 def give_up_filling(dag_id: str, now: datetime, *, session: Session) -> None:
     """Under other topics or another ``until``, a run could not tell what is left of its set."""
     keys = inbound_key_queue.c
     these = keys.dag_id == dag_id, keys.filling.is_not(None)
     for stored in session.scalars(select(keys.filling).where(*these)).all():
         filling = Filling(**stored)
-        if run := session.get(DagRun, filling.dag_run_id):
+        if run := _run_of(dag_id, filling, session):
             run.run_after = datetime.fromisoformat(filling.run_after)
-            if run.state == DagRunState.QUEUED:
-                _fail(run, _EDITED, now, session)
+            _fail(run, _EDITED, now, session)
     session.execute(update(inbound_key_queue).where(*these).values(filling=None))
 
 
@@ -157,17 +164,15 @@ class Sets:
         self._fill(queue, run, filling)
 
     def go_on(self, queue: KeyQueue, filling: Filling) -> None:
-        run = self._session.get(DagRun, filling.dag_run_id, with_for_update=True)
-        if run and run.state == DagRunState.QUEUED:
+        if run := _run_of(self._dag_id, filling, self._session):
+            run.clear_number = 0  # It has yet to run. As a rerun, it would escape the cancels that passed it.
             self._fill(queue, run, filling)
-            return
-        queue.filling = None  # It was cancelled, marked or deleted. The rest of the set goes on waiting.
-        if run:
-            run.run_after = datetime.fromisoformat(filling.run_after)
+        else:
+            queue.filling = None  # The rest of the set goes on waiting.
 
     def _fill(self, queue: KeyQueue, run: DagRun, filling: Filling) -> None:
         if not (self._add_waiting(queue, run, filling) and self._add_earlier(queue, run, filling)):
-            queue.filling, run.run_after = asdict(filling), self._now + _FAR_AHEAD
+            queue.filling, run.run_after = asdict(filling), self._now + FAR_AHEAD
             return
         queue.filling, run.run_after = None, datetime.fromisoformat(filling.run_after)
         size = filling.size
@@ -188,7 +193,10 @@ class Sets:
             _event.asset_event_id == _queue.asset_event_id,
             _is_not_after(filling.sent) if filling.has_marker else true(),
         )
-        rows = self._execute(query.limit(MOVED_PER_POLL)).all()
+        # In the order of the key's index, so that the database reads one part and not all that is left.
+        rows = self._execute(
+            query.order_by(_queue.shelf, _queue.inbound_delivery_id).limit(MOVED_PER_POLL)
+        ).all()
         if received := dict(map(tuple, rows)):
             events = select(_queue.asset_event_id).where(*self._writer.rows_of(received))
             self._consume(run, events.where(_asset_event.id == _queue.asset_event_id))

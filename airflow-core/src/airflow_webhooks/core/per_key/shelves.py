@@ -12,26 +12,19 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import exists, select, union, update
+from sqlalchemy import select, update
 
 from airflow_webhooks.core.cancels.requests import requests_to
-from airflow_webhooks.core.cancels.waiting import RunCancels
+from airflow_webhooks.core.cancels.waiting import RunCancels, may_be_cancelled
 from airflow_webhooks.core.db.statements import among
-from airflow_webhooks.core.db.tables import (
-    NOT_SHELVED,
-    inbound_event,
-    inbound_event_key,
-    inbound_event_queue,
-    webhook_cancel_request,
-)
+from airflow_webhooks.core.db.tables import NOT_SHELVED, inbound_event, inbound_event_queue
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Decision, markers_owed
 from airflow_webhooks.core.per_key.writing import KeyWriter
 
 TAKEN_DOWN_AT_ONCE = 500
 
-_queue, _event, _key = inbound_event_queue.c, inbound_event.c, inbound_event_key.c
-_request = webhook_cancel_request.c
+_queue, _event = inbound_event_queue.c, inbound_event.c
 
 
 class Shelves:
@@ -80,22 +73,10 @@ class Shelves:
     def take_down_cancelled(self, queue: KeyQueue) -> bool:
         """Before a set starts, look for deliveries that were cancelled on a shelf. Tell whether any was."""
         dag_id = self._reader.dag_id
-        requests = requests_to(dag_id).with_only_columns(_request.id)
-        if not self._execute(requests.limit(1)).first():
+        if not self._execute(requests_to(dag_id).limit(1)).first():
             return False
-        may_be_newer = requests.where(
-            (_request.received_at >= _event.received_at)
-            | (_request.happened_at >= _event.happened_at)
-            | _request.check_mark.is_not(None)
-        )
-        shelved = select(_queue.inbound_delivery_id).where(
-            *self._shelved(queue), _event.asset_event_id == _queue.asset_event_id
-        )
-        of_dag = _key.asset_event_id == _queue.asset_event_id, _key.dag_id == dag_id
-        suspects = union(
-            shelved.where(exists(may_be_newer.where(_request.key_digest == _event.key_digest))),
-            shelved.where(exists(may_be_newer.where(_request.stable_digest == _event.stable_digest))),
-            shelved.where(*of_dag, exists(may_be_newer.where(_request.key_digest == _key.key_digest))),
+        suspects = may_be_cancelled(
+            dag_id, *self._shelved(queue), _event.asset_event_id == _queue.asset_event_id
         )
         ids = sorted(self._execute(suspects).scalars())
         for start in range(0, len(ids), TAKEN_DOWN_AT_ONCE):

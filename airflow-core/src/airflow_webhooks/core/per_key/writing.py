@@ -14,7 +14,6 @@ from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     NOT_FILED,
     NOT_SHELVED,
-    StartOutcome,
     inbound_event_queue,
     inbound_key_queue,
     inbound_started_set,
@@ -22,6 +21,7 @@ from airflow_webhooks.core.db.tables import (
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Queued
 from airflow_webhooks.core.per_key.rules import Awaiting
 from airflow_webhooks.core.settings import get_settings
+from airflow_webhooks.core.starts.runs import drop_useless
 
 DELIVERIES_PER_POLL = 400
 _FEW = 10
@@ -126,12 +126,4 @@ class KeyWriter:
         self.dequeue(dropped)
 
     def drop_useless(self, events: Sequence[Any], still_waiting: Collection[int]) -> None:
-        if not events:
-            return
-        deliveries = {event.inbound_delivery_id for event in events}
-        these = among(_queue.asset_event_id, [e.asset_event_id for e in events], session=self._session)
-        self._execute(delete(inbound_event_queue).where(*self.rows_of(deliveries), these))
-        ended = deliveries.difference(still_waiting, (e.inbound_delivery_id for e in events if e.consumed))
-        record_drops(
-            self._dag_id, dict.fromkeys(ended, Dropped(StartOutcome.TOPIC_GONE)), session=self._session
-        )
+        drop_useless(self._dag_id, events, still_waiting, self._session)

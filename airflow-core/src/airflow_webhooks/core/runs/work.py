@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from airflow._shared.timezones import timezone
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
+from airflow.utils.types import DagRunType
 from sqlalchemy import ColumnElement, bindparam, delete, exists, select, union
 
 from airflow_webhooks.core.db.notifications import wake_schedulers
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
 CHILD_LIMIT = timedelta(hours=1)
 """How long a parent's teardowns, and the next run about its keys, wait for a child."""
 
+FAR_AHEAD = timedelta(days=365)
+"""How far ahead a run's ``run_after`` is while ``per_key.sets`` gives the run its deliveries."""
+
 _work = webhook_stopping_work.c
 _is_of_run = (_work.dag_id == DagRun.dag_id) & (_work.run_id == DagRun.run_id)
 _is_within_limit = _work.until > bindparam("now", callable_=timezone.utcnow, type_=_work.until.type)
@@ -44,6 +48,11 @@ may_be_at_work = is_active | exists().where(_is_of_run, _is_within_limit).correl
 ends_run = is_in_force & stops_run
 is_cancelled = exists().where(ends_run).correlate(DagRun)
 """Tells whether a cancel has left the query's run nothing to do but its teardowns."""
+
+
+def is_being_filled(run: DagRun) -> bool:
+    is_far_ahead = bool(run.created_at) and run.run_after > run.created_at + FAR_AHEAD / 2
+    return is_far_ahead and run.run_type == DagRunType.ASSET_TRIGGERED
 
 
 def may_have_stopped(dag_run_id: Any) -> ColumnElement[bool]:
