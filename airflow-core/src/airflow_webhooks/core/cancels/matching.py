@@ -31,7 +31,7 @@ from airflow_webhooks.core.runs.about import (
     about_runs,
 )
 from airflow_webhooks.core.runs.in_force import is_effect_on_run
-from airflow_webhooks.core.runs.work import is_active
+from airflow_webhooks.core.runs.work import is_active, is_being_filled
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -223,6 +223,8 @@ def reached_runs(candidates: Mapping[int, Request], *, lock: bool, session: Sess
     query = with_row_locks(_RUNS, session, of=DagRun) if lock else _RUNS
     found = execute_sorted(query, DagRun.id, parameters=wanted, session=session).scalars()
     runs = [run for run in found if run.state in State.unfinished_dr_states]
+    # A run with only part of its set meets the request later, as it leaves ``queued``.
+    runs = [run for run in runs if not (lock and is_being_filled(run))]
     about = about_runs(runs, session=session)
     return [
         Reached(request, run, about[run.id], targets)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
+from airflow.models.asset import association_table
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import DagRunState
@@ -22,10 +23,12 @@ from sqlalchemy.exc import OperationalError
 
 from airflow_webhooks.core.cancels.matching import is_fresh, reached_targets, ways_to_reach
 from airflow_webhooks.core.cancels.requests import Request, requests_to
+from airflow_webhooks.core.cancels.waiting import may_be_cancelled
 from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
     RequestState,
+    inbound_event,
     webhook_cancel_request,
     webhook_cancelled_run,
 )
@@ -84,13 +87,8 @@ def runs_to_hold(runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, He
 
 
 def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[DagRun, Held]:
-    # A folder's run can have 200,000 deliveries, which matter only to a Dag that has had a cancel.
     by_id = about_runs(runs, most=_FIRST_EVENTS, session=session)
-    if (
-        any(its.is_partial for its in by_id.values())
-        and session.execute(requests_to(dag_id).limit(1)).first()
-    ):
-        by_id = about_runs(runs, session=session)
+    by_id |= about_runs([run for run in runs if _needs_all(run, by_id[run.id], session)], session=session)
     facts = {run: by_id[run.id] for run in runs}
     # Requests are read first: one that is no longer pending has left its stopping runs to be seen.
     held: dict[DagRun, Held] = {}
@@ -108,6 +106,15 @@ def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[
     others = {run: facts[run] for run in runs if run not in held}
     holds = holds_on(dag_id, others, session=session) if others else {}
     return held | {run: Held(behind=hold) for run, hold in holds.items()}
+
+
+def _needs_all(run: DagRun, about: About, session: Session) -> bool:
+    """A folder's run can have 200,000 deliveries. They share a key, so a few of them usually do."""
+    if not about.is_partial or not session.execute(requests_to(run.dag_id).limit(1)).first():
+        return False
+    consumed = association_table.c
+    of_run = consumed.dag_run_id == run.id, consumed.event_id == inbound_event.c.asset_event_id
+    return not about.is_folded or bool(session.scalar(may_be_cancelled(run.dag_id, *of_run).limit(1)))
 
 
 def _owed_requests(
@@ -182,10 +189,13 @@ def holds_on(dag_id: str, queued: Mapping[DagRun, About], *, session: Session) -
 
 def _keys_to_wait_on(runs: Sequence[RunAtWork], session: Session) -> dict[int, list[tuple[str, Key]]]:
     """Return each run's own keys and those that it was cancelled by, with their webhooks."""
+    by_id = about_runs([run.row for run in runs], most=_FIRST_EVENTS, session=session)
+    of_many_keys = [run.row for run in runs if (its := by_id[run.row.id]).is_partial and not its.is_folded]
+    by_id |= about_runs(of_many_keys, session=session)
     # Not the keys of its Dag's other conditions, which can be as wide as a repository.
     keys = {
         dag_run_id: [(o.webhook, o.key) for o in about.origins if o.is_of_topic or not o.key.names]
-        for dag_run_id, about in about_runs([run.row for run in runs], session=session).items()
+        for dag_run_id, about in by_id.items()
     }
     stopped_by = [work.request_id for run in runs for work in run.stopping if work.request_id]
     query = select(DagRun.id.label("dag_run_id"), webhook_cancel_request).where(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.models.asset import AssetDagRunQueue
 from airflow.models.dag import DagModel
 from airflow.utils.sqlalchemy import with_row_locks
-from sqlalchemy import delete, or_, select, union
+from sqlalchemy import CompoundSelect, delete, exists, or_, select, union
 
 from airflow_webhooks.core.cancels.matching import reached_targets, ways_to_reach
 from airflow_webhooks.core.cancels.requests import Request, requests_to
@@ -21,7 +21,9 @@ from airflow_webhooks.core.db.tables import (
     RequestState,
     StartOutcome,
     inbound_event,
+    inbound_event_key,
     inbound_event_queue,
+    webhook_cancel_request,
 )
 from airflow_webhooks.core.runs.about import EVENTS_NEAR, About, DeliveryKeys, Origin, about_events
 
@@ -63,6 +65,32 @@ class RunCancels:
         """Tell whether a request that has yet to be applied reaches all of a run."""
         pending = (r for near in self._by_digest.values() for r in near if r.state is RequestState.PENDING)
         return any(WHOLE_DAG in reached_targets(request, run) for request in pending)
+
+
+def may_be_cancelled(dag_id: str, *events: Any) -> CompoundSelect[Any]:
+    """
+    Select the deliveries that may be older than a request about one of their keys, without loading any.
+
+    :param events: Filters that pick rows of ``inbound_event``.
+    """
+    request, key = webhook_cancel_request.c, inbound_event_key.c
+
+    def has_request(is_about: Any, happened_at: Any) -> Any:
+        may_be_newer = or_(
+            request.inbound_delivery_id > _event.inbound_delivery_id,
+            request.received_at >= _event.received_at,
+            request.happened_at >= happened_at,
+            request.check_mark.is_not(None),
+        )
+        return exists(requests_to(dag_id).with_only_columns(request.id).where(is_about, may_be_newer))
+
+    deliveries = select(_event.inbound_delivery_id).where(*events)
+    with_keys = deliveries.where(key.asset_event_id == _event.asset_event_id)
+    return union(
+        deliveries.where(has_request(request.key_digest == _event.key_digest, _event.happened_at)),
+        deliveries.where(has_request(request.stable_digest == _event.stable_digest, _event.happened_at)),
+        with_keys.where(has_request(request.key_digest == key.key_digest, key.happened_at)),
+    )
 
 
 def cancelled_in_batch(

@@ -41,8 +41,10 @@ from sqlalchemy import (
 )
 
 from airflow_webhooks.core.compat import batches_events, dag_is_draining
+from airflow_webhooks.core.db.drops import Dropped, record_drops
 from airflow_webhooks.core.db.statements import among, is_among
 from airflow_webhooks.core.db.tables import (
+    StartOutcome,
     dag_per_key,
     inbound_event_queue,
     webhook_returned_event,
@@ -214,9 +216,18 @@ def queued_events(dag_id: str, deliveries: int | None, session: Session) -> Even
         for asset_id in {event.asset_id for event in events} - {None}
         if any(s.dag_id == dag_id for s in subscribers_of_asset(asset_id, session=session))
     }
-    if useless := [event for event in events if event.consumed or event.asset_id not in subscribed]:
-        dequeue(dag_id, useless, session)
-    return [event for event in events if not event.consumed and event.asset_id in subscribed]
+    wanted = [event for event in events if not event.consumed and event.asset_id in subscribed]
+    useless = [event for event in events if event.consumed or event.asset_id not in subscribed]
+    drop_useless(dag_id, useless, {event.inbound_delivery_id for event in wanted}, session)
+    return wanted
+
+
+def drop_useless(dag_id: str, events: Events, still_waiting: Collection[int], session: Session) -> None:
+    """Take events out of the queue, and record the deliveries that are left with no run and no event."""
+    if events and dequeue(dag_id, events, session):
+        with_run = (event.inbound_delivery_id for event in events if event.consumed)
+        ended = {event.inbound_delivery_id for event in events}.difference(still_waiting, with_run)
+        record_drops(dag_id, dict.fromkeys(ended, Dropped(StartOutcome.TOPIC_GONE)), session=session)
 
 
 def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
