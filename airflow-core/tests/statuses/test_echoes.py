@@ -146,6 +146,43 @@ def test_rerun_starts_a_run_where_there_is_none(why, app, play, stage, session):
     assert app.shows(A).state == "success"
 
 
+@pytest.mark.parametrize("key", [None, ["repository"]])
+@pytest.mark.parametrize(
+    "runs",
+    [
+        PerKey(overlap="replace"),
+        PerKey(overlap="latest", debounce=timedelta(minutes=5)),
+        PerKey(debounce=timedelta(minutes=5), max_deliveries=5),
+    ],
+    ids=["replaces", "supersedes", "folds"],
+)
+def test_rerun_of_an_old_commit_takes_no_newer_ones_place(runs, key, app, play, stage, session, explain):
+    play.dag(schedule=WebhookTopic(dags.LABELED.name, key=key), webhook_runs=runs)
+    session.execute(update(DagModel).values(is_paused=True))
+    play.send()
+    play.go()
+    session.execute(update(DagModel).values(is_paused=False))
+    number = 8 if key else 7
+    play.send("labeled", "b", number)
+    play.go()
+
+    def press():
+        record_id = stage.send(*app.press_rerun(A)).inbound_delivery_id
+        play.reporter.step()
+        play.scheduler.step()
+        play.go()
+        return list(explain(record_id))
+
+    assert press() == ["rerun_key_busy"]
+    assert (app.shows(A).state, app.shows(B).state) == (
+        "cancelled",
+        "queued" if runs.debounce else "in_progress",
+    )
+    if not runs.debounce:
+        play.end(stage.runs()[0])
+        assert (press(), app.shows(A).state) == (["rerun_started"], "in_progress")
+
+
 def test_rerun_says_why_it_did_nothing_and_a_forks_press_is_not_ours(app, play, stage, session, explain):
     play.dag(schedule=dags.LABELED)
     session.execute(update(DagModel).values(is_paused=True))

@@ -1,6 +1,7 @@
 """Hosts that fail, refuse and move, and the connections that lead to them."""
 
 import logging
+import runpy
 import threading
 
 import pytest
@@ -12,6 +13,7 @@ from airflow_webhooks.core.statuses import access
 from airflow_webhooks.core.statuses.job import Reporter
 from airflow_webhooks.sdk import CommitStatus, WebhookTopic
 from webhooks_devel.code_hosts import TOKEN, Reply
+from webhooks_devel.environment import ROOT
 from webhooks_devel.github import push
 from webhooks_devel.status_hosts import APP_ID
 from webhooks_devel.waiting import TIMEOUT
@@ -96,6 +98,26 @@ def test_a_commit_that_the_host_refuses_holds_up_no_other_and_is_given_up(kind, 
     assert "No commit found" in explain(record_id)["status_failed"]
     play.reporter.step(8 * 86400)
     assert "given up" in explain(record_id)["status_failed"]
+
+
+def test_an_outage_that_outlasts_the_retention_leaves_nothing_pending(hub, play):
+    play.dag()
+    run = play.start()
+    hub.faults = [Reply(503), Reply(503)]
+    play.end(run)
+    play.reporter.step(8 * 86400)
+    play.reporter.step(31)
+    assert hub.states(A) == ["pending", "success"]
+
+
+def test_the_readmes_copy_of_the_example_needs_no_connection(sync_dags, webhooks, tmp_path):
+    lines = (ROOT / "devel-common" / "dags" / "preview.py").read_text().splitlines(keepends=True)
+    (path := tmp_path / "preview.py").write_text(
+        "".join(line for line in lines if "CommitStatus" not in line)
+    )
+    sync_dags(runpy.run_path(str(path))["preview"]())
+    checked = webhooks("check").out
+    assert ("preview" in checked, "github_default" in checked) == (True, False)
 
 
 def test_a_missing_connection_and_a_bad_token_are_problems_until_they_are_mended(

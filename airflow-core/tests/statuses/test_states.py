@@ -3,12 +3,14 @@
 from datetime import timedelta
 
 import pytest
+import time_machine
 from airflow._shared.timezones import timezone
 from airflow.api.common.delete_dag import delete_dag
 from airflow.models import DagModel, DagRun, Log
 from airflow.sdk import DAG, Asset
 from sqlalchemy import delete, update
 
+from airflow_webhooks.core.db.retention import clean_in_batches
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     inbound_wait,
@@ -125,6 +127,41 @@ def test_a_shared_run_passes_only_its_newest_commit(sharing, hub, play, stage):
     [run] = stage.runs()
     play.end(run)
     assert [says(hub, sha) for sha in (A, B)] == [State.FOLDED, State.SUCCEEDED]
+
+
+def test_a_set_that_a_late_delivery_runs_again_shows_that_run(hub, play, stage):
+    play.dag(webhook_runs=PerKey(until={"action": "labeled"}))
+    late = next(play.times)
+    play.end(play.start())
+    again = play.start("synchronize", updated_at=late)
+    assert (len(stage.runs()), says(hub)) == (2, State.RUNNING)
+    play.end(again, "failed")
+    assert says(hub) is State.FAILED
+
+
+def test_a_set_whose_marker_never_comes_leaves_nothing_pending(hub, play):
+    play.dag(webhook_runs=PerKey(until={"action": "labeled"}))
+    play.send("synchronize")
+    play.go()
+    assert says(hub) is State.WAITING
+    with time_machine.travel(timezone.utcnow() + timedelta(days=8)):
+        play.scheduler.step()
+        play.go()
+    assert says(hub) is State.DROPPED
+
+
+def test_a_delivery_waits_for_its_group(hub, play, stage):
+    play.dag("first", schedule=dags.SYNCHRONIZED, webhook_runs=PerKey(group="site"), webhook_status=None)
+    play.dag(schedule=dags.LABELED, webhook_runs=PerKey(group="site"))
+    play.send("synchronize", "b")
+    play.go()
+    play.send()
+    play.go()
+    assert says(hub) is State.WAITING
+    play.end(stage.runs("first")[0])
+    play.scheduler.step(2)
+    play.go()
+    assert says(hub) is State.RUNNING
 
 
 def test_a_delivery_that_a_cancelled_run_gives_back_waits_again(hub, play):
@@ -279,6 +316,22 @@ def test_a_wait_that_gave_up_never_passes(ending, state, hub, play, stage, sessi
     stage.put(run, {"deploy": "skipped", "e2e": "skipped"})
     play.go()
     assert (run.state, says(hub)) == ("success", state)
+
+    clean_waits(session)
+    stage.clear(run, "e2e")
+    play.go()
+    stage.put(run, {"e2e": "success"})
+    play.go()
+    assert (run.state, run.clear_number, says(hub)) == ("success", 1, state)
+    session.execute(delete(DagRun))
+    clean_waits(session)
+    assert stage.rows(inbound_wait) == []
+
+
+def clean_waits(session):
+    session.execute(update(inbound_wait).values(finished_at=timezone.utcnow() - timedelta(days=400)))
+    with beside(session):
+        list(clean_in_batches(lambda before, session: set()))
 
 
 ENDINGS = {"until": "ready_for_review", "skip_on": "converted_to_draft"}

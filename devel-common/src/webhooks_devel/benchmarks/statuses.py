@@ -14,7 +14,7 @@ from webhooks_devel.live import LiveAirflow
 from webhooks_devel.waiting import wait_until
 
 CHANGES, PUSHES, SETTLED = 3, 20, 10_000
-WINDOWS, WINDOW_SECONDS = 4, 3
+WINDOWS, WINDOW_SECONDS = 5, 6
 
 _NAME = "airflow/preview"
 _DAG = """
@@ -88,7 +88,7 @@ def _idle(rig: Rig, url: str) -> Figure:
         side.start("scheduler-1")
     is_at_it = "SELECT held_until > now() FROM webhook_job WHERE name = 'statuses'"
     wait_until("the jobs to run", lambda: all(sql(one, is_at_it) for one in urls), interval=0.5)
-    time.sleep(2)
+    time.sleep(WINDOW_SECONDS)  # The first sweep, and the compiling of statements.
     windows = []
     for _ in range(WINDOWS):
         # The database does most of a look, so its processes count too.

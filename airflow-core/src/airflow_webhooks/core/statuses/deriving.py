@@ -11,7 +11,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow._shared.timezones import timezone
 from airflow.models import DagModel, DagRun, Log, TaskInstance
@@ -182,12 +182,20 @@ def derive(entry_ids: Collection[int], *, session: Session) -> None:
                 "is_watched": bool(row.now_is_waiting or row.now_run_state in _ACTIVE) or None,
                 "run_created_at": row.run_created_at if is_same_run else row.created_at or row.run_after,
                 "result_at": result_at,
+                "position": states.position_of(row),
             }
         )
     if updates:
         its = update(webhook_status_entry).where(_entry.id == bindparam("entry"))
         session.connection().execute(its, updates)
         _update_statuses({row.status_id for row in rows}, session)
+
+
+class _Head(NamedTuple):
+    """The newest delivery that is in a delivery's run, and about its key."""
+
+    position: Position
+    has_other_commit: bool
 
 
 class _States:
@@ -197,7 +205,7 @@ class _States:
         self._session = session
         run_ids = {row.dag_run_id for row in rows} - {None}
         ended = {row.dag_run_id for row in rows if row.dag_run_id and row.now_run_state not in _ACTIVE}
-        self._folded = self._read_folded(run_ids) if run_ids else {}
+        self._heads = self._read_heads(run_ids) if run_ids else {}
         self._stopped = self._read_stopped(ended) if ended else {}
         outcome = inbound_start_outcome.c
         dropped = [row.inbound_delivery_id for row in rows if not (row.now_run_id or row.now_is_waiting)]
@@ -210,9 +218,8 @@ class _States:
         if before is State.MISSED_PAUSE:
             return before
         is_unfinished = row.now_run_state in _ACTIVE if row.dag_run_id else row.now_is_waiting
-        if row.dag_run_id and self._folded.get(
-            (row.dag_run_id, row.inbound_delivery_id), before is State.FOLDED
-        ):
+        head = self._heads.get((row.dag_run_id, row.inbound_delivery_id))
+        if row.dag_run_id and (head.has_other_commit if head else before is State.FOLDED):
             return State.FOLDED
         if is_unfinished:
             return State.DAG_LOST if row.now_lacks_dag else _ACTIVE.get(row.now_run_state, State.WAITING)
@@ -227,8 +234,14 @@ class _States:
             return State.RUN_LOST
         return _WITHOUT_RUN.get(self._outcomes.get((row.inbound_delivery_id, row.dag_id)), State.DROPPED)  # type: ignore[arg-type]
 
-    def _read_folded(self, run_ids: Collection[int]) -> dict[tuple[int, int], bool]:
-        """Tell for each run and delivery whether a newer delivery in that run has another commit."""
+    def position_of(self, row: Any) -> Any:
+        """A run is as new as its newest delivery, also where a late one made a whole set run again."""
+        head = self._heads.get((row.dag_run_id, row.inbound_delivery_id))
+        is_behind = head and head.position.inbound_delivery_id != row.inbound_delivery_id
+        return head.position.to_json() if head and is_behind and not head.has_other_commit else row.position
+
+    def _read_heads(self, run_ids: Collection[int]) -> dict[tuple[int, int], _Head]:
+        """Return the head for each run and each delivery in it."""
         session, consumed = self._session, association_table.c
         runs = session.execute(select(*RUN_COLUMNS).where(DagRun.id.in_(run_ids))).all()
         commits = select(
@@ -240,16 +253,16 @@ class _States:
             _entry.inbound_delivery_id == _event.inbound_delivery_id,
         )
         commit_of = {(run_id, delivery): sha for run_id, delivery, sha in session.execute(commits)}
-        folded = {}
+        heads = {}
         for run_id, about in about_runs(runs, session=session).items():
             # ``PerKey`` folds under its own key. Other runs that deliveries share are about each one's key.
-            is_one_key, newest = about.is_folded, dict[object, str]()
+            is_one_key, newest = about.is_folded, dict[object, tuple[Position, str]]()
             for delivery in reversed(oldest_first(about.deliveries)):
                 if sha := commit_of.get((run_id, delivery.id)):
-                    folded[run_id, delivery.id] = sha != newest.setdefault(
-                        is_one_key or delivery.subject, sha
-                    )
-        return folded
+                    key = is_one_key or delivery.subject
+                    position, head_sha = newest.setdefault(key, (delivery.position, sha))
+                    heads[run_id, delivery.id] = _Head(position, head_sha != sha)
+        return heads
 
     def _read_stopped(self, run_ids: Collection[int]) -> dict[int, State]:
         """Return the ended runs that count as cancelled, whatever Airflow calls them."""

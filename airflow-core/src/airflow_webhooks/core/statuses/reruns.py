@@ -11,6 +11,7 @@ class Rerun(enum.StrEnum):
     CLEARED = "rerun_cleared"
     STARTED = "rerun_started"
     UNDER_WAY = "rerun_under_way"
+    KEY_BUSY = "rerun_key_busy"
     NOT_TAKEN = "rerun_not_taken"
     DELIVERY_GONE = "rerun_delivery_gone"
     FAILED = "rerun_failed"
@@ -28,6 +29,9 @@ _MEANINGS = {
     Rerun.CLEARED: "The check's run was cleared.",
     Rerun.STARTED: "The check had no run, so its delivery was queued for one.",
     Rerun.UNDER_WAY: "Nothing was done, as the check's run has yet to end.",
+    Rerun.KEY_BUSY: (
+        "Nothing was done, as another delivery about its key waits or has a run. Press again once that ends."
+    ),
     Rerun.NOT_TAKEN: "Nothing was done, as the Dag is paused or gone, or no longer takes the delivery.",
     Rerun.DELIVERY_GONE: "The check has no run, and its delivery is no longer stored. Push a new commit.",
     Rerun.FAILED: "It failed. See the scheduler's log.",

@@ -163,11 +163,10 @@ class Writer:
             if (beyond := len(self._failed_in_a_row) - _FAILURES_OF_OUTAGE) >= 0:
                 self._pause(_doubling(beyond, LONGEST_OUTAGE_PAUSE))
         now = timezone.utcnow()
-        # The repository or the commit may be gone for good.
-        is_hopeless = (
-            wait and status and (now - row.changed_at).total_seconds() > get_settings().delivery_retention
-        )
-        due_at = None if is_hopeless else now + timedelta(seconds=wait)
+        # The repository or the commit may be gone for good. Gitea answers 500 for an unknown commit.
+        is_refused = wait and status and status <= 500
+        is_old = (now - row.changed_at).total_seconds() > get_settings().delivery_retention
+        due_at = None if is_refused and is_old else now + timedelta(seconds=wait)
         return values | {"due_at": due_at, "needs_mending": needs_mending}
 
     def _pause(self, seconds: float) -> None:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import structlog
+from airflow._shared.timezones import timezone
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
-from sqlalchemy import select, update
+from sqlalchemy import exists, select, update
 
 from airflow_webhooks.core.connections.loading import WebhookError
 from airflow_webhooks.core.db.notifications import wake_schedulers
@@ -17,12 +18,22 @@ from airflow_webhooks.core.db.tables import inbound_delivery, webhook_status, we
 from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
 from airflow_webhooks.core.deliveries.delivery import sender_of
 from airflow_webhooks.core.deliveries.outcomes import Actions
-from airflow_webhooks.core.deliveries.records import description_of, new_record
+from airflow_webhooks.core.deliveries.records import Record, description_of, new_record
+from airflow_webhooks.core.outlook import Coming, outlooks
+from airflow_webhooks.core.starts.keys import planned_keys
+from airflow_webhooks.core.starts.runs import open_queue
 from airflow_webhooks.core.statuses.deriving import derive
 from airflow_webhooks.core.statuses.reruns import Rerun
 from airflow_webhooks.core.statuses.states import State
 from airflow_webhooks.core.steering.person import in_dag
-from airflow_webhooks.core.steering.step import STORED, Webhooks, is_payload_lost, plan_again, queue_again
+from airflow_webhooks.core.steering.step import (
+    STORED,
+    Planned,
+    Webhooks,
+    is_payload_lost,
+    plan_again,
+    queue_again,
+)
 from airflow_webhooks.core.telemetry import audit_row
 
 if TYPE_CHECKING:
@@ -113,5 +124,28 @@ def _start(entry: Any, after_commit: AfterCommit, session: Session) -> Rerun:
     record = replace(
         new_record(planned.delivery, planned.record.id, session=session), actions=planned.record.actions
     )
-    queue_again(entry.dag_id, planned, record, Actions(events, asset_routes=routes), after_commit, session)
+    new = Actions(events, asset_routes=routes)
+    if _is_key_busy(entry, planned, record, new, session):
+        return Rerun.KEY_BUSY
+    queue_again(entry.dag_id, planned, record, new, after_commit, session)
     return Rerun.STARTED
+
+
+def _is_key_busy(entry: Any, planned: Planned, record: Record, new: Actions, session: Session) -> bool:
+    """Placed last, an old commit would replace a newer commit's run, or take the run that one waits for."""
+    dag_id, delivery = entry.dag_id, planned.delivery
+    # Unlike the outlook, the entries know of the deliveries that ``PerKey`` has yet to file.
+    waits = _entry.is_watched.is_not(None), _entry.state == State.WAITING.value, _entry.dag_id == dag_id
+    if entry.key_digest and session.scalar(
+        select(exists().where(*waits, _entry.key_digest == entry.key_digest))
+    ):
+        return True
+    queue = open_queue(dag_id, DBDagBag(), lock=False, session=session)
+    if not queue or not queue.is_per_key:
+        return False
+    keys = planned_keys(
+        dag_id, delivery.webhook, delivery.description, record, new, planned.plan.subscribers, session=session
+    )
+    assets = {event["asset_id"] for event in new.asset_events + new.asset_routes}
+    decision = outlooks(queue, [Coming(keys, assets, timezone.utcnow())])[keys.id].decision
+    return bool(decision and (decision.replace or decision.dropped or len(decision.waiting) > 1))
