@@ -22,7 +22,7 @@ from airflow.models.asset import (
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
-from airflow.utils.state import DagRunState, State
+from airflow.utils.state import DagRunState, State, TaskInstanceState
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
@@ -137,7 +137,12 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
             ~exists().where(is_counted, _run.dag_id == count.dag_id, _run.run_id == count.run_id, _is_active),
         ]
     if table_name == inbound_wait.name:
+        # Only its wait tells a commit's status that a skipped task gave up, whenever the run is cleared.
+        task, entry = TaskInstance.__table__.c, webhook_status_entry.c
+        is_its_task = (task[name] == _old(name) for name in ("dag_id", "run_id", "task_id"))
+        is_reported = (entry.dag_id == task.dag_id) & (entry.run_id == task.run_id)
         return [
+            ~exists().where(*is_its_task, task.state == TaskInstanceState.SKIPPED.value, is_reported),
             _old("state").not_in([state.value for state in OPEN_STATES]),
             ~exists().where(_run.dag_id == _old("dag_id"), _run.run_id == _old("run_id"), _is_active),
         ]
