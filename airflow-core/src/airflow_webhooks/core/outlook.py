@@ -18,7 +18,7 @@ from sqlalchemy import distinct, func, select
 
 from airflow_webhooks.core.batches import queued_assets
 from airflow_webhooks.core.cancels.children import awaited_children, request_for_child
-from airflow_webhooks.core.cancels.matching import candidate_runs
+from airflow_webhooks.core.cancels.matching import candidate_runs, reached_runs
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import judge_runs
 from airflow_webhooks.core.cancels.waiting import RunCancels, cancelled_in_batch
@@ -71,8 +71,9 @@ class Reach:
 def predict_reach(requests: Collection[Request], *, session: Session) -> Reach:
     reach, dag_bag, to_follow = Reach(), DBDagBag(), list(requests)
     for request in to_follow:
-        candidates = candidate_runs(request, session=session)
-        for run, _, ruling in judge_runs(request, candidates, dag_bag, lock=False, session=session):
+        candidates = dict.fromkeys(candidate_runs(request, session=session), request)
+        reached = reached_runs(candidates, lock=False, session=session)
+        for _, run, _, ruling in judge_runs(reached, dag_bag, lock=False, session=session):
             which = run.dag_id, run.run_id
             if request.child and which not in reach.effects:
                 reach.only_awaited.add(which)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow._shared.observability.metrics import stats
 from airflow._shared.timezones import timezone
-from airflow.models.dagrun import DagRun
 from airflow.models.log import Log
-from sqlalchemy import Table, insert
+from sqlalchemy import Table
 
 if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 
 _log: Any = Log.__table__
 _EXTRA_BYTES = 65_535
-_INSERT = insert(_log)
 
 
 def count_delivery(webhook: str, outcome: str) -> None:
@@ -65,24 +63,10 @@ def gauge_silence(webhook: str, seconds: float) -> None:
     stats.gauge(f"webhooks.seconds_since_delivery.{webhook}", seconds)
 
 
-def audit(
-    event: str,
-    webhook: str,
-    details: dict[str, Any],
-    *,
-    run: DagRun | None = None,
-    ti: TaskInstance | None = None,
-    by: str | None = None,
-    session: Session,
+def audit_task(
+    event: str, webhook: str, details: dict[str, Any], ti: TaskInstance, *, session: Session
 ) -> None:
-    if ti:
-        session.add(Log(task_instance=ti, **_entry(event, webhook, details, by)))
-    else:
-        # These come in bursts, and the ORM would cost more than the insert does.
-        _, row = audit_row(event, webhook, details, by)
-        session.connection().execute(
-            _INSERT, row | {"dag_id": run.dag_id, "run_id": run.run_id} if run else row
-        )
+    session.add(Log(task_instance=ti, **_entry(event, webhook, details, None)))
 
 
 def audit_row(

@@ -24,13 +24,13 @@ from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels.children import cancel_children
 from airflow_webhooks.core.cancels.matching import candidate_runs, candidates_of_each, reached_runs
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.cancels.runs import Judged, fail_runs, judge, note_cancel, record_effects
+from airflow_webhooks.core.cancels.runs import Judged, fail_runs, judge_runs, note_cancel, record_effects
 from airflow_webhooks.core.cancels.shared_runs import return_other_deliveries
 from airflow_webhooks.core.cancels.tasks import Changes, TasksToCancel, cancel_tasks
 from airflow_webhooks.core.cancels.wording import describe_cancel
 from airflow_webhooks.core.db.tables import WHOLE_RUN, RequestState, RunEffect, webhook_cancel_request
 from airflow_webhooks.core.db.transactions import skipping_locked, step
-from airflow_webhooks.core.telemetry import audit, audit_row
+from airflow_webhooks.core.telemetry import audit_row, audit_task
 
 if TYPE_CHECKING:
     from airflow.models.dagbag import DBDagBag
@@ -153,7 +153,7 @@ def apply_requests(
 ) -> None:
     """Take a request for each candidate run's id. The runs are of one Dag."""
     for reached in chunks(reached_runs(by_run, lock=True, session=session), _RUNS_AT_ONCE):
-        judged = judge(reached, dag_bag, lock=True, session=session)
+        judged = judge_runs(reached, dag_bag, lock=True, session=session)
         record_effects(judged, session=session)  # Callbacks' requests read them.
         tasks = [TasksToCancel(request.id, run, ruling.changes) for request, run, _, ruling in judged]
         cancel_tasks(tasks, after_commit, session=session)
@@ -187,7 +187,7 @@ def audit_own_tasks(
     """Task instances that their own ``cancel_on`` has cancelled are audited and counted one by one."""
     for ti, state in changes.items():
         details = _details(request) | {"state": state.value}
-        audit("webhook_cancel", request.webhook, details, ti=ti, session=session)
+        audit_task("webhook_cancel", request.webhook, details, ti, session=session)
         after_commit.append(functools.partial(_count, request, "task"))
 
 

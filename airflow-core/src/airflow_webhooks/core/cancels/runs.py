@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +18,7 @@ from airflow.utils.types import DagRunType
 from sqlalchemy import bindparam, case, delete, exists, func, insert, select, tuple_, update
 
 from airflow_webhooks.core.cancels.details import attach_details, details_of_run
-from airflow_webhooks.core.cancels.matching import Reached, reached_runs
+from airflow_webhooks.core.cancels.matching import Reached
 from airflow_webhooks.core.cancels.tasks import (
     Changes,
     has_started,
@@ -83,13 +83,8 @@ class Judged(NamedTuple):
 
 
 def judge_runs(
-    request: Request, candidates: Collection[int], dag_bag: DBDagBag, *, lock: bool, session: Session
-) -> Iterator[tuple[DagRun, About, Ruling]]:
-    reached = reached_runs(dict.fromkeys(candidates, request), lock=lock, session=session)
-    return (one[1:] for one in judge(reached, dag_bag, lock=lock, session=session))
-
-
-def judge(reached: Sequence[Reached], dag_bag: DBDagBag, *, lock: bool, session: Session) -> list[Judged]:
+    reached: Sequence[Reached], dag_bag: DBDagBag, *, lock: bool, session: Session
+) -> list[Judged]:
     """Decide what becomes of runs of one Dag. To act on the rulings, ``lock``."""
     if not reached:
         return []

@@ -336,7 +336,7 @@ inbound_start_outcome = Table(
     Column("by_delivery", RowId),
     Column("run_id", StringID()),
     Column("decided_at", UtcDateTime, nullable=False),
-    Index(None, "by_delivery"),
+    Index("idx_inbound_start_outcome_of_set", "by_delivery", "inbound_delivery_id"),
     Index(None, "outcome", "decided_at"),
 )
 

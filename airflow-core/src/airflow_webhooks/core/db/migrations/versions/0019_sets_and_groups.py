@@ -43,6 +43,9 @@ def upgrade() -> None:
     by_key = ["key_queue_id", "dag_id", "shelf", "inbound_delivery_id"]
     op.drop_index("idx_inbound_event_queue_by_key", "inbound_event_queue")
     op.create_index("idx_inbound_event_queue_by_key", "inbound_event_queue", by_key)
+    op.drop_index("idx_inbound_start_outcome_by_delivery", "inbound_start_outcome")
+    of_set = ["by_delivery", "inbound_delivery_id"]
+    op.create_index("idx_inbound_start_outcome_of_set", "inbound_start_outcome", of_set)
     for table, *names in (
         ("dag_per_key", "group_name"),
         ("inbound_key_queue", "dag_id", "behind_dag"),
