@@ -101,6 +101,7 @@ def test_from_the_menu_to_the_cancelled_run_and_its_timeline(live, open_window, 
     window.photograph(shots, "task")
 
 
+@pytest.mark.ci_only
 def test_pages_work_under_a_base_url_with_a_path(live, open_window, prefixed, run_id, shots):
     def answers():
         with contextlib.suppress(httpx.TransportError):

@@ -11,6 +11,7 @@ from airflow_webhooks.shared import seams
 
 
 @pytest.mark.ci_only
+@pytest.mark.postgres  # One database is enough.
 def test_each_seam_as_a_misfit(session, tmp_path):
     results = tmp_path / "results.jsonl"
     program = Path(__file__).with_name("each_misfit.py")

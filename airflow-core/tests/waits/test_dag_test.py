@@ -39,6 +39,7 @@ def play(sync_dags, stage):
     return play
 
 
+@pytest.mark.ci_only
 def test_a_dag_test_waits_resumes_and_times_out(play, stage):
     got = []
     with DAG("tested") as dag:

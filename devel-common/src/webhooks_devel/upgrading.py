@@ -19,7 +19,7 @@ from webhooks_devel.waiting import TIMEOUT
 
 T = TypeVar("T")
 
-TABLE_PREFIXES = ("inbound_", "webhook_", "dag_cancel_", "dag_per_key", "dag_topic")
+TABLE_PREFIXES = ("inbound_", "webhook_", "dag_cancel_", "dag_commit_", "dag_per_key", "dag_topic")
 
 _CONFIG: Config = {
     ("core", "parallelism"): 2,
@@ -181,7 +181,7 @@ class Installation:
         dag_id, run_id = self.run_of(pull_request)
         query = sa.text(
             "SELECT r.state, t.task_id, t.state FROM dag_run r JOIN task_instance t USING (dag_id, run_id)"
-            " WHERE dag_id = :dag_id AND run_id = :run_id"
+            " WHERE dag_id = :dag_id AND run_id = :run_id ORDER BY t.try_number"  # 3.4 keeps old tries.
         )
         with self.engine.connect() as connection:
             rows = connection.execute(query, {"dag_id": dag_id, "run_id": run_id}).all()

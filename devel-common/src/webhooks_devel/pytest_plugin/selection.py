@@ -18,7 +18,7 @@ _MARKERS = [
     "second_half: a plain run splits the tests that are not live into two halves",
     "shared_payloads: needs the senders' published samples in ../shared/payloads",
 ]
-_SECOND_HALF = {"cancels", "children", "connections", "deliveries", "per_key", "steering", "waits"}
+_SECOND_HALF = {"cancels", "children", "connections", "deliveries", "per_key", "steering"}
 _MARKER_OF_FIXTURE = {"live": "live", "race": "postgres", "shared_payloads": "shared_payloads"}
 
 
