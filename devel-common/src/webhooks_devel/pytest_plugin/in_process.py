@@ -73,7 +73,10 @@ def session(reset_database: Callable[[], None]) -> Iterator[Session]:
 
 @pytest.fixture
 def sync_dags(session: Session) -> Callable[..., None]:
+    from airflow_webhooks.core.dag_processor import _recent_webhook
     from webhooks_devel.components import beside, write_dags
+
+    _recent_webhook.cache_clear()  # An earlier test can have had another connection under the same name.
 
     def sync(*dags: Any, **options: Any) -> None:
         with beside(session):
