@@ -7,13 +7,14 @@ record of an open pull request is its head copied to ``inbound_pull_request``.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import ColumnElement, delete, select
 
 from airflow_webhooks.core.db.sorting import execute_sorted
-from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.statements import among, insert_missing
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_pull_request
 from airflow_webhooks.shared.matching import values_of
 
@@ -26,7 +27,7 @@ COMMENT_EVENTS = ("issue_comment", "pull_request_comment")
 INHERITED = ("head_sha", "branch", "base_branch", "fork", "draft")
 
 _NEWEST_READ = 50
-_PAGE = 500
+_PAGE = 1000
 
 _record, _kept = inbound_delivery.c, inbound_pull_request.c
 _OWN_EVENTS = select(
@@ -72,30 +73,44 @@ def head_before(second: datetime, webhook: str, key: Key, *, session: Session) -
     query = _OWN_EVENTS.where(_record.webhook == webhook, of_key)
     query = query.order_by(_record.happened_at.desc(), _record.id.desc()).limit(_NEWEST_READ)
     heads = [head for head in map(_head_in, execute_sorted(query, _record.id, session=session)) if head]
-    heads += _kept_heads(webhook, key.stable_digest or key.digest, session)
+    heads += _kept_heads(webhook, [key.stable_digest or key.digest], session).values()
     earlier = (head for head in heads if head.known_since < second.replace(microsecond=0))
     return max(earlier, key=lambda head: head.place, default=None)
 
 
-def _kept_heads(webhook: str, key_digest: str, session: Session) -> list[Head]:
-    query = select(*(_kept[name] for name in Head._fields))
-    rows = session.execute(query.where(_kept.webhook == webhook, _kept.key_digest == key_digest))
-    return [Head(*row) for row in rows]
+def _are_kept(webhook: str, key_digests: list[str], session: Session) -> ColumnElement[bool]:
+    return (_kept.webhook == webhook) & among(_kept.key_digest, key_digests, session=session)
+
+
+def _kept_heads(webhook: str, key_digests: list[str], session: Session) -> dict[str, Head]:
+    query = select(_kept.key_digest, *(_kept[name] for name in Head._fields))
+    rows = session.execute(query.where(_are_kept(webhook, key_digests, session)))
+    return {key_digest: Head(*fields) for key_digest, *fields in rows}
 
 
 def keep_heads(going: ColumnElement[bool], *, session: Session) -> None:
     """Call this before the records that meet ``going`` are deleted."""
-    newest: dict[tuple[str, str], Head] = {}
     query, last_id = _OWN_EVENTS.where(going).order_by(_record.id).limit(_PAGE), 0
     while rows := execute_sorted(query.where(_record.id > last_id), _record.id, session=session).all():
+        by_webhook: dict[str, dict[str, Head]] = defaultdict(dict)
         for row in rows:
-            which = row.webhook, row.stable_digest or row.key_digest
-            if (head := _head_in(row)) and head.place >= newest.get(which, head).place:
-                newest[which] = head
+            newest, key_digest = by_webhook[row.webhook], row.stable_digest or row.key_digest
+            if (head := _head_in(row)) and head.place >= newest.get(key_digest, head).place:
+                newest[key_digest] = head
+        for webhook, heads in sorted(by_webhook.items()):
+            _replace_older(webhook, heads, session)
         last_id = rows[-1].id
-    for (webhook, key_digest), head in sorted(newest.items()):
-        if all(kept.place <= head.place for kept in _kept_heads(webhook, key_digest, session)):
-            its = {"webhook": webhook, "key_digest": key_digest}
-            session.execute(delete(inbound_pull_request).filter_by(**its))
-            if head.attributes.get("state") != "closed":
-                insert_missing(inbound_pull_request, [its | head._asdict()], session=session)
+
+
+def _replace_older(webhook: str, heads: dict[str, Head], session: Session) -> None:
+    kept = _kept_heads(webhook, list(heads), session)
+    newer = {digest: head for digest, head in heads.items() if kept.get(digest, head).place <= head.place}
+    if outdated := sorted(newer.keys() & kept.keys()):
+        session.execute(delete(inbound_pull_request).where(_are_kept(webhook, outdated, session)))
+    rows = [
+        {"webhook": webhook, "key_digest": digest} | head._asdict()
+        for digest, head in sorted(newer.items())
+        if head.attributes.get("state") != "closed"
+    ]
+    if rows:
+        insert_missing(inbound_pull_request, rows, session=session)
