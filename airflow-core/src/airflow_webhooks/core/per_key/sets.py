@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
     from sqlalchemy.orm import Session
 
-MOVED_PER_POLL = 2000
+MOVED_PER_POLL = 1000
 
 _queue, _event, _outcome = inbound_event_queue.c, inbound_event.c, inbound_start_outcome.c
 _consumed, _set, _asset_event = association_table.c, inbound_started_set.c, AssetEvent.__table__.c
