@@ -24,6 +24,7 @@ def search(window, text):
     window.frame.get_by_label("Search").press("Enter")
 
 
+@pytest.mark.ci_only
 def test_search_paging_and_history_agree_with_the_address(live, open_window):
     for action in ("opened", "edited", "closed"):
         send(live, action, 8101)

@@ -76,6 +76,7 @@ def test_each_user_sees_what_they_may_and_no_more(login, story):
         assert {word for word in words if word in text} == visible, user
 
 
+@pytest.mark.ci_only
 def test_a_payloads_values_are_shown_only_with_the_dags_asset_events(
     login, sync_dags, stage, scheduler, settings
 ):

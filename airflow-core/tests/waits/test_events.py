@@ -44,6 +44,7 @@ def resumed(start, stage):
     return gate.start(), other
 
 
+@pytest.mark.ci_only
 def test_a_task_reads_no_event_but_its_own(resume, resumed):
     gate, other = resumed
     assert resume(gate)["payload"]["pull_request"]["title"] == "Ship 🚀"

@@ -21,7 +21,7 @@ from webhooks_devel.marks import FOLDER_VARIABLE, Marks
 from webhooks_devel.races import after, before, before_commit
 from webhooks_devel.waiting import TIMEOUT
 
-pytestmark = [pytest.mark.airflow("3.4"), pytest.mark.postgres]
+pytestmark = [pytest.mark.airflow("3.4"), pytest.mark.postgres, pytest.mark.ci_only]
 
 RETRY = {"retries": 1, "retry_delay": timedelta(0)}
 NEXT_PASS = r"INSERT INTO task_instance\b"
