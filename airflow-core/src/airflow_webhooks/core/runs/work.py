@@ -51,7 +51,7 @@ is_cancelled = exists().where(ends_run).correlate(DagRun)
 
 
 def is_being_filled(run: DagRun) -> bool:
-    is_far_ahead = bool(run.created_at) and run.run_after > run.created_at + FAR_AHEAD / 2
+    is_far_ahead = run.created_at is not None and run.run_after > run.created_at + FAR_AHEAD / 2
     return is_far_ahead and run.run_type == DagRunType.ASSET_TRIGGERED
 
 
