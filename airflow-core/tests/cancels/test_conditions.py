@@ -10,7 +10,6 @@ from airflow.sdk import DAG, WebhookMatch
 from airflow.serialization.serialized_objects import DagSerialization
 from sqlalchemy import select
 
-from airflow_webhooks.core import dag_processor
 from airflow_webhooks.core.db.tables import dag_cancel_condition, inbound_match_entry
 from airflow_webhooks.shared import seams
 from airflow_webhooks.shared.matching import Pattern
@@ -124,7 +123,6 @@ def test_a_doubtful_condition_is_a_warning_until_it_is_mended(
     monkeypatch.setenv(
         "AIRFLOW_CONN_WEBHOOK_GITHUB", json.dumps({"conn_type": "inbound_webhook", "password": "s"})
     )
-    dag_processor._recent_webhook.cache_clear()
     sync_dags(preview(**arguments))
     assert warning in DAGWarningResponse.model_validate(session.scalars(select(DagWarning)).one()).message
     sync_dags(preview(schedule=LABELED | SYNCHRONIZED))

@@ -15,7 +15,6 @@ from airflow.timetables.simple import AssetTriggeredTimetable
 from airflow.timetables.trigger import CronTriggerTimetable
 from sqlalchemy import select
 
-from airflow_webhooks.core import dag_processor
 from airflow_webhooks.core.diagnostics.check import check_installation
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
 from airflow_webhooks.sdk import Glob, Not, Range, WebhookMatch, WebhookTopic
@@ -176,7 +175,6 @@ def test_a_likely_mistake_is_a_warning_and_shows_in_check(
 ):
     settings(names="github")
     monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@")
-    dag_processor._recent_webhook.cache_clear()
     sync_dags(preview(**arguments))
     assert advice in session.scalars(select(DagWarning.message)).one()
     assert any(advice in result.message for result in check_installation(session=session))

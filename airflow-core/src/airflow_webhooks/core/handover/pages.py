@@ -7,12 +7,12 @@ No payload is parsed here, so that a task which reads thousands keeps no deliver
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from airflow.models.asset import AssetEvent, association_table
 from airflow.models.dagrun import DagRun
+from airflow.utils.helpers import chunks
 from sqlalchemy import Text, cast, exists, func, select
 
 from airflow_webhooks.core.compat import earlier_try_in_run
@@ -79,10 +79,6 @@ def _extras(event_ids: list[int], session: Session) -> dict[int, dict[str, msgsp
     return {event_id: _decode_fields(extra) for event_id, extra in rows}
 
 
-def _in_parts(rows: list[Any], size: int) -> Iterator[list[Any]]:
-    return (rows[start : start + size] for start in range(0, len(rows), size))
-
-
 def deliveries_page(dag_run_id: int, after: int, *, only_newest: bool = False, session: Session) -> bytes:
     """
     List the ``extra`` of the deliveries' events, with the event's id in place of a payload.
@@ -93,7 +89,7 @@ def deliveries_page(dag_run_id: int, after: int, *, only_newest: bool = False, s
     ids = candidates or _event_ids(dag_run_id, after, DELIVERIES_PER_PAGE, session)
     last = ids[-1] if not candidates and len(ids) == DELIVERIES_PER_PAGE else None
     origins, items, size = _origins(ids, session), [], 0
-    for part in _in_parts(origins, _NARROW_ROWS if all(row.is_emptied for row in origins) else _WIDE_ROWS):
+    for part in chunks(origins, _NARROW_ROWS if all(row.is_emptied for row in origins) else _WIDE_ROWS):
         for event_id, extra in sorted(_extras([row.asset_event_id for row in part], session).items()):
             if extra.get("payload") != msgspec.Raw(_NULL):
                 extra.pop("payload", None)
@@ -127,7 +123,7 @@ def payloads_page(dag_run_id: int, event_ids: list[int], *, session: Session) ->
     of_run = select(_consumed.event_id).where(_consumed.dag_run_id == dag_run_id)
     own = set(session.scalars(of_run.where(among(_consumed.event_id, event_ids, session=session))))
     payloads: dict[int, bytes] = {}
-    for part in _in_parts(_origins([i for i in event_ids if i in own], session), _WIDE_ROWS):
+    for part in chunks(_origins([i for i in event_ids if i in own], session), _WIDE_ROWS):
         payloads |= _payloads(part, session)
         if sum(map(len, payloads.values())) > PAGE_BYTES:
             break
