@@ -144,6 +144,7 @@ inbound_delivery = Table(
     Column("key_number", Integer),
     Column("short_commit", Integer),
     Column("missed_paused_dag", Boolean),  # True or null.
+    Column("heard_by", ExactText),  # See ``db.teams``.
     Index(None, "key_number", "id"),
     _index_where_set("inbound_delivery", "short_commit"),
     _index_where_set("inbound_delivery", "missed_paused_dag", "webhook", "received_at", "id"),
@@ -195,6 +196,7 @@ inbound_event = Table(
     Column("stable_key", ExactText),
     Column("stable_digest", Digest),
     Column("is_emptied", Boolean, nullable=False, server_default=false()),  # Of its payload.
+    Column("heard_by", ExactText),  # See ``db.teams``.
     Index(None, "is_emptied", "received_at"),
     Index("idx_inbound_event_order", "key_digest", "webhook", "happened_at"),
     Index("idx_inbound_event_stable_order", "stable_digest", "webhook", "happened_at"),

@@ -1,16 +1,26 @@
-"""Webhooks belong to no team, so they leave a team's Dags alone."""
+"""The teams of Dags, and whether a team is among those who heard a delivery. See ``deliveries.audience``."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
 
 from airflow.configuration import conf
 from airflow.models.dag import DagModel
+from sqlalchemy import ColumnElement, false, func, or_, true
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
+
+Team = str | None
+"""None stands for the Dags without a team."""
+
+Hearers = frozenset[Team]
+"""Those who heard one delivery."""
+
+NO_TEAMS: Hearers = frozenset([None])
 
 
 @functools.cache
@@ -28,3 +38,32 @@ def teams_of(dag_ids: Collection[str], *, session: Session) -> dict[str, str]:
 
 def dags_with_team(dag_ids: Collection[str], *, session: Session) -> set[str]:
     return set(teams_of(dag_ids, session=session))
+
+
+def hears(team: Team, hearers: Hearers) -> bool:
+    """The rule. Once ``multi_team`` is switched off, every Dag hears what any team heard."""
+    return team in hearers or not has_teams()
+
+
+def is_heard_by(heard_by: Any, *teams: Team) -> ColumnElement[bool]:
+    """The same rule for a column ``heard_by``. It holds if any of the teams heard the delivery."""
+    if not has_teams():
+        return true()
+    stored = func.coalesce(heard_by, _listed(NO_TEAMS))
+    # Not LIKE, which ignores letter case on SQLite.
+    return or_(false(), *(func.replace(stored, _listed([team]), "") != stored for team in teams))
+
+
+def to_column(hearers: Hearers) -> str | None:
+    """Return the stored form, such as ``||red|`` for red and the Dags without a team. Null is ``NO_TEAMS``."""
+    return None if hearers == NO_TEAMS else _listed(hearers)
+
+
+def from_column(heard_by: str | None) -> Hearers:
+    if heard_by is None:
+        return NO_TEAMS
+    return frozenset(unquote(name) or None for name in heard_by.split("|")[1:-1])
+
+
+def _listed(teams: Collection[Team]) -> str:
+    return "|".join(["", *sorted(quote(team or "") for team in teams), ""])

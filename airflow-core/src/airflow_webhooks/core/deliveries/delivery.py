@@ -9,6 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from airflow_webhooks.core.db.tables import PERSON_LENGTH
+from airflow_webhooks.core.db.teams import Hearers
+from airflow_webhooks.core.deliveries.audience import Audience
 from airflow_webhooks.core.settings import StorePayload
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.shared.matching import values_of
@@ -40,6 +42,12 @@ class Delivery:
     asset_routes: tuple[AssetRoute, ...] = ()
     withheld_from: frozenset[str] = frozenset()
     """In a replay, the Dags that it must not start."""
+    audience: Audience = Audience()
+    """Its webhook's."""
+
+    @cached_property
+    def hearers(self) -> Hearers:
+        return self.audience.hearers(self.description)
 
     @cached_property
     def topics(self) -> list[str]:

@@ -18,6 +18,7 @@ from airflow_webhooks.core.db.statements import (
     insert_together,
 )
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_delivery_key, inbound_key_lock
+from airflow_webhooks.core.db.teams import to_column
 from airflow_webhooks.core.deliveries.index import terms_of
 from airflow_webhooks.core.deliveries.order import (
     Misplaced,
@@ -157,6 +158,7 @@ def _values(delivery: Delivery, actions: Actions, record: Record) -> dict[str, A
         "before_digest": before,
         "after_digest": after,
         "subject_digest": _subject_digest(delivery),
+        "heard_by": to_column(delivery.hearers),
         **_what_it_did(delivery, actions),
     }
 
