@@ -224,8 +224,11 @@ class SchedulerHooks:
 
     def _apply_new_requests(self, session: Session) -> None:
         """Call this between steps, so that a cancel waits for one step and not for a round's new runs."""
-        if self.is_in_use and not self._has_cancel_backlog and self._pace.may_have_new_cancels():
+        if self._hears_of_new_requests():
             self._apply_requests(session)
+
+    def _hears_of_new_requests(self) -> bool:
+        return self.is_in_use and not self._has_cancel_backlog and self._pace.may_have_new_cancels()
 
     def _drop_waiting(self, cancelled: dict[str, set[int]], session: Session) -> None:
         """Take, by Dag, the events that wait for a run and that requests may have reached."""
@@ -323,9 +326,10 @@ class SchedulerHooks:
         self, airflow_picks: Callable[[], Iterable[DagRun]], *, session: Session
     ) -> list[DagRun]:
         """Airflow has just committed and holds no lock, so a new cancel need not wait for the whole round."""
-        # Airflow forbids commits in its own session here.
-        with session_aside() as own, _logging_errors("Applying cancel requests failed", own):
-            self._apply_new_requests(own)
+        if self._hears_of_new_requests():
+            # Airflow forbids commits in its own session here.
+            with session_aside() as own, _logging_errors("Applying cancel requests failed", own):
+                self._apply_requests(own)
         session.expire_all()  # It can still hold runs and task instances as they were before a cancel.
         return self._rounds.runs_to_examine(airflow_picks, session=session)
 

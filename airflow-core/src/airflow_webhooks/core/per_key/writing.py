@@ -23,7 +23,7 @@ from airflow_webhooks.core.per_key.rules import Awaiting
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.runs import drop_useless
 
-DELIVERIES_PER_POLL = 400
+DELIVERIES_PER_POLL = 250
 _FEW = 10
 
 _keys, _queue = inbound_key_queue.c, inbound_event_queue.c
