@@ -343,6 +343,32 @@ def test_an_emptied_event_keeps_the_rest_and_its_run_can_be_cleared_and_cancelle
     assert stage.run_states() == ["failed"]
 
 
+@pytest.mark.parametrize(
+    "payload", [None, "text", {"payload": 1, "payload_truncated": 2, "inbound_delivery_id": 3}]
+)
+def test_emptying_an_event_is_not_misled_by_names_in_its_attributes_or_payload(
+    sync_dags, stage, scheduler, later, session, payload
+):
+    sync_dags(preview())
+    stage.send(pull_request("labeled", 7, label="preview"))
+    scheduler.step()
+    stage.runs()[0].state = "success"
+    event = session.scalar(select(AssetEvent))
+    names = {
+        "long": "é" * 3000 * (payload == "text"),
+        "inbound_delivery_id": "1",
+        "payload": '"payload_truncated":',
+        "payload_truncated": ["a"],
+    }
+    extra = event.extra = event.extra | {
+        "attributes": names,
+        "correlation_key": '"payload":',
+        "payload": payload,
+    }
+    assert later("clean")["removed"]["event_payloads"] == 1
+    assert session.scalar(select(AssetEvent.extra)) == extra | {"payload": None}
+
+
 def test_a_payload_stays_for_a_batch_and_for_a_partition(sync_dags, stage, later, payloads, session):
     sync_dags(preview(schedule=LABELED & SYNCHRONIZED, cancel_on=None))
     for number in (1, 2, 3):

@@ -78,7 +78,7 @@ def _seed(url: str) -> None:
     with connect(url) as database:
         for table, (first, changed) in _OLD.items():
             copy_rows(database, table, first, changed, OLD_ROWS)
-        database.execute(sa.text(f"ANALYZE {', '.join(_OLD)}"))
+        database.execute(sa.text("VACUUM ANALYZE"))  # As autovacuum has long done for rows of that age.
 
 
 def _clean(rig: Rig) -> tuple[float, float]:

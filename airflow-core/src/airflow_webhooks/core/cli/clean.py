@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -22,6 +23,7 @@ def clean(args: Namespace) -> None:
     removed: Counter[str] = Counter()
     kept: Counter[str] = Counter()
     verb = "Would remove" if args.dry_run else "Removed"
+    gc.freeze()  # Otherwise a quarter of the command's time goes to collections that walk Airflow's modules.
     try:
         with database() as session, Console(file=sys.stderr).status("Cleaning") as status:
             session.rollback()  # Each batch has a transaction of its own.

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from sqlalchemy import ColumnElement, delete, select
 
 from airflow_webhooks.core.db.sorting import execute_sorted
-from airflow_webhooks.core.db.statements import among, insert_missing
+from airflow_webhooks.core.db.statements import among, insert_many_missing
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_pull_request
 from airflow_webhooks.shared.matching import values_of
 
@@ -113,4 +113,4 @@ def _replace_older(webhook: str, heads: dict[str, Head], session: Session) -> No
         if head.attributes.get("state") != "closed"
     ]
     if rows:
-        insert_missing(inbound_pull_request, rows, session=session)
+        insert_many_missing(inbound_pull_request, rows, session=session)

@@ -19,10 +19,12 @@ import structlog
 from airflow._shared.timezones import timezone
 from airflow.models.asset import AssetEvent
 from sqlalchemy import (
+    JSON,
     ColumnElement,
     Select,
     Table,
-    case,
+    Text,
+    cast,
     delete,
     exists,
     false,
@@ -146,17 +148,28 @@ def _deleting(table: Table, referred_to_as: str) -> Callable[[list[int], Session
 def _empty_events(ids: list[int], session: Session) -> None:
     extra: Any = func.json_set(_asset_event.c.extra, "$.payload", null())
     if session.get_bind().dialect.name == "postgresql":
-        # This reads past the payload. A cast to JSONB would first build it, which takes half as long again.
-        field = func.json_each(_asset_event.c.extra).table_valued("key", "value").c
-        kept = case((field.key != "payload", field.value))
-        extra = func.coalesce(
-            select(func.json_object_agg(field.key, kept)).scalar_subquery(), _asset_event.c.extra
-        )
+        extra = _cut_out_payload(_asset_event.c.extra)
     theirs, ours = (
         among(c, ids, session=session) for c in (_asset_event.c.id, inbound_event.c.asset_event_id)
     )
     session.execute(update(_asset_event).where(theirs).values(extra=extra))
     session.execute(update(inbound_event).where(ours).values(is_emptied=True))
+
+
+def _cut_out_payload(extra: ColumnElement[Any]) -> ColumnElement[Any]:
+    """
+    PostgreSQL stores the JSON as it was written, and cutting that text takes half the time of parsing it.
+
+    An attribute can be named ``payload`` too. But no attribute is a number, and the record's id follows them.
+    """
+    # ``OFFSET 0`` has the text decompressed once, and not for each use.
+    text = select(cast(extra, Text).label("text")).correlate(_asset_event).offset(0).subquery().c.text
+    up_to_payload = r'^.*?"inbound_delivery_id": ?\d.*?"payload":'
+    # A regular expression takes longer on a long text, however early it matches.
+    before = func.coalesce(*(func.substring(part, up_to_payload) for part in (func.left(text, 2000), text)))
+    after = func.split_part(text, '"payload_truncated":', -1)
+    emptied = select(cast(before.concat('null,"payload_truncated":').concat(after), JSON))
+    return func.coalesce(emptied.scalar_subquery(), extra)
 
 
 @dataclass(frozen=True)
@@ -184,9 +197,9 @@ def _clean_batch(rows: _Overdue, last: Any, dry_run: bool, session: Session) -> 
     query = select(rows.order.label("place"), rows.id.label("row_id")).where(rows.is_old)
     if last:  # So that the rows which are kept are read only once.
         query = query.where(rows.order >= last.place, (rows.order > last.place) | (rows.id > last.row_id))
-    old = list(session.execute(query.order_by(rows.order, rows.id).limit(BATCH_SIZE)))
+    old = list(session.execute(query.order_by(rows.order, rows.id).limit(BATCH_SIZE)).all())
     is_in_batch = among(rows.id, [row_id for _, row_id in old], session=session)
-    ids = list(session.scalars(rows.removable().where(is_in_batch)))
+    ids = list(session.scalars(rows.removable().where(is_in_batch)).all())
     if ids and not dry_run:
         rows.remove(ids, session)
     return old, len(ids)

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.dagrun import DagRun
 from sqlalchemy import (
+    JSON,
     ColumnElement,
     Select,
     String,
     Text,
     any_,
     bindparam,
+    cast,
     event,
+    func,
     insert,
     literal,
     select,
 )
+from sqlalchemy import column as sql_column
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from airflow_webhooks.core.db.chained_inserts import MOST_ROWS, IdOf, Rows, insert_chained
@@ -60,6 +66,16 @@ def _inserting(table: Table) -> Insert:
 
 def insert_missing(table: Table, rows: list[dict[str, Any]], *, session: Session) -> None:
     session.connection().execute(_statement(table, session.get_bind().dialect.name), rows)
+
+
+def insert_many_missing(table: Table, rows: list[dict[str, Any]], *, session: Session) -> None:
+    """PostgreSQL takes the rows as one JSON array, as a statement for each would cost three times as much."""
+    if session.get_bind().dialect.name != "postgresql":
+        return insert_missing(table, rows, session=session)
+    array = cast(literal(json.dumps(rows, default=datetime.isoformat)), JSON)
+    columns = (sql_column(name, table.c[name].type) for name in rows[0])
+    records = func.json_to_recordset(array).table_valued(*columns).render_derived(with_types=True)
+    return insert_missing_from(table, select(records), session=session)
 
 
 def insert_missing_from(table: Table, rows: Select[Any], *, session: Session) -> None:

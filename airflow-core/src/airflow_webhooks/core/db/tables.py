@@ -710,8 +710,8 @@ webhook_status = Table(
 inbound_pull_request = Table(
     "inbound_pull_request",
     metadata,
-    Column("webhook", WebhookName, primary_key=True),
     Column("key_digest", Digest, primary_key=True),
+    Column("webhook", WebhookName, primary_key=True),
     Column("happened_at", UtcDateTime, nullable=False),
     Column("tiebreak_at", UtcDateTime, nullable=False),
     Column("known_since", UtcDateTime, nullable=False),

@@ -100,8 +100,8 @@ def upgrade() -> None:
     _index_where_set("webhook_status", "rerun_due")
     op.create_table(
         "inbound_pull_request",
-        sa.Column("webhook", _exact(64), primary_key=True),
         sa.Column("key_digest", _exact(32), primary_key=True),
+        sa.Column("webhook", _exact(64), primary_key=True),
         sa.Column("happened_at", UtcDateTime, nullable=False),
         sa.Column("tiebreak_at", UtcDateTime, nullable=False),
         sa.Column("known_since", UtcDateTime, nullable=False),
