@@ -37,6 +37,7 @@ ARG_HEADER = Arg(
 ARG_DAG_ID = Arg(("--dag-id",), help="Explain for this Dag alone")
 ARG_ONLY_COUNT = Arg(("--dry-run",), action="store_true", help="Count what would go, and remove nothing")
 ARG_SOURCE_TYPE = Arg(("--source-type",), help="The sender's protocol, such as github. Default: the name")
+ARG_TEAM = Arg(("--team",), help="With [core] multi_team, the team whose Dags alone hear it")
 ARG_EXTRA = Arg(("--extra",), metavar="JSON", help="The connection's other options")
 ARG_SECRET_STDIN = Arg(
     ("--secret-stdin",),
@@ -86,7 +87,7 @@ COMMANDS = (
     _command(
         "add",
         "Create a webhook's connection with a new secret, serve it, and print the steps left",
-        *(ARG_NAME, ARG_SOURCE_TYPE, ARG_EXTRA, ARG_SECRET_STDIN, ARG_OUTPUT),
+        *(ARG_NAME, ARG_SOURCE_TYPE, ARG_TEAM, ARG_EXTRA, ARG_SECRET_STDIN, ARG_OUTPUT),
     ),
     _command(
         "cancel",

@@ -7,12 +7,14 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
+from airflow.utils.session import create_session
 from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, field_validator
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE, FORM_FIELDS
 from airflow_webhooks.core.connections.switches import how_to_serve, is_known
 from airflow_webhooks.core.connections.webhook import Webhook
+from airflow_webhooks.core.db.teams import has_teams
 from airflow_webhooks.core.deliveries.delivery import AssetRoute
 from airflow_webhooks.core.settings import StorePayload, get_settings
 from airflow_webhooks.core.sources.base import FieldPath, Name, Options, Source, from_json_text
@@ -86,7 +88,7 @@ def load_webhook(name: str) -> Webhook:
     try:
         known = is_known(name)
     except SQLAlchemyError as error:
-        raise BackendError(f"The database raised {type(error).__name__}. Try `airflow db check`.") from None
+        raise _database_failed(error) from None
     if not known:
         raise NotListedError(f"The webhook {name!r} is not served. {how_to_serve(name)}")
     return read_webhook(name)
@@ -94,43 +96,74 @@ def load_webhook(name: str) -> Webhook:
 
 def read_webhook(name: str) -> Webhook:
     """Read the connection alone, whether or not its webhook is known."""
-    connection = find_connection(name)
+    connection, team = find_connection(name)
     if connection.conn_type != CONNECTION_TYPE:
         raise WrongConnectionTypeError(
             f"The connection {connection_id(name)} has the type {connection.conn_type!r}. "
             f"Change it to {CONNECTION_TYPE!r}."
         )
-    try:
-        extra = json.loads(connection.extra or "{}")
-    except ValueError:
-        extra = None
-    if not isinstance(extra, dict):
+    if (extra := _extra_of(connection)) is None:
         raise BadOptionError(f"The extra of the connection {connection_id(name)} must be a JSON object.")
-    return build_webhook(name, connection.password, extra)
+    return build_webhook(name, connection.password, extra, team)
 
 
-def find_connection(name: str) -> Connection:
+def find_connection(name: str) -> tuple[Connection, str | None]:
+    """Return a webhook's connection, and the team that Airflow keeps it for."""
+    # No team can take over a name by adding a connection of its own, so one without a team comes first.
     if connection := find_any_connection(conn_id := connection_id(name)):
-        return connection
+        return connection, None
+    of_teams = _connections_of_teams(conn_id) if has_teams() else {}
+    if len(of_teams) > 1:
+        raise BadOptionError(
+            f"Several teams have a connection {conn_id}, and a webhook's name can have only one owner. "
+            "Give all but one of those webhooks another name."
+        )
+    for team, connection in of_teams.items():
+        return connection, team
     raise NoConnectionError(
         f"The webhook {name!r} has no connection {conn_id}. Create it with `airflow webhooks add {name}`."
     )
 
 
-def find_any_connection(conn_id: str) -> Connection | None:
-    """Raises ``BackendError``."""
+def _connections_of_teams(conn_id: str) -> dict[str, Connection]:
+    """A secrets backend cannot say whose connection it has, so it is asked once for each team."""
+    from airflow.models import Connection
+    from airflow.models.team import Team
+
+    try:
+        with create_session(scoped=False) as session:
+            teams = Team.get_all_team_names(session=session)
+            in_database = Connection.get_team_name(conn_id, session=session)
+    except SQLAlchemyError as error:
+        raise _database_failed(error) from None
+    found = {team: find_any_connection(conn_id, team, skip_database=team != in_database) for team in teams}
+    return {team: connection for team, connection in found.items() if connection}
+
+
+def _database_failed(error: SQLAlchemyError) -> BackendError:
+    return BackendError(f"The database raised {type(error).__name__}. Try `airflow db check`.")
+
+
+def find_any_connection(conn_id: str, team: str | None = None, *, skip_database: bool = False) -> Connection | None:
+    """Return the team's own connection, or else the one that belongs to no team. Raises ``BackendError``."""
     # Airflow's own lookup reports a backend that is down as a missing connection, and it would commit and
     # close the session that the scheduler or the Dag processor has open on this thread.
+    from airflow._shared.secrets_backend.base import call_secrets_backend_method
     from airflow.configuration import ensure_secrets_loaded
     from airflow.secrets.metastore import MetastoreBackend
-    from airflow.utils.session import create_session
 
     failure = None
     for backend in ensure_secrets_loaded():
+        if skip_database and isinstance(backend, MetastoreBackend):
+            continue
         try:
             if isinstance(backend, MetastoreBackend):
                 with create_session(scoped=False) as session:
-                    connection = backend.get_connection(conn_id, session=session)
+                    connection = backend.get_connection(conn_id, team, session=session)
+            elif team:  # Older backends take no team.
+                connection = call_secrets_backend_method(
+                    backend.get_connection, conn_id=conn_id, team_name=team
+                )
             else:
                 connection = backend.get_connection(conn_id=conn_id)
         except Exception as error:
@@ -149,8 +182,23 @@ def find_any_connection(conn_id: str) -> Connection | None:
     return None
 
 
-def build_webhook(name: str, password: str | None, extra: Mapping[str, Any]) -> Webhook:
-    """Check a connection's password and extras, or raise a ``WebhookError``."""
+def team_in_extra(connection: Connection) -> str | None:
+    """Return the team that a webhook's connection gives itself with the extra ``team_name``."""
+    if not has_teams() or connection.conn_type != CONNECTION_TYPE:
+        return None
+    return str((_extra_of(connection) or {}).get("team_name") or "") or None
+
+
+def _extra_of(connection: Connection) -> dict[str, Any] | None:
+    try:
+        extra = json.loads(connection.extra or "{}")
+    except ValueError:
+        return None
+    return extra if isinstance(extra, dict) else None
+
+
+def build_webhook(name: str, password: str | None, extra: Mapping[str, Any], team: str | None = None) -> Webhook:
+    """Check a connection's password and extras, or raise a ``WebhookError``. ``team`` is Airflow's for it."""
     where = f"In the connection {connection_id(name)}"
     # The connection form saves its empty fields too.
     given = {key: value for key, value in extra.items() if value not in (None, "", [], {})}

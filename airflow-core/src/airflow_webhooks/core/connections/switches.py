@@ -40,8 +40,19 @@ def read_switches(*, session: Session | None = None) -> dict[str, bool]:
     if session is None:
         with create_session(scoped=False) as own:
             return read_switches(session=own)
+    return dict.fromkeys(get_settings().names, True) | _stored_switches(session)
+
+
+def _stored_switches(session: Session) -> dict[str, bool]:
     stored = session.execute(_SWITCHES) if is_migrated(session=session) else ()
-    return dict.fromkeys(get_settings().names, True) | {row.webhook: row.is_enabled for row in stored}
+    return {row.webhook: row.is_enabled for row in stored}
+
+
+def overruled_names(*, session: Session) -> dict[str, bool]:
+    """Return the switches that say the opposite of ``[webhooks] names``. An empty list says nothing."""
+    names = get_settings().names
+    stored = _stored_switches(session) if names else {}
+    return {name: is_enabled for name, is_enabled in stored.items() if is_enabled != (name in names)}
 
 
 def known_names(*, session: Session | None = None) -> list[str]:

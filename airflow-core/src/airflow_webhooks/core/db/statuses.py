@@ -20,6 +20,15 @@ def dag_reports(dag_id: Any) -> Exists:
     return exists().where(dag_commit_status.c.dag_id == dag_id)
 
 
+def is_of_team(team: str | None) -> ColumnElement[bool]:
+    return _status.team_name.is_not_distinct_from(team)
+
+
+def uses_connection(conn_id: str, team: str | None) -> ColumnElement[bool]:
+    """Each team can have a connection of its own under one id."""
+    return (_status.conn_id == conn_id) & is_of_team(team)
+
+
 def forgotten_statuses() -> list[tuple[Table, ColumnElement[bool]]]:
     """Return the rows to delete, in this order: a status that has long been settled, with its entries."""
     watched = select(_entry.status_id).where(_entry.is_watched.is_not(None)).distinct().subquery()

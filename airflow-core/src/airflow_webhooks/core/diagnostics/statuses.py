@@ -9,6 +9,7 @@ from sqlalchemy import func, select
 
 from airflow_webhooks.core.connections.hosts import is_local
 from airflow_webhooks.core.connections.loading import WebhookError
+from airflow_webhooks.core.db.statuses import uses_connection
 from airflow_webhooks.core.db.tables import webhook_status, webhook_status_entry
 from airflow_webhooks.core.diagnostics.blockers import NO_SCHEDULER
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, iso_time
@@ -87,7 +88,7 @@ def _recorded(context: ExplainContext, entry: Any) -> Finding:
         message = f"{subject} was written at {iso_time(status.written_at)} as {says}."
         return Finding("status", True, "status_written", message, dag_id, status.run_id)
     of_connection = select(_status.error).where(
-        _status.due_at.is_not(None), _status.conn_id == status.conn_id
+        _status.due_at.is_not(None), uses_connection(status.conn_id, status.team_name)
     )
     cause = status.error or context.session.scalar(of_connection.where(_status.error.is_not(None)).limit(1))
     if not cause:
@@ -124,9 +125,9 @@ def _reruns(context: ExplainContext, source_type: str) -> Iterator[Finding]:
             )
 
 
-def on_connection(conn_id: str) -> list[tuple[Level, str]]:
+def on_connection(conn_id: str, team: str | None) -> list[tuple[Level, str]]:
     try:
-        site = read_access(conn_id).site
+        site = read_access(conn_id, team).site
     except WebhookError as error:
         return [("problem", f"No commit status can be written. {error}")]
     found: list[tuple[Level, str]] = []
@@ -144,14 +145,14 @@ def on_writes(dag_id: str, known: Collection[str] = (), *, session: Session) -> 
     # Statuses that wait behind a connection's failure have no error of their own.
     unwritten = _status.due_at.is_not(None) & _status.written_version.is_distinct_from(_status.version)
     waiting = session.execute(
-        select(_status.conn_id, func.count())
+        select(_status.conn_id, _status.team_name, func.count())
         .where(unwritten, _status.shown_dag_id == dag_id)
-        .group_by(_status.conn_id)
+        .group_by(_status.conn_id, _status.team_name)
     ).all()
     found: list[tuple[Level, str]] = []
-    for conn_id, count in waiting:
+    for conn_id, team, count in waiting:
         failed = select(_status.error, _status.needs_mending).where(unwritten, _status.error.is_not(None))
-        failed = failed.where(_status.conn_id == conn_id)
+        failed = failed.where(uses_connection(conn_id, team))
         causes = session.execute(failed.where(_status.shown_dag_id == dag_id).limit(100)).all()
         for cause, needs_mending in list(dict.fromkeys(causes or session.execute(failed.limit(1))))[
             :_CAUSES_SHOWN

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
 from airflow_webhooks.core.connections.hosts import HOST, TOKEN, app_token, hosted_github_api
-from airflow_webhooks.core.connections.loading import BadOptionError, NoConnectionError, find_any_connection
+from airflow_webhooks.core.connections.loading import BadOptionError, NoConnectionError, find_any_connection, team_in_extra
+from airflow_webhooks.core.db.teams import has_teams
 from airflow_webhooks.core.sources.fields import MASK
 from airflow_webhooks.shared.digests import digest
 
@@ -45,12 +46,15 @@ class Access:
         return self.site.removesuffix(_API_PATHS[host]) + _API_PATHS[host]
 
 
-def read_access(conn_id: str) -> Access:
-    """Raises ``WebhookError``, whose message quotes nothing of the connection."""
-    if not (connection := find_any_connection(conn_id)):
+def read_access(conn_id: str, team: str | None = None) -> Access:
+    """Read a connection that the team may use. A ``WebhookError``'s message quotes nothing of it."""
+    connection = find_any_connection(conn_id, team)
+    # Airflow knows nothing of the extra by which a webhook's connection can belong to a team.
+    if not connection or team_in_extra(connection) not in (None, team):
+        whose = f" that the team {team!r} may use" if team else " without a team" if has_teams() else ""
         raise NoConnectionError(
-            f"There is no connection {conn_id}. Create it, with the API's address as its host and a token as "
-            "its password."
+            f"There is no connection {conn_id}{whose}. Create it, with the API's address as its host and a "
+            "token as its password."
         )
     try:
         return _access(conn_id, connection)

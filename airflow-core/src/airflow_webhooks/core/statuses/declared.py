@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from airflow._shared.timezones import timezone
 from sqlalchemy import ColumnElement, delete, insert, select, update
 
+from airflow_webhooks.core.db.statuses import is_of_team
 from airflow_webhooks.core.db.tables import dag_commit_status, webhook_status, webhook_status_entry
+from airflow_webhooks.core.db.teams import teams_of
 from airflow_webhooks.core.runs.own_pipeline import OWN_PIPELINE, webhooks_asked_for_pipelines
 from airflow_webhooks.core.statuses.targets import host_of, may_have_commit
 from airflow_webhooks.shared.commit_status import SERIALIZED_KEY, CommitStatus
@@ -58,8 +60,12 @@ def sync_declared(dags: Collection[LazyDeserializedDAG], *, session: Session) ->
 
 
 def _move_to_connection(dag_id: str, conn_id: str, session: Session) -> None:
-    session.execute(update(webhook_status_entry).filter_by(dag_id=dag_id).values(conn_id=conn_id))
-    of_dag = update(webhook_status).where(_status.shown_dag_id == dag_id)
+    """Statuses from before a move to another team stay, or the Dag could pick its old team's connections."""
+    team = teams_of([dag_id], session=session).get(dag_id)
+    in_team = webhook_status_entry.c.target["team"].as_string().is_not_distinct_from(team)
+    entries = update(webhook_status_entry).filter_by(dag_id=dag_id).where(in_team)
+    session.execute(entries.values(conn_id=conn_id))
+    of_dag = update(webhook_status).where(_status.shown_dag_id == dag_id, is_of_team(team))
     session.execute(of_dag.values(conn_id=conn_id))
     anew = {"due_at": timezone.utcnow(), "failures": 0, "error": None, "needs_mending": None}
     session.execute(of_dag.where(_status.error.is_not(None)).values(anew))

@@ -333,7 +333,8 @@ def _update_statuses(status_ids: Collection[str], session: Session) -> None:
         its = update(webhook_status).where(_status.id == status_id)
         if not (old := stored.get(status_id)):
             place = {"head_sha": entry.target["head_sha"], "name_digest": name_digest(entry.target["name"])}
-            new.append(values | change | place | {"id": status_id, "version": 1})
+            own = {"id": status_id, "team_name": entry.target.get("team"), "version": 1}
+            new.append(values | change | place | own)
         elif (old.state, old.run_id) != (entry.state, entry.run_id):
             session.execute(its.values(values | change | {"version": _status.version + 1}))
         elif old.entry_id != entry.id:

@@ -6,14 +6,18 @@ An echo starts and cancels no Dag that reports, or two such Dags could start eac
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from sqlalchemy import ColumnElement, exists, select, update
 
+from airflow_webhooks.core.db.statuses import is_of_team
 from airflow_webhooks.core.db.tables import webhook_status, webhook_status_entry
+from airflow_webhooks.core.db.teams import teams_of
 from airflow_webhooks.core.sources.fields import text_at
 from airflow_webhooks.core.statuses.declared import declared_by, read_declared
+from airflow_webhooks.core.statuses.states import State
 from airflow_webhooks.core.statuses.targets import commit_in, name_digest, target_of
 from airflow_webhooks.shared.digests import digest
 
@@ -28,29 +32,44 @@ EXTERNAL_ID_PREFIX = "airflow-webhooks:"
 
 OWN_STATUS, PIPELINE_REPEATED = "own_status", "pipeline_repeated"
 
+_DESCRIPTIONS = {state.description for state in State}
+
 _status, _entry = webhook_status.c, webhook_status_entry.c
 
 
-def is_echo(about: Description, *, session: Session) -> bool:
+def _dags_echoed(about: Description, reporting: Collection[str], session: Session) -> set[str]:
+    """Return those of the reporting Dags to which a delivery is an echo."""
     if about.event not in ("status", "check_run", "check_suite") or not (sha := commit_in(about)):
-        return False
+        return set()
+    teams = teams_of(reporting, session=session)
+    is_echo = functools.cache(lambda team: _is_echo(about, sha, team, session))
+    return {dag_id for dag_id in reporting if is_echo(teams.get(dag_id))}
+
+
+def _is_echo(about: Description, sha: str, team: str | None, session: Session) -> bool:
+    """Another team's choice of a name proves nothing, or that team could silence this team's real checks."""
     if about.event == "check_suite":
         # GitHub requests a suite of every App at a push, whatever we write.
-        is_requested = text_at(about.attributes, "action") == "requested"
-        return not is_requested and bool(session.scalar(select(exists().where(_of_suite(about, sha)))))
-    external_id = text_at(about.read_payload(), "check_run.external_id")
+        if text_at(about.attributes, "action") == "requested":
+            return False
+        is_ours = _of_suite(about, sha) & (is_of_team(team) | _status.written_version.is_not(None))
+        return bool(session.scalar(select(exists().where(is_ours))))
+    payload = about.read_payload()
+    external_id = text_at(payload, "check_run.external_id")
     if external_id and not external_id.startswith(EXTERNAL_ID_PREFIX):
         return False
     name = text_at(about.attributes, "workflow") or ""
     is_written = exists().where(_status.head_sha == sha, _status.name_digest == name_digest(name))
-    return bool(session.scalar(select(is_written))) or any(
-        declared.name_in(dag_id).lower() == name.lower()
-        for dag_id, declared in read_declared(session=session).items()
-    )
+    has_our_mark = external_id or text_at(payload, "description") in _DESCRIPTIONS
+    if session.scalar(select(is_written if has_our_mark else is_written.where(is_of_team(team)))):
+        return True
+    declared = read_declared(session=session).items()
+    named = [dag_id for dag_id, status in declared if status.name_in(dag_id).lower() == name.lower()]
+    return team in map(teams_of(named, session=session).get, named)
 
 
 def is_echo_to(dag_id: str, about: Description, *, session: Session) -> bool:
-    return is_echo(about, session=session) and bool(declared_by([dag_id], session=session))
+    return bool(_dags_echoed(about, [dag_id], session) and declared_by([dag_id], session=session))
 
 
 def _of_suite(about: Description, sha: str) -> ColumnElement[bool]:
@@ -76,8 +95,8 @@ def spared_dags(
     """
     if not reporting:
         return {}
-    if is_echo(delivery.description, session=session):
-        return dict.fromkeys(reporting, OWN_STATUS)
+    if echoed := _dags_echoed(delivery.description, reporting, session):
+        return dict.fromkeys(echoed, OWN_STATUS)
     if not (pipeline := pipeline_digest(delivery)):
         return {}
     started = set(session.scalars(select(_entry.dag_id).where(_entry.pipeline_digest == pipeline)))
@@ -102,7 +121,7 @@ def rerun_ids(source_type: str, about: Description, *, session: Session) -> list
         select(_status.id, _entry.target).where(is_asked_for, _entry.id == _status.entry_id)
     )
     # A fork has the same commits, and its people must not rerun what the repository itself has run.
-    here = ((status_id, target_of(source_type, about, target["name"])) for status_id, target in rows)
+    here = ((status_id, target_of(source_type, about, to["name"], to.get("team"))) for status_id, to in rows)
     return sorted(status_id for status_id, target in here if target and target.status_id == status_id)
 
 

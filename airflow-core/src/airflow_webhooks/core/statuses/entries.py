@@ -10,6 +10,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from airflow_webhooks.core.db.tables import webhook_status_entry
+from airflow_webhooks.core.db.teams import teams_of
 from airflow_webhooks.core.statuses.declared import declared_by
 from airflow_webhooks.core.statuses.echoes import pipeline_digest
 from airflow_webhooks.core.statuses.states import State
@@ -32,8 +33,10 @@ def entry_rows(
     """
     about, rows = delivery.description, []
     key = about.correlation_key
-    for dag_id, declared in sorted(declared_by(dag_ids if commit_in(about) else (), session=session).items()):
-        if target := target_of(delivery.source_type, about, declared.name_in(dag_id)):
+    reporting = declared_by(dag_ids if commit_in(about) else (), session=session)
+    teams = teams_of(reporting, session=session)
+    for dag_id, declared in sorted(reporting.items()):
+        if target := target_of(delivery.source_type, about, declared.name_in(dag_id), teams.get(dag_id)):
             is_taken = dag_id in record.actions.dags_started
             row = {
                 "status_id": target.status_id,

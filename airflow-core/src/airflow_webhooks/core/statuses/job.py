@@ -37,8 +37,8 @@ _IS_NEEDED = select(
     | exists().where(_status.rerun_due.is_not(None))
 )
 _WORK = union(
-    select(_status.conn_id, null().label("rerun")).where(is_due(bindparam("now", type_=UtcDateTime))),
-    select(null(), _status.id).where(_status.rerun_due.is_not(None)),
+    select(_status.conn_id, _status.team_name, null().label("rerun")).where(is_due(bindparam("now", type_=UtcDateTime))),
+    select(null(), null(), _status.id).where(_status.rerun_due.is_not(None)),
 )
 
 
@@ -66,8 +66,9 @@ class Reporter:
     def __init__(self, rerun: Callable[[str], None]) -> None:
         """:param rerun: Acts on a press of *Re-run*, given the status's id."""
         self._rerun = rerun
-        self._writers: dict[str, Writer] = {}
-        self._threads: dict[str, threading.Thread] = {}
+        self._writers: dict[tuple[str, str | None], Writer] = {}
+        """By connection id and team."""
+        self._threads: dict[Writer, threading.Thread] = {}
         self._stopping = threading.Event()
         self._is_behind = False
 
@@ -109,19 +110,19 @@ class Reporter:
         self._is_behind = len(entry_ids) == BATCH
         if entry_ids:
             work = in_transaction(functools.partial(_derive, entry_ids))
-        for conn_id, status_id in work:
+        for conn_id, team, status_id in work:
             if conn_id:
-                self._start_writer(conn_id)
+                self._start_writer(conn_id, team)
             else:
                 self._rerun(status_id)
         return [thread for thread in self._threads.values() if thread.is_alive()]
 
-    def _start_writer(self, conn_id: str) -> None:
-        writer = self._writers[conn_id] = self._writers.get(conn_id) or Writer(conn_id)
-        if writer.is_ready and not (conn_id in self._threads and self._threads[conn_id].is_alive()):
+    def _start_writer(self, conn_id: str, team: str | None) -> None:
+        writer = self._writers[conn_id, team] = self._writers.get((conn_id, team)) or Writer(conn_id, team)
+        if writer.is_ready and not (writer in self._threads and self._threads[writer].is_alive()):
             name = f"webhooks-statuses-{conn_id}"
             thread = threading.Thread(target=writer.write_due, args=(self._stopping,), name=name, daemon=True)
-            self._threads[conn_id] = thread
+            self._threads[writer] = thread
             thread.start()
 
     def close(self) -> None:

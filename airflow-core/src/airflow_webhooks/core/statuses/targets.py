@@ -44,16 +44,21 @@ class Target:
     fork_id: str | None = None
     """On GitLab, the project that a merge request comes from, if that is another."""
     number: str | None = None
+    team: str | None = None
+    """The Dag's team when the delivery came. The status is written with that team's connection."""
 
     @property
     def status_id(self) -> str:
-        """Dags that report under one name share the status, as the host would not tell them apart."""
-        return digest(
-            self.host, self.repository_id or self.repository.lower(), self.head_sha, self.name.lower()
-        )
+        """
+        A team's Dags that report under one name share the status, as the host would not tell them apart.
+
+        Two teams never share a status, or one team's token would write the other team's result.
+        """
+        place = (self.host, self.repository_id or self.repository.lower(), self.head_sha, self.name.lower())
+        return digest(*place, self.team) if self.team else digest(*place)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if value or name != "team"}
 
 
 def name_digest(name: str) -> str:
@@ -78,7 +83,7 @@ def commit_in(about: Description) -> str | None:
     return sha if _COMMIT.fullmatch(sha) and sha.strip("0") else None
 
 
-def target_of(source_type: str, about: Description, name: str) -> Target | None:
+def target_of(source_type: str, about: Description, name: str, team: str | None = None) -> Target | None:
     """Return None unless the delivery names a commit at a host that takes statuses."""
     host, sha, held = host_of(source_type), commit_in(about), about.attributes
     repository = text_at(held, "repository") or ""
@@ -89,13 +94,13 @@ def target_of(source_type: str, about: Description, name: str) -> Target | None:
         tagged = (text_at(payload, "checkout_sha", "head_commit.id") or "").lower()
         sha = tagged if _COMMIT.fullmatch(tagged) else sha
     if host != "GitLab":
-        return Target(host, repository, repository_id, sha, name)
+        return Target(host, repository, repository_id, sha, name, team=team)
     source = _number(
         text_at(payload, "object_attributes.source_project_id", "merge_request.source_project_id")
     )
     is_from_fork = text_at(held, "fork") == "true" and about.event not in ("pipeline", "build")
     ref, number = text_at(held, "branch", "tag"), _number(text_at(held, "number"))
-    return Target(host, repository, repository_id, sha, name, ref, source if is_from_fork else None, number)
+    return Target(host, repository, repository_id, sha, name, ref, source if is_from_fork else None, number, team)
 
 
 def _number(text: str | None) -> str | None:

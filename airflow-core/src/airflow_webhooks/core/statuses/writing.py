@@ -14,6 +14,7 @@ from sqlalchemy import ColumnElement, case, literal, select, update
 
 from airflow_webhooks.core.connections.hosts import RateLimitedError, SenderError
 from airflow_webhooks.core.connections.loading import BackendError, WebhookError
+from airflow_webhooks.core.db.statuses import uses_connection
 from airflow_webhooks.core.db.tables import webhook_status, webhook_status_entry
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
 from airflow_webhooks.core.settings import get_settings
@@ -48,8 +49,9 @@ def is_due(now: Any) -> ColumnElement[bool]:
 class Writer:
     """Each connection has its own, and a thread while it has work, so that no host delays another."""
 
-    def __init__(self, conn_id: str) -> None:
-        self._conn_id = conn_id
+    def __init__(self, conn_id: str, team: str | None) -> None:
+        self._conn_id, self._team = conn_id, team
+        self._is_its_status = uses_connection(conn_id, team)
         self._access: Access | WebhookError | None = None
         self._apis: dict[Host, StatusApi] = {}
         self._reread_at = self._paused_until = timezone.utcnow()
@@ -83,7 +85,7 @@ class Writer:
             return
         self._reread_at, before = timezone.utcnow() + REREAD_AFTER, self._access
         try:
-            self._access = read_access(self._conn_id)
+            self._access = read_access(self._conn_id, self._team)
         except WebhookError as error:
             if not (isinstance(error, BackendError) and isinstance(before, Access)):
                 self._access = error
@@ -91,14 +93,14 @@ class Writer:
         if self._access != before:
             self.close()
             self._paused_until = timezone.utcnow()
-            failed = (_status.conn_id == self._conn_id) & _status.due_at.is_not(None) & _status.needs_mending
+            failed = self._is_its_status & _status.due_at.is_not(None) & _status.needs_mending
             again = update(webhook_status).where(failed).values(due_at=self._paused_until)
             in_transaction(lambda session: session.execute(again))
 
     def _claim(self, session: Session) -> Any:
         """Return the next status as it was. It counts as in doubt until its write is known to have ended."""
         now = timezone.utcnow()
-        due = select(_status.id).where(_status.conn_id == self._conn_id, is_due(now))
+        due = select(_status.id).where(self._is_its_status, is_due(now))
         if not (status_id := session.scalar(due.order_by(_status.failures, _status.due_at).limit(1))):
             return None
         its_entry = (_entry.target, _entry.inbound_delivery_id)
