@@ -7,7 +7,7 @@ import json
 import secrets
 import sys
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.models import Connection
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
@@ -26,9 +26,16 @@ from airflow_webhooks.core.connections.loading import (
 from airflow_webhooks.core.connections.switches import set_switch
 from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.dag_processor import reparse_dags_warned_of
+from airflow_webhooks.core.db.teams import has_teams
+from airflow_webhooks.core.diagnostics.webhooks import unknown_teams
 from airflow_webhooks.core.settings import public_url
 from airflow_webhooks.core.sources.registry import SourceLookupError, source_class, source_names
 from airflow_webhooks.shared.naming import connection_id
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.connections.webhook import Webhook
 
 _SENDER_MAKES_SECRET = ("slack", "stripe", "dbt_cloud", "standard_webhooks", "pagerduty", "linear", "shopify")
 _SECRET_IN_URL = ("airbyte", "event_grid")
@@ -38,6 +45,10 @@ _SECRET_IN_URL = ("airbyte", "event_grid")
 @providers_configuration_loaded
 def add(args: Namespace) -> None:
     name = webhook_name(args.name)
+    if args.team is not None and not has_teams():
+        raise SystemExit("Nothing was created. --team takes [core] multi_team, which is off.")
+    if args.team == "":  # A script's unset variable must not make a webhook for other Dags.
+        raise SystemExit("Nothing was created. --team is empty. `airflow teams list` shows the teams.")
     extra = _extra(name, args)
     source_type = extra["source_type"]
     secret = None
@@ -53,10 +64,9 @@ def add(args: Namespace) -> None:
         url = webhook_url(name, public_url())
         if source_type in _SECRET_IN_URL:
             url += f"?token={shown or '<the secret>'}"
-        _refuse_if_unfit(name, secret, extra)
-        session.add(
-            Connection(connection_id(name), CONNECTION_TYPE, password=secret, extra=json.dumps(extra))
-        )
+        team = _checked_webhook(name, secret, extra, args.team, session).audience.owner
+        fields = {"password": secret, "extra": json.dumps(extra), "team_name": team}
+        session.add(Connection(connection_id(name), CONNECTION_TYPE, **fields))
         set_switch(name, is_enabled=True, session=session)
         reparse_dags_warned_of(name, session=session)
     if args.output in FOR_PROGRAMS:
@@ -64,6 +74,8 @@ def add(args: Namespace) -> None:
         return
     print(f"Created the connection {connection_id(name)}, for the source {source_type}, and enabled it.\n")
     print(f"  URL     {url}")
+    if team:
+        print(f"  Team    {team}")
     if shown:
         print(f"  Secret  {shown}\n\nThe secret is shown only now.")
     print("\nSteps left:")
@@ -98,12 +110,16 @@ def _new_secret(source_type: str) -> str:
     return secrets.token_hex(32)
 
 
-def _refuse_if_unfit(name: str, secret: str | None, extra: dict[str, Any]) -> None:
+def _checked_webhook(
+    name: str, secret: str | None, extra: dict[str, Any], team: str | None, session: Session
+) -> Webhook:
     try:
-        build_webhook(name, secret, extra)
+        webhook = build_webhook(name, secret, extra, team)
+        if problems := unknown_teams(webhook, session=session):
+            raise SystemExit(f"Nothing was created. {problems[0]}")
         find_connection(name)
     except NoConnectionError:
-        return
+        return webhook
     except WebhookError as error:
         hint = " Give options as JSON, with --extra." if isinstance(error, BadOptionError) else ""
         raise SystemExit(f"Nothing was created. {error}{hint}") from None

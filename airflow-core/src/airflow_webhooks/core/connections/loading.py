@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import json
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE, F
 from airflow_webhooks.core.connections.switches import how_to_serve, is_known
 from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.db.teams import has_teams
+from airflow_webhooks.core.deliveries.audience import Audience
 from airflow_webhooks.core.deliveries.delivery import AssetRoute
 from airflow_webhooks.core.settings import StorePayload, get_settings
 from airflow_webhooks.core.sources.base import FieldPath, Name, Options, Source, from_json_text
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
     from airflow.models import Connection
 
 _O = TypeVar("_O", bound=Options)
+
+TEAM_OPTIONS = ("team_name", "teams")
+"""The extras that count only under ``[core] multi_team``."""
 
 
 class WebhookError(Exception):
@@ -144,7 +149,9 @@ def _database_failed(error: SQLAlchemyError) -> BackendError:
     return BackendError(f"The database raised {type(error).__name__}. Try `airflow db check`.")
 
 
-def find_any_connection(conn_id: str, team: str | None = None, *, skip_database: bool = False) -> Connection | None:
+def find_any_connection(
+    conn_id: str, team: str | None = None, *, skip_database: bool = False
+) -> Connection | None:
     """Return the team's own connection, or else the one that belongs to no team. Raises ``BackendError``."""
     # Airflow's own lookup reports a backend that is down as a missing connection, and it would commit and
     # close the session that the scheduler or the Dag processor has open on this thread.
@@ -182,6 +189,12 @@ def find_any_connection(conn_id: str, team: str | None = None, *, skip_database:
     return None
 
 
+def owner_of(name: str) -> str | None:
+    """Return the team that a webhook belongs to, even if its connection is unfit. Raises ``WebhookError``."""
+    connection, team = find_connection(name)
+    return team or team_in_extra(connection)
+
+
 def team_in_extra(connection: Connection) -> str | None:
     """Return the team that a webhook's connection gives itself with the extra ``team_name``."""
     if not has_teams() or connection.conn_type != CONNECTION_TYPE:
@@ -197,11 +210,16 @@ def _extra_of(connection: Connection) -> dict[str, Any] | None:
     return extra if isinstance(extra, dict) else None
 
 
-def build_webhook(name: str, password: str | None, extra: Mapping[str, Any], team: str | None = None) -> Webhook:
+def build_webhook(
+    name: str, password: str | None, extra: Mapping[str, Any], team: str | None = None
+) -> Webhook:
     """Check a connection's password and extras, or raise a ``WebhookError``. ``team`` is Airflow's for it."""
     where = f"In the connection {connection_id(name)}"
     # The connection form saves its empty fields too.
     given = {key: value for key, value in extra.items() if value not in (None, "", [], {})}
+    audience = Audience()
+    if has_teams():
+        audience = _audience(team, *(given.pop(option, None) for option in TEAM_OPTIONS), where=where)
     options = _validate(WebhookOptions, given, where)
     source_type = options.source_type or name
     try:
@@ -220,7 +238,20 @@ def build_webhook(name: str, password: str | None, extra: Mapping[str, Any], tea
         store_payload=options.store_payload or settings.store_payload,
         asset_routes=_asset_routes(name, options, where),
         ignored_options=ignored,
+        audience=audience,
     )
+
+
+def _audience(team: str | None, team_name: object, teams: object, *, where: str) -> Audience:
+    if team and team_name not in (None, team):
+        raise BadOptionError(f"{where}, remove the extra team_name: the connection is the team {team!r}'s.")
+    if isinstance(teams, str):  # A connection's URI has only text.
+        with contextlib.suppress(ValueError):
+            teams = json.loads(teams)
+    try:
+        return Audience.parse(team or team_name, teams)
+    except ValueError as error:
+        raise BadOptionError(f"{where}, mend who hears it: {error}") from None
 
 
 def _validate(model: type[_O], given: Mapping[str, Any], where: str) -> _O:

@@ -15,7 +15,7 @@ from airflow_webhooks.shared.conditions import SerializedWebhookMatch
 from airflow_webhooks.shared.gates import Gate, Role
 from airflow_webhooks.shared.keys import differ_in_kind
 from airflow_webhooks.shared.matching import Pattern
-from airflow_webhooks.shared.naming import readable
+from airflow_webhooks.shared.naming import connection_id, readable
 from airflow_webhooks.shared.paths import is_path
 from airflow_webhooks.shared.prefixes import whole_name
 from airflow_webhooks.shared.topics import TopicFilter
@@ -33,6 +33,52 @@ def readable_webhook(name: str) -> Webhook | None:
         return load_webhook(name)
     except WebhookError:
         return None
+
+
+def _why_unheard(webhook: Webhook, team: str | None) -> str | None:
+    """Say why the Dags of a team, or those without one, hear none of a webhook's deliveries."""
+    if webhook.audience.includes(team):
+        return None
+    dags = f"the team {team!r}" if team else "Dags without a team"
+    cause = (
+        f"No delivery starts, resumes or cancels it, as the webhook {webhook.name!r} is not open to {dags}."
+    )
+    if owner := webhook.audience.owner:
+        command = f"airflow webhooks add NAME --team {team}" if team else "airflow webhooks add NAME"
+        return (
+            f"{cause} It belongs to the team {owner!r}. Ask that team to share it, or ask an administrator "
+            f"for another webhook: `{command}`."
+        )
+    return f"{cause} Ask {_manager_of(webhook)} to add {team!r} to its extra teams."
+
+
+def _why_topic_unheard(topic: str, webhook: Webhook, team: str | None) -> str | None:
+    """On a shared webhook, find a topic that names a whole path which the team does not hear."""
+    globs, segments = dict(webhook.audience.paths).get(team or ""), readable(topic).split("/")[1:]
+    if not globs or "*" in segments:
+        return None
+    # Nothing marks where a topic's path ends and its event begins.
+    paths = ["/".join(segments[:length]) + end for length in range(len(segments) + 1) for end in ("", "/")]
+    if any(glob.fits_any(paths, caseless=True) for glob in globs):
+        return None
+    return (
+        f"{readable(topic)} may start nothing: the team {team!r} hears only the paths "
+        f"{', '.join(glob.pattern for glob in globs)}. Ask {_manager_of(webhook)} to add to its extra teams."
+    )
+
+
+def _manager_of(webhook: Webhook) -> str:
+    return f"whoever manages the connection {connection_id(webhook.name)}"
+
+
+def on_audience(webhook: Webhook | None, team: str | None, topics: Iterable[str] = ()) -> list[Mistake]:
+    """For a Dag of this team that names the webhook. ``topics`` are those of the webhook that start it."""
+    if not webhook:
+        return []
+    if cause := _why_unheard(webhook, team):
+        return [Mistake(cause, is_certain=True)]
+    causes = (_why_topic_unheard(topic, webhook, team) for topic in topics)
+    return [Mistake(cause, is_certain=False) for cause in causes if cause]
 
 
 def on_condition(

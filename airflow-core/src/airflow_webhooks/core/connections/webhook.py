@@ -12,6 +12,7 @@ from itertools import accumulate
 
 import msgspec
 
+from airflow_webhooks.core.deliveries.audience import Audience
 from airflow_webhooks.core.deliveries.delivery import AssetRoute, Delivery
 from airflow_webhooks.core.settings import StorePayload
 from airflow_webhooks.core.sources import fields
@@ -49,6 +50,7 @@ class Webhook:
     asset_routes: tuple[AssetRoute, ...] = ()
     ignored_options: tuple[str, ...] = ()
     """Extras of the connection that mean nothing to this source."""
+    audience: Audience = field(default_factory=Audience)
 
     @property
     def attribute_names(self) -> frozenset[str]:
@@ -163,6 +165,7 @@ def _read(
         summarize=source.summarize,
         store_payload=webhook.store_payload,
         asset_routes=webhook.asset_routes,
+        audience=webhook.audience,
     )
 
 

@@ -16,11 +16,13 @@ from airflow_webhooks.core.connections.switches import (
     has_callbacks,
     is_known,
     known_names,
+    overruled_names,
     served_names,
 )
 from airflow_webhooks.core.connections.validation import (
     Mistake,
     not_served,
+    on_audience,
     on_condition,
     on_condition_of_child,
     on_gate,
@@ -31,7 +33,7 @@ from airflow_webhooks.core.db import notifications
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import inbound_event_queue
-from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.db.teams import has_teams, teams_of
 from airflow_webhooks.core.diagnostics.blockers import (
     NO_JOB_SCHEDULE,
     NO_SCHEDULER,
@@ -68,6 +70,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.connections.webhook import Webhook
+    from airflow_webhooks.core.deliveries.audience import Audience
 
 Level = Literal["problem", "warning", "ok"]
 
@@ -101,7 +104,7 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
         results += _on_refusals(recent_refusals(UNKNOWN_WEBHOOK, session=session), None)
         results += _on_callbacks(session)
 
-    served = served_names(session=session)
+    served, overruled = served_names(session=session), overruled_names(session=session)
     existing = existing_webhooks(session=session)
     blocked = blockers(session=session)
     # A Dag that is gone from its file keeps its rows, and nobody could mend them.
@@ -128,15 +131,24 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
 
     if not existing and not has_callbacks(session=session):
         results.append(CheckResult("problem", "There is no webhook. Run `airflow webhooks add NAME`."))
-    for name in dict.fromkeys(names or [*existing, *sorted({*topics, *uses, *gates})]):
+    for name in dict.fromkeys(names or [*existing, *sorted({*topics, *uses, *gates, *overruled})]):
         is_needed = bool(names) or name in served or name in topics or name in uses or name in gates
         status, webhook = check_webhook(name, session=session), readable_webhook(name)
+        its_topics, its_uses, its_gates = topics.get(name, {}), uses.get(name, []), gates.get(name, [])
+        naming = {*(use.dag_id for use in its_uses), *(dag_id for dag_id, _, _ in its_gates)}
+        unheard = list(_on_audience(webhook, its_topics, naming, session))
+        deaf = {result.dag_id for result in unheard if result.level == "problem"}
+        of_dags = [
+            *_on_topics(name, webhook, its_topics, ways, blocked, session),
+            *_on_conditions(name, webhook, its_uses, ways),
+            *_on_gates(name, webhook, its_gates),
+        ]
         found = [
             *_on_webhook(status, webhook, "problem" if is_needed else "warning"),
+            *([_on_overruled(name, is_enabled=overruled[name])] if name in overruled else []),
             *(CheckResult(level, message, name) for level, message in on_recovery(name, session=session)),
-            *_on_topics(name, webhook, topics.get(name, {}), ways, blocked, session),
-            *_on_conditions(name, webhook, uses.get(name, []), ways, session),
-            *_on_gates(name, webhook, gates.get(name, [])),
+            *unheard,
+            *(result for result in of_dags if result.dag_id not in deaf),
         ]
         results += _bounded(name, found)
     if not names:
@@ -151,13 +163,15 @@ def _on_statuses(
     connections, webhooks = functools.cache(on_connection), functools.cache(readable_webhook)
     gates = functools.cache(lambda: list(gates_in_use(session=session)))
     results = []
-    for dag_id, declared in sorted(read_declared(session=session).items()):
+    reporting = read_declared(session=session)
+    teams = teams_of(reporting, session=session)
+    for dag_id, declared in sorted(reporting.items()):
         if dag_id in gone or (only is not None and dag_id not in only):
             continue
         topics = {way.topic for way in ways.get(dag_id, ())}
         has_other_assets = len(set(session.scalars(assets_of_dag(dag_id)))) > len(topics)
         its_gates = [(task_id, gate) for of_dag, task_id, gate in gates() if of_dag == dag_id]
-        found = list(connections(declared.conn_id))
+        found = list(connections(declared.conn_id, teams.get(dag_id)))
         found += on_writes(dag_id, [message for _, message in found], session=session)
         warnings = status_warnings(topics, its_gates, webhooks, has_other_assets=has_other_assets)
         found += [("warning", warning) for warning in warnings]
@@ -270,9 +284,50 @@ def _on_webhook(status: WebhookStatus, webhook: Webhook | None, level: Level) ->
         if status.is_refusing:
             yield CheckResult("warning", f"The latest requests were refused. {accepted}", name)
         yield CheckResult("ok", takes if status.is_refusing else f"{takes} {accepted}", name)
+        if has_teams():
+            yield CheckResult("ok", f"Is heard by {_describe_audience(webhook.audience)}.", name)
         for route in webhook.asset_routes:
             yield CheckResult("ok", f"Routes {route.topic} to the asset {route.asset}.", name)
     yield from _on_refusals(status.refusals, name)
+
+
+def _describe_audience(audience: Audience) -> str:
+    if audience.owner:
+        return f"the team {audience.owner!r} alone"
+    shares = (
+        f"; by the team {team!r} for {listed([glob.pattern for glob in globs])}"
+        for team, globs in audience.paths
+    )
+    return "Dags without a team" + "".join(shares)
+
+
+def _on_audience(
+    webhook: Webhook | None, topics: dict[str, list[str]], naming: set[str], session: Session
+) -> Iterator[CheckResult]:
+    """``naming`` are the Dags whose conditions or gates name the webhook."""
+    if not webhook or not has_teams():
+        return
+    topics_of: dict[str, list[str]] = {dag_id: [] for dag_id in naming}
+    for topic, dag_ids in topics.items():
+        for dag_id in dag_ids:
+            topics_of.setdefault(dag_id, []).append(topic)
+    teams = teams_of(topics_of, session=session)
+    for dag_id, its_topics in sorted(topics_of.items()):
+        for mistake in on_audience(webhook, teams.get(dag_id), its_topics):
+            yield CheckResult(
+                "problem" if mistake.is_certain else "warning", mistake.message, webhook.name, dag_id
+            )
+
+
+def _on_overruled(name: str, *, is_enabled: bool) -> CheckResult:
+    message = (
+        f"A switch overrules [webhooks] names, which leaves {name!r} out: `add` or `enable` has it served. "
+        f"List it there, or run `airflow webhooks disable {name}`."
+        if is_enabled
+        else f"A switch overrules [webhooks] names, which lists {name!r}: `disable` has turned it off. "
+        f"Take it off that list, or run `airflow webhooks enable {name}`."
+    )
+    return CheckResult("warning", message, name)
 
 
 def _on_refusals(found: list[Refusals], name: str | None) -> Iterator[CheckResult]:
@@ -327,20 +382,12 @@ def _never_offered(topic: str, webhook: Webhook | None) -> str | None:
 
 
 def _on_conditions(
-    name: str,
-    webhook: Webhook | None,
-    uses: list[Use],
-    ways: Mapping[str, list[TopicFilter]],
-    session: Session,
+    name: str, webhook: Webhook | None, uses: list[Use], ways: Mapping[str, list[TopicFilter]]
 ) -> Iterator[CheckResult]:
-    of_teams = dags_with_team({use.dag_id for use in uses}, session=session)
     for use in uses:
         mistakes = on_condition(use.condition, webhook, ways.get(use.dag_id, ()))
         if use.dag_id not in ways:
             mistakes += on_condition_of_child(use.condition, webhook)
-        if use.dag_id in of_teams:
-            advice = describe_blocker("dag_has_team", use.dag_id)
-            mistakes = [Mistake(f"cancel_on does nothing. {advice}", is_certain=True)]
         pattern = use.condition.pattern
         events = listed(pattern.events, "or") if pattern.events else "any event"
         cancels = f"Cancels {use.owner} on {events}{_tests_and_key(pattern, use.condition.key)}."

@@ -7,10 +7,12 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from airflow.models import Connection
+from airflow.models.team import Team
 from sqlalchemy import select
 
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
 from airflow_webhooks.core.connections.loading import (
+    TEAM_OPTIONS,
     NoConnectionError,
     WebhookError,
     find_connection,
@@ -19,12 +21,15 @@ from airflow_webhooks.core.connections.loading import (
 from airflow_webhooks.core.connections.refusals import Cause
 from airflow_webhooks.core.connections.silence import last_received_at
 from airflow_webhooks.core.connections.switches import WebhookState, read_switches, state_of, why_disabled
+from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
 from airflow_webhooks.core.recovery.state import last_recovered_at
 from airflow_webhooks.shared.naming import connection_id, is_webhook_name
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.connections.webhook import Webhook
 
 _SAY_NOTHING_OF_SENDER = (Cause.WRONG_METHOD, Cause.DISABLED)
 
@@ -65,11 +70,8 @@ def check_webhook(name: str, *, session: Session) -> WebhookStatus:
         problems = [str(error)]
     else:
         source_type = webhook.source_type
-        problems = [
-            f"In the connection {connection_id(name)}, the extra {option!r} means nothing to the source "
-            f"{source_type!r}. Remove it, or set source_type."
-            for option in webhook.ignored_options
-        ]
+        problems = [_on_ignored(option, webhook) for option in webhook.ignored_options]
+        problems += unknown_teams(webhook, session=session)
     why_not_served = None
     if state is WebhookState.DISABLED:
         why_not_served = why_disabled(name)
@@ -87,6 +89,24 @@ def check_webhook(name: str, *, session: Session) -> WebhookStatus:
         recent_refusals(name, session=session),
         last_recovered_at(name, session=session),
     )
+
+
+def _on_ignored(option: str, webhook: Webhook) -> str:
+    subject = f"In the connection {connection_id(webhook.name)}, the extra {option!r}"
+    if option in TEAM_OPTIONS:
+        return f"{subject} means nothing without [core] multi_team. Remove it."
+    return f"{subject} means nothing to the source {webhook.source_type!r}. Remove it, or set source_type."
+
+
+def unknown_teams(webhook: Webhook, *, session: Session) -> list[str]:
+    """Such a team has no Dag, so it hears nothing. The webhook goes on serving the other teams."""
+    named = webhook.audience.teams
+    known = Team.get_all_team_names(session=session) if named else set()
+    return [
+        f"The connection {connection_id(webhook.name)} names the team {team!r}, which Airflow does not have."
+        + nearest(team, known, otherwise=" `airflow teams list` shows the teams.")
+        for team in sorted(named - known)
+    ]
 
 
 def existing_webhooks(*, session: Session) -> list[str]:

@@ -10,7 +10,12 @@ from urllib.parse import urlsplit
 
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
 from airflow_webhooks.core.connections.hosts import HOST, TOKEN, app_token, hosted_github_api
-from airflow_webhooks.core.connections.loading import BadOptionError, NoConnectionError, find_any_connection, team_in_extra
+from airflow_webhooks.core.connections.loading import (
+    BadOptionError,
+    NoConnectionError,
+    find_any_connection,
+    team_in_extra,
+)
 from airflow_webhooks.core.db.teams import has_teams
 from airflow_webhooks.core.sources.fields import MASK
 from airflow_webhooks.shared.digests import digest

@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, exists, select, update
 
 from airflow_webhooks.core.db.statuses import is_of_team
 from airflow_webhooks.core.db.tables import webhook_status, webhook_status_entry
-from airflow_webhooks.core.db.teams import teams_of
+from airflow_webhooks.core.db.teams import has_teams, hears, teams_of
 from airflow_webhooks.core.sources.fields import text_at
 from airflow_webhooks.core.statuses.declared import declared_by, read_declared
 from airflow_webhooks.core.statuses.states import State
@@ -127,6 +127,21 @@ def rerun_ids(source_type: str, about: Description, *, session: Session) -> list
 
 def note_rerun(delivery: Delivery, record_id: int, *, session: Session) -> None:
     """The job acts on the note, as the endpoint loads no Dag and locks no run."""
-    if ids := rerun_ids(delivery.source_type, delivery.description, session=session):
+    ids = rerun_ids(delivery.source_type, delivery.description, session=session)
+    if ids and has_teams():
+        ids = _heard_statuses(ids, delivery, session)
+    if ids:
         asked = {"rerun_due": True, "rerun_by": record_id, "rerun_result": None}
         session.execute(update(webhook_status).where(_status.id.in_(ids)).values(asked))
+
+
+def _heard_statuses(ids: list[str], press: Delivery, session: Session) -> list[str]:
+    """Keep the statuses whose Dag hears the press, and is still in the team that the status was made for."""
+    query = select(_status.id, _status.shown_dag_id, _status.team_name).where(_status.id.in_(ids))
+    rows = session.execute(query).all()
+    teams = teams_of({row.shown_dag_id for row in rows}, session=session)
+    return [
+        status_id
+        for status_id, dag_id, team in rows
+        if teams.get(dag_id) == team and hears(team, press.hearers)
+    ]

@@ -37,7 +37,9 @@ _IS_NEEDED = select(
     | exists().where(_status.rerun_due.is_not(None))
 )
 _WORK = union(
-    select(_status.conn_id, _status.team_name, null().label("rerun")).where(is_due(bindparam("now", type_=UtcDateTime))),
+    select(_status.conn_id, _status.team_name, null().label("rerun")).where(
+        is_due(bindparam("now", type_=UtcDateTime))
+    ),
     select(null(), null(), _status.id).where(_status.rerun_due.is_not(None)),
 )
 

@@ -100,7 +100,9 @@ def target_of(source_type: str, about: Description, name: str, team: str | None 
     )
     is_from_fork = text_at(held, "fork") == "true" and about.event not in ("pipeline", "build")
     ref, number = text_at(held, "branch", "tag"), _number(text_at(held, "number"))
-    return Target(host, repository, repository_id, sha, name, ref, source if is_from_fork else None, number, team)
+    return Target(
+        host, repository, repository_id, sha, name, ref, source if is_from_fork else None, number, team
+    )
 
 
 def _number(text: str | None) -> str | None:
