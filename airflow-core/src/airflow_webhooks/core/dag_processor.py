@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.models.dag import DagModel
 from airflow.models.dagbag import DagPriorityParsingRequest
+from airflow.models.dagbundle import DagBundleModel
 from airflow.models.dagwarning import DagWarning
 from cachetools.func import ttl_cache
 from sqlalchemy import event, select
@@ -21,6 +22,7 @@ from airflow_webhooks.core.connections.switches import is_known, known_names
 from airflow_webhooks.core.db.absent_dags import is_present_or_expected
 from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.statements import insert_missing
+from airflow_webhooks.core.db.teams import has_teams
 from airflow_webhooks.core.per_key.mistakes import on_group, on_until, ways_of, why_idle
 from airflow_webhooks.core.per_key.policies import sync_policies, webhook_runs_of
 from airflow_webhooks.core.starts.filters import filters_of, sync_filters
@@ -29,7 +31,7 @@ from airflow_webhooks.core.starts.requeueing import requeueing
 from airflow_webhooks.core.starts.subscribers import takes_deliveries
 from airflow_webhooks.core.statuses.declared import status_warnings, sync_declared, webhook_status_of
 from airflow_webhooks.core.waits.gates import announce_gates
-from airflow_webhooks.shared import commit_status, conditions, gates, per_key, topics
+from airflow_webhooks.shared import commit_status, conditions, gates, per_key, topics, waits
 from airflow_webhooks.shared.features import CANCEL_ON, TOPICS
 from airflow_webhooks.shared.naming import TOPIC_GROUP
 from airflow_webhooks.shared.seams import problems
@@ -64,9 +66,10 @@ def vet_dags(
     """Return the Dags to store and their warnings. A feature that cannot work is an import error."""
     accepted, warnings = [], set(warnings)
     parsed = functools.cache(lambda: {dag.dag_id: (webhook_runs_of(dag), filters_of(dag)) for dag in dags})
+    team = DagBundleModel.get_team_name(bundle_name, session=session) if has_teams() else None
     for dag in dags:
         try:
-            messages = _vet(dag, parsed, session)
+            messages = _vet(dag, team, parsed, session)
         except ValueError as error:
             import_errors[bundle_name, dag.relative_fileloc] = f"Dag {dag.dag_id!r}: {error}"
             warnings = {warning for warning in warnings if warning.dag_id != dag.dag_id}
@@ -122,7 +125,9 @@ def reparse_dags_warned_of(webhook: str, *, session: Session) -> None:
         insert_missing(DagPriorityParsingRequest.__table__, [file._asdict()], session=session)
 
 
-def _vet(dag: LazyDeserializedDAG, parsed: Callable[[], Any], session: Session) -> list[str]:
+def _vet(
+    dag: LazyDeserializedDAG, team: str | None, parsed: Callable[[], Any], session: Session
+) -> list[str]:
     """Return a Dag's warnings, or raise ``ValueError``."""
     data = dag.data["dag"]
     assets = list(_assets(data.get("timetable")))
@@ -152,6 +157,10 @@ def _vet(dag: LazyDeserializedDAG, parsed: Callable[[], Any], session: Session) 
         found.update(validation.on_condition(condition, webhook(condition.webhook), starts))
     for task_id, gate in gates.declared_in(data):
         found.update(validation.on_gate(gate, webhook, f"The gate {task_id!r}"))
+    if has_teams():
+        for name in _webhooks_named(dag, names):
+            its_topics = [topic for topic in names if topic.partition("/")[0] == name]
+            found.update(validation.on_audience(webhook(name), team, its_topics))
     messages = sorted(mistake.message for mistake in found)
     if webhook_status_of(dag):
         messages += status_warnings(
@@ -170,6 +179,16 @@ def _vet(dag: LazyDeserializedDAG, parsed: Callable[[], Any], session: Session) 
         if cancel_on and batches_events(dag.timetable):
             messages.append(SHARED_RUNS)
     return messages
+
+
+def _webhooks_named(dag: LazyDeserializedDAG, topic_names: Collection[str]) -> set[str]:
+    data, cancel_on = dag.data["dag"], cancel_on_of(dag)
+    return {
+        *(topic.partition("/")[0] for topic in topic_names),
+        *(condition.webhook for condition in (cancel_on.conditions if cancel_on else ())),
+        *(condition.webhook for _, gate in gates.declared_in(data) for _, condition in gate.conditions),
+        *(wait["webhook"] for wait in data.get(waits.SERIALIZED_KEY, ()) if wait["webhook"]),
+    }
 
 
 def _assets(part: object) -> Iterator[dict[str, Any]]:

@@ -679,6 +679,7 @@ webhook_status = Table(
     Column("id", Digest, primary_key=True),
     Column("head_sha", exact_string(64), nullable=False),
     Column("name_digest", Digest, nullable=False),
+    Column("team_name", exact_string(50)),  # Whose connection ``conn_id`` names.
     Column("entry_id", RowId, nullable=False),  # The entry that it shows. The next four repeat its values.
     Column("shown_dag_id", StringID(), nullable=False),
     Column("conn_id", exact_string(CONN_ID_LENGTH), nullable=False),
