@@ -12,7 +12,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import delete, func, select, union_all, update
+from sqlalchemy import ColumnElement, delete, func, select, union_all, update
 
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.connections.switches import read_switches
@@ -28,9 +28,9 @@ _record, _silence = inbound_delivery.c, webhook_silence.c
 _SENT = [outcome for outcome in Outcome if outcome not in (Outcome.DUPLICATE, Outcome.MANUAL_CANCEL)]
 
 
-def last_received_at(webhook: str, *, session: Session) -> datetime | None:
+def last_received_at(webhook: str, *where: ColumnElement[bool], session: Session) -> datetime | None:
     """Of a sender's newest delivery. A cancel by hand has a record too, but says nothing of the sender."""
-    newest = select(func.max(_record.received_at)).where(_record.webhook == webhook)
+    newest = select(func.max(_record.received_at)).where(_record.webhook == webhook, *where)
     times = session.scalars(union_all(*(newest.where(_record.outcome == outcome) for outcome in _SENT)))
     return max(filter(None, times), default=None)
 

@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import bindparam, delete, func, select, true
+from sqlalchemy import Select, bindparam, delete, func, select, true
 
+from airflow_webhooks.core.db.sorting import MAY_SORT
 from airflow_webhooks.core.db.statements import insert_missing
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_hour
+from airflow_webhooks.core.db.teams import Hearers, from_column, has_teams, hears
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import recorded_webhooks
@@ -31,7 +33,7 @@ _UNSETTLED = 2
 """How many of the last hours are not stored, as waits still take their deliveries."""
 
 Counts = dict[str, dict[str, int]]
-"""By webhook and outcome."""
+"""By webhook and outcome. In a stored row, a webhook's name is followed by its deliveries' ``heard_by``."""
 
 _row = inbound_delivery.c
 _COUNT = (
@@ -50,23 +52,44 @@ def last_hours() -> list[datetime]:
     return [present - back * HOUR for back in reversed(range(HOURS))]
 
 
-def counts_by_hour(webhooks: Collection[str], *, session: Session) -> dict[datetime, Counts]:
-    """Oldest first. A delivery that did nothing, and that a paused Dag missed, counts as ``dag_paused``."""
+def counts_by_hour(
+    webhooks: Collection[str], *, teams: Hearers | None = None, session: Session
+) -> dict[datetime, Counts]:
+    """
+    Oldest first. A delivery that did nothing, and that a paused Dag missed, counts as ``dag_paused``.
+
+    :param teams: Count only the deliveries that one of these heard.
+    """
     stored = {row.hour: row.counts for row in session.execute(select(inbound_hour))}
     return {
-        hour: {name: counts for name, counts in stored[hour].items() if name in webhooks}
-        if hour in stored
-        else _count(hour, webhooks, session)
+        hour: _add_up(stored[hour] if hour in stored else _count(hour, webhooks, session), webhooks, teams)
         for hour in last_hours()
     }
+
+
+def _add_up(counted: Counts, webhooks: Collection[str], teams: Hearers | None) -> Counts:
+    sums: dict[str, Counter[str]] = defaultdict(Counter)
+    for label, counts in counted.items():
+        webhook = label.partition("|")[0]
+        hearers = from_column(label.removeprefix(webhook) or None)
+        if webhook in webhooks and (teams is None or any(hears(team, hearers) for team in teams)):
+            sums[webhook].update(counts)
+    return {webhook: dict(counts) for webhook, counts in sums.items()}
 
 
 def _count(hour: datetime, webhooks: Collection[str], session: Session) -> Counts:
     values = {"webhooks": list(webhooks), "start": hour, "end": hour + HOUR}
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for webhook, outcome, count in session.execute(_ALL, values):
+
+    def read(query: Select[Any]) -> Iterator[tuple[str, str, int]]:
+        # No index has the hearers, so they are read only where there are teams. They are short to sort.
+        query = query.add_columns(_row.heard_by).group_by(_row.heard_by) if has_teams() else query
+        for webhook, outcome, count, *heard_by in session.execute(query, values, execution_options=MAY_SORT):
+            yield "".join([webhook, *filter(None, heard_by)]), outcome, count
+
+    for webhook, outcome, count in read(_ALL):
         counts[webhook][outcome] = count
-    for webhook, outcome, count in session.execute(_PAUSED, values) if counts else ():
+    for webhook, outcome, count in read(_PAUSED) if counts else ():
         if outcome in (Outcome.EARLY, Outcome.EXPIRED):
             counts[webhook].update({outcome: -count, Outcome.DAG_PAUSED.value: count})
     return {webhook: dict(+of_webhook) for webhook, of_webhook in counts.items()}

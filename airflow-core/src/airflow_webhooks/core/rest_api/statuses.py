@@ -9,8 +9,8 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
+from airflow_webhooks.core.db.statuses import is_of_team
 from airflow_webhooks.core.db.tables import webhook_status, webhook_status_entry
-from airflow_webhooks.core.db.teams import teams_of
 from airflow_webhooks.core.diagnostics.statuses import on_connection, on_writes
 from airflow_webhooks.core.rest_api.access import ViewerDep
 from airflow_webhooks.core.statuses.declared import declared_by
@@ -61,10 +61,12 @@ def find_commit_statuses(
     session = viewer.session
     if not viewer.may(dag_id) or not (declared := declared_by([dag_id], session=session).get(dag_id)):
         return CommitStatuses(webhook_status=None, problems=[], statuses=[])
-    problems = on_connection(declared.conn_id, teams_of([dag_id], session=session).get(dag_id))
-    problems += on_writes(dag_id, [message for _, message in problems], session=session)
+    problems = on_connection(declared.conn_id, viewer.team_of(dag_id))
+    if viewer.sees(dag_id):
+        problems += on_writes(dag_id, [message for _, message in problems], session=session)
     newest = select(_status.id).where(_status.shown_dag_id == dag_id)
     newest = newest.where(_status.head_sha == head_sha.lower()) if head_sha else newest
+    newest = newest if viewer.teams is None else newest.where(is_of_team(viewer.team_of(dag_id)))
     newest = newest.order_by(_status.changed_at.desc()).limit(SHOWN)
     ids = session.scalars(newest).all() if viewer.sees_asset_events(dag_id) else []
     query = select(webhook_status, _entry.target, _entry.inbound_delivery_id).where(
