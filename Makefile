@@ -14,10 +14,13 @@ COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --no-head
 BASELINE = $(UV) venv --quiet --clear --python .venvs/uv/bin/python $(@D) \
 	&& $(INSTALL) --python $(@D) $(addprefix -r ,$^) && touch $@
 
-.PHONY: venv bench demo soak test check pins digests
+.PHONY: venv fab bench demo soak test check pins digests
 .PRECIOUS: .venvs/%/.ready
 
 venv: $(VENV)/.ready $(if $(filter mariadb,$(DB)),$(VENV)/.mariadb)
+
+# The test of Airflow's FAB auth manager puts this folder on its path, on either line.
+fab: .venvs/fab/.installed
 
 # KEEP=1 keeps Airflow up afterwards, to look around.
 demo: venv
@@ -81,6 +84,11 @@ $(UV):
 
 .venvs/%/.mariadb: $(PINS)/mariadb.txt .venvs/%/.ready
 	$(INSTALL) --python $(@D) -r $<
+	touch $@
+
+.venvs/fab/.installed: $(PINS)/fab.txt | $(VENV)/.ready
+	rm -rf $(@D)
+	$(INSTALL) --python $(VENV) --target $(@D) -r $<
 	touch $@
 
 # What the benchmarks compare with: the same Airflow alone, with our wheel, with the other webhook provider, Prefect and DBOS.

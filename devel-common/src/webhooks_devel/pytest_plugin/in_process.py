@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -134,6 +135,8 @@ def _forget_configuration() -> None:
     sdk_conf.invalidate_cache()
     get_settings.cache_clear()
     has_teams.cache_clear()
+    if access := sys.modules.get("airflow_webhooks.core.rest_api.access"):
+        access._recent_owner.cache_clear()
 
 
 @pytest.fixture

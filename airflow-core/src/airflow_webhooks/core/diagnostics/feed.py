@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import ColumnElement, CompoundSelect, bindparam, or_, select, true, union_all
+from sqlalchemy import ColumnElement, CompoundSelect, Select, bindparam, or_, select, true, union_all
 
 from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.db.teams import Hearers, is_heard_by
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import description_of, recorded_webhooks
 from airflow_webhooks.core.deliveries.search import Search
@@ -100,6 +101,7 @@ def list_deliveries(
     cursor: Cursor | None = None,
     limit: int = PAGE_SIZE,
     with_newer_cursor: bool = False,
+    teams: Hearers | None = None,
     session: Session,
 ) -> Page:
     """
@@ -107,6 +109,7 @@ def list_deliveries(
 
     With None for ``webhooks``, they are those of every webhook. ``correlation_key`` is in any letter case.
     The outcome ``dag_paused`` stands for all that a paused Dag missed, whatever else they did.
+    With ``teams``, they are only those that one of these teams heard.
     """
     names = recorded_webhooks(session=session) if webhooks is None else list(set(webhooks))
     key = key_digest(correlation_key) if correlation_key else None
@@ -125,10 +128,10 @@ def list_deliveries(
         values = {"since": start.time, "since_id": start.id, "before": end.time, "before_id": end.id}
         rows: list[Any] = []
         for where in few:
-            query = _PLACES.where(*where, _row.webhook.in_(names), or_(*_having(outcome)))
+            query = _places_heard(teams).where(*where, _row.webhook.in_(names), or_(*_having(outcome)))
             query = query.order_by(*_NEWEST_FIRST if newest_first else _OLDEST_FIRST)
             rows += session.execute(query.limit(limit + 1), values)
-        heads = _heads(outcome, by_key=key is not None, newest_first=newest_first)
+        heads = _heads(outcome, teams, by_key=key is not None, newest_first=newest_first)
         for name in names if reads_heads else ():
             rows += session.execute(heads, values | {"key": key, "length": limit + 1, "webhook": name})
         return sorted({Cursor(*row) for row in rows}, reverse=newest_first)
@@ -150,10 +153,16 @@ def _having(outcome: str | None) -> list[ColumnElement[bool]]:
     return [*tests, _row.missed_paused_dag == true()] if outcome == Outcome.DAG_PAUSED else tests
 
 
+def _places_heard(teams: Hearers | None) -> Select[Any]:
+    return _PLACES if teams is None else _PLACES.where(is_heard_by(_row.heard_by, *teams))
+
+
 @functools.lru_cache
-def _heads(outcome: str | None, *, by_key: bool, newest_first: bool) -> CompoundSelect[Any]:
+def _heads(
+    outcome: str | None, teams: Hearers | None, *, by_key: bool, newest_first: bool
+) -> CompoundSelect[Any]:
     """Build the query for one webhook's first deliveries of each outcome."""
-    first = _PLACES.where(_row.webhook == bindparam("webhook"))
+    first = _places_heard(teams).where(_row.webhook == bindparam("webhook"))
     first = first.where(_row.key_digest == bindparam("key")) if by_key else first
     first = first.order_by(*_NEWEST_FIRST if newest_first else _OLDEST_FIRST).limit(bindparam("length"))
     return union_all(*(select(first.where(test).subquery()) for test in _having(outcome)))

@@ -27,7 +27,6 @@ from airflow_webhooks.core.diagnostics.feed import (
     Cursor,
     ListedDelivery,
     Page,
-    get_deliveries,
     list_deliveries,
 )
 from airflow_webhooks.core.diagnostics.findings import MANY, Finding, likeliest_cause
@@ -148,12 +147,13 @@ def read_page(filters: DeliveryFilters, viewer: Viewer, *, with_newer_cursor: bo
         cursor=Cursor.parse(filters.cursor) if filters.cursor else None,
         limit=filters.limit,
         with_newer_cursor=with_newer_cursor,
+        teams=viewer.teams,
         session=viewer.session,
     )
 
 
 def shown_deliveries(page: Page, viewer: Viewer) -> list[Delivery]:
-    return [_shown(record, viewer) for record in page.deliveries]
+    return [_shown(record, viewer) for record in viewer.expect_dags_of(page.deliveries)]
 
 
 @router.get("/deliveries/{inbound_delivery_id}", responses={404: {"description": "None that you may read"}})
@@ -177,8 +177,7 @@ def get_readable_delivery(inbound_delivery_id: int, viewer: Viewer) -> Delivery:
 
 
 def _readable_record(inbound_delivery_id: int, viewer: Viewer) -> ListedDelivery:
-    found = get_deliveries([inbound_delivery_id], session=viewer.session)
-    if not found or found[0].webhook not in viewer.webhooks:
+    if not (found := viewer.deliveries([inbound_delivery_id])):
         raise HTTPException(
             404,
             f"There is no delivery {inbound_delivery_id} that you may read. Its record may have been "
@@ -196,8 +195,7 @@ def dags_named_like(typed: str, dag_ids: Collection[str]) -> list[str]:
 
 
 def readable_deliveries(ids: set[int], viewer: Viewer) -> dict[int, Delivery]:
-    records = get_deliveries(ids, session=viewer.session)
-    return {record.id: _shown(record, viewer) for record in records if record.webhook in viewer.webhooks}
+    return {record.id: _shown(record, viewer) for record in viewer.deliveries(ids)}
 
 
 def _shown(record: ListedDelivery, viewer: Viewer) -> Delivery:

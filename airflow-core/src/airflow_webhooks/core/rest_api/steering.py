@@ -12,7 +12,6 @@ from fastapi import APIRouter, Depends, HTTPException, Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from airflow_webhooks.core.db.transactions import NotRecordedError
-from airflow_webhooks.core.diagnostics.feed import get_deliveries
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.parameters import MAX_ROW_ID
 from airflow_webhooks.core.steering.cancelling import ManualCancel, cancel_by_hand
@@ -119,7 +118,7 @@ def replay(body: ReplayBody, viewer: ViewerDep) -> ReplayAnswer:
     """Replay deliveries. It takes permission to trigger the Dag's runs, and to edit them if it can cancel."""
     webhooks = [_readable(body.webhook, viewer)] if body.webhook else viewer.webhooks
     if record_id := body.inbound_delivery_id:
-        found = get_deliveries([record_id], session=viewer.session)
+        found = viewer.deliveries([record_id])
         if not found or found[0].webhook not in webhooks:
             raise HTTPException(404, f"There is no delivery {record_id} that you may read.")
     with _steering(viewer) as person:
@@ -154,7 +153,7 @@ def person_of(viewer: Viewer) -> Person:
         method = _METHODS.get(right)
         return viewer.sees_runs(dag_id) and (not method or viewer.may(dag_id, DagAccessEntity.RUN, method))
 
-    return Person(viewer.user.get_name() or "", may)
+    return Person(viewer.user.get_name() or "", may, viewer.teams)
 
 
 def _readable(webhook: str, viewer: Viewer) -> str:

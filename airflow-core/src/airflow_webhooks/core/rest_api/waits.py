@@ -103,6 +103,7 @@ def find_waits(filters: Annotated[WaitFilters, Query()], viewer: ViewerDep) -> W
 
 def read_page(filters: WaitFilters, viewer: Viewer, *where: ColumnElement[bool]) -> Waits:
     dag_ids = [filters.dag_id] if filters.dag_id else dags_with_waits(session=viewer.session)
+    viewer.expect(dag_ids)
     query = select(inbound_wait).where(_wait.dag_id.in_(list(filter(viewer.sees_tasks, dag_ids))), *where)
     query = query.filter_by(**filters.model_dump(exclude={"dag_id", "cursor", "limit"}, exclude_none=True))
     if filters.run_id:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from datetime import datetime
 
 from airflow._shared.timezones import timezone
@@ -9,7 +10,9 @@ from airflow.configuration import conf
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
+from airflow_webhooks.core.connections.silence import last_received_at
 from airflow_webhooks.core.connections.switches import WebhookState
+from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.diagnostics.refusals import (
     WEEK,
     Refusals,
@@ -17,9 +20,9 @@ from airflow_webhooks.core.diagnostics.refusals import (
     recent_refusals,
     refusals_by_hour,
 )
-from airflow_webhooks.core.diagnostics.webhooks import check_webhook, existing_webhooks
+from airflow_webhooks.core.diagnostics.webhooks import WebhookStatus, check_webhook, existing_webhooks
 from airflow_webhooks.core.recovery.state import Recovery, read_recovery
-from airflow_webhooks.core.rest_api.access import ViewerDep
+from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.settings import public_url
 from airflow_webhooks.shared.naming import CALLBACKS, UNKNOWN_WEBHOOK
 
@@ -55,7 +58,7 @@ def find_webhooks(request: Request, viewer: ViewerDep) -> Webhooks:
     base_url = (public_url() or conf.get("api", "base_url", fallback="") or str(request.base_url)).rstrip("/")
     session = viewer.session
     existing = existing_webhooks(session=session)
-    statuses = [check_webhook(name, session=session) for name in viewer.webhooks if name in existing]
+    statuses = [_status(name, viewer) for name in viewer.webhooks if name in existing]
     webhooks = [
         Webhook(
             name=status.name,
@@ -67,18 +70,36 @@ def find_webhooks(request: Request, viewer: ViewerDep) -> Webhooks:
             last_received_at=status.last_received_at,
             is_refusing=status.is_refusing,
             refusals=status.refusals,
-            recovery=read_recovery(status.name, session=session),
+            recovery=read_recovery(status.name, session=session)
+            if viewer.hears_all_of(status.name)
+            else None,
         )
         for status in statuses
     ]
-    others = recent_refusals(UNKNOWN_WEBHOOK, session=session) if viewer.webhooks else []
-    calls = recent_refusals(CALLBACKS, session=session) if viewer.webhooks else []
+    refusing = _with_refusals(viewer)
+    others = recent_refusals(UNKNOWN_WEBHOOK, session=session) if UNKNOWN_WEBHOOK in refusing else []
+    calls = recent_refusals(CALLBACKS, session=session) if CALLBACKS in refusing else []
     return Webhooks(webhooks=webhooks, other_refusals=others, callback_refusals=calls)
+
+
+def _status(name: str, viewer: Viewer) -> WebhookStatus:
+    status = check_webhook(name, session=viewer.session)
+    if viewer.teams is None:
+        return status
+    heard = last_received_at(name, viewer.heard(inbound_delivery), session=viewer.session)
+    return replace(
+        status, last_received_at=heard, refusals=status.refusals if viewer.hears_all_of(name) else []
+    )
+
+
+def _with_refusals(viewer: Viewer) -> list[str]:
+    """Return the names under which the viewer may read refusals."""
+    others = [UNKNOWN_WEBHOOK, CALLBACKS] if viewer.webhooks and viewer.hears_all_of(None) else []
+    return [*filter(viewer.hears_all_of, viewer.webhooks), *others]
 
 
 @router.get("/refusals")
 def find_refusals(viewer: ViewerDep, webhook: str = "") -> RefusedHours:
     """Count the last week's refused requests by webhook, hour and cause. `other` stands for unknown names."""
-    readable = [*viewer.webhooks, UNKNOWN_WEBHOOK, CALLBACKS] if viewer.webhooks else []
-    names = [name for name in readable if webhook in ("", name)]
+    names = [name for name in _with_refusals(viewer) if webhook in ("", name)]
     return RefusedHours(hours=refusals_by_hour(names, timezone.utcnow() - WEEK, session=viewer.session))

@@ -35,6 +35,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     inbound_event_key,
 )
+from airflow_webhooks.core.db.teams import teams_of, to_column
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
@@ -132,6 +133,10 @@ class _Cancel:
         self._keys = typed.choose(known)
         stakes = {(dag_id, key) for key in self._keys for dag_id, its in in_conf if key.is_same(its)}
         stakes |= {(dag_id, key) for key in self._keys for dag_id in self._dags_about(key)}
+        self._teams = teams_of({dag_id for dag_id, _ in stakes}, session=session)
+        if person.teams:  # A refusal would tell that another team has a run about the key.
+            stakes = {stake for stake in stakes if self._teams.get(stake[0]) in person.teams}
+            self._waiting = {one for one in self._waiting if self._teams.get(one.dag_id) in person.teams}
         self._cancels = [
             Cancel(dag_id, key, {WHOLE_DAG: Target(None, self._conf_keys[dag_id, key.names])})
             for dag_id, key in sorted(stakes, key=lambda stake: (stake[0], repr(stake[1])))
@@ -235,7 +240,7 @@ class _Cancel:
 
     def _why_nothing(self) -> str:
         key, where = repr(self._typed.text), f" of {self._only_dag!r}" if self._only_dag else ""
-        if self._keys:
+        if self._keys or self._person.teams:  # Another team's delivery may be what has the key.
             return f"No run{where} about {key} is queued or running, and no delivery about it waits for one."
         return (
             f"No delivery to {self._webhook!r} has the key {key}, and no run{where} has it in its conf. Give "
@@ -248,9 +253,9 @@ class _Cancel:
         entries = {(cancel.dag_id, cancel.key.names): cancel.to_entry() for cancel in self._cancels}
         actions = Actions(cancel_requests=list(entries.values()))
         record = insert_record(self._as_delivery, actions, session=session)
-        session.execute(
-            update(inbound_delivery).filter_by(id=record.id).values(outcome=Outcome.MANUAL_CANCEL)
-        )
+        heard_by = to_column(frozenset(self._teams.get(dag_id) for dag_id, _ in entries))
+        its = update(inbound_delivery).filter_by(id=record.id)
+        session.execute(its.values(outcome=Outcome.MANUAL_CANCEL, heard_by=heard_by))
         requests = enumerate(self._requests(record))
         rows = [request.to_row(digest("manual", n), record.retain_until) for n, request in requests]
         insert_request_rows(rows, session=session)

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 from airflow.models.dag import DagModel
 
 from airflow_webhooks.core.db.statements import can_be_id
-from airflow_webhooks.core.db.tables import PERSON_LENGTH
+from airflow_webhooks.core.db.tables import PERSON_LENGTH, inbound_delivery
+from airflow_webhooks.core.db.teams import Hearers, is_heard_by
 from airflow_webhooks.core.sources.payloads import safe_text
 
 if TYPE_CHECKING:
+    from sqlalchemy import ColumnElement
     from sqlalchemy.orm import Session
 
 
@@ -42,10 +44,17 @@ class Person:
     user_name: str
     may: Callable[[Right, str], bool] = lambda right, dag_id: True
     """Takes a Dag's id. Whoever runs a command has the database, and so may do anything."""
+    teams: Hearers | None = None
+    """If not None, the person is told only of these teams' deliveries and runs."""
 
     @property
     def name(self) -> str:
         return safe_text(self.user_name.strip())[:PERSON_LENGTH] or "anonymous"
+
+    @property
+    def is_told_of(self) -> list[ColumnElement[bool]]:
+        """What a delivery's record must meet for the person to be told of it."""
+        return [is_heard_by(inbound_delivery.c.heard_by, *self.teams)] if self.teams else []
 
     def require(self, right: Right, dag_ids: Collection[str], advice: str = "") -> None:
         if denied := sorted(dag_id for dag_id in set(dag_ids) if not self.may(right, dag_id)):

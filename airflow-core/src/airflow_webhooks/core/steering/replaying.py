@@ -110,7 +110,12 @@ class Replay:
         self._person.require(Right.TRIGGER, [dag_id])
         self._names = recorded_webhooks(session=session) if chosen.webhooks is None else list(chosen.webhooks)
         self._names = [name for name in self._names if name != CALLBACKS]
-        where = [_record.webhook.in_(self._names), is_sent, _record.id > chosen.after]
+        where = [
+            _record.webhook.in_(self._names),
+            is_sent,
+            _record.id > chosen.after,
+            *self._person.is_told_of,
+        ]
         where += [_record.received_at >= chosen.since] if chosen.since else []
         where += [_record.received_at < chosen.until] if chosen.until else []
         where += [] if chosen.inbound_delivery_id is None else [_record.id == chosen.inbound_delivery_id]

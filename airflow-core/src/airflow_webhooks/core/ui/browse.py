@@ -115,6 +115,6 @@ def webhooks(request: Request, viewer: ViewerDep) -> Response:
         webhooks=found.webhooks,
         other_refusals=found.other_refusals,
         callback_refusals=found.callback_refusals,
-        activity=read_activity([webhook.name for webhook in found.webhooks], session=viewer.session),
+        activity=read_activity([webhook.name for webhook in found.webhooks], viewer),
         any_served=any_known(session=viewer.session),
     )

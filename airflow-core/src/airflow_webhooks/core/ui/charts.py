@@ -12,7 +12,7 @@ from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.diagnostics.refusals import refusals_by_hour
 
 if TYPE_CHECKING:
-    from sqlalchemy.orm import Session
+    from airflow_webhooks.core.rest_api.access import Viewer
 
 REFUSED = "refused"
 HEIGHT = 64
@@ -46,10 +46,12 @@ class Activity(NamedTuple):
     week: Chart
 
 
-def read_activity(webhooks: Collection[str], *, session: Session) -> dict[str, Activity]:
-    counted = counts_by_hour(webhooks, session=session)
+def read_activity(webhooks: Collection[str], viewer: Viewer) -> dict[str, Activity]:
+    counted = counts_by_hour(webhooks, teams=viewer.teams, session=viewer.session)
     hours = {name: {hour: Counter(of.get(name, {})) for hour, of in counted.items()} for name in webhooks}
-    for refused in refusals_by_hour(webhooks, min(counted), session=session):
+    for refused in refusals_by_hour(
+        list(filter(viewer.hears_all_of, webhooks)), min(counted), session=viewer.session
+    ):
         if refused.hour in counted:
             hours[refused.webhook][refused.hour][REFUSED] += refused.requests
     series = {name: list(by_hour.values()) for name, by_hour in hours.items()}
