@@ -83,8 +83,10 @@ def _count(hour: datetime, webhooks: Collection[str], session: Session) -> Count
 
     def read(query: Select[Any]) -> Iterator[tuple[str, str, int]]:
         # No index has the hearers, so they are read only where there are teams. They are short to sort.
-        query = query.add_columns(_row.heard_by).group_by(_row.heard_by) if has_teams() else query
-        for webhook, outcome, count, *heard_by in session.execute(query, values, execution_options=MAY_SORT):
+        if has_teams():
+            query = query.add_columns(_row.heard_by).group_by(_row.heard_by)
+            query = query.execution_options(**{MAY_SORT: True})
+        for webhook, outcome, count, *heard_by in session.execute(query, values):
             yield "".join([webhook, *filter(None, heard_by)]), outcome, count
 
     for webhook, outcome, count in read(_ALL):
