@@ -1,4 +1,4 @@
-"""The manual's links and paths lead somewhere."""
+"""The manual's links and paths lead somewhere, and its copies of the example Dags are true."""
 
 import re
 
@@ -32,6 +32,20 @@ def resolves(link, page):
 def test_every_relative_link_resolves(page):
     links = re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub(r"`[^`\n]*`", "", prose(page)))
     assert [link for link in links if not resolves(link, page)] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "dag_file"),
+    [
+        ("tutorials/previews.md", "environments.py"),
+        ("tutorials/partitions.md", "load_partitions.py"),
+        ("tutorials/approved-deployment.md", "approved_deploy.py"),
+        ("loops.md", "3.4/review_loop.py"),
+    ],
+)
+def test_a_page_shows_its_example_dag_as_the_tests_run_it(page, dag_file):
+    [shown] = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / page).read_text())
+    assert shown == (ROOT / "devel-common" / "dags" / dag_file).read_text()
 
 
 def test_every_path_in_the_architecture_exists():

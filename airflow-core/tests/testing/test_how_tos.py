@@ -1,21 +1,20 @@
-"""The how-tos' own code, against the stories that they tell."""
+"""The manual's own code, against the stories that it tells."""
 
 import re
 
 import pytest
-from airflow.sdk import DAG, WebhookTopic
+from airflow.dag_processing.dagbag import DagBag
 
 from airflow_webhooks.testing import make_delivery, run_dag, would_cancel, would_start
 from webhooks_devel import github
-from webhooks_devel.dags import Work
 from webhooks_devel.environment import ROOT
 from webhooks_devel.pull_requests import GITHUB, SECOND
 from webhooks_devel.senders import s3_record
 
 
 def code_of(page):
-    [block] = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / "how-to" / f"{page}.md").read_text())
-    return block
+    """Return the page's opening example."""
+    return re.search(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / f"{page}.md").read_text())[1]
 
 
 def run_code(code, folder):
@@ -37,9 +36,7 @@ def play(dag, own, *later):
 
 @pytest.fixture
 def green(tmp_path):
-    with DAG("deploy", schedule=WebhookTopic("github/my-org/web/pull_request/opened")) as dag:
-        run_code(code_of("wait-for-green-checks"), tmp_path)
-    return dag
+    return run_code(code_of("how-to/wait-for-green-checks"), tmp_path)["dag"]
 
 
 def test_skipped_and_neutral_checks_are_green(green):
@@ -58,7 +55,7 @@ def test_the_second_job_of_a_name_fails_the_gate(green):
 
 @pytest.fixture
 def approvals(tmp_path):
-    return run_code(code_of("wait-for-an-approval"), tmp_path)["dag"]
+    return run_code(code_of("how-to/wait-for-an-approval"), tmp_path)["dag"]
 
 
 def test_members_approve_the_runs_commit_and_outsiders_do_not(approvals):
@@ -78,8 +75,7 @@ def test_a_new_commit_starts_the_approvals_afresh(approvals):
 
 
 def test_a_preview_is_built_from_its_opening_to_its_close(tmp_path):
-    dag = run_code(code_of("debounce-previews"), tmp_path)["preview"]()
-    Work(task_id="build", dag=dag)
+    dag = run_code(code_of("runs-per-key"), tmp_path)["preview"]()
     opened, closed = delivery(GITHUB.opened()), delivery(GITHUB.pull("closed", 30))
     for start in (opened, delivery(GITHUB.pull("reopened", 40)), delivery(GITHUB.new_commit(20))):
         assert would_start(dag, start)
@@ -99,7 +95,47 @@ def test_a_folder_waits_for_its_marker(tmp_path):
     def sample(name):
         return make_delivery("minio", {"Records": [s3_record(name)]}, extra={"source_type": "s3"})
 
-    dag, file = run_code(code_of("load-a-folder"), tmp_path)["load_partitions"](), sample("t/a.parquet")
+    dag = run_code(code_of("tutorials/partitions"), tmp_path)["load_partitions"]()
+    file = sample("t/a.parquet")
     waits, starts = would_start(dag, file), would_start(dag, sample("t/_SUCCESS"), after=file)
     assert (bool(waits), waits.reasons, "_SUCCESS" in waits.why) == (False, ["awaiting_marker"], True)
     assert (bool(starts), starts.reasons) == (True, ["debouncing"])
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        *("../README", "dags", "matches", "cancelling", "child-runs", "waits", "callbacks", "statuses"),
+        *("poll-window", "how-to/tell-a-cancel-from-a-failure", "how-to/notice-a-missing-delivery"),
+    ],
+)
+def test_a_page_opens_with_a_whole_dag_file(page, tmp_path):
+    (tmp_path / "example.py").write_text(code_of(page))
+    bag = DagBag(tmp_path)
+    assert bag.import_errors == {}
+    assert bag.dags
+    assert all(dag.tasks for dag in bag.dags.values())
+
+
+@pytest.mark.parametrize(("merged", "state"), [(True, "success"), (False, "skipped")])
+def test_the_gate_releases_only_a_merge(merged, state, tmp_path):
+    dag = run_code(code_of("gates"), tmp_path)["dag"]
+    closed = GITHUB.pull("closed", 30)
+    closed.payload["pull_request"].update(merged=merged, merge_commit_sha=SECOND)
+    run = run_dag(dag, delivery(GITHUB.pull("labeled", 0, label="release")), then=delivery(closed))
+    assert run.task_states["release"] == state
+
+
+def test_a_failed_check_cancels_the_run_of_its_commit(tmp_path):
+    dag = run_code(code_of("matches"), tmp_path)["build_models"]()
+    repository = {"id": 2, "full_name": "my-org/data"}
+    push = {"ref": "refs/heads/main", "after": SECOND, "commits": [{"modified": ["dbt/a.sql"]}]}
+    pushed = make_delivery("github", {**push, "repository": repository}, event="push")
+
+    def failed(commit):
+        check = {"id": 1, "name": "lint", "head_sha": commit, "status": "completed", "conclusion": "failure"}
+        payload = {"action": "completed", "check_run": check, "repository": repository}
+        return make_delivery("github", payload, event="check_run")
+
+    assert would_cancel(dag, failed(SECOND), started_by=pushed).whole_run
+    assert not would_cancel(dag, failed("f" * 40), started_by=pushed)
