@@ -8,8 +8,8 @@ import pytest
 
 from webhooks_devel.soak import traffic
 from webhooks_devel.soak.checker import Checker, Rule
-from webhooks_devel.soak.evidence import DROPPED, Attempt, Evidence, Outage, Run, State, Wait
-from webhooks_devel.soak.running import FULL
+from webhooks_devel.soak.evidence import DROPPED, Attempt, Call, Evidence, Outage, Run, State, Wait
+from webhooks_devel.soak.running import FULL, SHORT, schedule
 from webhooks_devel.soak.traffic import Event
 
 EVENTS = [
@@ -63,6 +63,15 @@ NEWER_STORIES = {
     60: "skip skip",
     70: "quorum approved seconded",
     80: "parent closed",
+    100: "file file marker file marker file",
+    110: "left left right right",
+    120: "shared +shared converted_to_draft",
+    130: "build destroy",
+    140: "job",
+    150: "landed about +landed",
+    160: "quorum approved stale",
+    170: "team locked",
+    181: "team",
 }
 
 
@@ -70,10 +79,14 @@ NEWER_STORIES = {
 def newer():
     """The runs are named after their newest events, and children as the soak names them."""
     events = [
-        Event(event_id, first, what)
+        Event.of(word, event_id, first)
         for first, story in NEWER_STORIES.items()
-        for event_id, what in enumerate(story.split(), first)
+        for event_id, word in enumerate(story.split(), first)
     ]
+    attempts = acknowledged(events)
+    late_file = events.index(Event(101, 100, "file"))
+    attempts[late_file] = replace(attempts[late_file], sent_at=103, answered_at=103.5)
+    opened = {"tasks": {"gate": "success"}}
 
     def run(dag_id, events, state, at=None, **fields):
         at = at or max(events) + 0.1
@@ -95,16 +108,33 @@ def newer():
         cancelled("replace", 50, 51),
         run("replace", [51], "running"),
         run("skip", [60], "running"),
-        run("quorum", [70], "success", tasks={"gate": "success"}, resumes=[(1, 72)]),
+        run("quorum", [70], "success", **opened, resumes=[(1, 72)]),
         cancelled("parent", 80, 81, tasks={"detach": "success", "wait": "failed"}, tries={"wait": 2}),
         run("awaited", [80], "running", run_id="80.0-1"),
         cancelled("awaited", 80, 81, run_id="80.0-2"),
         cancelled("detached", 80, 81, run_id="80.0-3"),
+        run("folder", [100, 102], "success", run_id="too soon"),
+        run(
+            "folder", [100, 101, 102], "success", at=103.5, tasks={"read": "success"}, reads=[[100, 101, 102]]
+        ),
+        run("folder", [103, 104], "success"),
+        run("join", [110, 111, 112], "success"),
+        run("shared", [120, 121], "failed", run_id="both", cancelled_by=122, audits=[None]),
+        run("shared", [121], "running", at=123),
+        run("build", [130], "success"),
+        run("destroy", [131], "success"),
+        run("job", [140], "success", **opened, waits=[Wait("resumed", None)] * 2, resumes=[(2, 140)]),
+        run("about", [151], "success", **opened, waits=[Wait("resumed", 150)] * 2, resumes=[(2, 150)]),
+        run("quorum", [160], "running", tasks={"gate": "awaiting_input"}, waits=[Wait("registered", None)]),
+        cancelled("red", 170, 171, tasks={"read": "success", "serve": "skipped"}),
+        run("blue", [181], "running", tasks={"read": "success"}, reads=[[181]]),
     ]
     starting = [event.id for event in events if event.what not in traffic.ACTIONS]
-    requests = [(11, "order", "applied"), *requests_of(81)]
+    requests = [(11, "order", "applied"), *requests_of(81), (171, "red", "applied")]
+    requests += [(122, "shared", "applied"), (122, "job", "applied")]
     state = State([event.id for event in events], starting, requests, runs)
-    return Evidence(acknowledged(events), [], {}, state)
+    calls = [Call("url", is_final, 141, 142, status) for is_final, status in [(0, 202), (1, 202), (1, 200)]]
+    return Evidence(attempts, [], {}, state, calls=calls)
 
 
 def broken(evidence):
@@ -183,6 +213,19 @@ def revive(run_id):
     return alter(run_id, state="running", ended_at=None, cancelled_by=None, audits=[])
 
 
+def add_run(dag_id, events, state="running", **fields):
+    return lambda e: e.state.runs.append(Run(dag_id, "x", state, events=events, **fields))
+
+
+def call_again(status):
+    return lambda e: e.calls.append(replace(e.calls[-1], status=status))
+
+
+def take_two_sets_for_one(evidence):
+    for tamper in (remove("too soon"), remove("102"), alter("104", events=[*range(100, 105)])):
+        tamper(evidence)
+
+
 def take_half_an_array(evidence):
     events = [Event(event_id, 9, "credited") for event_id in (90, 91)]
     evidence.attempts += [Attempt(event, "90.0", 90, 91, None, "ReadError", (90, 91)) for event in events]
@@ -215,10 +258,7 @@ def show(event_id, state, *, is_open=False):
 
 
 NEWER_TAMPERING = {
-    "a filtered start": (
-        Rule.FILTER,
-        lambda e: e.state.runs.append(Run("order", "x", "running", events=[13])),
-    ),
+    "a filtered start": (Rule.FILTER, add_run("order", [13])),
     "a filtered cancel": (Rule.FILTER, lambda e: e.state.requests.append((14, "order", "applied"))),
     "a key that cancels nothing": (Rule.ALIVE, revive("10")),
     "a refund of an older order": (Rule.WRONG_RUN, alter("12", state="failed", cancelled_by=11)),
@@ -239,7 +279,7 @@ NEWER_TAMPERING = {
         Rule.ALIVE,
         lambda e: e.state.named_requests.append((51, "replace", "pending")),
     ),
-    "not skipped": (Rule.OVERLAP, lambda e: e.state.runs.append(Run("skip", "x", "running", events=[61]))),
+    "not skipped": (Rule.OVERLAP, add_run("skip", [61])),
     "all skipped": (Rule.LOST, remove("60")),
     "one approval opens a quorum": (Rule.WRONG_RUN, lambda e: e.state.records.remove(71)),
     "a quorum stays shut": (Rule.PARKED, alter("70", state="running", tasks={"gate": "awaiting_input"})),
@@ -247,12 +287,48 @@ NEWER_TAMPERING = {
     "a child inherits nothing": (Rule.CHILD, alter("80.0-3", events=[])),
     "no child": (Rule.CHILD, remove("80.0-3")),
     "a child outlives its own condition": (Rule.ALIVE, revive("80.0-3")),
-    "a shared condition leaves a Dag out": (Rule.LOST, lambda e: e.state.requests.pop()),
+    "a shared condition leaves a Dag out": (Rule.LOST, lambda e: e.state.requests.pop(1)),
     "two requests": (Rule.TWICE, lambda e: e.state.requests.append((81, "idle", "applied"))),
     "a status that stays pending": (Rule.STATUS, show(50, "queued")),
     "a folded commit that passes": (Rule.STATUS, show(20, "success")),
     "a twin that is left open": (Rule.STATUS, show(23, "success", is_open=True)),
     "never recovered": (Rule.RECOVERED, drop_a_listed_one),
+    "a late file is not loaded": (Rule.SET, remove("102")),
+    "a late file is loaded alone": (Rule.SET, alter("102", events=[101, 102])),
+    "a first run lacks a file that was there": (Rule.SET, alter("too soon", events=[102])),
+    "a set is run again for nothing": (Rule.SET, alter("too soon", events=[100, 101, 102])),
+    "a marker starts nothing": (Rule.SET, remove("104")),
+    "a run without a marker": (Rule.SET, add_run("folder", [105], "success")),
+    "a file in two sets": (Rule.SET, alter("104", events=[101, 103, 104])),
+    "two sets in one run": (Rule.SET, take_two_sets_for_one),
+    "two loads at once": (Rule.OVERLAP, alter("too soon", ended_at=104)),
+    "a payload is not read": (Rule.BATCH, alter("102", reads=[[100, 102]])),
+    "payloads out of order": (Rule.BATCH, alter("102", reads=[[100, 102, 101]])),
+    "a team's task reads nothing": (Rule.BATCH, alter("181", reads=[])),
+    "one side starts a join": (Rule.JOIN, add_run("join", [113], "success", queued_at=114)),
+    "a join leaves one behind": (Rule.JOIN, alter("112", events=[111, 112])),
+    "a join never starts": (Rule.JOIN, remove("112")),
+    "a delivery is joined twice": (Rule.TWICE, add_run("join", [111, 113], "success", queued_at=114)),
+    "the other key's work is lost": (Rule.SHARED, remove("121")),
+    "the other key's work is doubled": (Rule.SHARED, add_run("shared", [121])),
+    "a shared run outlives a cancel": (Rule.ALIVE, revive("both")),
+    "the cancelled key comes back too": (Rule.ALIVE, alter("121", events=[120, 121])),
+    "a group overlaps": (Rule.OVERLAP, alter("130", ended_at=132)),
+    "a group out of order": (Rule.IN_ORDER, alter("130", queued_at=133, ended_at=134)),
+    "a call is lost": (Rule.PARKED, alter("140", state="running", tasks={"gate": "awaiting_input"})),
+    "another job's call resumes": (Rule.WRONG_RUN, alter("140", resumes=[(2, 141)])),
+    "a URL takes two results": (Rule.CALL, call_again(202)),
+    "a URL is forgotten": (Rule.REFUSED, call_again(404)),
+    "another object opens a gate": (Rule.WRONG_RUN, alter("151", resumes=[(2, 152)])),
+    "a gate misses its object": (
+        Rule.PARKED,
+        alter("151", state="running", tasks={"gate": "awaiting_input"}),
+    ),
+    "an approval of another commit counts": (Rule.WRONG_RUN, alter("160", resumes=[(1, 161)])),
+    "another team's start": (Rule.TEAM, add_run("red", [181])),
+    "another team's cancel": (Rule.TEAM, lambda e: e.state.requests.append((171, "blue", "applied"))),
+    "a team misses its own start": (Rule.LOST, remove("181")),
+    "a team misses its own cancel": (Rule.ALIVE, revive("170")),
 }
 
 
@@ -297,6 +373,22 @@ def test_only_the_dag_processors_death_excuses_a_lost_callback(evidence, outage,
     change(WORK, callbacks=[])(evidence)
     evidence.outages.append(outage)
     assert broken(evidence) == rules
+
+
+@pytest.mark.parametrize(("upgraded_at", "rules"), [(49, {Rule.STATUS}), (50.5, set())])
+def test_an_upgrade_excuses_only_the_statuses_of_what_began_before_it(newer, upgraded_at, rules):
+    show(51, "queued")(newer)
+    newer.upgraded_at = upgraded_at
+    assert broken(newer) == rules
+
+
+@pytest.mark.parametrize("size", [SHORT, FULL], ids=["short", "full"])
+def test_the_newer_stories_follow_the_upgrade_and_meet_each_kind_of_crash(size):
+    bursts, _, crashes, upgrade_after = schedule(replace(size, upgrade=True, teams=True), seed=1)
+    assert 0.4 < upgrade_after / len(bursts) < 0.6
+    assert not any(delivery.is_newer for burst in bursts[: upgrade_after + 1] for delivery in burst)
+    assert sorted(crashes.values()) == sorted(size.crashes)
+    assert {name for burst, name in crashes.items() if burst > upgrade_after} == set(SHORT.crashes)
 
 
 def test_the_traffic_is_seeded_and_has_copies_and_overtaking():

@@ -39,6 +39,7 @@ def report(evidence: Evidence) -> bool:
     attempts, runs, checker = evidence.attempts, evidence.state.runs, Checker(evidence)
     events = {attempt.event for attempt in attempts}
     unacknowledged = events - {attempt.event for attempt in attempts if attempt.acknowledged}
+    reads = [read for run in runs for read in run.reads]
     _tally("Attempts", (f"got {attempt.status or attempt.answer}" for attempt in attempts))
     _tally("Events", (event.what for event in events))
     _tally(
@@ -51,6 +52,11 @@ def report(evidence: Evidence) -> bool:
     print(f"Tasks resumed: {sum(len(run.resumes) for run in runs)}")
     print(f"Tasks interrupted: {sum(len(run.interrupts) for run in runs)}")
     print(f"Arrays: {len({attempt.together for attempt in attempts if len(attempt.together) > 1})}")
+    print(f"Deliveries in the largest batch that was read: {max(map(len, reads), default=0)}")
+    for what, dag_id in (("Files that were loaded again", "folder"), ("Deliveries queued again", "shared")):
+        counts = Counter(event for run in runs if run.dag_id == dag_id for event in run.events)
+        print(f"{what}: {sum(count > 1 for count in counts.values())}")
+    _tally("Calls of callbacks", (f"got {call.status}" for call in evidence.calls))
     print(f"Recovered: {evidence.state.recovered}")
     _tally("Commit statuses", (evidence.shown or {}).values())
     _tally("Put down to Airflow", checker.excused.elements())
@@ -80,12 +86,15 @@ def main() -> int:
     parser.add_argument(
         "--upgrade", action="store_true", help="begin on the last release, and upgrade half way"
     )
+    parser.add_argument("--teams", action="store_true", help="with multi_team, and two teams on one webhook")
     parser.add_argument("--judge", type=Path, metavar="FOLDER", help="only check what a soak has kept there")
     options = parser.parse_args()
     if options.judge:
         return 0 if report(pickle.loads((options.judge / _EVIDENCE).read_bytes())) else 1
     size = SHORT if options.short else FULL
-    form = dataclasses.replace(size, pgbouncer=options.pgbouncer, upgrade=options.upgrade)
+    form = dataclasses.replace(
+        size, pgbouncer=options.pgbouncer, upgrade=options.upgrade, teams=options.teams
+    )
     home, started = Path(tempfile.mkdtemp(prefix="webhooks-soak-")), time.monotonic()
     print(f"Airflow {LINE}, seed {options.seed}, logs in {home}", flush=True)
     signal.signal(signal.SIGALRM, _give_up)

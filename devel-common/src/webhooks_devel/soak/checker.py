@@ -14,12 +14,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from webhooks_devel.soak.evidence import DROPPED, Evidence, Run
+from webhooks_devel.soak.evidence import DROPPED, Attempt, Call, Evidence, Run
 from webhooks_devel.soak.traffic import (
     ACTIONS,
     APPROVED,
     CLOSED,
     CREDITED,
+    DRAFTED,
+    FILE,
+    LANDED,
+    LOCKED,
+    MARKER,
+    OF_THE_TEAMS,
     ORDER,
     PER_KEY,
     PUSHED,
@@ -27,6 +33,8 @@ from webhooks_devel.soak.traffic import (
     REPORTS_THROUGH,
     SAMPLE,
     SECONDED,
+    SIDES,
+    TEAMS,
     Event,
     commit_of,
     event_of,
@@ -38,13 +46,21 @@ _REQUESTS_OF = {
     CLOSED: {"idle", "work", "gate", "replace", "skip", "quorum", "parent", "detached"},
     PUSHED: {"idle"},
     REFUNDED: {ORDER},
+    DRAFTED: {"shared", "job"},
 }
 # The events that cancel each Dag's older runs.
 _CANCELLED_BY = {dag_id: [CLOSED] for dag_id in (*_REQUESTS_OF[CLOSED], "awaited")}
 _CANCELLED_BY |= {"replace": [CLOSED, "replace"], ORDER: [REFUNDED]}
+_CANCELLED_BY |= {dag_id: [DRAFTED] for dag_id in _REQUESTS_OF[DRAFTED]} | {team: [LOCKED] for team in TEAMS}
 _CHILDREN = ("awaited", "detached")
-_SHARING = ("debounce", "latest", "replace")
-_NEVER_ENDING = ("idle", ORDER, "replace", "skip", *_CHILDREN)
+_SHARING = ("debounce", "latest", "replace", "folder", "join", "shared")
+_NEVER_ENDING = ("idle", ORDER, "replace", "skip", "shared", *_CHILDREN, *TEAMS)
+_PARKING = ("gate", "quorum", "about", "job")
+_IN_SEVERAL_RUNS = (FILE, MARKER, "shared")
+# What each Dag's runs about one key are compared within.
+_LANES = {dag_id: dag_id for dag_id in (*PER_KEY, "folder")} | {"build": "group", "destroy": "group"}
+# The tasks that can succeed before their run is cancelled.
+_BRIEF_TASKS = ("detach", "read")
 # Airflow deletes a callback as the Dag processor takes it, which can be this long after the run's end.
 _CALLBACK_SECONDS = 30
 _EXIT_SECONDS = 30
@@ -63,6 +79,12 @@ class Rule(enum.StrEnum):
     OVERLAP = "runs about one key do not overlap, unless they may"
     IN_ORDER = "runs about one key come in order"
     DEBOUNCE = "a debounced run waits until its key is quiet, or it is full"
+    SET = "no run gets part of a marker's set, and a late file brings the whole set again"
+    JOIN = "a run of a & b takes all that waits on both sides"
+    BATCH = "a task reads the payloads of all its run's deliveries, in order"
+    SHARED = "a cancel of a shared run loses no other key's work"
+    CALL = "a callback's URL takes one result"
+    TEAM = "a team hears nothing of another team's"
     CHILD = "a child has its parent's delivery, and goes with the task that waits for it"
     INTERRUPTED = "a cancel interrupts the task's code"
     RECOVERED = "what the sender lists is recovered"
@@ -103,10 +125,14 @@ class Checker:
         }
         parts = (
             self._answers,
+            self._calls,
             self._arrays,
             self._deliveries,
             self._requests,
             self._keys,
+            self._folders,
+            self._joins,
+            self._shared_runs,
             self._runs,
             self._statuses,
             self._memory,
@@ -118,6 +144,21 @@ class Checker:
             outage.process.startswith(kinds) and outage.start <= end and start <= outage.end
             for outage in self._evidence.outages
         )
+
+    def _came_before(self, event: int, *others: int) -> bool:
+        """Tell whether the event was safely on record before any one of the others was sent."""
+        return self._acknowledged.get(event, float("inf")) < max(map(self._first_sent.__getitem__, others))
+
+    def _runs_by_subject(self, dag_id: str) -> dict[int, list[Run]]:
+        """Oldest first."""
+        found = defaultdict(list)
+        for run in sorted(self._state.runs, key=lambda run: run.queued_at):
+            if run.dag_id == dag_id and run.events:
+                found[self._events[run.events[0]].subject].append(run)
+        return found
+
+    def _subjects_of(self, *words: str) -> set[int]:
+        return {event.subject for event in self._events.values() if event.what in words}
 
     def _statuses(self) -> Iterator[Breach]:
         if (shown := self._evidence.shown) is None:
@@ -131,7 +172,11 @@ class Checker:
             state = {"running": "in_progress", "failed": failure}.get(run.state, run.state)
             wanted[commit_of(self._events[max(run.events)]), run.dag_id] = state
         left_open = Counter(self._evidence.left_open)
-        for which in sorted({*wanted, *shown}):
+        # A pull request that began before the upgrade has had deliveries that no Dag reported.
+        since = self._evidence.upgraded_at or 0
+        begun = {event.subject for event in self._events.values() if self._first_sent[event.id] < since}
+        unreported = {commit_of(event) for event in self._events.values() if event.subject in begun}
+        for which in sorted(which for which in {*wanted, *shown} if which[0] not in unreported):
             true_state = wanted.get(which, "nothing")
             may_be_open = true_state in ("queued", "in_progress")
             if REPORTS_THROUGH.get(which[1]) == "token":
@@ -140,12 +185,21 @@ class Checker:
                 found = f"{shown.get(which)}, {left_open[which]} open"
                 yield Breach(Rule.STATUS, f"{which} should show {true_state}, and shows {found}")
 
+    def _met_an_outage(self, request: Attempt | Call) -> bool:
+        cause = {None: "webhooks", 503: "database"}.get(request.status)
+        return cause is not None and self._outage(request.sent_at, request.answered_at, cause)
+
+    def _calls(self) -> Iterator[Breach]:
+        """A try that has died answers 410. ``_gate`` sees that the last try is resumed."""
+        for call in self._evidence.calls:
+            if call.status not in (200, 202, 410) and not self._met_an_outage(call):
+                yield Breach(Rule.REFUSED, f"{call}")
+        taken = Counter(call.url for call in self._evidence.calls if call.is_final and call.status == 202)
+        yield from (Breach(Rule.CALL, f"{url} took {n} results") for url, n in taken.items() if n > 1)
+
     def _answers(self) -> Iterator[Breach]:
         for attempt in self._evidence.attempts:
-            if attempt.acknowledged or attempt.answer == DROPPED:
-                continue
-            cause = {None: "webhooks", 503: "database"}.get(attempt.status)
-            if not cause or not self._outage(attempt.sent_at, attempt.answered_at, cause):
+            if not (attempt.acknowledged or attempt.answer == DROPPED or self._met_an_outage(attempt)):
                 yield Breach(Rule.REFUSED, f"{attempt}")
         for outage in self._evidence.outages:
             # Airflow's own jobs end when the database goes. A webhook server must outlast that.
@@ -163,6 +217,8 @@ class Checker:
     def _miscount(self, event: Event, what: str, found: int, least: int, most: int) -> Iterator[Breach]:
         if found < least:
             rule = Rule.LOST if event.id in self._acknowledged else Rule.PARTLY
+        elif found > most == 0 and event.what in OF_THE_TEAMS:
+            rule = Rule.TEAM
         elif found > most:
             rule = Rule.TWICE if most else Rule.FILTER if event.what in (SAMPLE, CREDITED) else Rule.PARTLY
         else:
@@ -183,16 +239,19 @@ class Checker:
             acted = int(self._has_acted(event))
             starts = int(acted and event.what not in ACTIONS)
             least = int(starts and not self._may_have_no_run(event))
-            own = runs[event.id, event.what]
+            own = runs[event.id, event.dag_id]
+            most = own if starts and event.what in _IN_SEVERAL_RUNS else starts
             yield from self._miscount(event, "records", records[event.id], acted, acted)
             yield from self._miscount(event, "asset events", asset_events[event.id], starts, starts)
-            yield from self._miscount(event, "runs of its Dag", own, least, starts)
+            yield from self._miscount(event, "runs of its Dag", own, least, most)
             yield from self._miscount(event, "runs of other Dags", all_runs[event.id] - own, 0, 0)
         for event in {attempt.event for attempt in self._evidence.attempts if attempt.listed}:
             if not records[event.id]:
                 yield Breach(Rule.RECOVERED, f"{event} is still missing")
 
     def _may_have_no_run(self, event: Event) -> bool:
+        if event.dag_id in ("folder", "join", "shared"):  # Each has a rule of its own.
+            return True
         if event.what not in ("latest", "replace", "skip"):
             return False
         if self._after(event, CLOSED):
@@ -208,7 +267,8 @@ class Checker:
         for event_id, dag_id, _ in state.requests:
             found[event_id][dag_id] += 1
         for event in self._events.values():
-            due = _REQUESTS_OF.get(event.what, set()) if self._has_acted(event) else set()
+            hearers = {event.team} if event.what == LOCKED else _REQUESTS_OF.get(event.what, set())
+            due = hearers if self._has_acted(event) else set()
             for dag_id in due | found[event.id].keys():
                 wanted = int(dag_id in due)
                 yield from self._miscount(
@@ -221,13 +281,13 @@ class Checker:
     def _keys(self) -> Iterator[Breach]:
         by_key: dict[tuple[int, str], list[Run]] = defaultdict(list)
         for run in sorted(self._state.runs, key=lambda run: run.queued_at):
-            if run.dag_id in PER_KEY and run.events:
-                by_key[self._events[run.events[0]].subject, run.dag_id].append(run)
+            if run.dag_id in _LANES and run.events:
+                by_key[self._events[run.events[0]].subject, _LANES[run.dag_id]].append(run)
         for (subject, what), acted in list(self._acted.items()):
             if what == "skip" and acted and not by_key[subject, what] and not self._acted[subject, CLOSED]:
                 yield Breach(Rule.LOST, f"All of the events {acted} were skipped")
-        for (_, dag_id), runs in by_key.items():
-            if dag_id == "debounce":
+        for (_, lane), runs in by_key.items():
+            if lane == "debounce":
                 yield from (Breach(Rule.DEBOUNCE, f"{run}") for run in runs if not self._is_debounced(run))
                 continue
             for first, then in itertools.combinations(runs, 2):
@@ -235,14 +295,55 @@ class Checker:
                     yield Breach(Rule.OVERLAP, f"{first} and {then}")
                 late, early = min(then.events), max(first.events)
                 # A queue cannot put first what has yet to come.
-                was_there = self._acknowledged.get(late, float("inf")) < self._first_sent[early]
-                if late < early and (dag_id in ("latest", "replace") or (dag_id == "queue" and was_there)):
+                was_queued = lane in ("queue", "group") and self._came_before(late, early)
+                if late < early and (lane in ("latest", "replace") or was_queued):
                     yield Breach(Rule.IN_ORDER, f"{first} came before {then}")
 
     def _is_debounced(self, run: Run) -> bool:
         if len(run.events) >= MOST_DEBOUNCED:
             return len(run.events) == MOST_DEBOUNCED
         return run.queued_at >= max(self._first_sent[event] for event in run.events) + DEBOUNCE_SECONDS
+
+    def _folders(self) -> Iterator[Breach]:
+        """The markers that have had runs divide a folder into sets. One that came late is as a file."""
+        runs_of = self._runs_by_subject("folder")
+        for subject in self._subjects_of(FILE, MARKER):
+            markers = self._acted[subject, MARKER]
+            rest = self._acted[subject, FILE] | markers
+            heads = {max(run.events) for run in runs_of[subject]}
+            if heads - markers or max(heads, default=None) != max(markers, default=None):
+                yield Breach(Rule.SET, f"The markers are {markers}, and the runs end with {heads}")
+            for head in sorted(heads):
+                whole = {event for event in rest if event <= head}
+                rest -= whole
+                if any(self._came_before(marker, head) for marker in markers & whole - {head}):
+                    yield Breach(Rule.SET, f"Two sets were taken for one: {whole}")
+                given = [set(run.events) for run in runs_of[subject] if max(run.events) == head]
+                grows = all(first < then for first, then in itertools.pairwise(given))
+                left_out = any(self._came_before(event, *part) for part in given for event in whole - part)
+                if given[-1] != whole or left_out or not grows:
+                    yield Breach(Rule.SET, f"The set {whole} was run as {given}")
+
+    def _joins(self) -> Iterator[Breach]:
+        runs_of = self._runs_by_subject("join")
+        for subject in self._subjects_of(*SIDES):
+            waiting = [set(self._acted[subject, side]) for side in SIDES]
+            for run in runs_of[subject]:
+                if not all(side.intersection(run.events) for side in waiting):
+                    yield Breach(Rule.JOIN, f"It lacks a side: {run}")
+                waiting = [side.difference(run.events) for side in waiting]
+                if any(self._came_before(event, *run.events) for side in waiting for event in side):
+                    yield Breach(Rule.JOIN, f"It left some of {waiting} behind: {run}")
+            if all(waiting):
+                yield Breach(Rule.JOIN, f"Both sides wait: {waiting}")
+
+    def _shared_runs(self) -> Iterator[Breach]:
+        """These runs never end by themselves. ``_runs`` sees that the right ones are cancelled."""
+        runs = (run for run in self._state.runs if run.dag_id == "shared" and run.state != "failed")
+        going_on = Counter(event for run in runs for event in run.events)
+        for event in map(self._events.__getitem__, self._state.records):
+            if event.what == "shared" and not self._after(event, DRAFTED) and going_on[event.id] != 1:
+                yield Breach(Rule.SHARED, f"{event} has {going_on[event.id]} runs that go on")
 
     def _runs(self) -> Iterator[Breach]:
         children = {(run.dag_id, event) for run in self._state.runs for event in run.events}
@@ -253,13 +354,16 @@ class Checker:
             if run.dag_id in _CHILDREN and run.events != [event_of(run.run_id)]:
                 yield Breach(Rule.CHILD, f"It has not its parent's delivery: {run}")
                 continue
-            if len({self._events[event].subject for event in run.events}) != 1 or (
-                len(run.events) > 1 and run.dag_id not in _SHARING
+            events = [self._events[event] for event in sorted(run.events)]
+            if len({event.milestone for event in events}) != 1 or (
+                len(events) > 1 and run.dag_id not in _SHARING
             ):
                 yield Breach(Rule.TWICE, f"Not started by one delivery, or by those of one key: {run}")
                 continue
-            label = self._events[max(run.events)]
-            closes = {one for what in _CANCELLED_BY.get(run.dag_id, ()) for one in self._after(label, what)}
+            # A run is as new as its last delivery about each pull request.
+            label, newest = events[-1], {event.subject: event for event in events}.values()
+            words = _CANCELLED_BY.get(run.dag_id, ())
+            closes = {one for event in newest for what in words for one in self._after(event, what)}
             if run.dag_id == "awaited" and run.state != "failed":
                 if self._lost_its_parent(run, label):
                     yield Breach(Rule.CHILD, f"It outlived the task that waited for it: {run}")
@@ -281,16 +385,18 @@ class Checker:
         """It takes one of each to open the gate."""
         if run.dag_id == "quorum":
             return [self._after(label, APPROVED), self._after(label, SECONDED)]
-        return [self._acted[label.subject, APPROVED]]
+        if run.dag_id == "job":  # The result of a job is the id of the event that started it.
+            return [{label.id}]
+        return [self._acted[label.subject, LANDED if run.dag_id == "about" else APPROVED]]
 
     def _any_run(self, run: Run, label: Event) -> Iterator[tuple[Rule, str]]:
         tries = [try_number for try_number, _ in run.resumes]
-        taken = [wait.event for wait in run.waits if wait.state == "resumed"]
+        taken = [wait.event for wait in run.waits if wait.state == "resumed" and run.dag_id != "job"]
         once_each: list[tuple[str, Sequence[object]]] = [
             ("A try started", run.starts),
             ("A try resumed", tries),
-            # Every try of a quorum counts the same deliveries.
-            ("A delivery opened a wait", taken if run.dag_id != "quorum" else []),
+            # Only a plain wait uses its delivery up.
+            ("A delivery opened a wait", taken if run.dag_id == "gate" else []),
             ("A cancel was logged", run.audits),
             ("The callback ran", ["callback" for _ in run.callbacks]),
         ]
@@ -299,9 +405,15 @@ class Checker:
                 yield Rule.TWICE, f"{what} twice"
         if {*taken, *(event for _, event in run.resumes)}.difference(*self._approvals(run, label)):
             yield Rule.WRONG_RUN, "Resumed by a delivery that is not its approval"
+        if any(read != sorted(run.events) for read in run.reads):
+            yield Rule.BATCH, "Its task read other deliveries"
+        if "read" in run.tasks and run.cancelled_by is None and not run.reads:
+            yield Rule.BATCH, "Its task has read nothing"
 
     def _cancelled(self, run: Run, label: Event, closes: set[int]) -> Iterator[tuple[Rule, str]]:
-        states = {state for task, state in run.tasks.items() if (task, state) != ("detach", "success")}
+        states = {
+            state for task, state in run.tasks.items() if task not in _BRIEF_TASKS or state != "success"
+        }
         if run.state != "failed" or states - {"failed", "skipped"} or run.live_processes:
             yield Rule.ALIVE, "Not stopped"
             return
@@ -333,7 +445,7 @@ class Checker:
             yield Rule.WRONG_RUN, "Cancelled"
         elif skipped != due:
             yield Rule.ALIVE, "Its task outlived a push"
-        elif run.dag_id in ("gate", "quorum"):
+        elif run.dag_id in _PARKING:
             yield from self._gate(run, label)
         elif run.state != ("running" if run.dag_id in _NEVER_ENDING or label.endless else "success"):
             yield Rule.UNFINISHED, "Not where it should be"

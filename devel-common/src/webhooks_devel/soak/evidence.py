@@ -32,6 +32,17 @@ class Attempt:
         return self.status in (200, 202)
 
 
+@dataclass(frozen=True)
+class Call:
+    """One request to the URL of a callback."""
+
+    url: str
+    is_final: bool  # Otherwise it reports progress.
+    sent_at: float
+    answered_at: float
+    status: int | None
+
+
 @dataclass
 class Outage:
     process: str
@@ -65,6 +76,7 @@ class Run:
     tries: dict[str, int] = field(default_factory=dict)  # The last of each task.
     started_at: float = 0  # Of the last try of any task.
     interrupts: list[int] = field(default_factory=list)  # The try of each.
+    reads: list[list[int]] = field(default_factory=list)  # The events whose payloads each try was given.
 
 
 @dataclass
@@ -88,9 +100,15 @@ class Evidence:
     state: State
     shown: dict[tuple[str, str], str] | None = None  # By commit and name, in GitHub's words, if Dags report.
     left_open: list[tuple[str, str]] = field(default_factory=list)  # Twins are listed twice.
+    calls: list[Call] = field(default_factory=list)
+    upgraded_at: float | None = None  # No Dag reported before.
 
 
-_EVENT_OF_EXTRA = "e.extra::json ->> 'delivery_id'"
+# Airflow's own row says which delivery an event is of, unless teams must not learn that from it.
+_DELIVERY_OF_EVENT = (
+    "coalesce(e.extra::json ->> 'delivery_id', (SELECT d.delivery_id FROM inbound_event i"
+    " JOIN inbound_delivery d ON d.id = i.inbound_delivery_id WHERE i.asset_event_id = e.id))"
+)
 _CURRENT_TRIES = "" if LINE == "3.3" else "WHERE working_set"
 
 
@@ -116,7 +134,7 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
             )
         }
         for dag, run, delivery_id in rows(
-            f"SELECT r.dag_id, r.run_id, {_EVENT_OF_EXTRA} FROM dagrun_asset_event"
+            f"SELECT r.dag_id, r.run_id, {_DELIVERY_OF_EVENT} FROM dagrun_asset_event"
             " JOIN dag_run r ON r.id = dag_run_id JOIN asset_event e ON e.id = event_id"
         ):
             runs[dag, run].events.append(event_of(delivery_id))
@@ -134,8 +152,9 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
             " LEFT JOIN inbound_delivery d ON d.id = inbound_delivery_id ORDER BY w.id"
         ):
             runs[dag, run].waits.append(Wait(state, event_of(delivery_id) if delivery_id else None))
-        records = [event_of(row[0]) for row in rows("SELECT delivery_id FROM inbound_delivery")]
-        asset_events = [event_of(row[0]) for row in rows(f"SELECT {_EVENT_OF_EXTRA} FROM asset_event e")]
+        but_for_calls = rows("SELECT delivery_id FROM inbound_delivery WHERE webhook <> '_callback'")
+        records = [event_of(row[0]) for row in but_for_calls]
+        asset_events = [event_of(row[0]) for row in rows(f"SELECT {_DELIVERY_OF_EVENT} FROM asset_event e")]
         found = State(records, asset_events, [], [*runs.values()])
         _add_requests(
             found,
@@ -161,6 +180,8 @@ def _add_notes(runs: dict[tuple[str, str], Run], marks: Marks) -> None:
             run.live_processes += _is_alive(value, marks)
         elif what == "resumed":
             run.resumes.append((try_number, event_of(value)))
+        elif what == "read":
+            run.reads.append([*map(event_of, value)])
         elif what == "interrupted":
             run.interrupts.append(try_number)
         else:

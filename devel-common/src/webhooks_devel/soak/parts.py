@@ -10,12 +10,14 @@ from typing import Any
 from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
 from airflow.sdk import DAG, BaseOperator
 
-from airflow_webhooks.sdk import WebhookMatch, WebhookTopic, get_webhook_delivery
+from airflow_webhooks import sdk
+from airflow_webhooks.sdk import WebhookMatch, WebhookTopic, get_webhook_deliveries, get_webhook_delivery
 from webhooks_devel import marks
-from webhooks_devel.soak.traffic import REPORTS_THROUGH
+from webhooks_devel.soak.traffic import DRAFTED, LOCKED, REPORTS_THROUGH, TEAM
 
 closed = WebhookMatch("github", events=["pull_request"], match={"action": "closed"})
 pushed = WebhookMatch("github", events=["pull_request"], match={"action": "synchronize"})
+drafted = WebhookMatch("github", events=["pull_request"], match={"action": DRAFTED})
 reviewed = WebhookMatch("github", events=["pull_request_review"], match={"review_state": "approved"})
 
 
@@ -38,17 +40,28 @@ def roomy(name: str, **arguments: Any) -> DAG:
     return DAG(name, max_active_runs=10_000, default_args=retrying, **arguments)
 
 
+def label(name: str, webhook: str = "github", **arguments: Any) -> WebhookTopic:
+    return WebhookTopic(f"{webhook}/soak/*/pull_request/labeled/{name}", **arguments)
+
+
 def labelled(name: str, **arguments: Any) -> DAG:
-    return roomy(name, schedule=WebhookTopic(f"github/soak/*/pull_request/labeled/{name}"), **arguments)
+    return roomy(name, schedule=label(name), **arguments)
 
 
 def reporting(dag_id: str) -> dict[str, Any]:
-    """Under ``--upgrade`` there is no connection, as the last release has no ``CommitStatus``."""
-    if f"AIRFLOW_CONN_{REPORTS_THROUGH[dag_id].upper()}" not in os.environ:
+    """The last release has no ``CommitStatus``, so the Dags begin to report with the upgrade."""
+    if not hasattr(sdk, "CommitStatus"):
         return {}
-    from airflow_webhooks.sdk import CommitStatus
+    return {"webhook_status": sdk.CommitStatus(REPORTS_THROUGH[dag_id], dag_id)}
 
-    return {"webhook_status": CommitStatus(REPORTS_THROUGH[dag_id], dag_id)}
+
+def of_team(name: str) -> DAG:
+    """Both teams ask for the same deliveries, so only the webhook's audience keeps them apart."""
+    locked = WebhookMatch("teams", events=["pull_request"], match={"action": LOCKED})
+    with roomy(name, schedule=label(TEAM, "teams"), cancel_on=locked) as dag:
+        Read(task_id="read")
+        Work(task_id="serve", pool="no_slots")
+    return dag
 
 
 class Work(BaseOperator):
@@ -61,6 +74,15 @@ class Work(BaseOperator):
         except BaseException:
             _note("interrupted", context)
             raise
+
+
+class Read(BaseOperator):
+    def execute(self, context: Any) -> None:
+        _note("started", context, os.getpid())
+        deliveries: Any = get_webhook_deliveries()
+        _note("read", context, [delivery.payload["id"] for delivery in deliveries])
+        for delivery in deliveries:
+            marks.leave("at work", delivery.delivery_id)
 
 
 class Gate(BaseOperator):
@@ -81,6 +103,29 @@ class Gate(BaseOperator):
 class Quorum(Gate):
     def waits_for(self) -> dict[str, Any]:
         return {"until": reviewed, "for_each": {"sender": 2}}
+
+
+class About(Gate):
+    def waits_for(self) -> dict[str, Any]:
+        landed = WebhookMatch("lake", events=["ObjectCreated"])
+        return {"until": landed, "about": f"reports/{_delivery().attributes['head_sha']}", "lookback": 3600}
+
+
+class Job(BaseOperator):
+    """The sender stands in for the service, and finds each try's URL among the marks."""
+
+    def execute(self, context: Any) -> None:
+        _note("started", context, os.getpid())
+        delivery = _delivery()
+        register = self.register_webhook_callback  # type: ignore[attr-defined]
+        wait = register(match={"$.status": "done"}, timeout=3600)
+        is_endless = delivery.payload["pull_request"]["title"] == "endless"
+        marks.leave("jobs", [wait.url, delivery.delivery_id, is_endless])
+        marks.leave("at work", delivery.delivery_id)
+        wait.park(method_name="done")
+
+    def done(self, context: Any, event: dict[str, Any]) -> None:
+        _note("resumed", context, event["payload"]["result"])
 
 
 class Trigger(TriggerDagRunOperator):

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import json
 import random
+import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -23,7 +26,7 @@ from webhooks_devel.releases import RELEASES, install_release
 from webhooks_devel.soak import traffic
 from webhooks_devel.soak.checker import Checker
 from webhooks_devel.soak.evidence import Evidence, read_state
-from webhooks_devel.soak.sender import SHOP, Sender
+from webhooks_devel.soak.sender import LAKE, SHARED_BY_TEAMS, SHOP, Sender
 from webhooks_devel.soak.supervisor import DATABASE, Supervisor
 from webhooks_devel.status_hosts import Fault, GitHubStatuses
 from webhooks_devel.waiting import wait_until
@@ -37,6 +40,7 @@ class Form:
     bound_seconds: int
     pgbouncer: bool = False
     upgrade: bool = False
+    teams: bool = False
 
 
 _EACH_KIND = ("webhooks-1", "scheduler-1", "api-server", "dag-processor", DATABASE)
@@ -60,7 +64,9 @@ _CONFIG: Config = {
 }
 _BURST = 10
 _CRASHES_END_AT = 0.6  # The rest of the traffic shows whether memory is flat.
+_CRASHES_END_AT_AFTER_UPGRADE = 0.83
 _STALLED_SECONDS = 90
+_DAGS = EXAMPLE_DAGS / "soak"
 
 
 def soak(form: Form, seed: int, home: Path) -> Evidence:
@@ -70,34 +76,40 @@ def soak(form: Form, seed: int, home: Path) -> Evidence:
         host = stack.enter_context(GitHubHost(lambda *_: 0))
         statuses = stack.enter_context(GitHubStatuses())
         statuses.usual_fault = functools.partial(_fault, statuses, random.Random(seed))
-        reporting = {} if form.upgrade else {"app": statuses.app_connection, "token": statuses.connection}
         venv = home / "venv"  # The upgrade turns this link.
         if form.upgrade:
             (home / "release").mkdir()
         venv.symlink_to(install_release(RELEASES[-1], home / "release") if form.upgrade else sys.prefix)
         airflow = LiveAirflow(
             stack.enter_context(database.behind_pgbouncer(url)) if form.pgbouncer else url,
-            dags=[EXAMPLE_DAGS / "soak"],
-            webhooks={"github": host.extras, "shop": SHOP},
-            connections=reporting,
-            config=_CONFIG,
+            dags=[_DAGS],
+            webhooks={"github": host.extras, "shop": SHOP, "lake": LAKE}
+            | ({"teams": SHARED_BY_TEAMS} if form.teams else {}),
+            connections={"app": statuses.app_connection, "token": statuses.connection},
+            config={**_CONFIG, **(_config_of_teams(home) if form.teams else {})},
             schedulers=2,
             webhook_servers=2,
             venv=venv,
             home=home,
         )
-        stack.enter_context(airflow)
+        stack.callback(airflow.close)
+        _start(form, airflow)
         airflow.api.request("POST", "/pools", {"name": "no_slots", "slots": 0})
         supervisor = Supervisor(airflow, database)
         sender = Sender([airflow.urls["webhooks-1"], airflow.urls["webhooks-2"]], host, home / "sender.jsonl")
         stack.callback(sender.close)
 
+        upgraded_at = None
+
         def upgrade() -> None:
+            nonlocal upgraded_at
             with supervisor.all_killed():
                 venv.unlink()
                 venv.symlink_to(sys.prefix)
+                _add_newer_dags(form, airflow)
                 airflow.cli("db", "migrate")
                 airflow.cli("dags", "reserialize")
+                upgraded_at = time.time()
 
         _send(form, seed, sender, supervisor, airflow.marks, upgrade)
         statuses.usual_fault = lambda: None
@@ -105,14 +117,45 @@ def soak(form: Form, seed: int, home: Path) -> Evidence:
         engine = sa.create_engine(url, poolclass=sa.NullPool)
 
         def gather() -> Evidence:
-            attempts = list(sender.attempts)  # First, as recovery goes on.
+            sender.run_jobs(airflow.marks.read("jobs"))  # Tasks are still being retried.
+            attempts, calls = list(sender.attempts), list(sender.calls)  # First, as recovery goes on.
             state = read_state(engine, airflow.marks)
             written = {(sha, name) for sha, name, *_ in list(statuses.history)}
             shown = {which: now.state for which in written if (now := statuses.shows(*which))}
-            at_host = shown if reporting else None, statuses.open_ones()
-            return Evidence(attempts, supervisor.outages, supervisor.memory, state, *at_host)
+            outages, memory = supervisor.outages, supervisor.memory
+            return Evidence(attempts, outages, memory, state, shown, statuses.open_ones(), calls, upgraded_at)
 
         return _settle(gather, supervisor)
+
+
+def _config_of_teams(home: Path) -> Config:
+    """A Dag belongs to the team of its bundle."""
+    local = {"classpath": "airflow.dag_processing.bundles.local.LocalDagBundle"}
+    bundles = [{"name": "dags-folder", "kwargs": {}, **local}]
+    for team in traffic.TEAMS:
+        (home / team).mkdir()
+        bundles.append({"name": team, "team_name": team, "kwargs": {"path": str(home / team)}, **local})
+    return {("core", "multi_team"): True, ("dag_processor", "dag_bundle_config_list"): json.dumps(bundles)}
+
+
+def _add_newer_dags(form: Form, airflow: LiveAirflow) -> None:
+    shutil.copy(_DAGS / "newer" / "soak_newer_dags.py", airflow.dags_folder)
+    for team in traffic.TEAMS if form.teams else ():
+        shutil.copy(_DAGS / "newer" / f"soak_{team}.py", airflow.home / team)
+
+
+def _start(form: Form, airflow: LiveAirflow) -> None:
+    airflow.cli("db", "migrate")
+    for team in traffic.TEAMS if form.teams else ():
+        airflow.cli("teams", "create", team)
+    if not form.upgrade:
+        _add_newer_dags(form, airflow)
+    airflow.start()
+    airflow.wait_for_dags()
+    if form.teams and not form.upgrade:
+        airflow.wait_until(
+            "the teams' Dags", lambda: {dag["dag_id"] for dag in airflow.api.dags()} >= {*traffic.TEAMS}
+        )
 
 
 def _fault(host: GitHubStatuses, chance: random.Random) -> Fault:
@@ -124,24 +167,40 @@ def _fault(host: GitHubStatuses, chance: random.Random) -> Fault:
     return chance.choices(faults, [85, 5, 1, 4, 3, 1.7, 0.3])[0]
 
 
-def _bursts(deliveries: list[traffic.Delivery]) -> list[list[traffic.Delivery]]:
+class Schedule(NamedTuple):
+    bursts: list[list[traffic.Delivery]]
+    cued: list[traffic.Delivery]
+    crashes: dict[int, str]  # The process, by the number of the burst.
+    upgrade_after: int | None
+
+
+def schedule(form: Form, seed: int) -> Schedule:
+    deliveries = traffic.plan(seed, form.deliveries, upgrade=form.upgrade, teams=form.teams)
+    cued = [delivery for delivery in deliveries if delivery.cue is not None]
     uncued = [delivery for delivery in deliveries if delivery.cue is None]
-    return [uncued[start : start + _BURST] for start in range(0, len(uncued), _BURST)]
+    bursts = [uncued[start : start + _BURST] for start in range(0, len(uncued), _BURST)]
+    chance = random.Random(seed)
+
+    def spread(names: Sequence[str], start: float, end: float) -> dict[int, str]:
+        order = enumerate(chance.sample(names, len(names)), 1)
+        return {round(start + (end - start) * number / len(names)): name for number, name in order}
+
+    if not form.upgrade:
+        return Schedule(bursts, cued, spread(form.crashes, 0, len(bursts) * _CRASHES_END_AT), None)
+    half_way = [delivery.is_newer for delivery in uncued].index(True) // _BURST - 1
+    # The newer stories are to meet each kind of crash.
+    before = spread(form.crashes[len(_EACH_KIND) :], 0, half_way * 0.8)
+    after = spread(_EACH_KIND, half_way, len(bursts) * _CRASHES_END_AT_AFTER_UPGRADE)
+    return Schedule(bursts, cued, before | after, half_way)
 
 
 def _send(
     form: Form, seed: int, sender: Sender, supervisor: Supervisor, marks: Marks, upgrade: Callable[[], None]
 ) -> None:
-    chance = random.Random(seed)
-    deliveries = traffic.plan(seed, form.deliveries)
-    bursts = _bursts(deliveries)
-    upgrade_after = len(bursts) // 2 if form.upgrade else None
-    cued = [delivery for delivery in deliveries if delivery.cue is not None]
-    gap = len(bursts) * _CRASHES_END_AT / len(form.crashes)
-    order = chance.sample(form.crashes, len(form.crashes))
-    crashes = {round(gap * number): name for number, name in enumerate(order, 1)}
+    bursts, cued, crashes, upgrade_after = schedule(form, seed)
 
     def look() -> bool:
+        sender.run_jobs(marks.read("jobs"))
         at_work = set(map(traffic.event_of, marks.read("at work")))
         for delivery in [delivery for delivery in cued if delivery.cue in at_work]:
             cued.remove(delivery)
