@@ -1,11 +1,13 @@
 """
-Random histories in which all features meet, held to five invariants.
+Random histories in which all features meet, held to seven invariants.
 
 1. No delivery vanishes without a stated reason, and the reason is true.
 2. No key's work is lost to another key's cancel.
 3. Work that takes turns never overlaps.
 4. Everything ends.
 5. A commit's status ends with its work, and passes only if a run of that commit has.
+6. No run gets part of a marker's set.
+7. A call resumes the try that waits for it, once, and no try that has been stopped.
 
 The other models say exactly what must happen, for a few features. This one says only what never may. It knows
 what was sent and which processes are alive, and asks none of the code that decides. A failure prints the
@@ -31,10 +33,12 @@ from structlog.testing import capture_logs
 
 from airflow_webhooks.core.cancels.routes import close_cancel, read_cancel
 from airflow_webhooks.core.db.tables import inbound_start_outcome, webhook_cancel_request, webhook_status
+from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.statuses.deriving import derive_all
 from airflow_webhooks.core.steering.cancelling import cancel_by_hand
 from airflow_webhooks.core.steering.person import Person, SteeringError
+from airflow_webhooks.core.waits.callbacks import take_call
 from airflow_webhooks.sdk import CommitStatus, PerKey, WebhookMatch, WebhookTopic
 from airflow_webhooks.shared.cancel_notice import CancelNotice
 from webhooks_devel.components import beside
@@ -47,6 +51,7 @@ from webhooks_devel.waits import Try
 ROUNDS, MOST_ROUNDS_TO_END = 14, 40
 NUMBERS = (1, 2, 3)
 STARTS = ("labeled", "synchronize")
+MARKER = "synchronize"
 CANCELS_TASK = {"deploy": "converted_to_draft", "e2e": "edited"}
 TAKE_TURNS = ("queue", "latest", "replace", "skip")
 TIMEOUT = timedelta(hours=1)
@@ -63,6 +68,7 @@ class Rules:
     by_repository: bool = False
     joins: bool = False
     debounces: bool = False
+    has_marker: bool = False
     slots: int = 8
     child_has_condition: bool = False
     child_tears_down: bool = False
@@ -74,11 +80,13 @@ class Rules:
         labeled, pushed = (WebhookTopic(topic.name, key=key) for topic in (LABELED, SYNCHRONIZED))
         debounce = timedelta(seconds=2) if self.debounces else None
         group = "g" if self.has_group else None
+        until = {"action": MARKER} if self.has_marker else None
         with DAG(
             "parent",
             schedule=labeled & pushed if self.joins else labeled | pushed,
             cancel_on=CLOSED,
-            webhook_runs=self.overlap and PerKey(overlap=self.overlap, debounce=debounce, group=group),
+            webhook_runs=self.overlap
+            and PerKey(overlap=self.overlap, debounce=debounce, group=group, until=until),
             webhook_status=CommitStatus("nowhere"),
             max_active_runs=self.slots,
             dagrun_timeout=TIMEOUT,
@@ -107,7 +115,7 @@ class Rules:
 # Seeds take these in turn, so that a few seeds meet every overlap and every way to share a run.
 FIRST_RULES = [
     Rules(None, joins=True),
-    Rules("queue"),
+    Rules("queue", by_repository=True, has_marker=True),
     Rules("latest", by_repository=True, debounces=True),
     Rules("replace", has_group=True),
     Rules("skip", by_repository=True, debounces=True),
@@ -116,6 +124,8 @@ FIRST_RULES = [
     Rules("queue", by_repository=True, joins=True, has_group=True),
     Rules("replace", by_repository=True, debounces=True),
     Rules("skip"),
+    Rules("queue"),
+    Rules("allow", has_marker=True, has_group=True),
 ]
 
 
@@ -181,6 +191,15 @@ class Process:
     is_cancelled: bool = False
 
 
+@dataclass(eq=False)
+class OutsideJob:
+    """What a try of ``e2e`` has given its callback's URL to."""
+
+    run: Run
+    caller: Try
+    has_called: bool = False
+
+
 class World:
     def __init__(self, seed, clock, stage, scheduler, sync_dags, trigger_run, call_trigger):
         self.chance, self.clock, self.stage, self.session = random.Random(seed), clock, stage, stage.session
@@ -196,6 +215,7 @@ class World:
         self.history: list[str] = []
         self.sent: dict[int, Sent] = {}
         self.runs: dict[int, Run] = {}
+        self.jobs: dict[object, OutsideJob] = {}
         self.began, self.seconds, self.last_audit_entry, self.is_ending = timezone.utcnow(), 0, 0, False
         self.tell(self.rules)
         sync_dags(*self.rules.dags())
@@ -241,7 +261,8 @@ class World:
         return next((self.chance.choice(sorted(r.numbers)) for r in self.pick(lambda r: r.is_active)), 1)
 
     def start(self):
-        for action in STARTS if self.rules.joins or self.rules.debounces else [self.chance.choice(STARTS)]:
+        is_pair = self.rules.joins or self.rules.debounces or (self.rules.has_marker and self.happens(0.6))
+        for action in STARTS if is_pair else [self.chance.choice(STARTS)]:
             self.send(action)
 
     def close(self):
@@ -307,10 +328,29 @@ class World:
 
     def edit(self):
         overlap = self.chance.choice([None, "allow", *TAKE_TURNS])
-        self.rules = replace(self.rules, overlap=overlap, joins=self.rules.joins and self.happens(0.5))
+        joins = self.rules.joins and self.happens(0.5)
+        has_marker = self.rules.has_marker and overlap in ("allow", "queue")
+        self.rules = replace(self.rules, overlap=overlap, joins=joins, has_marker=has_marker)
         self.overlaps.add(overlap)
         self.tell("edit", self.rules)
         self.sync_dags(*self.rules.dags())
+
+    # What outside jobs do.
+
+    def call(self, job):
+        tries = {ti.id: ti.state for ti in self.stage.task_instances(job.run.row)}
+        waits = not job.has_called and tries.get(job.caller.id) in ("running", "awaiting_input")
+        self.tell("  call", job.run.name, "again" if job.has_called else "")
+        with beside(self.session):
+            outcome = take_call(job.caller.wait, {}, timezone.utcnow())
+        job.has_called = True
+        assert (outcome is Outcome.RESUMED_WAIT) == waits, f"The call to {job.run.name} gave {outcome}"
+        assert not (waits and job.run.is_cancelled), f"A call resumed the cancelled {job.run.name}"
+
+    def finish_jobs(self):
+        for job in self.jobs.values():
+            if self.happens(0.05) if job.has_called else self.is_ending or self.happens(0.4):
+                self.call(job)
 
     # What workers do.
 
@@ -330,13 +370,18 @@ class World:
                     self.go_on(run, process)
                 else:
                     self.stop(run, process)
+        self.finish_jobs()
 
     def begin(self, run, process):
         self.tell("  begin", run.name, process.task_id)
         if process.task_id == "down":
             self.check_teardown(run)
         with beside(self.session):
-            Try(process.task_instance_id).start()
+            started = Try(process.task_instance_id).start()
+        may_park = process.task_id == "e2e" and started.id not in self.jobs and not self.is_ending
+        if may_park and self.happens(0.7):
+            self.park(run, started)
+            return
         run.processes.append(process)
         if process.task_id == "deploy" and not self.is_ending and self.happens(0.4):
             run_id = f"child{len(self.runs)}"
@@ -345,6 +390,15 @@ class World:
             row = self.session.scalars(select(DagRun).filter_by(run_id=run_id)).one()
             run.children.append(self.adopt(row, "child", run.numbers))
             self.tell("  trigger", run_id)
+
+    def park(self, run, started):
+        with beside(self.session):
+            job = self.jobs[started.id] = OutsideJob(run, started.register_callback(timeout=24 * 3600))
+        if self.happens(0.2):
+            self.call(job)
+        self.tell("  park", run.name)
+        with beside(self.session):
+            started.park()
 
     def go_on(self, run, process):
         if not self.is_ending and not self.happens(0.7 if process.task_id == "down" else 0.35):
@@ -411,6 +465,8 @@ class World:
             by_run_id[entry.run_id].is_cancelled |= not entry.task_id
         for run in created:
             self.check_turn(run)
+            if self.rules.has_marker and run.row.dag_id == "parent":
+                self.check_set(run)
         for run in started:
             self.check_start(run)
         for row in self.stage.rows(inbound_start_outcome):
@@ -432,6 +488,21 @@ class World:
             same = self.share_a_key(run.numbers, other.numbers) if other.deliveries else None
             if same or run.numbers & other.numbers:
                 assert not other.is_at_work, f"{run.name} did not wait its turn behind {other.name}"
+
+    def markers_for(self, delivery):
+        markers = (d for d in self.sent.values() if d.action == MARKER and not delivery.is_after(d))
+        return [marker for marker in markers if self.share_a_key({marker.number}, {delivery.number})]
+
+    def check_set(self, run):
+        """A delivery that a cancel has reached leaves its set."""
+        newest = max(run.deliveries, key=lambda delivery: delivery.second)
+        assert self.markers_for(newest), f"{run.name} started before a marker came"
+        others = self.others_like(run)
+        of_other_sets = {d for other in others if newest not in other.deliveries for d in other.deliveries}
+        for delivery in self.sent.values():
+            is_due = delivery.action in STARTS and not self.is_cancelled(delivery)
+            if is_due and newest in self.markers_for(delivery) and delivery not in of_other_sets:
+                assert delivery in run.deliveries, f"{run.name} lacks {delivery}"
 
     def check_start(self, run):
         for other in () if run.by_hand else self.others_like(run):
@@ -500,6 +571,8 @@ class World:
             if self.rules.overlap:
                 partners = [d for d in partners if self.share_a_key({d.number}, {delivery.number})]
             waits = self.rules.joins and not partners and "awaiting_other_assets" in reasons
+            if self.rules.has_marker and all(map(self.is_cancelled, self.markers_for(delivery))):
+                waits = "awaiting_marker" in reasons
             assert waits, f"The work for {delivery} was not done: {reasons}"
 
     def check_statuses(self):
@@ -508,9 +581,8 @@ class World:
             state = shown[delivery.commit]
             runs = [r for r in self.runs.values() if delivery in r.deliveries and r.row.dag_id == "parent"]
             assert state not in ("queued", "running"), f"{delivery} stays {state}"
-            assert state != "waiting" or (self.rules.joins and not delivery.reason), (
-                f"{delivery} stays {state}"
-            )
+            may_wait = (self.rules.joins or self.rules.has_marker) and not delivery.reason
+            assert state != "waiting" or may_wait, f"{delivery} stays {state}"
             if state in ("succeeded", "failed"):
                 newer = [
                     d for d in runs[-1].deliveries if d.number == delivery.number and d.is_after(delivery)
@@ -540,9 +612,10 @@ def seeds():
 
 @pytest.mark.parametrize("seed", seeds())
 def test_the_invariants_hold(
-    seed, stage, make_scheduler, sync_dags, trigger_run, call_trigger, monkeypatch, request
+    seed, stage, make_scheduler, sync_dags, trigger_run, call_trigger, settings, monkeypatch, request
 ):
     monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@")
+    settings(public_url="http://127.0.0.1")
     # In the past, as the database starts a run only once its own clock has reached it.
     beginning = timezone.utcnow().replace(microsecond=0) - timedelta(hours=12)
     with time_machine.travel(beginning, tick=False) as clock:
