@@ -494,13 +494,13 @@ class World:
         return [marker for marker in markers if self.share_a_key({marker.number}, {delivery.number})]
 
     def check_set(self, run):
-        """A delivery that a cancel has reached leaves its set."""
+        """A delivery leaves its set once a cancel has reached it, even the cancel of one task."""
         newest = max(run.deliveries, key=lambda delivery: delivery.second)
         assert self.markers_for(newest), f"{run.name} started before a marker came"
         others = self.others_like(run)
         of_other_sets = {d for other in others if newest not in other.deliveries for d in other.deliveries}
         for delivery in self.sent.values():
-            is_due = delivery.action in STARTS and not self.is_cancelled(delivery)
+            is_due = delivery.action in STARTS and not self.is_cancelled(delivery, *CANCELS_TASK.values())
             if is_due and newest in self.markers_for(delivery) and delivery not in of_other_sets:
                 assert delivery in run.deliveries, f"{run.name} lacks {delivery}"
 
@@ -584,6 +584,8 @@ class World:
             may_wait = (self.rules.joins or self.rules.has_marker) and not delivery.reason
             assert state != "waiting" or may_wait, f"{delivery} stays {state}"
             if state in ("succeeded", "failed"):
+                # If a set's further run is cancelled for another key, the first run's result stands.
+                runs = [r for r in runs if not (r.is_cancelled and r.numbers - {delivery.number})] or runs
                 newer = [
                     d for d in runs[-1].deliveries if d.number == delivery.number and d.is_after(delivery)
                 ]
