@@ -26,7 +26,7 @@ fab: .venvs/fab/.installed
 demo: venv
 	@$(VENV)/bin/python -m webhooks_devel.demo $(if $(filter-out 0,$(KEEP)),--keep)
 
-# ARGS takes --short, --seed N and --keep.
+# ARGS takes --short, --upgrade, --teams, --seed N and --keep.
 soak: venv
 	@$(VENV)/bin/python -m webhooks_devel.soak $(ARGS)
 
