@@ -48,6 +48,15 @@ def test_a_refusal_shows_on_the_tab_the_deliverys_page_and_in_the_api(login, rep
     assert login(None).get("/api/commit-statuses", params={"dag_id": "preview"}).status_code == 401
 
 
+def test_a_runs_tab_and_its_timeline_say_what_the_commit_shows(login, reporting, stage):
+    _, reporter, _ = reporting
+    reporter.step()
+    run = {"dag_id": "preview", "run_id": stage.runs()[0].run_id}
+    for path, params in {"/run": run, "/timeline": {"correlation_key": "my-org/web#7"}}.items():
+        page = " ".join(login("admin").get(path, params=params).text.split())
+        assert '&lt;b&gt;preview&lt;/b&gt;</bdi></b> shows <span class="badge pending">running' in page
+
+
 def test_a_mark_through_airflows_api_shows_at_the_next_look(login, reporting, stage):
     host, reporter, _ = reporting
     url = f"http://testserver/api/v2/dags/preview/dagRuns/{stage.runs()[0].run_id}"

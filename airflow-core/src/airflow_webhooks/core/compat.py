@@ -9,7 +9,7 @@ from uuid import UUID
 from airflow.models.dag import DagModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.serialization.definitions.assets import SerializedAssetAll
-from sqlalchemy import case, false, select, true
+from sqlalchemy import case, false, null, select, true
 
 from airflow_webhooks.shared.seams import airflow_line
 
@@ -167,3 +167,21 @@ def earlier_tries(ti: TaskInstance, limit: int, *, session: Session) -> list[Any
     )
     query = query.where(tries.start_date.is_not(None)).order_by(tries.start_date.desc()).limit(limit)
     return list(session.connection().execute(query))[::-1]
+
+
+def tries_of_run(run: DagRun, *, session: Session) -> list[Any]:
+    """Return every try of a run. A task instance's tries share ``task_id``, ``region`` and ``position``."""
+    tables: list[tuple[Any, Any]] = [(TaskInstance.__table__.c, is_live_try)]
+    if AIRFLOW_3_3:
+        from airflow.models.taskinstancehistory import TaskInstanceHistory
+
+        tables.append((TaskInstanceHistory.__table__.c, false()))
+    rows: list[Any] = []
+    for tries, is_live in tables:
+        region, position = (null(), tries.map_index) if AIRFLOW_3_3 else (tries.region_id, tries.region_index)
+        query = select(tries.task_id, region.label("region"), position.label("position"), tries.max_tries)
+        query = query.add_columns(tries.start_date, tries.end_date, tries.state, is_live.label("is_live"))
+        rows += session.connection().execute(
+            query.where(tries.dag_id == run.dag_id, tries.run_id == run.run_id)
+        )
+    return rows

@@ -113,6 +113,11 @@ class Key:
         return ", ".join("…" if is_path(n) else part for n, part in zip(self.names, self.parts, strict=True))
 
     @property
+    def in_full(self) -> str:
+        """For those who may see the payload. A cancel by hand takes this spelling."""
+        return ", ".join(self.parts)
+
+    @property
     def caseless_prefix(self) -> int:
         """Of a correlation key: the length of the repository's path, in which code hosts ignore case."""
         return 0 if self.names else self.caseless[0]

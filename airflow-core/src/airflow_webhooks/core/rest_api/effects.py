@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
 from uuid import UUID
@@ -20,17 +21,29 @@ from airflow_webhooks.core.db.tables import (
     WHOLE_RUN,
     RequestKind,
     RunEffect,
+    StartOutcome,
     WaitState,
+    dag_per_key,
     inbound_event,
+    inbound_start_outcome,
     inbound_wait,
     webhook_cancel_request,
     webhook_cancelled_run,
     webhook_cancelled_task,
 )
+from airflow_webhooks.core.per_key.policies import read_policies
+from airflow_webhooks.core.per_key.reading import KeyReader
 from airflow_webhooks.core.rest_api.access import Viewer
+from airflow_webhooks.core.rest_api.gates import read_standing
 from airflow_webhooks.core.runs.in_force import is_as_cancelled, is_effect_on_run
 from airflow_webhooks.core.starts.runs import is_no_child
+from airflow_webhooks.core.waits.counting import AnchoredGate
+from airflow_webhooks.core.waits.gates import read_counts
 from airflow_webhooks.core.waits.rows import has_run
+from airflow_webhooks.shared.gates import Role
+
+STARTS_SHOWN = 200
+_MOST_SUPERSEDING = 20  # In a row, before a replaced run is shown without its successor.
 
 Kind = Literal["started", "resumed", "cancelled_run", "cancelled_task"]
 
@@ -56,6 +69,16 @@ class Effect:
     loop_pass: LoopPass | None = None
     person: str | None = None
     """Who cancelled, if it was by hand."""
+    replaced: bool = False
+    """``PerKey`` cancelled the run to make way for a newer delivery's."""
+    successor_run_id: str | None = None
+    """Of the run that took a replaced run's place, once it has been created."""
+    ended_by: Role | None = None
+    """How the delivery ended a gate: ``fail_on`` fails the task, and ``skip_on`` skips it."""
+    stopped_by: list[str] = field(default_factory=list)
+    """The check or the values that met ``fail_on`` or ``skip_on``."""
+    is_marker: bool = False
+    """The delivery meets the ``until`` of the Dag's ``PerKey``."""
 
 
 _consumed, _event, _wait = association_table.c, inbound_event.c, inbound_wait.c
@@ -64,7 +87,7 @@ _requests_runs = webhook_cancel_request.join(webhook_cancelled_run, _run.request
 _has_run = exists().where(is_effect_on_run)
 _has_succeeded = _has_run.where(DagRun.state == DagRunState.SUCCESS)
 
-# Each selects the fields of an ``Effect``, with the task instance's id in place of its pass.
+# Each selects the fields of an ``Effect``, with a task instance's id for its pass, and a gate for its end.
 _QUERIES: dict[Kind, Any] = {
     "started": select(
         _event.inbound_delivery_id,
@@ -87,6 +110,8 @@ _QUERIES: dict[Kind, Any] = {
         _wait.task_id,
         _wait.map_index,
         _wait.task_instance_id,
+        _wait.id.label("wait_id"),
+        _wait.gate,
         (~has_run).label("run_deleted"),
     ).where(_wait.state == WaitState.RESUMED),
     "cancelled_run": select(
@@ -97,6 +122,7 @@ _QUERIES: dict[Kind, Any] = {
         _run.run_id,
         (_run.lifted_at.is_not(None) | _has_succeeded).label("rerun"),
         (_request.kind == RequestKind.PARENT).label("through_parent"),
+        (_request.kind == RequestKind.REPLACED).label("replaced"),
         _request.person,
         (~_has_run).label("run_deleted"),
     )
@@ -124,25 +150,106 @@ _QUERIES: dict[Kind, Any] = {
 
 def effects_of(inbound_delivery_ids: Collection[int], viewer: Viewer) -> list[Effect]:
     """Return what these deliveries did, oldest first."""
-    return _read(viewer, inbound_delivery_id=inbound_delivery_ids) if inbound_delivery_ids else []
+    return _read(viewer, _QUERIES, inbound_delivery_id=inbound_delivery_ids) if inbound_delivery_ids else []
 
 
 def effects_on(dag_id: str, run_id: str, viewer: Viewer) -> list[Effect]:
-    """Return what deliveries did to a run, whether or not the viewer may read those deliveries."""
-    return [effect for effect in _read(viewer, dag_id=[dag_id], run_id=[run_id]) if not effect.run_deleted]
+    """
+    Return what deliveries did to a run, whether or not the viewer may read those deliveries.
+
+    A set can be huge, so of the deliveries that started the run, only the last ``STARTS_SHOWN`` are read.
+    """
+    started = _QUERIES["started"].order_by(_event.inbound_delivery_id.desc()).limit(STARTS_SHOWN)
+    effects = _read(viewer, _QUERIES | {"started": started}, dag_id=[dag_id], run_id=[run_id])
+    return [effect for effect in effects if not effect.run_deleted]
 
 
-def _read(viewer: Viewer, **wanted: Collection[object]) -> list[Effect]:
-    session = viewer.session
+def effects_since_start(runs: Collection[tuple[str, str]], viewer: Viewer) -> list[Effect]:
+    """Return what resumed or cancelled these runs, each given as a Dag's id and a run's."""
+    if not runs:
+        return []
+    queries = {kind: query for kind, query in _QUERIES.items() if kind != "started"}
+    dag_ids, run_ids = map(set, zip(*runs, strict=True))
+    effects = _read(viewer, queries, dag_id=dag_ids, run_id=run_ids)
+    return [effect for effect in effects if (effect.dag_id, effect.run_id) in runs and not effect.run_deleted]
+
+
+def _read(viewer: Viewer, queries: dict[Kind, Any], **wanted: Collection[object]) -> list[Effect]:
     rows: list[dict[str, Any]] = []
-    for kind, query in _QUERIES.items():
+    for kind, query in queries.items():
         chosen = (query.selected_columns[name].in_(values) for name, values in wanted.items())
-        rows += [row._asdict() | {"kind": kind} for row in session.execute(query.where(*chosen))]
+        rows += [row._asdict() | {"kind": kind} for row in viewer.session.execute(query.where(*chosen))]
+    rows = [row for row in rows if viewer.sees(row["dag_id"], row["run_id"], row.get("task_id"))]
+    _note_ends_of_gates(rows, viewer)
     tries = [row.pop("task_instance_id", None) for row in rows]
     passes = passes_of(tries, viewer)
     effects = [Effect(**row, loop_pass=passes.get(ti_id)) for row, ti_id in zip(rows, tries, strict=True)]
-    effects.sort(key=lambda e: (e.at, e.dag_id, e.task_id or "", e.map_index or 0))
-    return [effect for effect in effects if viewer.sees(effect.dag_id, effect.run_id, effect.task_id)]
+    effects.sort(key=lambda e: (e.at, e.dag_id, e.task_id or "", e.map_index or 0, e.inbound_delivery_id))
+    markers, successors = _markers(effects, viewer), _successors(effects, viewer)
+    return [
+        replace(effect, is_marker=number in markers, successor_run_id=successors.get(number))
+        for number, effect in enumerate(effects)
+    ]
+
+
+def _note_ends_of_gates(rows: list[dict[str, Any]], viewer: Viewer) -> None:
+    counts = read_counts([row["wait_id"] for row in rows if row.get("gate")], session=viewer.session)
+    for row in rows:
+        wait_id, gate = row.pop("wait_id", None), row.pop("gate", None)
+        if gate:
+            standing = read_standing(
+                AnchoredGate.from_json(gate), counts[wait_id].values(), row["dag_id"], viewer
+            )
+            row |= {"ended_by": standing.tally.end, "stopped_by": standing.stopped_by}
+
+
+def _markers(effects: list[Effect], viewer: Viewer) -> set[int]:
+    """Return the places in ``effects`` of the starts by a marker."""
+    starts: dict[str, dict[int, int]] = defaultdict(dict)
+    for number, effect in enumerate(effects):
+        if effect.kind == "started" and not effect.through_parent:
+            starts[effect.dag_id][number] = effect.inbound_delivery_id
+    with_until = dag_per_key.c.dag_id.in_(starts), dag_per_key.c.has_until
+    found: set[int] = set()
+    for dag_id, policy in (read_policies(*with_until, session=viewer.session) if starts else {}).items():
+        markers = KeyReader(dag_id, policy, viewer.session).markers(starts[dag_id].values())
+        found.update(number for number, record_id in starts[dag_id].items() if record_id in markers)
+    return found
+
+
+def _successors(effects: list[Effect], viewer: Viewer) -> dict[int, str]:
+    """Return, by its place in ``effects``, the id of the run that followed each replaced run."""
+    heirs = {n: (e.dag_id, e.inbound_delivery_id) for n, e in enumerate(effects) if e.replaced}
+    if not heirs:
+        return {}
+    newer = _superseding(heirs.values(), viewer)
+    heirs = {number: newer.get(heir, heir) for number, heir in heirs.items()}
+    query = _QUERIES["started"].where(
+        _event.inbound_delivery_id.in_({record_id for _, record_id in heirs.values()}),
+        DagRun.dag_id.in_({dag_id for dag_id, _ in heirs.values()}),
+        is_no_child,
+    )
+    runs = defaultdict(list)
+    for run in sorted(viewer.session.execute(query), key=lambda run: run.at):
+        runs[run.dag_id, run.inbound_delivery_id].append(run)
+    # A replayed delivery can have had a run before.
+    later = {n: [run.run_id for run in runs[heir] if run.at >= effects[n].at] for n, heir in heirs.items()}
+    return {number: run_ids[0] for number, run_ids in later.items() if run_ids}
+
+
+def _superseding(waited: Iterable[tuple[str, int]], viewer: Viewer) -> dict[tuple[str, int], tuple[str, int]]:
+    """Return, for each Dag and delivery that lost its place while it waited, the last to take that place."""
+    outcome, last = inbound_start_outcome.c, {one: one for one in waited}
+    query = select(outcome.dag_id, outcome.inbound_delivery_id, outcome.by_delivery)
+    query = query.filter_by(outcome=StartOutcome.SUPERSEDED)
+    for _ in range(_MOST_SUPERSEDING):
+        ids = {record_id for _, record_id in last.values()}
+        rows = viewer.session.execute(query.where(outcome.inbound_delivery_id.in_(ids)))
+        step = {(dag_id, record_id): (dag_id, by) for dag_id, record_id, by in rows}
+        if step.keys().isdisjoint(last.values()):
+            break
+        last = {first: step.get(heir, heir) for first, heir in last.items()}
+    return last
 
 
 def passes_of(task_instance_ids: Collection[UUID | None], viewer: Viewer) -> dict[UUID, LoopPass]:

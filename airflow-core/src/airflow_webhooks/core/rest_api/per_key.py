@@ -7,6 +7,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
+from airflow._shared.timezones import timezone
 from airflow.models.dagrun import DagRun
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
@@ -19,12 +20,15 @@ from airflow_webhooks.core.db.tables import (
     inbound_start_outcome,
 )
 from airflow_webhooks.core.per_key.policies import policy_of
-from airflow_webhooks.core.per_key.reading import KeyReader
+from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader
+from airflow_webhooks.core.per_key.rules import Awaiting, decide
+from airflow_webhooks.core.per_key.writing import retention
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 
 router = APIRouter(tags=["Topics"])
 
 KEYS_SHOWN = 100
+_DELIVERIES_READ = 2000
 
 
 class Policy(BaseModel):
@@ -35,11 +39,12 @@ class Policy(BaseModel):
     min_interval: float | None
     until: dict[str, list[Any]] | None = Field(None, description="The match that a marker meets.")
     group: str | None = None
+    group_dag_ids: list[str] = Field(description="The other Dags of its group that you may read.")
     summary: str
 
 
 class WaitingKey(BaseModel):
-    key: str | None = Field(description="Null for a delivery without a key. Values of paths are left out.")
+    key: str | None = Field(description="Null for a delivery without a key.")
     webhook: str
     is_correlation_key: bool
     deliveries: int
@@ -66,16 +71,21 @@ def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
         if viewer.sees_asset_events(dag_id)
         else []
     )
+    _renew_timers(queues, reader)
     ahead = select(DagRun.id, DagRun.run_id).where(
         DagRun.id.in_([q.behind_run for q in queues if q.behind_run])
     )
     run_ids = {row.id: row.run_id for row in viewer.session.execute(ahead)}
     hidden = {q.behind_dag for q in queues if q.behind_dag and not viewer.sees_runs(q.behind_dag)}
+    members = select(dag_per_key.c.dag_id).filter_by(group_name=runs.per_key.group)
+    group = set(viewer.session.scalars(members)) - {dag_id} if runs.per_key.group else ()
     return RunsPerKey(
-        webhook_runs=Policy(summary=runs.describe(), **runs.per_key.to_json()),
+        webhook_runs=Policy(
+            summary=runs.describe(), group_dag_ids=sorted(filter(viewer.may, group)), **runs.per_key.to_json()
+        ),
         waiting=[
             WaitingKey(
-                key=q.key.text if q.key else None,
+                key=q.key.in_full if q.key else None,
                 webhook=q.webhook,
                 is_correlation_key=bool(q.key and not q.key.names),
                 behind_run_id=None if q.behind_dag in hidden else run_ids.get(q.behind_run),
@@ -88,6 +98,24 @@ def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
             for q in queues
         ],
     )
+
+
+def _renew_timers(queues: list[KeyQueue], reader: KeyReader) -> None:
+    """A key's row keeps its first timer while deliveries prolong a debounce, so ask the rules."""
+    if not reader.runs.per_key.debounce or reader.runs.takes_sets:
+        return
+    asked, room = [], _DELIVERIES_READ
+    for queue in queues:
+        if queue.awaiting in (Awaiting.QUIET, Awaiting.INTERVAL):
+            if room > 0:
+                asked.append(queue)
+                room -= queue.deliveries
+            else:
+                queue.due_at = None
+    for reading in reader.read(asked):
+        decision = decide(reader.runs, reading.state, timezone.utcnow(), retention())
+        if decision.look_at:
+            reading.queue.awaiting, reading.queue.due_at = decision.awaiting, decision.look_at
 
 
 def reasons_of(inbound_delivery_ids: Collection[int], viewer: Viewer) -> dict[int, list[tuple[str, str]]]:

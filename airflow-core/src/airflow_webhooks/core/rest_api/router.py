@@ -10,6 +10,7 @@ from airflow_webhooks.core.rest_api import (
     conditions,
     deliveries,
     per_key,
+    recent_runs,
     statuses,
     steering,
     topics,
@@ -30,7 +31,7 @@ router = APIRouter(
     dependencies=[Depends(_keep_out_of_caches)],
     responses={401: {"description": "Not logged in"}, 503: {"description": "The tables are not migrated"}},
 )
-for module in (webhooks, deliveries, waits, topics, per_key, statuses, conditions, steering):
+for module in (webhooks, deliveries, waits, topics, per_key, recent_runs, statuses, conditions, steering):
     router.include_router(module.router)
 
 

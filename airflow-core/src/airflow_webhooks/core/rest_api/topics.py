@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal
@@ -23,6 +24,9 @@ from airflow_webhooks.shared.topics import TopicFilter
 
 router = APIRouter(tags=["Topics"])
 
+# How Airflow sums up an ``AssetOrTimeSchedule`` and an ``AssetAndTimeSchedule``.
+_WITH_TIME = re.compile("Asset (or|and) (.+)")
+
 
 class Topic(BaseModel):
     topic: str
@@ -37,13 +41,20 @@ class Route(BaseModel):
 
 
 class Schedule(BaseModel):
-    """An `&` or a `|` with its `parts`, or one asset."""
+    """An `&` or a `|` with its `parts`, one asset, or the timetable beside the assets."""
 
-    kind: Literal["all", "any", "topic", "asset", "alias"]
+    kind: Literal["all", "any", "topic", "asset", "alias", "time"]
     parts: list[Schedule] = []
     name: str | None = None
     topics: list[Topic] = Field(default=[], description="Of a topic: itself, once for each filter.")
     routes: list[Route] = Field(default=[], description="Of a data asset: the asset routes that lead to it.")
+
+    @classmethod
+    def joining(cls, kind: Literal["all", "any"], parts: list[Schedule]) -> Schedule:
+        """Airflow nests a chain of one operator, and repeats a topic for each of its filters."""
+        flat = [inner for part in parts for inner in (part.parts if part.kind == kind else [part])]
+        unique = [part for number, part in enumerate(flat) if part not in flat[:number]]
+        return unique[0] if len(unique) == 1 else cls(kind=kind, parts=unique)
 
     def assets(self) -> Iterator[Schedule]:
         yield from (asset for part in self.parts for asset in part.assets()) if self.parts else [self]
@@ -62,10 +73,17 @@ class Topics(BaseModel):
 @router.get("/topics")
 def find_topics(dag_id: str, viewer: ViewerDep) -> Topics:
     """Show what a Dag schedules on, and what keeps it from starting. Empty if you may not read the Dag."""
-    query = select(DagModel.asset_expression).filter_by(dag_id=dag_id)
-    if not viewer.may(dag_id) or not (expression := viewer.session.scalar(query)):
+    query = select(DagModel.asset_expression, DagModel.timetable_summary).filter_by(dag_id=dag_id)
+    if (
+        not viewer.may(dag_id)
+        or not (dag := viewer.session.execute(query).first())
+        or not dag.asset_expression
+    ):
         return Topics()
-    schedule = _ScheduleReader(dag_id, viewer).read(expression)
+    schedule = _ScheduleReader(dag_id, viewer).read(dag.asset_expression)
+    if timed := _WITH_TIME.fullmatch(dag.timetable_summary or ""):
+        parts = [schedule, Schedule(kind="time", name=timed[2])]
+        schedule = Schedule.joining("any" if timed[1] == "or" else "all", parts)
     topics = {asset.name: asset.topics for asset in schedule.assets() if asset.name and asset.topics}
     takes_deliveries = topics or any(asset.routes for asset in schedule.assets())
     return Topics(
@@ -86,8 +104,7 @@ class _ScheduleReader:
     def read(self, expression: dict[Any, Any]) -> Schedule:
         [(kind, inner)] = expression.items()
         if kind in ("all", "any"):
-            parts = list(map(self.read, filter(None, inner)))
-            return parts[0] if len(parts) == 1 else Schedule(kind=kind, parts=parts)
+            return Schedule.joining(kind, list(map(self.read, filter(None, inner))))
         if kind == "alias":
             return Schedule(kind="alias", name=inner["name"])
         if kind == "asset_ref":

@@ -15,14 +15,14 @@ from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import OPEN_STATES, WaitState, inbound_wait
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.effects import passes_of
+from airflow_webhooks.core.rest_api.gates import read_standing
 from airflow_webhooks.core.rest_api.parameters import Filters
 from airflow_webhooks.core.waits.counting import AnchoredGate
 from airflow_webhooks.core.waits.gates import read_counts
 from airflow_webhooks.core.waits.rows import dags_with_waits, has_run
 from airflow_webhooks.core.waits.standing import Count
-from airflow_webhooks.core.waits.tallies import describe_progress, tally
+from airflow_webhooks.core.waits.tallies import describe_progress
 from airflow_webhooks.shared.gates import Role
-from airflow_webhooks.shared.paths import is_path
 
 router = APIRouter(tags=["Waits"])
 
@@ -67,6 +67,9 @@ class Gate(BaseModel):
         description="Values that only a sender wrote are left out if you may not read them."
     )
     lacks: list[str] = Field(description="Of the values that `for_each` lists.")
+    unmet: list[str] = Field(description="Checks or values whose newest result does not meet `until`.")
+    under_way: list[str] = Field(description="Checks that have begun, and have no result yet.")
+    stopped_by: list[str] = Field(description="The check or the values that met `fail_on` or `skip_on`.")
     needs: int = Field(description="How many more deliveries would open it.")
     progress: str
 
@@ -136,14 +139,9 @@ def read_page(filters: WaitFilters, viewer: Viewer, *where: ColumnElement[bool])
 def _gate(row: Any, counts: Iterable[Count], viewer: Viewer) -> Gate:
     anchored = AnchoredGate.from_json(row.gate)
     gate, for_each = anchored.gate, anchored.gate.for_each
-    stand = tally(gate, counts)
-    webhooks = {c.webhook for _, c, _ in anchored} | {a.webhook for _, _, a in anchored if a.webhook}
-    sees_deliveries, sees_payloads = webhooks.issubset(viewer.webhooks), viewer.sees_asset_events(row.dag_id)
-    sees_values = (
-        not for_each
-        or bool(for_each.values)
-        or (sees_deliveries and (sees_payloads or not is_path(for_each.name)))
-    )
+    standing = read_standing(anchored, counts, row.dag_id, viewer)
+    stand, sees_deliveries, sees_values = standing.tally, standing.sees_deliveries, standing.sees_values
+    sees_payloads = viewer.sees_asset_events(row.dag_id)
     conditions = [
         GateCondition(
             role=role,
@@ -161,6 +159,9 @@ def _gate(row: Any, counts: Iterable[Count], viewer: Viewer) -> Gate:
         ended_by=stand.end,
         has=list(stand.has) if sees_values else [],
         lacks=list(stand.lacks),
+        unmet=standing.unmet,
+        under_way=standing.under_way,
+        stopped_by=standing.stopped_by,
         needs=stand.needs,
         progress=describe_progress(gate, stand, with_values=sees_values),
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
@@ -15,6 +14,8 @@ from airflow_webhooks.core.compat import WARNING_TYPE
 from airflow_webhooks.core.rest_api.access import Viewer
 from airflow_webhooks.shared import gates, waits
 
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
+
 
 @dataclass(frozen=True)
 class DeclaredWait:
@@ -23,11 +24,11 @@ class DeclaredWait:
     events: str | None
     match: dict[str, str]
     for_each: dict[str, str]
-    timeout: timedelta | None
+    timeout: str | None
     is_decorated: bool
     conditions: list[dict[str, Any]]
     """A gate's, each with its ``role``."""
-    lookback: timedelta | None
+    lookback: str | None
     keep_approvals: bool
     about: str | None = None
     is_callback: bool = False
@@ -42,15 +43,23 @@ def declared_waits(dag_id: str, viewer: Viewer) -> list[DeclaredWait]:
         gate = declared.get(entry["task_id"])
         conditions = [{"role": role, **c.to_json()} for role, c in gate.conditions] if gate else []
         conditions.sort(key=lambda condition: condition["role"] is not gates.Role.UNTIL)
-        timeout: Any = {"timeout": entry["timeout"] and timedelta(seconds=entry["timeout"])}
+        timeout: Any = {"timeout": _exactly(entry["timeout"])}
         return DeclaredWait(
             **entry | timeout,
             conditions=conditions,
-            lookback=gate.lookback if gate else None,
+            lookback=_exactly(gate.lookback.total_seconds()) if gate else None,
             keep_approvals=bool(gate and gate.keep_approvals),
         )
 
     return list(map(read, data.get(waits.SERIALIZED_KEY, ())))
+
+
+def _exactly(seconds: float | None) -> str | None:
+    """Spell a setting in the largest unit that rounds nothing away."""
+    if not seconds:
+        return None
+    unit, size = next(((unit, size) for unit, size in _UNITS if not seconds % size), ("s", 1))
+    return f"{seconds / size:,.12g} {unit}"
 
 
 def warnings_of(dag_id: str, viewer: Viewer) -> list[str]:

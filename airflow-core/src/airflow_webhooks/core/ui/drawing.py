@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from airflow_webhooks.core.rest_api.deliveries import Delivery
     from airflow_webhooks.core.rest_api.effects import Effect
+    from airflow_webhooks.core.ui.attempts import Span
     from airflow_webhooks.core.ui.lanes import Lane
 
 # The style sheet has the same heights.
@@ -33,9 +34,8 @@ class Row:
     lane: Lane
     y: int
     """Of its middle."""
-    bars: list[tuple[float, float, str | None]]
-    """From, to, and the state."""
-    cleared_x: float | None
+    bars: list[tuple[float, float, Span]]
+    """From, to, and what the bar stands for."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ def draw(
     deliveries: Sequence[Delivery], effects: Sequence[Effect], lanes: Sequence[Lane], now: datetime
 ) -> Drawing:
     """``deliveries`` are oldest first."""
-    spans = [[(s.start, max(s.end or now, s.start), s.state) for s in lane.spans] for lane in lanes]
+    spans = [[(s.start, max(s.end or now, s.start), s) for s in lane.spans] for lane in lanes]
     moments = {moment for of_lane in spans for start, end, _ in of_lane for moment in (start, end)}
-    moments |= {lane.cleared_at for lane in lanes if lane.cleared_at} | {effect.at for effect in effects}
+    moments |= {effect.at for effect in effects}
     pinned = _strictly_rising([delivery.received_at for delivery in deliveries])
     pixels = place_moments(pinned, moments)
     width = max(pixels.values()) + _MARGIN
@@ -82,8 +82,8 @@ def draw(
     rows, bottom = [], HEAD_HEIGHT
     for lane, of_lane in zip(lanes, spans, strict=True):
         height = TASK_HEIGHT if lane.task_id else RUN_HEIGHT
-        bars = [(x_of[start], x_of[end], state) for start, end, state in of_lane]
-        rows.append(Row(lane, bottom + height // 2, bars, x_of[lane.cleared_at] if lane.cleared_at else None))
+        bars = [(x_of[start], x_of[end], span) for start, end, span in of_lane]
+        rows.append(Row(lane, bottom + height // 2, bars))
         bottom += height
 
     marks = [Mark(effect, x_of[effect.at], row.y) for effect in effects if (row := _row_of(effect, rows))]

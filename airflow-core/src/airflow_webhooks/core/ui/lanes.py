@@ -1,15 +1,14 @@
-"""The rows of a timeline: each run that a key's deliveries touched, followed by its task instances."""
+"""The rows of a timeline: each run about a key, followed by its task instances."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from typing import NamedTuple
+from typing import Any
 
 from airflow.models import DagRun, TaskInstance
-from airflow.utils.state import DagRunState, State
+from airflow.utils.state import State
 from sqlalchemy import case, select
 from sqlalchemy.orm import lazyload
 
@@ -17,6 +16,7 @@ from airflow_webhooks.core.compat import LoopPass, earlier_tries, public_map_ind
 from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.rest_api.access import Viewer
 from airflow_webhooks.core.rest_api.effects import Effect, passes_of
+from airflow_webhooks.core.ui.attempts import Span, attempts_of
 
 MAX_RUNS = 12
 MAX_TASKS = 8
@@ -27,39 +27,39 @@ LABEL_LENGTH = 24
 _PART_OF_RUN_ID = re.compile(r"(?<=_)(?!_)|(?<=:)(?=\d{4}-)|(?<=\dT)|(?<=[-/])(?!\d)")
 
 
-class Span(NamedTuple):
-    start: datetime
-    end: datetime | None
-    state: str | None
-
-
 @dataclass(frozen=True)
 class Lane:
     dag_id: str
     run_id: str
     state: str | None
     spans: list[Span]
-    """Each try of a task, or a run before and after a clear."""
+    """Each try of a task, or each attempt of a run."""
     task_id: str | None = None
     map_index: int | None = None
     loop_pass: LoopPass | None = None
     label: str = ""
-    cleared_at: datetime | None = None
     has_more_tasks: bool = False
 
 
-def read_lanes(effects: Sequence[Effect], viewer: Viewer) -> list[Lane]:
-    """``effects`` are oldest first, and only those that the viewer may read. The newest run comes first."""
-    by_run: dict[tuple[str, str], list[Effect]] = {}
+def runs_to_draw(effects: Sequence[Effect], by_hand: Sequence[Any]) -> list[tuple[str, str]]:
+    """Return the ids of their Dags and of the runs, the newest run first."""
+    seen = [(e.at, e.dag_id, e.run_id) for e in effects if not e.run_deleted]
+    seen += [(run.since, run.dag_id, run.run_id) for run in by_hand]
+    return list(dict.fromkeys((dag_id, run_id) for _, dag_id, run_id in sorted(seen)))[::-1][:MAX_RUNS]
+
+
+def read_lanes(runs: Sequence[tuple[str, str]], effects: Sequence[Effect], viewer: Viewer) -> list[Lane]:
+    touched: dict[tuple[str, str], set[str]] = {run: set() for run in runs}
     for effect in effects:
-        if not effect.run_deleted:
-            by_run.setdefault((effect.dag_id, effect.run_id), []).append(effect)
-    runs = list(by_run)[::-1][:MAX_RUNS]
+        if effect.task_id and not effect.run_deleted and (effect.dag_id, effect.run_id) in touched:
+            touched[effect.dag_id, effect.run_id].add(effect.task_id)
     return [
         lane
         for number, (dag_id, run_id) in enumerate(runs)
         for lane in _of_run(
-            by_run[dag_id, run_id],
+            dag_id,
+            run_id,
+            touched[dag_id, run_id],
             cut_run_id(run_id, [other for of_dag, other in runs if of_dag == dag_id]),
             viewer,
             only_touched=number >= RUNS_WITH_ALL_TASKS,
@@ -86,12 +86,14 @@ def _common_length(one: str, other: str) -> int:
     return next(unlike, min(len(one), len(other)))
 
 
-def _of_run(effects: list[Effect], label: str, viewer: Viewer, *, only_touched: bool) -> Iterator[Lane]:
-    session, dag_id, run_id = viewer.session, effects[0].dag_id, effects[0].run_id
+def _of_run(
+    dag_id: str, run_id: str, touched: set[str], label: str, viewer: Viewer, *, only_touched: bool
+) -> Iterator[Lane]:
+    session = viewer.session
     run = session.scalar(select(DagRun).filter_by(dag_id=dag_id, run_id=run_id))
     if run is None:
         return
-    is_touched = TaskInstance.task_id.in_({effect.task_id for effect in effects if effect.task_id})
+    is_touched = TaskInstance.task_id.in_(touched)
     query = (
         select(TaskInstance)
         .filter_by(dag_id=dag_id, run_id=run_id)
@@ -109,9 +111,8 @@ def _of_run(effects: list[Effect], label: str, viewer: Viewer, *, only_touched: 
         dag_id,
         run_id,
         run.state,
-        _spans_of_run(run, effects),
+        attempts_of(run, session=session),
         label=label,
-        cleared_at=run.queued_at if run.clear_number else None,
         has_more_tasks=only_touched or len(tasks) > MAX_TASKS,
     )
     passes, lanes = passes_of([ti.id for ti in tasks], viewer), []
@@ -124,12 +125,3 @@ def _of_run(effects: list[Effect], label: str, viewer: Viewer, *, only_touched: 
         index = public_map_index(ti, session=session)
         lanes.append(Lane(dag_id, run_id, ti.state, spans, ti.task_id, index, passes.get(ti.id)))
     yield from sorted(lanes, key=lambda lane: (not lane.spans, [span.start for span in lane.spans[:1]]))
-
-
-def _spans_of_run(run: DagRun, effects: list[Effect]) -> list[Span]:
-    """Airflow keeps only the time of the last clear. Of what came before, we know where a cancel ended it."""
-    start = run.created_at or run.queued_at
-    ends = [e.at for e in effects if e.kind == "cancelled_run" and run.queued_at and e.at < run.queued_at]
-    if start and ends and run.queued_at:
-        return [Span(start, ends[-1], DagRunState.FAILED), Span(run.queued_at, run.end_date, run.state)]
-    return [Span(start, run.end_date, run.state)] if start else []

@@ -21,15 +21,23 @@ from airflow_webhooks.core.db.tables import WaitState, inbound_wait, webhook_chi
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.conditions import ConditionFilters, find_conditions
 from airflow_webhooks.core.rest_api.deliveries import readable_deliveries
-from airflow_webhooks.core.rest_api.effects import Effect, effects_on
+from airflow_webhooks.core.rest_api.effects import STARTS_SHOWN, Effect, effects_on
 from airflow_webhooks.core.rest_api.parameters import MAX_PAGE_SIZE
 from airflow_webhooks.core.rest_api.per_key import find_runs_per_key
+from airflow_webhooks.core.rest_api.recent_runs import find_recent_runs
 from airflow_webhooks.core.rest_api.statuses import find_commit_statuses
 from airflow_webhooks.core.rest_api.topics import find_topics
 from airflow_webhooks.core.rest_api.waits import WaitFilters, find_waits, read_page
 from airflow_webhooks.core.ui.answers import open_questions
 from airflow_webhooks.core.ui.declared import declared_waits, warnings_of
-from airflow_webhooks.core.ui.relations import CHILDREN_SHOWN, link_to_parent, links_to_children, subjects_of
+from airflow_webhooks.core.ui.relations import (
+    CHILDREN_SHOWN,
+    link_to_parent,
+    links_to_children,
+    statuses_of_run,
+    stopped_with_parent,
+    subjects_of,
+)
 from airflow_webhooks.core.ui.rendering import render
 from airflow_webhooks.core.ui.steering import rights_in
 
@@ -66,6 +74,7 @@ def dag_tab(request: Request, dag_id: str, viewer: ViewerDep) -> Response:
         starts=find_topics(dag_id, viewer),
         warnings=warnings_of(dag_id, viewer),
         per_key=per_key,
+        recent=find_recent_runs(dag_id, viewer),
         reporting=find_commit_statuses(dag_id, viewer),
         conditions=find_conditions(ConditionFilters(dag_id=dag_id, limit=MAX_PAGE_SIZE), viewer),
         declared=declared_waits(dag_id, viewer),
@@ -78,6 +87,7 @@ def dag_tab(request: Request, dag_id: str, viewer: ViewerDep) -> Response:
 def run_tab(request: Request, dag_id: str, run_id: str, viewer: ViewerDep) -> Response:
     _require(viewer.sees_runs(dag_id), "run")
     run = viewer.session.scalar(select(DagRun).filter_by(dag_id=dag_id, run_id=run_id))
+    parent, children = (link_to_parent(run, viewer), links_to_children(run, viewer)) if run else (None, [])
     return _render(
         request,
         "run.html",
@@ -86,8 +96,11 @@ def run_tab(request: Request, dag_id: str, run_id: str, viewer: ViewerDep) -> Re
         run=run,
         rights=rights_in([dag_id], viewer),
         subjects=subjects_of(run, viewer) if run else [],
-        parent=run and link_to_parent(run, viewer),
-        children=links_to_children(run, viewer) if run else [],
+        statuses=statuses_of_run(run, viewer) if run else [],
+        parent=parent,
+        goes_with_parent=bool(parent) and (dag_id, run_id) in stopped_with_parent([parent], viewer),
+        children=children,
+        stopped_too=stopped_with_parent(children, viewer),
         questions=open_questions(dag_id, viewer, TaskInstance.run_id == run_id),
         waits=find_waits(WaitFilters(dag_id=dag_id, run_id=run_id), viewer),
         **_with_deliveries(effects_on(dag_id, run_id, viewer), viewer),
@@ -122,6 +135,7 @@ def task_tab(
     by_task = link.parent_task_id == task_id
     if number or map_index >= 0:
         by_task = link.parent_task_instance_id.in_(shown.tries)
+    children = links_to_children(ti.dag_run, viewer, by_task) if ti else []
     asked = None
     if ti and viewer.may(dag_id, DagAccessEntity.HITL_DETAIL):
         # For its eager join, SQLite would read every task instance.
@@ -138,7 +152,8 @@ def task_tab(
         questions=open_questions(dag_id, viewer, TaskInstance.id == ti.id) if ti else [],
         may_answer=viewer.may(dag_id, DagAccessEntity.HITL_DETAIL, "PUT"),
         waits=read_page(WaitFilters(**address, map_index=map_index), viewer, *of_pass),
-        children=links_to_children(ti.dag_run, viewer, by_task) if ti else [],
+        children=children,
+        stopped_too=stopped_with_parent(children, viewer),
         conditions=find_conditions(ConditionFilters(dag_id=dag_id, task_id=task_id), viewer),
         **_with_deliveries(effects, viewer),
     )
@@ -176,4 +191,4 @@ def _choose(address: dict[str, str], map_index: int, region: tuple[Any, Any], vi
 
 def _with_deliveries(effects: list[Effect], viewer: Viewer) -> dict[str, Any]:
     deliveries = readable_deliveries({effect.inbound_delivery_id for effect in effects}, viewer)
-    return {"effects": effects, "deliveries": deliveries}
+    return {"effects": effects, "deliveries": deliveries, "starts_shown": STARTS_SHOWN}

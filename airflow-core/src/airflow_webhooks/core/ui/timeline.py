@@ -4,23 +4,33 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from airflow._shared.timezones import timezone
 
 from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.diagnostics.feed import RECORDED_OUTCOMES, Cursor
+from airflow_webhooks.core.diagnostics.findings import Finding
 from airflow_webhooks.core.rest_api.access import Viewer
-from airflow_webhooks.core.rest_api.deliveries import Delivery, DeliveryFilters, find_deliveries
-from airflow_webhooks.core.rest_api.effects import Effect, effects_of
+from airflow_webhooks.core.rest_api.deliveries import (
+    Delivery,
+    DeliveryFilters,
+    find_deliveries,
+    readable_deliveries,
+)
+from airflow_webhooks.core.rest_api.effects import Effect, effects_of, effects_since_start
 from airflow_webhooks.core.rest_api.parameters import MAX_PAGE_SIZE
 from airflow_webhooks.core.rest_api.per_key import reasons_of
 from airflow_webhooks.core.ui.drawing import Drawing, draw
-from airflow_webhooks.core.ui.lanes import read_lanes
+from airflow_webhooks.core.ui.lanes import read_lanes, runs_to_draw
+from airflow_webhooks.core.ui.relations import RunByHand, ShownStatus, runs_by_hand, statuses_of_deliveries
 
 _UNUSED = (Outcome.EARLY, Outcome.NO_SUBSCRIBERS, Outcome.EXPIRED)
 _SHORTEST_FOLD = 3
+_EXPLAINED = 6  # Each explanation takes some dozens of statements.
 _FEW = 6  # With more deliveries than this, the drawing leaves those that changed no run to the list.
 
 
@@ -30,9 +40,12 @@ class Entry:
 
     deliveries: list[Delivery]
     """Newest first."""
-    effects: list[Effect]
-    reasons: list[tuple[str, str]]
+    effects: list[Effect] = field(default_factory=list)
+    reasons: list[tuple[str, str]] = field(default_factory=list)
     """The Dags in which ``PerKey`` has it wait or gave it no run, and why."""
+    findings: list[Finding] = field(default_factory=list)
+    """Why any other Dag that took it has no run to show, as when the run has been deleted."""
+    statuses: list[ShownStatus] = field(default_factory=list)
 
     @property
     def events(self) -> list[tuple[str, int]]:
@@ -41,6 +54,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Timeline:
+    key: str
+    webhook: str
+    """That of the key's newest delivery or run."""
+    by_hand: list[RunByHand]
     deliveries: list[Delivery]
     """Newest first, as are the entries."""
     entries: list[Entry]
@@ -48,6 +65,12 @@ class Timeline:
     next_cursor: Cursor | None
     unused_until: datetime | None
     """Up to then, deliveries that nothing matched are left out."""
+
+    @property
+    def dag_ids(self) -> set[str]:
+        """Those that have, or may come to have, a run about the key."""
+        started = {dag_id for delivery in self.deliveries for dag_id in delivery.actions.dags_started}
+        return started | {row.lane.dag_id for row in self.drawing.rows}
 
 
 def read_timeline(filters: DeliveryFilters, viewer: Viewer) -> Timeline | None:
@@ -61,24 +84,88 @@ def read_timeline(filters: DeliveryFilters, viewer: Viewer) -> Timeline | None:
 
     end = _cursor(used[apart[filters.limit - 1]]) if len(apart) > filters.limit else used_end
     deliveries = sorted((d for d in (used | unused).values() if not end or _cursor(d) >= end), key=_cursor)
-    if not deliveries:
+    key, webhooks = (
+        filters.correlation_key or "",
+        [w for w in viewer.webhooks if filters.webhook in (None, w)],
+    )
+    by_hand = [] if filters.cursor else runs_by_hand(key, webhooks, viewer)
+    if not deliveries and not by_hand:
         return None
+    webhook = (deliveries[-1] if deliveries else by_hand[0]).webhook
+    key = (deliveries and deliveries[-1].correlation_key) or key
     shown = {delivery.inbound_delivery_id for delivery in deliveries}
     effects = [effect for effect in effects if effect.inbound_delivery_id in shown]
-    pinned = [d for d in deliveries if len(deliveries) <= _FEW or d.inbound_delivery_id in acted]
-    drawing = draw(pinned or deliveries[-_FEW:], effects, read_lanes(effects, viewer), timezone.utcnow())
+    runs = runs_to_draw(effects, by_hand)
+    others, their_effects = _of_other_keys(runs, key, webhooks, viewer)
+    deliveries = sorted([*deliveries, *others.values()], key=_cursor)
+    effects += their_effects
 
-    entries = []
+    pinned = [
+        d for d in deliveries if len(deliveries) <= _FEW or d.inbound_delivery_id in acted | others.keys()
+    ]
+    lanes = read_lanes(runs, effects, viewer)
+    if not deliveries and not lanes:  # Its run has just been deleted.
+        return None
+    drawing = draw(pinned or deliveries[-_FEW:], effects, lanes, timezone.utcnow())
     deliveries.reverse()
+    entries = _entries(deliveries, {*apart, *others}, effects, reasons, viewer)
+    unused_until = unused_end.time if unused_end and not (end and end >= unused_end) else None
+    return Timeline(key, webhook, by_hand, deliveries, entries, drawing, end, unused_until)
+
+
+def _of_other_keys(
+    runs: list[tuple[str, str]], key: str, webhooks: list[str], viewer: Viewer
+) -> tuple[dict[int, Delivery], list[Effect]]:
+    """Return what else acted on the runs: calls to callbacks, and deliveries with other keys."""
+    effects = effects_since_start(runs, viewer)
+    ids = sorted({effect.inbound_delivery_id for effect in effects})[-MAX_PAGE_SIZE:]
+    others = {
+        record_id: delivery
+        for record_id, delivery in readable_deliveries(set(ids), viewer).items()
+        if delivery.webhook not in webhooks or (delivery.correlation_key or "").lower() != key.lower()
+    }
+    return others, [effect for effect in effects if effect.inbound_delivery_id in others]
+
+
+def _entries(
+    deliveries: list[Delivery],
+    apart: set[int],
+    effects: list[Effect],
+    reasons: dict[int, list[tuple[str, str]]],
+    viewer: Viewer,
+) -> list[Entry]:
+    """Deliveries in a row are folded, but for those that are to stand ``apart``."""
+    accounted = {
+        (e.inbound_delivery_id, e.dag_id) for e in effects if e.kind == "started" and not e.through_parent
+    }
+    accounted |= {(record_id, dag_id) for record_id, its in reasons.items() for dag_id, _ in its}
+    owed = [(d.inbound_delivery_id, dag_id) for d in deliveries for dag_id in sorted(d.actions.dags_started)]
+    findings = _explain((pair for pair in owed if pair not in accounted), viewer)
+    statuses, entries = statuses_of_deliveries(apart, viewer), []
     for is_apart, group in itertools.groupby(deliveries, lambda d: d.inbound_delivery_id in apart):
         if len(row := list(group)) >= _SHORTEST_FOLD and not is_apart:
-            entries.append(Entry(row, [], []))
+            entries.append(Entry(row))
             continue
         for delivery in row:
-            own = [effect for effect in effects if effect.inbound_delivery_id == delivery.inbound_delivery_id]
-            entries.append(Entry([delivery], own, reasons.get(delivery.inbound_delivery_id, [])))
-    unused_until = unused_end.time if unused_end and not (end and end >= unused_end) else None
-    return Timeline(deliveries, entries, drawing, end, unused_until)
+            record_id = delivery.inbound_delivery_id
+            own = [effect for effect in effects if effect.inbound_delivery_id == record_id]
+            shown = [status for status in statuses if status.inbound_delivery_id == record_id]
+            entries.append(
+                Entry([delivery], own, reasons.get(record_id, []), findings.get(record_id, []), shown)
+            )
+    return entries
+
+
+def _explain(without_run: Iterable[tuple[int, str]], viewer: Viewer) -> dict[int, list[Finding]]:
+    """Take records and Dags, and ask ``explain`` about the first few."""
+    found: dict[int, list[Finding]] = {}
+    readable = (pair for pair in without_run if viewer.sees_runs(pair[1]))
+    for record_id, dag_id in itertools.islice(readable, _EXPLAINED):
+        findings = explain_stored(record_id, dag_id=dag_id, reader=viewer, session=viewer.session)
+        found.setdefault(record_id, []).extend(
+            [f for f in findings if (f.kind, f.dag_id) == ("start", dag_id)][:1]
+        )
+    return found
 
 
 def _newest(
