@@ -24,6 +24,7 @@ def everything_seen(client, story):
         "/dag": {"dag_id": "preview"},
         "/api/topics": {"dag_id": "preview"},
         "/api/commit-statuses": {"dag_id": "preview"},
+        "/api/recent-runs": {"dag_id": "preview"},
         "/api/runs-per-key": {"dag_id": "preview"},
         "/run": {"dag_id": "preview", "run_id": story.run_id},
         "/task": {"dag_id": "preview", "run_id": story.run_id, "task_id": "deploy"},

@@ -269,18 +269,22 @@ def _last_task(run: DagRun, session: Session) -> TaskInstance | None:
     return execute_sorted(query.limit(1), TaskInstance.id, session=session).scalar()
 
 
+_has_failed_run = _run.effect == RunEffect.FAILED
+_by_task = exists().where(
+    is_task_of_effect, is_as_cancelled, _has_failed_run | (_task.state == TaskInstanceState.FAILED)
+)
+is_failed_by_cancel = exists().where(
+    DagRun.state == DagRunState.FAILED, (is_in_force & _has_failed_run) | (is_effect_on_run & _by_task)
+)
+"""Tells whether the query's run is failed because a cancel failed the run or one of its tasks."""
+
+
 def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> int | None:
     """Return how many of a Dag's latest runs hold ``limit`` that no cancel failed, or None if none do."""
     session.flush()  # The run that has just failed may be one of them.
-    has_failed_run = _run.effect == RunEffect.FAILED
-    by_task = exists().where(is_task_of_effect, is_as_cancelled)
-    by_task = by_task.where(has_failed_run | (_task.state == TaskInstanceState.FAILED))
-    cancelled = exists().where(
-        DagRun.state == DagRunState.FAILED, (is_in_force & has_failed_run) | (is_effect_on_run & by_task)
-    )
     oldest = session.execute(
         select(DagRun.run_after, DagRun.id)
-        .where(DagRun.dag_id == dag_id, ~cancelled)
+        .where(DagRun.dag_id == dag_id, ~is_failed_by_cancel)
         .order_by(DagRun.run_after.desc(), DagRun.id.desc())
         .offset(limit - 1)
         .limit(1)

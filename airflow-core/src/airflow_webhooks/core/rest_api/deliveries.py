@@ -98,7 +98,7 @@ class CancelRequest(BaseModel):
     dag_id: str
     state: RequestState
     targets: dict[str, Any]
-    key: str = Field(description="What it cancels the runs about. Values of paths are left out.")
+    key: str = Field(description="What it cancels the runs about. Values of paths take asset events.")
     kind: RequestKind = Field(description="Why it was made.")
     sender: str | None = Field(description="The person at the sender, if the delivery names one.")
     through_parent: bool = Field(description="It is for one run, which a cancelled task was waiting for.")
@@ -261,7 +261,9 @@ def _requests(inbound_delivery_id: int, viewer: Viewer) -> list[CancelRequest]:
                 result |= {"dag_runs": [], "skipped_runs": []}
             if not viewer.sees_tasks(row.dag_id):
                 result |= {"task_instances": []}
-            own = {"result": result, "through_parent": row.child is not None, "key": row.correlation_key}
+            key = Key.from_row(row)
+            text = key.in_full if viewer.sees_asset_events(row.dag_id) else key.text
+            own = {"result": result, "through_parent": row.child is not None, "key": text}
             requests.append(CancelRequest.model_validate(row._asdict() | own))
     return requests
 

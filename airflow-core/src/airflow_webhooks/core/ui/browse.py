@@ -100,10 +100,8 @@ def _runs_named(details: DeliveryDetails) -> set[tuple[str, str]]:
 @router.get("/timeline")
 def timeline(request: Request, filters: Annotated[FeedFilters, Query()], viewer: ViewerDep) -> Response:
     found = read_timeline(filters.in_own_zone(), viewer) if filters.correlation_key else None
-    started = (dag_id for one in (found.deliveries if found else ()) for dag_id in one.actions.dags_started)
-    return render(
-        request, "timeline.html", filters=filters, timeline=found, rights=rights_in(started, viewer)
-    )
+    rights = rights_in(found.dag_ids if found else (), viewer)
+    return render(request, "timeline.html", filters=filters, timeline=found, rights=rights)
 
 
 @router.get("/webhooks")
