@@ -148,7 +148,7 @@ def test_only_a_job_that_an_outage_could_leave_behind_looks_often(settings):
 
     settings(clean_interval=3600, names="")
     *others, statuses = background.configured_jobs()
-    assert list(map(pause_of, others)) == [background.IDLE_LOOK_SECONDS] * 6
+    assert list(map(pause_of, others)) == [background.IDLE_LOOK_SECONDS] * 7
     assert (statuses.name, bool(statuses.is_needed)) == ("statuses", True)
     assert pause_of(Job("job", lambda _: None, 3600, after_outage=True)) == background.LOOK_SECONDS
     assert pause_of(Job("frequent", lambda _: None, 10)) == 10

@@ -185,7 +185,7 @@ def test_cancels_are_counted_by_webhook_and_scope(start, cancel):
         cancel("closed", 7)
         cancel("synchronize", 8)
     rest = {"dag_id": "preview", "cause": "webhook"}
-    assert stats.incr.call_args_list == [
+    assert [call for call in stats.incr.call_args_list if call.args == ("webhooks.cancels",)] == [
         mock.call("webhooks.cancels", tags={"webhook": "github", "scope": scope} | rest)
         for scope in ("run", "task")
     ]

@@ -32,7 +32,7 @@ from airflow_webhooks.core.deliveries.search import index_older_records
 from airflow_webhooks.core.per_key.counts import send_gauges
 from airflow_webhooks.core.recovery.asking import recover_all
 from airflow_webhooks.core.settings import get_settings
-from airflow_webhooks.core.statuses.job import Reporter, has_statuses
+from airflow_webhooks.core.statuses.job import Reporter, gauge_failing_statuses, has_statuses
 from airflow_webhooks.core.steering.rerunning import rerun
 from airflow_webhooks.core.waits.coming import filters_for_coming_gates
 
@@ -85,6 +85,7 @@ def configured_jobs() -> list[Job]:
     jobs.append(Job("counts", store_counts, 600))
     jobs.append(Job("silence", gauge_silences, 60, on_every_scheduler=True))
     jobs.append(Job("waiting", send_gauges, 60, on_every_scheduler=True))
+    jobs.append(Job("failing-statuses", gauge_failing_statuses, 60, on_every_scheduler=True))
     jobs.append(Job("statuses", Reporter(rerun).run, LOOK_SECONDS, is_needed=has_statuses, lease=15))
     return jobs
 

@@ -37,6 +37,11 @@ def count_cancel(webhook: str, scope: str, dag_id: str, cause: str) -> None:
     )
 
 
+def count_failed_by_cancel(dag_id: str) -> None:
+    """Sent with Airflow's own metric of the failure, which teardowns can put long after the cancel."""
+    stats.incr("webhooks.failed_by_cancel", tags={"dag_id": dag_id})
+
+
 def time_cancel_lag(webhook: str, lag: timedelta) -> None:
     stats.timing("webhooks.cancel_lag", lag, tags={"webhook": webhook})
 
@@ -55,6 +60,10 @@ def gauge_pending_cancels(count: int) -> None:
 
 def gauge_open_waits(count: int) -> None:
     stats.gauge("webhooks.open_waits", count)
+
+
+def gauge_failing_statuses(count: int) -> None:
+    stats.gauge("webhooks.failing_statuses", count)
 
 
 def gauge_silence(webhook: str, seconds: float) -> None:
