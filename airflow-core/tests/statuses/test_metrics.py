@@ -40,7 +40,8 @@ class Exporter:
     def scrape(self):
         """Return each metric's values by their labels."""
         self._socket.sendto(b"end", self._socket.getsockname())
-        while (line := self._socket.recv(4096).decode()) != "end":
+        datagrams = iter(lambda: self._socket.recv(4096).decode(), "end")
+        for line in "\n".join(datagrams).splitlines():
             tagged, value, kind = re.fullmatch(r"(.+):(.+)\|(\w+)", line).groups()
             name, *tags = tagged.split(",")
             name, labels = re.sub(r"\W", "_", name), frozenset(tuple(tag.split("=")) for tag in tags)
