@@ -17,6 +17,7 @@ from airflow.utils.state import DagRunState, TaskInstanceState
 from airflow.utils.types import DagRunType
 from sqlalchemy import bindparam, case, delete, exists, func, insert, select, tuple_, update
 
+from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels.details import attach_details, details_of_run
 from airflow_webhooks.core.cancels.matching import Reached
 from airflow_webhooks.core.cancels.tasks import (
@@ -248,6 +249,7 @@ def _announce_failure(run: DagRun, after_commit: AfterCommit, session: Session) 
     after_commit.append(functools.partial(run.notify_dagrun_state_changed, msg=REASON))
     after_commit.append(functools.partial(run._emit_dagrun_span, state=DagRunState.FAILED))
     after_commit.append(run._emit_duration_stats_for_finished_state)
+    after_commit.append(functools.partial(telemetry.count_failed_by_cancel, run.dag_id))
 
 
 def _free_slot(dag_id: str, session: Session) -> None:

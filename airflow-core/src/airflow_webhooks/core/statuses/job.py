@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
 from airflow.utils.sqlalchemy import UtcDateTime
-from sqlalchemy import bindparam, delete, exists, null, select, union
+from sqlalchemy import bindparam, delete, exists, func, null, select, union
 
+from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.db.statuses import forgotten_statuses
 from airflow_webhooks.core.db.tables import dag_commit_status, webhook_status, webhook_status_entry
 from airflow_webhooks.core.db.transactions import in_transaction
@@ -47,6 +48,13 @@ _WORK = union(
 def has_statuses(session: Session) -> bool:
     """Tell whether a Dag reports, or one that did has left a status unfinished."""
     return bool(session.connection().scalar(_IS_NEEDED))
+
+
+def gauge_failing_statuses(keep_lease: Callable[[], None]) -> None:
+    """A background job. It counts the statuses whose last write failed, and that will be tried again."""
+    failing = select(func.count()).where(_status.due_at.is_not(None), _status.error.is_not(None))
+    count = in_transaction(lambda session: session.execute(failing).scalar_one(), takes_locks=False)
+    telemetry.gauge_failing_statuses(count)
 
 
 def _due(session: Session) -> Sequence[Any]:
