@@ -5,7 +5,7 @@ from airflow.sdk import DAG
 
 from airflow_webhooks.core.cancels.stopping import notice_for
 from airflow_webhooks.core.db.tables import dag_cancel_condition
-from airflow_webhooks.core.diagnostics.conditions import conditions_in_use
+from airflow_webhooks.core.diagnostics.declared import conditions_in_use
 from webhooks_devel.dags import CLOSED, LABELED, PUSHED, Work
 
 

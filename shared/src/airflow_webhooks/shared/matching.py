@@ -34,7 +34,7 @@ FILES = "files"
 ON_REQUEST = {"deleted": "a push that deletes its branch or tag", "is_folder": "a folder"}
 """What each attribute marks that ``must_be_named`` returns."""
 _FOUND_SHOWN = 20
-_PUSHES = ("push", "tag_push", "repo:push", "repo:refs_changed")
+PUSHES = ("push", "tag_push", "repo:push", "repo:refs_changed")
 _DIRECTORY_EVENTS = "Microsoft.Storage.Directory"
 
 
@@ -146,7 +146,7 @@ def must_be_named(facts: Facts) -> str | None:
     A push that deletes its ref has no commit to build, and a folder has no data to load. Each comes under
     the same event as the real thing. An event of its own, such as GitHub's ``delete``, needs no asking.
     """
-    if facts.attributes.get("deleted") == "true" and facts.event in _PUSHES:
+    if facts.attributes.get("deleted") == "true" and facts.event in PUSHES:
         return "deleted"
     if facts.attributes.get("is_folder") == "true" and not facts.event.startswith(_DIRECTORY_EVENTS):
         return "is_folder"

@@ -11,13 +11,15 @@ from airflow.models.dag import DagModel
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
 
 from airflow_webhooks.core.cli.arguments import signed_request, webhook_named
-from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data, print_findings, say
+from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data, print_finding, print_findings, say
 from airflow_webhooks.core.cli.running import database, deliveries_with_id
 from airflow_webhooks.core.connections.switches import is_known, served_names, why_disabled
 from airflow_webhooks.core.connections.webhook import read_delivery
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
+from airflow_webhooks.core.diagnostics.findings import likeliest_cause
 from airflow_webhooks.core.sources.base import Handshake
 from airflow_webhooks.core.sources.request import MalformedError
+from airflow_webhooks.core.steering.advice import with_replay_advice
 from airflow_webhooks.shared.matching import values_of
 
 if TYPE_CHECKING:
@@ -58,7 +60,9 @@ def _stored(args: Namespace, session: Session) -> list[_Explained]:
                 "outcome": str(delivery.outcome),
             },
             delivery.description,
-            explain_stored(delivery.id, dag_id=args.dag_id, session=session),
+            with_replay_advice(
+                explain_stored(delivery.id, dag_id=args.dag_id, session=session), delivery.id, session=session
+            ),
         )
         for delivery in deliveries_with_id(args.id, session=session)
     ]
@@ -85,12 +89,14 @@ def _dry_run(args: Namespace, session: Session) -> list[_Explained]:
 
 
 def _as_data(head: dict[str, Any], about: Description, findings: list[Finding]) -> dict[str, Any]:
+    cause = likeliest_cause(findings)
     return head | {
         "delivery_id": about.delivery_id,
         "event": about.event,
         "correlation_key": about.correlation_key and about.correlation_key.text,
         "attributes": about.attributes,
         "findings": list(map(asdict, findings)),
+        "likeliest_cause": cause and asdict(cause),
     }
 
 
@@ -107,4 +113,8 @@ def _print(head: dict[str, Any], about: Description, findings: list[Finding]) ->
     say(f"  Key         {about.correlation_key.text if about.correlation_key else '(none)'}")
     say(f"  Attributes  {'  '.join(attributes) or '(none)'}")
     say(f"  Outcome     {head['outcome']}")
+    if cause := likeliest_cause(findings):
+        say()
+        say("Likeliest cause")
+        print_finding(cause)
     print_findings(findings)

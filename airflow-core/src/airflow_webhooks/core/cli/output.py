@@ -54,9 +54,13 @@ def print_findings(findings: Sequence[Finding]) -> None:
         say()
         say(_HEADINGS[kind])
         for finding in group:
-            index = "" if finding.map_index is None else f"[{finding.map_index}]"
-            place = " / ".join(filter(None, (finding.dag_id, finding.run_id, finding.task_id))) + index
-            lines = filter(None, (place, finding.message))
-            say(f"  {'yes' if finding.happened else 'no':<4}{next(lines)}")
-            for line in lines:
-                say(f"      {line}")
+            print_finding(finding)
+
+
+def print_finding(finding: Finding) -> None:
+    index = "" if finding.map_index is None else f"[{finding.map_index}]"
+    place = " / ".join(filter(None, (finding.dag_id, finding.run_id, finding.task_id))) + index
+    lines = filter(None, (place, finding.message))
+    say(f"  {'yes' if finding.happened else 'no':<4}{next(lines)}")
+    for line in lines:
+        say(f"      {line}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -55,7 +56,12 @@ def scheduler_is_alive(*, session: Session) -> bool:
 
 
 def describe_blocker(reason: str, dag_id: str) -> str:
-    return _ADVICE[reason].format(dag_id=dag_id)
+    return _ADVICE[reason].format(dag_id=as_argument(dag_id))
+
+
+def as_argument(dag_id: str) -> str:
+    """Spell a Dag's id as a command's last argument. An id can start with a dash, as an option does."""
+    return f"{'-- ' * dag_id.startswith('-')}{shlex.quote(dag_id)}"
 
 
 def blockers(dag_ids: Collection[str] | None = None, *, session: Session) -> dict[str, str]:

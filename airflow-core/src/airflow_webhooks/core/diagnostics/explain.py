@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +13,6 @@ from sqlalchemy import select
 
 from airflow_webhooks.core.cancels.matching import may_have_candidates
 from airflow_webhooks.core.cancels.requests import Request, requests_for
-from airflow_webhooks.core.connections.validation import readable_webhook
 from airflow_webhooks.core.db.tables import (
     RequestKind,
     RequestState,
@@ -38,10 +38,11 @@ from airflow_webhooks.core.diagnostics.children import (
     recorded_children,
 )
 from airflow_webhooks.core.diagnostics.conditions import Requested, explain_conditions
+from airflow_webhooks.core.diagnostics.declared import Declared
 from airflow_webhooks.core.diagnostics.feed import ListedDelivery, get_deliveries
 from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, Reader, first_few
 from airflow_webhooks.core.diagnostics.per_key import dropped_by
-from airflow_webhooks.core.diagnostics.starts import DryRun, explain_starts
+from airflow_webhooks.core.diagnostics.starts import DryRun, explain_missed_topics, explain_starts
 from airflow_webhooks.core.diagnostics.statuses import explain_statuses
 from airflow_webhooks.core.diagnostics.waits import predicted_waits, recorded_waits
 from airflow_webhooks.core.dispatch import plan_delivery
@@ -66,20 +67,7 @@ def explain_stored(
     if not (found := get_deliveries([inbound_delivery_id], session=session)):
         return []
     (listed,) = found
-    record = Record(listed.id, listed.received_at, listed.retain_until, listed.outcome, listed.actions)
-    about = with_payload(listed.description, listed.id, session=session)
-    webhook = readable_webhook(listed.webhook)
-    context = ExplainContext(
-        webhook=listed.webhook,
-        about=replace(about, attribute_names=webhook.attribute_names if webhook else None),
-        position=record.position(listed.description),
-        actions=listed.actions,
-        dry=False,
-        how_to_repeat=_how_to_repeat(listed),
-        only_dag=dag_id,
-        session=session,
-        reader=reader,
-    )
+    context = _stored_context(listed, Declared(listed.webhook, session), dag_id, reader, session)
     if listed.outcome is Outcome.MANUAL_CANCEL:
         who, key = (about.attributes[name] for name in ("person", "key"))
         message = f"No sender sent this. {who!r} cancelled the runs about {key!r} by hand."
@@ -98,20 +86,55 @@ def explain_stored(
         *explain_starts(context),
         *inheriting_children(context),
         *_duplicates(listed),
-        *recorded_waits(context, record),
+        *recorded_waits(context, _record_of(listed)),
         *_recorded_cancels(context),
         *recorded_children(context),
         *explain_statuses(context, listed.source_type),
     ]
 
 
-def _how_to_repeat(delivery: ListedDelivery) -> str:
-    if delivery.outcome.is_final:
-        command = f"airflow webhooks replay record:{delivery.id} --dag-id DAG_ID"
-        return f"As this delivery has acted, a repeat is a duplicate. For this Dag alone, run `{command}`."
-    if delivery.payload_form:
-        return f"To process the delivery again, run `airflow webhooks replay record:{delivery.id}`."
-    return "To process the delivery again, redeliver it at the sender: its payload is not stored."
+def near_misses(
+    deliveries: Sequence[ListedDelivery], *, reader: Reader | None = None, session: Session
+) -> dict[int, list[Finding]]:
+    """Return, by record, those findings of ``explain_stored`` that look like typos. It is quick for a page."""
+    declared = functools.cache(lambda webhook: Declared(webhook, session))
+    found = defaultdict(list)
+    for listed in deliveries:
+        if (
+            listed.outcome is Outcome.MANUAL_CANCEL
+            or listed.webhook == CALLBACKS
+            or listed.actions.stands_for
+        ):
+            continue
+        suspects = declared(listed.webhook).suspects(listed.description)
+        entries = listed.actions.cancel_requests
+        requested = dict.fromkeys((entry["dag_id"], tuple(entry.get("key", ()))) for entry in entries)
+        for dag_id in sorted(one for one in suspects if not reader or reader.may(one))[:MANY]:
+            context = _stored_context(listed, declared(listed.webhook), dag_id, reader, session)
+            missed = [*explain_missed_topics(context), *explain_conditions(context, requested)]
+            found[listed.id] += [finding for finding in missed if finding.near_miss]
+    return found
+
+
+def _record_of(listed: ListedDelivery) -> Record:
+    return Record(listed.id, listed.received_at, listed.retain_until, listed.outcome, listed.actions)
+
+
+def _stored_context(
+    listed: ListedDelivery, declared: Declared, dag_id: str | None, reader: Reader | None, session: Session
+) -> ExplainContext:
+    about = with_payload(listed.description, listed.id, session=session)
+    return ExplainContext(
+        webhook=listed.webhook,
+        about=replace(about, attribute_names=declared.attribute_names),
+        position=_record_of(listed).position(listed.description),
+        actions=listed.actions,
+        dry=False,
+        declared=declared,
+        only_dag=dag_id,
+        session=session,
+        reader=reader,
+    )
 
 
 def _duplicates(delivery: ListedDelivery) -> list[Finding]:
@@ -208,7 +231,7 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
         position=record.position(delivery.description),
         actions=plan.actions,
         dry=True,
-        how_to_repeat="",
+        declared=Declared(delivery.webhook, session),
         only_dag=dag_id,
         session=session,
     )

@@ -1,7 +1,7 @@
 """
-Listing deliveries, newest first. Nothing here reads a payload or counts rows.
+Listing deliveries, newest first. Nothing here reads a payload.
 
-Both of the feed's indexes end in webhook, outcome and time. A page is merged from one short read of each
+The feed's indexes end in webhook, outcome and time. A page is merged from one short read of each
 webhook and outcome, so it costs the same however rare the values asked for are, alone or together. An id, a
 number or a commit has few deliveries, which are all read and then sorted.
 """
@@ -9,13 +9,26 @@ number or a commit has few deliveries, which are all read and then sorted.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import ColumnElement, CompoundSelect, Select, bindparam, or_, select, true, union_all
+from sqlalchemy import (
+    ColumnElement,
+    CompoundSelect,
+    Select,
+    bindparam,
+    case,
+    func,
+    literal,
+    or_,
+    select,
+    true,
+    union_all,
+)
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.db.teams import Hearers, is_heard_by
@@ -115,25 +128,27 @@ def list_deliveries(
     key = key_digest(correlation_key) if correlation_key else None
     exact = [_row.delivery_id == delivery_id] if delivery_id else []
     exact += [_row.key_digest == key] if key else []
-    # What to read: the heads, of a key or of all, and queries that find few.
-    reads_heads, few = not delivery_id, [exact] if delivery_id else []
-    if search:
-        found = Search.parse(search)
-        if exact:
-            reads_heads, few = False, [[*exact, or_(_row.key_digest == found.key_digest, *found.ways)]]
-        else:
-            key, few = found.key_digest, [[way] for way in found.ways]
+    # What to read: the heads of the records that have a column's value, or of all, and queries that find few.
+    heads: list[tuple[str | None, object]] = [(_row.key_digest.name if key else None, key)]
+    few = []
+    if search and exact:
+        heads, few = [], [[*exact, Search.parse(search, session=session).clause]]
+    elif search:
+        found = Search.parse(search, session=session)
+        heads, few = [*found.values], [[way] for way in found.ways]
+    elif delivery_id:
+        heads, few = [], [exact]
 
     def read(start: Cursor, end: Cursor, *, newest_first: bool) -> list[Cursor]:
-        values = {"since": start.time, "since_id": start.id, "before": end.time, "before_id": end.id}
+        values = _between(start, end)
         rows: list[Any] = []
         for where in few:
             query = _places_heard(teams).where(*where, _row.webhook.in_(names), or_(*_having(outcome)))
             query = query.order_by(*_NEWEST_FIRST if newest_first else _OLDEST_FIRST)
             rows += session.execute(query.limit(limit + 1), values)
-        heads = _heads(outcome, teams, by_key=key is not None, newest_first=newest_first)
-        for name in names if reads_heads else ():
-            rows += session.execute(heads, values | {"key": key, "length": limit + 1, "webhook": name})
+        for (column, value), name in itertools.product(heads, names):
+            of_each = _heads(outcome, teams, column, newest_first=newest_first)
+            rows += session.execute(of_each, values | {"value": value, "length": limit + 1, "webhook": name})
         return sorted({Cursor(*row) for row in rows}, reverse=newest_first)
 
     start, end = Cursor(since or _EPOCH, 0), Cursor(until or _END_OF_TIME, 0)
@@ -144,6 +159,29 @@ def list_deliveries(
         places[limit - 1] if len(places) > limit else None,
         newer[limit] if len(newer) > limit else None,
     )
+
+
+def count_deliveries(
+    webhook: str, since: datetime, lately: datetime, *, limit: int, teams: Hearers | None, session: Session
+) -> dict[str, tuple[int, int]]:
+    """Count, up to ``limit``, what each outcome's filter lists from ``lately`` on, and from ``since`` on."""
+    values = _between(Cursor(since, 0), Cursor(_END_OF_TIME, 0))
+    values |= {"webhook": webhook, "lately": lately, "length": limit}
+    return {outcome: (new, every) for outcome, new, every in session.execute(_counts(teams), values)}
+
+
+@functools.lru_cache
+def _counts(teams: Hearers | None) -> CompoundSelect[Any]:
+    def count(outcome: str) -> Select[Any]:
+        listed = select(_heads(outcome, teams, None, newest_first=True).subquery()).distinct().subquery().c
+        is_new = case((listed.received_at >= bindparam("lately"), 1))
+        return select(literal(outcome), func.count(is_new), func.count(listed.id))
+
+    return union_all(*(count(outcome.value) for outcome in RECORDED_OUTCOMES))
+
+
+def _between(start: Cursor, end: Cursor) -> dict[str, object]:
+    return {"since": start.time, "since_id": start.id, "before": end.time, "before_id": end.id}
 
 
 def _having(outcome: str | None) -> list[ColumnElement[bool]]:
@@ -159,11 +197,11 @@ def _places_heard(teams: Hearers | None) -> Select[Any]:
 
 @functools.lru_cache
 def _heads(
-    outcome: str | None, teams: Hearers | None, *, by_key: bool, newest_first: bool
+    outcome: str | None, teams: Hearers | None, column: str | None, *, newest_first: bool
 ) -> CompoundSelect[Any]:
-    """Build the query for one webhook's first deliveries of each outcome."""
+    """Build the query for one webhook's first deliveries of each outcome, that have a value in a column."""
     first = _places_heard(teams).where(_row.webhook == bindparam("webhook"))
-    first = first.where(_row.key_digest == bindparam("key")) if by_key else first
+    first = first.where(_row[column] == bindparam("value")) if column else first
     first = first.order_by(*_NEWEST_FIRST if newest_first else _OLDEST_FIRST).limit(bindparam("length"))
     return union_all(*(select(first.where(test).subquery()) for test in _having(outcome)))
 

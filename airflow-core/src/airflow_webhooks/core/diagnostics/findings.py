@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from airflow_webhooks.core.connections.validation import nearest
 from airflow_webhooks.core.diagnostics.blockers import scheduler_is_alive
+from airflow_webhooks.core.diagnostics.declared import VALUES_COMPARED, Declared, looks_misspelled
 from airflow_webhooks.shared.matching import Gap
 from airflow_webhooks.shared.paths import is_path
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.shared.matching import Miss, Pattern
 
 Kind = Literal["start", "route", "wait", "cancel", "status"]
+Fit = Literal["turned_away", "wider_topic", "declared_since"]
 
 _T = TypeVar("_T")
 
@@ -38,11 +39,21 @@ _REMOTE = frozenset(
     {"topic_differs", "wait_differs", "condition_differs", "another_key", "gate_another_key", "more"}
     | {"no_subscribers", "no_waits", "no_conditions"}
 )
-_OBSTACLES = frozenset(
-    {"dag_paused", "dag_draining", "dag_stale", "dag_has_import_errors", "dag_has_team", "dag_not_found"}
-    | {"no_scheduler", "job_schedule_off", "request_failed", "request_retrying", "started_unchecked"}
-    | {"status_failed"}
+_FAILURES = frozenset(
+    {"no_scheduler", "job_schedule_off", "request_failed", "request_retrying", "started_unchecked"}
+    | {"status_failed", "dag_not_found"}
 )
+_STATES_OF_DAG = frozenset(
+    {"dag_paused", "dag_draining", "dag_stale", "dag_has_import_errors", "dag_has_team"}
+)
+_MISSED_MATCHES = frozenset({"filter_differs", "not_asked_for"})
+
+_WHAT_HAPPENED = frozenset(
+    {"event", "action", "command", "label", "workflow", "review_state"}
+    | {"organization", "repository", "repository_id", "number", "branch", "tag", "head_sha"}
+)
+"""A match that misses on one of these attributes is meant for other deliveries."""
+_PEOPLE = frozenset({"association", "sender", "user", "actor", "bot"})
 
 
 @dataclass(frozen=True)
@@ -60,20 +71,34 @@ class Finding:
     map_index: int | None = None
     near_miss: bool = False
     """A topic or a match differs only by what looks like a slip in spelling."""
+    fit: Fit | None = None
+    """What makes it a more or a less likely cause than its reason alone would."""
 
     @property
     def is_remote(self) -> bool:
         """It says only that something else is about other deliveries."""
-        return self.reason in _REMOTE and self.kind != "route" and not (self.happened or self.near_miss)
+        is_near = self.happened or self.near_miss or self.fit == "turned_away"
+        return self.reason in _REMOTE and self.kind != "route" and not is_near
 
 
 def likeliest_cause(findings: Sequence[Finding]) -> Finding | None:
     """Return what best says why a delivery did nothing. If it did something, only a sign of a mistake."""
     findings = [f for f in findings if f.kind != "status" or f.reason.startswith(("status_failed", "rerun"))]
-    has_acted = any(finding.happened for finding in findings)
-    signs = [f for f in findings if f.reason in _OBSTACLES] + [f for f in findings if f.near_miss]
-    others = (f for f in findings if not has_acted and not f.is_remote and f.reason != "duplicate")
-    return signs[0] if signs else next(others, None)
+    served = {finding.dag_id for finding in findings if finding.happened}
+    idle = [f for f in findings if not f.happened and not f.is_remote and f.reason != "duplicate"]
+    blocked = [f for f in idle if f.reason in _STATES_OF_DAG]
+    # The delivery is waiting for a run in these Dags, or has been dropped there.
+    taken = [f for f in idle if f.kind == "start" and not (f.fit or f.reason in _MISSED_MATCHES or served)]
+    likeliest_first = [
+        *(f for f in idle if f.reason in _FAILURES),
+        *(f for f in idle if f.near_miss),
+        *(f for f in blocked if not f.fit),
+        *taken,
+        *(f for f in idle if f.fit == "turned_away" and f.dag_id not in served),
+        *(f for f in blocked if f.fit == "wider_topic"),
+        *(() if served else sorted(idle, key=lambda f: f.fit == "declared_since")),
+    ]
+    return next(iter(likeliest_first), None)
 
 
 class Reader(Protocol):
@@ -97,8 +122,7 @@ class ExplainContext:
     actions: Actions
     """As recorded, or as planned."""
     dry: bool
-    how_to_repeat: str
-    """A sentence on having this delivery processed again, once a blocker is gone."""
+    declared: Declared
     only_dag: str | None
     session: Session
     reader: Reader | None = None
@@ -137,6 +161,12 @@ class ExplainContext:
     def misses(self, pattern: Pattern, *, for_start: bool = False) -> list[Miss]:
         return pattern.misses(self.about.facts, for_start=for_start)
 
+    def is_near_miss(self, misses: Sequence[Miss]) -> bool:
+        if len(misses) != 1 or is_path(misses[0].attribute):
+            return False
+        unused = tuple(name for name in misses[0].found[:VALUES_COMPARED] if not self.declared.is_used(name))
+        return _is_slip(replace(misses[0], found=unused))
+
     def describe_misses(self, misses: Sequence[Miss], dag_id: str) -> str:
         # Another event has other attributes, so their differences would only be noise.
         shown = misses[:1] if misses[0].attribute == "event" else misses
@@ -171,29 +201,37 @@ def distance(misses: Sequence[Miss]) -> tuple[bool, int, int]:
     return other_event, len(misses), -slips
 
 
-def is_near_miss(misses: Sequence[Miss]) -> bool:
-    return len(misses) == 1 and _is_slip(misses[0]) and not is_path(misses[0].attribute)
+def fit_of(misses: Sequence[Miss]) -> Fit | None:
+    """A delivery is turned away if it is what a match is meant for, but comes from an outsider, say."""
+    is_meant = all(miss.wanted and miss.found and miss.attribute not in _WHAT_HAPPENED for miss in misses)
+    return "turned_away" if misses and is_meant else None
+
+
+def next_step(misses: Sequence[Miss], *, is_typo: bool = False) -> str:
+    """Say what to do about a delivery that a match has turned away, or missed by a typo."""
+    attributes = {miss.attribute for miss in misses}
+    if is_typo:
+        return " This looks like a typo. Correct it at the sender, or else in the match."
+    if not fit_of(misses):
+        return ""
+    steps = ["mark the pull request as ready"] * any(
+        miss.attribute == "draft" and "true" in miss.found for miss in misses
+    )
+    steps += ["ask somebody whom the match allows"] * bool(attributes & _PEOPLE)
+    first = f"{listed(steps).capitalize()}, and have the event sent again. Or, if" if steps else "If"
+    return f" {first} such deliveries should count, change the match's {listed(sorted(attributes))}."
+
+
+def with_refused_person(finding: Finding, misses: Sequence[Miss]) -> Finding:
+    """Waits differ from each other in any attribute, so a wait turns a delivery away only for who sent it."""
+    if finding.reason != "wait_differs" or not fit_of(misses) or {m.attribute for m in misses} - _PEOPLE:
+        return finding
+    return replace(finding, message=finding.message + next_step(misses), fit="turned_away")
 
 
 def _is_slip(miss: Miss) -> bool:
     wanted = [value for value in miss.wanted if isinstance(value, str)]
-    return any(looks_misspelled(one, other) for one in wanted for other in miss.found[:FEW])
-
-
-def looks_misspelled(one: str, other: str) -> bool:
-    """Tell whether two words differ in letter case alone, or in a letter or two."""
-    short, long = sorted((one.lower(), other.lower()), key=len)
-    if short == long or not 3 < len(short) <= len(long) <= min(len(short) + 2, _SHOWN_CHARACTERS):
-        return short == long
-    # These are told apart on purpose: labeled and unlabeled, opened and reopened, v1.2 and v1.3.
-    if long in (f"un{short}", f"re{short}") or _digits(short) != _digits(long):
-        return False
-    same = sum(block.size for block in difflib.SequenceMatcher(None, short, long).get_matching_blocks())
-    return len(long) - same <= (1 if len(long) < 8 else 2)
-
-
-def _digits(word: str) -> list[str]:
-    return list(filter(str.isdigit, word))
+    return any(looks_misspelled(one, other) for one in wanted for other in miss.found[:VALUES_COMPARED])
 
 
 def _is_in_case_only(miss: Miss) -> bool:

@@ -12,7 +12,14 @@ from sqlalchemy import ColumnElement, Text, cast, select
 from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import inbound_wait, inbound_wait_count
 from airflow_webhooks.core.deliveries.index import look_up
-from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, distance, first_few
+from airflow_webhooks.core.diagnostics.findings import (
+    MANY,
+    ExplainContext,
+    Finding,
+    distance,
+    first_few,
+    with_refused_person,
+)
 from airflow_webhooks.core.waits.counting import AnchoredGate, Uncounted
 from airflow_webhooks.core.waits.gates import is_in_time, read_counts
 from airflow_webhooks.core.waits.rows import Wait, dags_with_waits, read_waits, task_states, waits_filed_under
@@ -24,6 +31,8 @@ from airflow_webhooks.shared.paths import is_path
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
+
+    from airflow_webhooks.shared.matching import Miss
 
 _wait, _count = inbound_wait.c, inbound_wait_count.c
 _NEWEST = 500
@@ -93,7 +102,8 @@ def explain_gates(context: ExplainContext) -> list[Finding]:
 
     def passed_over(wait: Wait) -> list[Finding]:
         if isinstance(why := said[wait], Uncounted):
-            return [_finding(wait, False, *_why_not(context, wait, gates[wait], why))]
+            finding = _finding(wait, False, *_why_not(context, wait, gates[wait], why))
+            return [with_refused_person(finding, _nearest_misses(context, gates[wait]))]
         if takes(wait):
             crossed = "The gate and the delivery crossed. The scheduler counts it within a minute."
             return [_finding(wait, False, "pairing_due", crossed)]
@@ -165,15 +175,21 @@ def _why_not(context: ExplainContext, wait: Wait, gate: AnchoredGate, why: Uncou
         return _too_old(gate.gate)
     if why is Uncounted.NO_VALUE and gate.gate.for_each:
         return "gate_no_value", f"It meets until, but has no {gate.gate.for_each.name} for for_each."
-    conditions = gate.about(context.webhook, context.about)
-    if misses := [context.misses(condition.pattern) for _, condition, _ in conditions]:
-        nearest = context.describe_misses(min(reversed(misses), key=distance), wait.dag_id)
+    if gate.about(context.webhook, context.about):
+        nearest = context.describe_misses(_nearest_misses(context, gate), wait.dag_id)
         return "wait_differs", f"No condition of the gate matches. {nearest}"
     shown = context.shows_payload(wait.dag_id)
     anchors = [a for _, c, a in gate if c.webhook == context.webhook and _may_read(context, a.webhook)]
     if not (keys := {anchor.key.show(with_payload=shown): None for anchor in anchors}):
         return "gate_another_key", "The delivery is not about the gate's key."
     return "gate_another_key", f"The gate is about {' or '.join(keys)}, and the delivery is not."
+
+
+def _nearest_misses(context: ExplainContext, gate: AnchoredGate) -> list[Miss]:
+    misses = [
+        context.misses(condition.pattern) for _, condition, _ in gate.about(context.webhook, context.about)
+    ]
+    return min(reversed(misses), key=distance, default=[])
 
 
 def _may_read(context: ExplainContext, webhook: str | None) -> bool:

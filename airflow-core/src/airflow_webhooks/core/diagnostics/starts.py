@@ -5,23 +5,28 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
 
 from airflow._shared.timezones import timezone
 from airflow.models.asset import (
     AssetDagRunQueue,
+    AssetEvent,
     AssetModel,
     AssetPartitionDagRun,
+    DagScheduleAssetNameReference,
+    DagScheduleAssetReference,
+    DagScheduleAssetUriReference,
     association_table,
 )
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import DagRunState
-from sqlalchemy import case, exists, select
+from sqlalchemy import case, exists, select, union
 
 from airflow_webhooks.core.cancels.queued_runs import held_runs
 from airflow_webhooks.core.cancels.requests import Request
-from airflow_webhooks.core.db.tables import dag_topic, inbound_event, inbound_event_queue
+from airflow_webhooks.core.db.tables import inbound_event, inbound_event_queue
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.core.deliveries.records import Record
 from airflow_webhooks.core.diagnostics.blockers import (
@@ -34,10 +39,12 @@ from airflow_webhooks.core.diagnostics.findings import (
     MANY,
     ExplainContext,
     Finding,
+    Fit,
     distance,
     first_few,
-    is_near_miss,
+    fit_of,
     listed,
+    next_step,
 )
 from airflow_webhooks.core.diagnostics.per_key import describe_stopping, explain_outlook, recorded_outcome
 from airflow_webhooks.core.diagnostics.topics import (
@@ -46,7 +53,6 @@ from airflow_webhooks.core.diagnostics.topics import (
     topic_distance,
 )
 from airflow_webhooks.core.outlook import Coming, coming_from_record, outlooks
-from airflow_webhooks.core.starts.filters import read_filters
 from airflow_webhooks.core.starts.keys import planned_keys
 from airflow_webhooks.core.starts.runs import (
     is_its_run,
@@ -54,9 +60,12 @@ from airflow_webhooks.core.starts.runs import (
     open_queue,
     schedulers_create_runs,
 )
-from airflow_webhooks.core.starts.subscribers import Subscriber, subscriptions
+from airflow_webhooks.core.starts.subscribers import Subscriber
 from airflow_webhooks.shared.matching import NO_MATCH, ON_REQUEST, Miss, must_be_named
 from airflow_webhooks.shared.naming import readable
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
 
 _event, _queue, _consumed = inbound_event.c, inbound_event_queue.c, association_table.c
 
@@ -104,8 +113,11 @@ def explain_starts(context: ExplainContext, dry_run: DryRun | None = None) -> li
     for entry in context.actions.asset_events + context.actions.asset_routes:
         for dag_id in filter(context.asks_about, entry["dag_ids"]):
             given[dag_id].append(entry)
-    skipped = {e["dag_id"]: e["reason"] for e in context.actions.skipped_subscribers}
+    skipped: dict[str, Entries] = defaultdict(list)
+    for entry in context.actions.skipped_subscribers:
+        skipped[entry["dag_id"]].append(entry)
     passed_over = sorted(dag_id for dag_id in skipped.keys() - given.keys() if context.asks_about(dag_id))
+    passed_over.sort(key=lambda dag_id: _is_wider(context, skipped[dag_id]))
     findings = [
         *first_few(
             sorted(given),
@@ -118,7 +130,7 @@ def explain_starts(context: ExplainContext, dry_run: DryRun | None = None) -> li
         *first_few(
             passed_over, lambda d: [_passed_over(context, d, skipped[d])], "start", "Dags passed over"
         ),
-        *_near_misses(context, given.keys() | skipped.keys()),
+        *explain_missed_topics(context),
     ]
     if not findings:
         who = "The Dag schedules on no" if context.only_dag else f"{context.no('Dag')} schedules on a"
@@ -176,9 +188,15 @@ def _without_run(
     of_dag = functools.partial(Finding, "start", dag_id=dag_id)
     waits = context.tense("Its event would wait for a run.", "Its event is waiting for a run.")
     if not (coming := _coming(context, dag_id, entries, dry_run)):
+        if not dry_run and runs_since_deleted(
+            [context.position.inbound_delivery_id], [dag_id], session=context.session
+        ):
+            return [
+                of_dag(True, "run_gone", f"It started a run, through {topics}, which has been deleted since.")
+            ]
         message = (
-            f"It recorded an event on {topics}, and no run has it now. The run or the event was deleted, or "
-            "the Dag dropped the topic before its run was due."
+            f"It recorded an event on {topics}, and no run has it now. The event or the Dag was deleted "
+            "since, or the Dag dropped the topic."
         )
         return [of_dag(False, "run_gone", message)]
     if not (queue := open_queue(dag_id, DBDagBag(), lock=False, session=context.session)):
@@ -262,6 +280,42 @@ def _awaits_run(context: ExplainContext, dag_id: str, entries: Entries) -> bool:
     return any(context.session.execute(select(ours, airflows)).one())
 
 
+def runs_since_deleted(
+    record_ids: Collection[int], dag_ids: Collection[str], *, session: Session
+) -> set[tuple[int, str]]:
+    """
+    Of deliveries that these Dags took, and that have neither a run nor a start outcome, tell which had a run.
+
+    A deleted run leaves no trace. But while a Dag keeps an asset, only a run takes the asset's events off
+    the Dag's queue without an outcome.
+    """
+
+    def through(reference: Any, is_its: Any) -> Any:
+        dag_id, partition = reference.dag_id, AssetPartitionDagRun
+        return select(_event.inbound_delivery_id, dag_id).where(
+            _event.inbound_delivery_id.in_(record_ids),
+            AssetEvent.id == _event.asset_event_id,
+            AssetModel.id == AssetEvent.asset_id,
+            is_its,
+            dag_id.in_(dag_ids),
+            reference.created_at <= AssetEvent.timestamp,
+            ~exists().where(
+                _queue.dag_id == dag_id, _queue.inbound_delivery_id == _event.inbound_delivery_id
+            ),
+            ~exists().where(
+                AssetDagRunQueue.target_dag_id == dag_id, AssetDagRunQueue.asset_id == AssetModel.id
+            ),
+            ~exists().where(partition.target_dag_id == dag_id, partition.created_dag_run_id.is_(None)),
+        )
+
+    query = union(
+        through(DagScheduleAssetReference, DagScheduleAssetReference.asset_id == AssetModel.id),
+        through(DagScheduleAssetNameReference, DagScheduleAssetNameReference.name == AssetModel.name),
+        through(DagScheduleAssetUriReference, DagScheduleAssetUriReference.uri == AssetModel.uri),
+    )
+    return {(record_id, dag_id) for record_id, dag_id in session.execute(query)}
+
+
 def _is_partitioned(entries: Entries) -> bool:
     return any(entry.get("partition_key") for entry in entries)
 
@@ -274,7 +328,8 @@ def _obstacle(context: ExplainContext, entries: Entries) -> tuple[str, str] | No
     return ("awaiting_partition", _WAITING["awaiting_partition"]) if _is_partitioned(entries) else None
 
 
-def _passed_over(context: ExplainContext, dag_id: str, reason: str) -> Finding:
+def _passed_over(context: ExplainContext, dag_id: str, entries: Entries) -> Finding:
+    reason = entries[-1]["reason"]
     message = describe_blocker(reason, dag_id)
     if reason == "dag_paused":  # The record says so of a draining Dag too.
         now = blockers([dag_id], session=context.session).get(dag_id)
@@ -282,78 +337,81 @@ def _passed_over(context: ExplainContext, dag_id: str, reason: str) -> Finding:
             reason, message = now, describe_blocker(now, dag_id)
         else:
             message = "The Dag was paused or draining when the delivery came, and is not now."
-    return Finding("start", False, reason, f"{message} {context.how_to_repeat}".rstrip(), dag_id)
+    fit: Fit | None = "wider_topic" if _is_wider(context, entries) else None
+    return Finding("start", False, reason, message, dag_id, fit=fit)
 
 
-def _near_misses(context: ExplainContext, explained: set[str]) -> list[Finding]:
-    best: dict[str, TopicDistance] = {}
-    subscribed = subscriptions([context.webhook], session=context.session) if context.topics else {}
-    for topic, dag_ids in subscribed.items():
+def _is_wider(context: ExplainContext, entries: Entries) -> bool:
+    """Tell whether the Dag's topics leave out the delivery's detail, such as its label."""
+    details = {kind[-1] for kind in context.about.kinds if kind}
+    return not any(unquote(entry["topic"].rpartition("/")[2]) in details for entry in entries)
+
+
+class _Missed(NamedTuple):
+    """A Dag's nearest topic, and if the delivery offers that, how it misses the nearest filter."""
+
+    near: TopicDistance
+    misses: list[Miss]
+    is_typo: bool
+
+
+def explain_missed_topics(context: ExplainContext) -> list[Finding]:
+    """Say why the Dags that the delivery neither started nor passed over did not take it."""
+    did = context.actions
+    explained = did.dags_started | {entry["dag_id"] for entry in did.skipped_subscribers}
+    found: dict[str, list[_Missed]] = defaultdict(list)
+    for topic, dag_ids in context.declared.topics.items() if context.topics else ():
+        if not (asked := [one for one in dag_ids if one not in explained and context.asks_about(one)]):
+            continue
         near = topic_distance(topic, context.topics)
         # Another webhook's topic is worth a word only if nothing else is wrong with it.
         if near.differing <= 1 or topic.lower().startswith(f"{context.webhook}/"):
-            for dag_id in dag_ids:
-                if dag_id not in explained and context.asks_about(dag_id):
-                    best[dag_id] = min(near, best.get(dag_id, near), key=_nearest_first)
-    offered = {topic: dag_ids for topic, dag_ids in subscribed.items() if topic in context.topics}
-    misses = _misses_of_filters(context, offered, best.keys())
-    ranked = sorted(
-        best,
-        key=lambda dag_id: (
-            _nearest_first(best[dag_id])[:3],
-            distance(misses.get(dag_id, ("", []))[1]),
-            dag_id,
-        ),
-    )
+            for dag_id in asked:
+                found[dag_id] += _ways_missed(context, dag_id, near)
+    best = {dag_id: min(ways, key=_nearest_first) for dag_id, ways in found.items()}
     return first_few(
-        ranked,
-        lambda dag_id: _near_miss(context, dag_id, best[dag_id], misses.get(dag_id)),
+        sorted(best, key=lambda dag_id: (_nearest_first(best[dag_id]), dag_id)),
+        lambda dag_id: [_missed(context, dag_id, best[dag_id])],
         "start",
         "Dags on topics further off",
     )
 
 
-def _nearest_first(near: TopicDistance) -> tuple[int, int, bool, str]:
-    return near.differing, near.unequal, not near.is_slip, near.topic
-
-
-def _misses_of_filters(
-    context: ExplainContext, subscribers: Mapping[str, list[str]], dag_ids: Collection[str]
-) -> dict[str, tuple[str, list[Miss]]]:
-    """Return, by Dag, the offered topic whose filter comes nearest, and how the delivery misses that."""
-    offered = dag_topic.c.asset_id.in_(select(AssetModel.id).where(AssetModel.name.in_(context.topics)))
-    found: dict[str, list[tuple[str, list[Miss]]]] = defaultdict(list)
-    wanted = [(dag_id, topic) for topic, dags in subscribers.items() for dag_id in dags if dag_id in dag_ids]
-    filters = read_filters(offered, session=context.session) if wanted else {}
-    for dag_id, topic in wanted:
-        patterns = [way.pattern for way in filters.get((dag_id, topic), ())] or [NO_MATCH]
-        found[dag_id] += [(topic, context.misses(pattern, for_start=True)) for pattern in patterns]
-    return {dag_id: min(tried, key=lambda item: distance(item[1])) for dag_id, tried in found.items()}
-
-
-def _near_miss(
-    context: ExplainContext, dag_id: str, near: TopicDistance, filtered: tuple[str, list[Miss]] | None
-) -> Iterator[Finding]:
+def _ways_missed(context: ExplainContext, dag_id: str, near: TopicDistance) -> Iterator[_Missed]:
     if near.unequal:
-        reason, message = "topic_differs", describe_distance(near) + context.today
-    elif filtered and (failed_tests := [miss for miss in filtered[1] if miss.wanted]):
-        reason, why = "filter_differs", context.describe_misses(failed_tests, dag_id)
-        message = f"The Dag's match on {readable(filtered[0])!r} turns it away. {why}{context.today}"
-    elif filtered and filtered[1]:
-        reason, message = "not_asked_for", _how_to_ask(context, filtered[0]) + context.today
-    elif blocker := blockers([dag_id], session=context.session).get(dag_id):
-        reason, message = (
-            blocker,
-            f"{describe_blocker(blocker, dag_id)}{context.today} {context.how_to_repeat}",
-        )
-    elif context.dry:
-        reason = "asset_not_active"
+        yield _Missed(near, [], near.is_typo(context.declared))
+        return
+    for pattern in [way.pattern for way in context.declared.filters.get((dag_id, near.topic), ())] or [
+        NO_MATCH
+    ]:
+        misses = context.misses(pattern, for_start=True)
+        yield _Missed(near, misses, context.is_near_miss(misses))
+
+
+def _nearest_first(way: _Missed) -> tuple[object, ...]:
+    return not way.is_typo, not fit_of(way.misses), way.near.differing, way.near.unequal, distance(way.misses)
+
+
+def _missed(context: ExplainContext, dag_id: str, way: _Missed) -> Finding:
+    near, misses, is_typo = way
+    of_dag = functools.partial(Finding, "start", False, dag_id=dag_id, near_miss=is_typo)
+    if near.unequal:
+        return of_dag("topic_differs", describe_distance(near, is_typo=is_typo) + context.today)
+    if failed_tests := [miss for miss in misses if miss.wanted]:
+        why = context.describe_misses(failed_tests, dag_id) + next_step(misses, is_typo=is_typo)
+        message = f"The Dag's match on {readable(near.topic)!r} turns it away. {why}{context.today}"
+        return of_dag("filter_differs", message, fit=fit_of(misses))
+    if misses:
+        return of_dag("not_asked_for", _how_to_ask(context, near.topic) + context.today)
+    # The record lists each Dag that was paused when the delivery came, so a pause is not the cause here.
+    blocker = blockers([dag_id], session=context.session).get(dag_id)
+    if blocker and (context.dry or blocker not in ("dag_paused", "dag_draining")):
+        return of_dag(blocker, describe_blocker(blocker, dag_id) + context.today, fit="declared_since")
+    if context.dry:
         message = f"The Dag refers to {near.topic!r} with Asset.ref, and no Dag defines it. Use WebhookTopic."
-    else:
-        reason = "subscribed_since"
-        message = (
-            f"The Dag schedules on {near.topic!r} today. When the delivery came, it did not yet, or no file "
-            f"defined it. {context.how_to_repeat}"
-        )
-    is_near = near.is_slip or (reason == "filter_differs" and is_near_miss(filtered[1] if filtered else ()))
-    yield Finding("start", False, reason, message.rstrip(), dag_id, near_miss=is_near)
+        return of_dag("asset_not_active", message)
+    message = (
+        f"The Dag schedules on {readable(near.topic)!r} today. When the delivery came, it did not yet, or no "
+        f"file defined it. {describe_blocker(blocker, dag_id) if blocker else ''}"
+    )
+    return of_dag("subscribed_since", message.rstrip(), fit="declared_since")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from airflow_webhooks.core.diagnostics.findings import listed, looks_misspelled
+from airflow_webhooks.core.diagnostics.declared import Declared, looks_misspelled, roughly
+from airflow_webhooks.core.diagnostics.findings import listed
 from airflow_webhooks.shared.naming import readable
 
 
@@ -21,10 +21,10 @@ class TopicDistance(NamedTuple):
     topic: str
     offered: str
 
-    @property
-    def is_slip(self) -> bool:
+    def is_typo(self, declared: Declared) -> bool:
         pairs = _unequal_segments(self.topic, self.offered)
-        return bool(pairs) and (not self.differing or (len(pairs) == 1 and looks_misspelled(*pairs[0])))
+        is_alike = not self.differing or (len(pairs) == 1 and looks_misspelled(*map(unquote, pairs[0])))
+        return is_alike and not all(declared.is_used(unquote(offered)) for _, offered in pairs)
 
 
 def topic_distance(topic: str, offered: Sequence[str]) -> TopicDistance:
@@ -41,8 +41,7 @@ def topic_distance(topic: str, offered: Sequence[str]) -> TopicDistance:
 
 
 def _roughly(topic: str) -> str:
-    plain = unicodedata.normalize("NFKD", unquote(topic)).encode("ascii", "ignore").decode().lower()
-    return "/".join(filter(None, map(str.strip, plain.split("/"))))
+    return "/".join(filter(None, map(str.strip, roughly(unquote(topic)).split("/"))))
 
 
 def _unequal_segments(topic: str, other: str) -> list[tuple[str, str]]:
@@ -50,16 +49,16 @@ def _unequal_segments(topic: str, other: str) -> list[tuple[str, str]]:
     return [(a, b) for a, b in pairs if a != b]
 
 
-def describe_distance(near: TopicDistance) -> str:
+def describe_distance(near: TopicDistance, *, is_typo: bool) -> str:
     topic, offered = readable(near.topic), readable(near.offered)
     text = f"The Dag schedules on {topic!r}. The nearest topic of this delivery is {offered!r}"
-    if topic.lower() == offered.lower():
+    if is_typo and topic.lower() == offered.lower():
         return f"{text}, which differs only in letter case. Spell it so in the Dag."
-    if not near.differing:
+    if is_typo and not near.differing:
         return f"{text}, which differs in accents, emoji or the like. If that one is meant, spell it in full."
     pairs = _unequal_segments(topic, offered)
     differences = (f"{repr(b) if b else 'nothing'} for {repr(a) if a else 'nothing'}" for a, b in pairs)
-    if not near.is_slip:
+    if not is_typo:
         return f"{text}, which has {listed(differences)}."
     [(wanted, _)] = pairs
     return (

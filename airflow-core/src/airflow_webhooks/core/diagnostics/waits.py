@@ -11,7 +11,14 @@ from sqlalchemy import ColumnElement, select
 from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.tables import WaitState, inbound_wait
 from airflow_webhooks.core.diagnostics.blockers import NO_SCHEDULER
-from airflow_webhooks.core.diagnostics.findings import MANY, ExplainContext, Finding, distance, first_few
+from airflow_webhooks.core.diagnostics.findings import (
+    MANY,
+    ExplainContext,
+    Finding,
+    distance,
+    first_few,
+    with_refused_person,
+)
 from airflow_webhooks.core.diagnostics.gates import explain_gates
 from airflow_webhooks.core.waits.rows import Wait, dags_with_waits, read_waits, task_states
 from airflow_webhooks.core.waits.verdicts import WaitDecision, judge, judge_early
@@ -78,7 +85,8 @@ def _explain(
 
     def not_taken(wait: Wait) -> list[Finding]:
         task_state = task_states([wait], session=context.session).get(wait.task_instance_id)
-        return [finding_on(wait.to_entry(), False, *_why_not(context, wait, verdict_on(wait, task_state)))]
+        finding = finding_on(wait.to_entry(), False, *_why_not(context, wait, verdict_on(wait, task_state)))
+        return [with_refused_person(finding, context.misses(wait.pattern))]
 
     entries = [entry for entry in context.actions.plain_waits if context.asks_about_tasks(entry["dag_id"])]
     others = _waits_around(context, received_at, {entry["wait_id"] for entry in entries})

@@ -16,12 +16,14 @@ from airflow_webhooks.core.cancels.runs import results_of
 from airflow_webhooks.core.db.tables import (
     RequestKind,
     RequestState,
+    dag_per_key,
     dag_topic,
     inbound_event,
     inbound_event_key,
     webhook_cancel_request,
 )
 from airflow_webhooks.core.deliveries.outcomes import Actions, Entries, Outcome
+from airflow_webhooks.core.deliveries.records import with_payload
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.diagnostics.feed import (
     Cursor,
@@ -30,10 +32,12 @@ from airflow_webhooks.core.diagnostics.feed import (
     list_deliveries,
 )
 from airflow_webhooks.core.diagnostics.findings import MANY, Finding, likeliest_cause
+from airflow_webhooks.core.per_key.policies import read_policies
 from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.effects import Effect, effects_of
 from airflow_webhooks.core.rest_api.parameters import Filters, RowId, Time, TimeCursor, in_utc_unless_given
 from airflow_webhooks.core.starts.filters import read_filters
+from airflow_webhooks.core.steering.advice import with_replay_advice
 from airflow_webhooks.shared.keys import Key
 
 router = APIRouter(tags=["Deliveries"])
@@ -58,7 +62,7 @@ class DeliveryFilters(Filters):
     search: str | None = Field(
         default=None,
         max_length=2048,
-        description="`42`, `#42`, `web#42`, a whole key, a pull request's URL, a commit or a delivery id.",
+        description="`PR 42`, `web#42`, a key, a URL, a repository, a branch, a commit, or a delivery id's start.",
     )
     delivery_id: str | None = Field(default=None, description="The sender's id.")
     correlation_key: str | None = Field(default=None, description="The whole key, in any letter case.")
@@ -114,6 +118,8 @@ class Subscription(BaseModel):
         description="The Dag's filters on the topic, as they are today."
     )
     keys: list[str] = Field(description="What the delivery is about under the `key=` of the Dag's topics.")
+    webhook_runs: str | None = Field(description="The Dag's `PerKey` today, in words.")
+    is_marker: bool = Field(description="The delivery meets that `PerKey`'s `until`.")
 
 
 class DeliveryDetails(Delivery):
@@ -166,7 +172,7 @@ def get_delivery(inbound_delivery_id: RowId, viewer: ViewerDep, dag_id: str = ""
         topics=record.description.topics(record.webhook),
         effects=effects_of([record.id], viewer),
         requests=_requests(record.id, viewer),
-        subscriptions=_subscriptions(shown, viewer),
+        subscriptions=_subscriptions(shown, record, viewer),
         explanation=explanation,
         likeliest_cause=likeliest_cause(explanation),
     )
@@ -246,7 +252,7 @@ def _explanation(inbound_delivery_id: int, dag_id: str, viewer: Viewer) -> list[
     findings = explain_stored(
         inbound_delivery_id, dag_id=dag_id or None, reader=viewer, session=viewer.session
     )
-    return list(filter(is_visible, findings))
+    return with_replay_advice(list(filter(is_visible, findings)), inbound_delivery_id, session=viewer.session)
 
 
 def _requests(inbound_delivery_id: int, viewer: Viewer) -> list[CancelRequest]:
@@ -268,11 +274,16 @@ def _requests(inbound_delivery_id: int, viewer: Viewer) -> list[CancelRequest]:
     return requests
 
 
-def _subscriptions(delivery: Delivery, viewer: Viewer) -> list[Subscription]:
+def _subscriptions(delivery: Delivery, record: ListedDelivery, viewer: Viewer) -> list[Subscription]:
     taken = sorted((dag_id, e["topic"]) for e in delivery.actions.asset_events for dag_id in e["dag_ids"])
     if not (dag_ids := list(dict(taken))[:MANY]):
         return []
     filters = read_filters(dag_topic.c.dag_id.in_(dag_ids), session=viewer.session)
+    policies = read_policies(dag_per_key.c.dag_id.in_(dag_ids), session=viewer.session)
+    facts = with_payload(record.description, record.id, session=viewer.session).facts
+    marked = {
+        dag_id for dag_id, runs in policies.items() if (until := runs.per_key.marker) and until.matches(facts)
+    }
     filed, keys = inbound_event_key.c, defaultdict(set)
     query = select(filed.dag_id, filed.custom_key).where(
         inbound_event.c.inbound_delivery_id == delivery.inbound_delivery_id,
@@ -289,6 +300,8 @@ def _subscriptions(delivery: Delivery, viewer: Viewer) -> list[Subscription]:
             topic=topic,
             match=[match for way in filters.get((dag_id, topic), ()) if (match := way.to_json()["match"])],
             keys=sorted(keys[dag_id]),
+            webhook_runs=policies[dag_id].describe() if dag_id in policies else None,
+            is_marker=dag_id in marked and viewer.sees_runs(dag_id),
         )
         for dag_id, topic in taken
         if dag_id in dag_ids
