@@ -1,9 +1,9 @@
 import pytest
 from airflow.models import DagModel
-from sqlalchemy import update
+from sqlalchemy import delete, update
 
 from airflow_webhooks.core.background import configured_jobs
-from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.db.tables import inbound_delivery, inbound_search_term
 from airflow_webhooks.core.deliveries import search
 from airflow_webhooks.core.deliveries.search import has_unindexed_records, index_older_records
 from airflow_webhooks.core.diagnostics.feed import list_deliveries
@@ -12,6 +12,8 @@ from webhooks_devel.records import WEEK_START, insert_deliveries
 
 SHA = "c0ffee1234567890abcdef1234567890abcdef12"
 TWIN = SHA[:7].ljust(40, "0")
+EARLIER = "abcdef0123456789abcdef0123456789abcdef01"
+LONG_ID = "8f1c6a20-4b7e-11f1-9d2a-3c5e0b7a41d6"
 
 FOUND_BY = {
     "41": {"web", "api", "old-web"},
@@ -33,6 +35,23 @@ FOUND_BY = {
     SHA: {"web"},
     f"https://github.com/my-org/web/commit/{SHA}": {"web"},
     "my-org/web:main": {"push"},
+    "PR 41": {"web", "api", "old-web"},
+    "pr #41": {"web", "api", "old-web"},
+    "web pull request 41": {"web"},
+    "My-Org/Web": {"web", "410", "push"},
+    "https://github.com/my-org/web.git": {"web", "410", "push"},
+    "web": {"web", "410", "push", LONG_ID},
+    "other/api": set(),
+    "main": {"push"},
+    "refs/heads/Fix/Search": {LONG_ID},
+    "change-410": {"410"},
+    EARLIER[:7]: {LONG_ID},
+    EARLIER: {LONG_ID},
+    EARLIER[:8] + "0": set(),
+    LONG_ID[:8].upper(): {LONG_ID},
+    f"{LONG_ID[:14]}…": {LONG_ID},
+    LONG_ID[:3]: set(),
+    "8f1c6a2%": set(),
     "API": {"api"},  # The delivery's id.
     "410": {"410"},  # Its id and its number.
 }
@@ -51,18 +70,24 @@ def sent(stage):
     for name in ("api", "old-web"):
         stage.send(github.pull_request("opened", 41, repository=f"my-org/{name}"), delivery_id=name)
     stage.send(github.push(), delivery_id="push")
+    push = github.push("fix/search", repository="a-fork/web")
+    push["commits"].insert(0, {"id": EARLIER})
+    stage.send(push, delivery_id=LONG_ID)
 
 
 def test_a_delivery_is_found_by_what_people_have_at_hand(sent, session):
     assert {typed: found(session, search=typed) for typed in FOUND_BY} == FOUND_BY
     assert found(session, search="41", correlation_key="my-org/api#41") == {"api"}
+    assert found(session, search="web", correlation_key="my-org/web#41") == {"web"}
     assert found(session, search="41", webhooks=["other"]) == set()
     assert not has_unindexed_records(session=session)
 
 
 def test_a_job_indexes_the_records_of_an_earlier_version(sent, session, monkeypatch):
     monkeypatch.setattr(search, "BATCH", 2)
-    session.execute(update(inbound_delivery).values(key_number=None, short_commit=None))
+    session.execute(update(inbound_delivery).values(repository_hash=None, branch_hash=None))
+    session.execute(update(inbound_delivery).filter_by(delivery_id="api").values(key_number=None))
+    session.execute(delete(inbound_search_term))
     session.commit()
     assert has_unindexed_records(session=session)
     assert found(session, search="my-org/web#41") == {"web"}

@@ -13,7 +13,7 @@ from airflow_webhooks.core.connections.loading import read_webhook
 from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add_refusals, hour_of
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.counts import counts_by_hour, store_counts
-from airflow_webhooks.core.diagnostics.findings import looks_misspelled
+from airflow_webhooks.core.diagnostics.declared import looks_misspelled
 from airflow_webhooks.core.recovery.hooks import hooks_of
 from airflow_webhooks.core.recovery.state import write_state
 from airflow_webhooks.core.ui.rendering import prose
@@ -64,7 +64,7 @@ def test_a_search_says_while_older_records_are_left_out(read, send, session, log
     send("opened", 41)
     assert len(login("admin").get("/api/deliveries?search=41").json()["deliveries"]) == 1
     assert "yet to index" not in read("/deliveries", search="41")
-    session.execute(update(inbound_delivery).values(key_number=None))
+    session.execute(update(inbound_delivery).values(repository_hash=None))
     session.commit()
     assert "yet to index" in read("/deliveries", search="41")
 
@@ -78,11 +78,11 @@ def test_a_close_is_listed_by_what_it_cancelled(read, send, sync_dags, scheduler
     assert "Cancel pending in" in read("/deliveries", search="#1")
     scheduler.step()
     cancelling = read("/deliveries", search="#1")
-    assert ("Cancelled in preview" in cancelling, "idle" in cancelling) == (True, False)
+    assert ("Cancelled the run of preview" in cancelling, "idle" in cancelling) == (True, False)
     assert "Nothing was cancelled" in read("/deliveries", search="#2")
     assert "Nothing was cancelled" in read(page, "effects")
     assert "no queued or running run was about 'my-org/web#2'" in read(page, "cause")
-    assert "Cancelled in" not in read("/deliveries", user="no_runs")
+    assert "Cancelled" not in read("/deliveries", user="no_runs")
 
 
 def test_a_cancel_that_could_not_be_done_shows_beside_one_that_was(read, send, sync_dags, scheduler):
@@ -99,7 +99,7 @@ def test_a_cancel_that_could_not_be_done_shows_beside_one_that_was(read, send, s
     with mock.patch.object(bag, "get_dag_for_run", load_only_preview):
         scheduler.step()
     feed = read("/deliveries")
-    assert ("Cancelled in preview" in feed, "Could not cancel in lost" in feed) == (True, True)
+    assert ("Cancelled the run of preview" in feed, "Could not cancel in lost" in feed) == (True, True)
 
 
 def test_what_a_viewer_may_not_read_is_not_said_to_be_nothing(read, send, story, trigger_run, make_wait):
@@ -167,6 +167,7 @@ def test_words_that_differ_on_purpose_are_no_typos():
     meant += [
         ("opened", "closed"),
         ("main", "mars"),
+        ("deploy-eu", "deploy-us"),
         ("pull_request", "pull_request_review"),
         ("labeled", ""),
     ]
@@ -200,7 +201,7 @@ def test_the_webhooks_page_has_those_not_served_refusals_and_counts(read, stage,
     add_refusals({Bucket("github", hour_of(now), Cause.NOT_VERIFIED): Tally(1200, now)}, session=session)
     session.commit()
     github = read("/webhooks", "webhook-github")
-    assert "early 1 / 2 dag_paused 1 / 1 refused 1,200 / 1,200" in github
+    assert "early 2 / 3 dag_paused 1 / 1 refused 1,200 / 1,200" in github
     assert re.search("Not verified Set the same secret .* 1,200 1,200", github)
     assert re.match(
         "gitlab not served .* Run airflow webhooks enable gitlab", read("/webhooks", "webhook-gitlab")
@@ -269,7 +270,7 @@ def test_replay_and_cancel_show_their_dry_runs_to_those_who_may(
     assert stage.run_states() == ["running"]
     confirm("/cancel", **key)
     assert stage.run_states() == ["failed"]
-    assert re.search("by admin .* Cancelled in preview", read("/deliveries"))
+    assert re.search("by admin .* Cancelled the run of preview", read("/deliveries"))
     [webhook] = login("admin").get("/api/webhooks").json()["webhooks"]
     assert webhook["last_received_at"] == login("admin").get(f"/api{page}").json()["received_at"]
 

@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions
+from airflow_webhooks.core.deliveries.search import search_columns
 from airflow_webhooks.core.diagnostics.feed import Cursor
 from airflow_webhooks.shared.keys import key_digest
 
@@ -53,7 +54,7 @@ COMMON_KEY, RARE_KEY = "my-org/web:main", "my-org/web#42"
 _WEEK = """
 INSERT INTO inbound_delivery (webhook, source_type, delivery_id, repeat_key, event, correlation_key,
     key_digest, description, outcome, actions, payload, payload_form, copies, received_at, retain_until,
-    key_number, short_commit, missed_paused_dag)
+    key_number, short_commit, missed_paused_dag, repository_hash, branch_hash)
 SELECT webhook, 'github', 'guid-' || n, md5(n::text), 'pull_request', key,
     CASE key WHEN :common THEN :common_digest WHEN :rare THEN :rare_digest ELSE md5(key) END,
     CAST(replace(:description, 'SHA', md5((n / 5)::text)) AS json),
@@ -61,7 +62,8 @@ SELECT webhook, 'github', 'guid-' || n, md5(n::text), 'pull_request', key,
         WHEN key = :common THEN 'cancel_requested' ELSE 'early' END,
     CAST(:actions AS json), '{}', 'full', 1, at, at + interval '7 days',
     CASE key WHEN :common THEN -1 ELSE n / 10 END, ('x' || left(md5((n / 5)::text), 7))::bit(28)::int,
-    CASE WHEN n % 1000 = 2 THEN true END
+    CASE WHEN n % 1000 = 2 THEN true END,
+    CASE WHEN n <= 20 THEN :rare_repository ELSE :repository END, CASE key WHEN :common THEN :branch END
 FROM generate_series(1, :count) AS n, LATERAL (SELECT
     CASE WHEN n <= 20 THEN 'retired' WHEN n % 100 = 1 THEN 'github' WHEN n % 5 = 1 THEN 'other-' || n % 9
         ELSE 'busy' END AS webhook,
@@ -88,6 +90,10 @@ FILTERS: dict[str, dict[str, Any]] = {
     "search: web#42, webhook and outcome": {"search": "web#42", "webhook": "busy", "outcome": "early"},
     "search: a URL": {"search": "https://github.com/my-org/web/pull/42"},
     "search: a commit": {"search": "a1d0c6e83f02"},  # Starts the MD5 of 42.
+    "search: the common repository": {"search": "web"},
+    "search: a rare repository": {"search": "my-org/old"},
+    "search: a branch and an outcome, never together": {"search": "main", "outcome": "early"},
+    "search: the start of an id": {"search": "guid-1234"},
     "search: the common key": {"search": COMMON_KEY},
     "from the first day on": {"since": WEEK_START},
     "before the second day": {"until": WEEK_START + timedelta(days=1)},
@@ -103,8 +109,14 @@ FILTERS: dict[str, dict[str, Any]] = {
 
 def insert_week(count: int, *, session: Session) -> None:
     """Fill PostgreSQL with a week of unevenly spread deliveries."""
+    common, rare = (
+        search_columns(None, {"repository": f"my-org/{name}", "branch": "main"}) for name in ("web", "old")
+    )
     values = {
         "count": count,
+        "repository": common["repository_hash"],
+        "rare_repository": rare["repository_hash"],
+        "branch": common["branch_hash"],
         "start": WEEK_START,
         "common": COMMON_KEY,
         "common_digest": key_digest(COMMON_KEY),

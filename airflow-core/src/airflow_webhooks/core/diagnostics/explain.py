@@ -69,7 +69,7 @@ def explain_stored(
     (listed,) = found
     context = _stored_context(listed, Declared(listed.webhook, session), dag_id, reader, session)
     if listed.outcome is Outcome.MANUAL_CANCEL:
-        who, key = (about.attributes[name] for name in ("person", "key"))
+        who, key = (context.about.attributes[name] for name in ("person", "key"))
         message = f"No sender sent this. {who!r} cancelled the runs about {key!r} by hand."
         by_hand = Finding("cancel", True, "cancelled_by_hand", message)
         return [by_hand, *_recorded_cancels(context, by_hand=True), *recorded_children(context)]
@@ -96,7 +96,7 @@ def explain_stored(
 def near_misses(
     deliveries: Sequence[ListedDelivery], *, reader: Reader | None = None, session: Session
 ) -> dict[int, list[Finding]]:
-    """Return, by record, those findings of ``explain_stored`` that look like typos. It is quick for a page."""
+    """Return, by record, the findings of ``explain_stored`` that look like typos, for a whole page."""
     declared = functools.cache(lambda webhook: Declared(webhook, session))
     found = defaultdict(list)
     for listed in deliveries:

@@ -62,7 +62,7 @@ class DeliveryFilters(Filters):
     search: str | None = Field(
         default=None,
         max_length=2048,
-        description="`PR 42`, `web#42`, a key, a URL, a repository, a branch, a commit, or a delivery id's start.",
+        description="`PR 42`, `web#42`, a key, a URL, a repository, a branch, a commit or an id's start.",
     )
     delivery_id: str | None = Field(default=None, description="The sender's id.")
     correlation_key: str | None = Field(default=None, description="The whole key, in any letter case.")

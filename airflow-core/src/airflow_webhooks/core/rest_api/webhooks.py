@@ -37,7 +37,10 @@ class Webhook(BaseModel):
     ok: bool = Field(description="It is served, and its connection is fit.")
     problems: list[str] = Field(description="Why it is not served, and what is wrong with its connection.")
     last_received_at: datetime | None = Field(description="Of the last delivery that it accepted.")
-    is_refusing: bool = Field(description="It refused a POST in the last day, and has accepted none since.")
+    is_refusing: bool = Field(
+        description="It refused a POST in the last day, and has accepted few or none since."
+    )
+    refusal_warning: str | None = Field(description="The same in words, with its numbers.")
     refusals: list[Refusals] = Field(description="Those of the last week, with the latest cause first.")
     recovery: Recovery | None = Field(description="Of missed deliveries, if its connection sets that up.")
 
@@ -69,6 +72,7 @@ def find_webhooks(request: Request, viewer: ViewerDep) -> Webhooks:
             problems=status.problems,
             last_received_at=status.last_received_at,
             is_refusing=status.is_refusing,
+            refusal_warning=status.refusal_warning,
             refusals=status.refusals,
             recovery=read_recovery(status.name, session=session)
             if viewer.hears_all_of(status.name)

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import structlog
 from fastapi import FastAPI, Request, Response
 from fastapi.exception_handlers import http_exception_handler, request_validation_exception_handler
 from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
+from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
 from airflow_webhooks.core.rest_api import router
 from airflow_webhooks.core.ui import browse, steering, tabs
 from airflow_webhooks.core.ui.rendering import VERSION, render
+
+log = structlog.get_logger(__name__)
+
+_WANTED = {
+    **dict.fromkeys(["since", "until"], "Give a time such as 2026-03-01T09:30"),
+    "tz": "Give a time zone such as Europe/Paris",
+    "cursor": "Start again from the newest deliveries",
+    "inbound_delivery_id": "Give the number of a record, or search the deliveries for a sender's id",
+}
 
 
 def create_app() -> FastAPI:
@@ -25,6 +38,7 @@ def create_app() -> FastAPI:
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app.exception_handler(HTTPException)(_refuse)
     app.exception_handler(RequestValidationError)(_refuse_parameters)
+    app.exception_handler(OperationalError)(_report_database)
     return app
 
 
@@ -41,5 +55,24 @@ async def _refuse(request: Request, error: HTTPException) -> Response:
 async def _refuse_parameters(request: Request, error: RequestValidationError) -> Response:
     if _wants_json(request):
         return await request_validation_exception_handler(request, error)
-    causes = [f"{e['loc'][-1]}: {e['msg'].removeprefix('Value error, ')}" for e in error.errors()]
+    causes = [_in_plain_words(mistake) for mistake in error.errors()]
     return render(request, "refusal.html", status=422, causes=causes)
+
+
+def _in_plain_words(mistake: Mapping[str, Any]) -> str:
+    name = str(mistake["loc"][-1])
+    if mistake["type"] == "missing":
+        return f"The address lacks {name}."
+    if mistake["type"] == "extra_forbidden":
+        return f"This page has no filter {name!r}."
+    wanted = _WANTED.get(name) or mistake["msg"].removeprefix("Value error, ").replace(
+        "Input should be", "Give"
+    )
+    return f"{mistake['input']!r:.100} will not do for {name}. {wanted.rstrip('.')}."
+
+
+async def _report_database(request: Request, error: OperationalError) -> Response:
+    log.warning("A page could not read the database", path=request.url.path, cause=type(error.orig).__name__)
+    return await _refuse(
+        request, HTTPException(503, "Airflow's database does not answer. Try again in a moment.")
+    )

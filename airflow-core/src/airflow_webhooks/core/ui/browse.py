@@ -10,6 +10,7 @@ from fastapi.responses import RedirectResponse
 
 from airflow_webhooks.core.connections.switches import any_known
 from airflow_webhooks.core.deliveries.search import STILL_INDEXING, has_unindexed_records
+from airflow_webhooks.core.diagnostics.explain import near_misses
 from airflow_webhooks.core.rest_api.access import ViewerDep
 from airflow_webhooks.core.rest_api.deliveries import (
     DeliveryDetails,
@@ -19,7 +20,7 @@ from airflow_webhooks.core.rest_api.deliveries import (
     read_page,
     shown_deliveries,
 )
-from airflow_webhooks.core.rest_api.effects import tasks_in_loops
+from airflow_webhooks.core.rest_api.effects import effects_of, tasks_in_loops
 from airflow_webhooks.core.rest_api.parameters import RowId
 from airflow_webhooks.core.rest_api.webhooks import find_webhooks
 from airflow_webhooks.core.ui import wording
@@ -62,7 +63,8 @@ def feed(request: Request, filters: Annotated[FeedFilters, Query()], viewer: Vie
         "feed.html",
         page=page,
         deliveries=deliveries,
-        summaries=summarize(deliveries, viewer),
+        summaries=summarize(deliveries, effects_of([one.id for one in page.deliveries], viewer), viewer),
+        near_misses=near_misses(page.deliveries, reader=viewer, session=viewer.session),
         filters=filters,
         filtered=bool(filters.given().keys() - {"tz", "limit"} or filters.cursor),
         notice=STILL_INDEXING if is_partial else None,
@@ -84,7 +86,7 @@ def delivery(request: Request, inbound_delivery_id: RowId, viewer: ViewerDep, da
         delivery=details,
         unseen=sorted(one for one in touched if not viewer.sees_tasks(one)),
         in_loops=tasks_in_loops(_runs_named(details), viewer),
-        summary=summarize([details], viewer)[inbound_delivery_id],
+        summary=summarize([details], details.effects, viewer)[inbound_delivery_id],
         rights=rights_in((finding.dag_id for finding in details.explanation), viewer),
         live=wording.how_live(details.explanation),
         dag_id=dag_id,

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 
 from airflow_webhooks.core.deliveries.counts import counts_by_hour
 from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.diagnostics.feed import count_deliveries
 from airflow_webhooks.core.diagnostics.refusals import refusals_by_hour
 
 if TYPE_CHECKING:
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 REFUSED = "refused"
 HEIGHT = 64
+COUNTED = 1000
+"""Up to this, a number in the legend is exact. So its cost does not grow with the week's deliveries."""
 _LEAST_HEIGHT = 2  # Or one refusal among thousands of deliveries would not show.
 _SERIES = [*map(str, Outcome), REFUSED]
 
@@ -41,9 +45,18 @@ class Chart:
     height: int = HEIGHT
 
 
+class Total(NamedTuple):
+    """A number in the legend. Its link lists the deliveries from ``since`` on."""
+
+    text: str
+    since: datetime
+
+
 class Activity(NamedTuple):
     day: Chart
     week: Chart
+    legend: dict[str, tuple[Total, Total]]
+    """By outcome, for the day and for the week."""
 
 
 def read_activity(webhooks: Collection[str], viewer: Viewer) -> dict[str, Activity]:
@@ -54,8 +67,29 @@ def read_activity(webhooks: Collection[str], viewer: Viewer) -> dict[str, Activi
     ):
         if refused.hour in counted:
             hours[refused.webhook][refused.hour][REFUSED] += refused.requests
-    series = {name: list(by_hour.values()) for name, by_hour in hours.items()}
-    return {name: Activity(_chart(week[-24:], 1), _chart(week, 6)) for name, week in series.items()}
+    starts = sorted(counted)[-24], min(counted)
+    activity = {}
+    for name, by_hour in hours.items():
+        day, week = _chart(list(by_hour.values())[-24:], 1), _chart(list(by_hour.values()), 6)
+        activity[name] = Activity(day, week, _legend(name, (day, week), starts, viewer))
+    return activity
+
+
+def _legend(
+    webhook: str, charts: tuple[Chart, Chart], starts: tuple[datetime, datetime], viewer: Viewer
+) -> dict[str, tuple[Total, Total]]:
+    """The bars do not follow replays and cleaning, so the feed is asked for the numbers that link to it."""
+    listed = count_deliveries(
+        webhook, starts[1], starts[0], limit=COUNTED + 1, teams=viewer.teams, session=viewer.session
+    )
+
+    def total(outcome: str, span: int) -> Total:
+        count, charted = listed[outcome][span], charts[span].totals.get(outcome, 0)
+        estimate = f"about {charted:,}" if charted > COUNTED else f"over {COUNTED:,}"
+        return Total(f"{count:,}" if count <= COUNTED else estimate, starts[span])
+
+    shown = (one for one in _SERIES if one in listed and (listed[one][1] or one in charts[1].totals))
+    return {outcome: (total(outcome, 0), total(outcome, 1)) for outcome in shown}
 
 
 def _chart(hours: Sequence[Counter[str]], per_bar: int) -> Chart:

@@ -53,9 +53,26 @@ addEventListener("DOMContentLoaded", followZone);
 
 // Airflow's frame may not load a new top page, so its router is told the address.
 function openInAirflow(address) {
+  keepPlace();
   parent.history.pushState({ idx: (parent.history.state?.idx ?? 0) + 1 }, "", address);
   parent.dispatchEvent(new parent.PopStateEvent("popstate", { state: parent.history.state }));
 }
+
+// Back loads the frame anew, so its place is kept in Airflow's history. That is a row, as new rows push the rest down.
+function keepPlace() {
+  const row = [...document.querySelectorAll("tr[id]")].find((row) => row.getBoundingClientRect().bottom > 0);
+  const place = { href: location.href, scrollY, row: row?.id, top: row?.getBoundingClientRect().top };
+  parent.history.replaceState({ ...parent.history.state, place }, "");
+}
+
+function returnToPlace() {
+  const place = parent.history.state?.place;
+  if (place?.href !== location.href || !place.scrollY) return;
+  const row = document.getElementById(place.row);
+  scrollTo(0, row ? scrollY + row.getBoundingClientRect().top - place.top : place.scrollY);
+}
+
+if (framed) addEventListener("load", returnToPlace);
 
 // Under Browse, the address of our menu item. Airflow loads into the frame whatever path follows it.
 const browse = framed && parent.location.pathname.startsWith(root.dataset.browse) && root.dataset.browse;
