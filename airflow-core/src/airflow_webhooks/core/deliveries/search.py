@@ -154,12 +154,22 @@ class Search:
             (_row.branch_hash.name, _branch_hash(branch)),
             *((_row.repository_hash.name, found) for found in _repositories(repository, session)),
         ]
-        return cls(values, [*ways, _has_term(_term.term == _branch_hash(branch))])
+        return cls(_in_use(values, session), [*ways, _has_term(_term.term == _branch_hash(branch))])
 
     @property
     def clause(self) -> ColumnElement[bool]:
         """The whole search as one test, for records that another index has narrowed down."""
         return or_(*(_row[name] == value for name, value in self.values), *self.ways)
+
+
+def _in_use(values: list[tuple[str, str | int]], session: Session) -> list[tuple[str, str | int]]:
+    """Leave out the values that no record has, as each of the rest costs a statement for every webhook."""
+    # Asked whether a value exists, PostgreSQL may scan the table. For a minimum, it reads the index.
+    nearest = (
+        select(func.min(_row[name])).where(_row[name] >= value).scalar_subquery() for name, value in values
+    )
+    found = session.execute(select(*nearest)).one()
+    return [pair for pair, least in zip(values, found, strict=True) if pair[1] == least]
 
 
 def _repositories(name: str, session: Session) -> list[int]:
