@@ -176,7 +176,7 @@ def test_each_number_in_a_legend_is_what_its_link_lists(show, stage, sync_dags, 
 @pytest.mark.parametrize(
     ("path", "said"),
     [
-        ("deliveries?since=noon", "'noon' will not do for since. Give a time such as 2026-03-01T09:30."),
+        ("deliveries?since=noon", "since: 'noon' will not do. Give a time such as 2026-03-01T09:30."),
         ("deliveries/8f1c", "Give the number of a record"),
     ],
 )

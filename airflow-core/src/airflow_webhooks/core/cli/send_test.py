@@ -32,6 +32,7 @@ from airflow_webhooks.core.dispatch import process_deliveries
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Handshake
 from airflow_webhooks.core.sources.request import MalformedError, Request
+from airflow_webhooks.core.steering.advice import with_replay_advice
 from airflow_webhooks.shared.naming import connection_id
 
 TIMEOUT_SECONDS = 30
@@ -157,7 +158,9 @@ def _explain(delivery: Delivery, sent_at: datetime, give_up_at: float) -> None:
 def _settled_findings(record_id: int, give_up_at: float) -> list[Finding]:
     while True:
         with create_session(scoped=False) as session:
-            findings = explain_stored(record_id, session=session)
+            findings = with_replay_advice(
+                explain_stored(record_id, session=session), record_id, session=session
+            )
         if time.monotonic() >= give_up_at or not any(one.reason in _ABOUT_TO_HAPPEN for one in findings):
             return findings
         time.sleep(_LOOK_SECONDS)

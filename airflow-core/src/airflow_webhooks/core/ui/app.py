@@ -23,7 +23,6 @@ log = structlog.get_logger(__name__)
 _WANTED = {
     **dict.fromkeys(["since", "until"], "Give a time such as 2026-03-01T09:30"),
     "tz": "Give a time zone such as Europe/Paris",
-    "cursor": "Start again from the newest deliveries",
     "inbound_delivery_id": "Give the number of a record, or search the deliveries for a sender's id",
 }
 
@@ -65,10 +64,10 @@ def _in_plain_words(mistake: Mapping[str, Any]) -> str:
         return f"The address lacks {name}."
     if mistake["type"] == "extra_forbidden":
         return f"This page has no filter {name!r}."
-    wanted = _WANTED.get(name) or mistake["msg"].removeprefix("Value error, ").replace(
-        "Input should be", "Give"
-    )
-    return f"{mistake['input']!r:.100} will not do for {name}. {wanted.rstrip('.')}."
+    if mistake["type"] == "value_error":  # One of this package's own messages.
+        return f"{name}: {mistake['msg'].removeprefix('Value error, ')}"
+    wanted = _WANTED.get(name) or mistake["msg"].replace("Input should be", "Give")
+    return f"{name}: {mistake['input']!r:.100} will not do. {wanted}."
 
 
 async def _report_database(request: Request, error: OperationalError) -> Response:

@@ -79,7 +79,8 @@ def summarize(
     ids = [delivery.inbound_delivery_id for delivery in deliveries]
     alike: dict[int, dict[object, list[Effect]]] = defaultdict(lambda: defaultdict(list))
     for effect in effects:
-        alike[effect.inbound_delivery_id][effect.kind, effect.state, effect.dag_id].append(effect)
+        how = effect.kind, effect.state, effect.replaced, effect.ended_by
+        alike[effect.inbound_delivery_id][how, effect.dag_id].append(effect)
     parts = [
         _starts(deliveries, effects, viewer),
         _waits(deliveries, effects, viewer),
