@@ -75,7 +75,7 @@ def test_a_condition_that_came_later(sync_dags, stage, explain, only):
     receipt = stage.send(pull_request("closed", 7))
     sync_dags(preview())
     finding = only(explain(receipt), "cancel")
-    assert (finding.reason, "webhooks replay" in finding.message) == ("condition_added_since", True)
+    assert (finding.reason, finding.fit) == ("condition_added_since", "declared_since")
 
 
 def test_a_newer_run(start, play):

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from airflow.api.common.delete_dag import delete_dag
 from airflow.models import DagModel, DagRun
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.sdk import Asset, PartitionedAssetTimetable, WebhookTopic
@@ -116,16 +117,8 @@ def test_the_record_tells_what_was_and_says_what_is_judged_by_today(
     sync_dags(preview("new"))
     found = {f.dag_id: f for f in explain(receipt) if f.kind == "start"}
     assert "when the delivery came, and is not now" in found["was_paused"].message
-    assert f"replay record:{receipt.inbound_delivery_id}" in found["was_paused"].message
     assert found["new"].reason == "subscribed_since"
     assert "as it is today" in found["other"].message
-
-
-def test_a_replay_for_one_dag_is_advised_once_the_delivery_has_acted(sync_dags, play):
-    sync_dags(preview("paused", is_paused_upon_creation=True), preview())
-    (message,) = [f.message for f in play(labeled()) if f.reason == "dag_paused"]
-    assert "is a duplicate" in message
-    assert "--dag-id" in message
 
 
 def test_a_run_that_was_deleted(sync_dags, stage, scheduler, session, explain, only):
@@ -133,7 +126,20 @@ def test_a_run_that_was_deleted(sync_dags, stage, scheduler, session, explain, o
     receipt = stage.send(labeled())
     scheduler.step()
     session.execute(delete(DagRun))
-    assert only(explain(receipt), "start").reason == "run_gone"
+    gone = only(explain(receipt), "start")
+    assert (gone.reason, gone.happened) == ("run_gone", True)
+
+
+def test_a_dag_that_was_deleted_with_its_queue_is_not_said_to_have_run(
+    sync_dags, stage, session, explain, only
+):
+    sync_dags(preview())
+    receipt = stage.send(labeled())
+    delete_dag("preview", session=session)
+    session.commit()
+    sync_dags(preview())
+    gone = only(explain(receipt), "start")
+    assert (gone.reason, gone.happened) == ("run_gone", False)
 
 
 def test_asset_routes(sync_dags, play):

@@ -236,6 +236,7 @@ def migration(rig: Rig, deliveries: int) -> Work:
     from webhooks_devel.records import insert_week
 
     later = {"key_number": "int", "short_commit": "int", "missed_paused_dag": "bool"}
+    later |= {"repository_hash": "bigint", "branch_hash": "bigint"}
     with Session(settings.get_engine()) as session:
         manager = WebhooksDBManager(session)
         manager.drop_tables(session.connection())

@@ -143,10 +143,16 @@ inbound_delivery = Table(
     # What it is searched by. See ``deliveries.search``.
     Column("key_number", Integer),
     Column("short_commit", Integer),
+    Column("repository_hash", BigInteger),
+    Column("branch_hash", BigInteger),
     Column("missed_paused_dag", Boolean),  # True or null.
     Column("heard_by", ExactText),  # See ``db.teams``.
     Index(None, "key_number", "id"),
     _index_where_set("inbound_delivery", "short_commit"),
+    Index(
+        "idx_inbound_delivery_repository_hash", "repository_hash", "webhook", "outcome", "received_at", "id"
+    ),
+    _index_where_set("inbound_delivery", "branch_hash", "webhook", "outcome", "received_at", "id"),
     _index_where_set("inbound_delivery", "missed_paused_dag", "webhook", "received_at", "id"),
     _index_where_set("inbound_delivery", "stable_digest", "webhook"),
     _index_where_set("inbound_delivery", "subject_digest", "id"),
@@ -157,6 +163,15 @@ inbound_delivery = Table(
     Index(None, "delivery_id"),
     Index(None, "retain_until"),
     sqlite_autoincrement=True,
+)
+
+# A commit or a branch of a push, besides those in its record's columns. See ``deliveries.search``.
+inbound_search_term = Table(
+    "inbound_search_term",
+    metadata,
+    Column("inbound_delivery_id", RowId, primary_key=True, autoincrement=False),
+    Column("term", BigInteger, primary_key=True, autoincrement=False),
+    Index(None, "term"),
 )
 
 # See ``deliveries.counts``.

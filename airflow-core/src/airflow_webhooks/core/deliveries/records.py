@@ -29,7 +29,7 @@ from airflow_webhooks.core.deliveries.order import (
 )
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.payloads import payload_values, read_payload
-from airflow_webhooks.core.deliveries.search import search_columns
+from airflow_webhooks.core.deliveries.search import file_terms, search_columns
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.description import Description, Subject
 from airflow_webhooks.core.sources.host_reports import check_mark_of
@@ -114,7 +114,8 @@ def insert_record(
 ) -> Record:
     """Raises ``IntegrityError`` if a copy of the delivery has a record."""
     placed = new_record(delivery, 0, session=session)
-    return _insert(_values(delivery, actions, placed), replace(placed, actions=actions), gate_keys, session)
+    row = _values(delivery, actions, placed)
+    return _insert(delivery, row, replace(placed, actions=actions), gate_keys, session)
 
 
 def insert_stand_in(
@@ -124,15 +125,19 @@ def insert_stand_in(
     newest = line.ahead[-1].position
     placed = _unused_record(0, delivery.received_at, newest.happened_at, newest.tiebreak_at)
     row = _values(delivery, actions, placed) | {"after_digest": line.last.after}
-    return _insert(row, replace(placed, actions=actions), gate_keys, session)
+    return _insert(delivery, row, replace(placed, actions=actions), gate_keys, session)
 
 
-def _insert(row: dict[str, Any], record: Record, gate_keys: Sequence[str], session: Session) -> Record:
+def _insert(
+    delivery: Delivery, row: dict[str, Any], record: Record, gate_keys: Sequence[str], session: Session
+) -> Record:
     record_id = insert_row(inbound_delivery, row, session=session)
     filed = {"inbound_delivery_id": record_id, "received_at": record.received_at}
     insert_together(
         [(inbound_delivery_key, filed | {"lookup_key": key}) for key in gate_keys], session=session
     )
+    about = delivery.description
+    file_terms(record_id, about.event, about.attributes, lambda: delivery.payload, session=session)
     return replace(record, id=record_id, outcome=row["outcome"])
 
 
@@ -150,6 +155,7 @@ def _values(delivery: Delivery, actions: Actions, record: Record) -> dict[str, A
         "stable_digest": key and key.stable_digest,
         "description": _encode(about),
         "terms": terms_of(about) if key else None,
+        **search_columns(key.text if key else None, about.attributes),
         "copies": 1,
         "received_at": delivery.received_at,
         "retain_until": record.retain_until,
@@ -182,7 +188,7 @@ def _what_it_did(delivery: Delivery, actions: Actions) -> dict[str, Any]:
         "outcome": actions.outcome(has_key=key is not None),
         "actions": actions.to_json(),
         **payload_values(delivery),
-        **search_columns(key.text if key else None, delivery.description.attributes, actions),
+        "missed_paused_dag": actions.missed_paused_dag or None,
     }
 
 

@@ -37,11 +37,13 @@ from airflow_webhooks.core.db.teams import has_teams, teams_of
 from airflow_webhooks.core.diagnostics.blockers import (
     NO_JOB_SCHEDULE,
     NO_SCHEDULER,
+    as_argument,
     blockers,
     describe_blocker,
     scheduler_is_alive,
 )
-from airflow_webhooks.core.diagnostics.conditions import Use, conditions_in_use
+from airflow_webhooks.core.diagnostics.conditions import owner_of
+from airflow_webhooks.core.diagnostics.declared import Use, conditions_in_use
 from airflow_webhooks.core.diagnostics.findings import MANY, iso_time, listed
 from airflow_webhooks.core.diagnostics.gates import gates_in_use
 from airflow_webhooks.core.diagnostics.recovery import on_recovery
@@ -199,7 +201,7 @@ def _on_absent_dags(absent: set[str], session: Session) -> list[CheckResult]:
         CheckResult(
             "warning",
             f"Deliveries that wait for it: {count:,}. {describe_blocker('dag_stale', dag_id)} "
-            f"If it is meant to be gone, run `airflow dags delete {dag_id}`.",
+            f"If it is meant to be gone, run `airflow dags delete {as_argument(dag_id)}`.",
             None,
             dag_id,
         )
@@ -282,7 +284,7 @@ def _on_webhook(status: WebhookStatus, webhook: Webhook | None, level: Level) ->
     if webhook and status.state is WebhookState.SERVED:
         takes = f"Takes deliveries from {webhook.source_type} at /webhooks/{name}."
         if status.is_refusing:
-            yield CheckResult("warning", f"The latest requests were refused. {accepted}", name)
+            yield CheckResult("warning", f"{status.refusal_warning} {accepted}", name)
         yield CheckResult("ok", takes if status.is_refusing else f"{takes} {accepted}", name)
         if has_teams():
             yield CheckResult("ok", f"Is heard by {_describe_audience(webhook.audience)}.", name)
@@ -390,7 +392,7 @@ def _on_conditions(
             mistakes += on_condition_of_child(use.condition, webhook)
         pattern = use.condition.pattern
         events = listed(pattern.events, "or") if pattern.events else "any event"
-        cancels = f"Cancels {use.owner} on {events}{_tests_and_key(pattern, use.condition.key)}."
+        cancels = f"Cancels {owner_of(use)} on {events}{_tests_and_key(pattern, use.condition.key)}."
         yield from _results(mistakes, cancels, name, use.dag_id)
 
 

@@ -22,6 +22,8 @@ from airflow_webhooks.core.connections.refusals import Cause
 from airflow_webhooks.core.connections.silence import last_received_at
 from airflow_webhooks.core.connections.switches import WebhookState, read_switches, state_of, why_disabled
 from airflow_webhooks.core.connections.validation import nearest
+from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.diagnostics.feed import list_deliveries
 from airflow_webhooks.core.diagnostics.refusals import Refusals, recent_refusals
 from airflow_webhooks.core.recovery.state import last_recovered_at
 from airflow_webhooks.shared.naming import connection_id, is_webhook_name
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.connections.webhook import Webhook
 
 _SAY_NOTHING_OF_SENDER = (Cause.WRONG_METHOD, Cause.DISABLED)
+# One delivery does not show that a fault is mended: a sender can have two hooks, of which one is broken.
+_REFUSALS_PER_DELIVERY, _DELIVERIES_THAT_MEND = 5, 10
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class WebhookStatus:
     """Of the newest delivery on record."""
     refusals: list[Refusals]
     last_recovered_at: datetime | None = None
+    accepted_since_refusal: int = 0
+    """Counted up to a page of the feed."""
 
     @property
     def problems(self) -> list[str]:
@@ -54,12 +60,37 @@ class WebhookStatus:
 
     @property
     def is_refusing(self) -> bool:
-        """It has refused a POST in the last day, and taken no delivery since."""
-        since = max(filter(None, [self.last_received_at, self.last_recovered_at]), default=None)
-        return any(
-            one.last_day and one.cause not in _SAY_NOTHING_OF_SENDER and (not since or one.last_at > since)
-            for one in self.refusals
+        """It has refused POSTs in the last day, and has taken too few deliveries since to look mended."""
+        refused, last_at = _refused_in_last_day(self.refusals)
+        if not last_at or (self.last_recovered_at and self.last_recovered_at >= last_at):
+            return False
+        # The last delivery's time outlives its record.
+        accepted = max(
+            self.accepted_since_refusal, bool(self.last_received_at and self.last_received_at >= last_at)
         )
+        return accepted < min(refused / _REFUSALS_PER_DELIVERY, _DELIVERIES_THAT_MEND)
+
+    @property
+    def refusal_warning(self) -> str | None:
+        if not self.is_refusing:
+            return None
+        if not (accepted := self.accepted_since_refusal):
+            return "The latest requests were refused."
+        refused, _ = _refused_in_last_day(self.refusals)
+        return f"It refused {refused:,} requests in the last day, and has accepted only {accepted} since."
+
+
+def _refused_in_last_day(refusals: list[Refusals]) -> tuple[int, datetime | None]:
+    """Return how many of the sender's requests were refused, and when the last was."""
+    recent = [one for one in refusals if one.last_day and one.cause not in _SAY_NOTHING_OF_SENDER]
+    return sum(one.last_day for one in recent), max((one.last_at for one in recent), default=None)
+
+
+def _accepted_since_refusal(name: str, refusals: list[Refusals], session: Session) -> int:
+    if not (since := _refused_in_last_day(refusals)[1]):
+        return 0
+    page = list_deliveries(webhooks=[name], since=since, session=session)
+    return sum(one.outcome is not Outcome.MANUAL_CANCEL for one in page.deliveries)
 
 
 def check_webhook(name: str, *, session: Session) -> WebhookStatus:
@@ -79,6 +110,7 @@ def check_webhook(name: str, *, session: Session) -> WebhookStatus:
         why_not_served = f"The webhook {name!r} is not served."
         if source_type:
             why_not_served += f" A connection alone opens no endpoint. Run `airflow webhooks enable {name}`."
+    refusals = recent_refusals(name, session=session)
     return WebhookStatus(
         name,
         state,
@@ -86,8 +118,9 @@ def check_webhook(name: str, *, session: Session) -> WebhookStatus:
         why_not_served,
         tuple(problems),
         last_received_at(name, session=session),
-        recent_refusals(name, session=session),
+        refusals,
         last_recovered_at(name, session=session),
+        _accepted_since_refusal(name, refusals, session),
     )
 
 
