@@ -124,3 +124,12 @@ def no_wide_sorts():
 
     with forbid_wide_sorts():
         yield
+
+
+@pytest.fixture
+def teams(stage, sync_dags, conf_vars, monkeypatch):
+    """Switches ``multi_team`` on, with the teams red and blue, and lists the webhooks github and own."""
+    from webhooks_devel.teams import Teams
+
+    conf_vars({("core", "multi_team"): True, ("webhooks", "names"): "github,own"})
+    return Teams(stage, monkeypatch)

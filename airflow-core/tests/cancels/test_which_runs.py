@@ -282,7 +282,7 @@ def test_targets_are_fixed_when_the_delivery_comes(start, stage, sync_dags, sche
     assert run.state == "failed"
 
 
-def test_a_teams_dag_is_neither_started_nor_cancelled(start, stage, give_to_team):
+def test_a_teams_dag_hears_no_webhook_that_is_not_open_to_it(start, stage, give_to_team):
     start(preview())
     give_to_team()
     assert [
@@ -290,18 +290,14 @@ def test_a_teams_dag_is_neither_started_nor_cancelled(start, stage, give_to_team
     ] == ["early"] * 2
 
 
-def test_a_dag_that_joined_a_team_since_the_delivery_is_skipped(
+def test_a_dag_that_joined_a_team_since_the_delivery_is_still_cancelled(
     start, stage, scheduler, session, give_to_team
 ):
     run = start(preview())
     stage.send(pull_request("closed", 7))
     give_to_team()
     scheduler.step()
-    result = stage.result_of(stage.rows(webhook_cancel_request)[0])
-    assert (run.state, result["skipped_runs"]) == (
-        "running",
-        [{"run_id": run.run_id, "reason": "dag_has_team"}],
-    )
+    assert run.state == "failed"
 
 
 @pytest.mark.parametrize("few_runs", [1, 50])

@@ -68,7 +68,7 @@ def test_no_key_no_condition_and_a_team(sync_dags, play, only, give_to_team):
     assert only(play({"zen": "Keep it simple."}, "ping"), "cancel").reason == "no_correlation_key"
     assert only(play(pull_request("closed", 8)), "cancel").reason == "no_run"
     give_to_team()
-    assert only(play(pull_request("closed", 9)), "cancel").reason == "dag_has_team"
+    assert only(play(pull_request("closed", 9)), "cancel").reason == "not_in_audience"
 
 
 def test_a_condition_that_came_later(sync_dags, stage, explain, only):

@@ -75,7 +75,7 @@ def test_the_delivery_that_completes_an_and(sync_dags, play, only, stage):
 def test_a_team(sync_dags, give_to_team, play, only):
     sync_dags(preview())
     give_to_team()
-    assert only(play(labeled()), "start").reason == "dag_has_team"
+    assert only(play(labeled()), "start").reason == "not_in_audience"
 
 
 def test_a_backlog_and_the_slot_that_a_delivery_frees_itself(sync_dags, play, predict, only, stage):

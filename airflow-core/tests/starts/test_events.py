@@ -146,7 +146,7 @@ def test_a_route_starts_a_data_assets_dag_once_per_delivery_and_cancellably(
         ("no_subscribers", route(), None),
         ("no_subscribers", route(partition_key_field="number"), PREVIEWS),
         ("dag_paused", route(), PREVIEWS),
-        ("dag_has_team", route(), PREVIEWS),
+        ("not_in_audience", route(), PREVIEWS),
         ("partition_key_missing", route(), PartitionedAssetTimetable(assets=PREVIEWS)),
         (
             "partition_key_missing",
@@ -167,7 +167,7 @@ def test_the_record_says_why_a_route_did_nothing(
         Work(task_id="t", outlets=[PREVIEWS])
     sync_dags(producer, preview(schedule=schedule))
     session.get(DagModel, "preview").is_paused = reason == "dag_paused"
-    if reason == "dag_has_team":
+    if reason == "not_in_audience":
         give_to_team()
     stage.send(PAYLOAD, asset_routes=routes)
     assert [entry["reason"] for entry in stage.rows(inbound_delivery)[0].actions["skipped_asset_routes"]] == [

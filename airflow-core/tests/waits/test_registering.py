@@ -65,7 +65,7 @@ def test_a_wait_that_cannot_work_is_refused_with_the_cause(fields, cause, ask, g
 def test_a_teams_dag_is_refused(ask, gate, give_to_team, session):
     give_to_team()
     session.commit()
-    assert "the Dag 'gated' belongs to a team" in ask(gate)["refusal"]
+    assert "the webhook 'github' is not open to the team 'web'" in ask(gate)["refusal"]
 
 
 @pytest.mark.parametrize(

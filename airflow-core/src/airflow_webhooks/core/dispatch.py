@@ -21,6 +21,7 @@ from airflow_webhooks.core.db.notifications import announce_delivery
 from airflow_webhooks.core.db.pool import engine_for_deliveries
 from airflow_webhooks.core.db.statements import insert_together
 from airflow_webhooks.core.db.tables import inbound_delivery
+from airflow_webhooks.core.db.teams import hears
 from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
 from airflow_webhooks.core.deliveries.alerts import tell_alerts_apart
 from airflow_webhooks.core.deliveries.index import Lookup
@@ -206,7 +207,9 @@ def _audit_rows(delivery: Delivery, record: Record, plan: Plan) -> Rows:
         "cancel_requests": list(dict.fromkeys(cancel.dag_id for cancel in plan.new_cancels)),
     }
     ids = {"delivery_id": delivery.description.delivery_id, "inbound_delivery_id": record.id}
-    return [audit_row("webhook_delivery", delivery.webhook, ids | news)] if any(news.values()) else []
+    # The entry belongs to no Dag, so Airflow shows it to the people of every team.
+    details = {"inbound_delivery_id": record.id} if delivery.audience.is_sealed else ids | news
+    return [audit_row("webhook_delivery", delivery.webhook, details)] if any(news.values()) else []
 
 
 # Deciding
@@ -247,9 +250,13 @@ def _plan(
     recalled: Recalled, earlier: Actions, candidates: _Candidates, claims: list[Claim], session: Session
 ) -> Plan:
     delivery, about = recalled.delivery, recalled.delivery.description
+    routed = [one for asset in candidates.routed_assets.values() for one in asset.subscribers]
+    if outside := {
+        s.dag_id for s in (*candidates.subscribers, *routed) if not hears(s.team, delivery.hearers)
+    }:
+        delivery = replace(delivery, withheld_from=delivery.withheld_from | outside)
     subscribers = [one for one in candidates.subscribers if one.dag_id not in delivery.withheld_from]
     found = find_cancels(recalled, candidates.lookup, session=session)
-    routed = [one for asset in candidates.routed_assets.values() for one in asset.subscribers]
     reporting = {one.dag_id for one in (*subscribers, *routed) if one.reports}
     concerned = reporting | {cancel.dag_id for cancel in found if cancel.reports}
     if spared := spared_dags(delivery, concerned, earlier.dags_started, session=session):

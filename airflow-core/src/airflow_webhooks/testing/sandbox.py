@@ -33,6 +33,7 @@ from airflow_webhooks.core.children.triggering import note_awaited
 from airflow_webhooks.core.compat import AIRFLOW_3_3, public_map_index
 from airflow_webhooks.core.connections.connection_type import CONNECTION_TYPE
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event_queue
+from airflow_webhooks.core.db.teams import has_teams
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
@@ -89,6 +90,7 @@ def sandbox(
 
 def _forget_configuration() -> None:
     get_settings.cache_clear()
+    has_teams.cache_clear()
     if not AIRFLOW_3_3:
         manager._load_bundle_config_snapshot.cache_clear()
 

@@ -9,6 +9,9 @@ Part = Literal["deliveries", "payloads", "events", "cancel"]
 MARK = "webhook_batch"
 """In the ``extra`` of the placeholder, which is the one asset event that a batch's Dag code is sent."""
 
+SEALED = "sealed"
+"""In the ``extra`` of an event that tells nothing of its delivery, because other teams can read it."""
+
 MOST_EVENTS = 100
 """Under ``PerKey``, ``triggering_asset_events`` holds so many deliveries at most."""
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from airflow_webhooks.sdk.batch import Batch, batch_of
+from airflow_webhooks.shared.batches import SEALED
 from airflow_webhooks.shared.checks import with_checks_by_creation
 from airflow_webhooks.shared.matching import Attributes, values_of
 from airflow_webhooks.shared.predicates import as_number
@@ -103,14 +104,18 @@ def _current_run() -> Any:
 
 
 def _sent_extras(run: Any) -> list[Any]:
-    return [
+    extras = [
         event.extra
         for event in getattr(run, "consumed_asset_events", ())
         # An event that a task recorded is no delivery, even if it copied one's extra.
-        if event.extra.get("from_webhook")
-        and not event.source_task_id
-        and event.extra.keys() >= _ALWAYS_THERE
+        if event.extra.get("from_webhook") and not event.source_task_id
     ]
+    if any(extra.get(SEALED) for extra in extras):
+        raise RuntimeError(
+            "Teams hear this run's webhook, so only the run's own tasks and callbacks are sent its delivery. "
+            "`airflow tasks render` cannot read it."
+        )
+    return [extra for extra in extras if extra.keys() >= _ALWAYS_THERE]
 
 
 def _delivery(extra: dict[str, Any], batch: Batch | None) -> WebhookDelivery:

@@ -27,7 +27,7 @@ from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import Judged, fail_runs, judge_runs, note_cancel, record_effects
 from airflow_webhooks.core.cancels.shared_runs import return_other_deliveries
 from airflow_webhooks.core.cancels.tasks import Changes, TasksToCancel, cancel_tasks
-from airflow_webhooks.core.cancels.wording import describe_cancel
+from airflow_webhooks.core.cancels.wording import describe_in_note
 from airflow_webhooks.core.db.tables import WHOLE_RUN, RequestState, RunEffect, webhook_cancel_request
 from airflow_webhooks.core.db.transactions import skipping_locked, step
 from airflow_webhooks.core.telemetry import audit_row, audit_task
@@ -170,7 +170,7 @@ def apply_requests(
 def _cancel_runs(judged: Sequence[Judged], after_commit: AfterCommit, session: Session) -> None:
     entries = []
     for request, run, *_ in judged:
-        note_cancel(run, describe_cancel(request))
+        note_cancel(run, describe_in_note(request))
         _, entry = audit_row("webhook_cancel", request.webhook, _details(request), request.person)
         entries.append(entry | {"dag_id": run.dag_id, "run_id": run.run_id})
         after_commit.append(functools.partial(_count, request, "run"))

@@ -18,11 +18,13 @@ from airflow_webhooks.core.db.tables import (
     RequestKind,
     RequestState,
     WorkKind,
+    inbound_delivery,
     webhook_awaited_run,
     webhook_cancel_request,
     webhook_child_run,
     webhook_stopping_work,
 )
+from airflow_webhooks.core.db.teams import from_column, has_teams, hears, teams_of
 from airflow_webhooks.core.runs.about import is_link_of_run
 from airflow_webhooks.core.runs.work import CHILD_LIMIT, Stopping, is_active, may_be_at_work, note_work
 from airflow_webhooks.shared.digests import digest
@@ -76,6 +78,19 @@ def awaited_children(tasks: Collection[TaskInstance], *, session: Session) -> li
     return found
 
 
+def within_reach(
+    request: Request, children: list[tuple[TaskInstance, Any]], *, session: Session
+) -> list[tuple[TaskInstance, Any]]:
+    """A delivery's cancel goes on into another team's Dag only if that team has heard the delivery too."""
+    if not children or not has_teams() or request.person:
+        return children
+    teams = teams_of({request.dag_id, *(row.dag_id for _, row in children)}, session=session)
+    hearers = frozenset([teams.get(request.dag_id)]) | request.predicted_hearers
+    of_record = select(inbound_delivery.c.heard_by).filter_by(id=request.position.inbound_delivery_id)
+    hearers = hearers.union(*map(from_column, session.scalars(of_record)))
+    return [(ti, row) for ti, row in children if hears(teams.get(row.dag_id), hearers)]
+
+
 def wait_for_children(
     children: Collection[tuple[TaskInstance, Any]], request_id: int | None, *, session: Session
 ) -> None:
@@ -113,7 +128,8 @@ def cancel_children(cancelled: Mapping[TaskInstance, Request], *, session: Sessi
     session.flush()  # Where Airflow takes no row locks, this is what waits for a task that is triggering.
     children = awaited_children(cancelled, session=session)
     for request in {cancelled[ti].id: cancelled[ti] for ti, _ in children}.values():
-        _request_cancels(request, [(ti, row) for ti, row in children if cancelled[ti] is request], session)
+        its = [(ti, row) for ti, row in children if cancelled[ti] is request]
+        _request_cancels(request, within_reach(request, its, session=session), session)
 
 
 def _request_cancels(request: Request, children: list[tuple[TaskInstance, Any]], session: Session) -> None:

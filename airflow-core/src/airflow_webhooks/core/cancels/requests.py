@@ -25,7 +25,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     webhook_cancel_request,
 )
-from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.db.teams import Hearers, has_teams, outsiders
 from airflow_webhooks.core.deliveries.delivery import sender_of
 from airflow_webhooks.core.deliveries.index import filed_under_keys
 from airflow_webhooks.core.deliveries.order import Position, position_under
@@ -136,6 +136,8 @@ class Request:
     """Who cancelled by hand, here or in a parent."""
     sender: str | None = None
     """The person at the sender, such as whoever closed the pull request."""
+    predicted_hearers: Hearers = frozenset()
+    """In a dry run, who would hear its delivery. Otherwise the delivery's record tells that."""
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Request:
@@ -182,6 +184,7 @@ class Cancel:
     """The key is one that the delivery's subject had before."""
     reports: bool = field(default=False, compare=False)
     """The Dag has a ``webhook_status``."""
+    hearers: Hearers = field(default=frozenset(), compare=False)
 
     @property
     def names_digest(self) -> str:
@@ -214,6 +217,7 @@ def requests_for(
             state=RequestState.PENDING,
             created_at=now,
             sender=sender,
+            predicted_hearers=cancel.hearers,
         )
         for cancel in cancels
     ]
@@ -247,8 +251,11 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
     cancels = match_conditions(conditions, about, recalled.former_keys)
     if reporting := {row.dag_id for row in rows if row.reports}:
         cancels = [replace(cancel, reports=cancel.dag_id in reporting) for cancel in cancels]
-    of_teams = dags_with_team({cancel.dag_id for cancel in cancels}, session=session)
-    return [cancel for cancel in cancels if cancel.dag_id not in of_teams]
+    if not has_teams():
+        return cancels
+    hearers = recalled.delivery.hearers
+    outside = outsiders({cancel.dag_id for cancel in cancels}, hearers, session=session)
+    return [replace(cancel, hearers=hearers) for cancel in cancels if cancel.dag_id not in outside]
 
 
 def match_conditions(

@@ -38,7 +38,6 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_cancelled_task,
 )
-from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.runs.in_force import (
     CancelInForce,
     cancels_in_force,
@@ -104,8 +103,6 @@ def judge_runs(
 
 def judge_run(run: DagRun, targets: Targets, unfinished: list[TaskInstance], *, session: Session) -> Ruling:
     """``run.dag`` is the run's own version of its Dag, or None."""
-    if dags_with_team([run.dag_id], session=session):
-        return Ruling(RunEffect.DAG_HAS_TEAM)
     if run.dag is None:
         return Ruling(RunEffect.DAG_NOT_FOUND)
     if WHOLE_DAG in targets:

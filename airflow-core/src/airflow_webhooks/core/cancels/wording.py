@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.tables import RequestKind
+from airflow_webhooks.core.db.teams import has_teams
 from airflow_webhooks.shared.cancel_notice import CANCELLED_BY, CANCELLED_BY_HAND
 
 _CAUSES = {
@@ -11,6 +14,11 @@ _CAUSES = {
     RequestKind.REPLACED: ". Its run replaces this one.",
     RequestKind.MANUAL: ".",
 }
+
+
+def describe_in_note(request: Request) -> str:
+    """Airflow lets the tasks of every team read a run's note, so there it tells nothing of the delivery."""
+    return describe_cancel(replace(request, delivery_id=None, sender=None) if has_teams() else request)
 
 
 def describe_cancel(request: Request) -> str:

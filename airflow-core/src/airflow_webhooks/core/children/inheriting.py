@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from airflow._shared.timezones import timezone
 from airflow.models.asset import association_table
 from airflow.models.dagbag import DBDagBag
+from airflow.models.dagrun import DagRun
 from airflow.utils.types import DagRunType
 from sqlalchemy import delete, func, insert, literal, select
 
@@ -20,16 +21,16 @@ from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.children.keys import add_keys
 from airflow_webhooks.core.db.tables import (
     RequestState,
+    inbound_event,
     webhook_cancel_request,
     webhook_cancelled_run,
     webhook_child_run,
 )
-from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.db.teams import has_teams, is_heard_by, team_of, teams_of
 from airflow_webhooks.core.handover.sending import events_of
-from airflow_webhooks.core.runs.about import about_run
+from airflow_webhooks.core.runs.about import about_run, is_link_of_run
 
 if TYPE_CHECKING:
-    from airflow.models.dagrun import DagRun
     from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
 
@@ -57,12 +58,30 @@ def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
         session.execute(delete(association_table).where(_consumed.dag_run_id == child.id))
         # They can be many thousands, so the database makes the rows.
         rows = events_of(parent.id, literal(child.id), _consumed.event_id)
-        if session.scalar(select(rows.exists())) and not dags_with_team([child.dag_id], session=session):
+        if session.scalar(select(rows.exists())) and _hears_all(child.dag_id, rows, session):
             link |= _inheritance(task, session)
             session.execute(insert(association_table).from_select(["dag_run_id", "event_id"], rows))
             add_keys(child.dag_id, parent, link["root_dag_id"], session=session)
     session.execute(delete(webhook_child_run).filter_by(dag_id=child.dag_id, run_id=child.run_id))
     session.execute(insert(webhook_child_run), link)
+
+
+def may_adopt(task: TaskInstance, run: DagRun, *, session: Session) -> bool:
+    """A task that resets another team's run must not take it from its deliveries, nor have it cancelled."""
+    if not has_teams():
+        return True
+    link = select(webhook_child_run.c.parent_dag_id).where(is_link_of_run, DagRun.id == run.id)
+    owners = [run.dag_id, *session.scalars(link)]
+    teams = teams_of([task.dag_id, *owners], session=session)
+    return teams.get(task.dag_id) in map(teams.get, owners)
+
+
+def _hears_all(dag_id: str, events: Any, session: Session) -> bool:
+    """A child inherits all of its parent's deliveries or none, as no Dag may see only part of a batch."""
+    if not has_teams():
+        return True
+    unheard = events.where(~is_heard_by(inbound_event.c.heard_by, team_of(dag_id, session=session)))
+    return not session.scalar(select(unheard.exists()))
 
 
 def _inheritance(task: TaskInstance, session: Session) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from fastapi import HTTPException
 from sqlalchemy import select, update
 
 from airflow_webhooks.core.cancels.stopping import cancelled_among
-from airflow_webhooks.core.children.inheriting import link_child
+from airflow_webhooks.core.children.inheriting import link_child, may_adopt
 from airflow_webhooks.core.children.keys import TooManyKeysError
 from airflow_webhooks.core.connections.switches import any_known
 from airflow_webhooks.core.db.manager import is_migrated
@@ -63,7 +63,9 @@ def trigger_child(
         if error.status_code != HTTPStatus.CONFLICT or not may_reset:
             raise
         # The worker would go on to ask for this, in a request that names no task and holds no lock.
-        _reset(session.scalars(the_run).one(), session)
+        _reset(run := session.scalars(the_run).one(), session)
+        if not may_adopt(parent, run, session=session):
+            return
     session.flush()
     try:
         link_child(parent, session.scalars(the_run).one(), session=session)

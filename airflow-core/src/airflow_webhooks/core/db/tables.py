@@ -217,6 +217,14 @@ inbound_event = Table(
     Index("idx_inbound_event_stable_order", "stable_digest", "webhook", "happened_at"),
 )
 
+# The ``extra`` of an event that other teams must not read. See ``db.sealed``.
+inbound_sealed_event = Table(
+    "inbound_sealed_event",
+    metadata,
+    Column("asset_event_id", Integer, primary_key=True, autoincrement=False),
+    Column("extra", JSON, nullable=False),
+)
+
 # What an event is about to one Dag, under a ``key=``. The key is null where the delivery lacks it.
 inbound_event_key = Table(
     "inbound_event_key",
@@ -372,7 +380,7 @@ class RunEffect(enum.StrEnum):
     TASKS = "tasks"
     NONE = "none"  # There was nothing left to cancel.
     DAG_NOT_FOUND = "dag_not_found"
-    DAG_HAS_TEAM = "dag_has_team"
+    DAG_HAS_TEAM = "dag_has_team"  # Only in rows from before teams could hear webhooks.
 
 
 WHOLE_RUN = (RunEffect.FAILED, RunEffect.ENDING)

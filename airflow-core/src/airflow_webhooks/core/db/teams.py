@@ -9,7 +9,8 @@ from urllib.parse import quote, unquote
 
 from airflow.configuration import conf
 from airflow.models.dag import DagModel
-from sqlalchemy import ColumnElement, false, func, or_, true
+from airflow.models.team import dag_bundle_team_association_table
+from sqlalchemy import ColumnElement, false, func, or_, select, true
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -21,6 +22,9 @@ Hearers = frozenset[Team]
 """Those who heard one delivery."""
 
 NO_TEAMS: Hearers = frozenset([None])
+
+NOT_IN_AUDIENCE = "not_in_audience"
+"""The reason, in a record or an explanation, why a delivery did nothing in a Dag."""
 
 
 @functools.cache
@@ -36,13 +40,27 @@ def teams_of(dag_ids: Collection[str], *, session: Session) -> dict[str, str]:
     return {dag_id: team for dag_id, team in teams.items() if team}
 
 
-def dags_with_team(dag_ids: Collection[str], *, session: Session) -> set[str]:
-    return set(teams_of(dag_ids, session=session))
+def team_of(dag_id: str, *, session: Session) -> Team:
+    """Airflow's own function caches its answer, and a Dag's move must count from the next delivery."""
+    return teams_of([dag_id], session=session).get(dag_id)
+
+
+def teams_of_all_dags(*, session: Session) -> dict[str, str]:
+    """Dags without a team are left out."""
+    owner = dag_bundle_team_association_table.c
+    query = select(DagModel.dag_id, owner.team_name).where(owner.dag_bundle_name == DagModel.bundle_name)
+    return {row.dag_id: row.team_name for row in session.execute(query)}
 
 
 def hears(team: Team, hearers: Hearers) -> bool:
     """The rule. Once ``multi_team`` is switched off, every Dag hears what any team heard."""
     return team in hearers or not has_teams()
+
+
+def outsiders(dag_ids: Collection[str], hearers: Hearers, *, session: Session) -> set[str]:
+    """Return those of the Dags that do not hear a delivery. Without ``multi_team`` it sends no statement."""
+    teams = teams_of(dag_ids, session=session)
+    return {dag_id for dag_id in dag_ids if not hears(teams.get(dag_id), hearers)}
 
 
 def is_heard_by(heard_by: Any, *teams: Team) -> ColumnElement[bool]:
@@ -55,7 +73,7 @@ def is_heard_by(heard_by: Any, *teams: Team) -> ColumnElement[bool]:
 
 
 def to_column(hearers: Hearers) -> str | None:
-    """Return the stored form, such as ``||red|`` for red and the Dags without a team. Null is ``NO_TEAMS``."""
+    """Return the stored form: null for ``NO_TEAMS``, and ``||red|`` for red and the Dags without a team."""
     return None if hearers == NO_TEAMS else _listed(hearers)
 
 

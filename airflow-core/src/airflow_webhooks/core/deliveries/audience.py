@@ -1,8 +1,8 @@
 """
 Who hears a delivery under ``[core] multi_team``.
 
-A webhook has an ``Audience``, which gives each of its deliveries its ``Hearers`` as the delivery arrives. Those are
-stored with the delivery. From then on, every feature asks ``hears``, or its clause ``is_heard_by`` in a query.
+A webhook's ``Audience`` decides the ``Hearers`` of each delivery as it arrives, and those are stored with the
+delivery. Every feature then asks ``db.teams.hears``, or in a query its clause ``is_heard_by``.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ class Audience:
     owner: Team = None
     """The team whose Dags alone hear the webhook."""
     paths: tuple[tuple[str, tuple[Glob, ...]], ...] = ()
-    """For a webhook without an owner: each team that it is shared with, and the paths which that team hears."""
+    """Each team that a webhook without an owner is shared with, and the paths which that team hears."""
 
     @classmethod
     def parse(cls, owner: object, teams: object) -> Audience:
-        """Read a connection's team and its extra ``teams``, of which either can be None. Raises ``ValueError``."""
+        """Read a connection's team and its extra ``teams``. Either can be None. Raises ``ValueError``."""
         if owner is not None and not (isinstance(owner, str) and owner):
             raise ValueError(f"team_name must be the name of a team, not {owner!r:.80}.")
         if teams is None:
@@ -49,6 +49,11 @@ class Audience:
     def teams(self) -> frozenset[str]:
         """Every team that can hear some of the webhook's deliveries."""
         return frozenset([self.owner] if self.owner else (team for team, _ in self.paths))
+
+    @property
+    def is_sealed(self) -> bool:
+        """Whether the webhook's asset events have to hide their deliveries. See ``db.sealed``."""
+        return bool(self.owner or self.paths)
 
     def includes(self, team: Team) -> bool:
         """Say whether the team can hear any delivery at all."""

@@ -42,7 +42,7 @@ class Delivery:
     asset_routes: tuple[AssetRoute, ...] = ()
     withheld_from: frozenset[str] = frozenset()
     """In a replay, the Dags that it must not start."""
-    audience: Audience = Audience()
+    audience: Audience = Audience()  # noqa: RUF009
     """Its webhook's."""
 
     @cached_property

@@ -70,6 +70,10 @@ class Actions:
         return self.dags_started | {entry["dag_id"] for entry in self.plain_waits}
 
     @property
+    def dags_acted_on(self) -> set[str]:
+        return self.dags_started | {entry["dag_id"] for entry in self.waits + self.cancel_requests}
+
+    @property
     def missed_paused_dag(self) -> bool:
         skipped = self.skipped_subscribers + self.skipped_asset_routes
         return any(entry["reason"] == Outcome.DAG_PAUSED for entry in skipped)

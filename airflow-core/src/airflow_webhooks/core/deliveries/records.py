@@ -18,7 +18,7 @@ from airflow_webhooks.core.db.statements import (
     insert_together,
 )
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_delivery_key, inbound_key_lock
-from airflow_webhooks.core.db.teams import to_column
+from airflow_webhooks.core.db.teams import NO_TEAMS, Hearers, from_column, to_column
 from airflow_webhooks.core.deliveries.index import terms_of
 from airflow_webhooks.core.deliveries.order import (
     Misplaced,
@@ -48,7 +48,7 @@ _UPDATE = update(inbound_delivery).where(_row.id == bindparam("record_id"))
 
 RECORD_COLUMNS = (
     *(_row.id, _row.received_at, _row.retain_until, _row.outcome, _row.actions),
-    *(_row.happened_at, _row.tiebreak_at),
+    *(_row.happened_at, _row.tiebreak_at, _row.heard_by),
 )
 _READ = select(*RECORD_COLUMNS).where(_row.id == bindparam("record_id"))
 _COUNT_COPY = _UPDATE.values(copies=_row.copies + 1)
@@ -65,11 +65,13 @@ class Record:
     actions: Actions
     happened_at: datetime | None = None
     tiebreak_at: datetime | None = None
+    hearers: Hearers = NO_TEAMS
 
     @classmethod
     def from_row(cls, row: Any) -> Record:
         did = Outcome(row.outcome), Actions(**row.actions)
-        return cls(row.id, row.received_at, row.retain_until, *did, row.happened_at, row.tiebreak_at)
+        place = row.happened_at, row.tiebreak_at
+        return cls(row.id, row.received_at, row.retain_until, *did, *place, from_column(row.heard_by))
 
     def position(self, about: Description) -> Position:
         # The first format stored the place only with events and requests, and never after the receipt.
@@ -83,16 +85,15 @@ class Record:
 def new_record(delivery: Delivery, record_id: int, *, session: Session) -> Record:
     """Return the record of a delivery that has done nothing yet, in its place in the order."""
     place = find_position(delivery.webhook, delivery.description, delivery.received_at, session=session)
-    return _unused_record(record_id, delivery.received_at, *place)
+    return _unused_record(record_id, delivery, *place)
 
 
 def _unused_record(
-    record_id: int, received_at: datetime, happened_at: datetime, tiebreak_at: datetime
+    record_id: int, delivery: Delivery, happened_at: datetime, tiebreak_at: datetime
 ) -> Record:
+    received_at, unused = delivery.received_at, (Outcome.NO_SUBSCRIBERS, Actions())
     retain_until = received_at + timedelta(seconds=get_settings().delivery_retention)
-    return Record(
-        record_id, received_at, retain_until, Outcome.NO_SUBSCRIBERS, Actions(), happened_at, tiebreak_at
-    )
+    return Record(record_id, received_at, retain_until, *unused, happened_at, tiebreak_at, delivery.hearers)
 
 
 def stripe_of(key: Key) -> int:
@@ -123,7 +124,7 @@ def insert_stand_in(
 ) -> Record:
     """Record the last push of a line again, in the place just after the newest of the others."""
     newest = line.ahead[-1].position
-    placed = _unused_record(0, delivery.received_at, newest.happened_at, newest.tiebreak_at)
+    placed = _unused_record(0, delivery, newest.happened_at, newest.tiebreak_at)
     row = _values(delivery, actions, placed) | {"after_digest": line.last.after}
     return _insert(delivery, row, replace(placed, actions=actions), gate_keys, session)
 
@@ -173,7 +174,16 @@ def update_record(record: Record, delivery: Delivery, actions: Actions, *, sessi
     """For a delivery that has been processed again."""
     row = _what_it_did(delivery, actions)
     session.connection().execute(_UPDATE, row | {"record_id": record.id})
-    return replace(record, outcome=row["outcome"], actions=actions)
+    return add_hearers(replace(record, outcome=row["outcome"], actions=actions), delivery, session=session)
+
+
+def add_hearers(record: Record, delivery: Delivery, *, session: Session) -> Record:
+    """A repeat or a replay goes to the webhook's present audience, which can have grown."""
+    if delivery.hearers <= record.hearers:
+        return record
+    hearers = record.hearers | delivery.hearers
+    session.connection().execute(_UPDATE, {"heard_by": to_column(hearers), "record_id": record.id})
+    return replace(record, hearers=hearers)
 
 
 def update_actions(record: Record, actions: Actions, *, has_key: bool, session: Session) -> None:

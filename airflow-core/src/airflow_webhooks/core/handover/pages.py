@@ -13,9 +13,10 @@ import msgspec
 from airflow.models.asset import AssetEvent, association_table
 from airflow.models.dagrun import DagRun
 from airflow.utils.helpers import chunks
-from sqlalchemy import Text, cast, exists, func, select
+from sqlalchemy import exists, func, select
 
 from airflow_webhooks.core.compat import earlier_try_in_run
+from airflow_webhooks.core.db.sealed import EXTRAS
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
@@ -25,7 +26,14 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
 )
 from airflow_webhooks.core.deliveries.payloads import PAYLOAD_COLUMNS, payload_json
-from airflow_webhooks.core.handover.sending import RUNS, add_payloads, events_of, read_events, run_of_task
+from airflow_webhooks.core.handover.sending import (
+    RUNS,
+    add_payloads,
+    events_of,
+    read_events,
+    run_of_task,
+    unseal,
+)
 from airflow_webhooks.shared.batches import MOST_EVENTS
 
 if TYPE_CHECKING:
@@ -72,9 +80,8 @@ def _origins(event_ids: list[int], session: Session) -> list[Any]:
 
 
 def _extras(event_ids: list[int], session: Session) -> dict[int, dict[str, msgspec.Raw]]:
-    query = select(_asset_event.id, cast(_asset_event.extra, Text))
     rows = (
-        session.execute(query.where(among(_asset_event.id, event_ids, session=session))) if event_ids else ()
+        session.execute(EXTRAS.where(among(_asset_event.id, event_ids, session=session))) if event_ids else ()
     )
     return {event_id: _decode_fields(extra) for event_id, extra in rows}
 
@@ -171,6 +178,7 @@ def events_page(run: Any, after: int, *, session: Session) -> bytes:
             return msgspec.json.encode({"too_many": True})
     ids = _event_ids(run.id, after, _WIDE_ROWS, session)
     events = read_events(ids, session=session)
+    unseal(run.id, events, session=session)
     if run.is_per_key:
         for event in events:
             if event.extra.get("from_webhook") and not event.source_task_id:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.api_fastapi.execution_api.datamodels.taskinstance import AssetEventDagRunReference
 from airflow.listeners.listener import get_listener_manager
-from airflow.models.asset import AssetEvent, association_table
+from airflow.models.asset import AssetEvent, AssetModel, association_table
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from sqlalchemy import bindparam, case, event, exists, false, func, inspect, select
@@ -24,10 +24,15 @@ from sqlalchemy.orm import Session, selectinload, with_loader_criteria
 
 from airflow_webhooks.core.db.manager import is_migrated
 from airflow_webhooks.core.db.statements import rewriting
-from airflow_webhooks.core.db.tables import dag_per_key, inbound_event, webhook_child_run
+from airflow_webhooks.core.db.tables import (
+    dag_per_key,
+    inbound_event,
+    inbound_sealed_event,
+    webhook_child_run,
+)
 from airflow_webhooks.core.deliveries.payloads import read_payload
 from airflow_webhooks.core.runs.about import is_link_of_run
-from airflow_webhooks.shared.batches import MARK
+from airflow_webhooks.shared.batches import MARK, SEALED
 from airflow_webhooks.shared.cancel_notice import DETAILS_KEY, REASON
 
 if TYPE_CHECKING:
@@ -101,6 +106,7 @@ def start_task(task_instance_id: UUID, airflow_starts: Callable[[], Any], *, ses
         return context
     context = airflow_starts()
     if run:
+        unseal(run.id, context.dag_run.consumed_asset_events, session=session)
         add_payloads(run.id, context.dag_run.consumed_asset_events, session=session)
     return context
 
@@ -120,6 +126,7 @@ def prepare_callback(request: Any, *, session: Session) -> None:
     if not sent.consumed_asset_events:
         of_run = select(_consumed.event_id).where(_consumed.dag_run_id == run.id)
         sent.consumed_asset_events = read_events(of_run, session=session)
+    unseal(run.id, sent.consumed_asset_events, session=session)
     add_payloads(run.id, sent.consumed_asset_events, session=session)
 
 
@@ -164,6 +171,30 @@ def read_events(ids: Any, *, session: Session) -> list[AssetEventDagRunReference
     )
     in_order = sorted(found, key=lambda one: one.id)  # Not in SQL, as MySQL cannot sort wide rows.
     return [AssetEventDagRunReference.model_validate(one, from_attributes=True) for one in in_order]
+
+
+def unseal(dag_run_id: int, events: list[Any], *, session: Session) -> None:
+    """Give the sealed ones among a run's events their real ``extra``. See ``db.sealed``."""
+    # Anyone can write a stub, so only the events that this run has consumed are looked at.
+    stubs = [
+        (one.extra["inbound_delivery_id"], one)
+        for one in events
+        if one.extra.get(SEALED)
+        and not one.source_task_id
+        and type(one.extra.get("inbound_delivery_id")) is int
+    ]
+    if not stubs:
+        return
+    sealed = inbound_sealed_event.c
+    query = events_of(dag_run_id, _event.inbound_delivery_id, AssetModel.name, sealed.extra).where(
+        _event.inbound_delivery_id.in_([record_id for record_id, _ in stubs]),
+        sealed.asset_event_id == _event.asset_event_id,
+        AssetEvent.id == _event.asset_event_id,
+        AssetModel.id == AssetEvent.asset_id,
+    )
+    extras = {(record_id, asset): extra for record_id, asset, extra in session.execute(query)}
+    for record_id, one in stubs:
+        one.extra = extras.get((record_id, one.asset.name), one.extra)
 
 
 def add_payloads(dag_run_id: int, events: list[Any], *, session: Session) -> None:

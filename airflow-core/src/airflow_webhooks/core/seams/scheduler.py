@@ -146,15 +146,18 @@ def events_to_catch_up(original: Callable[..., Any], dag_id: str) -> Any:
     from airflow.utils.session import create_session
 
     from airflow_webhooks.core.db.manager import is_migrated
+    from airflow_webhooks.core.db.teams import has_teams, team_of
     from airflow_webhooks.core.per_key.policies import is_event_for_per_key
-    from airflow_webhooks.core.starts.filters import is_event_of_filtered_topic
+    from airflow_webhooks.core.starts.filters import is_event_of_filtered_topic, is_event_outside_audience
     from airflow_webhooks.core.starts.requeueing import is_second_event
 
     with create_session(scoped=False) as session:
-        has_tables = is_migrated(session=session)
+        has_tables, team = is_migrated(session=session), team_of(dag_id, session=session)
     if not has_tables:
         return original(dag_id)
     kept_back = is_event_of_filtered_topic(dag_id) | is_event_for_per_key(dag_id) | is_second_event
+    if has_teams():
+        kept_back |= is_event_outside_audience(team)
     return original(dag_id) & ~kept_back
 
 

@@ -14,7 +14,14 @@ from airflow.listeners.types import AssetEvent as ListenerAssetEvent
 from airflow.models.asset import AssetEvent, AssetModel
 
 from airflow_webhooks.core.db.chained_inserts import IdOf, Rows
-from airflow_webhooks.core.db.tables import inbound_event, inbound_event_key, inbound_event_queue
+from airflow_webhooks.core.db.sealed import stub_of
+from airflow_webhooks.core.db.tables import (
+    inbound_event,
+    inbound_event_key,
+    inbound_event_queue,
+    inbound_sealed_event,
+)
+from airflow_webhooks.core.db.teams import Hearers, to_column
 from airflow_webhooks.core.db.transactions import AfterCommit
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.starts.keys import EventKeys, keys_of_conditions
@@ -50,6 +57,9 @@ def record_events(
         "webhook": delivery.webhook,
         **(key.columns if key else {}),
     }
+    if heard_by := to_column(delivery.hearers):
+        origin["heard_by"] = heard_by
+    is_sealed = delivery.audience.is_sealed
     started = frozenset(record.actions.dags_started)
     of_conditions = keys_of_conditions(started, session=session) if lookup.has_conditions_with_keys else {}
     keys = EventKeys(delivery.webhook, delivery.description, record, of_conditions, session)
@@ -74,16 +84,23 @@ def record_events(
         # Dags with ``PerKey`` get the payload from the record. A data asset's event has other readers too.
         is_emptied = is_in_record and entry in record.actions.asset_events and per_key >= {*entry["dag_ids"]}
         stored = {name: value for name, value in extra.items() if name != "payload"} if is_emptied else extra
+        shown = stub_of(extra) if is_sealed else extra
         event_id: int | IdOf = IdOf(_asset_event)
-        if partition_key := entry.get("partition_key"):
-            event_id = _record_partitioned(asset_id, extra, partition_key, after_commit, session)
+        if entry.get("partition_key"):
+            event_id = _record_partitioned(entry, shown, delivery.hearers, after_commit, session)
         else:
             # Past Airflow's own queue, which can neither keep deliveries apart nor one together.
-            event = {"asset_id": asset_id, "extra": stored, "timestamp": timezone.utcnow()}
+            event = {
+                "asset_id": asset_id,
+                "extra": shown if is_sealed else stored,
+                "timestamp": timezone.utcnow(),
+            }
             rows.append((_asset_event, event))
             queued = {"asset_event_id": event_id, "inbound_delivery_id": record.id}
             rows += [(inbound_event_queue, queued | {"dag_id": dag_id}) for dag_id in entry["dag_ids"]]
-            _announce(asset_id, extra, after_commit, session)
+            _announce(asset_id, shown, after_commit, session)
+        if is_sealed:
+            rows.append((inbound_sealed_event, {"asset_event_id": event_id, "extra": stored}))
         rows.append((inbound_event, origin | {"asset_event_id": event_id, "is_emptied": is_emptied}))
         rows += [(inbound_event_key, row | {"asset_event_id": event_id}) for row in of_keys]
     return rows
@@ -119,13 +136,21 @@ def _announce(asset_id: int, extra: dict[str, Any], after_commit: AfterCommit, s
 
 
 def _record_partitioned(
-    asset_id: int, extra: dict[str, Any], partition_key: str, after_commit: AfterCommit, session: Session
+    route: dict[str, Any],
+    extra: dict[str, Any],
+    hearers: Hearers,
+    after_commit: AfterCommit,
+    session: Session,
 ) -> int:
     event = asset_manager.register_asset_change(
-        asset=session.get_one(AssetModel, asset_id),
+        asset=session.get_one(AssetModel, route["asset_id"]),
         extra=extra,
-        partition_key=partition_key,
-        source_is_api=True,  # With no teams given, this keeps the event from every team's Dags.
+        partition_key=route["partition_key"],
+        # Airflow queues this event itself. These hold it to the hearers, whatever producers a Dag allows.
+        source_is_api=True,
+        api_user_teams=set(filter(None, hearers)),
+        api_allow_consumer_teams=[],
+        api_allow_global_consumers=None in hearers,
         callback_sink=after_commit,
         session=session,
     )

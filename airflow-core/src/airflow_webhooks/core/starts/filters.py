@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from airflow.models.asset import AssetEvent, AssetModel, DagScheduleAssetReference
 from sqlalchemy import delete, exists, insert, select
 
-from airflow_webhooks.core.db.tables import UNFILTERED, EntryKind, dag_topic
+from airflow_webhooks.core.db.tables import UNFILTERED, EntryKind, dag_topic, inbound_event
+from airflow_webhooks.core.db.teams import Team, is_heard_by
 from airflow_webhooks.core.deliveries.index import (
     Entry,
     file_patterns,
@@ -100,3 +101,9 @@ def read_filters(*where: ColumnElement[bool], session: Session) -> dict[tuple[st
         way = TopicFilter.from_text(text)
         found[dag_id, way.topic].append(way)
     return dict(found)
+
+
+def is_event_outside_audience(team: Team) -> ColumnElement[bool]:
+    """Holds for an asset event whose delivery the team did not hear."""
+    event = inbound_event.alias().c
+    return exists().where(event.asset_event_id == AssetEvent.id, ~is_heard_by(event.heard_by, team))

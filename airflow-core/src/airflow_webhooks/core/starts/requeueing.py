@@ -17,6 +17,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     inbound_event,
     inbound_event_queue,
+    inbound_sealed_event,
 )
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.starts.filters import schedules_on_assets
@@ -111,9 +112,12 @@ def _queue_anew(old: Row[Any], session: Session) -> None:
     content = select(_asset_event.c.extra, _asset_event.c.timestamp)
     content = content.where(_asset_event.c.id == old.asset_event_id)
     origin = {name: old._mapping[name] for name in _event.keys()}  # noqa: SIM118
+    of_old = select(inbound_sealed_event.c.extra).filter_by(asset_event_id=old.asset_event_id)
+    sealed = session.scalars(of_old).all()
     for asset_id in sorted(wanted):
         event = session.execute(content).one()._asdict() | {"asset_id": asset_id}
         event_id = insert_row(_asset_event, event, session=session)
         new = {"asset_event_id": event_id, "inbound_delivery_id": old.inbound_delivery_id}
         rows = [(inbound_event, origin | new), (inbound_event_queue, new | {"dag_id": old.dag_id})]
+        rows += [(inbound_sealed_event, {"asset_event_id": event_id, "extra": extra}) for extra in sealed]
         insert_together(rows, session=session)

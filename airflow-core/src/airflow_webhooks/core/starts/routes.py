@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow.models.asset import AssetModel
 from airflow.models.base import ID_LEN
 from sqlalchemy import or_, select
 
+from airflow_webhooks.core.db.teams import NOT_IN_AUDIENCE, hears
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.core.sources.fields import value_at
 from airflow_webhooks.core.starts.subscribers import Subscriber, subscribers_of_asset
@@ -66,7 +67,7 @@ def plan_routes(delivery: Delivery, assets: RoutedAssets) -> tuple[Entries, Entr
                 raise _SkippedError("not_asked_for")
             asset = _data_asset(assets.get(route.asset), delivery)
             key = _partition_key(route, delivery.payload)
-            dag_ids = _dags_to_start(asset, key, delivery.withheld_from)
+            dag_ids = _dags_to_start(asset, key, delivery)
         except _SkippedError as reason:
             skipped.append(entry | {"reason": str(reason)})
         else:
@@ -97,13 +98,15 @@ def _partition_key(route: AssetRoute, payload: Any) -> str | None:
     return key
 
 
-def _dags_to_start(asset: RoutedAsset, partition_key: str | None, but: Collection[str]) -> list[str]:
-    everyone = [one for one in asset.subscribers if one.dag_id not in but]
+def _dags_to_start(asset: RoutedAsset, partition_key: str | None, delivery: Delivery) -> list[str]:
+    hearing = [one for one in asset.subscribers if hears(one.team, delivery.hearers)]
+    if asset.subscribers and not hearing:
+        raise _SkippedError(NOT_IN_AUDIENCE)
+    everyone = [one for one in hearing if one.dag_id not in delivery.withheld_from]
     # Airflow gives events with a partition key to partitioned Dags, and those without one to the others.
     suited = [subscriber for subscriber in everyone if subscriber.partitioned == (partition_key is not None)]
     if not suited:
         raise _SkippedError("partition_key_missing" if everyone and not partition_key else "no_subscribers")
-    blockers = {subscriber.blocker for subscriber in suited}
-    if None not in blockers:
-        raise _SkippedError("dag_paused" if "dag_paused" in blockers else "dag_has_team")
+    if all(subscriber.blocker for subscriber in suited):
+        raise _SkippedError("dag_paused")
     return [subscriber.dag_id for subscriber in suited if not subscriber.blocker]

@@ -42,6 +42,7 @@ from sqlalchemy import (
 
 from airflow_webhooks.core.compat import batches_events, dag_is_draining
 from airflow_webhooks.core.db.drops import Dropped, record_drops
+from airflow_webhooks.core.db.sealed import any_sealed
 from airflow_webhooks.core.db.statements import among, is_among
 from airflow_webhooks.core.db.tables import (
     StartOutcome,
@@ -164,10 +165,11 @@ def start_run(
     :param keys: What the events are about, if the caller has read that.
     """
     run_after = timezone.coerce_datetime(max(event.timestamp for event in events))
-    if keys is None:
-        keys = about_events(
-            queue.dag_id, [event.asset_event_id for event in events], session=session
-        ).values()
+    event_ids = [event.asset_event_id for event in events]
+    if any_sealed(event_ids, session=session):  # An event lists its runs' ids, so they must name no key.
+        keys = ()
+    elif keys is None:
+        keys = about_events(queue.dag_id, event_ids, session=session).values()
     run = queue.dag.create_dagrun(
         run_id=new_run_id(keys, run_after),
         run_after=run_after,

@@ -35,7 +35,7 @@ from airflow_webhooks.core.db.absent_dags import is_present_or_expected
 from airflow_webhooks.core.db.statements import is_among
 from airflow_webhooks.core.db.statuses import dag_reports
 from airflow_webhooks.core.db.tables import UNFILTERED, EntryKind, dag_per_key, dag_topic, inbound_event
-from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.db.teams import Team, teams_of
 from airflow_webhooks.core.deliveries.index import Lookup, filed_under_keys, is_among_few, look_up_with_topics
 from airflow_webhooks.core.deliveries.outcomes import Entries
 from airflow_webhooks.shared.keys import KeyNames
@@ -64,12 +64,13 @@ class Subscriber:
     dag_id: str
     partitioned: bool
     blocker: str | None
-    """Why the Dag gets no events now: ``dag_has_team`` or ``dag_paused``."""
+    """Why the Dag gets no events now, such as ``dag_paused``."""
     keys: Collection[KeyNames | None] = ()
     """The ``key`` of each of its filters that took the delivery."""
     is_per_key: bool = False
     reports: bool = False
     """The Dag has a ``webhook_status``."""
+    team: Team = None
 
     @property
     def blocker_for_topics(self) -> str | None:
@@ -121,15 +122,15 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any
             ways[0].where(asset.c.is_filtered == false()),
             *ways[1:],
         ]
-    way = union_all(*ways).subquery("way")
+    way, policy = union_all(*ways).subquery("way"), dag_per_key.alias("policy")
+    dags = way.join(_dag, _dag.c.dag_id == way.c.dag_id).outerjoin(policy, policy.c.dag_id == way.c.dag_id)
     # A set that began while its Dag was paused would lack its first deliveries.
-    collects = exists().where(dag_per_key.c.dag_id == _dag.c.dag_id, dag_per_key.c.has_until)
+    collects = func.coalesce(policy.c.has_until, false())
     paused = (or_(_dag.c.is_paused, dag_is_draining) & ~collects).label("paused")
-    is_per_key = exists().where(dag_per_key.c.dag_id == way.c.dag_id).label("is_per_key")
+    is_per_key = policy.c.dag_id.is_not(None).label("is_per_key")
     reports = dag_reports(way.c.dag_id).label("reports")
-    return select(way, _dag.c.timetable_partitioned, paused, is_per_key, reports).where(
-        _dag.c.dag_id == way.c.dag_id, is_present_or_expected
-    )
+    columns = way, _dag.c.timetable_partitioned, paused, is_per_key, reports
+    return select(*columns).select_from(dags).where(is_present_or_expected)
 
 
 def subscribers_of_topics(topics: Collection[str], *, session: Session) -> list[Subscriber]:
@@ -166,7 +167,7 @@ def look_up_subscribers(
     lookups, rows = look_up_with_topics(
         webhook, abouts, query, wanted, caps_locks=caps_locks, connection=connection
     )
-    of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
+    teams = teams_of({row.dag_id for row in rows}, session=session)
     filed = defaultdict(list)
     for row in rows:
         filed[row.name, row.lookup_key or UNFILTERED].append(row)
@@ -174,7 +175,7 @@ def look_up_subscribers(
     for about, its_topics, lookup in zip(abouts, topics, lookups, strict=True):
         places = itertools.product(its_topics, lookup.topic_keys)
         candidates = [row for place in places for row in filed.get(place, ())]
-        found.append((lookup, _subscribers(_taking(about, candidates), of_teams)))
+        found.append((lookup, _subscribers(_taking(about, candidates), teams)))
     return found
 
 
@@ -224,11 +225,11 @@ def _read(column: str, wanted: Collection[object], session: Session) -> list[Sub
     connection = session.connection()
     query = _subscribers_by(column, connection.dialect.name)
     rows = connection.execute(query, {"wanted": list(wanted)}).all()
-    of_teams = dags_with_team({row.dag_id for row in rows}, session=session)
-    return _subscribers([(row, set()) for row in rows], of_teams)
+    teams = teams_of({row.dag_id for row in rows}, session=session)
+    return _subscribers([(row, set()) for row in rows], teams)
 
 
-def _subscribers(ways: Iterable[tuple[Any, set[KeyNames | None]]], of_teams: set[str]) -> list[Subscriber]:
+def _subscribers(ways: Iterable[tuple[Any, set[KeyNames | None]]], teams: dict[str, str]) -> list[Subscriber]:
     """A Dag can have an asset in several ways, each with its keys, and is one subscriber of it."""
     rows: dict[tuple[int, str], Any] = {}
     keys: dict[tuple[int, str], set[KeyNames | None]] = defaultdict(set)
@@ -241,10 +242,11 @@ def _subscribers(ways: Iterable[tuple[Any, set[KeyNames | None]]], of_teams: set
             row.name,
             row.dag_id,
             bool(row.timetable_partitioned),
-            "dag_has_team" if row.dag_id in of_teams else "dag_paused" if row.paused else None,
+            "dag_paused" if row.paused else None,
             keys[which],
             bool(row.is_per_key),
             bool(row.reports),
+            teams.get(row.dag_id),
         )
         for which, row in sorted(rows.items())
     ]

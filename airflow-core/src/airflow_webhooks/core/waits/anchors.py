@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.models.asset import AssetEvent
 from sqlalchemy import select
 
+from airflow_webhooks.core.db.sealed import EXTRAS
 from airflow_webhooks.core.db.tables import (
     inbound_delivery,
 )
@@ -54,7 +56,8 @@ class _OwnDelivery:
         if self.about:
             return self.about.facts
         # A run can outlive its delivery's record.
-        extra = self.session.scalar(select(AssetEvent.extra).filter_by(id=min(self.keys.of_topics))) or {}
+        event = self.session.execute(EXTRAS.where(AssetEvent.id == min(self.keys.of_topics))).first()
+        extra = json.loads(event.extra) if event else {}
         return Facts(
             extra.get("event", ""), extra.get("attributes", {}), read_payload=lambda: extra.get("payload")
         )

@@ -15,7 +15,9 @@ import msgspec
 from sqlalchemy import select
 
 from airflow_webhooks.core.db.tables import WaitState, inbound_wait
+from airflow_webhooks.core.db.teams import team_of
 from airflow_webhooks.core.db.transactions import in_transaction
+from airflow_webhooks.core.deliveries.audience import Audience
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import count_copy, ids_of_copies, insert_record, update_record
@@ -72,6 +74,7 @@ def _take(seen: Wait, call: Delivery, session: Session) -> Outcome | None:
         if wait.inbound_delivery_id:
             count_copy(wait.inbound_delivery_id, session=session)
             return Outcome.DUPLICATE
+        call = replace(call, audience=Audience(owner=team_of(wait.dag_id, session=session)))
         verdict = judge_call(wait, call.description, call.received_at, task_state)
         if verdict.takes:
             record = insert_record(call, Actions(waits=[wait.to_entry()]), session=session)

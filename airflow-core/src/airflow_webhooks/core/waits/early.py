@@ -25,7 +25,14 @@ from airflow_webhooks.core.deliveries.records import lock_record, read_records, 
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.waits.gates import catch_up, count_delivery, plan_steps
 from airflow_webhooks.core.waits.resuming import Claim, settle_claims
-from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, task_states, waits_filed_under
+from airflow_webhooks.core.waits.rows import (
+    Wait,
+    in_audience,
+    is_heard_by_dag_of,
+    lock_with_tasks,
+    task_states,
+    waits_filed_under,
+)
 from airflow_webhooks.core.waits.verdicts import judge_all_early, judge_early, judge_gate
 
 if TYPE_CHECKING:
@@ -56,7 +63,7 @@ def pair_early(wait: Wait, *, session: Session) -> int | None:
     task_state = task_states([wait], session=session).get(wait.task_instance_id)
     in_time = _record.received_at.between(wait.takes_since, wait.deadline)
     where = (_record.webhook == wait.webhook, _IS_KEPT, in_time, *may_match(wait.pattern))
-    for record, about in read_records(*where, session=session):
+    for record, about in read_records(*where, is_heard_by_dag_of(wait, session=session), session=session):
         if record.actions.stands_for:  # A wait can take the push itself, and not a second time.
             continue
         if judge_early(wait, about, record, task_state).takes and _pair([wait], record.id, session):
@@ -98,6 +105,7 @@ def look_again(delivery: Delivery, record_id: int) -> bool:
             return False
         states = task_states(waits, session=session)
         for record, about in read_records(_record.id == record_id, session=session):
+            waits = in_audience(waits, record.hearers, session=session)
             verdicts = judge_all_early([(w, states.get(w.task_instance_id)) for w in waits], about, record)
             takers = [wait for wait, verdict in zip(waits, verdicts, strict=True) if verdict.takes]
             return bool(takers) and _pair(takers, record_id, session)
@@ -111,8 +119,9 @@ def look_again(delivery: Delivery, record_id: int) -> bool:
 def _count_late(gates: list[Wait], delivery: Delivery, record_id: int, session: Session) -> bool:
     webhook, about = delivery.webhook, delivery.description
     for seen, _ in read_records(_record.id == record_id, session=session):
+        hearing = in_audience(gates, seen.hearers, session=session)
         if missed := [
-            step.wait for step in plan_steps(gates, webhook, about, seen.position(about), session=session)
+            step.wait for step in plan_steps(hearing, webhook, about, seen.position(about), session=session)
         ]:
             locked = lock_with_tasks(missed, session=session)
             claims = [Claim(wait, judge_gate(wait, webhook, about, state)) for wait, state in locked]

@@ -40,7 +40,7 @@ from airflow_webhooks.core.sources.questions import events_heard, hears_reports
 from airflow_webhooks.core.waits.anchors import NoKeyError, anchor_gate
 from airflow_webhooks.core.waits.counting import Anchor, AnchoredGate, Uncounted
 from airflow_webhooks.core.waits.resuming import Claim, settle_claims
-from airflow_webhooks.core.waits.rows import Wait, lock_with_tasks, note
+from airflow_webhooks.core.waits.rows import Wait, is_heard_by_dag_of, lock_with_tasks, note
 from airflow_webhooks.core.waits.standing import Bearing, Count
 from airflow_webhooks.core.waits.tallies import Tally, tally
 from airflow_webhooks.core.waits.verdicts import WaitDecision, judge_task
@@ -201,9 +201,10 @@ def catch_up(wait: Wait, *, is_first: bool = False, session: Session) -> int | N
 def _on_record(wait: Wait, scanned_until: datetime | None, session: Session) -> list[Count]:
     if not (gate := wait.gate):
         return []
+    is_heard = is_heard_by_dag_of(wait, session=session)
     said = (
         gate.count(webhook, about, record.position(about))
-        for webhook, record, about in history(gate, wait.deadline, scanned_until, session)
+        for webhook, record, about in history(gate, wait.deadline, scanned_until, session, is_heard)
     )
     return list({count.id: count for count in said if isinstance(count, Count)}.values())
 
@@ -232,9 +233,13 @@ def _renewed(wait: Wait, arriving: int | None, session: Session) -> Wait:
 
 
 def history(
-    gate: AnchoredGate, deadline: datetime, scanned_until: datetime | None, session: Session
+    gate: AnchoredGate,
+    deadline: datetime,
+    scanned_until: datetime | None,
+    session: Session,
+    *only: ColumnElement[bool],
 ) -> Iterator[tuple[str, Record, Description]]:
-    """Yield every record that may count, some of them twice."""
+    """Yield every record that may count and meets ``only``, some of them twice."""
     searches = {
         (c.webhook, events_heard(c.pattern), c.key, anchor, _reach(gate.gate, c)): c for _, c, anchor in gate
     }
@@ -250,6 +255,7 @@ def history(
             else received
         )
         where = [
+            *only,
             _record.received_at <= deadline,
             _record.outcome != Outcome.MANUAL_CANCEL,
             or_(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -19,10 +20,11 @@ from airflow_webhooks.core.connections.validation import (
     gate_refusals,
     never_given,
     not_served,
+    on_audience,
     payload_not_stored,
 )
 from airflow_webhooks.core.db.tables import OPEN_STATES, EntryKind, WaitState, inbound_wait
-from airflow_webhooks.core.db.teams import dags_with_team
+from airflow_webhooks.core.db.teams import has_teams, team_of
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.index import Entry, file_patterns
 from airflow_webhooks.core.deliveries.records import lock_record, update_actions
@@ -52,6 +54,8 @@ from airflow_webhooks.shared.waits import FEATURE, NOT_RUNNING, check_callback_m
 if TYPE_CHECKING:
     from airflow.models.taskinstance import TaskInstance
     from sqlalchemy.orm import Session
+
+    from airflow_webhooks.core.connections.webhook import Webhook
 
 RECHECK_AFTER = timedelta(seconds=30)
 """By then, any delivery that was under way during the registration has committed."""
@@ -120,6 +124,8 @@ class _Wanted:
     takes_early: bool = False
     gate: Gate | None = None
     callback_digest: str | None = None
+    webhooks: tuple[Webhook, ...] = ()
+    """All that it listens to. A callback has none, as its URL belongs to its task."""
 
 
 @contextlib.contextmanager
@@ -151,17 +157,19 @@ def _check_pattern(registration: WaitRegistration) -> _Wanted:
         raise WaitRefusedError(" ".join(causes))
     if pattern.paths and webhook.store_payload != "full":
         raise WaitRefusedError(payload_not_stored(pattern.paths[0], webhook))
-    return _Wanted(registration.webhook, pattern, registration.takes_early)
+    return _Wanted(registration.webhook, pattern, registration.takes_early, webhooks=(webhook,))
 
 
 def _check_gate(registration: GateRegistration) -> _Wanted:
+    load = functools.cache(load_webhook)
     with _refusing():
         gate = Gate.from_json(registration.gate)
-        causes = gate_refusals(gate, load_webhook)
+        causes = gate_refusals(gate, load)
     if causes:
         raise WaitRefusedError(" ".join(causes))
     first = gate.of(Role.UNTIL)[0]
-    return _Wanted(first.webhook, first.pattern, gate=gate)
+    webhooks = tuple(load(condition.webhook) for _, condition in gate.conditions)
+    return _Wanted(first.webhook, first.pattern, gate=gate, webhooks=webhooks)
 
 
 def _check_callback(registration: CallbackRegistration) -> _Wanted:
@@ -175,6 +183,15 @@ def _check_callback(registration: CallbackRegistration) -> _Wanted:
     return _Wanted(CALLBACKS, pattern, callback_digest=registration.callback_digest)
 
 
+def _check_audiences(dag_id: str, webhooks: tuple[Webhook, ...], session: Session) -> None:
+    """Refuse a wait that could only time out, or a gate whose ``fail_on`` could never be heard."""
+    if not has_teams():
+        return
+    team = team_of(dag_id, session=session)
+    for mistake in (mistake for webhook in webhooks for mistake in on_audience(webhook, team)):
+        raise WaitRefusedError(f"the Dag {dag_id!r} is outside the audience. {mistake.message}")
+
+
 def _register(
     task_instance_id: UUID, token: UUID, wanted: _Wanted, timeout: timedelta, session: Session
 ) -> Wait:
@@ -184,8 +201,7 @@ def _register(
         return sent_before[0]
     if ti is None or ti.state != TaskInstanceState.RUNNING:
         raise WaitRefusedError(NOT_RUNNING)
-    if not wanted.callback_digest and dags_with_team([ti.dag_id], session=session):
-        raise WaitRefusedError(f"the Dag {ti.dag_id!r} belongs to a team, and webhooks belong to none.")
+    _check_audiences(ti.dag_id, wanted.webhooks, session)
     if wanted.gate and waits_for_own_pipeline(wanted.gate, ti.dag_id, ti.run_id, session=session):
         raise WaitRefusedError(OWN_PIPELINE)
 

@@ -20,6 +20,7 @@ from airflow_webhooks.core.deliveries.records import description_of
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.core.waits.rows import (
     Wait,
+    in_audience,
     lock_task_instance,
     lock_waits,
     lock_with_tasks,
@@ -56,7 +57,7 @@ class Claim:
 
 def find_claims(delivery: Delivery, lookup_keys: list[str], *, session: Session) -> list[Claim]:
     """Judge the waits that a delivery can match. Takes no lock."""
-    waits = waits_filed_under(lookup_keys, session=session)
+    waits = in_audience(waits_filed_under(lookup_keys, session=session), delivery.hearers, session=session)
     states = task_states(waits, session=session)
     return [_claim(wait, delivery, states.get(wait.task_instance_id)) for wait in waits]
 

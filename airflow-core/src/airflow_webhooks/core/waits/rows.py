@@ -17,7 +17,8 @@ from sqlalchemy.orm import lazyload
 from airflow_webhooks.core.compat import public_map_index, region_of
 from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.db.statements import among, existed_at
-from airflow_webhooks.core.db.tables import OPEN_STATES, EntryKind, WaitState, inbound_wait
+from airflow_webhooks.core.db.tables import OPEN_STATES, EntryKind, WaitState, inbound_delivery, inbound_wait
+from airflow_webhooks.core.db.teams import Hearers, has_teams, is_heard_by, outsiders, team_of
 from airflow_webhooks.core.deliveries.index import filed_under_keys, remove_entries_of_waits
 from airflow_webhooks.core.waits.counting import AnchoredGate
 from airflow_webhooks.shared.digests import digest
@@ -93,6 +94,19 @@ def read_waits(*where: ColumnElement[bool], limit: int | None = None, session: S
 def waits_filed_under(lookup_keys: list[str], *, session: Session) -> list[Wait]:
     rows = session.connection().execute(_FILED_UNDER, {"keys": lookup_keys}) if lookup_keys else ()
     return sorted(map(Wait.from_row, rows), key=lambda wait: wait.id)
+
+
+def in_audience(waits: list[Wait], hearers: Hearers, *, session: Session) -> list[Wait]:
+    """Return the waits whose Dags hear a delivery."""
+    if not waits or not has_teams():
+        return waits
+    outside = outsiders({wait.dag_id for wait in waits}, hearers, session=session)
+    return [wait for wait in waits if wait.dag_id not in outside]
+
+
+def is_heard_by_dag_of(wait: Wait, *, session: Session) -> ColumnElement[bool]:
+    """Holds for the records that a wait may take or count."""
+    return is_heard_by(inbound_delivery.c.heard_by, team_of(wait.dag_id, session=session))
 
 
 def dags_with_waits(*, session: Session) -> list[str]:
