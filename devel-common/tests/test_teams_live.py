@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import sqlalchemy as sa
 
 from webhooks_devel import github
 from webhooks_devel.live import LiveAirflow
@@ -56,8 +55,8 @@ def airflow(database_server, tmp_path):
     )
     try:
         airflow.cli("db", "migrate")
-        with sa.create_engine(airflow.database_url, poolclass=sa.NullPool).begin() as connection:
-            connection.execute(sa.text("INSERT INTO team (name) VALUES ('red'), ('blue')"))
+        for team in ("red", "blue"):
+            airflow.cli("teams", "create", team)
         airflow.start()
         airflow.wait_until("both Dags", lambda: len(airflow.api.dags()) == 2)
         yield airflow

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from airflow.models.asset import AssetEvent
-from sqlalchemy import Select, Text, cast, exists, func, select
+from sqlalchemy import Text, cast, exists, func, select
 
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import inbound_sealed_event
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _event: Any = AssetEvent.__table__
 _sealed = inbound_sealed_event.c
 
-EXTRAS: Select[Any] = select(
+EXTRAS: Any = select(
     _event.c.id, func.coalesce(cast(_sealed.extra, Text), cast(_event.c.extra, Text)).label("extra")
 ).outerjoin_from(_event, inbound_sealed_event, _sealed.asset_event_id == _event.c.id)
 """Each asset event's id, and its real ``extra`` as JSON text."""
