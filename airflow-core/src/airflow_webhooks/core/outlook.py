@@ -17,7 +17,7 @@ from airflow.models.dagbag import DBDagBag
 from sqlalchemy import distinct, func, select
 
 from airflow_webhooks.core.batches import queued_assets
-from airflow_webhooks.core.cancels.children import awaited_children, request_for_child
+from airflow_webhooks.core.cancels.children import awaited_children, request_for_child, within_reach
 from airflow_webhooks.core.cancels.matching import candidate_runs, reached_runs
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import judge_runs
@@ -79,7 +79,8 @@ def predict_reach(requests: Collection[Request], *, session: Session) -> Reach:
                 reach.only_awaited.add(which)
             if reach.effects.get(which) not in WHOLE_RUN:
                 reach.effects[which] = ruling.effect
-            for _, child in awaited_children(ruling.changes, session=session):
+            children = awaited_children(ruling.changes, session=session)
+            for _, child in within_reach(request, children, session=session):
                 if child.is_active and child.id not in reach.children:
                     reach.children[child.id] = request_for_child(request, child)
                     to_follow.append(reach.children[child.id])

@@ -57,6 +57,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event_queue,
     inbound_key_queue,
     inbound_match_entry,
+    inbound_sealed_event,
     inbound_search_term,
     inbound_start_outcome,
     inbound_started_set,
@@ -226,6 +227,7 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
     return [
         (inbound_event, lacks_event(inbound_event)),
         (inbound_event_key, lacks_event(inbound_event_key)),
+        (inbound_sealed_event, lacks_event(inbound_sealed_event)),
         (dag_topic, lacks_dag(dag_topic)),
         (dag_per_key, lacks_dag(dag_per_key)),
         (dag_commit_status, lacks_dag(dag_commit_status)),

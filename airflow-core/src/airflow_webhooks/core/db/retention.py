@@ -42,6 +42,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     inbound_event,
     inbound_event_queue,
+    inbound_sealed_event,
     inbound_wait,
     webhook_cancel_request,
 )
@@ -146,13 +147,13 @@ def _deleting(table: Table, referred_to_as: str) -> Callable[[list[int], Session
 
 
 def _empty_events(ids: list[int], session: Session) -> None:
-    extra: Any = func.json_set(_asset_event.c.extra, "$.payload", null())
-    if session.get_bind().dialect.name == "postgresql":
-        extra = _cut_out_payload(_asset_event.c.extra)
-    theirs, ours = (
-        among(c, ids, session=session) for c in (_asset_event.c.id, inbound_event.c.asset_event_id)
-    )
-    session.execute(update(_asset_event).where(theirs).values(extra=extra))
+    for event_id in (_asset_event.c.id, inbound_sealed_event.c.asset_event_id):
+        table = event_id.table
+        extra: Any = func.json_set(table.c.extra, "$.payload", null())
+        if session.get_bind().dialect.name == "postgresql":
+            extra = _cut_out_payload(table.c.extra)
+        session.execute(update(table).where(among(event_id, ids, session=session)).values(extra=extra))
+    ours = among(inbound_event.c.asset_event_id, ids, session=session)
     session.execute(update(inbound_event).where(ours).values(is_emptied=True))
 
 
@@ -163,7 +164,7 @@ def _cut_out_payload(extra: ColumnElement[Any]) -> ColumnElement[Any]:
     An attribute can be named ``payload`` too. But no attribute is a number, and the record's id follows them.
     """
     # ``OFFSET 0`` has the text decompressed once, and not for each use.
-    text = select(cast(extra, Text).label("text")).correlate(_asset_event).offset(0).subquery().c.text
+    text = select(cast(extra, Text).label("text")).correlate(extra.table).offset(0).subquery().c.text
     up_to_payload = r'^.*?"inbound_delivery_id": ?\d.*?"payload":'
     # A regular expression takes longer on a long text, however early it matches.
     before = func.coalesce(*(func.substring(part, up_to_payload) for part in (func.left(text, 2000), text)))

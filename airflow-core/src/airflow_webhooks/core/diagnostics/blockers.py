@@ -13,7 +13,6 @@ from airflow.models.dagbag import DBDagBag
 from sqlalchemy import exists, select
 
 from airflow_webhooks.core.db.tables import inbound_event_queue
-from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.starts.runs import BLOCKERS, can_get_runs, open_queue, schedulers_create_runs
 
 if TYPE_CHECKING:
@@ -34,7 +33,11 @@ _ADVICE = {
     ),
     "dag_paused": "The Dag is paused. Run `airflow dags unpause {dag_id}`.",
     "dag_draining": "The Dag is draining, so it takes no new runs. Run `airflow dags unpause {dag_id}`.",
-    "dag_has_team": "The Dag belongs to a team, and webhooks have none. Move it to a bundle without a team.",
+    "dag_has_team": "The Dag belongs to a team, and no team could hear webhooks then.",
+    "not_in_audience": (
+        "The Dag is not in the delivery's audience. The webhook's connection says who is, by its team or by "
+        "its extra teams. Ask whoever manages that connection."
+    ),
     "own_status": (
         "The delivery is the echo of a status that Airflow wrote. An echo starts and cancels no Dag that has "
         "a webhook_status, or two could start each other for ever."
@@ -87,7 +90,6 @@ def obstacles(dag_id: str, *, has_topics: bool, session: Session) -> list[Obstac
     dag = session.execute(query).one()
     applies = {reason: dag._mapping[reason] for reason in BLOCKERS} | {
         "dag_stale": dag.dag_stale and not dag.dag_has_import_errors,
-        "dag_has_team": dags_with_team([dag_id], session=session),
         "partition_key_missing": has_topics and dag.timetable_partitioned,
     }
     found = [Obstacle(reason, describe_blocker(reason, dag_id)) for reason in applies if applies[reason]]

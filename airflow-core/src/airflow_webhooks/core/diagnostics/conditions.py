@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from airflow_webhooks.core.db.tables import WHOLE_DAG
-from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.diagnostics.blockers import describe_blocker
 from airflow_webhooks.core.diagnostics.declared import Use
 from airflow_webhooks.core.diagnostics.findings import (
@@ -74,8 +73,6 @@ def _why_idle(context: ExplainContext, idle: tuple[Use, list[Miss]]) -> Iterator
             f"{subject} matches, but the delivery has no correlation key, so it is about no run. Cancel on "
             "an event that has one, or give the condition a key."
         )
-    elif dags_with_team([use.dag_id], session=context.session):
-        reason, message = "dag_has_team", describe_blocker("dag_has_team", use.dag_id)
     elif is_echo_to(use.dag_id, context.about, session=context.session):
         reason, message = OWN_STATUS, describe_blocker(OWN_STATUS, use.dag_id)
     else:

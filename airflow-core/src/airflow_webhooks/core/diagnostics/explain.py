@@ -30,6 +30,7 @@ from airflow_webhooks.core.deliveries.records import (
     with_payload,
 )
 from airflow_webhooks.core.deliveries.subjects import recall
+from airflow_webhooks.core.diagnostics.audience import with_outsiders
 from airflow_webhooks.core.diagnostics.callbacks import explain_call
 from airflow_webhooks.core.diagnostics.cancels import explain_request
 from airflow_webhooks.core.diagnostics.children import (
@@ -82,7 +83,7 @@ def explain_stored(
         )
         starts = [one for one in explain_starts(context) if one.dag_id in listed.actions.dags_started]
         return [Finding("start", False, "duplicate", message), *starts, *_recorded_cancels(context)]
-    return [
+    findings = [
         *explain_starts(context),
         *inheriting_children(context),
         *_duplicates(listed),
@@ -91,6 +92,7 @@ def explain_stored(
         *recorded_children(context),
         *explain_statuses(context, listed.source_type),
     ]
+    return with_outsiders(context, findings)
 
 
 def near_misses(
@@ -130,6 +132,7 @@ def _stored_context(
         position=_record_of(listed).position(listed.description),
         actions=listed.actions,
         dry=False,
+        hearers=None if listed.outcome is Outcome.MANUAL_CANCEL else listed.hearers,
         declared=declared,
         only_dag=dag_id,
         session=session,
@@ -234,6 +237,7 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
         declared=Declared(delivery.webhook, session),
         only_dag=dag_id,
         session=session,
+        hearers=delivery.hearers,
     )
     requests = requests_for(
         plan.new_cancels, context.webhook, context.about, context.position, session=session
@@ -246,7 +250,8 @@ def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: S
     outcome = Outcome.RESUMED_WAIT if any(step.tally.end for step in steps) else plan.outcome
     starts = explain_starts(context, DryRun(record, plan.subscribers, requests, freed))
     statuses = explain_statuses(context, delivery.source_type)
-    return Prediction(outcome, [*starts, *waits, *cancels, *statuses], delivery.description)
+    findings = with_outsiders(context, [*starts, *waits, *cancels, *statuses])
+    return Prediction(outcome, findings, delivery.description)
 
 
 def _record_of_copy(delivery: Delivery, session: Session) -> Record | None:

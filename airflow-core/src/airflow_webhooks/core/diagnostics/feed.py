@@ -31,7 +31,7 @@ from sqlalchemy import (
 )
 
 from airflow_webhooks.core.db.tables import inbound_delivery
-from airflow_webhooks.core.db.teams import Hearers, is_heard_by
+from airflow_webhooks.core.db.teams import NO_TEAMS, Hearers, from_column, is_heard_by
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import description_of, recorded_webhooks
 from airflow_webhooks.core.deliveries.search import Search
@@ -91,6 +91,7 @@ class ListedDelivery:
     copies: int
     received_at: datetime
     retain_until: datetime
+    hearers: Hearers = NO_TEAMS
 
 
 @dataclass(frozen=True)
@@ -224,6 +225,7 @@ def get_deliveries(ids: Collection[int], *, session: Session) -> list[ListedDeli
             copies=row.copies,
             received_at=row.received_at,
             retain_until=row.retain_until,
+            hearers=from_column(row.heard_by),
         )
         # Sorted here, as one row's JSON can overrun MySQL's sort buffer.
         for row in sorted(rows, key=lambda row: (row.received_at, row.id), reverse=True)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from airflow_webhooks.core.connections.validation import nearest
+from airflow_webhooks.core.db.teams import Hearers, has_teams, hears, teams_of, teams_of_all_dags
 from airflow_webhooks.core.diagnostics.blockers import scheduler_is_alive
 from airflow_webhooks.core.diagnostics.declared import VALUES_COMPARED, Declared, looks_misspelled
 from airflow_webhooks.shared.matching import Gap
@@ -127,6 +128,20 @@ class ExplainContext:
     session: Session
     reader: Reader | None = None
     """What is hidden from them is left out before lists are cut, so it takes no place and is not counted."""
+    hearers: Hearers | None = None
+    """None for a record that no audience limits, such as that of a cancel by hand."""
+
+    @cached_property
+    def _teams(self) -> dict[str, str]:
+        if self.only_dag:
+            return teams_of([self.only_dag], session=self.session)
+        return teams_of_all_dags(session=self.session)
+
+    def is_outside_audience(self, dag_id: str) -> bool:
+        """A Dag in which the delivery has acted was inside then, whichever team it has moved to since."""
+        if self.hearers is None or not has_teams() or hears(self._teams.get(dag_id), self.hearers):
+            return False
+        return dag_id not in self.actions.dags_acted_on
 
     @cached_property
     def topics(self) -> list[str]:
@@ -146,7 +161,8 @@ class ExplainContext:
         return would if self.dry else did
 
     def asks_about(self, dag_id: str) -> bool:
-        return self.only_dag in (None, dag_id) and (not self.reader or self.reader.may(dag_id))
+        is_shown = self.only_dag in (None, dag_id) and (not self.reader or self.reader.may(dag_id))
+        return is_shown and not self.is_outside_audience(dag_id)
 
     def asks_about_tasks(self, dag_id: str) -> bool:
         return self.asks_about(dag_id) and (not self.reader or self.reader.sees_tasks(dag_id))

@@ -72,7 +72,8 @@ _event, _queue, _consumed = inbound_event.c, inbound_event_queue.c, association_
 _IDLE_ROUTES = {
     "asset_not_active": "no active asset has that URI or name. Name one that a live Dag uses",
     "asset_is_topic": "that is a topic. Name a data asset",
-    "dag_has_team": "only teams' Dags schedule on it, and webhooks have no team",
+    "dag_has_team": "only teams' Dags scheduled on it, and no team could hear webhooks then",
+    "not_in_audience": "no Dag that schedules on it is in the delivery's audience",
     "partition_key_missing": (
         "its Dags are partitioned, and the route gave no key. Set partition_key_field to a field that the "
         "payload has"

@@ -43,6 +43,7 @@ from airflow_webhooks.core.deliveries.records import Record, read_records
 from airflow_webhooks.core.runs.about import About, DeliveryKeys, Origin, has_digest_among
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.statuses.echoes import is_echo_to
+from airflow_webhooks.core.steering.audience import Listener
 from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.matching import NO_MATCH, Facts, Gap, Pattern
 
@@ -114,6 +115,7 @@ class LaterCancels:
 
     def refresh(self, *, session: Session) -> None:
         """Call this at the start of each transaction."""
+        self.listener = Listener(self._dag_id, session=session)
         conditions = defaultdict(set)
         in_force = _condition.dag_id == self._dag_id, _condition.task_gone_at.is_(None)
         for row in session.execute(select(dag_cancel_condition).where(*in_force)):
@@ -126,6 +128,8 @@ class LaterCancels:
         since, run = Since(), About([keys])
         for origin, (condition, task_ids) in itertools.product(keys.origins, self.conditions.items()):
             for record, later in self._candidates(condition, about, origin, session):
+                if not self.listener.hears(condition.webhook, later, record.hearers):
+                    continue
                 cancels, is_certain = self._cancels(condition, later, about, origin)
                 requests = requests_for(
                     cancels, condition.webhook, later, record.position(later), session=session

@@ -24,7 +24,6 @@ from airflow_webhooks.core.db.tables import (
     dag_per_key,
     inbound_delivery,
 )
-from airflow_webhooks.core.db.teams import dags_with_team
 from airflow_webhooks.core.db.transactions import AfterCommit, in_transaction
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Outcome
@@ -138,8 +137,7 @@ class Replay:
 
     def _check_dag(self, session: Session) -> None:
         dag_id = self._dag_id
-        blocker = "dag_has_team" if dags_with_team([dag_id], session=session) else None
-        if blocker := blocker or blockers([dag_id], session=session).get(dag_id):
+        if blocker := blockers([dag_id], session=session).get(dag_id):
             raise SteeringError(f"{describe_blocker(blocker, dag_id)} Then replay.")
         self._later.refresh(session=session)
         if self._later.conditions or _dags_that_replace([dag_id], session):

@@ -34,6 +34,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event_queue,
     inbound_start_outcome,
 )
+from airflow_webhooks.core.db.teams import from_column
 from airflow_webhooks.core.db.transactions import AfterCommit
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.index import look_up
@@ -42,6 +43,7 @@ from airflow_webhooks.core.deliveries.payloads import read_payload
 from airflow_webhooks.core.deliveries.records import (
     RECORD_COLUMNS,
     Record,
+    add_hearers,
     description_of,
     lock_stripes,
     own_stripe,
@@ -148,6 +150,7 @@ def queue_again(
         taken_now, after_event = replace(record, actions=new), session.scalar(last) or 0
         rows += entry_rows(delivery, taken_now, [dag_id], after_event=after_event, session=session)
     insert_together(rows, session=session)
+    add_hearers(planned.record, delivery, session=session)
     did = record.actions
     if dag_id in did.dags_started:  # Why it got no run last time no longer holds.
         outcome = inbound_start_outcome.c
@@ -178,6 +181,8 @@ class Step:
     def may_concern(self, row: Any) -> bool:
         """Most of a webhook's deliveries are about other things, and cost no statement."""
         about, webhook = description_of(row), self._webhooks.get(row.webhook)
+        if not self._later.listener.hears(row.webhook, about, from_column(row.heard_by)):
+            return False
         routed = {route.topic for route in webhook.asset_routes} if isinstance(webhook, Webhook) else set()
         is_offered = not (self._dag.topics | routed).isdisjoint(about.topics(row.webhook))
         return is_offered or self._may_cancel(row.webhook, about)
@@ -321,6 +326,7 @@ class Step:
             record = replace(record, actions=replace(record.actions, cancel_requests=made))
             has_key = planned.row.correlation_key is not None
             update_actions(record, record.actions, has_key=has_key, session=self._session)
+            add_hearers(record, planned.delivery, session=self._session)
             insert_requests(planned.delivery, record, cancels, session=self._session)
         return record
 
@@ -388,4 +394,5 @@ def copy_of(row: Any, webhook: Webhook, session: Session) -> Delivery:
             else row.payload_form or "none"
         ),
         asset_routes=webhook.asset_routes,
+        audience=webhook.audience,
     )
