@@ -139,3 +139,10 @@ def test_a_failed_check_cancels_the_run_of_its_commit(tmp_path):
 
     assert would_cancel(dag, failed(SECOND), started_by=pushed).whole_run
     assert not would_cancel(dag, failed("f" * 40), started_by=pushed)
+
+
+def test_an_operator_resumes_with_its_jobs_answer(tmp_path):
+    dag = run_code(code_of("waits").replace("str(uuid.uuid4())", "'ours'"), tmp_path)["dag"]
+    extra = {"source_type": "token_header", "event_name": "done"}
+    answers = [make_delivery("exports", {"job": job, "url": f"/{job}"}, extra=extra) for job in ("x", "ours")]
+    assert run_dag(dag, then=answers).returned == {"export": "/ours"}
