@@ -110,7 +110,7 @@ def test_an_outage_that_outlasts_the_retention_leaves_nothing_pending(hub, play)
     assert hub.states(A) == ["pending", "success"]
 
 
-def test_the_readmes_copy_of_the_example_needs_no_connection(sync_dags, webhooks, tmp_path):
+def test_the_quick_starts_copy_of_the_example_needs_no_connection(sync_dags, webhooks, tmp_path):
     lines = (ROOT / "devel-common" / "dags" / "preview.py").read_text().splitlines(keepends=True)
     (path := tmp_path / "preview.py").write_text(
         "".join(line for line in lines if "CommitStatus" not in line)
