@@ -247,6 +247,6 @@ def test_a_timeline_has_markers_and_what_acted_under_another_key(show, sync_dags
     take_call(job.wait, {}, timezone.utcnow())
     assert words(show("run", run), "#history").count("as its marker") == 1
     assert re.search(
-        "callback.*Resumed e2e.*closed.*Resumed deploy.*done.*as its marker.*part",
+        "callback.*Resumed e2e.*closed about my-org/web#7 Resumed deploy.*done.*as its marker.*part",
         words(show("timeline"), "#story"),
     )

@@ -168,7 +168,7 @@ def effects_since_start(runs: Collection[tuple[str, str]], viewer: Viewer) -> li
     """Return what resumed or cancelled these runs, each given as a Dag's id and a run's."""
     if not runs:
         return []
-    queries = {kind: query for kind, query in _QUERIES.items() if kind != "started"}
+    queries: dict[Kind, Any] = {kind: query for kind, query in _QUERIES.items() if kind != "started"}
     dag_ids, run_ids = map(set, zip(*runs, strict=True))
     effects = _read(viewer, queries, dag_id=dag_ids, run_id=run_ids)
     return [effect for effect in effects if (effect.dag_id, effect.run_id) in runs and not effect.run_deleted]

@@ -66,6 +66,10 @@ class Timeline:
     unused_until: datetime | None
     """Up to then, deliveries that nothing matched are left out."""
 
+    def other_key(self, delivery: Delivery) -> str | None:
+        """Return a delivery's correlation key, unless that is the timeline's."""
+        return None if _has_key(delivery, self.key) else delivery.correlation_key
+
     @property
     def dag_ids(self) -> set[str]:
         """Those that have, or may come to have, a run about the key."""
@@ -122,9 +126,13 @@ def _of_other_keys(
     others = {
         record_id: delivery
         for record_id, delivery in readable_deliveries(set(ids), viewer).items()
-        if delivery.webhook not in webhooks or (delivery.correlation_key or "").lower() != key.lower()
+        if delivery.webhook not in webhooks or not _has_key(delivery, key)
     }
     return others, [effect for effect in effects if effect.inbound_delivery_id in others]
+
+
+def _has_key(delivery: Delivery, key: str) -> bool:
+    return (delivery.correlation_key or "").lower() == key.lower()
 
 
 def _entries(
