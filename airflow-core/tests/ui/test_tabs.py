@@ -118,6 +118,8 @@ def test_the_tabs_lead_those_who_may_to_a_replay_and_a_cancel(page, login, sync_
     [cancel] = buttons("/run", "admin")
     assert f"Cancel the run {run['run_id']}" in cancel
     assert buttons("/run", "integrator") == []
+    assert "You may not cancel" in page("/run", "integrator", **run)
+    assert "You may not cancel" in page("/timeline", "integrator", correlation_key=KEY)
     stage.runs()[0].state = "failed"
     [replay] = buttons("/run", "admin")
     assert "yes preview" in replay
