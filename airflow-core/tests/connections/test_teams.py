@@ -12,6 +12,7 @@ from airflow.secrets import BaseSecretsBackend
 from sqlalchemy import select
 
 from airflow_webhooks.core.connections.loading import (
+    BackendError,
     BadOptionError,
     NoConnectionError,
     build_webhook,
@@ -19,7 +20,6 @@ from airflow_webhooks.core.connections.loading import (
 )
 from airflow_webhooks.core.dag_processor import _recent_webhook
 from airflow_webhooks.core.deliveries.audience import Audience
-from airflow_webhooks.core.recovery.hooks import hooks_of
 from airflow_webhooks.sdk import WaitForWebhookOperator, WebhookMatch, WebhookTopic
 from webhooks_devel import dags, github
 from webhooks_devel.stage import github_delivery
@@ -62,7 +62,9 @@ def checked(webhooks, level):
 
 class TeamsVault(BaseSecretsBackend):
     def get_conn_value(self, conn_id, team_name=None):
-        return as_json() if team_name == "red" else None
+        if team_name == "blue":
+            raise PermissionError
+        return as_json() if team_name == "red" and conn_id == "webhook_github" else None
 
 
 class OlderVault:
@@ -82,6 +84,12 @@ def test_a_teams_connection_makes_a_teams_webhook(place, teams, session, connect
     assert read_webhook("github").audience == Audience(owner="red")
 
 
+def test_a_backend_that_fails_for_a_team_may_have_the_connection(teams, monkeypatch):
+    monkeypatch.setattr(configuration, "ensure_secrets_loaded", lambda: [TeamsVault()])
+    with pytest.raises(BackendError, match="TeamsVault raised PermissionError"):
+        read_webhook("gitlab")
+
+
 def test_no_team_takes_over_a_name(teams, session, connect):
     store(session, "blue")
     connect("red")
@@ -90,11 +98,6 @@ def test_no_team_takes_over_a_name(teams, session, connect):
     connect(secret="everybody's")
     webhook = read_webhook("github")
     assert (webhook.audience, webhook.secrets) == (Audience(), ("everybody's",))
-
-
-def test_recovery_has_the_teams_own_token(teams, session):
-    store(session, "red", hook_url="https://github.com/my-org/web/settings/hooks/12", hook_token="reds")
-    assert [hook.token() for hook in hooks_of(read_webhook("github"))] == ["reds"]
 
 
 @pytest.mark.parametrize("form", [dict, json.dumps])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import inspect
 import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -141,8 +142,16 @@ def _connections_of_teams(conn_id: str) -> dict[str, Connection]:
             in_database = Connection.get_team_name(conn_id, session=session)
     except SQLAlchemyError as error:
         raise _database_failed(error) from None
-    found = {team: find_any_connection(conn_id, team, skip_database=team != in_database) for team in teams}
-    return {team: connection for team, connection in found.items() if connection}
+    found, failure = {}, None
+    for team in sorted(teams):
+        try:
+            if connection := find_any_connection(conn_id, team, skip_database=team != in_database):
+                found[team] = connection
+        except BackendError as error:  # One team's locked secrets must not close another team's webhook.
+            failure = error
+    if failure and not found:
+        raise failure
+    return found
 
 
 def _database_failed(error: SQLAlchemyError) -> BackendError:
@@ -155,7 +164,6 @@ def find_any_connection(
     """Return the team's own connection, or else the one that belongs to no team. Raises ``BackendError``."""
     # Airflow's own lookup reports a backend that is down as a missing connection, and it would commit and
     # close the session that the scheduler or the Dag processor has open on this thread.
-    from airflow._shared.secrets_backend.base import call_secrets_backend_method
     from airflow.configuration import ensure_secrets_loaded
     from airflow.secrets.metastore import MetastoreBackend
 
@@ -167,10 +175,8 @@ def find_any_connection(
             if isinstance(backend, MetastoreBackend):
                 with create_session(scoped=False) as session:
                     connection = backend.get_connection(conn_id, team, session=session)
-            elif team:  # Older backends take no team.
-                connection = call_secrets_backend_method(
-                    backend.get_connection, conn_id=conn_id, team_name=team
-                )
+            elif team and _takes_team(backend):
+                connection = backend.get_connection(conn_id=conn_id, team_name=team)
             else:
                 connection = backend.get_connection(conn_id=conn_id)
         except Exception as error:
@@ -187,6 +193,15 @@ def find_any_connection(
             f"Check that the backend is up, and try `airflow connections get {conn_id}`."
         )
     return None
+
+
+def _takes_team(backend: Any) -> bool:
+    """A backend that was written before Airflow had teams has only connections without one."""
+    try:
+        inspect.signature(backend.get_connection).bind(conn_id="", team_name="")
+    except TypeError:
+        return False
+    return True
 
 
 def owner_of(name: str) -> str | None:
