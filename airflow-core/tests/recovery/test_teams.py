@@ -14,8 +14,8 @@ def test_a_teams_delivery_is_recovered_with_the_teams_connection(
 ):
     conf_vars({("core", "multi_team"): True})
     monkeypatch.delenv("AIRFLOW_CONN_WEBHOOK_GITHUB")
-    session.add(DagBundleModel(name="red"))
-    session.get(DagBundleModel, "red").teams.append(Team(name="red"))
+    session.add(bundle := DagBundleModel(name="red"))
+    bundle.teams.append(Team(name="red"))
     session.flush()
     fields = {"password": github.SECRET, "extra": json.dumps(hub.extras), "team_name": "red"}
     session.add(Connection("webhook_github", "inbound_webhook", **fields))
