@@ -1,11 +1,11 @@
 """What the pages and the REST API show a team's people, under Airflow's simple auth manager."""
 
 import json
-import re
 from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
+import time_machine
 from airflow._shared.timezones import timezone
 from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
@@ -99,6 +99,7 @@ def test_red_is_shown_the_same_whatever_blue_hears(as_user, teams, send, schedul
     hidden = range(first + 1, first + 5)
     key = "my-org/hush#7"
 
+    @time_machine.travel(timezone.utcnow(), tick=False)
     def shown():
         questions = [
             *((path.format(inbound_delivery_id=n), {}) for path in PATHS if "{" in path for n in hidden),
@@ -121,8 +122,7 @@ def test_red_is_shown_the_same_whatever_blue_hears(as_user, teams, send, schedul
         ]:
             answers.append(red.post(f"/api/{path}", json=body | {"dry_run": True}))
         assert {answer.status_code for answer in answers} == {200, 404}
-        # The clock moves on, and the charts' bars with it.
-        return [re.sub(r"<time.*?</time>|<svg.*?</svg>", "", one.text, flags=re.DOTALL) for one in answers]
+        return [answer.text for answer in answers]
 
     before = shown()
     others = [send("hush"), send("hush", number=8)]
@@ -133,7 +133,8 @@ def test_red_is_shown_the_same_whatever_blue_hears(as_user, teams, send, schedul
     assert shown() == before
     assert "hush-label" in as_user("blue").get(f"/deliveries/{hidden[0]}").text
     run_id = stage.runs("common")[-1].run_id
-    assert red.get("/run", params={"dag_id": "common", "run_id": run_id}).status_code == 403
+    refusal = red.get("/run", params={"dag_id": "common", "run_id": run_id})
+    assert (refusal.status_code, "Ask somebody who is in no team" in refusal.text) == (403, True)
 
 
 def refuse(session, webhook):

@@ -65,7 +65,7 @@ def add(args: Namespace) -> None:
         if source_type in _SECRET_IN_URL:
             url += f"?token={shown or '<the secret>'}"
         team = _checked_webhook(name, secret, extra, args.team, session).audience.owner
-        fields = {"password": secret, "extra": json.dumps(extra), "team_name": team}
+        fields: dict[str, Any] = {"password": secret, "extra": json.dumps(extra), "team_name": team}
         session.add(Connection(connection_id(name), CONNECTION_TYPE, **fields))
         set_switch(name, is_enabled=True, session=session)
         reparse_dags_warned_of(name, session=session)

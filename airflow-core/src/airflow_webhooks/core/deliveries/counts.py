@@ -14,7 +14,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import Select, bindparam, delete, func, select, true
+from sqlalchemy import bindparam, delete, func, select, true
 
 from airflow_webhooks.core.db.sorting import MAY_SORT
 from airflow_webhooks.core.db.statements import insert_missing
@@ -81,7 +81,7 @@ def _count(hour: datetime, webhooks: Collection[str], session: Session) -> Count
     values = {"webhooks": list(webhooks), "start": hour, "end": hour + HOUR}
     counts: dict[str, Counter[str]] = defaultdict(Counter)
 
-    def read(query: Select[Any]) -> Iterator[tuple[str, str, int]]:
+    def read(query: Any) -> Iterator[tuple[str, str, int]]:
         # No index has the hearers, so they are read only where there are teams. They are short to sort.
         if has_teams():
             query = query.add_columns(_row.heard_by).group_by(_row.heard_by)
