@@ -49,9 +49,10 @@ MapIndex = Annotated[
 ]
 
 
-def _require(allowed: bool, what: str) -> None:
-    if not allowed:
-        raise HTTPException(403, f"You may not read this {what}. Ask an administrator for access to its Dag.")
+def _require(viewer: Viewer, dag_id: str, what: str, *parts: DagAccessEntity) -> None:
+    for part in (None, *parts):
+        if why_not := viewer.why_not(dag_id, part):
+            raise HTTPException(403, f"You may not read this {what}. {why_not}")
 
 
 def _render(request: Request, template: str, viewer: Viewer, *, is_busy: bool, **values: Any) -> Response:
@@ -62,7 +63,7 @@ def _render(request: Request, template: str, viewer: Viewer, *, is_busy: bool, *
 
 @router.get("/dag")
 def dag_tab(request: Request, dag_id: str, viewer: ViewerDep) -> Response:
-    _require(viewer.may(dag_id), "Dag")
+    _require(viewer, dag_id, "Dag")
     per_key, questions = find_runs_per_key(dag_id, viewer), open_questions(dag_id, viewer)
     return _render(
         request,
@@ -85,7 +86,7 @@ def dag_tab(request: Request, dag_id: str, viewer: ViewerDep) -> Response:
 
 @router.get("/run")
 def run_tab(request: Request, dag_id: str, run_id: str, viewer: ViewerDep) -> Response:
-    _require(viewer.sees_runs(dag_id), "run")
+    _require(viewer, dag_id, "run", DagAccessEntity.RUN)
     run = viewer.session.scalar(select(DagRun).filter_by(dag_id=dag_id, run_id=run_id))
     parent, children = (link_to_parent(run, viewer), links_to_children(run, viewer)) if run else (None, [])
     return _render(
@@ -119,7 +120,7 @@ def task_tab(
     region_index: int | None = None,
 ) -> Response:
     """Show one task instance: in a loop, that of the region, or else of the latest pass."""
-    _require(viewer.sees_tasks(dag_id), "task instance")
+    _require(viewer, dag_id, "task instance", DagAccessEntity.RUN, DagAccessEntity.TASK_INSTANCE)
     address: dict[str, Any] = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id}
     shown = _choose(address, map_index, (region_id, region_index), viewer)
     ti, number = shown.task_instance, shown.loop_pass and shown.loop_pass.number
