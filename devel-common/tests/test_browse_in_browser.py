@@ -1,5 +1,6 @@
 """The feed, a delivery's page and the webhooks, inside Airflow's own UI."""
 
+import functools
 import re
 
 import httpx
@@ -133,3 +134,31 @@ def test_the_webhooks_have_charts_refusals_and_those_not_served(live, open_windo
         expect(window.frame.locator("#webhook-unserved")).to_contain_text("airflow webhooks enable unserved")
     finally:
         live.api.http.delete("/api/v2/connections/webhook_unserved").raise_for_status()
+
+
+@pytest.mark.ci_only
+def test_back_returns_to_the_row_and_an_ended_login_leads_to_the_login(live, open_window, request):
+    for number in range(12):
+        send(live, "edited", 8105, title=f"Title {number}")
+    window = open_window()
+    page, frame = window.page, window.frame
+    # Other tests share the window.
+    request.addfinalizer(functools.partial(page.set_viewport_size, page.viewport_size))
+    request.addfinalizer(functools.partial(window.context.add_cookies, window.context.cookies()))
+    page.set_viewport_size({"width": 1024, "height": 500})
+    window.open(f"{FEED}?search=PR%208105")
+    row = frame.locator("#" + frame.locator("tbody tr").nth(11).get_attribute("id"))
+    row.scroll_into_view_if_needed()
+    assert frame.locator("html").evaluate("html => html.scrollTop") > 0
+    row.locator(".event a").click()
+    expect(frame.locator("#effects")).to_be_visible()
+    for number in range(8):  # They push the row down.
+        send(live, "edited", 8105, title=f"Later {number}")
+    page.go_back()
+    expect(frame.locator("tbody tr")).to_have_count(20)
+    expect(row).to_be_in_viewport()
+
+    window.context.clear_cookies()
+    frame.locator("html").evaluate("() => location.reload()")
+    expect(page.locator("input[name=password]")).to_be_visible()
+    window.faults[:] = [fault for fault in window.faults if "401" not in fault]

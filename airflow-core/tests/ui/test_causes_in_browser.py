@@ -11,10 +11,13 @@ from sqlalchemy import delete
 
 from airflow_webhooks.core.connections.refusals import Bucket, Cause, Tally, add_refusals, hour_of
 from airflow_webhooks.core.deliveries.counts import store_counts
+from airflow_webhooks.core.waits.callbacks import take_call
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
 from webhooks_devel import dags
 from webhooks_devel.browser import CHROMIUM, chromium
+from webhooks_devel.components import beside
 from webhooks_devel.github import comment, pull_request
+from webhooks_devel.waits import Try
 
 pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"), pytest.mark.ci_only]
 
@@ -64,6 +67,10 @@ def send(stage, scheduler):
 
 def words(page, selector="main"):
     return " ".join(" ".join(page.locator(selector).all_inner_texts()).split())
+
+
+def rows_of(feed):
+    return [" ".join(text.split()) for text in feed.locator(".did").all_inner_texts()]
 
 
 def labeled(label, number=1, **fields):
@@ -118,7 +125,7 @@ def test_the_feed_tells_what_each_delivery_did_and_fits_a_small_window(show, sen
     send(labeled("deploy-previw"))
     send(labeled("W" * 50, repository=f"my-org/{'w' * 100}"))
     page = show("deliveries")
-    assert [" ".join(text.split()) for text in page.locator(".did").all_inner_texts()] == [
+    assert rows_of(page) == [
         "",
         "near miss of preview",
         "Cancelled the run of preview",
@@ -142,6 +149,31 @@ def test_a_marker_and_a_group_show(show, send, sync_dags):
     marker = send(labeled("done"))
     assert re.search("loads", words(show(part), "#subscriptions"))
     assert [show(path).locator("#subscriptions .badge").count() for path in (part, marker)] == [0, 1]
+
+
+def test_calls_and_a_gate_with_about_show_as_other_waits_do(show, send, sync_dags, stage, session):
+    sync_dags(dags.preview())
+    send(labeled("go", 1))
+    send(labeled("go", 2))
+    called, gated = (Try(stage.task_instances(run, "deploy")[0].id).start() for run in stage.runs())
+    wait = called.register_callback({"$.status": ["done"]}).park().wait
+    gated.register_gate(until=dags.CLOSED, fail_on=dags.PUSHED, about="my-org/web#9").park()
+    with beside(session):
+        for status in ("running", "done"):
+            take_call(wait, {"status": status}, timezone.utcnow())
+    send(pull_request("synchronize", 9))
+    assert rows_of(show("deliveries"))[:3] == [
+        "Failed the task deploy of preview",
+        "Resumed the task deploy of preview",
+        "Missed the match of its wait in preview",
+    ]
+
+
+def test_a_refresh_says_that_airflow_does_not_answer(show, stage, sync_dags, scheduler):
+    sync_dags(dags.preview())
+    page = show(f"deliveries/{stage.send(labeled('go')).inbound_delivery_id}")
+    page.evaluate("() => { window.fetch = () => Promise.reject(new TypeError('Failed to fetch')) }")
+    expect(page.locator(".stale")).to_contain_text("This page is out of date. Airflow does not answer.")
 
 
 def test_a_webhook_that_refuses_most_requests_warns(show, send, session, login):

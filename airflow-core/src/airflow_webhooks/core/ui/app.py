@@ -48,6 +48,9 @@ def _wants_json(request: Request) -> bool:
 async def _refuse(request: Request, error: HTTPException) -> Response:
     if _wants_json(request):
         return await http_exception_handler(request, error)
+    # Airflow answers 403 to a token that it cannot verify, as after a restart with a new secret.
+    if error.status_code == 401 or (error.status_code == 403 and error.detail == "Invalid JWT token"):
+        return render(request, "login.html", status=error.status_code)
     return render(request, "refusal.html", status=error.status_code, causes=[error.detail])
 
 

@@ -100,6 +100,14 @@ async function causeOf(answer) {
   return typeof detail === "string" ? detail : `Airflow answered ${answer.status} ${answer.statusText}.`;
 }
 
+// Only once: if Airflow is logged in and this page still is not, the two would reload for ever.
+addEventListener("DOMContentLoaded", () => {
+  const hasTried = sessionStorage.getItem("webhooks-login");
+  if (!document.querySelector("[data-login-ended]")) return sessionStorage.removeItem("webhooks-login");
+  sessionStorage.setItem("webhooks-login", "tried");
+  if (!hasTried) logInAgain();
+});
+
 function copy(button) {
   // The clipboard API is missing on plain HTTP, which many Airflows are served over.
   addEventListener("copy", (event) => {

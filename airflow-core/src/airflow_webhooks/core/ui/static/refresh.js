@@ -81,8 +81,7 @@ function addressOf(main) {
 }
 
 async function refresh(main, address) {
-  const answer = await fetch(address, { signal: AbortSignal.timeout(30000) });
-  if (!answer.ok) throw new Error([401, 403].includes(answer.status) ? "Log in again." : `Airflow answered ${answer.status}.`);
+  const answer = await ask(address);
   show(main, new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("main"));
 }
 
@@ -97,7 +96,7 @@ async function keepFresh(main) {
         await refresh(main, address);
         warning.remove();
       } catch (error) {
-        warning.textContent = `This page is out of date. ${error.name === "Error" ? error.message : "Airflow does not answer."}`;
+        warning.textContent = `This page is out of date. ${error.status === undefined ? "Load it again." : error.message}`;
         main.before(warning);
       }
       [shown, askedAt] = [address, Date.now()];
