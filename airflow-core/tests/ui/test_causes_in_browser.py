@@ -39,7 +39,7 @@ def tab(login):
 
 @pytest.fixture
 def show(tab, session, settings, monkeypatch, pytestconfig, tmp_path):
-    settings(names="github")
+    settings(names="github", public_url="https://hooks.test")
     monkeypatch.setenv("AIRFLOW_CONN_WEBHOOK_GITHUB", "inbound-webhook://:secret@")
 
     def show(path):

@@ -47,7 +47,9 @@ _FAILURES = frozenset(
 _STATES_OF_DAG = frozenset(
     {"dag_paused", "dag_draining", "dag_stale", "dag_has_import_errors", "dag_has_team"}
 )
-_MISSED_MATCHES = frozenset({"filter_differs", "not_asked_for"})
+_NOT_TAKEN = frozenset(
+    {"filter_differs", "not_asked_for", "not_in_audience", "own_status", "pipeline_repeated"}
+)
 
 _WHAT_HAPPENED = frozenset(
     {"event", "action", "command", "label", "workflow", "review_state"}
@@ -89,7 +91,7 @@ def likeliest_cause(findings: Sequence[Finding]) -> Finding | None:
     idle = [f for f in findings if not f.happened and not f.is_remote and f.reason != "duplicate"]
     blocked = [f for f in idle if f.reason in _STATES_OF_DAG]
     # The delivery is waiting for a run in these Dags, or has been dropped there.
-    taken = [f for f in idle if f.kind == "start" and not (f.fit or f.reason in _MISSED_MATCHES or served)]
+    taken = [f for f in idle if f.kind == "start" and not (f.fit or f.reason in _NOT_TAKEN or served)]
     likeliest_first = [
         *(f for f in idle if f.reason in _FAILURES),
         *(f for f in idle if f.near_miss),
