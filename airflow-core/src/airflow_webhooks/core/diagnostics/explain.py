@@ -100,7 +100,7 @@ def near_misses(
 ) -> dict[int, list[Finding]]:
     """Return, by record, the findings of ``explain_stored`` that look like typos, for a whole page."""
     declared = functools.cache(lambda webhook: Declared(webhook, session))
-    found = defaultdict(list)
+    found: dict[int, list[Finding]] = defaultdict(list)
     for listed in deliveries:
         if (
             listed.outcome is Outcome.MANUAL_CANCEL

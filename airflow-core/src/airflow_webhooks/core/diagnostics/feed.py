@@ -172,8 +172,8 @@ def count_deliveries(
 
 
 @functools.lru_cache
-def _counts(teams: Hearers | None) -> CompoundSelect[Any]:
-    def count(outcome: str) -> Select[Any]:
+def _counts(teams: Hearers | None) -> CompoundSelect[str, int, int]:
+    def count(outcome: str) -> Select[str, int, int]:
         listed = select(_heads(outcome, teams, None, newest_first=True).subquery()).distinct().subquery().c
         is_new = case((listed.received_at >= bindparam("lately"), 1))
         return select(literal(outcome), func.count(is_new), func.count(listed.id))
