@@ -36,6 +36,7 @@ def test_a_refusal_shows_on_the_tab_the_deliverys_page_and_in_the_api(login, rep
         page = admin.get(path).raise_for_status().text
         assert "needs write access to the repository" in page
         assert not any(text in page for text in (TOKEN, "<i>No", "<b>preview</b>"))
+    assert "Status not written for" in admin.get("/deliveries").text
     found = admin.get("/api/commit-statuses", params={"dag_id": "preview"}).json()
     assert found["problems"][-1]["level"] == "problem"
     assert [(s["head_sha"], s["state"], s["is_written"]) for s in found["statuses"]] == [
@@ -51,6 +52,7 @@ def test_a_refusal_shows_on_the_tab_the_deliverys_page_and_in_the_api(login, rep
 def test_a_runs_tab_and_its_timeline_say_what_the_commit_shows(login, reporting, stage):
     _, reporter, _ = reporting
     reporter.step()
+    assert "Status running for" in login("admin").get("/deliveries").text
     run = {"dag_id": "preview", "run_id": stage.runs()[0].run_id}
     for path, params in {"/run": run, "/timeline": {"correlation_key": "my-org/web#7"}}.items():
         page = " ".join(login("admin").get(path, params=params).text.split())
