@@ -46,9 +46,9 @@ _STORIES = {
     "synchronize synchronize approved closed": 8,
     "work synchronize": 0.5,
     "closed work": 0.5,
-    "work closed": 1,
+    "work closed": 0.5,
     "work ...closed": 1,
-    "gate approved": 1,
+    "gate approved": 0.7,
     "closed gate synchronize approved": 0.5,
     "gate closed": 0.5,
     "gate synchronize": 0.5,
@@ -67,7 +67,7 @@ _STORIES = {
     "seconded quorum approved approved": 0.5,
     "quorum seconded closed": 0.5,
     "parent closed": 0.5,
-    "parent ...closed": 1,
+    "parent ...closed": 0.5,
 }
 # The last release cannot play these, so they wait for the upgrade.
 _NEWER_STORIES = {
@@ -82,10 +82,9 @@ _NEWER_STORIES = {
     "build destroy build destroy": 2.5,
     "job": 1,
     "job ...converted_to_draft": 0.4,
-    "about landed": 0.5,
+    "about +landed landed": 0.5,
     "landed about": 0.4,
-    "about +landed": 0.2,
-    "quorum approved stale": 0.4,
+    "quorum approved stale": 0.5,
 }
 _TEAMS_STORIES = {"team": 0.3, "team locked": 1, "locked team": 0.3, "team locked team locked": 0.5}
 _ENDLESS = ("work closed", "work ...closed", "parent closed", "parent ...closed", "job ...converted_to_draft")
