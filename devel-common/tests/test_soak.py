@@ -8,7 +8,17 @@ import pytest
 
 from webhooks_devel.soak import traffic
 from webhooks_devel.soak.checker import Checker, Rule
-from webhooks_devel.soak.evidence import DROPPED, Attempt, Call, Evidence, Outage, Run, State, Wait
+from webhooks_devel.soak.evidence import (
+    DROPPED,
+    Attempt,
+    Call,
+    Evidence,
+    Outage,
+    Run,
+    State,
+    Wait,
+    event_in_note,
+)
 from webhooks_devel.soak.running import FULL, SHORT, schedule
 from webhooks_devel.soak.traffic import Event
 
@@ -389,6 +399,12 @@ def test_the_newer_stories_follow_the_upgrade_and_meet_each_kind_of_crash(size):
     assert not any(delivery.is_newer for burst in bursts[: upgrade_after + 1] for delivery in burst)
     assert sorted(crashes.values()) == sorted(size.crashes)
     assert {name for burst, name in crashes.items() if burst > upgrade_after} == set(SHORT.crashes)
+
+
+@pytest.mark.parametrize(("name", "event"), [("7.0, from `octocat`", 7), ("7.310", 7), ("310", 8)])
+def test_a_note_names_its_event_by_the_delivery_or_by_the_record(name, event):
+    note = f"Cancelled by webhook github delivery {name}. It matched a cancel_on."
+    assert event_in_note(note, {7: 9, 310: 8}) == event
 
 
 def test_the_traffic_is_seeded_and_has_copies_and_overtaking():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,15 +119,10 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
         def rows(query: str) -> list[Any]:
             return list(connection.exec_driver_sql(query))
 
+        but_for_calls = rows("SELECT id, delivery_id FROM inbound_delivery WHERE webhook <> '_callback'")
+        records = {record_id: event_of(delivery_id) for record_id, delivery_id in but_for_calls}
         runs = {
-            (dag, run): Run(
-                dag,
-                run,
-                state,
-                end,
-                event_of(note.split()[5].rstrip(",.")) if note else None,
-                queued_at=queued,
-            )
+            (dag, run): Run(dag, run, state, end, event_in_note(note, records), queued_at=queued)
             for dag, run, state, end, queued, note in rows(
                 "SELECT dag_id, run_id, state, extract(epoch FROM end_date)::float,"
                 " extract(epoch FROM queued_at)::float, content"
@@ -152,10 +148,8 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
             " LEFT JOIN inbound_delivery d ON d.id = inbound_delivery_id ORDER BY w.id"
         ):
             runs[dag, run].waits.append(Wait(state, event_of(delivery_id) if delivery_id else None))
-        but_for_calls = rows("SELECT delivery_id FROM inbound_delivery WHERE webhook <> '_callback'")
-        records = [event_of(row[0]) for row in but_for_calls]
         asset_events = [event_of(row[0]) for row in rows(f"SELECT {_DELIVERY_OF_EVENT} FROM asset_event e")]
-        found = State(records, asset_events, [], [*runs.values()])
+        found = State([*records.values()], asset_events, [], [*runs.values()])
         _add_requests(
             found,
             rows("SELECT delivery_id, dag_id, state, kind FROM webhook_cancel_request"),
@@ -163,6 +157,14 @@ def read_state(engine: sa.Engine, marks: Marks) -> State:
         [(found.recovered,)] = rows("SELECT count(*) FROM webhook_missed_delivery WHERE state = 'recovered'")
     _add_notes(runs, marks)
     return found
+
+
+def event_in_note(note: str | None, records: Mapping[int, int]) -> int | None:
+    """Under ``multi_team`` a note has the id of the record, which unlike a delivery's id has no dot."""
+    if not note or not note.startswith("Cancelled by webhook"):
+        return None
+    name = note.split()[5].rstrip(",.")
+    return event_of(name) if "." in name else records[int(name)]
 
 
 def _add_requests(found: State, rows: list[Any]) -> None:
