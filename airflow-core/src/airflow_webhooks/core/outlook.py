@@ -21,21 +21,26 @@ from airflow_webhooks.core.cancels.children import awaited_children, request_for
 from airflow_webhooks.core.cancels.matching import candidate_runs, reached_runs
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import judge_runs
+from airflow_webhooks.core.cancels.shared_runs import other_deliveries
 from airflow_webhooks.core.cancels.waiting import RunCancels, cancelled_in_batch
 from airflow_webhooks.core.db.drops import Dropped
 from airflow_webhooks.core.db.tables import (
+    NOT_FILED,
     WHOLE_RUN,
+    RequestKind,
+    RequestState,
     RunEffect,
     StartOutcome,
     inbound_event,
     inbound_event_queue,
+    webhook_cancel_request,
 )
 from airflow_webhooks.core.per_key.groups import Group
 from airflow_webhooks.core.per_key.policies import policy_of
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Queued, asset_ids
-from airflow_webhooks.core.per_key.rules import Awaiting, Decision, Waiting, decide
+from airflow_webhooks.core.per_key.rules import ActiveRun, Awaiting, Decision, KeyState, Waiting, decide
 from airflow_webhooks.core.per_key.starting import replacement
-from airflow_webhooks.core.per_key.writing import retention
+from airflow_webhooks.core.per_key.writing import DELIVERIES_PER_POLL, retention
 from airflow_webhooks.core.runs.about import DeliveryKeys, about_events
 from airflow_webhooks.core.starts.runs import RunQueue
 
@@ -45,7 +50,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.shared.matching import Facts
-    from airflow_webhooks.shared.per_key import PerKey
+    from airflow_webhooks.shared.per_key import PerKey, WebhookRuns
 
 _event, _queue = inbound_event.c, inbound_event_queue.c
 
@@ -62,6 +67,8 @@ class Reach:
     """By the id of a run that a cancelled task waits for, the request that it would get."""
     only_awaited: set[RunKey] = field(default_factory=set)
     """The runs that no other request reaches."""
+    returned: dict[RunKey, set[int]] = field(default_factory=dict)
+    """By run, the deliveries about other keys that shared it, and are queued again."""
 
     @property
     def cancelled_runs(self) -> list[RunKey]:
@@ -73,12 +80,15 @@ def predict_reach(requests: Collection[Request], *, session: Session) -> Reach:
     for request in to_follow:
         candidates = dict.fromkeys(candidate_runs(request, session=session), request)
         reached = reached_runs(candidates, lock=False, session=session)
-        for _, run, _, ruling in judge_runs(reached, dag_bag, lock=False, session=session):
+        for _, run, about, ruling in judge_runs(reached, dag_bag, lock=False, session=session):
             which = run.dag_id, run.run_id
             if request.child and which not in reach.effects:
                 reach.only_awaited.add(which)
             if reach.effects.get(which) not in WHOLE_RUN:
                 reach.effects[which] = ruling.effect
+            if ruling.effect in WHOLE_RUN:
+                others = {one.id for one in other_deliveries(request, about)}
+                reach.returned[which] = others & reach.returned.get(which, others)
             children = awaited_children(ruling.changes, session=session)
             for _, child in within_reach(request, children, session=session):
                 if child.is_active and child.id not in reach.children:
@@ -204,13 +214,17 @@ def _per_key(
         )
         for keys, _, arrived_at, facts in coming
     ]
-    filing = reader.file(deliveries)
+    unfiled = _unfiled(reader, but=assets)
+    filing = reader.file([*unfiled, *deliveries])
     by_queue: dict[str, list[Queued]] = defaultdict(list)
     key_queues: dict[str, KeyQueue] = {}
     for delivery in deliveries:
         key_queue = filing.queues[delivery.keys.id]
         key_queues[key_queue.id] = key_queue
         by_queue[key_queue.id].append(delivery)
+    for delivery in unfiled:
+        if (queue_id := filing.queues[delivery.keys.id].id) in key_queues:
+            by_queue[queue_id].append(delivery)
     found = {}
     readings = reader.read(list(key_queues.values()), by_queue, planned)
     decided = [(reading, decide(policy, reading.state, now, retention())) for reading in readings]
@@ -218,16 +232,45 @@ def _per_key(
     for reading, decision in decided:
         waiting = {delivery.id: delivery for delivery in decision.waiting}
         request = replacement(queue.dag_id, reading.queue, decision)
-        for record_id in (delivery.keys.id for delivery in by_queue[reading.queue.id]):
+        request = None if request and _has_had_its_request(request, queue.session) else request
+        dropped = decision.dropped | _dropped_after_start(policy, decision, now)
+        for record_id in (one.keys.id for one in by_queue[reading.queue.id] if one.keys.id in assets):
             is_its = request and request.position.inbound_delivery_id == record_id
             found[record_id] = Outlook(
-                dropped=decision.dropped.get(record_id),
+                dropped=dropped.get(record_id),
                 waits_for=_waits_for(waiting.get(record_id), decision, has_slot=queue.free_slots + freed > 0),
                 decision=decision,
                 replacement=request if is_its else None,
                 per_key=policy.per_key,
             )
     return found
+
+
+def _unfiled(reader: KeyReader, but: Collection[int]) -> list[Queued]:
+    """Return the queued deliveries that a scheduler has yet to file under their keys."""
+    query = select(_queue.inbound_delivery_id).filter_by(dag_id=reader.dag_id, key_queue_id=NOT_FILED)
+    ids = set(reader.session.scalars(query.limit(DELIVERIES_PER_POLL))).difference(but)
+    return list(reader.deliveries(ids, to_file=True)[0].values())
+
+
+def _has_had_its_request(replacing: Request, session: Session) -> bool:
+    """A delivery replaces runs only once. Replayed after that, it waits for them."""
+    request = webhook_cancel_request.c
+    its = select(request.id).filter_by(
+        inbound_delivery_id=replacing.position.inbound_delivery_id,
+        dag_id=replacing.dag_id,
+        kind=RequestKind.REPLACED,
+    )
+    return session.scalar(its.where(request.state != RequestState.PENDING)) is not None
+
+
+def _dropped_after_start(policy: WebhookRuns, decision: Decision, now: datetime) -> dict[int, Dropped]:
+    """Under ``skip``, the key's next run costs the deliveries behind it theirs."""
+    if not decision.place or policy.per_key.overlap != "skip":
+        return {}
+    behind = decision.waiting[decision.waiting.index(decision.place) + 1 :]
+    dropped = decide(policy, KeyState(behind, [ActiveRun(0, "")]), now, retention()).dropped
+    return {record_id: why._replace(run_id=None) for record_id, why in dropped.items()}
 
 
 def _waits_for(delivery: Waiting | None, decision: Decision, *, has_slot: bool) -> str | None:

@@ -23,8 +23,18 @@ from airflow_webhooks.core.cli.running import (
 )
 from airflow_webhooks.core.db.transactions import NotRecordedError
 from airflow_webhooks.core.diagnostics.explain import explain_stored
+from airflow_webhooks.core.steering.confirming import ChangedError, confirmation_of, require_confirmed
 from airflow_webhooks.core.steering.person import Person, SteeringError
-from airflow_webhooks.core.steering.replaying import Replay, Replayed, Result, Selection, replay_for_all
+from airflow_webhooks.core.steering.replaying import (
+    FORESEEN_TOGETHER,
+    Replay,
+    Replayed,
+    Result,
+    Selection,
+    as_foreseen,
+    by_result,
+    replay_for_all,
+)
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -36,13 +46,14 @@ _EXAMPLES = 5
 @providers_configuration_loaded
 def replay(args: Namespace) -> None:
     dag_id = dag_typed(args.dag_id)
-    selects = any(value is not None for value in (args.since, args.until, args.webhook, args.key, args.after))
+    chooses = any(value is not None for value in (args.since, args.key, args.run_id))
+    selects = chooses or any(value is not None for value in (args.until, args.webhook, args.after))
     if args.id and selects:
         raise SystemExit(
             "Give a delivery's id, or choose deliveries with --since and the like, but not both."
         )
-    if not args.id and (not dag_id or (args.since is None and args.key is None)):
-        raise SystemExit("Give a delivery's id, or --dag-id with --since or --key.")
+    if not args.id and not (dag_id and chooses):
+        raise SystemExit("Give a delivery's id, or --dag-id with --since or --key, or with --run-id.")
     if args.again and not dag_id:
         raise SystemExit("Say with --dag-id which Dag is to run again.")
     with steering() as (person, session):
@@ -61,13 +72,14 @@ def _replay_one(args: Namespace, dag_id: str | None, person: Person, session: Se
     session.rollback()  # On SQLite, a reader would hold up the write.
     if dag_id:
         selected = Replay(dag_id, Selection(inbound_delivery_id=record_id), again=args.again, person=person)
-        replayed = [one for batch in selected.batches(dry_run=args.dry_run) for one in batch.replayed]
+        foreseen = selected.dry_run()
+        replayed = (foreseen if args.dry_run else selected.carry_out(foreseen)).replayed
         if not replayed:
             raise SystemExit(
                 f"It starts and cancels nothing new in {dag_id}. To see why, run "
                 f"`airflow webhooks explain record:{record_id} --dag-id {dag_id}`."
             )
-        if not any(one.result.acts for one in replayed):
+        if not any(one.acts for one in replayed):
             raise SystemExit(_describe(replayed[0]))
     else:
         outcome, replayed = replay_for_all(record_id, person=person, dry_run=args.dry_run)
@@ -100,7 +112,7 @@ def _replay_many(args: Namespace, dag_id: str, person: Person, session: Session)
     since = None if args.since is None else time_typed("--since", args.since)
     until = None if args.until is None else time_typed("--until", args.until)
     webhooks = None if args.webhook is None else [known_webhook(args.webhook, session=session)]
-    selection = Selection(since, until, webhooks, args.key, after=args.after or 0)
+    selection = Selection(since, until, webhooks, args.key, after=args.after or 0, run_id=args.run_id)
     selected = Replay(dag_id, selection, again=args.again, person=person)
     limits = {"from": since, "until": until}
     span = "".join(f" {word} {time.isoformat(timespec='seconds')}" for word, time in limits.items() if time)
@@ -110,49 +122,73 @@ def _replay_many(args: Namespace, dag_id: str, person: Person, session: Session)
             f"No delivery{about} is on record{span}. `airflow webhooks deliveries` lists those that are."
         )
     say(f"Deliveries on record{span}: {selected.total:,}")
-    if args.dry_run or not args.yes:
-        tally = _run(selected, args, dry_run=True)
+    if args.yes and not args.dry_run:  # Nobody reads a dry run, so a large replay does without.
+        foreseen = selected.dry_run().replayed if selected.total <= FORESEEN_TOGETHER else []
+    elif not (foreseen := _confirmed(selected, args, dag_id)):
+        return
+    _run(selected, args, foreseen=foreseen).print(f"Replayed for {dag_id}:")
+
+
+def _confirmed(selected: Replay, args: Namespace, dag_id: str) -> list[Replayed]:
+    """Show dry runs until the person agrees to one that still holds. Return nothing if none is to be done."""
+    tally = _run(selected, args, dry_run=True)
+    while True:
         tally.print(f"A replay for {dag_id} would have these:")
-        if args.dry_run or not any(result.acts for result in tally.counts):
-            return
+        if args.dry_run or not any(one.acts for one in tally.foreseen):
+            return []
         confirm()
-    _run(selected, args, dry_run=False).print(f"Replayed for {dag_id}:")
+        confirmation, tally = confirmation_of(tally.foreseen), _run(selected, args, dry_run=True)
+        try:
+            require_confirmed(confirmation, tally.foreseen)
+        except ChangedError as error:
+            say(str(error))
+        else:
+            return tally.foreseen
 
 
 class _Tally:
+    """Counts the deliveries that fare alike."""
+
     def __init__(self) -> None:
-        self.counts: Counter[Result] = Counter()
-        self._examples: dict[Result, list[Replayed]] = defaultdict(list)
+        self.counts: Counter[tuple[Result, str]] = Counter()
+        self.foreseen: list[Replayed] = []
+        """What a person is asked to confirm."""
+        self._examples: dict[str, list[Replayed]] = defaultdict(list)
 
     def add(self, replayed: Iterable[Replayed]) -> None:
         for one in replayed:
-            self.counts[one.result] += 1
-            if self.counts[one.result] <= _EXAMPLES:
-                self._examples[one.result].append(one)
+            self.counts[one.result, one.summary] += 1
+            if len(self._examples[one.summary]) < _EXAMPLES or one.details:  # No cancelled run goes unnamed.
+                self._examples[one.summary].append(one)
 
     def print(self, heading: str) -> None:
         if not self.counts:
             say("None starts or cancels anything new in the Dag. `airflow webhooks explain ID` says why.")
             return
         say(heading)
-        for result in filter(self.counts.get, Result):
-            say(f"{self.counts[result]:>8,}  {_for_cli(result.meaning)}.")
-            for one in self._examples[result]:
+        for (_, summary), count in sorted(self.counts.items(), key=lambda its: list(Result).index(its[0][0])):
+            say(f"{count:>8,}  {_for_cli(summary)}.")
+            for one in self._examples[summary]:
                 say(f"{'':10}record:{one.inbound_delivery_id} {one.correlation_key or ''}{_by(one)}")
-                if foreseen := one.message.removeprefix(result.meaning).lstrip(". "):
-                    say(f"{'':12}{foreseen}.")
-            if rest := self.counts[result] - len(self._examples[result]):
+                for detail in one.details:
+                    say(f"{'':12}{detail}.")
+            if rest := count - len(self._examples[summary]):
                 say(f"{'':10}and {rest:,} more")
 
 
-def _run(selected: Replay, args: Namespace, *, dry_run: bool) -> _Tally:
+def _run(
+    selected: Replay, args: Namespace, *, dry_run: bool = False, foreseen: Iterable[Replayed] = ()
+) -> _Tally:
+    expected = by_result(foreseen)
     tally, last_id, console = _Tally(), 0, Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             task = progress.add_task("Checking" if dry_run else "Replaying", total=selected.total)
-            for batch in selected.batches(dry_run=dry_run):
-                tally.add(batch.replayed)
+            for batch in selected.batches(dry_run=dry_run, shown=None if dry_run or args.yes else expected):
+                tally.add(as_foreseen(batch.replayed, expected))
+                if dry_run and not args.dry_run:
+                    tally.foreseen += [one for one in batch.replayed if one.result.acts]
                 last_id = batch.last_id
                 progress.advance(task, batch.examined)
     except (KeyboardInterrupt, NotRecordedError, SteeringError) as error:

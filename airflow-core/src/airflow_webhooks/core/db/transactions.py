@@ -88,6 +88,7 @@ def in_transaction(
     *,
     retry_on: tuple[type[Exception], ...] = (),
     takes_locks: bool = True,
+    commits: bool = True,
     engine: Engine | None = None,
 ) -> _T:
     """Run ``work`` and commit. After a deadlock, a lock time-out or a lost connection, run it again."""
@@ -104,7 +105,8 @@ def in_transaction(
                     raise NotRecordedError(NOT_MIGRATED)
                 with short_lock_waits(session) if takes_locks else contextlib.nullcontext():
                     result = work(session)
-                session.commit()
+                if commits:
+                    session.commit()
                 return result
         except SQLAlchemyError as error:
             is_lost = isinstance(error, DBAPIError) and error.connection_invalidated

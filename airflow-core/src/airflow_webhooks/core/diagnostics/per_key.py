@@ -67,6 +67,8 @@ _WORK = {
 def _dropped(context: ExplainContext, dag_id: str, why: Any) -> Finding:
     outcome = StartOutcome(why.outcome)
     message = _OUTCOMES[outcome].format(by=f"record:{why.by_delivery}", run=why.run_id)
+    if outcome is StartOutcome.SKIPPED and not why.run_id:
+        message = "It gets no run: an older delivery about its key gets one first, and overlap is 'skip'."
     by_hand = select(inbound_delivery.c.id).filter_by(id=why.by_delivery, outcome=Outcome.MANUAL_CANCEL)
     if outcome is StartOutcome.CANCELLED and context.session.scalar(by_hand):
         message = f"It gets no run: a person cancelled it by hand while it waited (record:{why.by_delivery})."

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import astuple, dataclass, replace
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from airflow._shared.timezones import timezone
@@ -22,6 +23,7 @@ from airflow.models.dagrun import DagRun
 from sqlalchemy import select, update
 
 from airflow_webhooks.core.cancels.matching import RUNS_NEAR, has_conf
+from airflow_webhooks.core.cancels.parents import WaitingParent, waiting_parents
 from airflow_webhooks.core.cancels.requests import Cancel, Request, Target, insert_request_rows, requests_for
 from airflow_webhooks.core.cancels.waiting import drop_waiting, waiting_near
 from airflow_webhooks.core.db.statements import insert_together
@@ -56,8 +58,9 @@ from airflow_webhooks.core.runs.about import (
 )
 from airflow_webhooks.core.runs.work import is_active
 from airflow_webhooks.core.sources.description import Description
+from airflow_webhooks.core.steering.confirming import CHANGED, ChangedError
 from airflow_webhooks.core.steering.keys import TypedKey
-from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, in_dag
+from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, UnknownKeyError, in_dag
 from airflow_webhooks.core.telemetry import audit_row
 from airflow_webhooks.shared.digests import digest
 from airflow_webhooks.shared.keys import Key
@@ -81,6 +84,8 @@ class StoppedRun:
     """It fails once its teardowns have finished."""
     through_parent: bool
     """It goes only because a cancelled task waits for it."""
+    requeued: int
+    """How many deliveries about other keys share it. They are queued for a new run."""
 
 
 @dataclass(frozen=True)
@@ -97,13 +102,25 @@ class ManualCancel:
     """As it is on record, without what was read from a payload."""
     runs: list[StoppedRun]
     deliveries: list[DroppedDelivery]
+    waiting_parents: list[WaitingParent]
+    """These runs are not cancelled, but have a task that waits for one that is."""
     warnings: list[str]
+    at: datetime
+    confirmation: str
+    """A cancel that carries it does nothing if it would reach other runs or deliveries than these."""
+    message: str
     inbound_delivery_id: int | None = None
     """Of the cancel's own record, which ``explain`` takes. None in a dry run."""
 
 
 def cancel_by_hand(
-    webhook: str, key: str, *, dag_id: str | None = None, person: Person, dry_run: bool = False
+    webhook: str,
+    key: str,
+    *,
+    dag_id: str | None = None,
+    person: Person,
+    dry_run: bool = False,
+    confirmation: str | None = None,
 ) -> ManualCancel:
     """Commits, unless ``dry_run``. Raises ``SteeringError``, also if the key reaches nothing."""
     typed = TypedKey.of(key)
@@ -113,9 +130,23 @@ def cancel_by_hand(
             person.require_dag(dag_id, session=session)
         cancel = _Cancel(webhook, typed, dag_id, person, session)
         outlook = cancel.predict()
-        return outlook if dry_run else replace(outlook, inbound_delivery_id=cancel.write())
+        if dry_run:
+            return outlook
+        if confirmation not in (None, outlook.confirmation):
+            raise ChangedError(CHANGED, outlook)
+        message = _summary(outlook.key, outlook.runs, outlook.deliveries, "Cancelled", "dropped")
+        return replace(outlook, inbound_delivery_id=cancel.write(), message=message)
 
     return in_transaction(work)
+
+
+def _summary(key: str, runs: Sized, deliveries: Sized, cancel: str, drop: str) -> str:
+    said = f"{cancel} {len(runs):,} {'run' if len(runs) == 1 else 'runs'}"
+    if deliveries:
+        said += (
+            f" and {drop} {len(deliveries):,} waiting {'delivery' if len(deliveries) == 1 else 'deliveries'}"
+        )
+    return f"{said} about {key!r}."
 
 
 class _Cancel:
@@ -206,7 +237,8 @@ class _Cancel:
     def predict(self) -> ManualCancel:
         session = self._session
         if not self._cancels:
-            raise NotFoundError(self._why_nothing())
+            is_known = self._keys and not self._person.teams
+            raise (NotFoundError if is_known else UnknownKeyError)(self._why_nothing())
         requests = self._requests(new_record(self._as_delivery, NEXT_ID, session=session))
         reached = predict_reach(requests, session=session)
         dag_ids = {*(request.dag_id for request in requests), *(dag_id for dag_id, _ in reached.effects)}
@@ -214,7 +246,10 @@ class _Cancel:
         self._person.require(Right.EDIT, dag_ids, advice)
         runs = [
             StoppedRun(
-                *run, tears_down=effect is RunEffect.ENDING, through_parent=run in reached.only_awaited
+                *run,
+                tears_down=effect is RunEffect.ENDING,
+                through_parent=run in reached.only_awaited,
+                requeued=len(reached.returned.get(run, ())),
             )
             for run, effect in sorted(reached.effects.items())
             if effect in WHOLE_RUN
@@ -236,7 +271,13 @@ class _Cancel:
         if not scheduler_is_alive(session=session):
             warnings.append(f"Runs are stopped by a scheduler. {NO_SCHEDULER}")
         dropped = sorted(self._waiting, key=lambda one: (one.dag_id, one.inbound_delivery_id))
-        return ManualCancel(self._cancels[0].key.text, runs, dropped, warnings)
+        parents = waiting_parents(reached.cancelled_runs, session=session)
+        if len(readable := self._person.readable_parents(parents)) < len(parents):
+            warnings.append("A run that you may not read waits for one of these, and is likely to fail.")
+        key = self._cancels[0].key.text
+        shown = digest(key, reached.cancelled_runs, *([*map(astuple, some)] for some in (dropped, parents)))
+        message = _summary(key, runs, dropped, "This would cancel", "drop")
+        return ManualCancel(key, runs, dropped, list(readable), warnings, timezone.utcnow(), shown, message)
 
     def _why_nothing(self) -> str:
         key, where = repr(self._typed.text), f" of {self._only_dag!r}" if self._only_dag else ""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection
+import functools
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from sqlalchemy import ColumnElement
     from sqlalchemy.orm import Session
 
+    from airflow_webhooks.core.cancels.parents import WaitingParent
+
 
 class SteeringError(Exception):
     """The message names the cause and the next step."""
@@ -27,16 +30,21 @@ class NotFoundError(SteeringError):
     """There is no such Dag or delivery, or the key reaches nothing."""
 
 
+class UnknownKeyError(NotFoundError):
+    """As far as the person is told, no delivery and no run has the key."""
+
+
 class ForbiddenError(SteeringError):
     """The person lacks a permission."""
 
 
 class Right(enum.StrEnum):
-    """What one may do to a Dag's runs."""
+    """What one may do to a Dag's runs, or in the last case to the Dag."""
 
     READ = "read"
     TRIGGER = "trigger"
     EDIT = "edit"
+    UNPAUSE = "unpause"
 
 
 @dataclass(frozen=True)
@@ -56,11 +64,17 @@ class Person:
         """What a delivery's record must meet for the person to be told of it."""
         return [is_heard_by(inbound_delivery.c.heard_by, *self.teams)] if self.teams else []
 
+    def readable_parents(self, parents: Iterable[WaitingParent]) -> tuple[WaitingParent, ...]:
+        may_read = functools.partial(self.may, Right.READ)
+        return tuple(one for one in parents if may_read(one.dag_id) and may_read(one.child_dag_id))
+
     def require(self, right: Right, dag_ids: Collection[str], advice: str = "") -> None:
         if denied := sorted(dag_id for dag_id in set(dag_ids) if not self.may(right, dag_id)):
             names = (repr(d) if self.may(Right.READ, d) else "a Dag that you may not read" for d in denied)
             which = ", ".join(dict.fromkeys(names))
-            raise ForbiddenError(f"This takes permission to {right} the runs of {which}. {advice}".rstrip())
+            what = "edit the Dag" if right is Right.UNPAUSE else f"{right} the runs of"
+            advice = advice or "Ask an administrator for it."
+            raise ForbiddenError(f"This takes permission to {what} {which}. {advice}")
 
     def require_dag(self, dag_id: str, *, session: Session) -> None:
         may_read = can_be_id(dag_id, session=session) and self.may(Right.READ, dag_id)

@@ -7,26 +7,31 @@ written with the new events, so no Dag starts twice however replays race or brea
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import structlog
 from airflow._shared.timezones import timezone
-from sqlalchemy import func, select
+from airflow.models.asset import association_table
+from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
+from sqlalchemy import ColumnElement, func, select, true, update
 
 from airflow_webhooks.core.cancels.requests import requests_for
 from airflow_webhooks.core.connections.loading import WebhookError
 from airflow_webhooks.core.db.sorting import execute_sorted
-from airflow_webhooks.core.db.statements import insert_together
+from airflow_webhooks.core.db.statements import among, insert_together
 from airflow_webhooks.core.db.tables import (
     dag_per_key,
     inbound_delivery,
+    inbound_event,
 )
 from airflow_webhooks.core.db.transactions import AfterCommit, in_transaction
 from airflow_webhooks.core.deliveries.delivery import Delivery
-from airflow_webhooks.core.deliveries.outcomes import Outcome
+from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import (
     Record,
     description_of,
@@ -35,11 +40,17 @@ from airflow_webhooks.core.deliveries.records import (
 from airflow_webhooks.core.diagnostics.blockers import blockers, describe_blocker
 from airflow_webhooks.core.diagnostics.feed import recorded_webhooks
 from airflow_webhooks.core.dispatch import process_delivery
+from airflow_webhooks.core.outlook import RunKey
 from airflow_webhooks.core.runs.about import has_digest_among
+from airflow_webhooks.core.starts.routes import read_routed_assets
+from airflow_webhooks.core.starts.runs import is_no_child
+from airflow_webhooks.core.statuses.echoes import OWN_STATUS, PIPELINE_REPEATED
+from airflow_webhooks.core.steering.confirming import require_confirmed
 from airflow_webhooks.core.steering.keys import TypedKey
 from airflow_webhooks.core.steering.later_cancels import LaterCancels, is_sent
 from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, SteeringError, in_dag
 from airflow_webhooks.core.telemetry import audit_row
+from airflow_webhooks.core.waits.verdicts import WaitDecision
 from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.naming import CALLBACKS
 from airflow_webhooks.shared.per_key import WebhookRuns
@@ -48,11 +59,14 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 
-from airflow_webhooks.core.steering.results import WITHHELD, Replayed, Result
+from airflow_webhooks.core.steering.results import WITHHELD, HandedTo, Replayed, Result
 from airflow_webhooks.core.steering.step import (
     STORED,
     DagView,
+    Planned,
+    Shown,
     Step,
+    Stepped,
     Webhooks,
     is_payload_lost,
     plan_again,
@@ -64,8 +78,18 @@ log = structlog.get_logger(__name__)
 
 BATCH = 25
 """Deliveries in one transaction. A redelivery of one of them waits for it."""
+FORESEEN_TOGETHER = 5000
+"""Deliveries fare by each other, such as a set by its marker. A dry run holds so many in memory for that."""
 
 _record = inbound_delivery.c
+_T = TypeVar("_T")
+_CALL = "A call belongs to its wait, and cannot be replayed. Clear the task instead."
+_RESULT_OF_REASON = {
+    "dag_paused": Result.DAG_PAUSED,
+    "partition_key_missing": Result.NOT_PARTITIONED,
+    OWN_STATUS: Result.OWN_STATUS,
+    PIPELINE_REPEATED: Result.OWN_STATUS,
+}
 
 
 @dataclass(frozen=True)
@@ -79,6 +103,10 @@ class Selection:
     inbound_delivery_id: int | None = None
     after: int = 0
     """Only those recorded after the one with this id, to go on where a replay stopped."""
+    run_id: str | None = None
+    """Only those that started this run of the Dag."""
+    missed: bool = False
+    """Only those that the Dag missed while it was paused."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +120,36 @@ class Batch:
 class Replay:
     """The selected deliveries, for one Dag. Creating it raises ``SteeringError``, and writes nothing."""
 
-    def __init__(self, dag_id: str, selection: Selection, *, again: bool = False, person: Person) -> None:
+    def __init__(
+        self, dag_id: str, selection: Selection, *, again: bool = False, unpause: bool = False, person: Person
+    ) -> None:
+        self._is_to_unpause = unpause
         self._dag_id, self._selection, self._again, self._person = dag_id, selection, again, person
         self._typed = None if selection.key is None else TypedKey.of(selection.key)
         self._keys: list[Key] = []
         self.has_met_other_case = False
         """Whether a delivery was passed over only for the letter case of a ``key=``."""
         self._webhooks = Webhooks()
-        in_transaction(self._select, takes_locks=False)
+        self._without_writing(self._select)
+
+    def _without_writing(self, work: Callable[[Session], _T]) -> _T:
+        """The endpoint's planner passes over a paused Dag. So a dry run unpauses it, and rolls that back."""
+
+        def unpaused(session: Session) -> _T:
+            self._unpause(session)
+            return work(session)
+
+        return in_transaction(unpaused, takes_locks=self._is_to_unpause, commits=False)
+
+    def _unpause(self, session: Session) -> None:
+        if not self._is_to_unpause:
+            return
+        self._person.require_dag(self._dag_id, session=session)
+        self._person.require(Right.UNPAUSE, [self._dag_id])
+        paused = update(DagModel).filter_by(dag_id=self._dag_id, is_paused=True)
+        if session.connection().execute(paused.values(is_paused=False)).rowcount:
+            entry = audit_row("webhook_replay", "", {"unpaused": True}, self._person.name)
+            insert_together([in_dag(entry, self._dag_id)], session=session)
 
     def _select(self, session: Session) -> None:
         chosen, dag_id = self._selection, self._dag_id
@@ -118,6 +168,12 @@ class Replay:
         where += [_record.received_at >= chosen.since] if chosen.since else []
         where += [_record.received_at < chosen.until] if chosen.until else []
         where += [] if chosen.inbound_delivery_id is None else [_record.id == chosen.inbound_delivery_id]
+        where += [_started_run(dag_id, chosen.run_id, session)] if chosen.run_id is not None else []
+        where += [_missed_by(dag_id, where, session)] if chosen.missed else []
+        if chosen.inbound_delivery_id:
+            its_webhook = select(_record.webhook).filter_by(id=chosen.inbound_delivery_id)
+            if session.scalar(its_webhook) == CALLBACKS:
+                raise SteeringError(_CALL)
         dag = DagView(dag_id, self._names, session)
         if self._typed:
             self._keys = self._typed.choose(self._typed.on_record(self._names, session=session))
@@ -143,32 +199,67 @@ class Replay:
         if self._later.conditions or _dags_that_replace([dag_id], session):
             self._person.require(Right.EDIT, [dag_id], "Its cancel_on or PerKey lets a replay cancel runs.")
 
-    def batches(self, *, dry_run: bool = False, limit: int | None = None) -> Iterator[Batch]:
+    def dry_run(self, limit: int | None = None) -> Batch:
+        return self._joined(self.batches(dry_run=True, limit=limit))
+
+    def carry_out(self, foreseen: Batch, *, confirmation: str | None = None) -> Batch:
+        """Take a dry run that has just been made, and replay its deliveries. Raises ``ChangedError``."""
+        require_confirmed(confirmation, foreseen.replayed)
+        shown = None if confirmation is None else by_result(foreseen.replayed)
+        done = self._joined(self.batches(limit=foreseen.examined, shown=shown))
+        return replace(done, replayed=as_foreseen(done.replayed, by_result(foreseen.replayed)))
+
+    def _joined(self, batches: Iterable[Batch]) -> Batch:
+        found = list(batches)
+        replayed = [one for batch in found for one in batch.replayed]
+        last_id = found[-1].last_id if found else self._selection.after
+        return Batch(replayed, sum(batch.examined for batch in found), last_id)
+
+    def batches(
+        self, *, dry_run: bool = False, limit: int | None = None, shown: Shown | None = None
+    ) -> Iterator[Batch]:
         """Examine up to ``limit`` deliveries, in the order of their records. Each batch comes committed."""
         after, left = 0, self.total if limit is None else min(limit, self.total)
-        while left > 0 and (batch := self._batch(after, min(BATCH, left), dry_run)):
-            yield batch
-            after, left = batch.last_id, left - batch.examined
+        held = Stepped()
+        if not left and not dry_run and self._is_to_unpause:
+            in_transaction(self._unpause)
+        while left > 0:
+            step, ids = self._step(after, min(BATCH, left), dry_run, shown)
+            after, left = max(ids, default=after), left - len(ids) if ids else 0
+            held.add(step)
+            if dry_run and left and len(held.replayed) < FORESEEN_TOGETHER:
+                yield Batch([], len(ids), after)
+                continue
+            yield Batch(self._foreseen(held) if dry_run else held.replayed, len(ids), after)
+            held = Stepped()
 
-    def _batch(self, after: int, size: int, dry_run: bool) -> Batch | None:
+    def _foreseen(self, held: Stepped) -> list[Replayed]:
+        foresee = functools.partial(with_outlooks, held.replayed, {self._dag_id: held.coming}, held.requests)
+        return _readable(self._without_writing(foresee), self._person)
+
+    def _step(self, after: int, size: int, dry_run: bool, shown: Shown | None) -> tuple[Stepped, list[int]]:
+        """Also return the ids of the records that were examined."""
         after_commit: AfterCommit = []
 
-        def work(session: Session) -> Batch | None:
+        def work(session: Session) -> tuple[Stepped, list[int]]:
             after_commit.clear()
+            if not dry_run:  # With the first batch, so that no scheduler acts between the two.
+                self._unpause(session)
             self._check_dag(session)
             query = STORED.where(*self._where, _record.id > after).order_by(_record.id).limit(size)
-            if not (rows := execute_sorted(query, _record.id, session=session).all()):
-                return None
+            rows = execute_sorted(query, _record.id, session=session).all()
             dag = DagView(self._dag_id, self._names, session)
             step = Step(dag, self._later, self._webhooks, self._again, session)
             ids = [row.id for row in rows if step.may_concern(row) and self._has_key(row, dag, session)]
-            replayed = step.replay(ids, None if dry_run else after_commit) if ids else []
+            done = step.replay(ids, None if dry_run else after_commit, shown) if ids else Stepped()
             if not dry_run:
-                webhook_of = {row.id: row.webhook for row in rows}
-                _audit(replayed, webhook_of, self._person, session)
-            return Batch(_readable(replayed, self._person), len(rows), rows[-1].id)
+                _audit(done.replayed, {row.id: row.webhook for row in rows}, self._person, session)
+            return done, [row.id for row in rows]
 
+        if dry_run:
+            return self._without_writing(work)
         batch = in_transaction(work)
+        self._is_to_unpause = False
         for call in after_commit:
             try:
                 call()
@@ -192,13 +283,44 @@ class Replay:
         return False
 
 
+def by_result(foreseen: Iterable[Replayed]) -> Shown:
+    return {(one.inbound_delivery_id, one.result): one for one in foreseen}
+
+
+def as_foreseen(done: Iterable[Replayed], foreseen: Shown) -> list[Replayed]:
+    """What comes of a replay is up to a scheduler, so the dry run just before it is what tells."""
+    return [foreseen.get((one.inbound_delivery_id, one.result), one) for one in done]
+
+
+def _started_run(dag_id: str, run_id: str, session: Session) -> ColumnElement[bool]:
+    run = session.scalar(select(DagRun.id).filter_by(dag_id=dag_id, run_id=run_id).where(is_no_child))
+    if run is None:
+        raise NotFoundError(f"{dag_id!r} has no run {run_id!r}, or a task triggered it. Check its spelling.")
+    event, consumed = inbound_event.c, association_table.c
+    of_run = consumed.dag_run_id == run, consumed.event_id == event.asset_event_id
+    return _record.id.in_(select(event.inbound_delivery_id).where(*of_run))
+
+
+def _missed_by(dag_id: str, where: Sequence[Any], session: Session) -> ColumnElement[bool]:
+    """Other paused Dags' deliveries must not use up a request's limit. A skipped route names no Dag."""
+    ids = []
+    for row in session.execute(
+        select(_record.id, _record.actions).where(*where, _record.missed_paused_dag == true())
+    ):
+        did = Actions(**row.actions)
+        skipped = did.skipped_subscribers + did.skipped_asset_routes
+        if any(e["reason"] == "dag_paused" and e.get("dag_id", dag_id) == dag_id for e in skipped):
+            ids.append(row.id)
+    return among(_record.id, ids, session=session)
+
+
 def _dags_that_replace(dag_ids: Collection[str], session: Session) -> set[str]:
     rows = session.execute(select(dag_per_key).where(dag_per_key.c.dag_id.in_(dag_ids)))
     return {r.dag_id for r in rows if WebhookRuns.from_json(r.webhook_runs).per_key.overlap == "replace"}
 
 
 def replay_for_all(
-    inbound_delivery_id: int, *, person: Person, dry_run: bool = False
+    inbound_delivery_id: int, *, person: Person, dry_run: bool = False, confirmation: str | None = None
 ) -> tuple[Outcome, list[Replayed]]:
     """Process one delivery as a redelivery would, but start nothing that has been cancelled since."""
     webhooks = Webhooks()
@@ -208,7 +330,7 @@ def replay_for_all(
         if not row:
             raise NotFoundError(f"record:{inbound_delivery_id} is no sender's delivery, or has been cleaned.")
         if row.webhook == CALLBACKS:
-            raise SteeringError("A call belongs to its wait, and cannot be replayed. Clear the task instead.")
+            raise SteeringError(_CALL)
         record = Record.from_row(row)
         if record.outcome.is_final:
             raise SteeringError(_DUPLICATE)
@@ -237,24 +359,30 @@ def replay_for_all(
         does = {
             Result.QUEUED: planned.actions.dags_started,
             Result.CANCEL_REQUESTED: {cancel.dag_id for cancel in planned.new_cancels},
-            Result.RESUMED: {claim.wait.dag_id for claim in planned.claims if claim.writes},
         }
+        claims = [one for one in planned.claims if one.verdict.takes or one.verdict is WaitDecision.COUNTS]
         advice = "Name a Dag to replay for that one alone."
         person.require(Right.TRIGGER, does[Result.QUEUED], advice)
-        edited = {*does[Result.CANCEL_REQUESTED], *does[Result.RESUMED], *(dag_id for dag_id, *_ in owed)}
+        edited = {*does[Result.CANCEL_REQUESTED], *(dag_id for dag_id, *_ in owed)}
+        edited.update(claim.wait.dag_id for claim in planned.claims if claim.writes)
         person.require(Right.EDIT, edited | _dags_that_replace(does[Result.QUEUED], session), advice)
         replayed = [replayed_as(row, dag_id, result) for result in does for dag_id in sorted(does[result])]
-        if dry_run:
-            about = again.delivery.description
-            requests = requests_for(
-                planned.new_cancels, row.webhook, about, record.position(about), session=session
-            )
-            replayed = _readable(with_outlooks(replayed, coming, requests, session), person)
-        else:
+        for wait in sorted((claim.wait for claim in claims), key=lambda wait: wait.id):
+            handed_to = HandedTo(wait.run_id, wait.task_id, wait.map_index, bool(wait.gate))
+            replayed.append(replace(replayed_as(row, wait.dag_id, Result.RESUMED), wait=handed_to))
+        about = again.delivery.description
+        requests = requests_for(
+            planned.new_cancels, row.webhook, about, record.position(about), session=session
+        )
+        replayed = _readable(with_outlooks(replayed, coming, requests, session), person)
+        replayed += [
+            one for one in withheld + _passed_over(again, session) if person.may(Right.READ, one.dag_id)
+        ]
+        if not dry_run:
+            require_confirmed(confirmation, replayed)
             for _, step, record_ids in owed:
                 step.request_cancels_of(record_ids)
             _audit(replayed, {row.id: row.webhook}, person, session)
-        replayed += [one for one in withheld if person.may(Right.READ, one.dag_id)]
         return again.delivery, planned.outcome, replayed
 
     delivery, outcome, replayed = in_transaction(plan)
@@ -265,6 +393,19 @@ def replay_for_all(
     return outcome, replayed
 
 
+def _passed_over(again: Planned, session: Session) -> list[Replayed]:
+    """Return the Dags that schedule on a delivery, and do not get it."""
+    did = again.plan.actions
+    reasons = {entry["dag_id"]: entry["reason"] for entry in did.skipped_subscribers}
+    for asset in read_routed_assets([again.delivery], session=session).values():
+        reasons |= {one.dag_id: one.blocker for one in asset.subscribers if one.blocker}
+    return [
+        replayed_as(again.row, dag_id, _RESULT_OF_REASON[reason])
+        for dag_id, reason in sorted(reasons.items())
+        if reason in _RESULT_OF_REASON and dag_id not in did.dags_started
+    ]
+
+
 _DUPLICATE = (
     "The delivery has already started or resumed something, so a repeat is a duplicate and does nothing. "
     "Name a Dag to replay it for that one."
@@ -273,9 +414,16 @@ _DUPLICATE = (
 
 def _readable(replayed: list[Replayed], person: Person) -> list[Replayed]:
     """A cancel can go on to children in Dags that the person may not read."""
+
+    def readable(runs: Iterable[RunKey]) -> tuple[RunKey, ...]:
+        return tuple(run for run in runs if person.may(Right.READ, run[0]))
+
     return [
         replace(
-            one, cancelled_runs=tuple(run for run in one.cancelled_runs if person.may(Right.READ, run[0]))
+            one,
+            cancelled_runs=readable(one.cancelled_runs),
+            runs_losing_tasks=readable(one.runs_losing_tasks),
+            waiting_parents=person.readable_parents(one.waiting_parents),
         )
         for one in replayed
     ]
@@ -287,7 +435,8 @@ def _audit(replayed: list[Replayed], webhook_of: dict[int, str], person: Person,
     for one in replayed:
         if one.result.acts:
             of_dag = done.setdefault((one.dag_id, webhook_of[one.inbound_delivery_id]), {})
-            of_dag.setdefault(one.result.value, []).append(one.inbound_delivery_id)
+            ids = of_dag.setdefault(one.result.value, [])
+            ids += [] if one.inbound_delivery_id in ids else [one.inbound_delivery_id]
     rows = [
         in_dag(audit_row("webhook_replay", webhook, {"webhook": webhook, **ids}, person.name), dag_id)
         for (dag_id, webhook), ids in done.items()

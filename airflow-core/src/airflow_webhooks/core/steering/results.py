@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
 
+from airflow_webhooks.core.cancels.parents import WaitingParent
+from airflow_webhooks.core.db.tables import StartOutcome
 from airflow_webhooks.core.diagnostics.findings import listed
+from airflow_webhooks.core.outlook import RunKey
+from airflow_webhooks.core.per_key.rules import Awaiting
 
 
 class Result(enum.StrEnum):
@@ -24,6 +30,8 @@ class Result(enum.StrEnum):
     SHARED_PARTITION = "shared_partition"
     NOT_PARTITIONED = "partition_key_missing"
     OWN_STATUS = "own_status"
+    DAG_PAUSED = "dag_paused"
+    CHANGED = "changed"
 
     @property
     def acts(self) -> bool:
@@ -36,7 +44,7 @@ class Result(enum.StrEnum):
 
 _MEANINGS = {
     Result.QUEUED: "Queued for a run, which the Dag's schedule, max_active_runs and webhook_runs govern",
-    Result.CANCEL_REQUESTED: "Matching a cancel_on, so older runs about the same key are cancelled",
+    Result.CANCEL_REQUESTED: "Matching a cancel_on, which holds for older runs and deliveries about its key",
     Result.RESUMED: "Handed to a task that waits",
     Result.ALREADY_STARTED: "Left out, as the Dag has had it. To run it once more, replay with 'again'",
     Result.UNDER_WAY: "Left out, as it waits for its run, or that is still active",
@@ -56,8 +64,34 @@ _MEANINGS = {
     ),
     Result.NOT_PARTITIONED: "Left out, as the Dag is partitioned and a topic's events have no partition key",
     Result.OWN_STATUS: "Left out, as the Dag reports on commits, and a reported status has caused it",
+    Result.DAG_PAUSED: "Left out, as the Dag is paused. Unpause it, then replay for that Dag",
+    Result.CHANGED: "Left out, as it has been replayed or has changed since the dry run",
+}
+_DROPPED: dict[str | None, str] = {
+    StartOutcome.SUPERSEDED: "a newer delivery about its key takes its place",
+    StartOutcome.SKIPPED: "another run about its key is active or comes first, and overlap is 'skip'",
+    StartOutcome.CANCELLED: "a later delivery or a person has cancelled it",
+}
+_AWAITED: dict[str, str] = {
+    Awaiting.OTHER_ASSETS: "the rest of the schedule's &",
+    Awaiting.MARKER: "a marker about its key",
+    Awaiting.ACTIVE_RUN: "the end of the active run about its key",
+    Awaiting.GROUP: "another Dag of its group",
+    Awaiting.QUIET: "the end of the debounce",
+    Awaiting.INTERVAL: "the end of min_interval",
+    Awaiting.SLOT: "a free slot under max_active_runs",
+    "awaiting_turn": "older deliveries about its key",
+    "awaiting_schedule": "the Dag's next scheduled time",
+    "dag_not_found": "the Dag's file to be parsed",
 }
 WITHHELD = (Result.CANCELLED, Result.CANCELLED_ELSEWHERE, Result.MAYBE_CANCELLED, Result.PAYLOAD_MISSING)
+
+
+class HandedTo(NamedTuple):
+    run_id: str
+    task_id: str
+    map_index: int
+    is_gate: bool
 
 
 @dataclass(frozen=True)
@@ -71,21 +105,55 @@ class Replayed:
     result: Result
     by_delivery: int | None = None
     """The record of what has, or may have, cancelled it."""
+    received_at: datetime | None = None
+    last_event: int = 0
+    """The id of the last asset event that the delivery had recorded before this replay."""
+    wait: HandedTo | None = None
+    # The rest is what a dry run foresees.
     outlook: str | None = None
-    """In a dry run, ``explain``'s reason if a queued delivery would wait or get no run."""
+    """``explain``'s reason, if a queued delivery waits or gets no run."""
     gets_run: bool = True
-    cancelled_runs: tuple[tuple[str, str], ...] = ()
-    """In a dry run, the Dag and the id of each run that it would cancel or replace."""
+    cancelled_runs: tuple[RunKey, ...] = ()
+    """The runs that it cancels or replaces."""
+    runs_losing_tasks: tuple[RunKey, ...] = ()
+    """The runs in which it cancels only tasks."""
+    waiting_parents: tuple[WaitingParent, ...] = ()
+
+    @property
+    def acts(self) -> bool:
+        """Tell whether anything comes of it. A delivery can be queued only to be dropped."""
+        return self.result.acts and self.outlook not in _DROPPED
+
+    @property
+    def stops(self) -> list[tuple[RunKey, ...]]:
+        parents = tuple((one.dag_id, one.run_id) for one in self.waiting_parents)
+        return [self.cancelled_runs, self.runs_losing_tasks, parents]
+
+    @property
+    def summary(self) -> str:
+        """The start of ``message``, which is alike for deliveries that fare alike."""
+        if why := _DROPPED.get(self.outlook):
+            return f"Gets no run, as {why} ({self.outlook})"
+        if not self.outlook:
+            return self.result.meaning
+        awaited = f"{_AWAITED.get(self.outlook, 'its turn')} ({self.outlook})"
+        if self.gets_run:
+            return f"Queued for a run, which waits for {awaited}"
+        return f"Queued, but gets no run without {awaited}"
+
+    @property
+    def details(self) -> list[str]:
+        said = []
+        if wait := self.wait:
+            counted = ". That is a gate, which may open, fail or go on waiting" if wait.is_gate else ""
+            said.append(f"The task is {wait.task_id!r} in the run {wait.run_id!r}{counted}")
+        verb = "replaces" if self.result is Result.QUEUED else "cancels"
+        for does, runs in ((verb, self.cancelled_runs), ("cancels tasks in", self.runs_losing_tasks)):
+            if runs:
+                said.append(f"It {does} {listed(f'{run!r} of {dag!r}' for dag, run in runs)}")
+        return said + [parent.message for parent in self.waiting_parents]
 
     @property
     def message(self) -> str:
         """Ends without a full stop."""
-        message = self.result.meaning
-        if self.outlook:
-            then = "It would wait for its run" if self.gets_run else "As things are, it would get no run"
-            message += f". {then} ({self.outlook})"
-        if self.cancelled_runs:
-            message += (
-                f". It would cancel {listed(f'{run!r} of {dag!r}' for dag, run in self.cancelled_runs)}"
-            )
-        return message
+        return ". ".join([self.summary, *self.details])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow._shared.timezones import timezone
@@ -14,6 +15,7 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
 from sqlalchemy import delete, exists, func, select
 
+from airflow_webhooks.core.cancels.parents import waiting_parents
 from airflow_webhooks.core.cancels.requests import (
     Cancel,
     Request,
@@ -26,6 +28,7 @@ from airflow_webhooks.core.connections.webhook import Webhook
 from airflow_webhooks.core.db.notifications import announce_delivery
 from airflow_webhooks.core.db.statements import insert_together
 from airflow_webhooks.core.db.tables import (
+    RunEffect,
     StartOutcome,
     dag_per_key,
     dag_topic,
@@ -116,6 +119,23 @@ class _Start:
     cancelling_tasks: Collection[int] = ()
 
 
+@dataclass
+class Stepped:
+    replayed: list[Replayed] = field(default_factory=list)
+    coming: list[Coming] = field(default_factory=list)
+    """With ``requests``, what a dry run would have written. ``with_outlooks`` takes them."""
+    requests: list[Request] = field(default_factory=list)
+
+    def add(self, more: Stepped) -> None:
+        self.replayed += more.replayed
+        self.coming += more.coming
+        self.requests += more.requests
+
+
+Shown = Mapping[tuple[int, Result], Replayed]
+"""A dry run for one Dag, by record and result."""
+
+
 class Planned(NamedTuple):
     """A record, and what its delivery would do if it came again today."""
 
@@ -190,37 +210,47 @@ class Step:
     def _may_cancel(self, webhook: str, about: Description) -> bool:
         return any(c.webhook == webhook and may_hold(c.pattern, about.facts) for c in self._later.conditions)
 
-    def replay(self, ids: list[int], after_commit: AfterCommit | None) -> list[Replayed]:
-        """Without ``after_commit``, it is a dry run."""
-        session, writes = self._session, after_commit is not None
+    def replay(self, ids: list[int], after_commit: AfterCommit | None, shown: Shown | None = None) -> Stepped:
+        """Without ``after_commit``, it is a dry run. With ``shown``, it does nothing that is not in there."""
+        session, writes, done = self._session, after_commit is not None, Stepped()
         if writes:  # This write is what keeps two replays apart on SQLite.
             lock_stripes([own_stripe("", digest(self._dag_id))], session=session)
-        replayed, coming, requests = [], [], []
+        of_records = select(_event.inbound_delivery_id, func.max(_event.asset_event_id))
+        of_records = of_records.where(_event.inbound_delivery_id.in_(ids))
+        last_events = dict(session.execute(of_records.group_by(_event.inbound_delivery_id)).tuples().all())
+
+        def note(row: Any, result: Result, by_delivery: int | None = None) -> bool:
+            """Return whether to act."""
+            last_event = last_events.get(row.id, 0)
+            if result.acts and shown is not None:
+                before = shown.get((row.id, result))
+                result = result if before and before.last_event == last_event else Result.CHANGED
+            one = replayed_as(row, self._dag_id, result, by_delivery)
+            done.replayed.append(replace(one, last_event=last_event))
+            return result.acts
+
         for record_id in ids:
             if not (row := self._read(record_id, lock=writes)):
                 continue
             webhook = self._webhooks.get(row.webhook)
             if isinstance(webhook, WebhookError):
-                replayed.append(replayed_as(row, self._dag_id, Result.WEBHOOK_UNUSABLE))
+                note(row, Result.WEBHOOK_UNUSABLE)
                 continue
             planned = plan_again(row, webhook, session)
-            if start := self.plan_start(planned):
-                replayed.append(replayed_as(row, self._dag_id, start.result, start.by_delivery))
-                coming += [start.coming] if start.coming else []
-            if self._cancels(planned):
-                replayed.append(replayed_as(row, self._dag_id, Result.CANCEL_REQUESTED))
+            start = self.plan_start(planned)
+            start = start if start and note(row, start.result, start.by_delivery) else None
+            cancels = bool(self._cancels(planned)) and note(row, Result.CANCEL_REQUESTED)
             if after_commit is None:
-                requests += self.requests(planned)
+                done.coming += [start.coming] if start and start.coming else []
+                done.requests += self.requests(planned)
                 continue
-            record = self._request_cancels(planned)
+            record = self._request_cancels(planned) if cancels else planned.record
             if start and start.actions:
                 queue_again(self._dag_id, planned, record, start.actions, after_commit, session)
                 self.request_cancels_of(start.cancelling_tasks)
-        if after_commit is None:
-            return with_outlooks(replayed, {self._dag_id: coming}, requests, session)
-        if any(one.result is Result.QUEUED for one in replayed):
+        if after_commit is not None and any(one.result is Result.QUEUED for one in done.replayed):
             after_commit.insert(0, announce_delivery)
-        return replayed
+        return done
 
     def _read(self, record_id: int, *, lock: bool) -> Any:
         query = STORED.where(_record.id == record_id)
@@ -340,21 +370,33 @@ def with_outlooks(
         if deliveries and (queue := open_queue(dag_id, DBDagBag(), lock=False, session=session)):
             expected |= {(dag_id, i): its for i, its in outlooks(queue, deliveries, planned=requests).items()}
 
+    made_by = defaultdict(list)
+    for request in requests:
+        made_by[request.dag_id, request.position.inbound_delivery_id].append(request)
+
     def foreseen(one: Replayed) -> Replayed:
         which = one.dag_id, one.inbound_delivery_id
         made = []
         if one.result is Result.CANCEL_REQUESTED:
-            made = [r for r in requests if (r.dag_id, r.position.inbound_delivery_id) == which]
+            made = made_by[which]
         elif one.result is Result.QUEUED and (outlook := expected.get(which)):
             one = replace(one, outlook=outlook.reason, gets_run=outlook.gets_run)
             made = [outlook.replacement] if outlook.replacement else []
-        return replace(one, cancelled_runs=tuple(predict_reach(made, session=session).cancelled_runs))
+        reach = predict_reach(made, session=session)
+        return replace(
+            one,
+            cancelled_runs=tuple(reach.cancelled_runs),
+            runs_losing_tasks=tuple(sorted(r for r, its in reach.effects.items() if its is RunEffect.TASKS)),
+            waiting_parents=tuple(waiting_parents(reach.cancelled_runs, session=session)),
+        )
 
     return list(map(foreseen, replayed))
 
 
 def replayed_as(row: Any, dag_id: str, result: Result, by_delivery: int | None = None) -> Replayed:
-    return Replayed(row.id, row.delivery_id, row.correlation_key, dag_id, result, by_delivery)
+    return Replayed(
+        row.id, row.delivery_id, row.correlation_key, dag_id, result, by_delivery, row.received_at
+    )
 
 
 def _merged(old: Entries, new: Entries) -> Entries:

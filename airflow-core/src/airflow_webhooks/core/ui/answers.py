@@ -5,21 +5,28 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from typing import Any, Literal
+from uuid import UUID
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.core_api.datamodels.hitl import BaseHITLDetail
 from airflow.models import TaskInstance
 from airflow.models.hitl import HITLDetail
 from airflow.utils.state import TaskInstanceState
+from fastapi import APIRouter, HTTPException
+from jsonschema import FormatChecker, ValidationError, validate
+from pydantic import BaseModel
 from sqlalchemy import select
 from sqlalchemy.orm import lazyload
 
 from airflow_webhooks.core.compat import LoopPass, public_map_index
 from airflow_webhooks.core.db.sorting import execute_sorted
 from airflow_webhooks.core.poll_window import ASKING_STATES, open_request
-from airflow_webhooks.core.rest_api.access import Viewer
+from airflow_webhooks.core.rest_api.access import Viewer, ViewerDep
 from airflow_webhooks.core.rest_api.effects import passes_of
+from airflow_webhooks.core.rest_api.router import PREFIX
 from airflow_webhooks.shared.features import FORM_NOTE
+
+router = APIRouter()
 
 QUESTIONS_SHOWN = 50
 
@@ -33,6 +40,19 @@ _CONTROL_OF_TYPE: dict[str, Control] = {
     "string": "string",
 }
 _LIMITS = {"minimum": "min", "maximum": "max", "minLength": "minlength", "maxLength": "maxlength"}
+_ADVICE = {
+    "minLength": "is too short. Its least length is {}",
+    "maxLength": "is too long. Its greatest length is {}",
+    "minimum": "must be at least {}",
+    "maximum": "must be at most {}",
+    "exclusiveMinimum": "must be more than {}",
+    "exclusiveMaximum": "must be less than {}",
+    "multipleOf": "must be a multiple of {}",
+    "minItems": "has too few items. The least is {}",
+    "maxItems": "has too many items. The most is {}",
+    "pattern": "must match the pattern {}",
+    "format": "is not a valid {}",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +65,7 @@ class ParamField:
     """The default. It is JSON in every control but ``string``."""
     nullable: bool
     limits: dict[str, object]
-    """Attributes by which the browser checks the value. Airflow 3.3 leaves that to the task, which fails."""
+    """Attributes by which the browser checks the value as it is typed."""
     choices: list[tuple[str, str]]
     """JSON, and a label."""
 
@@ -96,6 +116,37 @@ def open_questions(dag_id: str, viewer: Viewer, *where: Any) -> list[Question]:
         for ti in tasks
         if (request := open_request(ti, session=session))
     ]
+
+
+class Draft(BaseModel):
+    task_instance_id: UUID
+    params_input: dict[str, Any]
+
+
+@router.post(f"{PREFIX}/answer-checks", status_code=204)
+def check_answer(draft: Draft, viewer: ViewerDep) -> None:
+    """Check params as the task will. Airflow 3.3 takes a bad one, and the task then fails. Writes nothing."""
+    is_it = TaskInstance.id == draft.task_instance_id
+    dag_id = viewer.session.scalar(select(TaskInstance.dag_id).where(is_it))
+    # If the request is no longer open, Airflow's route says so.
+    for question in open_questions(dag_id, viewer, is_it) if dag_id else ():
+        if mistakes := mistakes_in(draft.params_input, question.request):
+            raise HTTPException(422, "\n".join(mistakes))
+
+
+def mistakes_in(params_input: dict[str, Any], request: HITLDetail) -> list[str]:
+    mistakes = []
+    for name, param in BaseHITLDetail.get_params(request.params).items():
+        schema = param["schema"] or {}
+        try:
+            validate(params_input.get(name, param["value"]), schema, format_checker=FormatChecker())
+        except ValidationError as error:
+            label = f"{schema.get('title') or name}{''.join(f'[{part!r}]' for part in error.absolute_path)}"
+            advice = _ADVICE.get(str(error.validator))
+            mistakes.append(
+                f"{label} {advice.format(error.validator_value)}." if advice else f"{label}: {error.message}."
+            )
+    return mistakes
 
 
 def fields_of(request: HITLDetail) -> list[ParamField]:

@@ -1,4 +1,4 @@
-// Sends an answer to Airflow's own REST route, which checks the user, the options and the params.
+// Sends an answer to Airflow's own REST route, which checks the user and the options.
 // A browser lets no other site send a PATCH with the user's cookie.
 "use strict";
 
@@ -11,20 +11,24 @@ function jsonOf(input) {
   if (input.type === "number") return /^-?\d+$/.test(input.value) ? String(BigInt(input.value)) : String(+input.value);
   try {
     JSON.parse(input.value);
-  } catch (error) {
-    throw new Error(`${param} is not JSON: ${error.message}`);
+  } catch {
+    throw new Error(`${param} is not JSON. Put text in double quotes, as in ["a", "b"].`);
   }
   return input.value;
+}
+
+function paramsOf(form) {
+  const params = [...form.querySelectorAll("[data-param]")].map(
+    (input) => `${JSON.stringify(input.dataset.param)}: ${jsonOf(input)}`,
+  );
+  return `"params_input": {${params}}`;
 }
 
 function bodyOf(form) {
   const options = [...form.querySelectorAll("[data-option]:checked")].map((input) => input.dataset.option);
   if (options.length === 0) throw new Error("Choose an option.");
-  const params = [...form.querySelectorAll("[data-param]")].map(
-    (input) => `${JSON.stringify(input.dataset.param)}: ${jsonOf(input)}`,
-  );
   const askedAt = JSON.stringify(form.dataset.askedAt);
-  return `{"chosen_options": [${options}], "params_input": {${params}}, "request_created_at": ${askedAt}}`;
+  return `{"chosen_options": [${options}], ${paramsOf(form)}, "request_created_at": ${askedAt}}`;
 }
 
 addEventListener("submit", async (event) => {
@@ -34,9 +38,9 @@ addEventListener("submit", async (event) => {
   const fields = form.querySelector("fieldset");
   fields.disabled = true;
   try {
-    const headers = { "Content-Type": "application/json" };
-    const answer = await fetch(form.dataset.url, { method: "PATCH", headers, body: bodyOf(form) });
-    if (!answer.ok) throw new Error(await causeOf(answer));
+    const body = bodyOf(form);
+    await askWithJson("POST", form.dataset.check, `{"task_instance_id": "${form.dataset.task}", ${paramsOf(form)}}`);
+    await askWithJson("PATCH", form.dataset.url, body);
     location.reload();
   } catch (error) {
     form.querySelector(".problem").textContent = error.message;

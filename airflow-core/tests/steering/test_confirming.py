@@ -1,0 +1,114 @@
+"""A confirmed replay or cancel does what its dry run showed, and a dry run tells what will come."""
+
+import io
+from datetime import timedelta
+
+import pytest
+from airflow._shared.timezones import timezone
+
+from airflow_webhooks.core.db.tables import inbound_event, webhook_cancel_request
+from airflow_webhooks.core.steering import replaying
+from airflow_webhooks.core.steering.confirming import confirmation_of
+from airflow_webhooks.core.steering.person import Person
+from airflow_webhooks.core.steering.replaying import Replay, Selection, replay_for_all
+from airflow_webhooks.sdk import PerKey
+from webhooks_devel.components import beside
+from webhooks_devel.dags import preview
+from webhooks_devel.github import pull_request
+
+ADA = Person("ada")
+
+
+@pytest.fixture
+def label(stage, webhooks):
+    def label(name="go", minute=0):
+        at = timezone.utcnow() - timedelta(minutes=30 - minute)
+        return stage.send(pull_request("labeled", 7, label=name, updated_at=at)).inbound_delivery_id
+
+    return label
+
+
+@pytest.fixture
+def foresee(session):
+    def foresee(again=False, **selection):
+        with beside(session):
+            return Replay("preview", Selection(**selection), again=again, person=ADA).dry_run().replayed
+
+    return foresee
+
+
+@pytest.mark.parametrize(
+    "command", [("cancel", "github"), ("replay", "--dag-id", "new")], ids=["cancel", "replay"]
+)
+def test_a_command_asks_again_if_more_has_come(command, sync_dags, label, stage, webhooks, monkeypatch):
+    def label_while_new_is_off(name):
+        sync_dags(preview(), preview("new", schedule=None))
+        label(name)
+        sync_dags(preview(), preview("new"))
+
+    label_while_new_is_off("first")
+
+    class Answers(io.StringIO):
+        def readline(self):
+            if not self.tell():
+                label_while_new_is_off("second")
+            return super().readline()
+
+    monkeypatch.setattr("sys.stdin", Answers("y\nn\n"))
+    done = webhooks(*command, "--key", "my-org/web#7")
+    assert ("has changed since the dry run" in done.out, done.failure) == (True, "Nothing was done.")
+    assert (stage.rows(webhook_cancel_request), len(stage.rows(inbound_event))) == ([], 2)
+
+
+def test_of_two_replays_that_both_passed_their_check_one_acts(sync_dags, label, stage, scheduler, session):
+    label()
+    sync_dags(preview())
+    both = [Replay("preview", Selection(), again=True, person=ADA) for _ in range(2)]
+    results = []
+    for replay, shown in [(replay, replay.dry_run()) for replay in both]:
+        with beside(session):
+            results += replay.carry_out(shown, confirmation=confirmation_of(shown.replayed)).replayed
+        scheduler.step()
+        stage.runs()[-1].state = "success"
+    assert ([one.result for one in results], len(stage.runs())) == (["queued", "changed"], 1)
+
+
+def test_a_set_is_foreseen_whole_across_batches(sync_dags, label, foresee, monkeypatch):
+    monkeypatch.setattr(replaying, "BATCH", 1)
+    for minute, name in enumerate(["file", "marker", "file"]):
+        label(name, minute)
+    sync_dags(preview(webhook_runs=PerKey(until={"label": "marker"})))
+    assert [one.outlook for one in foresee()] == [None, None, "awaiting_marker"]
+
+
+def test_a_delivery_that_is_yet_to_be_filed_counts(sync_dags, label, webhooks):
+    older = label()
+    sync_dags(preview(webhook_runs=PerKey(overlap="replace", max_deliveries=1)))
+    label(minute=1)
+    assert "Gets no run, as a newer" in webhooks("replay", older, "--dag-id", "preview").failure
+
+
+def test_a_delivery_replaces_only_once(sync_dags, label, foresee, stage, scheduler, trigger_run, webhooks):
+    sync_dags(preview(webhook_runs=PerKey(overlap="replace")))
+    for minute in (0, 1):
+        newest = label(minute=minute)
+        scheduler.step(3)
+    stage.runs()[-1].state = "success"
+    by_hand = trigger_run("preview", conf={"pr": "my-org/web#7"})
+    [shown] = foresee(again=True, inbound_delivery_id=newest)
+    assert (shown.outlook, shown.cancelled_runs) == ("awaiting_active_run", ())
+    done = webhooks("replay", "--dag-id", "preview", "--run-id", stage.runs()[1].run_id, "--again", "--yes")
+    assert "1  Queued for a run, which waits for the end of the active run" in done.out
+    scheduler.step(2)
+    assert by_hand.state == "running"
+
+
+def test_a_replay_names_the_task_that_it_resumes_and_no_task_that_has_stopped(
+    stage, make_wait, session, webhooks
+):
+    record_id = stage.send(pull_request("closed", 7)).inbound_delivery_id
+    stopped, waiting = make_wait(takes_early=False), make_wait(takes_early=False)
+    stage.put(stopped, {"deploy": "failed"})
+    with beside(session):
+        _, [shown] = replay_for_all(record_id, person=ADA, dry_run=True)
+    assert shown.message.endswith(f"The task is 'deploy' in the run {waiting.run_id!r}")
