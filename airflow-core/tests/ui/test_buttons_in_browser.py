@@ -108,7 +108,7 @@ def test_a_cancel_asks_again_when_more_runs_have_started(visit, sync_dags, label
     page = visit("cancel", webhook="github", key="#7")
     expect(page.get_by_role("status")).to_have_text(f"This would cancel 1 run about '{KEY}'.")
     expect(page.locator("#dry-run time")).to_have_count(1)
-    label(), label()
+    label(minute=1), label(minute=2)
     press(page, "Cancel these")
     expect(page.get_by_role("alert")).to_contain_text("Nothing was done")
     expect(page.locator(".effects li")).to_have_count(3)
