@@ -74,6 +74,7 @@ def test_a_paused_dags_delivery_is_found_replayed_and_cancelled(live, open_windo
     frame.get_by_role("link", name="Replay…").click()
     expect(frame.locator("#dry-run")).to_contain_text("Queued for a run")
     frame.get_by_role("button", name="Replay", exact=True).click()
+    frame.get_by_role("link", name="See what came of it").click()
     expect(frame.locator("#effects")).to_contain_text("Started")
     expect(frame.locator("#subscriptions")).to_contain_text("number '8102'")
     run_id = live.wait_for_run_of("browsed", delivery_id)
@@ -85,6 +86,7 @@ def test_a_paused_dags_delivery_is_found_replayed_and_cancelled(live, open_windo
     expect(frame.locator("#dry-run")).to_contain_text(run_id)
     window.photograph(shots, "cancel")
     frame.get_by_role("button", name="Cancel these").click()
+    frame.get_by_role("link", name="See what came of it").click()
     expect(frame.locator("#effects")).to_contain_text("as admin asked")
     live.wait_for_run("browsed", run_id, "failed")
 

@@ -6,7 +6,6 @@ from datetime import timedelta
 import pytest
 from airflow._shared.timezones import timezone
 
-from airflow_webhooks.core.db.tables import inbound_event, webhook_cancel_request
 from airflow_webhooks.core.steering import replaying
 from airflow_webhooks.core.steering.confirming import confirmation_of
 from airflow_webhooks.core.steering.person import Person
@@ -38,26 +37,27 @@ def foresee(session):
 
 
 @pytest.mark.parametrize(
-    "command", [("cancel", "github"), ("replay", "--dag-id", "new")], ids=["cancel", "replay"]
+    ("command", "action"),
+    [(("cancel", "github"), "labeled"), (("replay", "--dag-id", "new"), "closed")],
+    ids=["cancel", "replay"],
 )
-def test_a_command_asks_again_if_more_has_come(command, sync_dags, label, stage, webhooks, monkeypatch):
-    def label_while_new_is_off(name):
-        sync_dags(preview(), preview("new", schedule=None))
-        label(name)
-        sync_dags(preview(), preview("new"))
-
-    label_while_new_is_off("first")
-
+def test_a_command_shows_the_new_list_if_a_delivery_has_changed_it(
+    command, action, sync_dags, label, stage, webhooks, monkeypatch
+):
     class Answers(io.StringIO):
         def readline(self):
             if not self.tell():
-                label_while_new_is_off("second")
+                stage.send(pull_request(action, 7))
             return super().readline()
 
+    sync_dags(preview())
+    label()
+    sync_dags(preview(), preview("new"))
     monkeypatch.setattr("sys.stdin", Answers("y\nn\n"))
-    done = webhooks(*command, "--key", "my-org/web#7")
-    assert ("has changed since the dry run" in done.out, done.failure) == (True, "Nothing was done.")
-    assert (stage.rows(webhook_cancel_request), len(stage.rows(inbound_event))) == ([], 2)
+    before, _, after = webhooks(*command, "--key", "my-org/web#7").out.partition("has changed since")
+    shown = {"labeled": "preview: 2 waiting deliveries", "closed": "Left out, as a later delivery"}[action]
+    assert (shown in before, shown in after) == (False, True)
+    assert stage.audit_log("webhook_manual_cancel") == stage.audit_log("webhook_replay") == []
 
 
 def test_of_two_replays_that_both_passed_their_check_one_acts(sync_dags, label, stage, scheduler, session):

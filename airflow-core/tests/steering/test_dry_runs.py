@@ -141,7 +141,9 @@ class World:
         assert self.cancelled_among(active) == {(run.dag_id, run.run_id) for run in shown.runs}
         drops = self.stage.rows(inbound_start_outcome)
         assert {(one.dag_id, one.inbound_delivery_id) for one in shown.deliveries} == {
-            (row.dag_id, row.inbound_delivery_id) for row in drops if row.by_delivery == done.inbound_delivery_id
+            (row.dag_id, row.inbound_delivery_id)
+            for row in drops
+            if row.by_delivery == done.inbound_delivery_id
         }
         requeued = len(self.stage.rows(webhook_returned_event)) - returned
         assert requeued == sum(run.requeued for run in shown.runs)
@@ -189,8 +191,8 @@ class World:
             one.inbound_delivery_id: one.gets_run for one in queued
         }
         if queued:
+            selected = replay()
             with beside(self.session), pytest.raises(ChangedError):
-                selected = replay()
                 selected.carry_out(selected.dry_run(), confirmation=confirmation_of(shown))
 
     def drain(self):
@@ -203,7 +205,9 @@ class World:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_dry_run_is_what_then_happens(seed, webhooks, stage, make_scheduler, sync_dags, trigger, trigger_run):
+def test_a_dry_run_is_what_then_happens(
+    seed, webhooks, stage, make_scheduler, sync_dags, trigger, trigger_run
+):
     # In the past, as the database's own clock decides when a queued run is due.
     with time_machine.travel(timezone.utcnow() - timedelta(hours=6)) as clock:
         world = World(seed, clock, stage, make_scheduler(), sync_dags, trigger, trigger_run)

@@ -49,7 +49,10 @@ def replay(webhooks, session):
     def replay(*arguments, **options):
         with beside(session):
             predicted = run_replay(*arguments, dry_run=True, **options)
-            written = [replace(one, outlook=None, gets_run=True, cancelled_runs=(), runs_losing_tasks=()) for one in predicted]
+            written = [
+                replace(one, outlook=None, gets_run=True, cancelled_runs=(), runs_losing_tasks=())
+                for one in predicted
+            ]
             assert run_replay(*arguments, **options) == written
         return [(int(one.correlation_key.rpartition("#")[2]), one.result.value) for one in predicted]
 

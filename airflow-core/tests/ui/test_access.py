@@ -21,6 +21,7 @@ def everything_seen(client, story):
     about = {
         "/timeline": {"correlation_key": story.key},
         "/cancel": {"webhook": "github", "key": "my-org/web#8"},
+        "/replay": {"dag_id": "preview", "since": "1d"},
         "/dag": {"dag_id": "preview"},
         "/api/topics": {"dag_id": "preview"},
         "/api/commit-statuses": {"dag_id": "preview"},

@@ -255,7 +255,7 @@ def test_replay_and_cancel_show_their_dry_runs_to_those_who_may(
     assert "Replay… Cancel runs…" in read(page)
     assert "…" not in read(page, user="integrator").partition("Topics")[0]
     assert "yes preview Queued for a run" in read(f"{page}/replay", "dry-run")
-    assert "cannot be done This takes permission to trigger" in read(f"{page}/replay", user="integrator")
+    assert "may not do this This takes permission to trigger" in read(f"{page}/replay", user="integrator")
     scheduler.step()
     assert stage.runs() == []
     confirm(f"{page}/replay")
@@ -263,7 +263,7 @@ def test_replay_and_cancel_show_their_dry_runs_to_those_who_may(
     assert read(f"{page}/replay", "dry-run", dag_id="preview").endswith("replay with 'again'.")
 
     assert f"Cancel the run {stage.runs()[0].run_id} of preview" in read("/cancel", "dry-run", **key)
-    assert "cannot be done This takes permission to edit" in read("/cancel", user="integrator", **key)
+    assert "may not do this This takes permission to edit" in read("/cancel", user="integrator", **key)
     assert "Cancel runs…" in read("/timeline", correlation_key=key["key"])
     assert "Cancel runs…" not in read("/timeline", user="integrator", correlation_key=key["key"])
     scheduler.step()

@@ -228,7 +228,7 @@ def test_the_form_refuses_what_the_task_would(visit, sync_dags, label, stage, se
     page.get_by_label("reason").fill("tested")
     with page.expect_navigation():
         press(page, "Respond")
-    session.rollback()
+    session.expire_all()
     assert asked.params_input == {"reason": "tested"}
 
 
@@ -241,5 +241,7 @@ def test_an_ended_login_leads_from_airflows_frame_to_the_login(visit, site, sync
     label()
     page = visit("cancel", within="/plugin/webhook-deliveries", webhook="github", key=KEY)
     page.route("**/api/cancels", end_login)
-    with page.expect_request(lambda request: request.is_navigation_request() and "/auth/login" in request.url):
+    with page.expect_request(
+        lambda request: request.is_navigation_request() and "/auth/login" in request.url
+    ):
         press(page.frame_locator("iframe"), "Cancel these")

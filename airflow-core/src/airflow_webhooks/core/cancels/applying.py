@@ -23,6 +23,7 @@ from sqlalchemy.exc import OperationalError
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels.children import cancel_children
 from airflow_webhooks.core.cancels.matching import candidate_runs, candidates_of_each, reached_runs
+from airflow_webhooks.core.cancels.parents import note_parents
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.cancels.runs import Judged, fail_runs, judge_runs, note_cancel, record_effects
 from airflow_webhooks.core.cancels.shared_runs import return_other_deliveries
@@ -176,6 +177,7 @@ def _cancel_runs(judged: Sequence[Judged], after_commit: AfterCommit, session: S
         after_commit.append(functools.partial(_count, request, "run"))
     if entries:
         session.connection().execute(insert(Log), entries)
+        note_parents([one.run for one in judged], session=session)
     fail_runs(
         [one.run for one in judged if one.ruling.effect is RunEffect.FAILED], after_commit, session=session
     )

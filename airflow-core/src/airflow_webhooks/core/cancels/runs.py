@@ -63,6 +63,7 @@ _run, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
 _INSERT = insert(webhook_cancelled_run)
 
 _NOTES = (CANCELLED_BY, CANCELLED_BY_HAND)
+LOST_CHILD = "A cancel stopped work that this run was waiting for"
 _RERUN = "Cleared and run again. It had been cancelled by"
 
 _IS_FULL = select(DagModel.exceeds_max_non_backfill).where(DagModel.dag_id == bindparam("dag_id"))
@@ -217,7 +218,8 @@ def note_rerun(run: DagRun) -> None:
 
 
 def _has_our_note(run: DagRun) -> bool:
-    return bool(run.note) and run.dag_run_note.user_id is None and run.note.startswith((*_NOTES, _RERUN))
+    ours = (*_NOTES, _RERUN, LOST_CHILD)
+    return bool(run.note) and run.dag_run_note.user_id is None and run.note.startswith(ours)
 
 
 def fail_runs(runs: Sequence[DagRun], after_commit: AfterCommit, *, session: Session) -> None:

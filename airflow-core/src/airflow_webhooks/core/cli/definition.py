@@ -64,6 +64,7 @@ ARG_UNTIL = Arg(("--until",), metavar="TIME", help="Only those received before t
 ARG_WEBHOOK = Arg(("--webhook",), metavar="NAME", help="Only those to this webhook")
 _KEY_HELP = "such as my-org/web#42, or the values of a key= with commas between them"
 ARG_REPLAY_KEY = Arg(("--key",), help=f"Only those about this, {_KEY_HELP}. * and ** are globs")
+ARG_REPLAY_RUN_ID = Arg(("--run-id",), help="Only those that started this run of the Dag. Add --again")
 ARG_AGAIN = Arg(("--again",), action="store_true", help="Also start the Dag for deliveries that it has had")
 ARG_AFTER = Arg(
     ("--after",),
@@ -129,7 +130,7 @@ COMMANDS = (
         "replay",
         "Process a stored delivery again, or have a Dag catch up on those that it missed",
         *(ARG_REPLAY_ID, ARG_REPLAY_DAG_ID, ARG_SINCE, ARG_UNTIL, ARG_WEBHOOK, ARG_REPLAY_KEY),
-        *(ARG_AGAIN, ARG_AFTER, ARG_DRY_RUN, ARG_YES),
+        *(ARG_REPLAY_RUN_ID, ARG_AGAIN, ARG_AFTER, ARG_DRY_RUN, ARG_YES),
     ),
     _command(
         "send-test",

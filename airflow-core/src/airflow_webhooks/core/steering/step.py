@@ -217,7 +217,9 @@ class Step:
             lock_stripes([own_stripe("", digest(self._dag_id))], session=session)
         of_records = select(_event.inbound_delivery_id, func.max(_event.asset_event_id))
         of_records = of_records.where(_event.inbound_delivery_id.in_(ids))
-        last_events = {row[0]: row[1] for row in session.execute(of_records.group_by(_event.inbound_delivery_id))}
+        last_events = {
+            row[0]: row[1] for row in session.execute(of_records.group_by(_event.inbound_delivery_id))
+        }
 
         def note(row: Any, result: Result, by_delivery: int | None = None) -> bool:
             """Return whether to act."""

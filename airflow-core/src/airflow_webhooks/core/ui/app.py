@@ -15,7 +15,7 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
 from airflow_webhooks.core.rest_api import router
-from airflow_webhooks.core.ui import browse, steering, tabs
+from airflow_webhooks.core.ui import answers, browse, steering, tabs
 from airflow_webhooks.core.ui.rendering import VERSION, render
 
 log = structlog.get_logger(__name__)
@@ -31,6 +31,7 @@ def create_app() -> FastAPI:
     # FastAPI's own OpenAPI route takes no login, and its viewers load from other hosts.
     app = FastAPI(title="airflow-webhooks", version=VERSION, openapi_url=None)
     app.include_router(router.router)
+    app.include_router(answers.router, include_in_schema=False)
     app.include_router(browse.router, include_in_schema=False)
     app.include_router(steering.router, include_in_schema=False)
     app.include_router(tabs.router, include_in_schema=False)

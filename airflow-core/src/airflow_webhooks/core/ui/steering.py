@@ -109,7 +109,7 @@ def cancel(
     if tried.is_key_unknown:
         keys = _keys_found(typed["webhook"], typed["key"], viewer)
     if len(keys) == 1:
-        tried = _dry_run(steering.cancel, steering.CancelBody(**typed | {"key": keys.pop()}), viewer)
+        tried = _dry_run(steering.cancel, tried.body.model_copy(update={"key": keys.pop()}), viewer)
     webhooks = [name for name in viewer.webhooks if name != CALLBACKS]  # No run is about a call.
     tried = _Tried() if keys else tried
     return render(request, "cancel.html", typed=typed, webhooks=webhooks, keys=keys, tried=tried)
