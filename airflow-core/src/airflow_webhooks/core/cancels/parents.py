@@ -68,7 +68,7 @@ def waiting_parents(runs: Collection[tuple[str, str]], *, session: Session) -> l
 
 
 def note_parents(cancelled: Collection[DagRun], *, session: Session) -> None:
-    """Say in each waiting parent's note why its task is about to fail. The child's note says who cancelled."""
+    """Say in each waiting parent's note why its task is about to fail. The child's names the cancel."""
     # A task that resets a run of another type also clears it.
     children = [r for r in cancelled if r.run_type == DagRunType.OPERATOR_TRIGGERED or r.clear_number]
     for parent in waiting_parents([(run.dag_id, run.run_id) for run in children], session=session):

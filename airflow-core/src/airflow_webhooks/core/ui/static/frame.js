@@ -94,12 +94,6 @@ if (browse && location.pathname + location.search !== root.dataset.home) {
   }, 200);
 }
 
-async function causeOf(answer) {
-  const { detail } = await answer.json().catch(() => ({}));
-  if (Array.isArray(detail)) return detail.map((error) => error.msg).join(" ");
-  return typeof detail === "string" ? detail : `Airflow answered ${answer.status} ${answer.statusText}.`;
-}
-
 // Only once: if Airflow is logged in and this page still is not, the two would reload for ever.
 addEventListener("DOMContentLoaded", () => {
   const hasTried = sessionStorage.getItem("webhooks-login");
