@@ -14,6 +14,7 @@ from airflow_webhooks.core.connections.loading import load_webhook
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.payloads import payload_of
 from airflow_webhooks.core.sources.registry import BUILT_IN
+from airflow_webhooks.sdk import CommitStatus
 from airflow_webhooks.shared import seams
 from webhooks_devel.dags import LABELED, PUSHED, preview
 from webhooks_devel.github import pull_request
@@ -122,6 +123,14 @@ def test_check_lists_what_a_webhook_starts_and_cancels(github, webhooks, sync_da
         f"warning  off: {LABELED.name} does not start it. The Dag is paused.",
     ):
         assert line in result.out
+
+
+def test_check_prints_each_heading_once(github, webhooks, sync_dags, scheduler):
+    sync_dags(preview(webhook_status=CommitStatus("missing")))
+    out = webhooks("check").out
+    headings = [line for line in out.splitlines() if line in ("Airflow", "Webhook github", "Dags")]
+    assert headings == ["Airflow", "Webhook github", "Dags"]
+    assert "preview: " in out.partition("\nDags\n")[2]
 
 
 @pytest.mark.parametrize(

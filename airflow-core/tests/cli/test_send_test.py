@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -15,9 +17,11 @@ from airflow_webhooks.core.cli import send_test as command
 from airflow_webhooks.core.cli.arguments import webhook_url
 from airflow_webhooks.core.connections.exports import export_of
 from airflow_webhooks.core.connections.webhook import read_delivery
+from airflow_webhooks.core.diagnostics.findings import MEANING_OF_EARLY
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.sources.request import Request
-from webhooks_devel.dags import preview
+from airflow_webhooks.sdk import PerKey
+from webhooks_devel.dags import SYNCHRONIZED, preview
 from webhooks_devel.github import SECRET, pull_request
 from webhooks_devel.processes import HOST, reserve_port
 from webhooks_devel.senders import make_webhook, read
@@ -91,10 +95,10 @@ def test_a_mistake_ends_the_command_with_its_cause(received, database, arguments
         send_test(*arguments)
 
 
-@pytest.mark.parametrize("scheduler_acts", [True, False])
-def test_it_waits_a_moment_for_the_scheduler_and_links_to_the_run(
-    scheduler_acts, received, sync_dags, stage, scheduler, monkeypatch, capsys
-):
+@pytest.fixture
+def clock(received, stage, scheduler, monkeypatch):
+    """Records what is sent, and has the scheduler take a step whenever the command sleeps."""
+
     def post(url, *, content, headers, timeout):
         request = Request({name.decode(): value.decode() for name, value in headers}, content)
         process_delivery(read_delivery(make_webhook("github"), request, timezone.utcnow()))
@@ -102,13 +106,19 @@ def test_it_waits_a_moment_for_the_scheduler_and_links_to_the_run(
 
     def sleep(seconds):
         clock.now += seconds
-        if scheduler_acts:
+        if clock.scheduler_acts:
             scheduler.step()
 
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=sleep)
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=sleep, scheduler_acts=True)
     monkeypatch.setattr(command, "time", clock)
     monkeypatch.setattr(command, "_LOOK_SECONDS", 5)
     monkeypatch.setattr(httpx, "post", post)
+    return clock
+
+
+@pytest.mark.parametrize("scheduler_acts", [True, False])
+def test_it_waits_a_moment_for_the_scheduler_and_links_to_the_run(scheduler_acts, clock, sync_dags, capsys):
+    clock.scheduler_acts = scheduler_acts
     sync_dags(preview())
     for action, did in {"labeled": "yes preview / asset_triggered", "closed": "It cancelled the run"}.items():
         body = json.dumps(pull_request(action, 7, label="preview"))
@@ -118,6 +128,45 @@ def test_it_waits_a_moment_for_the_scheduler_and_links_to_the_run(
             scheduler_acts,
         ) * 2
     assert clock.now == 2 * (5 if scheduler_acts else command.PATIENCE_SECONDS)
+
+
+def send_pull_request(action):
+    send_test("github", "--event", "pull_request", "--data", json.dumps(pull_request(action, 7)))
+
+
+@pytest.mark.parametrize(
+    ("scheduler_acts", "answer", "did"),
+    [
+        (True, "yes", "It cancelled the run. The Dag's overlap is 'replace'"),
+        (False, "waiting", "It is about to cancel the run, as overlap is 'replace'."),
+    ],
+)
+def test_it_names_the_run_that_is_replaced(
+    scheduler_acts, answer, did, clock, sync_dags, stage, scheduler, capsys
+):
+    sync_dags(preview(schedule=SYNCHRONIZED, webhook_runs=PerKey(overlap="replace")))
+    stage.send(pull_request("synchronize", 7, updated_at=timezone.utcnow() - timedelta(minutes=1)))
+    scheduler.step()
+    [run] = stage.runs()
+    clock.scheduler_acts = scheduler_acts
+    send_pull_request("synchronize")
+    assert f"Cancels\n  {answer} preview / {run.run_id}\n      {did}" in capsys.readouterr().out
+
+
+def test_a_delivery_that_waits_for_its_run_is_no_refusal(clock, sync_dags, capsys):
+    sync_dags(preview(schedule=SYNCHRONIZED, webhook_runs=PerKey(debounce=timedelta(hours=1))))
+    send_pull_request("synchronize")
+    out = capsys.readouterr().out
+    assert "Starts\n  waiting preview\n      It is waiting for a run." in out
+    assert "early" not in out
+
+
+def test_the_outcome_early_is_explained(clock, webhooks, capsys):
+    send_pull_request("edited")
+    out = capsys.readouterr().out
+    assert f'The outcome "early" is no error. {MEANING_OF_EARLY}' in out
+    [record] = re.findall(r"record:\d+", out)
+    assert f"Outcome     early\n              {MEANING_OF_EARLY}" in webhooks("explain", record).out
 
 
 def test_a_refusal_and_a_server_that_is_down_are_failures(received):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from argparse import Namespace
+from collections import defaultdict
 from dataclasses import asdict
 
 from airflow.utils.providers_configuration_loader import providers_configuration_loaded
@@ -11,7 +11,7 @@ from airflow.utils.providers_configuration_loader import providers_configuration
 from airflow_webhooks.core.cli.arguments import webhook_name
 from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data, say
 from airflow_webhooks.core.cli.running import database
-from airflow_webhooks.core.diagnostics.check import check_installation
+from airflow_webhooks.core.diagnostics.check import CheckResult, check_installation
 
 
 @providers_configuration_loaded
@@ -21,9 +21,18 @@ def check(args: Namespace) -> None:
     if args.output in FOR_PROGRAMS:
         print_data(list(map(asdict, results)), args.output)
     else:
-        for webhook, group in itertools.groupby(results, lambda result: result.webhook):
-            say(f"Webhook {webhook}" if webhook else "Airflow")
+        sections: dict[str, list[CheckResult]] = defaultdict(list)
+        for result in results:
+            sections[_heading(result)].append(result)
+        for heading, group in sections.items():
+            say(heading)
             for result in group:
                 say(f"  {result.level:<9}{f'{result.dag_id}: ' if result.dag_id else ''}{result.message}")
     if problems := sum(result.level == "problem" for result in results):
         raise SystemExit(f"Found {problems} {'problem' if problems == 1 else 'problems'}.")
+
+
+def _heading(result: CheckResult) -> str:
+    if result.webhook:
+        return f"Webhook {result.webhook}"
+    return "Dags" if result.dag_id else "Airflow"

@@ -102,7 +102,8 @@ def explain_request(
             findings.append(of_dag("request_pending", message))
         others = [run for run in others if not run.is_active or isinstance(run.reach, Spared)]
     if request.kind is RequestKind.REPLACED:  # It is for the runs that were active, and its own run follows.
-        return findings
+        why = " The Dag's overlap is 'replace', so the newer delivery's run takes its place."
+        return [replace(f, message=f.message + why) if f.happened and f.run_id else f for f in findings]
     if (
         request.kind is RequestKind.MANUAL
     ):  # It may be for waiting deliveries alone, and runs about other keys are no near miss.

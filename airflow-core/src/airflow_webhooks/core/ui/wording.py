@@ -5,6 +5,7 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from airflow_webhooks.core.diagnostics.findings import DUE, MEANING_OF_EARLY
 from airflow_webhooks.shared.naming import readable
 from airflow_webhooks.shared.predicates import decode_value
 
@@ -17,7 +18,7 @@ OUTCOMES = {
     "resumed_wait": "It went to a task that was waiting for it.",
     "cancel_requested": "It matched a cancel_on, so any runs about its key are cancelled.",
     "manual_cancel": "No sender sent it: a person cancelled the runs about a key.",
-    "early": "It started nothing. For a while, a task that starts waiting can still take it.",
+    "early": MEANING_OF_EARLY,
     "dag_paused": "A Dag that schedules on it was paused, and got no run.",
     "no_subscribers": "No Dag schedules on any of its topics.",
     "expired": "Newer deliveries pushed it out before a task waited for it.",
@@ -41,12 +42,6 @@ PER_KEY = {
     "topic_dropped": "was dropped with its topic",
 }
 
-_DUE = frozenset({"run_due", "pairing_due", "cancel_due", "request_pending", "status_due", "rerun_due"})
-_PENDING = _DUE | {
-    *("debouncing", "min_interval", "max_active_runs", "awaiting_active_run", "awaiting_other_assets"),
-    *("awaiting_marker", "awaiting_group"),
-    *("awaiting_turn", "awaiting_schedule", "awaiting_partition", "awaiting_cancelled_run"),
-}
 _NEW_COMMIT = ("synchronize", "synchronized")
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -76,13 +71,13 @@ def outcomes(delivery: Delivery) -> list[str]:
 
 def how_live(findings: list[Finding]) -> str | None:
     """Tell how often a delivery's page is to refresh, if anything is still to come of it."""
-    pending = {finding.reason for finding in findings} & _PENDING
-    return "busy" if pending & _DUE else "idle" if pending else None
+    pending = {finding.reason for finding in findings if finding.is_pending}
+    return "busy" if pending & DUE else "idle" if pending else None
 
 
 def badge(finding: Finding) -> tuple[str, str]:
     """Return the words and the tone that mark a finding."""
-    if finding.reason in _PENDING:
+    if finding.is_pending:
         return "waiting", "pending"
     kind: str = "gate" if finding.reason.startswith("gate_") else finding.kind
     kind = "child run" if finding.reason == "child_started" else kind
