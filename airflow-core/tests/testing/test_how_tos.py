@@ -1,6 +1,7 @@
 """The manual's own code, against the stories that it tells."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from airflow.dag_processing.dagbag import DagBag
@@ -100,6 +101,35 @@ def test_a_folder_waits_for_its_marker(tmp_path):
     waits, starts = would_start(dag, file), would_start(dag, sample("t/_SUCCESS"), after=file)
     assert (bool(waits), waits.reasons, "_SUCCESS" in waits.why) == (False, ["awaiting_marker"], True)
     assert (bool(starts), starts.reasons) == (True, ["debouncing"])
+
+
+@pytest.fixture
+def small(tmp_path):
+    return SimpleNamespace(**run_code(code_of("testing"), tmp_path))
+
+
+def test_the_previews_work_on_gitlab_as_the_tutorial_says(small, tmp_path):
+    code = code_of("tutorials/previews").replace("github", "gitlab")
+    code = code.replace("/pull_request/", "/merge_request/").replace('"pull_request"', '"merge_request"')
+    dag = run_code(code, tmp_path)["build_environment"]()
+    pushed = small.gitlab_merge_request("update", SECOND, oldrev="a" * 40)
+    assert would_cancel(dag, small.gitlab_merge_request("merge", SECOND), started_by=pushed).whole_run
+
+
+def test_deeper_partitions_load_from_cloud_storage_as_the_tutorial_says(small, tmp_path):
+    code = code_of("tutorials/partitions").replace("minio/", "gcs/")
+    dag = run_code(code.replace("ObjectCreated", "OBJECT_FINALIZE"), tmp_path)["load_partitions"]()
+    file = small.cloud_storage_file("t/dt=01/h=09/a.parquet")
+    assert would_start(dag, file).reasons == ["awaiting_marker"]
+    assert would_start(dag, small.cloud_storage_file("t/dt=01/h=09/_SUCCESS"), after=file)
+
+
+def test_the_small_checks_and_reviews_open_the_gates(small, green, approvals):
+    pushed = delivery(GITHUB.new_commit(20))
+    checks = [small.github_check(name, "success", SECOND) for name in ("lint", "test", "build")]
+    reviews = [small.github_review(login, "approved", SECOND) for login in ("cy", "dee")]
+    assert run_dag(green, pushed, then=checks).state == "success"
+    assert run_dag(approvals, pushed, then=reviews).state == "success"
 
 
 @pytest.mark.parametrize(
