@@ -105,7 +105,7 @@ def test_a_folder_waits_for_its_marker(tmp_path):
 
 @pytest.fixture
 def small(tmp_path):
-    return SimpleNamespace(**run_code(code_of("testing"), tmp_path))
+    return SimpleNamespace(**run_code(code_of("how-to/write-a-payload"), tmp_path))
 
 
 def test_the_previews_work_on_gitlab_as_the_tutorial_says(small, tmp_path):
@@ -126,6 +126,7 @@ def test_deeper_partitions_load_from_cloud_storage_as_the_tutorial_says(small, t
 
 def test_the_small_checks_and_reviews_open_the_gates(small, green, approvals):
     pushed = delivery(GITHUB.new_commit(20))
+    small.WEB["id"] = GITHUB.opened().payload["repository"]["id"]
     checks = [small.github_check(name, "success", SECOND) for name in ("lint", "test", "build")]
     reviews = [small.github_review(login, "approved", SECOND) for login in ("cy", "dee")]
     assert run_dag(green, pushed, then=checks).state == "success"

@@ -15,8 +15,9 @@ from airflow_webhooks.core.cli.output import FOR_PROGRAMS, print_data, print_fin
 from airflow_webhooks.core.cli.running import database, deliveries_with_id
 from airflow_webhooks.core.connections.switches import is_known, served_names, why_disabled
 from airflow_webhooks.core.connections.webhook import read_delivery
+from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.diagnostics.explain import explain_dry_run, explain_stored
-from airflow_webhooks.core.diagnostics.findings import likeliest_cause
+from airflow_webhooks.core.diagnostics.findings import MEANING_OF_EARLY, likeliest_cause
 from airflow_webhooks.core.sources.base import Handshake
 from airflow_webhooks.core.sources.request import MalformedError
 from airflow_webhooks.core.steering.advice import with_replay_advice
@@ -113,6 +114,8 @@ def _print(head: dict[str, Any], about: Description, findings: list[Finding]) ->
     say(f"  Key         {about.correlation_key.text if about.correlation_key else '(none)'}")
     say(f"  Attributes  {'  '.join(attributes) or '(none)'}")
     say(f"  Outcome     {head['outcome']}")
+    if head["outcome"] == Outcome.EARLY:
+        say(f"              {MEANING_OF_EARLY}")
     if cause := likeliest_cause(findings):
         say()
         say("Likeliest cause")

@@ -61,6 +61,7 @@ def print_finding(finding: Finding) -> None:
     index = "" if finding.map_index is None else f"[{finding.map_index}]"
     place = " / ".join(filter(None, (finding.dag_id, finding.run_id, finding.task_id))) + index
     lines = filter(None, (place, finding.message))
-    say(f"  {'yes' if finding.happened else 'no':<4}{next(lines)}")
+    answer = "yes" if finding.happened else "waiting" if finding.is_pending else "no"
+    say(f"  {answer:<3} {next(lines)}")
     for line in lines:
         say(f"      {line}")

@@ -26,8 +26,9 @@ from airflow_webhooks.core.db.manager import NOT_MIGRATED, is_migrated
 from airflow_webhooks.core.db.tables import inbound_delivery
 from airflow_webhooks.core.deliveries.alerts import tell_alerts_apart
 from airflow_webhooks.core.deliveries.delivery import Delivery
+from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.diagnostics.explain import explain_stored
-from airflow_webhooks.core.diagnostics.findings import Finding
+from airflow_webhooks.core.diagnostics.findings import MEANING_OF_EARLY, Finding
 from airflow_webhooks.core.dispatch import process_deliveries
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.sources.base import Handshake
@@ -138,12 +139,16 @@ def _explain(delivery: Delivery, sent_at: datetime, give_up_at: float) -> None:
     row = inbound_delivery.c
     with create_session(scoped=False) as session:
         [delivery] = tell_alerts_apart([delivery], session=session)
-        query = select(row.id).where(row.webhook == delivery.webhook, row.repeat_key == delivery.repeat_key)
+        is_alike = row.webhook == delivery.webhook, row.repeat_key == delivery.repeat_key
+        query = select(row.id, row.outcome).where(*is_alike)
         if delivery.repeat_key is None:
             query = query.where(row.event == delivery.description.event, row.received_at >= sent_at)
-        record_id = session.scalar(query.order_by(row.id).limit(1))
-    if not record_id:
+        record = session.execute(query.order_by(row.id).limit(1)).first()
+    if not record:
         return
+    record_id, outcome = record
+    if outcome == Outcome.EARLY:
+        say(f'The outcome "early" is no error. {MEANING_OF_EARLY}')
     findings = _settled_findings(record_id, give_up_at)
     print_findings(findings)
     runs = dict.fromkeys(

@@ -36,6 +36,18 @@ _SHOWN_CHARACTERS = 100
 
 TODAY = " (Judged by the Dag as it is today.)"
 
+MEANING_OF_EARLY = (
+    "It started and cancelled nothing, and ended no wait. It is kept, so a gate can count it, and a task "
+    "that soon begins to wait can take it."
+)
+
+DUE = frozenset({"run_due", "pairing_due", "cancel_due", "request_pending", "status_due", "rerun_due"})
+"""The reasons for which only a scheduler's next look is missing."""
+_PENDING = DUE | {
+    *("debouncing", "min_interval", "max_active_runs", "awaiting_active_run", "awaiting_other_assets"),
+    *("awaiting_marker", "awaiting_group"),
+    *("awaiting_turn", "awaiting_schedule", "awaiting_partition", "awaiting_cancelled_run"),
+}
 _REMOTE = frozenset(
     {"topic_differs", "wait_differs", "condition_differs", "another_key", "gate_another_key", "more"}
     | {"no_subscribers", "no_waits", "no_conditions"}
@@ -76,6 +88,11 @@ class Finding:
     """A topic or a match differs only by what looks like a slip in spelling."""
     fit: Fit | None = None
     """What makes it a more or a less likely cause than its reason alone would."""
+
+    @property
+    def is_pending(self) -> bool:
+        """It has not happened yet, and nothing has to be mended for it to happen."""
+        return self.reason in _PENDING
 
     @property
     def is_remote(self) -> bool:

@@ -57,7 +57,9 @@ def describe_distance(near: TopicDistance, *, is_typo: bool) -> str:
     if is_typo and not near.differing:
         return f"{text}, which differs in accents, emoji or the like. If that one is meant, spell it in full."
     pairs = _unequal_segments(topic, offered)
-    differences = (f"{repr(b) if b else 'nothing'} for {repr(a) if a else 'nothing'}" for a, b in pairs)
+    differences = (
+        f"{repr(b) if b else 'nothing'} in place of {repr(a) if a else 'nothing'}" for a, b in pairs
+    )
     if not is_typo:
         return f"{text}, which has {listed(differences)}."
     [(wanted, _)] = pairs
