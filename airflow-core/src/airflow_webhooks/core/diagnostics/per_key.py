@@ -48,7 +48,7 @@ _AWAITING = {
         "The schedule's & also needs a delivery about its key on {lacking}. The oldest that waits is dropped "
         "at {until}."
     ),
-    Awaiting.MARKER: "It needs a marker about its key that is not older: a delivery in which {marker}.",
+    Awaiting.MARKER: "It needs a later marker about its key: a delivery in which {marker}.",
     Awaiting.GROUP: "In the group {group!r}, {rival} about its key goes first.",
     Awaiting.ACTIVE_RUN: "The run {run!r} about its key has to end first, teardowns included.",
     Awaiting.QUIET: "Under debounce, if no more deliveries about its key come, the run is due at {until}.",
@@ -126,7 +126,7 @@ def explain_outlook(context: ExplainContext, queue: RunQueue, outlook: Outlook) 
     if decision.behind and behind:
         cause += describe_stopping(decision.behind.stopping)
     waiting_for = Finding("start", False, outlook.waits_for, f"{waits} {cause}", dag_id, behind)
-    return [waiting_for, *(_would_replace(context, outlook.replacement) if context.dry else ())]
+    return [waiting_for, *_replacing(context, outlook.replacement)]
 
 
 def _describe_rival(context: ExplainContext, rival: Rival) -> str:
@@ -147,12 +147,15 @@ def describe_stopping(work: Sequence[Stopping]) -> str:
     )
 
 
-def _would_replace(context: ExplainContext, request: Request | None) -> Iterator[Finding]:
+def _replacing(context: ExplainContext, request: Request | None) -> Iterator[Finding]:
+    """Name the runs that a replacement cancels, before a scheduler has made its request."""
     reach = predict_reach([request] if request else [], session=context.session)
     for dag_id, run_id in reach.cancelled_runs:
         if (dag_id, run_id) not in reach.only_awaited:
-            message = "It would cancel the run, as overlap is 'replace'."
-            yield Finding("cancel", True, "run_cancelled", message, dag_id, run_id)
+            reason, cause = "run_cancelled", "overlap is 'replace'"
         elif context.asks_about(dag_id):
-            message = "It would cancel the run, as a task of the run that it replaces waits for this one."
-            yield Finding("cancel", True, "child_cancelled", message, dag_id, run_id)
+            reason, cause = "child_cancelled", "a task of the run that it replaces waits for this one"
+        else:
+            continue
+        message = f"{context.tense('It would', 'It is about to')} cancel the run, as {cause}."
+        yield Finding("cancel", context.dry, reason if context.dry else "cancel_due", message, dag_id, run_id)
