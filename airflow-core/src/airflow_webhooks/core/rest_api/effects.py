@@ -35,7 +35,7 @@ from airflow_webhooks.core.per_key.policies import read_policies
 from airflow_webhooks.core.per_key.reading import KeyReader
 from airflow_webhooks.core.rest_api.access import Viewer
 from airflow_webhooks.core.rest_api.gates import read_standing
-from airflow_webhooks.core.runs.in_force import is_as_cancelled, is_effect_on_run
+from airflow_webhooks.core.runs.in_force import is_as_cancelled, is_effect_on_run, is_in_force
 from airflow_webhooks.core.starts.runs import is_no_child
 from airflow_webhooks.core.waits.counting import AnchoredGate
 from airflow_webhooks.core.waits.gates import read_counts
@@ -85,7 +85,7 @@ _consumed, _event, _wait = association_table.c, inbound_event.c, inbound_wait.c
 _request, _run, _task = webhook_cancel_request.c, webhook_cancelled_run.c, webhook_cancelled_task.c
 _requests_runs = webhook_cancel_request.join(webhook_cancelled_run, _run.request_id == _request.id)
 _has_run = exists().where(is_effect_on_run)
-_has_succeeded = _has_run.where(DagRun.state == DagRunState.SUCCESS)
+_is_cleared_or_marked = _has_run.where(~is_in_force | (DagRun.state == DagRunState.SUCCESS))
 
 # Each selects the fields of an ``Effect``, with a task instance's id for its pass, and a gate for its end.
 _QUERIES: dict[Kind, Any] = {
@@ -120,7 +120,7 @@ _QUERIES: dict[Kind, Any] = {
         _run.cancelled_at.label("at"),
         _run.dag_id,
         _run.run_id,
-        (_run.lifted_at.is_not(None) | _has_succeeded).label("rerun"),
+        _is_cleared_or_marked.label("rerun"),
         (_request.kind == RequestKind.PARENT).label("through_parent"),
         (_request.kind == RequestKind.REPLACED).label("replaced"),
         _request.person,
