@@ -122,9 +122,9 @@ def test_the_tabs_lead_those_who_may_to_a_replay_and_a_cancel(page, login, sync_
     assert "You may not cancel" in page("/timeline", "integrator", correlation_key=KEY)
     stage.runs()[0].state = "failed"
     [replay] = buttons("/run", "admin")
-    assert "yes preview" in replay
-    feed, cancel = buttons("/dag", "admin")
-    assert (KEY in feed, "Cancel the runs about a key" in cancel) == (True, True)
+    assert f"yes {KEY}" in replay
+    catch_up, cancel = buttons("/dag", "admin")
+    assert ("catch up" in catch_up, "Cancel the runs about a key" in cancel) == (True, True)
     assert buttons("/run", "integrator") == buttons("/dag", "integrator") == []
 
 
