@@ -56,25 +56,33 @@ class Job:
     name: str
     run: Callable[[Callable[[], None]], float | None]
     """
-    It calls its argument between two pieces of work, each well under ``LEASE_SECONDS``. That keeps the lease,
-    or ends the run by raising. It may return the seconds after which it has more to do, or infinity if it
-    has nothing to work on, so that no outage can leave it behind.
+    Does the job once.
+
+    It must call its argument between pieces of work, each well under ``LEASE_SECONDS``. That call renews the
+    lease, or raises if the lease is lost or the scheduler is stopping. It may return the seconds after which
+    it has more to do. Infinity says that it has nothing to work on, so the runner need not watch for outages.
     """
     interval: float
     """Seconds from the end of one run to the start of the next."""
     after_outage: bool = False
-    """It is also due when a scheduler starts, or has the database again."""
+    """The job is also due when a scheduler starts, or reaches the database again after an outage."""
     on_every_scheduler: bool = False
-    """It takes no lease. That suits a gauge, whose last value a scheduler may go on exporting."""
+    """
+    Every scheduler runs the job, without a lease.
+
+    That suits a gauge, as a scheduler may go on exporting the last value that it was given.
+    """
     is_needed: Callable[[Session], bool] | None = None
-    """While this says no, a look costs its one statement and takes no lease."""
+    """While this returns False the job is skipped, at the cost of this one query and without a lease."""
     lease: float | None = None
-    """Seconds, for a job that must not wait ``LEASE_SECONDS`` for a scheduler that has died."""
+    """
+    A shorter lease than ``LEASE_SECONDS``, for a job that must be taken over soon if its scheduler dies.
+    """
 
 
 def configured_jobs() -> list[Job]:
     jobs: list[Job] = []
-    # It keeps looking, as an API server of the version before can go on recording for a while.
+    # Indexing repeats, because during an upgrade an old API server can still write unindexed records.
     jobs.append(Job("search", index_older_records, 600, after_outage=True))
     if interval := get_settings().clean_interval:
         jobs.append(
@@ -131,7 +139,7 @@ class JobRunner:
 
     def _seconds_to_next_look(self) -> float:
         if self._job.after_outage and not self._is_idle:
-            return LOOK_SECONDS  # Only a look that fails tells of an outage.
+            return LOOK_SECONDS  # Look often, as an outage is noticed only when a look fails.
         return min(max(self._job.interval, LOOK_SECONDS), IDLE_LOOK_SECONDS)
 
     def run_if_due(self) -> None:
@@ -151,7 +159,7 @@ class JobRunner:
         now, is_row = timezone.utcnow(), _job.name == self._job.name
         may_run = _job.holder.is_(None) | (_job.holder == self._holder) | (_job.held_until < now)
         if not (self._had_outage and self._job.after_outage):
-            # A time further off than the interval is from before the interval was shortened.
+            # A ``due_at`` that is further off than the interval was set before the interval was shortened.
             may_run &= (_job.due_at <= now) | (_job.due_at > _after(self._job.interval + LEASE_SECONDS))
         row = session.execute(select(may_run).where(is_row)).first()
         if row is None:
@@ -170,7 +178,7 @@ class JobRunner:
             seconds = self._job.run(self._keep_lease)
         except _Interrupted:
             return 0
-        except NotRecordedError as error:  # In an outage, storing that time fails too.
+        except NotRecordedError as error:  # If the database is down, storing the retry's time fails too.
             log.warning("A background job was cut short", job=self._job.name, cause=str(error))
             seconds = RETRY_SECONDS
         except Exception:

@@ -60,7 +60,7 @@ def _without_cancelled(dag_id: str, events: Events, session: Session) -> Events:
 
 
 def _hand_to_airflow(dag_id: str, events: Events, session: Session) -> None:
-    """Where a run is to take several deliveries, the queue of 3.4 does just what is wanted."""
+    """Move the events to Airflow's own queue, which on 3.4 puts them in one run just as we want."""
     if dequeue(dag_id, events, session):
         rows = [
             {"target_dag_id": dag_id, "asset_id": e.asset_id, "asset_event_id": e.asset_event_id}
@@ -85,7 +85,7 @@ def _start_batch_on_3_3(queue: RunQueue, runner: SchedulerJobRunner, session: Se
     """Start one run for all queued deliveries and whatever Airflow has queued, once they meet the ``&``."""
     dag, theirs = queue.dag, assets_in_airflows_queue(queue.dag_id, session=session)
     if len(events := queued_events(dag.dag_id, _FEW_DELIVERIES, session)) >= _FEW_DELIVERIES:
-        # The backlog of one side of an ``&`` can grow for months, so it is read only to be started.
+        # Deliveries for one side of an ``&`` can pile up for months. Read them all only if a run can start.
         if queue.why_waiting(queued_assets(dag.dag_id, session=session)):
             return
         events = queued_events(dag.dag_id, None, session)

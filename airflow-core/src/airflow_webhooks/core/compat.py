@@ -25,7 +25,7 @@ dag_is_draining: Any = false() if AIRFLOW_3_3 else DagModel.__table__.c.is_drain
 # 3.4 keeps earlier tries in the same table. Its ORM queries leave them out, but Core statements do not.
 is_live_try: Any = true() if AIRFLOW_3_3 else TaskInstance.__table__.c.working_set.is_not(None)
 
-# The REST API of 3.3 fails on a warning type of ours, so there we add to one of Airflow's.
+# The REST API of 3.3 fails on a warning type that it does not know, so there we use one of Airflow's.
 WARNING_TYPE = "runtime varying value" if AIRFLOW_3_3 else "webhooks:cancel_on"
 
 
@@ -69,7 +69,7 @@ def has_xcom(ti: TaskInstance, key: str, *, session: Session) -> bool:
 
 
 def find_xcom(ti: TaskInstance, key: str, *, session: Session) -> Any:
-    """Return the row of one of this try's XComs. On 3.4 a loop's passes share all else but the id."""
+    """Return the row of one of this try's XComs. On 3.4 only the try's id tells a loop's passes apart."""
     from airflow.models import xcom
 
     if AIRFLOW_3_3:

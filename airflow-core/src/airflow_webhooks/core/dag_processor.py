@@ -97,7 +97,7 @@ def storing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> Itera
 
 @contextlib.contextmanager
 def hiding_expected_dags(session: Session) -> Iterator[None]:
-    """In the block, Airflow does not find the stale Dags that deliveries go on queueing for."""
+    """Hide from the block the stale Dags that still queue deliveries, so that Airflow keeps their topics."""
     if not is_migrated(session=session):
         yield
         return
@@ -115,7 +115,7 @@ def hiding_expected_dags(session: Session) -> Iterator[None]:
 
 
 def reparse_dags_warned_of(webhook: str, *, session: Session) -> None:
-    """Have the warnings that a webhook is not served go now, rather than at their files' next turn."""
+    """Have the Dags with the warning that this webhook is not served parsed now, so that the warning goes."""
     files = select(DagModel.bundle_name, DagModel.relative_fileloc).where(
         DagModel.dag_id == DagWarning.dag_id,
         DagModel.relative_fileloc.is_not(None),
@@ -151,7 +151,7 @@ def _vet(
     filters, cancel_on = filters_of(dag), cancel_on_of(dag)
     ways = [*filters, *map(topics.TopicFilter.plain, set(names) - {way.topic for way in filters})]
     found = {mistake for way in ways for mistake in validation.on_topic(way, webhook(way.webhook))}
-    # An asset route can bring any webhook's deliveries.
+    # An asset that is no topic can be routed from any webhook, so then we cannot tell what starts the Dag.
     starts = ways if len(names) == len(assets) else []
     for condition in cancel_on.conditions if cancel_on else ():
         found.update(validation.on_condition(condition, webhook(condition.webhook), starts))
@@ -192,7 +192,7 @@ def _webhooks_named(dag: LazyDeserializedDAG, topic_names: Collection[str]) -> s
 
 
 def _assets(part: object) -> Iterator[dict[str, Any]]:
-    """Search a serialized timetable, as loading one can run its author's code."""
+    """Find the assets in a serialized timetable. Loading the timetable could run its author's code."""
     if isinstance(part, dict) and part.get("__type") in ("asset", "asset_ref", "asset_alias"):
         yield part
     elif isinstance(part, dict | list):
@@ -201,7 +201,7 @@ def _assets(part: object) -> Iterator[dict[str, Any]]:
 
 
 def _add_warning(warnings: set[DagWarning], dag_id: str, messages: list[str]) -> None:
-    """A Dag has one warning of each type, so join any that Airflow has raised."""
+    """Add our messages as one warning. A Dag has only one of each type, so Airflow's text is merged in."""
     ours = DagWarning(dag_id, WARNING_TYPE, "")
     theirs = [warning.message for warning in warnings if warning == ours]
     ours.message = "\n".join([*messages, *theirs])

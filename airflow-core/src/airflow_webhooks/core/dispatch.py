@@ -83,7 +83,7 @@ class _Candidates(NamedTuple):
 
 class _Processed(NamedTuple):
     delivery: Delivery
-    """As it was read in the light of earlier ones."""
+    """The delivery as it was read in the light of earlier deliveries with the same subject."""
     receipt: Receipt
     after_commit: AfterCommit
 
@@ -95,13 +95,14 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
     :param repeats: The id of a record to process again, even if it has no repeat key.
     """
     engine, tries = engine_for_deliveries(), itertools.count()
-    # With no lock before it, the lookup can limit the waits for locks. That saves a statement.
+    # On PostgreSQL, if no lock is taken before the lookup, the lookup's own statement can set the timeout for
+    # locks. That saves a statement.
     lookup_caps = engine.dialect.name == "postgresql" and not list(_stripes_of(delivery))
 
     def attempt(session: Session) -> _Processed:
         earlier_id = repeats
         [this] = tell_alerts_apart([delivery], session=session) if repeats is None else [delivery]
-        # Nearly every delivery is new, so look for a record only once inserting one has failed.
+        # Nearly every delivery is new, so look for an earlier copy's record only after an insert has failed.
         if next(tries) and repeats is None:
             earlier_id = ids_of_copies([this], session=session).get(this.repeat_key)
         lock_stripes(_stripes_of(this), session=session)
@@ -115,7 +116,7 @@ def process_delivery(delivery: Delivery, *, repeats: int | None = None) -> Recei
 
 
 def process_deliveries(deliveries: Sequence[Delivery]) -> list[Receipt]:
-    """The same for the events of one request, in their order. All are committed, or none."""
+    """Process the events of one HTTP request in their order. All are committed, or none."""
     if len(deliveries) < 2:
         return list(map(process_delivery, deliveries))
 
@@ -140,7 +141,8 @@ def _process(
     """Decide, record and act. ``earlier_id`` is that of the record which the delivery repeats."""
     is_earlier = None if earlier_id is None else inbound_delivery.c.id == earlier_id
     recalled = recall(delivery, is_earlier, session=session)
-    if candidates is None or recalled.delivery is not delivery:  # Earlier ones can change what it matches.
+    # Earlier deliveries can change what this one matches.
+    if candidates is None or recalled.delivery is not delivery:
         delivery = recalled.delivery
         [candidates] = _find_candidates([delivery], session)
     lookup = candidates.lookup
@@ -186,7 +188,11 @@ def _act(
 def _process_stand_in(
     line: Misplaced, arrived: Delivery, after_commit: AfterCommit, session: Session
 ) -> None:
-    """Have the last push of a line act again from the newest place, wherever the order counts."""
+    """
+    Record the last push of a line of pushes again, in the newest place of the order, and let it act there.
+
+    This mends the order when pushes arrived out of turn. See ``deliveries.stand_ins``.
+    """
     delivery = read_stand_in(line, arrived, session=session)
     [candidates] = _find_candidates([delivery], session)
     gates = [c for c in find_claims(delivery, candidates.lookup.wait_keys, session=session) if c.wait.gate]
@@ -229,7 +235,7 @@ class Plan:
 
 
 def plan_delivery(recalled: Recalled, earlier: Actions, *, session: Session) -> Plan:
-    """Decide what to do, given what earlier copies did. Those at most made cancel requests."""
+    """Decide what a delivery does. ``earlier`` is what its earlier copies did: at most, request cancels."""
     [candidates] = _find_candidates([recalled.delivery], session)
     claims = find_claims(recalled.delivery, candidates.lookup.wait_keys, session=session)
     return _plan(recalled, earlier, candidates, claims, session)
@@ -293,7 +299,7 @@ def _paused_dags(actions: Actions, assets: RoutedAssets) -> set[str]:
 
 
 def _stripes_of(delivery: Delivery) -> Iterator[int]:
-    """Deliveries that are read or placed in the light of each other take turns."""
+    """Yield the locks that make deliveries take turns if one is read or ordered in the light of another."""
     about = delivery.description
     if about.subject:
         yield stripe_of(CorrelationKey(about.subject.id))
@@ -306,9 +312,9 @@ def _stripes_of(delivery: Delivery) -> Iterator[int]:
 def _stripes_of_all(deliveries: Sequence[Delivery]) -> Iterator[int]:
     for delivery in deliveries:
         yield from _stripes_of(delivery)
-        if delivery.repeat_key:  # Stands for its record, which may not be there yet.
+        if delivery.repeat_key:  # Lock this in place of the record, which may not exist yet.
             yield own_stripe(delivery.webhook, delivery.repeat_key)
-        # Stands for the assets that Airflow locks as it records partitioned events.
+        # Lock this in place of the assets that Airflow locks as it records partitioned events.
         if any(route.partition_key_field for route in delivery.asset_routes):
             yield own_stripe(delivery.webhook, "0")
 
@@ -316,7 +322,12 @@ def _stripes_of_all(deliveries: Sequence[Delivery]) -> Iterator[int]:
 def _lock_waits_of_all(
     deliveries: Sequence[Delivery], candidates: list[_Candidates], session: Session
 ) -> list[_Candidates]:
-    """Return the candidates, of which only those of events that would change a wait still lead to waits."""
+    """
+    Lock at once all the waits that these deliveries would change.
+
+    Return the candidates, without ``wait_keys`` for a delivery that changes no wait, so that it locks none
+    later.
+    """
     waits: dict[int, Wait] = {}
     narrowed = []
     for delivery, its in zip(deliveries, candidates, strict=True):
@@ -347,8 +358,9 @@ def _follow_up(processed: list[_Processed]) -> list[Receipt]:
 
 def _last_receipt(delivery: Delivery, receipt: Receipt, *, looks_again: bool) -> Receipt:
     record_id = receipt.inbound_delivery_id
-    # A duplicate looks too: it may be the redelivery of a copy whose second look failed.
-    with _already_recorded(receipt):  # The scheduler's sweep pairs what this misses.
+    # Look for a wait that registered while the delivery was being committed. A duplicate looks too, as that
+    # look may have failed for its first copy.
+    with _already_recorded(receipt):  # If this fails, the scheduler's sweep finds the wait.
         if looks_again and look_again(delivery, record_id):
             with _already_recorded(receipt):
                 announce_delivery()

@@ -29,7 +29,9 @@ def polling_request(ti: TaskInstance, *, session: Session) -> HITLDetail | None:
 
 
 def open_request(ti: TaskInstance, *, session: Session) -> HITLDetail | None:
-    """Return the request of a task with a window that can be answered, in the window or after it."""
+    """
+    Return the unanswered request of a task with a poll window, whether the task still polls or has parked.
+    """
     if ti.state not in ASKING_STATES:
         return None
     request = session.get(HITLDetail, ti.id)
@@ -48,10 +50,10 @@ def _has_timed_out(ti: TaskInstance, request: HITLDetail) -> bool:
 @contextlib.contextmanager
 def parked_if_polling(ti: TaskInstance, *, session: Session) -> Iterator[None]:
     """
-    Show a polling task to the block as parked, and undo its resume afterwards.
+    Make a polling task look parked to the block, and afterwards undo the resume that the block wrote.
 
-    So Airflow's own handler checks and records the answer. Nobody else sees the detour: it is inside one
-    transaction, which holds the row against the task's real park.
+    That lets Airflow's own handler check and record the answer. Nobody else sees the change of state, as it
+    is inside one transaction. The task cannot really park meanwhile, because the transaction holds its row.
     """
     if not polling_request(ti, session=session) or not _park(ti, session):
         yield
@@ -72,7 +74,7 @@ def _park(ti: TaskInstance, session: Session) -> bool:
         .values(state=TaskInstanceState.AWAITING_INPUT)
     )
     was_running = bool(session.connection().execute(park).rowcount)
-    # The real park, or another answer, can have come first. Airflow 3.3 would go by what it read before, and
-    # leave the task parked beside its answer.
+    # The task may have parked, or been answered, since it was loaded. Airflow 3.3 would act on the stale
+    # object, and leave the task parked though it has an answer.
     session.expire_all()
     return was_running

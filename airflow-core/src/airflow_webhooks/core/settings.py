@@ -25,7 +25,7 @@ class Settings(BaseModel):
     public_url: str | None = Field(
         None,
         pattern=r"^https?://[^/?#\s]+[^?#\s]*$",
-        description="The address at which senders reach /webhooks/, without that. Default: [api] base_url.",
+        description="The part of a webhook's URL that comes before /webhooks/. Default: [api] base_url.",
     )
     connection_cache_ttl: float = Field(
         60, ge=0, description="Seconds for which the endpoint keeps a webhook's connection."

@@ -81,7 +81,7 @@ def audit_task(
 def audit_row(
     event: str, webhook: str, details: dict[str, Any], by: str | None = None
 ) -> tuple[Table, dict[str, Any]]:
-    """For a caller that has other rows to insert."""
+    """Return an audit entry's table and row, for a caller that inserts it together with other rows."""
     return _log, _entry(event, webhook, details, by) | {"dttm": timezone.utcnow()}
 
 
@@ -90,7 +90,11 @@ def _entry(event: str, webhook: str, details: dict[str, Any], by: str | None) ->
 
 
 def _fitted(details: dict[str, Any]) -> str:
-    """Cut texts and lists short until MySQL takes the entry, or it would fail the work that it tells of."""
+    """
+    Return the details as JSON, cut to fit MySQL's column.
+
+    A longer entry would fail its whole transaction.
+    """
     extra, most = json.dumps(details), 1024
     while len(extra) > _EXTRA_BYTES and most:
         cut = {name: held[:most] if isinstance(held, str | list) else held for name, held in details.items()}

@@ -1,4 +1,4 @@
-"""The ends of task instances that ``other_stops`` is to pass over."""
+"""Marks the task instances whose end ``other_stops`` must ignore, as their work is already accounted for."""
 
 from __future__ import annotations
 

@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 _PAGE, _STEPS = 25, 5
-"""After so many requests, or so many transactions, the order is read again, as others may have come."""
+"""
+After this many requests or transactions the backlog is read again, as new requests may have to go first.
+"""
 _MOST_IDLE, _IDLE_PER_TURN = 1000, 10_000
 _IMPATIENT_SECONDS = 10
 _MOST_SECONDS_LOST = 1
@@ -67,7 +69,11 @@ class _Retry(NamedTuple):
 
 
 class _DagsOfTurn:
-    """Stands for a ``DBDagBag``, which would ask the database for each run's version of its Dag again."""
+    """
+    Caches a ``DBDagBag`` for one turn.
+
+    The bag itself would query for the Dag's version once for each run.
+    """
 
     def __init__(self, dag_bag: DBDagBag) -> None:
         self._dag_bag = dag_bag
@@ -94,7 +100,8 @@ class Backlog:
         left, seconds_lost = get_settings().cancel_requests_per_loop, 0.0
         dags = _DagsOfTurn(self._dag_bag)
         while page := session.connection().execute(_IN_TURN, {"passed": passed, "limit": _PAGE}).all():
-            # Also for those that came meanwhile: one by one, a close that matches many Dags takes seconds.
+            # Settle in bulk the requests that have no run to reach, including any that came during this turn.
+            # One by one, a closed pull request that matches many Dags would take seconds.
             if sum(row.id not in self._not_idle for row in page) > 1:
                 if len(applied) > _IDLE_PER_TURN:
                     return Turn(applied, has_more=True)
@@ -106,7 +113,7 @@ class Backlog:
                 if not page:
                     break
                 row = page[0]
-                # A child's request does not wait, or the child could start tasks in the round between.
+                # A child's request is never put off, or the child could start tasks in the next round.
                 if (left <= 0 or seconds_lost > _MOST_SECONDS_LOST) and not row.is_for_child:
                     return Turn(applied, has_more=True)
                 if not (tried := self._try_together(page[: max(left, 1)], dags, session)):
@@ -137,7 +144,11 @@ class Backlog:
         return self._try(request_id, state, self._dag_bag, session)
 
     def _try(self, request_id: int, state: RequestState, dags: Any, session: Session) -> ClaimResult:
-        """A request waits for a lock only once. If it keeps raising, it is tried less and less often."""
+        """
+        Try one request.
+
+        Only its first try waits for locks, and each time that it raises, its delay doubles.
+        """
         last = self._retries.get(request_id)
         if last and time.monotonic() < last.at:
             return ClaimResult.PUT_OFF
@@ -163,7 +174,7 @@ def _settle_idle(session: Session) -> tuple[list[Any], list[Any]]:
 
     Where every Dag cancels on ``closed``, few have a run about any one pull request.
     """
-    with contextlib.suppress(OperationalError):  # Another scheduler is at them.
+    with contextlib.suppress(OperationalError):  # Another scheduler is settling the same requests.
         with step(session, patient=False):
             rows: Sequence[Any] = session.execute(_BY_KEY, {"passed": [], "limit": _MOST_IDLE}).all()
             are_busy = may_have_candidates([(row.dag_id, digests_of(row)) for row in rows], session=session)

@@ -98,7 +98,7 @@ def wait_for_children(
     if not children:
         return
     now, work = timezone.utcnow(), webhook_stopping_work.c
-    # No child reports its end, so its row goes here.
+    # Nothing reports a child's end, so expired rows are deleted here.
     old = work.dag_id.in_({ti.dag_id for ti, _ in children}), work.until < now, work.kind == WorkKind.CHILD
     session.execute(delete(webhook_stopping_work).where(*old))
     until = now + CHILD_LIMIT
@@ -124,8 +124,14 @@ def request_for_child(request: Request, row: Any) -> Request:
 
 
 def cancel_children(cancelled: Mapping[TaskInstance, Request], *, session: Session) -> None:
-    """Take task instances that have their new states, each with the request that cancelled it."""
-    session.flush()  # Where Airflow takes no row locks, this is what waits for a task that is triggering.
+    """
+    Request a cancel of each run that these task instances wait for.
+
+    ``cancelled`` maps task instances, which already have their new states, to the requests that cancelled
+    them.
+    """
+    # Where Airflow takes no row locks, this write is what waits for a task that is just triggering a run.
+    session.flush()
     children = awaited_children(cancelled, session=session)
     for request in {cancelled[ti].id: cancelled[ti] for ti, _ in children}.values():
         its = [(ti, row) for ti, row in children if cancelled[ti] is request]

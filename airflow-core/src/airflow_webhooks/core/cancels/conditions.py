@@ -65,7 +65,7 @@ def sync_conditions(dags: Collection[LazyDeserializedDAG], *, session: Session) 
 
 
 def _of_lost_tasks(dag_id: str, task_ids: set[str], session: Session) -> list[_Use]:
-    """A task that is renamed or removed keeps its conditions, for the instances that it has."""
+    """Return the conditions of renamed or removed tasks. They are kept while those tasks have instances."""
     query = select(dag_cancel_condition).where(_row.dag_id == dag_id, _row.task_id.in_(task_ids), _instances)
     return [
         _Use(row.task_id, condition_of(row), row.cancel_state, row.task_gone_at or timezone.utcnow())

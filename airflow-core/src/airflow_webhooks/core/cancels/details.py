@@ -39,7 +39,7 @@ Details = dict[str, Any]
 
 
 def details_of_task(task_instance_id: UUID, *, session: Session) -> Details | None:
-    """Describe the cancel that stopped a try, unless Airflow has started that again."""
+    """Describe the cancel that stopped a try, unless Airflow has since set that try running again."""
     query = select(_task.request_id, _task.run_id).where(
         _task.task_instance_id == task_instance_id,
         ~exists().where(_ti.id == task_instance_id, _ti.state == TaskInstanceState.RUNNING),
@@ -55,7 +55,9 @@ def details_of_run(run: DagRun, *, session: Session) -> Details | None:
 
 
 def details_for_worker(task_instance_id: UUID, dag_bag: DBDagBag, *, session: Session) -> Details | None:
-    """Describe a task's own cancel, or else its run's, or else one that it is the teardown of."""
+    """
+    Describe a task's own cancel, or else its run's, or else, for a teardown, the cancel of a task upstream.
+    """
     if own := details_of_task(task_instance_id, session=session):
         return own
     if not (ti := session.get(TaskInstance, task_instance_id)):
@@ -88,7 +90,11 @@ def details_of_request(request_id: int, run_id: str, *, session: Session) -> Det
 
 
 def attach_details(callback_request: Any, details: Details | None) -> None:
-    """A callback can ask nobody, and the run's conf is the one free field of its request."""
+    """
+    Put the cancel's details in the callback's copy of the run's conf.
+
+    A callback has no token to ask for them, and the conf is the only free-form field of its request.
+    """
     run = callback_request.context_from_server.dag_run
     run.conf = {**(run.conf or {}), DETAILS_KEY: details}
 

@@ -38,7 +38,12 @@ def deferred_tasks_locked(trigger_id: int, session: Session | None) -> Iterator[
 
 
 def only_scheduled_tasks(session: Session) -> contextlib.AbstractContextManager[None]:
-    """3.3 asks for the state in a subquery, and PostgreSQL checks only the outer one again as it locks."""
+    """
+    Have the block's locking queries return only task instances that are still ``scheduled``.
+
+    Airflow 3.3 tests the state in a subquery. After waiting for a lock, PostgreSQL checks only the outer
+    query again, so Airflow would queue a task that was cancelled meanwhile.
+    """
     still_scheduled = TaskInstance.state == TaskInstanceState.SCHEDULED
     return rewriting(
         TaskInstance,

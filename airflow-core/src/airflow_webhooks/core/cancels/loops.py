@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class LostGate(NamedTuple):
-    """Stands among a run's last task instances, of which Airflow reads only the state."""
+    """Poses as a failed leaf task instance, so that Airflow fails the run. Airflow reads only its state."""
 
     task_id: str
     state: TaskInstanceState = TaskInstanceState.FAILED

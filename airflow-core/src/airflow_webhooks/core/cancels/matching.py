@@ -63,12 +63,13 @@ def reach(request: Request, run: About) -> Targets | Spared:
         return Spared.OWN_EVENT
     if any(_is_older(origin, request) for origin in about):
         return _reach_of_child(request, run, run.inherited) if run.inherited else request.targets
-    if about:  # Whatever its conf says: a child is queued long after its delivery came.
+    # The conf is not tried here: a child is queued long after its delivery came, so that test would mislead.
+    if about:
         return Spared.NEWER_RUN
     by_conf = {
         task_id: target
         for task_id, target in request.targets.items()
-        if run.dag_run_id in request.replaces  # ``PerKey`` has read its conf.
+        if run.dag_run_id in request.replaces  # ``PerKey`` has already matched the run's conf.
         or any(request.key.is_in_conf(run.conf.get(name)) for name in target.conf_keys)
     }
     # A replacement is decided when its delivery's turn comes, which for a replay is long after the receipt.
@@ -88,7 +89,7 @@ def reached_targets(request: Request, run: About) -> Targets:
 
 
 def _is_older(origin: Origin, request: Request) -> bool:
-    if request.kind is RequestKind.MANUAL:  # A person means all that was on record, whatever any clock says.
+    if request.kind is RequestKind.MANUAL:  # A person means every delivery on record, whatever its time.
         return origin.position.inbound_delivery_id < request.position.inbound_delivery_id
     return origin.position.is_before(request.position, same_clock=origin.webhook == request.webhook)
 
@@ -110,10 +111,11 @@ def _reach_of_child(request: Request, run: About, inherited: Inherited) -> Targe
 
 def is_fresh(run: DagRun | Row[Any], about: About) -> bool:
     """
-    Tell whether a request that was applied before can still reach this run.
+    Tell whether a request that has already been applied can still reach this run.
 
-    It can if the run has come since, which shows in its never having left ``queued``. A run that somebody
-    cleared is out of reach: rerunning by hand always works. A parent's reset is no rerun by hand.
+    It can if the run was created since, and such a run has never left ``queued``. A run that somebody cleared
+    is out of reach, so that rerunning by hand always works. A reset by the run's parent does not count as a
+    clear.
     """
     resets = about.inherited.clear_number if about.inherited else 0
     return run.state == DagRunState.QUEUED and (run.clear_number or 0) == resets
@@ -132,8 +134,8 @@ RUNS_NEAR = select(DagRun.id).join_from(_consumed_near, DagRun, DagRun.id == _co
 
 _is_of_dag = DagRun.dag_id == bindparam("dag_id")
 _ACTIVE_NEAR = RUNS_NEAR.add_columns(_near.digest).where(_is_of_dag, is_active)
-# A burst outruns the database's statistics, and a join would then read every active run for each request.
-# So a key with few runs, as most have, gets a query that can only start from the key.
+# In a burst the database's statistics are stale, and it would plan a join that reads every active run for
+# each request. Most keys have few runs, so they get this query, whose only plan starts from the key.
 _FEW_NEAR = (
     select(
         _consumed.dag_run_id,
@@ -194,7 +196,7 @@ def _active_near(requests: Sequence[Request], session: Session) -> dict[str, set
 
 
 def may_have_candidates(wanted: Sequence[tuple[str, Collection[str]]], *, session: Session) -> list[bool]:
-    """For each Dag and a key's digests, tell whether there may be ``candidate_runs``. Two statements do."""
+    """Tell, for each pair of a Dag and a key's digests, whether it may have ``candidate_runs``."""
     if not wanted:
         return []
     connection, digests = session.connection(), sorted({one for _, its in wanted for one in its})
@@ -213,17 +215,21 @@ class Reached(NamedTuple):
 
 
 def reached_runs(candidates: Mapping[int, Request], *, lock: bool, session: Session) -> list[Reached]:
-    """Take a request for each run's id. Return the runs that theirs reaches and has not dealt with."""
+    """
+    Return the candidate runs that their request reaches and has not dealt with before.
+
+    ``candidates`` maps each run's id to its request.
+    """
     if not candidates:
         return []
     request_ids = list({request.id for request in candidates.values()})
     dealt_with = set(map(tuple, session.connection().execute(_DEALT_WITH, {"request_ids": request_ids})))
     wanted = {"run_ids": [i for i, request in candidates.items() if (i, request.id) not in dealt_with]}
-    # Wait for a run that another scheduler holds, and judge it as that one left it.
+    # Wait for a run that another scheduler has locked, and judge the run as that scheduler left it.
     query = with_row_locks(_RUNS, session, of=DagRun) if lock else _RUNS
     found = execute_sorted(query, DagRun.id, parameters=wanted, session=session).scalars()
     runs = [run for run in found if run.state in State.unfinished_dr_states]
-    # A run with only part of its set meets the request later, as it leaves ``queued``.
+    # A run that is still being given its deliveries is skipped. It is checked later, as it leaves ``queued``.
     runs = [run for run in runs if not (lock and is_being_filled(run))]
     about = about_runs(runs, session=session)
     return [
@@ -235,14 +241,19 @@ def reached_runs(candidates: Mapping[int, Request], *, lock: bool, session: Sess
 
 
 def ways_to_reach(origins: Sequence[Origin], *, session: Session) -> list[ColumnElement[bool]]:
-    """Return filters, each for an index, on these keys' requests that are pending or may be newer."""
+    """
+    Return filters for the requests about these keys that are pending, or may be newer than the origins.
+
+    The caller joins the filters with OR. They are kept apart so that each can use an index.
+    """
     ways: list[ColumnElement[bool]] = []
     for webhook in sorted({origin.webhook for origin in origins}):
         own = [origin for origin in origins if origin.webhook == webhook]
         oldest = min((origin.position for origin in own), key=tuple)
         is_newer = (_request.webhook == webhook) & (_request.happened_at >= oldest.happened_at)
         is_newer &= (_request.happened_at > oldest.happened_at) | (oldest.tiebreak_at <= _TIEBREAK)
-        if any(origin.position.check_mark for origin in own):  # A check that ended sooner can be the newer.
+        # Checks of different commits compare by when they were created, so an earlier end can be the newer.
+        if any(origin.position.check_mark for origin in own):
             is_newer |= (_request.webhook == webhook) & _request.check_mark.is_not(None)
         by_name = among(_request.key_digest, sorted({origin.key.digest for origin in own}), session=session)
         of_keys = [by_name]

@@ -96,7 +96,7 @@ def _note_work_of(ti: TaskInstance, goes_on: bool, session: Session) -> None:
     if state is None or state in State.finished:
         return
     note_work(work_left(ti, TaskInstanceState(state), timezone.utcnow(), None), session=session)
-    if not goes_on:  # Or its children are the next try's to wait for.
+    if not goes_on:  # If another try follows, that try waits for the children.
         wait_for_children(awaited_children([ti], session=session), None, session=session)
     for wait in read_waits(_wait.task_instance_id == ti.id, _wait.on_cancel.is_not(None), session=session):
         note(wait, on_cancel=None, session=session)

@@ -26,9 +26,9 @@ from airflow_webhooks.shared.cancel_notice import HOLD_SECONDS, CancelNotice
 log = structlog.get_logger(__name__)
 
 TICK_SECONDS = 0.2
-"""How often new workers' tasks are looked up, and without notifications all of them."""
+"""How often the tasks of newly arrived workers are looked up. Without notifications, all tasks are."""
 
-_BACKSTOP_SECONDS = 5  # A listening connection can die without a word.
+_BACKSTOP_SECONDS = 5  # All tasks are looked up this often, as a listening connection can die silently.
 
 _Answer = asyncio.Future[CancelNotice | None]
 
@@ -74,7 +74,7 @@ class WaitingWorkers:
             self._loop.call_soon_threadsafe(lambda: self._answer(self._answers, None))
 
     def _close_on_signals(self) -> None:
-        """A server waits for its HTTP requests before it tells the application of a shutdown."""
+        """Release held requests on a signal: the server waits for them before it announces its shutdown."""
 
         def handle(servers_handler: Callable[..., Any], *arguments: Any) -> None:
             self.close()

@@ -47,7 +47,11 @@ _request, _effect = webhook_cancel_request.c, webhook_cancelled_run.c
 
 _FIRST_EVENTS = 500
 _FIRST_REQUESTS = 100
-"""In a backlog about one key, these settle a round's runs."""
+"""
+Requests are first read up to this limit.
+
+In a backlog about one key, that many cancel all of a round's runs.
+"""
 
 _is_running = DagRun.state == DagRunState.RUNNING
 _has_begun = _is_running | ((DagRun.state == DagRunState.QUEUED) & (DagRun.clear_number > 0))
@@ -61,10 +65,10 @@ _FREE_SLOTS = select(
 
 @dataclass
 class Held:
-    """Why a run stays queued. With neither, it could not be checked."""
+    """Why a run stays queued. If neither field is set, the check failed and is repeated in the next round."""
 
     requests: list[Request] = field(default_factory=list)
-    """To apply to it first."""
+    """The requests that must be applied to the run before it may start."""
     behind: Hold | None = None
 
 
@@ -90,7 +94,8 @@ def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[
     by_id = about_runs(runs, most=_FIRST_EVENTS, session=session)
     by_id |= about_runs([run for run in runs if _needs_all(run, by_id[run.id], session)], session=session)
     facts = {run: by_id[run.id] for run in runs}
-    # Requests are read first: one that is no longer pending has left its stopping runs to be seen.
+    # Read the requests before the stopping work. If a request is applied between the two reads, we then see
+    # it either as pending or by the work that it left stopping.
     held: dict[DagRun, Held] = {}
     left = facts
     for limit in (_FIRST_REQUESTS, None):
@@ -109,7 +114,12 @@ def held_runs(dag_id: str, runs: Sequence[DagRun], *, session: Session) -> dict[
 
 
 def _needs_all(run: DagRun, about: About, session: Session) -> bool:
-    """A folder's run can have 200,000 deliveries. They share a key, so a few of them usually do."""
+    """
+    Tell whether a run that was only partly read must be read whole, to check it against requests.
+
+    A run for a folder of uploads can have 200,000 deliveries. They share a key, so the last few are usually
+    enough.
+    """
     if not about.is_partial or not session.execute(requests_to(run.dag_id).limit(1)).first():
         return False
     consumed = association_table.c
@@ -120,7 +130,11 @@ def _needs_all(run: DagRun, about: About, session: Session) -> bool:
 def _owed_requests(
     facts: dict[DagRun, About], requests: list[Request], session: Session
 ) -> tuple[dict[DagRun, list[Request]], set[DagRun]]:
-    """Return each run's requests up to the first that cancels all of it, and the runs that have one."""
+    """
+    Return the requests still to be applied to each run, and the runs that one of those cancels whole.
+
+    A run's list ends at the first request that cancels the whole run.
+    """
 
     @functools.cache
     def dealt_with() -> set[tuple[str, int]]:
@@ -156,12 +170,12 @@ def _candidates(
 
 class Hold(NamedTuple):
     run: RunAtWork | None
-    """The one that is waited for. None while the request that will cancel that run is pending."""
+    """The cancelled run to wait for. None while the request that will cancel that run is still pending."""
     for_slot: bool
 
 
 def holds_on(dag_id: str, queued: Mapping[DagRun, About], *, session: Session) -> dict[DagRun, Hold]:
-    """Return which of a Dag's queued runs must wait. They are in the order in which they would start."""
+    """Return which of a Dag's queued runs must wait. ``queued`` is in the order in which they would start."""
     at_work = runs_at_work(DagRun.dag_id == dag_id, of_active=_has_begun & is_cancelled, session=session)
     cancelled = [run for run in at_work if run.is_cancelled or any(work.request_id for work in run.stopping)]
     if not cancelled:
@@ -192,7 +206,7 @@ def _keys_to_wait_on(runs: Sequence[RunAtWork], session: Session) -> dict[int, l
     by_id = about_runs([run.row for run in runs], most=_FIRST_EVENTS, session=session)
     of_many_keys = [run.row for run in runs if (its := by_id[run.row.id]).is_partial and not its.is_folded]
     by_id |= about_runs(of_many_keys, session=session)
-    # Not the keys of its Dag's other conditions, which can be as wide as a repository.
+    # Leave out the keys of the Dag's other conditions. Those can be as wide as a whole repository.
     keys = {
         dag_run_id: [(o.webhook, o.key) for o in about.origins if o.is_of_topic or not o.key.names]
         for dag_run_id, about in by_id.items()

@@ -129,15 +129,15 @@ class Request:
     created_at: datetime
     kind: RequestKind = RequestKind.WEBHOOK
     child: Child | None = None
-    """Under ``PARENT``, the one run that it reaches, whatever that is about."""
+    """For the kind ``PARENT``, the only run that the request reaches, whatever that run is about."""
     replaces: tuple[int, ...] = ()
-    """Under ``REPLACED``, the ids of the only runs that it can reach."""
+    """For the kind ``REPLACED``, the ids of the only runs that the request can reach."""
     person: str | None = None
-    """Who cancelled by hand, here or in a parent."""
+    """Who cancelled by hand, either this run or its parent."""
     sender: str | None = None
     """The person at the sender, such as whoever closed the pull request."""
     predicted_hearers: Hearers = frozenset()
-    """In a dry run, who would hear its delivery. Otherwise the delivery's record tells that."""
+    """In a dry run, who would hear the request's delivery. A real request reads that from the record."""
 
     @classmethod
     def from_row(cls, row: Row[Any]) -> Request:
@@ -159,7 +159,9 @@ class Request:
         )
 
     def to_row(self, names_digest: str, retain_until: datetime) -> dict[str, Any]:
-        """``names_digest`` tells it from its delivery's other requests to the Dag."""
+        """
+        ``names_digest`` tells the request apart from the others that its delivery made for the same Dag.
+        """
         same = ("dag_id", "webhook", "delivery_id", "state", "created_at", "kind", "person", "sender")
         replaces = {"replaces": self.replaces} if self.replaces else {}
         return {
@@ -188,11 +190,11 @@ class Cancel:
 
     @property
     def names_digest(self) -> str:
-        """Tells it from the delivery's other requests to the Dag."""
+        """Tells this request apart from the others that its delivery makes for the same Dag."""
         return self.key.digest if self.is_former else digest(self.key.names) if self.key.names else ""
 
     def to_entry(self) -> dict[str, Any]:
-        """As a record's ``actions`` list it."""
+        """Return the cancel in the form in which a record's ``actions`` list it."""
         names = {"key": list(self.key.names)} if self.key.names else {}
         return {"dag_id": self.dag_id, **({"former_key": self.key.text} if self.is_former else names)}
 
@@ -261,7 +263,11 @@ def find_cancels(recalled: Recalled, lookup: Lookup, *, session: Session) -> lis
 def match_conditions(
     conditions: Iterable[Condition], about: Description, former_keys: Callable[[str], list[Key]]
 ) -> list[Cancel]:
-    """Decide what a delivery cancels. ``former_keys`` gives, for a Dag, those that its subject has had."""
+    """
+    Decide what a delivery cancels.
+
+    ``former_keys`` gives, for a Dag, earlier keys of the delivery's subject.
+    """
     facts = about.facts
     found: dict[tuple[str, KeyNames], Targets] = {}
     holds = functools.cache(lambda pattern: pattern.matches(facts))
@@ -300,7 +306,9 @@ def request_rows(
 
 
 def request_replacement(request: Request, *, session: Session) -> None:
-    """Have a waiting delivery cancel the runs that it replaces, unless it has had its one request."""
+    """
+    Store the request by which a waiting delivery cancels the runs that it replaces, at most once for a Dag.
+    """
     is_its = inbound_delivery.c.id == request.position.inbound_delivery_id
     for _, about in read_records(is_its, session=session):
         request = replace(request, delivery_id=about.delivery_id, sender=sender_of(about))

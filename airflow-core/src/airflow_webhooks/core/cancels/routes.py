@@ -1,4 +1,4 @@
-"""The Execution API's routes for a cancelled task. A task's token reaches only its own."""
+"""The Execution API's routes for a cancelled task. A task's token gives access only to its own cancel."""
 
 from typing import Any
 from uuid import UUID
@@ -54,5 +54,9 @@ def read_details(task_instance_id: UUID, session: SessionDep, dag_bag: DagBagDep
 
 @router.delete(f"/{ROUTE}")
 def close_cancel(task_instance_id: UUID, announced: bool, session: SessionDep, dag_bag: DagBagDep) -> None:
-    """The worker's word that the task's process is gone. It comes only after a notice or ``REPORT_EXIT``."""
+    """
+    Hear from a worker that the task's process has gone.
+
+    It says so only after a notice or ``REPORT_EXIT``.
+    """
     process_has_gone(task_instance_id, announced, dag_bag, session=session)

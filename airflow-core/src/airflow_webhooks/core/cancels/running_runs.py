@@ -199,7 +199,12 @@ def _cancel_later_passes(
 
 
 def review_clears(run: DagRun, *, session: Session) -> list[CancelInForce]:
-    """Return the cancels in force. Note for good which a clear has lifted, as the rerun can end alike."""
+    """
+    Return the cancels that are in force, and record which cancels a clear has lifted.
+
+    That must be stored, because a rerun task can end in the state that the cancel gave it, and the cancel
+    would then seem to be in force again.
+    """
     cancels = cancels_in_force(run, session=session)
     if not run.clear_number:
         return cancels
@@ -211,7 +216,7 @@ def review_clears(run: DagRun, *, session: Session) -> list[CancelInForce]:
         request_id
         for request_id, changed_tasks in session.execute(unlifted).all()
         if not (cancel := holding.get(request_id))
-        # A cancel that changed no task had only setups to wait for, so those are its work.
+        # A cancel that changed no task found only setups at work, so clearing a setup lifts it.
         or (not changed_tasks and not cancel.is_since_last_clear and _has_cleared_setup(run, session))
     ]
     if lifted:

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 def stopped_setups_as_succeeded(
     run: DagRun, request_ids: Collection[int], *, session: Session
 ) -> Iterator[None]:
-    """Have the trigger rules in the block take them for successes. Nothing of that is written."""
+    """
+    Have trigger rules in the block see the setups that these requests stopped as successes, in memory only.
+    """
     setups = [task.task_id for task in run.get_dag().tasks if task.is_setup]
     query = (
         select(TaskInstance)

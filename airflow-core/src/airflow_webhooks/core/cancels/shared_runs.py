@@ -51,12 +51,17 @@ def other_deliveries(request: Request, run: About) -> list[DeliveryKeys]:
 
 
 def return_other_deliveries(request: Request, run: DagRun, about: About, *, session: Session) -> None:
-    """Queue them again. The run keeps them too, as its teardowns need them, and it still uses their keys."""
+    """
+    Queue again the deliveries that shared a cancelled run but were not cancelled themselves.
+
+    The run keeps them too, because its teardowns need them and it still uses their keys.
+    """
     if not (others := other_deliveries(request, about)):
         return
     of_run = {"dag_id": run.dag_id, "run_id": run.run_id}
     before = set(session.scalars(select(webhook_returned_event.c.asset_event_id).filter_by(**of_run)))
-    # Old cancels of two tasks for two keys would each give back the other's delivery, in run after run.
+    # An old request for a task returns deliveries only if none were returned from this run before. Otherwise
+    # two such requests, for two keys, would each return the other's delivery, in run after run.
     is_old = request.state is RequestState.APPLIED
     if before and is_old and WHOLE_DAG not in reached_targets(request, about):
         return
@@ -78,7 +83,11 @@ def return_other_deliveries(request: Request, run: DagRun, about: About, *, sess
 
 
 def queue_partition_again(run: DagRun, event_ids: Collection[int], *, session: Session) -> None:
-    """Airflow keeps a row for a partition that is yet to get its run, and logs the partition's events."""
+    """
+    Put a partitioned run's events back in line for a new run.
+
+    Airflow queues a partition as a row without a run, plus a log of its events, so both are copied.
+    """
     log: Any = PartitionedAssetKeyLog.__table__
     of_partition: Any = AssetPartitionDagRun.__table__
     old = session.execute(select(of_partition).filter_by(created_dag_run_id=run.id)).first()

@@ -40,7 +40,7 @@ _ti = TaskInstance.__table__.c
 
 
 def cancelled_among(task_instance_ids: Collection[UUID], *, session: Session) -> set[UUID]:
-    """Return those whose process has to stop. One that Airflow has since started again does not."""
+    """Return the task instances whose process has to stop for a cancel, unless Airflow has restarted them."""
     if not is_migrated(session=session):
         return set()
     query = select(_task.task_instance_id).where(
@@ -69,7 +69,12 @@ def is_exit_awaited(task_instance_id: UUID, *, session: Session) -> bool:
 
 
 def process_has_gone(task_instance_id: UUID, announced: bool, dag_bag: DBDagBag, *, session: Session) -> None:
-    """Commits. ``announced`` is false for a process that was killed, or had not yet loaded its Dag."""
+    """
+    Note that a stopped task's process has gone, and commit.
+
+    ``announced`` is false if the process was killed or had not yet loaded its Dag. The task's callback and
+    listeners are then called from here.
+    """
     # Only the first report counts: the worker repeats one whose answer it did not get.
     if not end_work([task_instance_id], WorkKind.PROCESS, session=session):
         return

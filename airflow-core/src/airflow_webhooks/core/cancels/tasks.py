@@ -131,7 +131,7 @@ def state_when_task_is_cancelled(
 
 
 def _is_sensor(task: Any) -> bool:
-    """This dependency is all that a stored Dag keeps of the fact."""
+    """A serialized Dag shows that a task is a sensor only by this dependency."""
     return any(isinstance(dep, ReadyToRescheduleDep) for dep in task.deps)
 
 
@@ -145,7 +145,7 @@ _UNFINISHED = _OF_RUNS.where(may_still_work)
 def unfinished_of_runs(
     runs: Sequence[DagRun], task_ids: Collection[str] | None, *, lock: bool, session: Session
 ) -> dict[DagRun, list[TaskInstance]]:
-    """The runs are of one Dag. Under ``lock``, a task that has just finished is sure to keep its state."""
+    """Return the unfinished task instances of runs of one Dag. With ``lock``, none can finish meanwhile."""
     query = _UNFINISHED if task_ids is None else _UNFINISHED.where(TaskInstance.task_id.in_(task_ids))
     query = with_row_locks(query, session, of=TaskInstance) if lock else query
     by_run_id: dict[str, list[TaskInstance]] = {run.run_id: [] for run in runs}
@@ -174,7 +174,7 @@ class TasksToCancel(NamedTuple):
 
 
 def cancel_tasks(cancels: Sequence[TasksToCancel], after_commit: AfterCommit, *, session: Session) -> None:
-    """The caller flushes."""
+    """Give the task instances their new states, and arrange for their work to stop. The caller flushes."""
     tasks = {ti: cancel for cancel in cancels for ti in cancel.changes}
     if not tasks:
         return
@@ -229,7 +229,7 @@ def _finish(ti: TaskInstance, state: TaskInstanceState, now: datetime, session: 
     ti.clear_next_method_args()  # Or clearing the task would resume it, not start it.
     if ti.state == TaskInstanceState.UP_FOR_RETRY:
         ti.set_state(state, session=session)  # It also drops the plans for the retry.
-    else:  # It would flush for each task.
+    else:  # ``set_state`` would flush once for each task.
         ti.state, ti.start_date = state, ti.start_date or now
         ti.duration = (now - ti.start_date).total_seconds()
         flag_modified(ti, "start_date")  # Rows that change the same columns share a statement.
@@ -268,7 +268,7 @@ def request_on_cancel(
     _send_callback(
         ti, TaskInstanceState.FAILED, details, session, next_method=ON_CANCEL_METHOD, next_kwargs=call
     )
-    # The call gets the time of a parse, and may have to wait for a parse of its file to end.
+    # The call may take as long as a parse, and may first have to wait for a parse of its file to end.
     seconds = 2 * conf.getint("dag_processor", "dag_file_processor_timeout") + _NOTICE_SECONDS
     until = timezone.utcnow() + timedelta(seconds=seconds)
     note_work([(ti, Stopping(WorkKind.ON_CANCEL, ti.task_id, until, request_id))], session=session)

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 _event, _queue = inbound_event.c, inbound_event_queue.c
-# Each with its column for the Dag. 3.4 holds the deliveries that are to share a run.
+# Each queue with its column for the Dag. On 3.4, deliveries that are to share a run wait in Airflow's queue.
 _QUEUES: list[tuple[Any, Any]] = [(inbound_event_queue, _queue.dag_id)]
 if not AIRFLOW_3_3:
     _QUEUES.append((AssetDagRunQueue.__table__, AssetDagRunQueue.__table__.c.target_dag_id))
@@ -43,7 +43,7 @@ class RunCancels:
     def __init__(
         self, dag_id: str, origins: Sequence[Origin], planned: Iterable[Request] = (), *, session: Session
     ) -> None:
-        """``planned`` are those that a dry run would make."""
+        """``planned`` are the requests that a dry run would make, which are not stored."""
         ways = ways_to_reach(origins, session=session)
         stored = session.execute(requests_to(dag_id).where(or_(*ways))) if ways else ()
         requests = [*map(Request.from_row, stored), *(one for one in planned if one.dag_id == dag_id)]
@@ -53,7 +53,11 @@ class RunCancels:
                 self._by_digest[key_digest].append(request)
 
     def of_delivery(self, delivery: DeliveryKeys, but: Collection[int] = ()) -> int | None:
-        """Return the record of the last cancel that reaches a waiting delivery, ``but`` for these."""
+        """
+        Return the record id of the last cancel that reaches a waiting delivery.
+
+        Records in ``but`` are ignored.
+        """
         if not self._by_digest:
             return None
         run = About([delivery])
@@ -96,11 +100,11 @@ def may_be_cancelled(dag_id: str, *events: Any) -> CompoundSelect[Any]:
 def cancelled_in_batch(
     dag_id: str, deliveries: Collection[DeliveryKeys], planned: Iterable[Request] = (), *, session: Session
 ) -> dict[int, int]:
-    """Of deliveries that wait to share a run without ``PerKey``, return the record that cancels each."""
+    """Map each cancelled delivery of a batch without ``PerKey`` to the record id of its cancel."""
     cancels = RunCancels(dag_id, [o for one in deliveries for o in one.origins], planned, session=session)
     if not (reached := [one for one in deliveries if cancels.of_delivery(one)]):
         return {}
-    # A delivery never cancels its own run, so one that is to share the run drops nothing from it.
+    # A delivery never cancels its own run, so a cancel whose delivery is in this batch drops nothing from it.
     digests = [digest for one in reached for origin in one.origins for digest in origin.key.digests]
     near = waiting_near(digests, [dag_id], session=session)[dag_id]
     sharing = {*about_events(dag_id, near, session=session), *(one.id for one in deliveries)}

@@ -17,7 +17,11 @@ _CAUSES = {
 
 
 def describe_in_note(request: Request) -> str:
-    """Airflow lets the tasks of every team read a run's note, so there it tells nothing of the delivery."""
+    """
+    Describe a cancel for the run's note.
+
+    With teams it omits the delivery, as every team can read notes.
+    """
     return describe_cancel(replace(request, delivery_id=None, sender=None) if has_teams() else request)
 
 

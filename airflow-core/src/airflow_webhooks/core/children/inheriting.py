@@ -41,7 +41,9 @@ _MOST_ANCESTORS = 20  # A Dag can trigger itself for ever.
 
 
 def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
-    """A run that is reset becomes the child of the task that resets it."""
+    """
+    Record a run as the child of the task that triggered or reset it, and give it the parent's deliveries.
+    """
     parent = task.dag_run
     link: dict[str, Any] = {
         "dag_id": child.dag_id,
@@ -53,10 +55,10 @@ def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
         "clear_number": child.clear_number,
         "linked_at": max(filter(None, (timezone.utcnow(), child.created_at))),
     }
-    # A run that began otherwise, and is only reset, stays about what it was.
+    # A run that was not first triggered by a task keeps its own deliveries when a task resets it.
     if child.run_type == DagRunType.OPERATOR_TRIGGERED:
         session.execute(delete(association_table).where(_consumed.dag_run_id == child.id))
-        # They can be many thousands, so the database makes the rows.
+        # There can be many thousands of events, so the database makes the rows.
         rows = events_of(parent.id, literal(child.id), _consumed.event_id)
         if session.scalar(select(rows.exists())) and _hears_all(child.dag_id, rows, session):
             link |= _inheritance(task, session)
@@ -67,7 +69,11 @@ def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
 
 
 def may_adopt(task: TaskInstance, run: DagRun, *, session: Session) -> bool:
-    """A task that resets another team's run must not take it from its deliveries, nor have it cancelled."""
+    """
+    Tell whether a run that a task has reset becomes the task's child.
+
+    Another team's run does not, or the task could replace the run's deliveries and have it cancelled.
+    """
     if not has_teams():
         return True
     link = select(webhook_child_run.c.parent_dag_id).where(is_link_of_run, DagRun.id == run.id)
@@ -88,7 +94,7 @@ def _inheritance(task: TaskInstance, session: Session) -> dict[str, Any]:
     run = task.dag_run
     own = session.execute(select(webhook_child_run).filter_by(dag_id=run.dag_id, run_id=run.run_id)).first()
     spared = [own and own.spared_until]
-    # A rerun by hand always works, and so must the runs that it triggers.
+    # Cancels spare a parent that was rerun by hand, so they must also spare the runs that it triggers.
     if run.clear_number > (own.clear_number if own else 0):
         spared.append(run.queued_at)
     dag = DBDagBag().get_dag_for_run(run, session=session)
@@ -106,8 +112,10 @@ def _inheritance(task: TaskInstance, session: Session) -> dict[str, Any]:
 
 
 def _cancels_of(run: DagRun, session: Session) -> list[datetime | None]:
-    """Return when the deliveries came that reach a run."""
-    # These first: one that is no longer pending has left its effect.
+    """
+    Return the times of receipt of the cancels that reach a run: the last applied one, and all pending ones.
+    """
+    # Read pending requests first. A request that is applied between the two reads is then seen by its effect.
     of_dag = select(webhook_cancel_request).filter_by(dag_id=run.dag_id, state=RequestState.PENDING)
     pending, about = list(map(Request.from_row, session.execute(of_dag))), about_run(run, session=session)
     applied = select(func.max(_request.received_at)).where(

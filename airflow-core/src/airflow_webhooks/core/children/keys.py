@@ -1,8 +1,8 @@
 """
-The keys by which a child's own conditions reach it, where those cannot go by the key of the first topic.
+Storing the keys that a child's own ``cancel_on`` conditions need, where the inherited topic key cannot serve.
 
 The parent's worker waits meanwhile, and the parent can have 200,000 deliveries. So the database copies the
-keys that are known, and only so many are read from the deliveries' records.
+keys that are stored already, and only a limited number are read from the deliveries' records.
 """
 
 from __future__ import annotations
@@ -29,21 +29,21 @@ if TYPE_CHECKING:
 
 MOST_RECORDS = 5000
 MOST_PAYLOADS = 1000
-"""For a key with a path into the payload."""
+"""The lower limit for a key with a path into the payload, as each payload has to be read."""
 
 _consumed, _event = association_table.c, inbound_event.c
 _known = inbound_event_key.alias("known").c
 
 
 class TooManyKeysError(Exception):
-    """Reading them would take longer than a worker waits for an answer."""
+    """Reading the keys would take longer than a worker waits for an answer."""
 
 
 def add_keys(dag_id: str, parent: DagRun, root_dag_id: str, *, session: Session) -> None:
     of_run = (_consumed.dag_run_id == parent.id) & (_consumed.event_id == _known.asset_event_id)
     is_of_topic = (_known.dag_id == root_dag_id) & _known.is_of_topic
     is_of_condition = _known.dag_id.in_([root_dag_id, parent.dag_id]) & ~_known.is_of_topic
-    # What was read as the delivery came is good even where its payload was not stored.
+    # Copy the keys that were read as each delivery came. They exist even where the payload was not stored.
     for names_digest, names in _names(of_run & is_of_condition, session).items():
         changed = {name: literal(value) for name, value in _as_childs(dag_id, names).items()}
         rows = select(*(changed.get(column.name, column).label(column.name) for column in _known))

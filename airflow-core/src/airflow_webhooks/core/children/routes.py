@@ -1,4 +1,8 @@
-"""The Execution API's route for a task that waits for its child. A task's token reaches only its own."""
+"""
+The Execution API's route by which a task says that it waits for a child.
+
+A task can speak only for itself.
+"""
 
 from typing import Annotated
 from uuid import UUID

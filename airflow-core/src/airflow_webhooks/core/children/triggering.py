@@ -50,7 +50,7 @@ def trigger_child(
     lock = update(TaskInstance.__table__).where(_ti.id == task_instance_id)
     session.connection().execute(lock.values(state=_ti.state))
     if cancelled_among([task_instance_id], session=session):
-        # Not a conflict, which the worker would take for a run that exists, and might clear.
+        # Not 409: the worker would take that to mean that the run exists, and might clear the run.
         detail = {"reason": "task_cancelled", "message": "The task was cancelled, and can trigger no run."}
         raise HTTPException(HTTPStatus.GONE, detail)
     if not (parent := session.get(TaskInstance, task_instance_id)):
@@ -62,7 +62,8 @@ def trigger_child(
     except HTTPException as error:
         if error.status_code != HTTPStatus.CONFLICT or not may_reset:
             raise
-        # The worker would go on to ask for this, in a request that names no task and holds no lock.
+        # Reset the run here. The worker would ask for that next, in a request that names no task and holds no
+        # lock.
         _reset(run := session.scalars(the_run).one(), session)
         if not may_adopt(parent, run, session=session):
             return
@@ -81,7 +82,11 @@ def _reset(run: DagRun, session: Session) -> None:
 
 
 def note_awaited(task_instance_id: UUID, dag_id: str, run_id: str, *, session: Session) -> None:
-    """The run need not exist yet. This counts only for one that the same task triggers."""
+    """
+    Note that a task will wait for a run, which need not exist yet.
+
+    It counts only if this task triggers it.
+    """
     if _keeps_track(session):
         row = {"task_instance_id": task_instance_id, "dag_id": dag_id, "run_id": run_id}
         insert_missing(webhook_awaited_run, [row], session=session)

@@ -19,7 +19,11 @@ _NOBODY = {"start": "no_subscribers", "wait": "no_waits", "cancel": "no_conditio
 
 
 def with_outsiders(context: ExplainContext, findings: list[Finding]) -> list[Finding]:
-    """The other findings leave these Dags out. Each gets one that tells nothing of the delivery."""
+    """
+    Add a finding for each Dag outside the audience, which the other findings omit.
+
+    It reveals no details.
+    """
     if not has_teams():
         return findings
     if context.only_dag:

@@ -33,7 +33,7 @@ _ADVICE = {
     ),
     "dag_paused": "The Dag is paused. Run `airflow dags unpause {dag_id}`.",
     "dag_draining": "The Dag is draining, so it takes no new runs. Run `airflow dags unpause {dag_id}`.",
-    "dag_has_team": "The Dag belongs to a team, and no team could hear webhooks then.",
+    "dag_has_team": "The Dag belongs to a team, and teams could not use webhooks when the delivery came.",
     "not_in_audience": (
         "The Dag is not in the delivery's audience. The webhook's connection says who is, by its team or by "
         "its extra teams. Ask whoever manages that connection."
@@ -68,7 +68,11 @@ def as_argument(dag_id: str) -> str:
 
 
 def blockers(dag_ids: Collection[str] | None = None, *, session: Session) -> dict[str, str]:
-    """Return why the scheduler now creates no runs for these Dags, or for any. Others are left out."""
+    """
+    Return why the scheduler creates no runs for these Dags, or for any Dag.
+
+    Unblocked Dags are left out.
+    """
     labeled = (column.label(reason) for reason, column in BLOCKERS.items())
     query = select(DagModel.dag_id, *labeled).where(~can_get_runs)
     if dag_ids is not None:

@@ -101,12 +101,13 @@ def explain_request(
             )
             findings.append(of_dag("request_pending", message))
         others = [run for run in others if not run.is_active or isinstance(run.reach, Spared)]
-    if request.kind is RequestKind.REPLACED:  # It is for the runs that were active, and its own run follows.
+    # A replacement is only for the runs that were active then, so other runs need no explaining.
+    if request.kind is RequestKind.REPLACED:
         why = " The Dag's overlap is 'replace', so the newer delivery's run takes its place."
         return [replace(f, message=f.message + why) if f.happened and f.run_id else f for f in findings]
     if (
         request.kind is RequestKind.MANUAL
-    ):  # It may be for waiting deliveries alone, and runs about other keys are no near miss.
+    ):  # It may be meant only for waiting deliveries, and runs about other keys are no near miss.
         others = [run for run in others if not isinstance(run.reach, Spared) or run.reach in _ABOUT_THE_KEY]
     elif not effects and not reached:
         message = (
@@ -157,7 +158,10 @@ def _distance(request: Request, run: _Run) -> int:
 
 
 def _near_conf(request: Request, run: _Run) -> tuple[str, object] | None:
-    """Find an entry that holds the key's end, such as ``42``, or the key in the wrong place or case."""
+    """
+    Find a conf entry that nearly holds the key: just its end, such as ``42``, or under the wrong name or
+    case.
+    """
     key = request.key.text.lower()
     for name, value in run.about.conf.items():
         text = str(value).strip().lower() if type(value) in (str, int) else ""
@@ -207,9 +211,7 @@ def _why_spared(request: Request, run: _Run, why: Spared, with_payload: bool) ->
         }
         message = f"The run is about {listed(sorted(keys))}, and the delivery about {key}."
         if not compared and request.key.names:
-            message += (
-                " The run's delivery lacks the key that this is compared with, or its topic needs a key."
-            )
+            message += " The run's delivery has no value for the condition's key, or its topic needs a key."
         return message
     near = _near_conf(request, run)
     if why is Spared.NO_CONF_KEY:

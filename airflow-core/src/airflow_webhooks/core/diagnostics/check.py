@@ -109,7 +109,7 @@ def check_installation(names: Collection[str] = (), *, session: Session) -> list
     served, overruled = served_names(session=session), overruled_names(session=session)
     existing = existing_webhooks(session=session)
     blocked = blockers(session=session)
-    # A Dag that is gone from its file keeps its rows, and nobody could mend them.
+    # A Dag that is gone from its file keeps its rows. Nobody could mend its mistakes, so they are left out.
     gone = {dag_id for dag_id, reason in blocked.items() if reason == "dag_stale"}
     topics: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for topic, dag_ids in subscriptions(existing, session=session).items():
@@ -333,7 +333,11 @@ def _on_overruled(name: str, *, is_enabled: bool) -> CheckResult:
 
 
 def _on_refusals(found: list[Refusals], name: str | None) -> Iterator[CheckResult]:
-    """Anybody can have a request refused, so this is never a problem, which would stop a pipeline."""
+    """
+    Report refused requests, at most as warnings.
+
+    Anybody can cause one, and a problem would stop a pipeline.
+    """
     for one in found:
         message = (
             f"{one.label}: refused {one.last_day:,} in the last day and {one.last_week:,} in the last week, "
@@ -374,7 +378,7 @@ def _on_topics(
 
 
 def _never_offered(topic: str, webhook: Webhook | None) -> str | None:
-    # Nothing marks which segment is the event, so only one with its sender's prefix can be told apart.
+    # Nothing marks which segment is the event, so only a segment with the sender's prefix can be checked.
     for segment in topic.split("/") if webhook else ():
         if webhook and segment.startswith(f"{webhook.source_type}:"):
             spelled = webhook.source.spell_event(segment)

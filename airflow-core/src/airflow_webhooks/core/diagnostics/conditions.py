@@ -36,7 +36,7 @@ def owner_of(use: Use) -> str:
 
 
 def explain_conditions(context: ExplainContext, requested: Requested) -> list[Finding]:
-    """Say why the conditions that made no request did not."""
+    """Say why each condition that made no request made none."""
     uses = [use for use in context.declared.conditions if context.asks_about(use.dag_id)]
     if not uses and not requested:
         who = "The Dag has no" if context.only_dag else f"{context.no('Dag')} has a"

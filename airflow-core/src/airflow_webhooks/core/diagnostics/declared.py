@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.shared.topics import TopicFilter
 
 VALUES_COMPARED = 10
-"""Of an attribute that has many, such as ``files``."""
+"""How many values are checked for typos, of an attribute that has many, such as ``files``."""
 
 _LONGEST_NAME = 100
 _IN_TOPIC = ""
@@ -69,7 +69,11 @@ class Declared:
 
     @cached_property
     def topics(self) -> dict[str, list[str]]:
-        """With their Dags. Other webhooks' topics are among them, as a webhook's name can be misspelled."""
+        """
+        The topics with their Dags.
+
+        Other webhooks' topics are included, as a webhook's name can be misspelled.
+        """
         return subscriptions([self._webhook], session=self._session)
 
     @cached_property
@@ -93,7 +97,11 @@ class Declared:
         return name in self._used or self._used.issuperset(name.split("/"))
 
     def suspects(self, about: Description) -> set[str]:
-        """Return the Dags that may miss a delivery by a typo. That is quicker than to judge every Dag."""
+        """
+        Return the Dags that may miss a delivery by a typo.
+
+        Finding them is quicker than judging every Dag.
+        """
         segments = {segment for topic in about.topics(self._webhook) for segment in topic.split("/")}
         found = {(_IN_TOPIC, unquote(segment)) for segment in segments}
         for attribute in self._dags_by_name.keys() - {_IN_TOPIC}:

@@ -192,7 +192,12 @@ def _cancels(
     what: str,
     first: Collection[str],
 ) -> list[Finding]:
-    """Of many Dags, those in ``first`` are not left out. A cancel by hand has no ``targets``."""
+    """
+    Explain a delivery's requests, and then the conditions that made none.
+
+    The Dags in ``first`` come first, so a long list does not cut them off. A cancel by hand has no
+    ``targets``.
+    """
     entries = [entry for entry in context.actions.cancel_requests if context.asks_about(entry["dag_id"])]
     requests = sorted({(entry["dag_id"], tuple(entry.get("key", ()))) for entry in entries})
     requests.sort(key=lambda which: which[0] not in first)
@@ -207,7 +212,7 @@ class Prediction:
     outcome: Outcome | Literal["ignored"]
     findings: list[Finding]
     about: Description
-    """As it would be recorded, which earlier deliveries have a part in."""
+    """The description as it would be recorded, which can depend on earlier deliveries."""
 
 
 def explain_dry_run(delivery: Delivery, *, dag_id: str | None = None, session: Session) -> Prediction:

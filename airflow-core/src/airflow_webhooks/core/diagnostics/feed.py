@@ -100,7 +100,11 @@ class Page:
     next_cursor: Cursor | None
     """None on the last page."""
     newer_cursor: Cursor | None = None
-    """That of the page before, if it was asked for. The first page has no cursor."""
+    """
+    The cursor of the page before, if it was asked for.
+
+    None if that is the first page, which has no cursor.
+    """
 
 
 def list_deliveries(
@@ -121,15 +125,17 @@ def list_deliveries(
     """
     Return the deliveries first received from ``since`` up to, but not at, ``until``.
 
-    With None for ``webhooks``, they are those of every webhook. ``correlation_key`` is in any letter case.
-    The outcome ``dag_paused`` stands for all that a paused Dag missed, whatever else they did.
-    With ``teams``, they are only those that one of these teams heard.
+    :param webhooks: None stands for every webhook.
+    :param outcome: ``dag_paused`` finds every delivery that a paused Dag missed, whatever else it did.
+    :param correlation_key: Letter case is ignored.
+    :param teams: Keep only the deliveries that one of these teams heard.
     """
     names = recorded_webhooks(session=session) if webhooks is None else list(set(webhooks))
     key = key_digest(correlation_key) if correlation_key else None
     exact = [_row.delivery_id == delivery_id] if delivery_id else []
     exact += [_row.key_digest == key] if key else []
-    # What to read: the heads of the records that have a column's value, or of all, and queries that find few.
+    # There are two ways to read. For each column and value in ``heads``, the first rows of each webhook and
+    # outcome are read. Each filter in ``few`` matches so few rows that they can all be read and sorted.
     heads: list[tuple[str | None, object]] = [(_row.key_digest.name if key else None, key)]
     few = []
     if search and exact:
@@ -165,7 +171,9 @@ def list_deliveries(
 def count_deliveries(
     webhook: str, since: datetime, lately: datetime, *, limit: int, teams: Hearers | None, session: Session
 ) -> dict[str, tuple[int, int]]:
-    """Count, up to ``limit``, what each outcome's filter lists from ``lately`` on, and from ``since`` on."""
+    """
+    Count a webhook's deliveries by outcome, up to ``limit``: those from ``lately`` on, and from ``since`` on.
+    """
     values = _between(Cursor(since, 0), Cursor(_END_OF_TIME, 0))
     values |= {"webhook": webhook, "lately": lately, "length": limit}
     return {outcome: (new, every) for outcome, new, every in session.execute(_counts(teams), values)}
@@ -188,7 +196,7 @@ def _between(start: Cursor, end: Cursor) -> dict[str, object]:
 def _having(outcome: str | None) -> list[ColumnElement[bool]]:
     """Return tests of which a record must meet one. Each has an index that gives its records in order."""
     tests = [_row.outcome == one for one in ((outcome,) if outcome else RECORDED_OUTCOMES)]
-    # With a key, the outcome is ``early`` instead, as a wait can still take the delivery.
+    # A delivery with a key that a paused Dag missed has the outcome ``early``, as a wait can still take it.
     return [*tests, _row.missed_paused_dag == true()] if outcome == Outcome.DAG_PAUSED else tests
 
 
@@ -200,7 +208,9 @@ def _places_heard(teams: Hearers | None) -> Select[Any]:
 def _heads(
     outcome: str | None, teams: Hearers | None, column: str | None, *, newest_first: bool
 ) -> CompoundSelect[Any]:
-    """Build the query for one webhook's first deliveries of each outcome, that have a value in a column."""
+    """
+    Build the query for one webhook's first deliveries of each outcome, optionally with a value in ``column``.
+    """
     first = _places_heard(teams).where(_row.webhook == bindparam("webhook"))
     first = first.where(_row[column] == bindparam("value")) if column else first
     first = first.order_by(*_NEWEST_FIRST if newest_first else _OLDEST_FIRST).limit(bindparam("length"))

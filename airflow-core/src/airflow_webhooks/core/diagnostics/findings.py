@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 
 FEW = 10
 MANY = 50
-"""Of the Dags or waits that a delivery acted on."""
+"""The limit for lists of the Dags or waits that a delivery acted on. Other lists stop at ``FEW``."""
 
 _SHOWN_CHARACTERS = 100
 
@@ -87,7 +87,7 @@ class Finding:
     near_miss: bool = False
     """A topic or a match differs only by what looks like a slip in spelling."""
     fit: Fit | None = None
-    """What makes it a more or a less likely cause than its reason alone would."""
+    """What makes this finding a more or a less likely cause than its reason alone would."""
 
     @property
     def is_pending(self) -> bool:
@@ -96,13 +96,17 @@ class Finding:
 
     @property
     def is_remote(self) -> bool:
-        """It says only that something else is about other deliveries."""
+        """The finding says only that some Dag, wait or condition is meant for other deliveries."""
         is_near = self.happened or self.near_miss or self.fit == "turned_away"
         return self.reason in _REMOTE and self.kind != "route" and not is_near
 
 
 def likeliest_cause(findings: Sequence[Finding]) -> Finding | None:
-    """Return what best says why a delivery did nothing. If it did something, only a sign of a mistake."""
+    """
+    Return the finding that best says why a delivery did nothing.
+
+    If the delivery did something, return a finding only if it points to a mistake, such as a typo.
+    """
     findings = [f for f in findings if f.kind != "status" or f.reason.startswith(("status_failed", "rerun"))]
     served = {finding.dag_id for finding in findings if finding.happened}
     idle = [f for f in findings if not f.happened and not f.is_remote and f.reason != "duplicate"]
@@ -122,7 +126,7 @@ def likeliest_cause(findings: Sequence[Finding]) -> Finding | None:
 
 
 class Reader(Protocol):
-    """One who may not read every Dag."""
+    """A user who may not read every Dag."""
 
     @property
     def webhooks(self) -> list[str]: ...
@@ -146,7 +150,7 @@ class ExplainContext:
     only_dag: str | None
     session: Session
     reader: Reader | None = None
-    """What is hidden from them is left out before lists are cut, so it takes no place and is not counted."""
+    """What this user may not see is left out before lists are cut, so it is neither shown nor counted."""
     hearers: Hearers | None = None
     """None for a record that no audience limits, such as that of a cancel by hand."""
 
@@ -157,7 +161,11 @@ class ExplainContext:
         return teams_of_all_dags(session=self.session)
 
     def is_outside_audience(self, dag_id: str) -> bool:
-        """A Dag in which the delivery has acted was inside then, whichever team it has moved to since."""
+        """
+        Tell whether a Dag cannot hear the delivery.
+
+        A Dag in which it has acted could, even if it has moved since.
+        """
         if self.hearers is None or not has_teams() or hears(self._teams.get(dag_id), self.hearers):
             return False
         return dag_id not in self.actions.dags_acted_on
@@ -173,7 +181,10 @@ class ExplainContext:
 
     @property
     def today(self) -> str:
-        """What ends a finding that no record backs: Dags are stored as they are now, not as they were."""
+        """
+        The caveat for a finding that rests on the Dag as it is now, because the record does not say how it
+        was.
+        """
         return "" if self.dry else TODAY
 
     def tense(self, would: str, did: str) -> str:
@@ -216,7 +227,7 @@ class ExplainContext:
             return "the payload is not stored whole, so that cannot be told now. Try it in a dry run."
         if is_path(miss.attribute) and not self.shows_payload(dag_id):
             return "it is not. Seeing the payload's value takes read access to the Dag's asset events."
-        cut = " Its list is cut short, so no Not holds on it." if miss.gap is Gap.CUT_SHORT else ""
+        cut = " Its list is cut short, so a Not never matches it." if miss.gap is Gap.CUT_SHORT else ""
         if miss.found:
             found = listed(
                 f"{value[:_SHOWN_CHARACTERS]!r}{'…' * (len(value) > _SHOWN_CHARACTERS)}"
@@ -237,7 +248,9 @@ def distance(misses: Sequence[Miss]) -> tuple[bool, int, int]:
 
 
 def fit_of(misses: Sequence[Miss]) -> Fit | None:
-    """A delivery is turned away if it is what a match is meant for, but comes from an outsider, say."""
+    """
+    Return ``turned_away`` if a match is meant for such deliveries, and refuses this one for, say, its sender.
+    """
     is_meant = all(miss.wanted and miss.found and miss.attribute not in _WHAT_HAPPENED for miss in misses)
     return "turned_away" if misses and is_meant else None
 
@@ -258,7 +271,11 @@ def next_step(misses: Sequence[Miss], *, is_typo: bool = False) -> str:
 
 
 def with_refused_person(finding: Finding, misses: Sequence[Miss]) -> Finding:
-    """Waits differ from each other in any attribute, so a wait turns a delivery away only for who sent it."""
+    """
+    Mark a finding as ``turned_away`` if the wait misses only for who sent the delivery.
+
+    A miss on any other attribute may just mean that the delivery is for another wait.
+    """
     if finding.reason != "wait_differs" or not fit_of(misses) or {m.attribute for m in misses} - _PEOPLE:
         return finding
     return replace(finding, message=finding.message + next_step(misses), fit="turned_away")

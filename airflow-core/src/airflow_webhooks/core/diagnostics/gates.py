@@ -105,7 +105,7 @@ def explain_gates(context: ExplainContext) -> list[Finding]:
             finding = _finding(wait, False, *_why_not(context, wait, gates[wait], why))
             return [with_refused_person(finding, _nearest_misses(context, gates[wait]))]
         if takes(wait):
-            crossed = "The gate and the delivery crossed. The scheduler counts it within a minute."
+            crossed = "The delivery came just as the gate began. The scheduler counts it within a minute."
             return [_finding(wait, False, "pairing_due", crossed)]
         over = "The gate had ended, timed out or been stopped. It would count in a new try: clear the task."
         return [_finding(wait, False, "gate_over", over)]
@@ -193,7 +193,7 @@ def _nearest_misses(context: ExplainContext, gate: AnchoredGate) -> list[Miss]:
 
 
 def _may_read(context: ExplainContext, webhook: str | None) -> bool:
-    """A gate can hold what came to other webhooks than the one asked about."""
+    """Tell whether the reader may see a webhook. A gate can hold deliveries to several, not only this one."""
     return not context.reader or webhook in (None, context.webhook) or webhook in context.reader.webhooks
 
 

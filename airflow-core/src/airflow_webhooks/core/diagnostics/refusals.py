@@ -56,7 +56,7 @@ class RefusedHour:
 
 @dataclass(frozen=True)
 class Refusals:
-    """Those of one webhook for one cause. The day and the week begin on the hour."""
+    """One webhook's refusals for one cause. The day and the week begin on the hour."""
 
     cause: Cause
     label: str
@@ -71,7 +71,11 @@ def label_of(cause: Cause) -> str:
 
 
 def refusals_by_hour(webhooks: Collection[str], since: datetime, *, session: Session) -> list[RefusedHour]:
-    """Oldest first, from the hour that holds ``since``. ``UNKNOWN_WEBHOOK`` has those to unknown names."""
+    """
+    Return refusals from the hour of ``since`` on, oldest first.
+
+    ``UNKNOWN_WEBHOOK`` stands for unknown names.
+    """
     query = select(inbound_refusal).where(
         _row.webhook.in_(list(webhooks)),
         _row.hour >= hour_of(timezone.convert_to_utc(since)),

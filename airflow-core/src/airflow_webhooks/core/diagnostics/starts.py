@@ -72,7 +72,7 @@ _event, _queue, _consumed = inbound_event.c, inbound_event_queue.c, association_
 _IDLE_ROUTES = {
     "asset_not_active": "no active asset has that URI or name. Name one that a live Dag uses",
     "asset_is_topic": "that is a topic. Name a data asset",
-    "dag_has_team": "only teams' Dags scheduled on it, and no team could hear webhooks then",
+    "dag_has_team": "only teams' Dags scheduled on it, and teams could not use webhooks at that time",
     "not_in_audience": "no Dag that schedules on it is in the delivery's audience",
     "partition_key_missing": (
         "its Dags are partitioned, and the route gave no key. Set partition_key_field to a field that the "
@@ -254,7 +254,7 @@ def explain_holds(context: ExplainContext, dag_id: str, run_ids: list[str]) -> I
 
 
 def _runs_of(context: ExplainContext, dag_id: str) -> dict[str, bool]:
-    """Return the runs that have had the delivery, and for each whether it has kept it."""
+    """Return the runs that have had the delivery, each with False if a cancel returned it to the queue."""
     query = (
         select(DagRun.run_id, case((is_its_run(_event.asset_event_id), 1), else_=0))
         .select_from(DagRun)
@@ -285,10 +285,11 @@ def runs_since_deleted(
     record_ids: Collection[int], dag_ids: Collection[str], *, session: Session
 ) -> set[tuple[int, str]]:
     """
-    Of deliveries that these Dags took, and that have neither a run nor a start outcome, tell which had a run.
+    Return the pairs of record and Dag whose run must have been deleted.
 
-    A deleted run leaves no trace. But while a Dag keeps an asset, only a run takes the asset's events off
-    the Dag's queue without an outcome.
+    The caller passes deliveries that these Dags took, and that have neither a run nor a start outcome. A
+    deleted run leaves no trace. But as long as a Dag schedules on an asset, only a run takes the asset's
+    events off its queue without leaving an outcome.
     """
 
     def through(reference: Any, is_its: Any) -> Any:
@@ -349,7 +350,11 @@ def _is_wider(context: ExplainContext, entries: Entries) -> bool:
 
 
 class _Missed(NamedTuple):
-    """A Dag's nearest topic, and if the delivery offers that, how it misses the nearest filter."""
+    """
+    A Dag's topic that is nearest to the delivery's.
+
+    If they are equal, also how the delivery misses a filter.
+    """
 
     near: TopicDistance
     misses: list[Miss]

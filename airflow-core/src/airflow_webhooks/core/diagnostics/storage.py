@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MOST_STORED = 100_000
 MOST_OVERDUE = 10_000
 GRACE = timedelta(days=1)
-"""So that a daily clean is enough."""
+"""Rows count as neglected only once they are this long overdue, so that cleaning daily is enough."""
 
 NOUNS = {
     "deliveries": ("delivery", "deliveries"),

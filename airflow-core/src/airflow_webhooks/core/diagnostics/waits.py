@@ -101,7 +101,9 @@ def _explain(
 
 
 def _waits_around(context: ExplainContext, received_at: datetime, taken: Collection[int]) -> list[Wait]:
-    """Return those open at the time, and those just before and after that match, the nearest first."""
+    """
+    Return the waits that were open at the time, and matching ones just before and after, the nearest first.
+    """
     session = context.session
     scope: list[ColumnElement[bool]] = [_wait.webhook == context.webhook, _wait.gate.is_(None)]
     if context.only_dag or context.reader:
@@ -145,7 +147,7 @@ def _why_not(context: ExplainContext, wait: Wait, verdict: WaitDecision) -> tupl
             f"The wait does not match. {context.describe_misses(context.misses(wait.pattern), wait.dag_id)}",
         )
     if verdict.takes:
-        return "pairing_due", "The wait and the delivery crossed. The scheduler pairs them within a minute."
+        return "pairing_due", "The delivery came as the wait began. The scheduler pairs them within a minute."
     if verdict not in (WaitDecision.WAIT_CLOSED, WaitDecision.TOO_LATE):
         return str(verdict), _NOT_TAKEN[verdict]
     if wait.state is WaitState.ENDED:

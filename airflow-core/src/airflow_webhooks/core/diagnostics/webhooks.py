@@ -51,7 +51,7 @@ class WebhookStatus:
     refusals: list[Refusals]
     last_recovered_at: datetime | None = None
     accepted_since_refusal: int = 0
-    """Counted up to a page of the feed."""
+    """The deliveries accepted since the last refusal, counted only up to one page of the feed."""
 
     @property
     def problems(self) -> list[str]:
@@ -60,7 +60,9 @@ class WebhookStatus:
 
     @property
     def is_refusing(self) -> bool:
-        """It has refused POSTs in the last day, and has taken too few deliveries since to look mended."""
+        """
+        The webhook has refused POSTs in the last day, and has taken too few deliveries since to look mended.
+        """
         refused, last_at = _refused_in_last_day(self.refusals)
         if not last_at or (self.last_recovered_at and self.last_recovered_at >= last_at):
             return False
@@ -132,7 +134,11 @@ def _on_ignored(option: str, webhook: Webhook) -> str:
 
 
 def unknown_teams(webhook: Webhook, *, session: Session) -> list[str]:
-    """Such a team has no Dag, so it hears nothing. The webhook goes on serving the other teams."""
+    """
+    Report the teams that a connection names and Airflow lacks.
+
+    The webhook still serves the other teams.
+    """
     named = webhook.audience.teams
     known = Team.get_all_team_names(session=session) if named else set()
     return [
@@ -143,7 +149,11 @@ def unknown_teams(webhook: Webhook, *, session: Session) -> list[str]:
 
 
 def existing_webhooks(*, session: Session) -> list[str]:
-    """Return those that are served or have a connection. Disabling one and deleting that removes it."""
+    """
+    Return the webhooks that are served or have a connection.
+
+    A disabled one without a connection is gone.
+    """
     prefix = connection_id("")
     # Only the database's connections can be listed.
     conn_ids = session.scalars(select(Connection.conn_id).where(Connection.conn_type == CONNECTION_TYPE))

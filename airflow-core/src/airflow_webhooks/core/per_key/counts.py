@@ -74,7 +74,7 @@ def count_given_up(*, session: Session) -> dict[tuple[str, Awaiting], int]:
 
 
 def send_gauges(keep_lease: Callable[[], None]) -> None:
-    """A background job. A gauge that this process has raised goes back to zero."""
+    """Send the gauges of waiting deliveries, as a background job. A gauge sent before goes back to zero."""
     counts = in_transaction(lambda session: count_waiting(session=session), takes_locks=False)
     _gauged.update(counts)
     for dag_id, reason in sorted(_gauged):

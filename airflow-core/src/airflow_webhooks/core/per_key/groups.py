@@ -27,13 +27,21 @@ _policy, _keys = dag_per_key.c, inbound_key_queue.c
 
 
 def lock_group(name: str, *, session: Session) -> None:
-    """One scheduler at a time works on a group's keys. The Dag processor takes these rows in this order."""
+    """
+    Lock a group, so that one scheduler at a time works on its keys.
+
+    The Dag processor locks in this order too.
+    """
     of_group = select(_policy.dag_id).where(_policy.group_name == name)
     session.connection().execute(of_group.order_by(_policy.dag_id).with_for_update()).all()
 
 
 def others_in_group(dag_id: str, name: str | None, *, session: Session) -> dict[str, WebhookRuns]:
-    """Groups of different teams are different groups."""
+    """
+    Return the other Dags of a group.
+
+    A Dag of another team is no member, even if it names the same group.
+    """
     if not name:
         return {}
     named = read_policies(_policy.group_name == name, _policy.dag_id != dag_id, session=session)
@@ -42,7 +50,7 @@ def others_in_group(dag_id: str, name: str | None, *, session: Session) -> dict[
 
 
 class Group:
-    """As one Dag sees it, within one transaction. A Dag without a group is alone in it."""
+    """A Dag's group as that Dag sees it, within one transaction. A Dag without a group has no rivals."""
 
     def __init__(self, own: KeyReader) -> None:
         self._dag_id, self._name, self._session = own.dag_id, own.runs.per_key.group, own.session
@@ -55,12 +63,12 @@ class Group:
 
     @cached_property
     def _in_line(self) -> list[str]:
-        """The deliveries of a paused or broken Dag hold no place."""
+        """The other Dags that can get runs. A paused or broken Dag's deliveries keep nobody waiting."""
         able = select(DagModel.dag_id).where(DagModel.dag_id.in_(self._readers), can_get_runs)
         return list(self._execute(able).scalars()) if self._readers else []
 
     def hold_back(self, decided: Collection[tuple[Reading, Decision]], now: datetime) -> None:
-        """Take the start out of each decision whose key another Dag has, or is to have first."""
+        """Withdraw each decided start whose key another Dag of the group is using, or is to use first."""
         ready = [(reading, decision) for reading, decision in decided if decision.start and reading.queue.key]
         if not ready or not self._readers:
             return
@@ -84,7 +92,11 @@ class Group:
         return found
 
     def file_new_deliveries(self, now: datetime) -> bool:
-        """File those of the other Dags, so that each has its place. Return whether any are left."""
+        """
+        File the other Dags' new deliveries, so that each has its place in line.
+
+        Return whether any are left.
+        """
         has_more = False
         for dag_id in self._in_line:
             filed = KeyWriter(self._readers[dag_id]).file_new_deliveries(now)

@@ -39,7 +39,11 @@ def _joined(schedule: Schedule) -> Iterator[tuple[list[str], list[str]]]:
 
 
 def _kinds_of_keys(topics: list[str], filters: Collection[TopicFilter]) -> set[int | str]:
-    """A ``key`` can equal one with as many parts, and a correlation key only one of the same webhook."""
+    """
+    Return the kinds of key that these topics can have. Keys of different kinds are never equal.
+
+    The kind of a ``key=`` is its number of parts, and the kind of a correlation key is its webhook.
+    """
     return {
         len(key) if key else topic.partition("/")[0]
         for topic in topics
@@ -54,7 +58,7 @@ def why_idle(
     filters: Collection[TopicFilter],
     webhooks: Mapping[str, Webhook | None],
 ) -> str | None:
-    """Return what keeps deliveries from meeting a schedule. ``uris`` has those of its assets, by name."""
+    """Return a warning if no deliveries can ever meet the schedule. ``uris`` has its assets' URIs by name."""
     routed = {route.asset for webhook in webhooks.values() if webhook for route in webhook.asset_routes}
 
     def gets_deliveries(asset: AssetId) -> bool:
@@ -69,7 +73,8 @@ def why_idle(
     if unreached := [asset for asset in schedule.assets(only_joined=True) if not gets_deliveries(asset)]:
         return (
             f"With webhook_runs, & joins only one key's deliveries, and none reaches {unreached[0][1]!r}. "
-            "Those that wait for it get no run. Add an asset route to it, or remove webhook_runs."
+            "Deliveries that wait for this asset get no run. Add an asset route to it, or remove "
+            "webhook_runs."
         )
     for one, other in _joined(schedule):
         are_topics = all(name in topics for name in (*one, *other))
@@ -84,7 +89,9 @@ def why_idle(
 def ways_of(
     runs: WebhookRuns, filters: Collection[TopicFilter], webhooks: Collection[str]
 ) -> list[TopicFilter]:
-    """Return how a Dag takes deliveries, or nothing if an asset route may bring it others too."""
+    """
+    Return the filters by which a Dag takes deliveries, or none if an asset route may bring it others too.
+    """
     names = sorted({name for _, name in runs.schedule.assets()})
     if not all(name.partition("/")[0] in webhooks for name in names):
         return []

@@ -50,7 +50,11 @@ def policy_of(dag_id: str, *, session: Session) -> WebhookRuns | None:
 def sync_policies(
     dags: Collection[LazyDeserializedDAG], with_new_topics: Collection[str], *, session: Session
 ) -> None:
-    """After any change, a Dag's waiting deliveries are queued as if they had just been recorded."""
+    """
+    Store the Dags' ``webhook_runs``.
+
+    After any change, a Dag's waiting deliveries are filed by key afresh.
+    """
     query = select(_policy.dag_id, _policy.webhook_runs)
     rows = session.execute(query.where(_policy.dag_id.in_([dag.dag_id for dag in dags])))
     stored = {row.dag_id: row.webhook_runs for row in rows}
@@ -59,7 +63,7 @@ def sync_policies(
         old, new = stored.get(dag_id), runs and runs.to_json()
         if old == new and not (new and dag_id in with_new_topics):
             continue
-        # This row comes first, as a scheduler holds it while it works on the Dag's keys.
+        # Lock the Dag's row first, as a scheduler holds it while it works on the Dag's keys.
         same_sets = old and new and all(old.get(name) == new.get(name) for name in ("until", "schedule"))
         if old and (dag_id in with_new_topics or not same_sets):
             session.execute(update(dag_per_key).filter_by(dag_id=dag_id).values(turns=_policy.turns))
@@ -87,7 +91,11 @@ def _row(runs: WebhookRuns) -> dict[str, Any]:
 
 
 def _take_back_from_airflow(dag_id: str, session: Session) -> None:
-    """3.4's own queue holds the deliveries that wait for the rest of an ``&``, which would never reach it."""
+    """
+    Move a Dag's deliveries from Airflow 3.4's queue back to ours, as the Dag has gained ``PerKey``.
+
+    They were waiting there for the rest of an ``&``, which from now on comes only to our queue.
+    """
     if AIRFLOW_3_3:
         return
     theirs: Any = AssetDagRunQueue.__table__

@@ -62,7 +62,9 @@ if TYPE_CHECKING:
     from airflow_webhooks.shared.per_key import WebhookRuns
 
 LOOK_AHEAD = 1000
-"""Of a long queue, the order is sought among the next run's deliveries and this many that came after them."""
+"""
+A long queue is read only as far as the next run's deliveries and this many more, and ordered among those.
+"""
 _SHOWN_OF_SET = 100
 """A set's deliveries share their key, so this many of its run's events say what the run is about."""
 
@@ -155,7 +157,7 @@ class Queued:
     arrived_at: datetime
     events: Sequence[Any] = ()
     is_returned: bool = False
-    """It has had a run, which was cancelled for another key."""
+    """The delivery has had a run, which was cancelled for another key."""
     is_marker: bool = False
 
     @property
@@ -183,7 +185,7 @@ class Filing(NamedTuple):
     queues: dict[int, KeyQueue]
     """By delivery."""
     created: dict[str, KeyQueue]
-    """Those of them that have no row yet, by their ids."""
+    """The queues that have no row yet, by their ids."""
 
 
 @dataclass
@@ -220,7 +222,7 @@ class KeyReader:
 
     @cached_property
     def topic_keys(self) -> set[str]:
-        """An event keeps the keys that its topic has had before."""
+        """The digests of the keys that the Dag's topics have today. An event can also have former keys."""
         filters = read_filters(dag_topic.c.dag_id == self.dag_id, session=self.session)
         return {digest(way.key) for ways in filters.values() for way in ways if way.key}
 
@@ -247,7 +249,7 @@ class KeyReader:
     def deliveries(
         self, ids: Collection[int], *, to_file: bool = False
     ) -> tuple[dict[int, Queued], list[Any]]:
-        """Return these queued deliveries, and apart from them the events that the Dag has no use for."""
+        """Return these queued deliveries by id, and separately the events that the Dag has no use for."""
         columns = [column for column in _event if column.name not in _queue]
         had_run = exists().where(
             _returned.dag_id == self.dag_id, _returned.asset_event_id == _queue.asset_event_id
@@ -269,7 +271,8 @@ class KeyReader:
         wanted, useless = [], []
         events: dict[int, dict[int, Any]] = defaultdict(dict)
         for row in self._rows(with_keys(query, self.dag_id)) if ids else ():
-            # What a set's further run gives back has been in the set's first run too.
+            # A set can run twice. An event that a cancel returned from the second run was also consumed by
+            # the first, and is still owed a run.
             has_had_run = row.consumed and not (row.is_returned and self.runs.per_key.marker)
             if has_had_run or not self._is_subscribed(row.asset_id):
                 useless.append(row)
@@ -280,7 +283,8 @@ class KeyReader:
         markers = self.markers(events) if to_file else {r.inbound_delivery_id for r in wanted if r.is_marker}
         for delivery_id, keys in deliveries_in(wanted).items():
             own, about = list(events[delivery_id].values()), keys.main(self.topic_keys)
-            if to_file and about and not about.key.names:  # The key's row stands for every spelling.
+            # Note where letter case is ignored, as one row serves every spelling of the key.
+            if to_file and about and not about.key.names:
                 about = replace(about, key=replace(about.key, caseless=(own[0].caseless_prefix or 0,)))
             arrived_at, is_returned = max(e.timestamp for e in own), bool(own[0].is_returned)
             found[delivery_id] = Queued(
@@ -316,12 +320,16 @@ class KeyReader:
             filing.queues[delivery.keys.id] = queue
         if (
             not self.runs.per_key.marker or self.runs.per_key.min_interval
-        ):  # Or no rule goes by earlier starts.
+        ):  # Otherwise no rule looks at earlier starts.
             self.recall_starts(list((filing.created | restarted).values()))
         return filing
 
     def _runs_near(self, queues: Sequence[KeyQueue], *where: Any, most: int | None = None) -> Sequence[Any]:
-        """``most`` keeps so many of each key's newest runs."""
+        """
+        Return the runs that may be about these queues' keys.
+
+        ``most`` keeps only each key's newest runs.
+        """
         if not (digests := [one for queue in queues for one in _digests(queue.key)]):
             return []
         near = RUNS_NEAR.where(DagRun.dag_id == self.dag_id, *where).correlate(None)
@@ -341,7 +349,11 @@ class KeyReader:
         return about_runs(runs, most=_SHOWN_OF_SET if self.runs.takes_sets else None, session=self.session)
 
     def recall_starts(self, queues: Sequence[KeyQueue], *where: Any) -> None:
-        """Tell queues of their keys' earlier runs, but for those whose deliveries were queued again."""
+        """
+        Note in each queue when its key's earlier runs started.
+
+        Runs that returned deliveries are ignored.
+        """
         runs = self._runs_near(queues, ~_has_returned_events, *where, most=_RECALLED_RUNS)
         about, by_key = self._about_runs(runs), ByKey((queue.key, queue) for queue in queues)
         for run in runs:
@@ -391,7 +403,10 @@ class KeyReader:
         return active
 
     def _delivery_ids(self, queue_ids: Sequence[str]) -> dict[str, list[int]]:
-        """Return each queue's deliveries in the order of their arrival, and one more than is to be read."""
+        """
+        Return each queue's deliveries in the order of arrival, up to one past ``_window`` to show an
+        overflow.
+        """
         query = (
             select(_queue.key_queue_id, _queue.inbound_delivery_id)
             .where(self._among(_queue.key_queue_id, queue_ids), _queue.dag_id == self.dag_id)
@@ -409,7 +424,11 @@ class KeyReader:
 
     @cached_property
     def _window(self) -> int | None:
-        """Where the newest wins the queue stays short."""
+        """
+        How many of a key's deliveries to read.
+
+        There is no limit if the newest wins, as the queue stays short.
+        """
         if self.runs.takes_sets:
             return LOOK_AHEAD
         return None if self.runs.per_key.newest_wins else self.runs.per_key.max_deliveries + LOOK_AHEAD
@@ -458,7 +477,11 @@ class KeyReader:
         coming: Mapping[str, Sequence[Queued]] | None = None,
         planned: Collection[Request] = (),
     ) -> list[Reading]:
-        """A dry run adds the deliveries that are ``coming`` to each queue, and its ``planned`` requests."""
+        """
+        Read each queue's state for the rules.
+
+        A dry run adds the deliveries that are ``coming`` to each queue, and its ``planned`` requests.
+        """
         if not queues:
             return []
         per_key, ids = self.runs.per_key, self._delivery_ids([queue.id for queue in queues])
@@ -468,7 +491,8 @@ class KeyReader:
         waiting = {queue_id: {i: found[i] for i in its if i in found} for queue_id, its in wanted.items()}
         for queue_id, more in (coming or {}).items():
             waiting[queue_id].update({one.keys.id: one for one in more})
-        # Requests are read first: one that is no longer pending has left its mark on the runs.
+        # Read the requests before the runs. If a request is applied between the two reads, we then see it
+        # either as pending or by what it did to the runs.
         origins = [o for its in waiting.values() for one in its.values() for o in one.keys.origins]
         cancels = RunCancels(self.dag_id, origins, planned, session=self.session)
         active: dict[str, dict[int, ActiveRun]] = {}

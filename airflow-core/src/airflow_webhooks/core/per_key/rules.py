@@ -29,7 +29,7 @@ class Awaiting(enum.StrEnum):
 
 
 class Sent(NamedTuple):
-    """When a delivery was sent, as far as a marker goes by it."""
+    """When a delivery was sent, for comparing it with a marker."""
 
     happened_at: datetime
     received_at: datetime
@@ -37,20 +37,32 @@ class Sent(NamedTuple):
     webhook: str
 
     def is_after(self, marker: Sent) -> bool:
-        """Receipt decides where the two have no clock in common. ``sets`` says the same in SQL."""
+        """
+        Compare by the sender's times, or by receipt if there is no common clock.
+
+        ``sets`` has this in SQL.
+        """
         if self.webhook == marker.webhook and BEGINNING not in (self.happened_at, marker.happened_at):
             return self.happened_at > marker.happened_at
         return (self.received_at, self.id) > (marker.received_at, marker.id)
 
 
 class StartedSet(NamedTuple):
-    """A set that has had a run. Its other deliveries are on record as folded into its head."""
+    """
+    A set that has had a run.
+
+    One delivery is its head, and the others are on record as folded into the head.
+    """
 
     head: Sent
     has_marker: bool
-    """Then the marker is its head. Otherwise ``max_delay`` started it, and the next marker takes it over."""
+    """
+    If true, the marker is the head.
+
+    If not, ``max_delay`` started the set, and the next marker takes it over.
+    """
     size: int
-    """With the deliveries that it has lost."""
+    """The number of deliveries, counting those that were lost."""
     started_at: datetime
 
 
@@ -62,12 +74,16 @@ class Waiting:
     """When it was queued, which for a replay is long after its receipt."""
     assets: frozenset[AssetId]
     cancelled_by: int | None = None
-    """The id of a newer delivery that cancels the Dag's runs about it."""
+    """The record id of a newer delivery whose cancel reaches this one."""
     is_returned: bool = False
-    """It has had a run, which was cancelled for another key. So it is owed another, and is never skipped."""
+    """
+    The delivery had a run that was cancelled for another key.
+
+    It is owed a new run, and is never skipped.
+    """
     is_marker: bool = False
     happened_at: datetime = BEGINNING
-    """Its own time, which ``position`` need not have."""
+    """The sender's time for this delivery. ``position`` may hold a time taken from another delivery."""
 
     @property
     def sent(self) -> Sent:
@@ -84,18 +100,23 @@ class ActiveRun:
     run_id: str
     is_cancelled: bool = False
     has_ended: bool = False
-    """To Airflow. Some of its work goes on."""
+    """The run has a final state in Airflow, but some of its work is still stopping."""
     by_hand_at: datetime | None = None
     """When somebody triggered or cleared it."""
     stopping: Sequence[Stopping] = ()
 
     def stands_against(self, delivery: Waiting) -> bool:
-        """A run that is cancelled, or that somebody started after the delivery came, is only waited for."""
+        """
+        Tell whether ``skip`` or ``replace`` applies between this run and a delivery.
+
+        If the run is cancelled, or somebody started it after the delivery came, the delivery just waits for
+        it.
+        """
         return not self.is_cancelled and not (self.by_hand_at and self.by_hand_at > delivery.arrived_at)
 
 
 class Rival(NamedTuple):
-    """Another Dag of the group, with what it has about the key."""
+    """Another Dag of the group, with its active run about the key or its place in line for one."""
 
     dag_id: str
     run: ActiveRun | None = None
@@ -106,13 +127,15 @@ class Rival(NamedTuple):
 @dataclass(frozen=True)
 class KeyState:
     waiting: Sequence[Waiting]
-    """Of a set, only some. See ``shelves``."""
+    """The key's waiting deliveries. Of a set these are only a few: see ``shelves``."""
     active: Sequence[ActiveRun] = ()
     newest_started: Mapping[str, Position] = field(default_factory=dict)
     """By webhook, the newest delivery that has had a run."""
     started_at: datetime | None = None
     since: datetime | None = None
-    """When the first of the deliveries came that wait, or that those have displaced."""
+    """
+    When the wait began: the arrival of the first waiting delivery, or of an earlier one that was displaced.
+    """
     last_at: datetime | None = None
     """When the newest delivery came, which need not be among ``waiting``."""
     sets: Sequence[StartedSet] = ()
@@ -123,26 +146,34 @@ class Decision:
     dropped: dict[int, Dropped] = field(default_factory=dict)
     """By delivery, why it gets no run."""
     waiting: list[Waiting] = field(default_factory=list)
-    """The others, oldest first."""
+    """The deliveries that were not dropped, oldest first."""
     start: list[Waiting] = field(default_factory=list)
-    """Those of them that share the next run, as soon as the Dag has a slot."""
+    """The waiting deliveries that share the next run, which starts as soon as the Dag has a slot."""
     replace: list[ActiveRun] = field(default_factory=list)
-    """To be cancelled by the last of ``waiting``."""
+    """The runs that the last of ``waiting`` is to cancel."""
     awaiting: Awaiting | None = None
     behind: ActiveRun | None = None
     look_at: datetime | None = None
     since: datetime | None = None
     place: Waiting | None = None
-    """The newest delivery of the next run, once that run needs no other delivery."""
+    """
+    The newest delivery of the next run, which is the run's place in its group's line.
+
+    It is None while the run still needs a marker or the rest of an ``&``.
+    """
     rival: Rival | None = None
     lacking: list[str] = field(default_factory=list)
     """The assets that an ``&`` still needs."""
     markers: dict[Sent, Waiting] = field(default_factory=dict)
-    """The markers that are owed a run, each with the delivery that shows it: itself, or a late one."""
+    """
+    The markers that are owed a run, each with the delivery that calls for the run.
+
+    That is the marker itself, or a delivery that came late for the marker's set.
+    """
 
     @property
     def marker(self) -> Sent | None:
-        """The next run's."""
+        """The marker of the next run, which is the earliest of ``markers``."""
         if not self.markers:
             return None
         return functools.reduce(lambda first, other: other if first.is_after(other) else first, self.markers)
@@ -171,7 +202,8 @@ def decide(runs: WebhookRuns, state: KeyState, now: datetime, retention: timedel
             return decision
         decision.lacking = runs.schedule.lacking(_assets(decision.waiting))
         return decision.wait(Awaiting.OTHER_ASSETS, min(d.arrived_at for d in decision.waiting) + retention)
-    # A cancel begins the count to max_delay anew, unless it is a push that takes the last one's place.
+    # A cancel restarts the count to ``max_delay``, unless the cancelling delivery is itself waiting, as a
+    # push that replaces the previous push is.
     is_anew = not {d.cancelled_by for d in state.waiting} <= {None, *(d.id for d in state.waiting)}
     since = decision.since = first_at if is_anew else min(first_at, state.since or first_at)
 
@@ -227,7 +259,12 @@ def _drop_unwanted(per_key: PerKey, state: KeyState, decision: Decision) -> None
 
 
 def markers_owed(waiting: Iterable[Waiting], sets: Iterable[StartedSet]) -> dict[Sent, Waiting]:
-    """A delivery that is not newer than a started marker is late, even if it is a marker itself."""
+    """
+    Return the markers that are owed a run, as ``Decision.markers`` holds them.
+
+    A delivery that is not newer than a marker whose run has started is late, even if it is a marker itself.
+    The started marker is then owed another run.
+    """
     started = sorted(one.head for one in sets if one.has_marker)
     owed: dict[Sent, Waiting] = {}
     for delivery in waiting:
@@ -252,7 +289,12 @@ def give_way(dag_id: str, decision: Decision, rivals: Sequence[Rival]) -> None:
 
 
 def in_order(deliveries: Sequence[Waiting]) -> list[Waiting]:
-    """Senders' clocks are never compared, so each webhook's deliveries fill its places by receipt."""
+    """
+    Sort deliveries, oldest first, without comparing the clocks of two senders.
+
+    Receipt decides which webhook has each position. Each webhook's deliveries then fill its positions in
+    their own order.
+    """
     by_receipt = sorted(deliveries, key=lambda d: (d.position.received_at, d.id))
     of_webhook = {
         webhook: iter(oldest_first(d for d in deliveries if d.webhook == webhook))

@@ -37,10 +37,15 @@ class Shelves:
         return [*of_queue, _queue.shelf > NOT_SHELVED]
 
     def tidy(self, reading: Reading, decision: Decision) -> bool:
-        """Shelve what the rules have seen. Return whether they have to see more before the decision holds."""
+        """
+        Shelve what the rules have seen.
+
+        Return True if they must see more deliveries before the decision holds.
+        """
         kept = {one.id for one in decision.waiting if one.is_marker}
         kept.update(one.id for one in decision.markers.values())
-        kept.update({one.webhook: one.id for one in decision.waiting}.values())  # The newest of each.
+        # Each webhook's newest delivery.
+        kept.update({one.webhook: one.id for one in decision.waiting}.values())
         shelved = {i for i, delivery in reading.deliveries.items() if delivery.is_shelved}
         by_asset = defaultdict(list)
         for delivery_id in {one.id for one in decision.waiting} - kept - shelved:
@@ -53,11 +58,12 @@ class Shelves:
         self.take_down(kept & shelved)
 
         dropped = [one for one in reading.state.waiting if one.id in decision.dropped and not one.is_marker]
-        if shelved and markers_owed(dropped, reading.state.sets):  # It may have stood for other late ones.
+        # A late delivery was dropped. Other late ones may be on the shelves, so the rules must see them all.
+        if shelved and markers_owed(dropped, reading.state.sets):
             everything = update(inbound_event_queue).where(*self._shelved(reading.queue))
             self._execute(everything.values(shelf=NOT_SHELVED))
             return True
-        # Whatever has ended a shelf's first or last delivery is likely to hold for the next ones too.
+        # Whatever dropped a shelf's first or last delivery is likely to drop the next ones too.
         if shelved & decision.dropped.keys() or any(event.shelf for event in reading.useless):
             first = select(_queue.inbound_delivery_id).where(*self._shelved(reading.queue))
             first = first.order_by(_queue.shelf, _queue.inbound_delivery_id).limit(TAKEN_DOWN_AT_ONCE)
@@ -71,7 +77,7 @@ class Shelves:
             self._execute(update(inbound_event_queue).where(*rows).values(shelf=NOT_SHELVED))
 
     def take_down_cancelled(self, queue: KeyQueue) -> bool:
-        """Before a set starts, look for deliveries that were cancelled on a shelf. Tell whether any was."""
+        """Before a set starts, take cancelled deliveries off its shelves. Return whether there were any."""
         dag_id = self._reader.dag_id
         if not self._execute(requests_to(dag_id).limit(1)).first():
             return False

@@ -44,7 +44,8 @@ if TYPE_CHECKING:
     from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
     from sqlalchemy.orm import Session
 
-# Cancels wait while a step works, so a step stops at any of these, and at ``DELIVERIES_PER_POLL`` filed.
+# Cancels wait while a step works, so a step stops at any of these limits, or once it has filed
+# ``DELIVERIES_PER_POLL`` deliveries.
 KEYS_PER_POLL = 20
 RUNS_PER_POLL = 10
 READ_PER_POLL = 400
@@ -62,7 +63,7 @@ def start_runs_per_key(
     dag_id: str, cancelled: Collection[int], runner: SchedulerJobRunner, *, session: Session
 ) -> float | None:
     """
-    Return in how many seconds to come back, if soon.
+    Do one step for a Dag. Return the seconds until its next step is due, or None if no key has a time set.
 
     :param cancelled: The waiting events that a request may have reached just now.
     """
@@ -123,13 +124,15 @@ class _Step:
     def file_new_deliveries(self) -> None:
         if up_to := self._writer.file_new_deliveries(self._now).up_to:
             self._has_unfiled = self._has_more = True
-            self._now = min(self._now, up_to)  # No key is known to have been quiet after this.
+            # Later deliveries are not filed yet, so no key is known to have been quiet after this time.
+            self._now = min(self._now, up_to)
 
     def wake(self, cancelled: Collection[int]) -> None:
         due = update(inbound_key_queue).where(_keys.dag_id == self._dag_id).values(due_at=self._now)
         self._execute(due.where(run_has_ended).values(behind_run=None))
         self._group.wake_own_keys(self._now)
-        # This only has a drop recorded sooner: a key's cancels are read again before its run starts.
+        # Waking these keys only gets the drops recorded sooner. A key's cancels are read again before its run
+        # starts.
         events = sorted(cancelled)
         for start in range(0, len(events), _IDS_AT_ONCE):
             query = select(_queue.key_queue_id, _queue.inbound_delivery_id).where(
@@ -148,7 +151,8 @@ class _Step:
         keys_left, runs_left = KEYS_PER_POLL, RUNS_PER_POLL
         slots = self._run_queue.free_slots
         while keys_left > 0 and runs_left > 0 and self._read < READ_PER_POLL and not self._sets.is_spent:
-            most = min(keys_left, runs_left)  # A key that this step cannot start would be read again.
+            # Read no more keys than can start, or the rest would be read twice.
+            most = min(keys_left, runs_left)
             due = self._reader.key_queues(_keys.due_at <= self._now, order_by=_keys.due_at, limit=most)
             keys_left -= len(due)
             self._go_on_filling([queue for queue in due if queue.filling])
@@ -171,7 +175,11 @@ class _Step:
         self._writer.save(queues)
 
     def _in_turn(self, most: int) -> list[KeyQueue]:
-        """A delivery that has yet to be filed may belong to a set, or come first in the group."""
+        """
+        Return the keys that are next to get a slot.
+
+        There are none while an unfiled delivery might belong to one of the sets, or come first in the group.
+        """
         if most <= 0 or (self._has_unfiled and self._runs.takes_sets) or self._group_has_unfiled:
             return []
         return self._reader.key_queues(_keys.turn > 0, order_by=_keys.turn, limit=most)
@@ -230,15 +238,17 @@ class _Step:
             queue.turn = turn or self._turns
         elif run := decision.behind:
             if run.has_ended and all(work.kind is WorkKind.CHILD for work in run.stopping):
-                queue.due_at = self._now + _SOON  # The end of a child wakes no key.
+                queue.due_at = self._now + _SOON  # Poll, because nothing wakes a key when a child ends.
             else:
                 queue.behind_run = run.id
         elif not decision.waiting:
             if queue.key and queue.lost:
-                return True  # However late the marker comes, its run must not pass for the whole set.
+                # Keep the count of lost deliveries, so that a late marker's run does not pass for the whole
+                # set.
+                return True
             if not queue.key or not queue.started_at:
                 return False
-            # Runs can be deleted, so it remembers the last start for as long as that can matter.
+            # Runs can be deleted, so the row remembers the last start for as long as that can matter.
             queue.due_at = queue.started_at + max(retention(), self._runs.per_key.min_interval or timedelta())
             return queue.due_at > self._now
         return True
@@ -256,7 +266,11 @@ class _Step:
         return len(started)
 
     def _record_folded(self, runs: Mapping[str, tuple[Sequence[Waiting], str]]) -> None:
-        """Take each queue's deliveries and run. They can be thousands, so the database makes the rows."""
+        """
+        Record which deliveries were folded into each run. ``runs`` has each queue's deliveries and run id.
+
+        There can be thousands of deliveries, so the database makes the rows.
+        """
         outcome = inbound_start_outcome.c
         values = {
             "inbound_delivery_id": _queue.inbound_delivery_id,
@@ -283,7 +297,7 @@ class _Step:
         queue = reading.queue
         events = [event for delivery in decision.start for event in reading.deliveries[delivery.id].events]
         queue.turn = queue.awaiting = None
-        # The serialized Dag can be older than the schedule. That will catch up.
+        # The serialized Dag can lag behind the stored schedule, so try again once it has caught up.
         if self._run_queue.why_waiting({(e.name, e.uri): e for e in events}.values()):
             queue.due_at = self._now + _RETRY
             return None

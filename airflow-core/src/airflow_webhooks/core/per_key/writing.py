@@ -40,7 +40,7 @@ def retention() -> timedelta:
 class Filed(NamedTuple):
     deliveries: int
     up_to: datetime | None = None
-    """If more are left to file, when the last of these came."""
+    """If more deliveries are left to file, the arrival time of the last one that was filed."""
 
 
 class KeyWriter:
@@ -75,12 +75,17 @@ class KeyWriter:
         queue.deliveries += 1
         queue.last_at = max(arrived_at, queue.last_at or arrived_at)
         if queue.lost and delivery.keys.position.received_at + retention() <= arrived_at:
-            queue.lost -= 1  # A replay has brought it back.
+            queue.lost -= 1  # A replay has brought a lost delivery back.
         if delivery.is_returned or self._can_change_decision(queue):
             queue.due_at = min(arrived_at, now, queue.due_at or now)
 
     def _can_change_decision(self, queue: KeyQueue) -> bool:
-        """Tell whether a new delivery can. Otherwise a burst would have its key's queue read for each."""
+        """
+        Tell whether a new delivery can change the key's decision.
+
+        If it cannot, the key is not made due. Otherwise a burst would have the key's queue read for each
+        delivery.
+        """
         per_key = self._reader.runs.per_key
         if self._reader.runs.takes_sets:
             return True

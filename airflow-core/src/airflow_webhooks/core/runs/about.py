@@ -55,7 +55,9 @@ class Origin:
     is_of_topic: bool = False
 
     def is_compared_with(self, webhook: str, names: KeyNames) -> bool:
-        """Tell whether a condition on this webhook, with this ``key=``, goes by it."""
+        """
+        Tell whether a condition on this webhook, whose ``key=`` is ``names``, is compared with this key.
+        """
         if self.is_of_topic and names:
             return self.webhook != webhook or not differ_in_kind(self.key.names, names)
         return (self.webhook, self.key.names) == (webhook, names)
@@ -72,10 +74,14 @@ class DeliveryKeys:
     position: Position
     correlation: Origin | None
     of_topics: dict[int, dict[str, Origin | None]] = field(default_factory=dict)
-    """For each asset event, its topic's keys by the digest of their names. None where a value is lacking."""
+    """
+    By asset event, its topic's keys by the digest of their names.
+
+    None if the delivery lacks a key's value.
+    """
     of_conditions: list[Origin] = field(default_factory=list)
     is_folded: bool = False
-    """``PerKey`` put it in the run of a newer delivery."""
+    """``PerKey`` put this delivery in the run of a newer delivery."""
 
     @property
     def id(self) -> int:
@@ -83,7 +89,7 @@ class DeliveryKeys:
 
     @property
     def subject(self) -> tuple[str, str] | None:
-        """Alike for the deliveries with one correlation key."""
+        """A value that is equal for deliveries with the same webhook and correlation key."""
         key = self.correlation.key if self.correlation else None
         return (self.webhook, key.stable or key.text) if key else None
 
@@ -95,9 +101,9 @@ class DeliveryKeys:
 
     def main(self, topic_keys: Collection[str] | None = None) -> Origin | None:
         """
-        Return its topic's key, or its correlation key if a topic without a key took it.
+        Return the key of the delivery's topic, or its correlation key if a topic without ``key=`` took it.
 
-        :param topic_keys: The digests of the keys that the Dag's topics have today. Others are passed over.
+        :param topic_keys: The digests of the keys that the Dag's topics have today. Other keys are ignored.
         """
         by_event = [
             {names: origin for names, origin in keys.items() if topic_keys is None or names in topic_keys}
@@ -113,11 +119,19 @@ class Inherited:
     """How a child run came by its parent's deliveries."""
 
     clear_number: int
-    """The run's, as its parent triggered or reset it."""
+    """The child's ``clear_number`` at the time when its parent triggered or reset it."""
     spared_until: datetime | None
-    """Deliveries received up to then are those that a teardown above it followed, or a rerun overrode."""
+    """
+    Cancels received up to this time spare the child.
+
+    A teardown among its ancestors ran after those cancels, or somebody reran an ancestor in spite of them.
+    """
     outlasting_ancestors: frozenset[str]
-    """Runs of its own Dag whose setup or teardown led to it. Cancelled or not, they may be waiting for it."""
+    """
+    The ids of runs of the child's own Dag whose setup or teardown led to the child.
+
+    Those runs may be waiting for the child even after a cancel, so the child must not wait for them.
+    """
 
 
 class ConfKey(NamedTuple):
@@ -138,7 +152,7 @@ class About:
     dag_run_id: int | None = None
     inherited: Inherited | None = None
     is_partial: bool = False
-    """The caller asked for only some of a large run's deliveries."""
+    """Only the last deliveries of a large run were read, as the caller asked with ``most``."""
 
     @classmethod
     def by_conf(cls, run: Any) -> About:
@@ -153,11 +167,12 @@ class About:
 
     @cached_property
     def origins(self) -> list[Origin]:
-        """The keys by which a cancel reaches it."""
+        """The keys by which a cancel reaches the run."""
         if not self.is_folded:
             return [origin for delivery in self.deliveries for origin in delivery.origins]
-        # A run that ``PerKey`` gave several deliveries is as new as the last about each key, so that a late
-        # cancel spares it. Under a condition's key, such as a commit, a later push replaces the earlier.
+        # A run that ``PerKey`` gave several deliveries keeps only the newest origin for each key, so a cancel
+        # that is older than the newest delivery spares the run. For a condition's key, such as a commit, only
+        # the value in each subject's newest delivery counts: a later push replaces the earlier.
         newest: dict[object, Origin] = {}
         for delivery in self.deliveries:
             for origin in delivery.origins:
@@ -172,7 +187,11 @@ class About:
         return [(webhook, key) for webhook, key in found if key]
 
     def mentions(self, webhook: str, key: Key) -> bool:
-        """Tell whether the run may be about a key. Good enough to wait on, and not to cancel on."""
+        """
+        Tell whether the run may be about a key.
+
+        Any value in the conf counts, so the answer is good enough to make the run wait, but not to cancel it.
+        """
         started_for = any(origin.is_about(webhook, key) for origin in self.origins)
         return started_for or any(map(key.is_in_conf, self.conf.values()))
 
@@ -190,7 +209,7 @@ class KeyRow(NamedTuple):
 
 
 def names_digest_for_children(names: KeyNames) -> str:
-    """Marks a row of ``inbound_event_key`` that the Dag's own run for that event is not about."""
+    """Return the ``names_digest`` of a key that holds only for the Dag's child runs, not for its own run."""
     return digest("child", names)
 
 
@@ -202,7 +221,11 @@ def keys_of_delivery(
     *,
     is_inherited: bool = False,
 ) -> DeliveryKeys:
-    """The rows are stored ones, or in a dry run those that would be stored."""
+    """
+    Build a delivery's keys from its rows of ``inbound_event_key``.
+
+    A dry run passes rows that are not stored.
+    """
     correlation = Origin(webhook, correlation_key, position) if correlation_key else None
     found = DeliveryKeys(webhook, position, correlation)
     for event_id, rows in rows_by_event.items():
@@ -256,7 +279,7 @@ def with_keys(query: Select[Any], dag_id: str) -> Select[Any]:
 
 
 def _rows_of_runs(run_ids: list[int], most: int | None, session: Session) -> tuple[list[Any], set[int]]:
-    """Also return the runs of which only the last events were read."""
+    """Return the runs' events with their keys, and the ids of the runs that had more than ``most`` events."""
     execute, limit = session.connection().execute, most and most * len(run_ids)
     rows = list(execute(_OF_RUNS.limit(limit) if limit else _OF_RUNS, {"run_ids": run_ids}))
     if len(rows) != limit:
@@ -275,7 +298,7 @@ def about_runs(runs: Collection[Any], *, most: int | None = None, session: Sessi
     """
     Return what runs are about, by their ids. Each is a ``DagRun``, or a row of ``RUN_COLUMNS``.
 
-    :param most: Go by only so many of each run's last events.
+    :param most: Read at most this many of each run's events, the last ones.
     """
     rows_by_run = defaultdict(list)
     all_rows, partial = _rows_of_runs([run.id for run in runs], most, session) if runs else ([], set())

@@ -24,7 +24,7 @@ _effect, _task = webhook_cancelled_run.c, webhook_cancelled_task.c
 _ti = TaskInstance.__table__.c
 
 is_as_cancelled = and_(_ti.id == _task.task_instance_id, _ti.state == _task.state, is_live_try)
-"""Joins a cancelled task to its task instance, unless someone has cleared or marked that since."""
+"""Joins a cancelled task to its task instance, unless someone has since cleared or marked the instance."""
 
 is_task_of_effect = (_task.request_id == _effect.request_id) & (_task.run_id == _effect.run_id)
 
@@ -36,7 +36,7 @@ is_effect_on_run = and_(
     DagRun.run_id == _effect.run_id,
     (_effect.run_queued_at == DagRun.queued_at) | existed_at(_effect.cancelled_at),
 )
-"""Joins an effect to its run, whatever has become of that since, and to no later run with its id."""
+"""Joins an effect to its run, even if the run was cleared since, but not to a later run with the same id."""
 
 _is_rerun = (
     exists()
@@ -55,8 +55,9 @@ is_in_force = and_(
 """
 Joins a run to the cancels that are in force for it.
 
-A cancel holds until the run is cleared. One that stopped the run holds after that too, unless one of the
-tasks that it cancelled is to run again. So clearing a failed teardown reruns it, and the run stays cancelled.
+A cancel is in force until the run is cleared. A cancel that stopped the whole run stays in force after a
+clear too, unless a task that it cancelled is to run again. So clearing a failed teardown reruns the teardown,
+and the run stays cancelled.
 """
 
 
@@ -75,6 +76,6 @@ _OF_RUN = (
 
 
 def cancels_in_force(run: DagRun, *, session: Session) -> list[CancelInForce]:
-    """Return them in the order in which they reached the run."""
+    """Return the cancels that are in force for a run, in the order in which they reached it."""
     rows = session.connection().execute(_OF_RUN, {"dag_run_id": run.id})
     return [CancelInForce(request_id, RunEffect(effect), bool(since)) for request_id, effect, since in rows]

@@ -25,7 +25,11 @@ _OF_PIPELINES = frozenset({"conclusion", "status"})
 
 
 def webhooks_asked_for_pipelines(gate: Gate) -> Collection[str]:
-    """A gate with ``about`` is taken at its word that it waits for something else."""
+    """
+    Return the webhooks whose pipelines a gate waits for.
+
+    A gate with ``about`` is assumed to wait for others.
+    """
     found = set()
     for _, condition in () if gate.about else gate.conditions:
         pattern = condition.pattern

@@ -56,7 +56,11 @@ def is_being_filled(run: DagRun) -> bool:
 
 
 def may_have_stopped(dag_run_id: Any) -> ColumnElement[bool]:
-    """Tell, for less than ``runs_at_work`` costs, whether to ask it again. This leaves children out."""
+    """
+    Tell cheaply whether a run may have stopped, so that ``runs_at_work`` is worth asking.
+
+    Ignores children.
+    """
     is_stopping = exists().where(_is_of_run, _is_within_limit, _work.kind != WorkKind.CHILD)
     return ~exists().where(DagRun.id == dag_run_id, is_active | is_stopping.correlate(DagRun))
 
@@ -69,7 +73,7 @@ class Stopping(NamedTuple):
     until: datetime
     """If it has not ended by then, it counts as ended."""
     request_id: int | None
-    """Of the cancel that stopped the task, if one did."""
+    """The request that stopped the task. None if a mark, a clear or a timeout did."""
     child_id: int = 0
 
 
@@ -82,7 +86,9 @@ class RunAtWork:
 
     @property
     def has_ended(self) -> bool:
-        """Airflow counts its slot as free."""
+        """
+        The run has a final state, so Airflow counts its slot as free though its work may still be stopping.
+        """
         return self.row.state not in State.unfinished_dr_states
 
 
@@ -90,10 +96,10 @@ def runs_at_work(
     which: ColumnElement[bool], *, of_active: ColumnElement[bool] = is_active, session: Session
 ) -> list[RunAtWork]:
     """
-    Return those of some runs that still use their keys, oldest first.
+    Return the runs that still use their keys, oldest first.
 
-    :param which: A filter on ``DagRun``.
-    :param of_active: Narrows the runs that are returned though nothing of them is stopping.
+    :param which: A filter on ``DagRun`` that picks the runs to consider.
+    :param of_active: A filter for the runs that have no stopping work. By default, they must be active.
     """
     return _read(which, of_active, (), session)
 
@@ -111,7 +117,7 @@ def _read(
     )
     rows = session.connection().execute(query).all()
     runs = {row.id: RunAtWork(row, bool(row.is_cancelled)) for row in rows}
-    # Two runs can have waited for each other.
+    # Leave out ancestors, or two runs that have waited for each other would recurse for ever.
     ids_of_children = {row.child_id for row in rows if row.child_id}.difference(parents)
     children = {}
     if ids_of_children:
@@ -119,7 +125,7 @@ def _read(
         children = {child.row.id: child.row.queued_at or child.row.created_at for child in found}
 
     def is_still_awaited(row: Any) -> bool:
-        """A child that has been cleared or reset since works for somebody else."""
+        """A child that was cleared or reset after its parent stopped is new work, and is not waited for."""
         return row.child_id in children and children[row.child_id] <= row.until - CHILD_LIMIT
 
     for row in rows:
@@ -140,7 +146,7 @@ def note_work(work: Collection[tuple[TaskInstance, Stopping]], *, session: Sessi
 
 
 def end_work(task_instance_ids: Collection[UUID], kind: WorkKind, *, session: Session) -> bool:
-    """Note that it has ended. Return whether that is news."""
+    """Note that the task instances' work of this kind has ended. Return False if none was still noted."""
     these = _work.task_instance_id.in_(task_instance_ids), _work.kind == kind
     if is_news := bool(session.connection().execute(delete(webhook_stopping_work).where(*these)).rowcount):
         wake_schedulers(session=session)  # For the teardowns, and the runs that wait.

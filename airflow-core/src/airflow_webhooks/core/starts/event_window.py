@@ -31,10 +31,11 @@ _CREATED_BY_US = exists().where(
 
 def without_deliveries(session: Session) -> AbstractContextManager[None]:
     """
-    3.3 gives a new run every event since the Dag's previous run.
+    Hide deliveries' events and runs from the block, in which Airflow 3.3 picks a new run's events.
 
-    A delivery's event would make it about that delivery's key. And if a delivery's run counted as the
-    previous one, the other assets' events from before it would go to no run at all.
+    3.3 gives a new run every event since the Dag's previous run. A delivery's event would make the new run be
+    about that delivery's key. And if a delivery's run counted as the previous run, other assets' events from
+    before it would go to no run at all.
     """
     if not is_migrated(session=session):
         return nullcontext()

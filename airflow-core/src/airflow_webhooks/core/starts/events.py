@@ -81,7 +81,8 @@ def record_events(
             "order": [place[name].astimezone(UTC).isoformat(timespec="microseconds") for name in _ORDER]
             + ([origin["check_mark"]] if origin["check_mark"] else [])
         }
-        # Dags with ``PerKey`` get the payload from the record. A data asset's event has other readers too.
+        # Dags with ``PerKey`` get the payload from the record, so an event that only they take needs none. A
+        # data asset's event keeps the payload, as it has other readers.
         is_emptied = is_in_record and entry in record.actions.asset_events and per_key >= {*entry["dag_ids"]}
         stored = {name: value for name, value in extra.items() if name != "payload"} if is_emptied else extra
         shown = stub_of(extra) if is_sealed else extra
@@ -89,7 +90,8 @@ def record_events(
         if entry.get("partition_key"):
             event_id = _record_partitioned(entry, shown, delivery.hearers, after_commit, session)
         else:
-            # Past Airflow's own queue, which can neither keep deliveries apart nor one together.
+            # Bypass Airflow's own queue, which would merge deliveries (3.3) or give one delivery two runs
+            # (3.4).
             event = {
                 "asset_id": asset_id,
                 "extra": shown if is_sealed else stored,
@@ -146,7 +148,8 @@ def _record_partitioned(
         asset=session.get_one(AssetModel, route["asset_id"]),
         extra=extra,
         partition_key=route["partition_key"],
-        # Airflow queues this event itself. These hold it to the hearers, whatever producers a Dag allows.
+        # Airflow queues this event itself. These arguments limit it to the teams that hear the delivery,
+        # whatever producers a Dag allows.
         source_is_api=True,
         api_user_teams=set(filter(None, hearers)),
         api_allow_consumer_teams=[],

@@ -27,12 +27,18 @@ if TYPE_CHECKING:
 
 _topic, _reference, _asset = dag_topic.c, DagScheduleAssetReference.__table__.c, AssetModel.__table__.c
 
-# A Dag that no longer schedules on any asset keeps its rows, as other Dags' parses must not pay for a look.
+# Joins a row of ``dag_topic`` to the Dag's reference to the asset, which leaves out stale rows. A Dag that no
+# longer schedules on any asset keeps its rows, because looking for them would slow the parse of every other
+# Dag.
 is_referenced = (_reference.dag_id == _topic.dag_id) & (_reference.asset_id == _topic.asset_id)
 
 
 def schedules_on_assets(dag: LazyDeserializedDAG) -> bool:
-    """A plugin's timetable may, as it stores its assets under any name it likes."""
+    """
+    Tell whether a Dag may schedule on assets.
+
+    A plugin's timetable may, as it can store them under any name.
+    """
     timetable = dag.data["dag"]["timetable"]
     return "asset_condition" in timetable["__var"] or not timetable["__type"].startswith(
         "airflow.timetables."

@@ -46,7 +46,7 @@ _condition, _event, _queue = dag_cancel_condition.c, inbound_event.c, inbound_ev
 
 
 def keys_of_conditions(dag_ids: Collection[str], *, session: Session) -> dict[tuple[str, str], set[KeyNames]]:
-    """By Dag and webhook."""
+    """Return the ``key=`` of these Dags' conditions, by Dag and webhook."""
     query = select(_condition.dag_id, _condition.webhook, _condition["key"]).where(
         _condition.dag_id.in_(dag_ids), _condition.names_digest.is_not(None)
     )
@@ -57,7 +57,9 @@ def keys_of_conditions(dag_ids: Collection[str], *, session: Session) -> dict[tu
 
 
 def names_to_read(of_conditions: Iterable[KeyNames], of_topic: Collection[KeyNames | None]) -> list[KeyNames]:
-    """Return the conditions' keys that no topic's key stands for. They are read from the run's delivery."""
+    """
+    Return the conditions' keys that must be read from the delivery, as no topic's key can stand in for them.
+    """
     return [
         names
         for names in of_conditions
@@ -84,7 +86,8 @@ class EventKeys:
     def rows(self, dag_id: str, of_topic: Collection[KeyNames | None]) -> list[dict[str, Any]]:
         """``of_topic`` has the key of each of the topic's filters that took the delivery."""
         of_conditions = names_to_read(self._of_conditions.get((dag_id, self._webhook), ()), of_topic)
-        # Without a key of the topic's, a condition's ``key`` holds across repositories.
+        # If the topic has a key, a condition's ``key`` counts only within the delivery's repository.
+        # Otherwise it matches across repositories.
         within = bool(of_topic) and None not in of_topic
         rows = [self._columns(names, False) | {"is_of_topic": True} for names in of_topic if names]
         rows += [self._columns(names, within) | {"is_of_topic": False} for names in of_conditions]
@@ -158,7 +161,12 @@ def add_missing_keys(dag_ids: Collection[str], *, session: Session) -> None:
 def _drop_former_keys(
     dag_id: str, event: Any, about: Description, current: set[KeyNames], session: Session
 ) -> None:
-    """A topic's key is compared with any condition's, so a former one would have the wrong runs cancelled."""
+    """
+    Delete the keys that an event's topic no longer has.
+
+    A topic's key is compared with the key of any condition, so a former key could have the wrong runs
+    cancelled.
+    """
     is_readable = all(about.facts[name].gap is not Gap.PAYLOAD_NOT_STORED for key in current for name in key)
     # Without the payload or the topic, the former key is all that says what the run is about.
     if is_readable and any(s.dag_id == dag_id for s in subscribers_of_asset(event.asset_id, session=session)):

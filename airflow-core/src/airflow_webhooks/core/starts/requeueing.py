@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _asset_event: Any = AssetEvent.__table__
 _event, _queue, _reference = inbound_event.c, inbound_event_queue.c, DagScheduleAssetReference.__table__.c
 
-# Each with its column for the Dag. 3.4 holds the deliveries that are to share a run.
+# Each queue with its column for the Dag. On 3.4, deliveries that are to share a run wait in Airflow's queue.
 _QUEUES: list[tuple[Any, str]] = [(inbound_event_queue, "dag_id")]
 if not AIRFLOW_3_3:
     _QUEUES.append((AssetDagRunQueue.__table__, "target_dag_id"))
@@ -45,7 +45,7 @@ is_second_event = exists().where(
     _first_event.id == _first.asset_event_id,
     _first_event.asset_id == AssetEvent.asset_id,
 )
-"""The asset has had the delivery before. This event was made for one Dag, as here or by a replay."""
+"""Holds for a delivery's second event on one asset, which requeueing or a replay made for a single Dag."""
 
 
 @contextlib.contextmanager
@@ -55,7 +55,7 @@ def requeueing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> It
     if not dag_ids:
         yield
         return
-    # Airflow deletes these rows with the reference.
+    # Read Airflow's queue first, as Airflow deletes its rows together with the Dag's reference to the asset.
     rows = [row for queue in _QUEUES[1:] for row in session.execute(_queued(*queue, dag_ids))]
     yield
     session.flush()

@@ -65,7 +65,7 @@ if TYPE_CHECKING:
 
 _queue, _dag = inbound_event_queue.c, DagModel.__table__.c
 BLOCKERS = {
-    "dag_has_import_errors": _dag.has_import_errors,  # Before the next, as these make a Dag stale too.
+    "dag_has_import_errors": _dag.has_import_errors,  # First, as errors also make a Dag stale.
     "dag_stale": _dag.is_stale,
     "dag_paused": _dag.is_paused,
     "dag_draining": dag_is_draining,
@@ -80,7 +80,11 @@ def schedulers_create_runs() -> bool:
 
 
 def free_slots_of(dag_id: Any) -> ColumnElement[int]:
-    """For a query that has the Dag's row. It takes no lock, so it only tells which Dags are worth a step."""
+    """
+    Count a Dag's free slots, in a query that has the Dag's row.
+
+    This takes no lock, so it only tells which Dags are worth a step.
+    """
     counts = (DagRun.dag_id == dag_id, is_active, DagRun.run_type != DagRunType.BACKFILL_JOB)
     active = select(func.count()).where(*counts).correlate_except(DagRun).scalar_subquery()
     return func.coalesce(_dag.max_active_runs, 0) - active
@@ -117,7 +121,11 @@ class RunQueue:
         return batches_events(self.dag.timetable)
 
     def why_waiting(self, assets: Iterable[Any], *, ahead: int = 0) -> str | None:
-        """Return why events of these assets get no run now, when so many runs are to come before theirs."""
+        """
+        Return why events of these assets get no run now, or None.
+
+        ``ahead`` runs are to be created before theirs.
+        """
         if not self.dag:
             return "dag_not_found"
         condition = self.dag.timetable.asset_condition
@@ -144,7 +152,7 @@ def start_runs(queue: RunQueue, most: int, runner: SchedulerJobRunner, *, sessio
     started, most = 0, min(queue.free_slots, most)
     for _, group in itertools.groupby(queued_events(dag_id, most, session), lambda e: e.inbound_delivery_id):
         events = list(group)
-        # It can wait because the serialized Dag is older than the subscription. That will catch up.
+        # A delivery may have to wait until the serialized Dag has caught up with the stored subscription.
         if not queue.why_waiting(events, ahead=started) and dequeue(dag_id, events, session):
             start_run(queue, events, runner, session=session)
             started += 1
@@ -166,7 +174,8 @@ def start_run(
     """
     run_after = timezone.coerce_datetime(max(event.timestamp for event in events))
     event_ids = [event.asset_event_id for event in events]
-    if any_sealed(event_ids, session=session):  # An event lists its runs' ids, so they must name no key.
+    # Every team can see the ids of an event's runs, so those ids must not show a key.
+    if any_sealed(event_ids, session=session):
         keys = ()
     elif keys is None:
         keys = about_events(queue.dag_id, event_ids, session=session).values()
@@ -192,7 +201,11 @@ def assets_in_airflows_queue(dag_id: str, *, session: Session) -> Events:
 
 
 def queued_events(dag_id: str, deliveries: int | None, session: Session) -> Events:
-    """Read the events of the first so many deliveries, and drop those that the Dag has no more use for."""
+    """
+    Read the events of the Dag's first ``deliveries``, or of all.
+
+    Drop those that the Dag has no use for.
+    """
     first = (
         select(_queue.inbound_delivery_id)
         .where(_queue.dag_id == dag_id)
@@ -238,12 +251,16 @@ def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
         link.event_id == asset_event_id,
         link.dag_run_id == DagRun.id,
         DagRun.dag_id == dag_id,
-        is_its_run(link.event_id),  # With no second use of the outer row, PostgreSQL can hash this.
+        is_its_run(link.event_id),  # Using the outer row only once lets PostgreSQL hash this subquery.
     )
 
 
 def is_its_run(asset_event_id: Any) -> ColumnElement[bool]:
-    """Tell whether the query's ``DagRun``, which consumed an event, is the run that the event was owed."""
+    """
+    Tell whether the query's ``DagRun``, which consumed an event, is the run that the event was owed.
+
+    A child run is not, and neither is a cancelled run that returned the event to the queue.
+    """
     returned = webhook_returned_event.c
     is_returned = exists().where(
         returned.dag_id == DagRun.dag_id,
@@ -254,7 +271,11 @@ def is_its_run(asset_event_id: Any) -> ColumnElement[bool]:
 
 
 def dequeue(dag_id: str, events: Events, session: Session) -> bool:
-    """Where Airflow takes no row locks, deleting the rows is what claims them."""
+    """
+    Take events out of a Dag's queue, and return False if another scheduler has taken them.
+
+    Where Airflow takes no row locks, deleting the rows is what claims them.
+    """
     ids = {
         "deliveries": list({event.inbound_delivery_id for event in events}),
         "events": [event.asset_event_id for event in events],

@@ -124,7 +124,7 @@ def _subscribers_by(column: str, dialect: str, *, filtered: bool = False) -> Any
         ]
     way, policy = union_all(*ways).subquery("way"), dag_per_key.alias("policy")
     dags = way.join(_dag, _dag.c.dag_id == way.c.dag_id).outerjoin(policy, policy.c.dag_id == way.c.dag_id)
-    # A set that began while its Dag was paused would lack its first deliveries.
+    # A Dag with ``until`` takes deliveries even while paused, or a set begun then would lack its first ones.
     collects = func.coalesce(policy.c.has_until, false())
     paused = (or_(_dag.c.is_paused, dag_is_draining) & ~collects).label("paused")
     is_per_key = policy.c.dag_id.is_not(None).label("is_per_key")
@@ -160,7 +160,9 @@ def subscribers_taking(webhook: str, about: Description, *, session: Session) ->
 def look_up_subscribers(
     webhook: str, abouts: Sequence[Description], *, caps_locks: bool = False, session: Session
 ) -> list[tuple[Lookup, list[Subscriber]]]:
-    """The same for each of a webhook's deliveries, with the lookup that leads to its conditions and waits."""
+    """
+    For each of a webhook's deliveries, return the Dags that take it and the lookup for conditions and waits.
+    """
     topics = [about.topics(webhook) for about in abouts]
     connection, wanted = session.connection(), {"wanted": list({name for its in topics for name in its})}
     query = _subscribers_by("name", connection.dialect.name, filtered=True)
@@ -230,7 +232,9 @@ def _read(column: str, wanted: Collection[object], session: Session) -> list[Sub
 
 
 def _subscribers(ways: Iterable[tuple[Any, set[KeyNames | None]]], teams: dict[str, str]) -> list[Subscriber]:
-    """A Dag can have an asset in several ways, each with its keys, and is one subscriber of it."""
+    """
+    Make one subscriber for each Dag and asset, with the keys of all the filters by which the Dag takes it.
+    """
     rows: dict[tuple[int, str], Any] = {}
     keys: dict[tuple[int, str], set[KeyNames | None]] = defaultdict(set)
     for row, its_keys in ways:

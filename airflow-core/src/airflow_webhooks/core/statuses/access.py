@@ -1,4 +1,8 @@
-"""From a ``CommitStatus``'s connection to an API's address and a credential. No payload has a say."""
+"""
+From a ``CommitStatus``'s connection to an API's address and a credential.
+
+No payload can influence either.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ class Access:
     app_id: str | None
     secret_digest: str = field(repr=False)
     token: Callable[[], str] = field(repr=False, compare=False)
-    """With ``app_id``, it gives the App's own token, which gets those of its installations."""
+    """Returns the token. With ``app_id`` that is the App's own, which is exchanged for an installation's."""
 
     def api(self, host: Host) -> str:
         """Raises ``BadOptionError`` if the connection is not one to this kind of host."""

@@ -46,7 +46,12 @@ def declared_by(dag_ids: Collection[str], *, session: Session) -> dict[str, Comm
 
 
 def sync_declared(dags: Collection[LazyDeserializedDAG], *, session: Session) -> None:
-    """A status keeps the name that it began with, or the old name would stay pending."""
+    """
+    Store the Dags' ``webhook_status``.
+
+    A status that exists keeps its name when the Dag changes it, or the old name would stay pending at the
+    host.
+    """
     stored = declared_by([dag.dag_id for dag in dags], session=session)
     for dag in sorted(dags, key=lambda dag: dag.dag_id):
         dag_id, new = dag.dag_id, webhook_status_of(dag)
@@ -60,7 +65,12 @@ def sync_declared(dags: Collection[LazyDeserializedDAG], *, session: Session) ->
 
 
 def _move_to_connection(dag_id: str, conn_id: str, session: Session) -> None:
-    """Statuses from before a move to another team stay, or the Dag could pick its old team's connections."""
+    """
+    Have a Dag's existing statuses written with its new connection.
+
+    Statuses from before the Dag moved to another team are left alone. Otherwise the Dag could name a
+    connection of its old team, and have it used.
+    """
     team = teams_of([dag_id], session=session).get(dag_id)
     in_team = webhook_status_entry.c.target["team"].as_string().is_not_distinct_from(team)
     entries = update(webhook_status_entry).filter_by(dag_id=dag_id).where(in_team)
@@ -78,7 +88,11 @@ def status_warnings(
     *,
     has_other_assets: bool,
 ) -> Iterator[str]:
-    """For a Dag that reports. An asset route can bring any webhook's deliveries to its other assets."""
+    """
+    Yield the warnings for a Dag with a ``webhook_status``.
+
+    With ``has_other_assets`` we cannot tell that no delivery names a commit, as a route can bring any.
+    """
     if not has_other_assets and not any(_may_name_commit(topic, webhooks) for topic in topics):
         yield NO_COMMITS
     starting = {topic.partition("/")[0] for topic in topics}

@@ -1,8 +1,9 @@
 """
 Working out what each commit should show, from the rows of queues, runs and cancels as they are now.
 
-Nothing tells this module of a change. An entry keeps a few facts about its delivery, and whenever the tables
-say otherwise its state is derived afresh. So crashes, clears and marks need no rule each.
+Nothing tells this module of a change. An entry stores a few facts about its delivery, such as its run's
+state. Whenever the tables disagree with those facts, the entry's state is derived afresh. So crashes, clears
+and marks need no rules of their own.
 """
 
 from __future__ import annotations
@@ -81,7 +82,11 @@ _FACTS = ("is_waiting", "lacks_dag", "run_id", "run_state", "clear_number")
 
 @functools.cache
 def _facts() -> Any:
-    """Select each entry's ``_FACTS``. As one statement, it never sees a delivery between queue and run."""
+    """
+    Select each entry's ``_FACTS``.
+
+    One statement cannot miss a delivery that is moving from queue to run.
+    """
     is_its_event = (_event.inbound_delivery_id == _entry.inbound_delivery_id) & (
         _event.asset_event_id > _entry.after_event
     )
@@ -112,7 +117,8 @@ def _facts() -> Any:
         .limit(1)
         .scalar_subquery()
     )
-    # Cleaning can take the event that ties a run to its delivery, and the run can still be cleared.
+    # Fall back on the stored run id. Cleaning can delete the event that ties a run to its delivery, and
+    # somebody can still clear the run after that.
     run_id = func.coalesce(newest_run, case((is_waiting, null()), else_=_entry.run_id))
     lacks_dag = ~exists().where(_dag.dag_id == _entry.dag_id, _dag.is_stale == false())
     return select(
@@ -192,14 +198,14 @@ def derive(entry_ids: Collection[int], *, session: Session) -> None:
 
 
 class _Head(NamedTuple):
-    """The newest delivery that is in a delivery's run, and about its key."""
+    """The newest delivery about the same key in a given delivery's run."""
 
     position: Position
     has_other_commit: bool
 
 
 class _States:
-    """Reads, for a batch of entries, what their facts leave open."""
+    """Derives the states of a batch of entries, reading whatever ``_FACTS`` alone do not tell."""
 
     def __init__(self, rows: Sequence[Any], session: Session) -> None:
         self._session = session
@@ -235,7 +241,12 @@ class _States:
         return _WITHOUT_RUN.get(self._outcomes.get((row.inbound_delivery_id, row.dag_id)), State.DROPPED)  # type: ignore[arg-type]
 
     def position_of(self, row: Any) -> Any:
-        """A run is as new as its newest delivery, also where a late one made a whole set run again."""
+        """
+        Return an entry's position, which is that of its run's newest delivery if both have the same commit.
+
+        So when a late delivery makes a whole set run again, the new run does not count as older than the
+        first.
+        """
         head = self._heads.get((row.dag_run_id, row.inbound_delivery_id))
         is_behind = head and head.position.inbound_delivery_id != row.inbound_delivery_id
         return head.position.to_json() if head and is_behind and not head.has_other_commit else row.position
@@ -255,7 +266,8 @@ class _States:
         commit_of = {(run_id, delivery): sha for run_id, delivery, sha in session.execute(commits)}
         heads = {}
         for run_id, about in about_runs(runs, session=session).items():
-            # ``PerKey`` folds under its own key. Other runs that deliveries share are about each one's key.
+            # Deliveries that ``PerKey`` folded all count as one key. In any other shared run, each delivery
+            # is compared only with those that have its correlation key.
             is_one_key, newest = about.is_folded, dict[object, tuple[Position, str]]()
             for delivery in reversed(oldest_first(about.deliveries)):
                 if sha := commit_of.get((run_id, delivery.id)):
@@ -310,7 +322,7 @@ def standing_of(entry: Any) -> Standing:
 
 def _update_statuses(status_ids: Collection[str], session: Session) -> None:
     entries: dict[str, dict[int, Any]] = defaultdict(dict)
-    # An entry that has not been looked at yet says that it waits, which may no longer be true.
+    # Leave out entries that have never been derived. They still say "waiting", which may no longer be true.
     seen = select(webhook_status_entry).where(
         _entry.status_id.in_(status_ids), _entry.is_waiting.is_not(None)
     )

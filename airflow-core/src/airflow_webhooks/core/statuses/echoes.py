@@ -1,7 +1,8 @@
 """
-Our own statuses, as they come back in deliveries.
+Echoes: our own statuses, as the host sends them back in deliveries.
 
-An echo starts and cancels no Dag that reports, or two such Dags could start each other for ever.
+An echo neither starts nor cancels a Dag with a ``webhook_status``, or two such Dags could start each other
+for ever.
 """
 
 from __future__ import annotations
@@ -47,7 +48,12 @@ def _dags_echoed(about: Description, reporting: Collection[str], session: Sessio
 
 
 def _is_echo(about: Description, sha: str, team: str | None, session: Session) -> bool:
-    """Another team's choice of a name proves nothing, or that team could silence this team's real checks."""
+    """
+    Tell whether a delivery is an echo to a team's Dags.
+
+    It is not enough that another team reports under the same name. Otherwise that team could silence this
+    team's real checks by choosing their name.
+    """
     if about.event == "check_suite":
         # GitHub requests a suite of every App at a push, whatever we write.
         if text_at(about.attributes, "action") == "requested":
@@ -78,7 +84,7 @@ def _of_suite(about: Description, sha: str) -> ColumnElement[bool]:
 
 
 def pipeline_digest(delivery: Delivery) -> str | None:
-    """Alike for a GitLab pipeline's deliveries with one status. Our writes have it send those again."""
+    """Return a digest of a GitLab pipeline and its status, to spot the repeats that our own writes cause."""
     about = delivery.description
     if about.event != "pipeline" or not about.subject:
         return None
@@ -126,7 +132,9 @@ def rerun_ids(source_type: str, about: Description, *, session: Session) -> list
 
 
 def note_rerun(delivery: Delivery, record_id: int, *, session: Session) -> None:
-    """The job acts on the note, as the endpoint loads no Dag and locks no run."""
+    """
+    Note a press of *Re-run* for the background job to act on, as the endpoint loads no Dag and locks no run.
+    """
     ids = rerun_ids(delivery.source_type, delivery.description, session=session)
     if ids and has_teams():
         ids = _heard_statuses(ids, delivery, session)

@@ -22,7 +22,7 @@ _TOKEN_SECONDS = 50 * 60  # An installation's token lasts an hour.
 _GITLAB_LENGTH = 255
 
 Handle = dict[str, Any]
-"""What the next write has to know of the last, while the status is open or is a check run. It is stored."""
+"""What the next write must know about the last, such as a check run's id. It is stored with the status."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Write:
     target: Target
     state: State
     links: list[str]
-    """The best first."""
+    """Where the status may link to, the best link first."""
     handle: Handle
     is_in_doubt: bool
     """An earlier write got no answer, so the host may have more than ``handle`` says."""
@@ -102,7 +102,8 @@ class CheckRuns(StatusApi):
         self._tokens: dict[int, tuple[str, float]] = {}
 
     def write(self, write: Write) -> Handle:
-        if write.handle.get("has_open_status"):  # The connection had a token when this run began.
+        # An earlier write used a token rather than the App, and left a status open.
+        if write.handle.get("has_open_status"):
             self._close_status(write)
         runs = self._runs_at_host(write) if write.is_in_doubt else self._known_runs(write)
         newest, is_open = max(runs, default=None), write.state.phase.is_open
@@ -235,7 +236,8 @@ class GitLabStatuses(StatusApi):
             for twin in twins:
                 self._post(twin, write, State.REPLACED)
         wanted = _GITLAB_STATES[write.state.phase]
-        # GitLab takes no job back from running, and changes no open job without changing its state.
+        # GitLab refuses to move a job from running back to pending, or to update an open job in the same
+        # state.
         if wanted not in _GITLAB_OPEN or job.get("state") not in (wanted, "running"):
             job = self._post(job, write, write.state)
         return job if wanted in _GITLAB_OPEN else {}

@@ -1,7 +1,8 @@
 """
-The background job that closes the difference between what commits should show and what was last written.
+The background job that writes a commit's status whenever it differs from what was last written.
 
-One scheduler has it at a time. It looks for changes twice a second, and leaves the hosts to its writers.
+One scheduler runs the job at a time. It looks for changes twice a second, and leaves the calls to the hosts
+to one ``Writer`` for each connection.
 """
 
 from __future__ import annotations
@@ -91,7 +92,8 @@ class Reporter:
                 if (began := time.monotonic()) >= sweep_at:
                     if not in_transaction(has_statuses, takes_locks=False):
                         return
-                    if not self.sweep():  # With a long history, sweeps take a thousandth of the time.
+                    # Space slow sweeps out, so that they take at most a thousandth of the time.
+                    if not self.sweep():
                         sweep_at = began + max(SWEEP_SECONDS, (time.monotonic() - began) * 1000)
                 began = time.monotonic()
                 self.look()

@@ -11,7 +11,11 @@ from airflow_webhooks.core.deliveries.order import Position
 
 
 class Phase(enum.StrEnum):
-    """What hosts tell apart. None stands for ``neutral`` or ``skipped``, which pass a required check."""
+    """
+    The states that hosts tell apart.
+
+    We never write ``neutral`` or ``skipped``, which pass a required check.
+    """
 
     QUEUED = "queued"
     RUNNING = "running"
@@ -54,7 +58,11 @@ class State(enum.StrEnum):
 
     @property
     def description(self) -> str:
-        """All that a host is told in words. Repositories can be public, so nothing is filled in."""
+        """
+        The text that the host shows.
+
+        Repositories can be public, so it is fixed and names no Dag or run.
+        """
         return _MEANINGS[self][1]
 
 
@@ -109,7 +117,9 @@ def shown(standings: Sequence[Standing]) -> Standing:
 
 
 def _takes_over(later: Standing, holder: Standing) -> bool:
-    if later.key_digest == holder.key_digest:  # A delivery that came late is not newer for its run being so.
+    # Go by the deliveries' order: a late delivery has the newer run, but is not newer.
+    if later.key_digest == holder.key_digest:
         return later.position >= holder.position
-    # Anybody can open a pull request with the commit of another.
+    # Anybody can open a pull request with another one's commit, so a run about another key must not replace a
+    # result that was there before that run began.
     return not (holder.result_at and later.run_created_at and holder.result_at <= later.run_created_at)

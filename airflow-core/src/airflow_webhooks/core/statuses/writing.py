@@ -32,12 +32,16 @@ log = structlog.get_logger(__name__)
 HOLD = timedelta(seconds=60)
 """No other scheduler writes a status for this long after one has begun to."""
 CONFIRM_AFTER = timedelta(seconds=60)
-"""A write that got no answer can land after a later one. So the status is written again after this."""
+"""A write that got no answer can land after a later write. So the status is written again after this long."""
 REREAD_AFTER = timedelta(seconds=10)
 LONGEST_OUTAGE_PAUSE = 30
 LONGEST_REFUSAL_PAUSE = 900
 _FAILURES_OF_OUTAGE = 3
-"""When so many statuses fail in a row, the host is down. Fewer may each have a fault of their own."""
+"""
+When this many statuses fail in a row, the host counts as down.
+
+Fewer may each have a fault of their own.
+"""
 
 _status, _entry = webhook_status.c, webhook_status_entry.c
 
@@ -47,7 +51,7 @@ def is_due(now: Any) -> ColumnElement[bool]:
 
 
 class Writer:
-    """Each connection has its own, and a thread while it has work, so that no host delays another."""
+    """Writes one connection's statuses. It has a thread while it has work, so that no host delays another."""
 
     def __init__(self, conn_id: str, team: str | None) -> None:
         self._conn_id, self._team = conn_id, team
@@ -98,7 +102,11 @@ class Writer:
             in_transaction(lambda session: session.execute(again))
 
     def _claim(self, session: Session) -> Any:
-        """Return the next status as it was. It counts as in doubt until its write is known to have ended."""
+        """
+        Claim the next due status, and return its row from before the claim.
+
+        The claim marks the status as in doubt, until its write is known to have ended.
+        """
         now = timezone.utcnow()
         due = select(_status.id).where(self._is_its_status, is_due(now))
         if not (status_id := session.scalar(due.order_by(_status.failures, _status.due_at).limit(1))):
@@ -109,7 +117,8 @@ class Writer:
         )
         row = session.execute(query).one()
         claim = {"held_until": now + HOLD, "doubted_at": now}
-        if isinstance(self._access, Access) and self._access.app_id:  # The echo can overtake the answer.
+        # Store the App's id now, as the write's echo can arrive before the write's answer.
+        if isinstance(self._access, Access) and self._access.app_id:
             claim["app_id"] = self._access.app_id  # type: ignore[assignment]
         is_unchanged = _status.written_at.is_not_distinct_from(row.written_at)
         claimed = update(webhook_status).where(_status.id == status_id, is_due(now), is_unchanged)
@@ -180,7 +189,7 @@ def _doubling(times: int, most: float) -> float:
 
 
 def _store(row: Any, values: dict[str, Any], session: Session) -> None:
-    """A status that has changed during its write stays due."""
+    """Store the result of a write. A status that has changed during its write stays due."""
     due_at: datetime | None = values["due_at"]
     if_unchanged = case((_status.version == row.version, literal(due_at, UtcDateTime)), else_=_status.due_at)
     ended = values | {"due_at": if_unchanged, "held_until": None}

@@ -1,4 +1,4 @@
-"""Finding what a run is about to each condition of a gate."""
+"""Finding the key, time and commit that each condition of a gate goes by in a given run."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class NoKeyError(Exception):
 
 @dataclass
 class _OwnDelivery:
-    """One that started the run."""
+    """A delivery that started the run."""
 
     keys: DeliveryKeys
     session: Session
@@ -63,7 +63,11 @@ class _OwnDelivery:
         )
 
     def key_for(self, condition: SerializedWebhookMatch) -> Key | None:
-        """Return the key that a cancel would go by. A ``key=`` that only gates name is not stored."""
+        """
+        Return the delivery's key for a condition, which is the key that a cancel would go by.
+
+        A ``key=`` that only gates name is not stored with the events, so it is read from the delivery.
+        """
         names = condition.key or ()
         compared = [o.key for o in self.keys.origins if o.is_compared_with(condition.webhook, names)]
         of_topics = [origin for keys in self.keys.of_topics.values() for origin in keys.values()]
@@ -79,19 +83,23 @@ class _OwnDelivery:
 
 
 def anchor_gate(gate: Gate, ti: TaskInstance, *, session: Session) -> AnchoredGate:
-    """Raises ``NoKeyError``."""
+    """Anchor a gate in its task's run, or raise ``NoKeyError``."""
     run = session.execute(select(*RUN_COLUMNS).filter_by(dag_id=ti.dag_id, run_id=ti.run_id)).one()
     about = about_run(run, session=session)
     return anchor_in(about, gate, first_queued_at(run), session=session)
 
 
 def first_queued_at(run: Any) -> datetime:
-    """Clearing a run queues it anew, and must not hide from it what it has seen."""
+    """
+    Return when a run was first queued.
+
+    A clear queues it again, but its gates must still see what came before.
+    """
     return min(filter(None, (run.created_at, run.queued_at)))
 
 
 def anchor_in(about: About, gate: Gate, queued_at: datetime, *, session: Session) -> AnchoredGate:
-    """The same for any run, even one that has yet to be created."""
+    """Anchor a gate in any run, even one that has yet to be created, or raise ``NoKeyError``."""
     own = [_OwnDelivery(keys, session) for keys in _newest_first(about.deliveries)]
     if gate.about:
         return AnchoredGate(gate, tuple(_given(gate.about, c, own, queued_at) for _, c in gate.conditions))
@@ -101,7 +109,9 @@ def anchor_in(about: About, gate: Gate, queued_at: datetime, *, session: Session
         for delivery in own:
             if (key := delivery.key_for(condition)) and (not in_conf or _is_same(key, in_conf.key, delivery)):
                 return delivery.anchor(key)
-            if key:  # A child run can be told to be about something else than its parent.
+            # The conf names another key, and wins: a child run can be given a different key from its
+            # parent's.
+            if key:
                 break
         return in_conf
 
@@ -130,7 +140,11 @@ def _is_same(key: Key, other: Key, delivery: _OwnDelivery) -> bool:
 
 
 def _newest_first(deliveries: Sequence[DeliveryKeys]) -> list[DeliveryKeys]:
-    """Of pushes that share a run, only the last one's commit may open its gates."""
+    """
+    Sort a run's deliveries, newest first.
+
+    If pushes share a run, only the last commit may open its gates.
+    """
     # The order holds among deliveries about one key. Receipt decides between keys.
     of_key = defaultdict(list)
     for delivery in reversed(oldest_first(deliveries)):
@@ -140,7 +154,12 @@ def _newest_first(deliveries: Sequence[DeliveryKeys]) -> list[DeliveryKeys]:
 
 
 def _refuse_without_key(anchored: AnchoredGate, has_delivery: bool) -> None:
-    """A Dag that two webhooks start can have conditions for each, and a run has a key for only one."""
+    """
+    Raise ``NoKeyError`` if a condition that the gate needs has no key in this run.
+
+    A Dag that two webhooks start can have conditions for each. A run has a key for only one of them, so the
+    other webhook's conditions may go without.
+    """
     gate = anchored.gate
     in_use = {condition.webhook for role, condition, _ in anchored if role is Role.UNTIL}
     unused = {condition.webhook for condition in gate.of(Role.UNTIL)} - in_use

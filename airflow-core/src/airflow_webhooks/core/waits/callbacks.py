@@ -38,11 +38,11 @@ EVENT = "callback"
 WAIT_ID = "wait_id"
 """A call's only attribute."""
 MISSED_PAYLOAD_BYTES = 64 * 1024
-"""Of a larger call that misses ``match``, only the summary is stored."""
+"""If a call that misses ``match`` is larger than this, only its summary is stored."""
 
 
 def find_callback(token: str) -> Wait | None:
-    """Anybody can have this done, so it is one read of an index."""
+    """Find a token's wait. Anybody can send a token, so this costs just one read of an index."""
     query = select(inbound_wait).where(inbound_wait.c.callback_digest == callback_digest(token))
     row = in_transaction(lambda session: session.execute(query).first(), takes_locks=False)
     return Wait.from_row(row) if row else None
@@ -88,7 +88,7 @@ def _take(seen: Wait, call: Delivery, session: Session) -> Outcome | None:
 
 
 def _note_miss(wait: Wait, call: Delivery, session: Session) -> Outcome:
-    # With the time, as a wait's id can come again after the database was restored or emptied.
+    # The key includes the time, as a wait's id can be reused after the database was restored or emptied.
     call = replace(call, repeat_key=digest("missed", wait.id, wait.created_at.isoformat()))
     if call.store_payload == "full" and call.payload_bytes > MISSED_PAYLOAD_BYTES:
         call = replace(call, store_payload="summary")

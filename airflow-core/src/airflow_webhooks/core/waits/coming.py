@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 _Anchoring = Callable[..., AnchoredGate]
-"""Takes ``session=``, and raises ``NoKeyError``."""
+"""Anchors one gate in one run. It takes ``session=``, and may raise ``NoKeyError``."""
 
 _MARGIN = timedelta(days=2)
 """How much further back than its ``lookback`` a gate reads, for older reports and clocks that differ."""
@@ -47,7 +47,7 @@ _is_ahead = (
 
 
 def filters_for_coming_gates(before: datetime, *, session: Session) -> list[ColumnElement[bool]]:
-    """Return the filters that keep these records, when those whose retention ended ``before`` are cleaned."""
+    """Return filters that keep those records from a cleaning of all whose retention ended ``before``."""
     last_to_age = select(_record.received_at).where(_record.retain_until < before)
     if not (newest := session.scalar(last_to_age.order_by(_record.retain_until.desc()).limit(1))):
         return []
@@ -80,7 +80,9 @@ def _counted(anchorings: list[_Anchoring], session: Session) -> set[int]:
 
 
 def _in_active_runs(newest: datetime, session: Session) -> Iterator[tuple[Gate, TaskInstance]]:
-    """Yield the gates that have yet to register, in runs old enough to count a delivery as old as this."""
+    """
+    Yield the gates that have yet to register, in runs old enough to count a delivery received at ``newest``.
+    """
     has_registered = exists().where(inbound_wait.c.task_instance_id == TaskInstance.id)
     in_use = _stored.dag_version_id.in_(select(TaskInstance.dag_version_id).where(_is_ahead))
     for dag, task_id, gate in _gates_of(in_use, session):
@@ -93,11 +95,13 @@ def _in_active_runs(newest: datetime, session: Session) -> Iterator[tuple[Gate, 
 
 
 def _in_runs_to_come(newest: datetime, session: Session) -> Iterator[_Anchoring]:
-    """The same for the deliveries that wait for a run."""
+    """Yield an anchoring for each gate of the runs that old, still queued deliveries will get."""
     latest = select(func.max(_other.created_at)).where(_other.dag_id == _stored.dag_id).scalar_subquery()
     has_queue = exists().where(_queue.dag_id == _stored.dag_id)
     for dag, _, gate in _gates_of(has_queue & (_stored.created_at == latest), session):
-        if gate.about:  # It will count from its run's queueing, and no lookback is longer than the retention.
+        # Such a gate counts from its run's queueing, which is still to come, and no lookback exceeds the
+        # retention.
+        if gate.about:
             continue
         is_old = (
             _event.asset_event_id == _queue.asset_event_id,
@@ -118,5 +122,5 @@ def _gates_of(which: ColumnElement[bool], session: Session) -> Iterator[tuple[Se
 
 
 def _latest_start(gate: Gate, received_at: datetime) -> datetime:
-    """The gate of a run that began after this counts no delivery as old."""
+    """Return the latest time at which a run can begin and its gate still count a delivery received then."""
     return received_at + min(gate.lookback, timezone.utcnow() - received_at) + _MARGIN

@@ -35,15 +35,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Anchor:
-    """What a run is about to one condition, and since when."""
+    """The key that one condition of a gate goes by in a run, and the place from which deliveries count."""
 
     key: Key
     position: Position
     webhook: str | None = None
-    """That of the run's delivery. None if the run counts from its queueing."""
+    """The webhook of the run's delivery. None if the gate counts from the run's queueing."""
     sent_at: datetime | None = None
     commit: str | None = None
-    """That of the run's delivery. Approvals of any other do not count."""
+    """The commit of the run's delivery. Approvals of any other commit do not count."""
 
     @classmethod
     def in_conf(
@@ -82,7 +82,9 @@ class Anchor:
         same_clock = self.webhook == webhook
         if same_clock and self.sent_at and sent_at:
             age = self.sent_at - sent_at
-        elif self.key.names:  # A place without a time holds only under its correlation key.
+        # A delivery without a time was placed among those with its correlation key. That place says nothing
+        # under a ``key=``, so receipt decides.
+        elif self.key.names:
             same_clock = False
         return self.position.is_before(position, same_clock=same_clock) or (
             bool(lookback) and age <= lookback
@@ -90,7 +92,7 @@ class Anchor:
 
 
 class Uncounted(enum.StrEnum):
-    """Why a delivery says nothing to a gate, the furthest off first."""
+    """Why a delivery does not count toward a gate, from the widest miss to the nearest."""
 
     ANOTHER_KEY = "another_key"
     MISMATCH = "mismatch"
@@ -106,9 +108,11 @@ class _Heard(NamedTuple):
     anchor: Anchor
     meets: bool
     is_asked: bool
-    """The condition asks about it, though it may give another answer."""
+    """
+    The condition asks about this, whatever the answer: say, it wants ``lint`` to pass, and ``lint`` failed.
+    """
     reports: list[Report]
-    """Those that bear on deliveries which meet the condition."""
+    """The delivery's reports that can confirm or outdate deliveries which meet the condition."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,7 @@ class AnchoredGate:
     gate: Gate
     anchors: tuple[Anchor | None, ...]
     is_outdated: bool = False
-    """It was registered before deliveries had reports, and has yet to count its deliveries afresh."""
+    """An older release registered the gate, before deliveries had reports. It must count them afresh."""
 
     @classmethod
     def from_json(cls, data: Any) -> AnchoredGate:
@@ -161,7 +165,8 @@ class AnchoredGate:
             heard = [h._replace(meets=False, is_asked=False) if h.role is Role.UNTIL else h for h in heard]
             if is_met and not any(one.meets or one.reports for one in heard):
                 return Uncounted.NO_VALUE
-        # Without a report, another answer can only take back a value of ``for_each``.
+        # A delivery that misses the condition and has no report matters only if it takes back a value of
+        # ``for_each``.
         return [
             one
             for one in heard
@@ -169,16 +174,18 @@ class AnchoredGate:
         ] or Uncounted.MISMATCH
 
     def may_count(self, webhook: str, about: Description) -> bool:
-        """Tell what can be told before a delivery has its place in the order."""
+        """Tell whether a delivery may count, as far as is known before it has its place in the order."""
         return not isinstance(self._heard(webhook, about), Uncounted)
 
     def count(self, webhook: str, about: Description, position: Position) -> Count | Uncounted:
         if isinstance(heard := self._heard(webhook, about), Uncounted):
             return heard
-        # A check that was created before the run's own can still end after it, so only the time counts here.
+        # Drop the check's mark from the position and compare by time alone. A check that was created before
+        # the run's own check can still end after it.
         position, sent_at = Position(*position[:4]), sender_time(about, position.received_at)
         in_time = [one for one in heard if one.anchor.reaches(webhook, position, sent_at, self.gate.lookback)]
-        # An older report can still outrank one that arrived late, and an older check can still be under way.
+        # Keep even the reports of a delivery that is too old. Such a report can outrank one that arrived
+        # late, or show that a check is still under way.
         reports = tuple(dict.fromkeys(report for one in heard for report in one.reports))
         if not in_time and not reports:
             return Uncounted.TOO_OLD
@@ -238,7 +245,11 @@ def _hear(
 
 
 def _asks_for_withdrawal(pattern: Pattern, reports: tuple[Report, ...]) -> bool:
-    """A delivery that withdraws a result or a label still shows it. A condition can wait for just that."""
+    """
+    Tell whether a condition waits for the very withdrawal of a result or label.
+
+    A delivery that withdraws a result or label still shows it, and must meet no other condition by that.
+    """
     marks = (r.withdrawn_by for r in reports if isinstance(r, CheckReport | LabelReport) and r.withdrawn_by)
     return any(value in dict(pattern.match).get(name, ()) for name, value in marks)
 
@@ -261,7 +272,7 @@ def _values(gate: Gate, facts: Facts, reports: tuple[Report, ...], met: Pattern 
         return ()
     found = facts[for_each.name]
     if for_each.name in questions.LABELS and (not met or _asks_for_withdrawal(met, reports)):
-        # A removal speaks for the labels that it removes, and not for those that it still lists.
+        # A delivery that removes labels counts for the removed labels, not for those that it still lists.
         removals = (r.removed for r in reports if isinstance(r, LabelReport) and r.removed and not r.present)
         found = Found(found.name, next(removals, found.values), found.is_present)
     own = dict.fromkeys(map(str.lower, found.values) if found.caseless else found.values)

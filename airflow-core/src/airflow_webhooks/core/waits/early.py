@@ -64,7 +64,8 @@ def pair_early(wait: Wait, *, session: Session) -> int | None:
     in_time = _record.received_at.between(wait.takes_since, wait.deadline)
     where = (_record.webhook == wait.webhook, _IS_KEPT, in_time, *may_match(wait.pattern))
     for record, about in read_records(*where, is_heard_by_dag_of(wait, session=session), session=session):
-        if record.actions.stands_for:  # A wait can take the push itself, and not a second time.
+        # A stand-in repeats a push that has its own record, and a wait must not get the push twice.
+        if record.actions.stands_for:
             continue
         if judge_early(wait, about, record, task_state).takes and _pair([wait], record.id, session):
             return record.id
@@ -112,7 +113,7 @@ def look_again(delivery: Delivery, record_id: int) -> bool:
         return False
 
     is_taken = in_transaction(serve)
-    # In a transaction of their own, as task instances are locked before any record.
+    # Gates get a transaction of their own, because task instances must be locked before any record.
     return (bool(gates) and in_transaction(lambda s: _count_late(gates, delivery, record_id, s))) or is_taken
 
 
@@ -136,16 +137,18 @@ def are_worth_a_look(deliveries: Sequence[Delivery]) -> list[bool]:
     try:
         with engine_for_one_read().connect() as connection:
             return [bool(lookup.wait_keys) for lookup in look_up_all(webhook, abouts, connection=connection)]
-    except Exception:  # The driver's own errors too. The full look tries again, and reports.
+    # This includes the driver's own errors. ``look_again`` will meet the error again and report it.
+    except Exception:
         return [True] * len(deliveries)
 
 
 def enforce_cap(webhook: str, record_id: int) -> list[int]:
     """
-    After an unused delivery's commit, expire what is past the cap, and return those records' ids.
+    After an unused delivery's commit, expire the records that are past the cap, and return their ids.
 
-    Ids tell how many records all processes have added since the last count. Counting once per hundredth of
-    the cap costs each delivery a hundred rows at most, and overshoots by that hundredth at most.
+    Counting is dear, so it is done only once record ids have advanced by a hundredth of the cap: every 100
+    records for a cap of 10,000. Ids show what all processes have added. That costs each delivery at most a
+    hundred rows read, and overshoots the cap by at most that hundredth.
     """
     cap = get_settings().early_delivery_max_per_webhook
     if webhook in _counted_at and abs(record_id - _counted_at[webhook]) < cap // 100:

@@ -29,7 +29,7 @@ _wait, _record = inbound_wait.c, inbound_delivery.c
 _CLEANED_UP = "The delivery for this wait was cleaned up before the task resumed."
 
 GATE_PAYLOAD_BYTES = 32 * 2**20
-"""For all payloads of a gate's event. It can list 1,000 deliveries, and it becomes an XCom."""
+"""The limit for all payloads of a gate's event together. The event can list 1,000, and becomes an XCom."""
 
 
 def read_event(task_instance_id: UUID, wait_id: int, *, session: Session) -> bytes:
@@ -42,7 +42,8 @@ def _event(task_instance_id: UUID, wait_id: int, session: Session) -> dict[str, 
     # Not by the try's id: Airflow gives an orphaned task a new one, and still resumes it.
     task_digest = ti and describe_task(ti, session=session)["task_digest"]
     for wait in read_waits(_wait.id == wait_id, _wait.task_digest == task_digest, session=session):
-        if wait.on_cancel and wait.state not in OPEN_STATES:  # From here on, a cancel finds the task's code.
+        # The task's own code runs again now, so a cancel interrupts that instead of calling ``on_cancel``.
+        if wait.on_cancel and wait.state not in OPEN_STATES:
             note(wait, on_cancel=None, session=session)
         if wait.gate and wait.state in (WaitState.TIMED_OUT, WaitState.RESUMED):
             return _of_gate(wait, wait.gate, session)
@@ -61,7 +62,8 @@ def _of_gate(wait: Wait, gate: AnchoredGate, session: Session) -> dict[str, Any]
     deciding = {count.id: count for count in stand.deciding}
     deliveries = _deliveries(list(deciding), session)
     last = deciding.get(wait.inbound_delivery_id or 0)
-    if not last or last.role is not stand.end:  # Two deliveries took their turns against their receipt.
+    # This happens if two deliveries were counted in another order than they were received.
+    if not last or last.role is not stand.end:
         last = stand.last
     if not last or len(deliveries) < len(deciding):
         return _failure(_CLEANED_UP)
@@ -82,7 +84,7 @@ def _delivery(record_id: int | None, session: Session) -> dict[str, Any]:
 
 
 def _payload(record_id: int, session: Session) -> msgspec.Raw:
-    """As text: parsing it for each task would keep this process from its deliveries."""
+    """Return a payload as raw JSON. Parsing it for each task would hold up this process's deliveries."""
     row = session.execute(select(*PAYLOAD_COLUMNS).where(_record.id == record_id)).first()
     return msgspec.Raw((row and payload_json(row)) or b"null")
 

@@ -1,13 +1,13 @@
 """
-Keeping the exit of the process that parked a task from harming the task, once it has resumed.
+Keeping the exit of the process that parked a task from harming the task once it has resumed.
 
-The executor reports that exit as a success, under the same key. If the task is queued or running again by
-then, the scheduler takes it for a task that died without a word, unless the executor says that it has it.
-An early delivery resumes a task that quickly, and so does an answer at the edge of a poll window. So can any
-answer or trigger, as deliveries cut the scheduler's sleep short for every Dag.
+The executor reports that exit as a success, under the task's key. If the task is queued or running again by
+then, the scheduler concludes that it has died silently, unless the executor's ``has_task`` says yes. An early
+delivery resumes a task that quickly, and so does an answer at the end of a poll window. Any other answer or
+trigger can too, because deliveries cut the scheduler's sleep short for every Dag.
 
-The Edge executor has one row for both processes. There the success would overwrite the queued job, which no
-worker would then fetch.
+The Edge executor keeps one row for both processes. The first one's success would overwrite the second one's
+queued job, which no worker would then fetch.
 """
 
 from __future__ import annotations
@@ -30,12 +30,14 @@ _UNDER_WAY_AGAIN = (TaskInstanceState.QUEUED, TaskInstanceState.RUNNING)
 
 _EDGE_KEY = ("dag_id", "task_id", "run_id", "map_index", "try_number")
 _edge_job = table("edge_job", column("state"), *map(column, _EDGE_KEY))
-# A job is "restarting" from when a worker fetches it until that says that it runs.
+# A job is "restarting" from when a worker fetches it until the worker reports that it is running.
 _is_with_worker = _edge_job.c.state.in_(["running", "restarting"])
 
 
 class ResumeAwareExecutor(ObjectProxy):
-    """An executor, for one round of its events. It answers as ever for tasks that have not been resumed."""
+    """
+    Wraps an executor for one round of its events, so that ``has_task`` is true for a task that has resumed.
+    """
 
     def __init__(self, executor: Any) -> None:
         super().__init__(executor)
@@ -59,7 +61,11 @@ def _can_resume_at_once(ti: TaskInstance, session: Session) -> bool:
 
 
 def hold_back_on_edge(tasks: list[TaskInstance], executor: Any, *, session: Session) -> list[TaskInstance]:
-    """Return the queued tasks that may go. Schedule those again whose earlier process has yet to report."""
+    """
+    Return the queued tasks that may be sent to the executor.
+
+    On Edge, a task whose earlier process has yet to report its exit is put back to ``scheduled``.
+    """
     if all(kind.__name__ != "EdgeExecutor" for kind in type(executor).__mro__):
         return tasks
     held = [

@@ -1,7 +1,8 @@
 """
 Counting deliveries toward gates: those on record as a gate registers, and each that comes while it is open.
 
-A gate keeps a row for each delivery that it has counted, and its lock makes them take turns.
+A gate keeps a row for each delivery that it has counted. Deliveries lock the gate's wait, so they are counted
+one at a time.
 """
 
 from __future__ import annotations
@@ -116,7 +117,7 @@ def read_tally(wait: Wait, gate: AnchoredGate, *, session: Session) -> Tally:
 
 @dataclass(frozen=True)
 class Step:
-    """What further deliveries make of a gate."""
+    """The deliveries that are new to a gate, and where the gate stands once they are counted."""
 
     wait: Wait
     new: list[Count]
@@ -192,7 +193,7 @@ def catch_up(wait: Wait, *, is_first: bool = False, session: Session) -> int | N
             current = _renewed(locked, None, session)
             _write(_steps({current: counts}, session), session)
             if current.gate and (last := read_tally(current, current.gate, session=session).last):
-                # Its record stays as it is: a gate uses nothing up.
+                # The delivery's record is not changed, as a gate does not use a delivery up.
                 settle_claims([_ending(current)], last.id, session=session)
                 return last.id
     return None
@@ -210,7 +211,11 @@ def _on_record(wait: Wait, scanned_until: datetime | None, session: Session) -> 
 
 
 def _renewed(wait: Wait, arriving: int | None, session: Session) -> Wait:
-    """Have a locked gate from before reports count afresh all that is on record, but an arriving delivery."""
+    """
+    Bring a locked gate that an older release registered up to date, by counting all on record afresh.
+
+    The record ``arriving`` is left out, as the caller is about to count it.
+    """
     if not (old := wait.gate) or not old.is_outdated:
         return wait
     try:
@@ -248,7 +253,7 @@ def history(
             max(time - reach, BEGINNING)
             for time in (anchor.position.received_at, anchor.position.happened_at)
         )
-        # A newer delivery can have overtaken the run's own.
+        # A delivery that is newer than the run's own can have been received before it.
         earliest = (
             min(received, happened if anchor.sent_at else received) - _CLOCK_ERROR
             if anchor.webhook
@@ -271,7 +276,12 @@ def history(
 
 
 def _reach(gate: Gate, condition: SerializedWebhookMatch) -> timedelta:
-    """Older reports meet no condition, but can outrank one that arrived late, or show a check under way."""
+    """
+    Return how far back to read for a condition.
+
+    Reports from before the ``lookback`` meet no condition, but can outrank a report that arrived late, or
+    show that a check is under way.
+    """
     return gate.lookback + (_OLDER_REPORTS if hears_reports(condition.pattern) else timedelta(0))
 
 
@@ -292,7 +302,7 @@ def _ways_to(
     filed = (_key.lookup_key.in_(_lookup_keys(condition, anchor)), _key.received_at >= earliest)
     ids = list(session.scalars(select(_key.inbound_delivery_id).where(*filed)))
     yield from _in_batches(ids, session)
-    # Deliveries are filed under a key only since the first gate that named it.
+    # Deliveries are filed under a ``key=`` only from when a gate first named it. Older ones must be searched.
     shapes = _shapes(condition)
     filed_since = in_use_since(condition.webhook, shapes, session=session) + _UNDER_WAY
     if (earliest := max(earliest, scanned_until or earliest)) <= filed_since:
@@ -323,5 +333,10 @@ def _in_batches(ids: list[int], session: Session) -> Iterator[ColumnElement[bool
 
 
 def _word_of(part: str) -> str:
-    """JSON never escapes letters and digits, and a hash may be stored in short."""
+    """
+    Return a piece of a key to search for in stored JSON.
+
+    It has only letters and digits, which JSON never escapes, and at most 12, as a hash may be stored
+    shortened.
+    """
     return max(re.findall("[A-Za-z0-9]+", part), key=len, default="")[:12]

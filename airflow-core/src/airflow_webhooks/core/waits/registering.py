@@ -1,4 +1,4 @@
-"""Registering a running task's wait, and what that does with the task's earlier one."""
+"""Registering a running task's wait, which ends the task's earlier wait and may inherit its delivery."""
 
 from __future__ import annotations
 
@@ -98,7 +98,8 @@ Registration = WaitRegistration | GateRegistration | CallbackRegistration
 
 def register_wait(task_instance_id: UUID, registration: Registration) -> Wait:
     """Commit a wait, or raise ``WaitRefusedError`` or ``NoKeyError``. After any other error, call again."""
-    # The scheduler's seams too. The first wait pays for importing their targets.
+    # Check the scheduler's seams too, which a wait also needs. The first wait pays for importing their
+    # targets.
     if misfits := seams.problems(FEATURE):
         raise WaitRefusedError(" ".join(misfits))
     match registration:
@@ -125,7 +126,7 @@ class _Wanted:
     gate: Gate | None = None
     callback_digest: str | None = None
     webhooks: tuple[Webhook, ...] = ()
-    """All that it listens to. A callback has none, as its URL belongs to its task."""
+    """The webhooks that the wait listens to. A callback has none, as its URL belongs to its task."""
 
 
 @contextlib.contextmanager
@@ -245,9 +246,9 @@ def _file(wait: Wait, session: Session) -> None:
 
 def undo_resume(ti: TaskInstance) -> None:
     """
-    Keep the delivery for the next try, when Airflow drops the event of a try that never reported its end.
+    Keep a resumed wait's delivery for the next try, as Airflow drops the event of a try that died silently.
 
-    The sender will not repeat it, so the next try would wait in vain.
+    The sender will not repeat the delivery, so the next try would wait in vain.
     """
     if not (session := object_session(ti)) or not (wait_id := (ti.next_kwargs or {}).get("wait_id")):
         return
@@ -265,16 +266,17 @@ def end_last_wait(task_digest: str, *, session: Session) -> Wait | None:
         if last.state in OPEN_STATES:
             move([last], WaitState.ENDED, session=session)
         if last.inbound_delivery_id and last.state is not WaitState.RESUMED and not last.gate:
-            # What a deleted run held is not for a new one with its id.
+            # If the wait's run was deleted, a new run with the same id must not inherit the delivery.
             return last if session.scalar(select(column.id).where(column.id == last.id, has_run)) else None
     return None
 
 
 def take_back(holder: Wait, heir: Wait | None, ti: TaskInstance, *, session: Session) -> bool:
     """
-    Take an ended wait out of its delivery, and tell whether the task's new wait got that instead.
+    Remove the ended wait ``holder`` from its delivery's record. Return whether ``heir`` took the delivery.
 
-    The delivery was this task's already, so the rules for early deliveries do not keep it from the new wait.
+    ``heir`` is the task's new wait. The delivery was this task's already, so the rules for early deliveries
+    do not keep it from the new wait.
     """
     if not holder.inbound_delivery_id or not (
         found := lock_record(holder.inbound_delivery_id, session=session)
@@ -285,7 +287,7 @@ def take_back(holder: Wait, heir: Wait | None, ti: TaskInstance, *, session: Ses
     gained = [claim.wait.to_entry() for claim in claims if claim.verdict.takes]
     others = [entry for entry in record.actions.waits if entry["wait_id"] != holder.id]
     actions, has_key = replace(record.actions, waits=others + gained), about.correlation_key is not None
-    # A record that no later wait could take keeps the ended wait.
+    # If no later wait could take the delivery anyway, its record goes on listing the ended wait.
     if actions.outcome(has_key=has_key).can_go_to_later_wait:
         update_actions(record, actions, has_key=has_key, session=session)
         note(holder, inbound_delivery_id=None, session=session)

@@ -89,7 +89,8 @@ def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, sessio
     if not (takers := running + parked):
         return
     if parked and is_switched_off():
-        # Their Dags cannot be imported, so they would fail and use the delivery up. The sweep resumes them.
+        # While the seams are switched off these Dags cannot be imported, so the tasks would fail and use the
+        # delivery up. They stay parked, and the sweep resumes them later.
         _update_tasks(parked, {"trigger_timeout": None}, session)
         running, parked = takers, []
     record = inbound_delivery.c
@@ -105,7 +106,8 @@ def settle_claims(claims: Collection[Claim], inbound_delivery_id: int, *, sessio
             raise RuntimeError("A wait changed while it was locked")
     resume(parked, session=session)
     ids = {"delivery_id": delivery_id, "inbound_delivery_id": inbound_delivery_id}
-    person = {"person": sender_of(description_of(row)) if row else None}  # It can be an approval.
+    # Name the person, as the delivery may be an approval.
+    person = {"person": sender_of(description_of(row)) if row else None}
     audit_waits("webhook_delivery", webhook, ids | person, [wait.id for wait in takers], session=session)
 
 
@@ -128,9 +130,10 @@ def park(
     task_instance_id: UUID, next_method: str, next_kwargs: dict[str, Any], *, session: Session
 ) -> tuple[Update, TaskInstanceState]:
     """
-    Park a running task, or resume it at once if its wait is over. Return what Airflow's route goes on with.
+    Park a running task, or resume it at once if its wait is over.
 
-    Airflow's own way to park would resume the task with any Human-in-the-loop answer that the try once got.
+    Return the UPDATE and the new state, for Airflow's route to carry out. Airflow's own way to park would
+    resume the task at once if the try had ever had a Human-in-the-loop answer.
     """
     lock_task_instance(task_instance_id, session=session)
     found = lock_waits([next_kwargs["wait_id"]], session=session)
@@ -147,9 +150,10 @@ def park(
 
 def set_on_cancel(task_instance_id: UUID, wait_id: int, call: dict[str, str], *, session: Session) -> bool:
     """
-    Keep what to call if a task that is about to park is cancelled. Tell whether that is still in time.
+    Store what to call if a task that is about to park is cancelled. Return False if it has stopped already.
 
-    It cannot come with the parking, which Airflow refuses to a task that has just been cancelled.
+    This cannot be sent as part of the parking, because Airflow refuses to park a task that has just been
+    cancelled.
     """
     ti = lock_task_instance(task_instance_id, session=session)
     for wait in lock_waits([wait_id], session=session):

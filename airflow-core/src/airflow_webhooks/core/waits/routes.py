@@ -1,4 +1,4 @@
-"""The Execution API's routes for a wait and its event. A task's token reaches only its own."""
+"""The Execution API's routes for a wait and its event. A task's token gives access only to its own waits."""
 
 from http import HTTPStatus
 from typing import Annotated, Any

@@ -164,7 +164,11 @@ def lock_with_tasks(waits: Collection[Wait], *, session: Session) -> list[tuple[
 
 
 def move(waits: Collection[Wait], state: WaitState, *, session: Session, **values: Any) -> int:
-    """Change the state of waits, and count them. One that has changed since it was read is left alone."""
+    """
+    Change the state of waits, and return how many changed.
+
+    A wait that changed since it was read is skipped.
+    """
     if state not in OPEN_STATES:
         values["finished_at"] = timezone.utcnow()
     connection, moved = session.connection(), 0
@@ -182,7 +186,11 @@ def note(wait: Wait, *, session: Session, **values: Any) -> None:
 
 
 def end_waits_of(tasks: Collection[TaskInstance], *, session: Session) -> dict[UUID, dict[str, str]]:
-    """End the open waits of task instances that the caller has locked, and take each one's ``on_cancel``."""
+    """
+    End the open waits of task instances that the caller has locked.
+
+    Clear and return their ``on_cancel``.
+    """
     rows = session.connection().execute(_PENDING_OF_TASKS, {"ids": [ti.id for ti in tasks]})
     waits = sorted(map(Wait.from_row, rows), key=lambda wait: wait.id)
     move([wait for wait in waits if wait.state in OPEN_STATES], WaitState.ENDED, session=session)

@@ -32,16 +32,20 @@ class Bearing(msgspec.Struct, frozen=True, omit_defaults=True):
 
     reports: tuple[Report, ...] = ()
     is_asked: bool = False
-    """Some condition asks about its check, whatever the result."""
+    """Some condition asks about the delivery's check, whatever the result."""
     denies: bool = False
-    """``until`` asks about it, and it gives another answer."""
+    """
+    ``until`` asks about the delivery and gets the wrong answer, such as a check that failed or is under way.
+    """
     is_too_old: bool = False
-    """It meets nothing itself, and is kept for what it says of the others."""
+    """
+    The delivery is too old to meet a condition, and is kept only for what it says about other deliveries.
+    """
     own_commit: str | None = None
-    """The run's, if this is an approval."""
+    """For a review, the commit that the run is about."""
     labels_of: str | None = None
     labels: tuple[tuple[str, ...], ...] = ()
-    """It meets its condition while one label of each group is left."""
+    """The delivery meets its condition as long as at least one label of each group has not been removed."""
     has_label_values: bool = False
 
 
@@ -50,12 +54,16 @@ class Count:
     """What one delivery says to one gate."""
 
     role: Role | None
-    """None if it meets no condition."""
+    """The role of the condition that the delivery meets, or None if it meets none."""
     values: tuple[str, ...]
     webhook: str
     position: Position
     is_placed: bool
-    """Otherwise it has no time, and comes just after the newest that was received before it."""
+    """
+    False if the delivery has no time of its own.
+
+    It then comes just after the newest one received before it.
+    """
     bearing: Bearing = Bearing()  # noqa: RUF009
 
     @property
@@ -67,7 +75,9 @@ class Count:
 
     @property
     def is_of_thing(self) -> bool:
-        """Then only a report of the same check or reviewer outdates it."""
+        """
+        The delivery is about one check or one reviewer, so only a report about that same one outdates it.
+        """
         check = self.report(CheckReport)
         return bool((check and check.thing) or self.report(ReviewReport))
 
@@ -78,7 +88,7 @@ class Lapse(enum.Enum):
     SUPERSEDED = enum.auto()
     OTHER_COMMIT = enum.auto()
     LABEL_REMOVED = enum.auto()
-    NAMESAKE_OPEN = enum.auto()  # Another check of its name has not met ``until``.
+    NAMESAKE_OPEN = enum.auto()  # Another check with the same name has not met ``until``.
 
 
 def standing(counts: Sequence[Count], *, keep_approvals: bool) -> tuple[list[Count], dict[int, Lapse]]:
@@ -101,7 +111,7 @@ def receipt(count: Count) -> tuple[datetime, int]:
 
 
 def newest(counts: Iterable[Count]) -> Count:
-    """By the order of deliveries."""
+    """Return the count whose delivery is last in the order."""
     of_webhook: dict[str, tuple[Position | None, Count]] = {}
     for count in sorted(counts, key=receipt):
         place, _ = of_webhook.get(count.webhook, (None, None))
@@ -117,7 +127,11 @@ def newest(counts: Iterable[Count]) -> Count:
 
 
 def _latest(said: Sequence[tuple[Count, _R]]) -> tuple[Count, _R]:
-    """By the sender's rank, and by the order of deliveries where that does not decide."""
+    """
+    Return the report with the highest rank at the sender.
+
+    Where ranks do not decide, the newest delivery wins.
+    """
     if len(said) == 1:
         return said[0]
     top = max(report.rank for _, report in said)
@@ -154,7 +168,9 @@ def _lapsed_checks(said: list[tuple[Count, CheckReport]]) -> dict[int, Lapse]:
 
 
 def _current_attempts(namesakes: list[tuple[Count, CheckReport]]) -> list[tuple[Count, CheckReport]]:
-    """Of the checks of one name, those on the newest commit that no other has taken the place of."""
+    """
+    Of the checks with one name, return those on the newest commit, except stopped ones that were restarted.
+    """
     last = newest(count for count, _ in namesakes)
     if not last.is_of_thing:
         return [pair for pair in namesakes if pair[0] is last]
@@ -185,7 +201,8 @@ def _lapsed_reviews(counts: Sequence[Count], keep_approvals: bool) -> dict[int, 
         return bool(review.approves and wanted and not is_same_commit(review.approves, wanted))
 
     others = set() if keep_approvals else {pair[0].id for pair in said if is_of_other_commit(*pair)}
-    # To approve a later commit ends a request for changes, and takes no approval back.
+    # A reviewer who approves another commit thereby ends their request for changes, but does not take back
+    # their approval of this commit.
     of_commit = [pair for pair in said if pair[0].id not in others]
     current = {count.id for count, _ in _current_reviews(said)}
     current |= {count.id for count, review in _current_reviews(of_commit) if review.approves}

@@ -1,4 +1,7 @@
-"""What no delivery and no task does for a wait: deadlines, stopped tries, and pairs that a crash missed."""
+"""
+The scheduler's sweep of waits: it handles deadlines, stopped tries, and deliveries that a crash left
+unpaired.
+"""
 
 from __future__ import annotations
 
@@ -30,11 +33,11 @@ log = structlog.get_logger(__name__)
 _T = TypeVar("_T")
 
 BATCH = 100
-"""Of each kind of work in one sweep, as in Airflow's own, so that scheduling goes on meanwhile."""
+"""The most waits of each kind in one sweep, as in Airflow's own sweep, so that scheduling is not held up."""
 
 _wait = inbound_wait.c
 _is_open, _is_registered = _wait.state.in_(OPEN_STATES), _wait.state == WaitState.REGISTERED
-# Its delivery came while the seams were switched off.
+# A parked wait whose delivery came while the seams were switched off.
 _is_held = (_wait.state == WaitState.RECEIVED) & _wait.parked_at.is_not(None)
 _ti = TaskInstance.__table__.c
 _has_stopped = ~exists().where(
@@ -53,7 +56,7 @@ def sweep_waits(*, may_be_open: bool = True) -> None:
 
 
 def sweep_run(dag_id: str, run_id: str) -> None:
-    """The same for one run, where no scheduler is about: in ``dag.test()``."""
+    """Sweep the waits of one run. This serves ``dag.test()``, which has no scheduler."""
     _sweep(_wait.dag_id == dag_id, _wait.run_id == run_id)
 
 

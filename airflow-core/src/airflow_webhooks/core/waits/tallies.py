@@ -28,14 +28,14 @@ class Tally:
     """Where a gate stands."""
 
     end: Role | None
-    """None while it waits."""
+    """The role that ends the gate, or None while the gate waits."""
     deciding: tuple[Count, ...]
-    """One for each value that meets a condition, in the order of their receipt."""
+    """For each value that meets a condition, the delivery that decides it, in the order of receipt."""
     last: Count | None
-    """The one that ends it."""
+    """The delivery that ends the gate."""
     has: tuple[str, ...]
     lacks: tuple[str, ...]
-    """Of the values that ``for_each`` lists."""
+    """The values that ``for_each`` lists and that have not met ``until``."""
     needs: int
     """How many more deliveries it takes to open."""
     parts: Mapping[int, Part | Lapse]
@@ -49,7 +49,8 @@ def tally(gate: Gate, counts: Iterable[Count]) -> Tally:
     for_each, by_value = gate.for_each, _by_value(filter(_speaks, left) if gate.for_each else _merged(left))
     listed = for_each.values if for_each else ()
     wanted = set(listed)
-    # That other values are in order is of no interest.
+    # A value that ``for_each`` does not list is ignored if it meets ``until``, but can still fail or skip the
+    # gate.
     unlisted = {v for v, count in by_value.items() if listed and v not in wanted and count.role is Role.UNTIL}
     said = {value: count for value, count in by_value.items() if count.role and value not in unlisted}
     met = {value for value, count in said.items() if count.role is Role.UNTIL}
@@ -71,12 +72,22 @@ def _is_under_way(count: Count) -> bool:
 
 
 def _speaks(count: Count) -> bool:
-    """A check under way holds back only its namesakes, as it has no time to compare with other checks'."""
+    """
+    Tell whether a count has a say in its value of ``for_each``.
+
+    A check that is under way has none, as it has no end time to compare with other checks'. It holds back
+    only checks with the same name.
+    """
     return bool(count.role or (count.bearing.denies and count.values and not _is_under_way(count)))
 
 
 def _merged(counts: list[Count]) -> list[Count]:
-    """Without ``for_each``, only the counts of the first format have a value, which is the reviewer."""
+    """
+    Return the one deciding count of a gate without ``for_each``, if any count meets a condition.
+
+    Counts that an older release stored can have a value, which is the reviewer. Each reviewer's are reduced
+    to one first.
+    """
     reviews = _by_value(count for count in counts if count.values).values()
     meeting = [count for count in (*(c for c in counts if not c.values), *reviews) if count.role]
     return [_deciding(meeting)] if meeting else []
@@ -110,7 +121,7 @@ def _part_unless_deciding(count: Count, lapsed: Mapping[int, Lapse]) -> Part | L
 
 
 def describe_progress(gate: Gate, stand: Tally, *, with_values: bool = True) -> str:
-    """Say what a gate has and lacks. Without ``with_values``, name none that only a sender wrote."""
+    """Say what a gate has and lacks. Without ``with_values``, name only values that the Dag itself lists."""
     if not (for_each := gate.for_each):
         return f"The gate {'lacks' if stand.needs else 'has'} a delivery that meets until."
     if for_each.values:

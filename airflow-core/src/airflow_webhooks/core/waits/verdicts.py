@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class WaitDecision(enum.StrEnum):
     RESUME = "resume"
     MARK = "mark"  # The task still runs, and resumes as it parks.
-    COUNTS = "counts"  # A gate hears it. What comes of that takes the delivery's place in the order.
+    COUNTS = "counts"  # A gate hears it. The result depends on the delivery's place in the order.
     TASK_STOPPED = "task_stopped"  # This also ends the wait.
     MISMATCH = "mismatch"  # The wait's pattern names the attributes that differ.
     WAIT_CLOSED = "wait_closed"  # It has a delivery, has timed out or has ended.
@@ -70,7 +70,7 @@ def judge(wait: Wait, about: Description, received_at: datetime, task_state: str
 
 
 def judge_call(wait: Wait, about: Description, received_at: datetime, task_state: str | None) -> WaitDecision:
-    """Judge a call to the wait's own URL. A job hears that its wait is over, whatever it has to report."""
+    """Judge a call to the wait's own URL. A closed wait is reported even to a call that misses ``match``."""
     if wait.state is not WaitState.REGISTERED:
         return WaitDecision.WAIT_CLOSED
     if received_at > wait.deadline:
@@ -87,7 +87,7 @@ def judge_early(wait: Wait, about: Description, record: Record, task_state: str 
 def judge_all_early(
     waits: Iterable[tuple[Wait, str | None]], about: Description, record: Record
 ) -> list[WaitDecision]:
-    """The same for many waits, each with its task's state."""
+    """Do what ``judge_early`` does for many waits, each given with its task's state."""
     served = record.actions.dags_served
     return [_judge_early(wait, about, record, task_state, served) for wait, task_state in waits]
 
