@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 _event, _queue = inbound_event.c, inbound_event_queue.c
 
 RunKey = tuple[str, str]
-"""A Dag's id and a run's."""
+"""A Dag id and a run id."""
 
 
 @dataclass
@@ -64,9 +64,13 @@ class Reach:
 
     effects: dict[RunKey, RunEffect] = field(default_factory=dict)
     children: dict[int, Request] = field(default_factory=dict)
-    """By the id of a run that a cancelled task waits for, the request that it would get."""
+    """
+    The request that each child would get, by ``DagRun.id``.
+
+    A child is a run that a cancelled task awaits.
+    """
     only_awaited: set[RunKey] = field(default_factory=set)
-    """The runs that no other request reaches."""
+    """The runs that are reached only because a cancelled task waits for them."""
     returned: dict[RunKey, set[int]] = field(default_factory=dict)
     """By run, the deliveries about other keys that shared it, and are queued again."""
 
@@ -104,13 +108,13 @@ class Coming(NamedTuple):
     asset_ids: Collection[int]
     arrived_at: datetime
     facts: Facts | None = None
-    """For ``until``. Without them, its record is read."""
+    """What ``until`` is matched against. If None, the facts are read from the delivery's record."""
 
 
 def coming_from_record(
     dag_id: str, inbound_delivery_id: int, asset_ids: Collection[int], *, session: Session
 ) -> Coming | None:
-    """Return None if its events on these assets have been deleted."""
+    """Return a recorded delivery as ``Coming``, or None if its events on these assets have been deleted."""
     events = session.execute(
         select(AssetEvent.id, AssetEvent.timestamp)
         .join(inbound_event, _event.asset_event_id == AssetEvent.id)
@@ -132,13 +136,13 @@ class Outlook:
     cancelled_by: int | None = None
     """The record of a cancel that will stop its run before any task starts."""
     decision: Decision | None = None
-    """For its key, under ``PerKey``."""
+    """Under ``PerKey``, the decision for the delivery's key."""
     replacement: Request | None = None
     per_key: PerKey | None = None
 
     @property
     def gets_run(self) -> bool:
-        """Tell whether its run comes without any further delivery."""
+        """Tell whether the delivery gets a run even if no further delivery comes."""
         if self.waits_for == Awaiting.MARKER:
             return bool(self.per_key and self.per_key.max_delay)
         return not self.dropped and self.waits_for not in (Awaiting.OTHER_ASSETS, "dag_not_found")
@@ -265,7 +269,7 @@ def _has_had_its_request(replacing: Request, session: Session) -> bool:
 
 
 def _dropped_after_start(policy: WebhookRuns, decision: Decision, now: datetime) -> dict[int, Dropped]:
-    """Under ``skip``, the key's next run costs the deliveries behind it theirs."""
+    """Under ``overlap="skip"``, return the deliveries that will be dropped once the key's next run starts."""
     if not decision.place or policy.per_key.overlap != "skip":
         return {}
     behind = decision.waiting[decision.waiting.index(decision.place) + 1 :]

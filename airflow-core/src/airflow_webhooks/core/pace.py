@@ -37,7 +37,7 @@ class Pace:
         return bool(self.sleep(0) - {DELIVERY})
 
     def hurry(self, seconds: float = 0.0) -> None:
-        """Have the next look come within so many seconds."""
+        """Make the next look due in ``seconds`` at the latest."""
         self._due_at = min(self._due_at, time.monotonic() + seconds)
 
     def begin_round(self) -> bool:
@@ -49,7 +49,12 @@ class Pace:
         return True
 
     def note_scheduled(self, task_instance_ids: Collection[object]) -> None:
-        """Airflow sleeps unless it has queued a task, though an empty one has made way for the next."""
+        """
+        Keep the loop awake after tasks were scheduled.
+
+        Airflow sleeps unless it has queued a task. An empty task succeeds without being queued, so the task
+        after it would wait for that sleep.
+        """
         self._scheduled.update(task_instance_ids)
         # A task that comes up in every round, as scheduling it fails, must not keep the loop awake.
         if not self._scheduled_before.issuperset(task_instance_ids):

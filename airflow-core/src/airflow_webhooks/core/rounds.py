@@ -36,10 +36,15 @@ class Rounds:
         self._in_line: list[str] = []
 
     def begin(self, *, for_delivery: bool) -> None:
-        self._is_short = for_delivery and not self._is_short  # A stream of deliveries must starve no run.
+        # Two short rounds never follow each other, or a stream of deliveries would starve the older runs.
+        self._is_short = for_delivery and not self._is_short
 
     def note_deliveries(self, dag_ids: Collection[str]) -> None:
-        """Take the Dags for which a look has found deliveries. Found twice in a row, they are a backlog."""
+        """
+        Note the Dags that have queued deliveries.
+
+        A Dag that has some in two looks in a row has a backlog.
+        """
         self._with_backlog |= self._with_deliveries.intersection(dag_ids)
         self._with_deliveries = set(dag_ids)
 
@@ -48,9 +53,13 @@ class Rounds:
 
     def create_runs(self, dag_ids: Collection[str], start: Callable[[str, int], int]) -> bool:
         """
-        Give each new Dag a share of the round, and the rest to the Dags in line. Return whether any is left.
+        Share out the runs that a round may create, and return whether any Dag may have more deliveries.
 
-        :param start: Creates at most so many runs of a Dag in one step, and returns how many it did create.
+        Each Dag that is not yet in line gets an equal share. A Dag that uses up its share joins the line, and
+        the Dags in line take turns at what is left.
+
+        :param start: Takes a Dag id and a limit, creates at most that many runs, and returns how many it
+            created.
         """
         room = max(1, DagRun.DEFAULT_DAGRUNS_TO_EXAMINE * 3 // 4)
         line = self._in_line = [dag_id for dag_id in self._in_line if dag_id in dag_ids]
@@ -80,7 +89,8 @@ class Rounds:
             return pick(DagRun.last_scheduling_decision.is_(None), most)
         runs = list(airflow_picks())
         if len(runs) < most or self._with_backlog.isdisjoint(run.dag_id for run in runs):
-            self._with_backlog &= self._with_deliveries  # A Dag's last runs outlast its backlog.
+            # A Dag keeps its backlog until its runs no longer fill the rounds, even if its queue is empty.
+            self._with_backlog &= self._with_deliveries
             return runs
         of_others = ~among(DagRun.dag_id, sorted(self._with_backlog), session=session)
         return list(dict.fromkeys([*runs, *pick(of_others, max(1, most // 4))]))

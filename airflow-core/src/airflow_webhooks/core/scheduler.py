@@ -109,7 +109,7 @@ def _work(dialect: str) -> Any:
             _policy.due_at <= bindparam("next_poll"), gets_runs(_policy.dag_id)
         ),
         rows("keys", _keys.dag_id).where(run_has_ended, gets_runs(_keys.dag_id)).distinct(),
-        # These Dags' runs are to be checked though they may have no conditions.
+        # These Dags may have no ``cancel_on``, and yet their runs must be checked for cancels.
         rows("ending", _effect.dag_id).where(_effect.effect == RunEffect.ENDING).distinct(),
         rows("manual", _request.dag_id).where(_request.kind == RequestKind.MANUAL).distinct(),
         rows("switches", null()).where(exists().select_from(webhook_switch)),
@@ -146,7 +146,8 @@ class SchedulerHooks:
         self._has_cancel_backlog = False
         # By Dag with ``PerKey``, the waiting events that requests may have reached since its last step.
         self._cancelled_events: dict[str, set[int]] = defaultdict(set)
-        # A run's own version may lack cancel_on, or the serialized Dag may lag behind its conditions.
+        # The Dags that have had webhook work. Their runs are checked for cancels even if the run's version of
+        # the Dag has no ``cancel_on``, as the stored conditions can be newer than that version.
         self._dags_seen: set[str] = set()
         # What Airflow's part of the round has held back, for ``after_scheduling``.
         self._requests_to_reapply: set[int] = set()
@@ -155,7 +156,8 @@ class SchedulerHooks:
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         module: Any = sys.modules["airflow.jobs.scheduler_job_runner"]
-        module.time = _InterruptibleTime()  # It can stay: outside a loop with hooks it is ``time``.
+        # This is never undone: outside a loop with hooks, the stand-in behaves just like ``time``.
+        module.time = _InterruptibleTime()
         token = _current.set(self)
         try:
             yield
@@ -231,7 +233,11 @@ class SchedulerHooks:
         return self.is_in_use and not self._has_cancel_backlog and self._pace.may_have_new_cancels()
 
     def _drop_waiting(self, cancelled: dict[str, set[int]], session: Session) -> None:
-        """Take, by Dag, the events that wait for a run and that requests may have reached."""
+        """
+        Drop the queued deliveries that requests have cancelled.
+
+        ``cancelled`` has candidate events by Dag.
+        """
         with_keys = list(read_policies(_policy.dag_id.in_(cancelled), session=session)) if cancelled else []
         for dag_id in with_keys:  # These drop deliveries in their own step.
             self._cancelled_events[dag_id] |= cancelled[dag_id]
@@ -265,14 +271,18 @@ class SchedulerHooks:
             self._pace.hurry(seconds)
 
     def after_scheduling(self, *, session: Session) -> None:
-        """Write what runs and tasks were held back for. If that is lost, the next round finds it again."""
+        """
+        Apply the cancels for which this round held runs and tasks back.
+
+        A failure is retried next round.
+        """
         if not self._requests_to_reapply and not self._runs_to_follow_up:
             return
         session.commit()
         session.expunge_all()
         request_ids, self._requests_to_reapply = sorted(self._requests_to_reapply), set()
         run_ids, self._runs_to_follow_up = sorted(self._runs_to_follow_up), set()
-        if request_ids:  # A backlog of these doubles a round's length, so new requests go first.
+        if request_ids:  # Reapplying many old requests can double a round's length, so new requests go first.
             with _logging_errors("Applying cancel requests failed", session):
                 self._apply_requests(session)
         for request_id in request_ids:
@@ -310,7 +320,11 @@ class SchedulerHooks:
         return self.is_ready and self._serves_webhooks
 
     def may_have_cancelled_runs(self, run: DagRun) -> bool:
-        """Of the run's Dag. Any Dag can have had children."""
+        """
+        Tell whether the run's Dag may have cancelled runs.
+
+        Any Dag may, as a run can be cancelled as a child.
+        """
         return self.is_in_use or self.may_be_cancelled(run, run.dag)
 
     def runs_free_to_start(self, queued: Iterable[DagRun], *, session: Session) -> list[DagRun]:
@@ -318,19 +332,20 @@ class SchedulerHooks:
         held = runs_to_hold([run for run in runs if self._has_conditions(run, session)], session=session)
         for run, why in held.items():
             self._requests_to_reapply |= {r.id for r in why.requests if r.state is RequestState.APPLIED}
-            if len(runs) >= run.DEFAULT_DAGRUNS_TO_EXAMINE:  # Or held runs would fill every round.
+            # Airflow picks the queued runs that it examined longest ago, so held runs would fill every round.
+            if len(runs) >= run.DEFAULT_DAGRUNS_TO_EXAMINE:
                 run.last_scheduling_decision = timezone.utcnow()
         return [run for run in runs if run not in held]
 
     def runs_to_examine(
         self, airflow_picks: Callable[[], Iterable[DagRun]], *, session: Session
     ) -> list[DagRun]:
-        """Airflow has just committed and holds no lock, so a new cancel need not wait for the whole round."""
+        """Apply new cancels halfway through the round, then pick the runs. Airflow holds no lock just now."""
         if self._hears_of_new_requests():
             # Airflow forbids commits in its own session here.
             with session_aside() as own, _logging_errors("Applying cancel requests failed", own):
                 self._apply_requests(own)
-        session.expire_all()  # It can still hold runs and task instances as they were before a cancel.
+        session.expire_all()  # The session may hold runs and task instances as they were before a cancel.
         return self._rounds.runs_to_examine(airflow_picks, session=session)
 
     def _has_conditions(self, run: DagRun, session: Session) -> bool:
@@ -385,7 +400,11 @@ def failures_to_count(run: DagRun, limit: int, *, session: Session) -> int | Non
 
 
 def excuses_deadline(run: DagRun | None, *, session: Session) -> bool:
-    """Asked only as a deadline passes, so that a run which is cleared before then keeps its alert."""
+    """
+    Tell whether a run's deadline alert is to be left out because the run is cancelled.
+
+    This is asked only as the deadline passes, so a cancelled run that is cleared before then keeps its alert.
+    """
     hooks = current_hooks()
     if not (run and hooks and hooks.may_have_cancelled_runs(run)):
         return False
@@ -401,13 +420,17 @@ def settle_ended_runs() -> None:
 
 
 def owed_run_of(asset_event_id: Any) -> Any:
-    """Return the test for a run that has used an event up. Airflow asks even where our tables are missing."""
+    """
+    Return the filter for the runs whose consuming an event means that their Dag owes it no other run.
+
+    Airflow asks even where our tables are missing, so the filter then does without them.
+    """
     hooks = current_hooks()
     return is_its_run(asset_event_id) if hooks and hooks.is_ready else is_no_child
 
 
 def wake_after_task(task_instance_id: UUID, *, session: Session) -> None:
-    """In the API server: once a task's end is committed, have a run that a delivery is part of go on."""
+    """In the API server, wake the schedulers as a task's end is committed, if its run involves a delivery."""
     if are_used() and seems_in_use(session=session) and is_migrated(session=session):
         session.connection().execute(_WAKE_AFTER_TASK, {"id": task_instance_id})
 

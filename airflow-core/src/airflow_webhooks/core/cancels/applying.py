@@ -70,8 +70,8 @@ def claim_and_apply(
     """
     Apply a request that is still in ``state``, and commit. Unless ``patient``, wait for no lock.
 
-    An ``applied`` one is taken again for the runs that have come since. If one run cannot be cancelled, the
-    others are, and the request keeps its state.
+    A request that is already ``applied`` is applied again to the runs that have been created since. If one
+    run cannot be cancelled, the others still are, and the request keeps its state so that it is tried again.
     """
     still = {"request_ids": [request_id], "found_in": state}
     try:
@@ -124,9 +124,9 @@ def _apply(
 
 def _apart(requests: list[Request], session: Session) -> tuple[list[Request], dict[int, Request]]:
     """
-    Return the first requests, as far as no two may reach one run, and each candidate run's request.
+    Return the leading requests that share no candidate run, and the request for each candidate run's id.
 
-    A second request must see what the first has done to the run, so it waits for the next transaction.
+    A second request for a run must see what the first has done to it, so it waits for the next transaction.
     """
     by_run: dict[int, Request] = {}
     for count, run_ids in enumerate(candidates_of_each(requests, session=session)):
@@ -140,22 +140,26 @@ def _apply_run_by_run(still: dict[str, Any], dag_bag: DBDagBag, session: Session
     try:
         row = session.execute(_READ, still).first()
         runs = candidate_runs(Request.from_row(row), session=session) if row else set()
-    except Exception:  # Then the first try failed at this too, and has logged it.
+    except Exception:  # Then the try at the whole request failed in the same way, and logged it.
         return
     finally:
         session.rollback()
     for run_id in sorted(runs) if len(runs) > 1 else ():
-        with contextlib.suppress(Exception):  # The request's next try meets it again, and logs it.
+        with contextlib.suppress(Exception):  # The request's next try will log the same error.
             _apply(still, run_id, dag_bag, False, session)
 
 
 def apply_requests(
     by_run: Mapping[int, Request], dag_bag: DBDagBag, after_commit: AfterCommit, *, session: Session
 ) -> None:
-    """Take a request for each candidate run's id. The runs are of one Dag."""
+    """
+    Cancel what the requests reach.
+
+    ``by_run`` has the request for each candidate run's id, all of one Dag.
+    """
     for reached in chunks(reached_runs(by_run, lock=True, session=session), _RUNS_AT_ONCE):
         judged = judge_runs(reached, dag_bag, lock=True, session=session)
-        record_effects(judged, session=session)  # Callbacks' requests read them.
+        record_effects(judged, session=session)  # First, as callbacks' details are read from the effects.
         tasks = [TasksToCancel(request.id, run, ruling.changes) for request, run, _, ruling in judged]
         cancel_tasks(tasks, after_commit, session=session)
         _cancel_runs([one for one in judged if one.ruling.effect in WHOLE_RUN], after_commit, session)

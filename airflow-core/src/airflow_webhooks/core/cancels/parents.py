@@ -49,7 +49,9 @@ class WaitingParent:
 
 
 def waiting_parents(runs: Collection[tuple[str, str]], *, session: Session) -> list[WaitingParent]:
-    """Take each cancelled run's Dag and id. Return their waiting parents, and those of the parents."""
+    """
+    Return the tasks that wait for these runs, each given as a Dag id and run id, and so on up the parents.
+    """
     found: list[WaitingParent] = []
     seen, children = set(runs), set(runs)
     while children:
@@ -68,8 +70,12 @@ def waiting_parents(runs: Collection[tuple[str, str]], *, session: Session) -> l
 
 
 def note_parents(cancelled: Collection[DagRun], *, session: Session) -> None:
-    """Say in each waiting parent's note why its task is about to fail. The child's names the cancel."""
-    # A task that resets a run of another type also clears it.
+    """
+    Say in each waiting parent's note why its task is about to fail.
+
+    The child's own note names the cancel.
+    """
+    # A run of any type becomes a child when a task resets it, and a reset raises its ``clear_number``.
     children = [r for r in cancelled if r.run_type == DagRunType.OPERATOR_TRIGGERED or r.clear_number]
     for parent in waiting_parents([(run.dag_id, run.run_id) for run in children], session=session):
         run = session.scalars(select(DagRun).filter_by(dag_id=parent.dag_id, run_id=parent.run_id)).one()

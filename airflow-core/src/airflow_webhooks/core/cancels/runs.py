@@ -86,7 +86,7 @@ class Judged(NamedTuple):
 def judge_runs(
     reached: Sequence[Reached], dag_bag: DBDagBag, *, lock: bool, session: Session
 ) -> list[Judged]:
-    """Decide what becomes of runs of one Dag. To act on the rulings, ``lock``."""
+    """Decide what becomes of runs of one Dag. A caller that will act on the rulings must set ``lock``."""
     if not reached:
         return []
     task_ids = {task_id for one in reached for task_id in one.targets}
@@ -120,7 +120,11 @@ def judge_run(run: DagRun, targets: Targets, unfinished: list[TaskInstance], *, 
 
 
 def _leaves_only_teardowns(run: DagRun, changes: Changes, session: Session) -> bool:
-    """What follows a cancelled task seldom runs, so it does not count as work that is left."""
+    """
+    Tell whether the changes leave the run only teardowns to do.
+
+    Tasks downstream of a cancelled task seldom run, so they do not count as work that is left.
+    """
     tasks = run.get_dag().task_dict
     teardowns = {task_id for task_id, task in tasks.items() if task.is_teardown}
     if not teardowns:
@@ -178,7 +182,8 @@ def record_effects(judged: Sequence[Judged], *, session: Session) -> None:
     connection, now, rows = session.connection(), timezone.utcnow(), []
     for request, run, _, ruling in judged:
         of_run = {"request_id": request.id, "run_id": run.run_id}
-        if run.run_type != DagRunType.ASSET_TRIGGERED:  # Its id can be that of a deleted run, reached before.
+        # Such a run can reuse the id of a deleted run that the request reached, so delete the old rows.
+        if run.run_type != DagRunType.ASSET_TRIGGERED:
             for table in (webhook_cancelled_run, webhook_cancelled_task):
                 connection.execute(delete(table).filter_by(**of_run))
         effect = {"effect": ruling.effect, "tears_down": ruling.tears_down, "cancelled_at": now}
@@ -187,7 +192,7 @@ def record_effects(judged: Sequence[Judged], *, session: Session) -> None:
 
 
 def results_of(inbound_delivery_id: int, *, session: Session) -> dict[int, dict[str, list[Any]]]:
-    """Return what a delivery's requests have done so far, by their ids. They reach later runs too."""
+    """Return what a delivery's requests have done so far, by their ids. They may yet reach later runs."""
     results: dict[int, dict[str, list[Any]]] = defaultdict(
         lambda: {"dag_runs": [], "task_instances": [], "skipped_runs": []}
     )
@@ -281,7 +286,12 @@ is_failed_by_cancel = exists().where(
 
 
 def runs_to_check_for_failures(dag_id: str, limit: int, *, session: Session) -> int | None:
-    """Return how many of a Dag's latest runs hold ``limit`` that no cancel failed, or None if none do."""
+    """
+    Return how many of a Dag's latest runs must be read to find ``limit`` runs that no cancel failed.
+
+    For example, with a limit of 3 and two cancelled runs among the last five, that is 5. Return None if the
+    Dag has too few such runs.
+    """
     session.flush()  # The run that has just failed may be one of them.
     oldest = session.execute(
         select(DagRun.run_after, DagRun.id)

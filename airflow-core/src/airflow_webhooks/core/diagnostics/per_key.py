@@ -121,7 +121,7 @@ def explain_outlook(context: ExplainContext, queue: RunQueue, outlook: Outlook) 
     if decision.awaiting is Awaiting.MARKER:
         end = "start" if per_key.max_delay else "are dropped"
         cause += f" Without one, its key's deliveries {end} at {until}."
-    if outlook.waits_for != decision.awaiting:  # The key's next run is another marker's.
+    if outlook.waits_for != decision.awaiting:  # The key's next run belongs to another marker.
         behind = None
     if decision.behind and behind:
         cause += describe_stopping(decision.behind.stopping)
@@ -138,7 +138,7 @@ def _describe_rival(context: ExplainContext, rival: Rival) -> str:
 
 
 def describe_stopping(work: Sequence[Stopping]) -> str:
-    """Name the last thing that a run is waited for, and the limit. Return nothing if none is stopping."""
+    """Name the stopping work with the latest limit, and that limit. Return an empty text if there is none."""
     if not (last := max(work, key=lambda one: one.until, default=None)):
         return ""
     return (

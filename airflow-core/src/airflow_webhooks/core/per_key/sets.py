@@ -1,9 +1,12 @@
 """
-Giving a run a whole set: all that waited for a marker or for a partner, and what it had in an earlier run.
+Giving a run a whole set of deliveries.
 
-A set can have 200,000 deliveries, and cancels wait while a scheduler works. So a large set goes into its run
-a part in each step. Until the last part the run has a ``run_after`` far ahead, and Airflow leaves it queued.
-Cancels pass over the run until then, and marks do not stop the filling, so that a clear finds the whole set.
+A set is all that waited for a marker or for the rest of an ``&``, plus the deliveries of its earlier runs. It
+can have 200,000 deliveries, and cancels wait while a scheduler works. So a large set is moved into its run
+one part in each step. Until the last part the run has a ``run_after`` far ahead, so Airflow leaves it queued.
+
+Cancels skip the run until it is full. Marking the run does not stop the filling, so a later clear finds the
+whole set.
 """
 
 from __future__ import annotations
@@ -75,21 +78,25 @@ def _is_not_after(marker: Sent) -> ColumnElement[bool]:
 
 @dataclass
 class Filling:
-    """How far a run is with its set. A key's row stores it, so changing it takes a migration."""
+    """
+    How far a run has been filled with its set.
+
+    A key's row stores this, so changing it takes a migration.
+    """
 
     dag_run_id: int
     run_after: str
     head: list[Any]
     has_marker: bool
     earlier_heads: list[int]
-    """Of the sets whose deliveries it takes over."""
+    """The heads of the earlier sets whose deliveries this run takes over."""
     counted_until: str | None
     """Deliveries that were received up to then are in ``whole`` already."""
     whole: int
-    """How many deliveries it must end up with."""
+    """How many deliveries the run must end up with."""
     size: int = 0
     after: int = 0
-    """The last delivery that it has taken over."""
+    """The id of the last delivery taken over from earlier sets. The next part begins after it."""
 
     @property
     def sent(self) -> Sent:
@@ -100,7 +107,11 @@ class Filling:
 
 
 def _fail(run: DagRun, note: str, now: datetime, session: Session) -> None:
-    """Airflow then fails the run as any other, with its callbacks and metrics."""
+    """
+    Fail all of a run's tasks.
+
+    Airflow then fails the run as it would any other, with callbacks and metrics.
+    """
     run.note = note
     tasks: Any = TaskInstance.__table__
     of_run = update(tasks).filter_by(dag_id=run.dag_id, run_id=run.run_id)
@@ -109,13 +120,17 @@ def _fail(run: DagRun, note: str, now: datetime, session: Session) -> None:
 
 def _run_of(dag_id: str, filling: Filling, session: Session) -> DagRun | None:
     """Return None if the run was deleted. On SQLite, another run can have its id by now."""
-    session.flush()  # The run can be of this very step.
+    session.flush()  # The run may have been created in this very step.
     run = session.get(DagRun, filling.dag_run_id, with_for_update=True, populate_existing=True)
     return run if run and run.dag_id == dag_id and is_being_filled(run) else None
 
 
 def give_up_filling(dag_id: str, now: datetime, *, session: Session) -> None:
-    """Under other topics or another ``until``, a run could not tell what is left of its set."""
+    """
+    Fail a Dag's partly filled runs.
+
+    After its topics or ``until`` change, the rest of their sets is unknown.
+    """
     keys = inbound_key_queue.c
     these = keys.dag_id == dag_id, keys.filling.is_not(None)
     for stored in session.scalars(select(keys.filling).where(*these)).all():
@@ -139,7 +154,7 @@ class Sets:
         return self._moved >= MOVED_PER_POLL
 
     def begin(self, run_id: str, reading: Reading, decision: Decision) -> None:
-        """The run has just been created, with the events of ``decision.start``."""
+        """Start to fill a run that has just been created with the events of ``decision.start``."""
         run = self._session.scalars(select(DagRun).filter_by(dag_id=self._dag_id, run_id=run_id)).one()
         queue, marker = reading.queue, decision.marker
         head = marker or decision.start[-1].sent
@@ -154,7 +169,7 @@ class Sets:
             counted_until=before.started_at.isoformat() if before else None,
             whole=before.size if before else queue.lost,
         )
-        if not before:  # What a cancel took out of the head's last run stays out.
+        if not before:  # Deliveries that a cancel took out of the head's last run must not come back.
             self._execute(delete(inbound_start_outcome).where(*self._is_folded_into([head.id])))
         if marker and not before:
             queue.lost = 0
@@ -165,7 +180,9 @@ class Sets:
 
     def go_on(self, queue: KeyQueue, filling: Filling) -> None:
         if run := _run_of(self._dag_id, filling, self._session):
-            run.clear_number = 0  # It has yet to run. As a rerun, it would escape the cancels that passed it.
+            # Forget any clear, as the run has not run yet. If it counted as a rerun, it would escape the
+            # cancels that skipped it while it was being filled.
+            run.clear_number = 0
             self._fill(queue, run, filling)
         else:
             queue.filling = None  # The rest of the set goes on waiting.
@@ -186,7 +203,7 @@ class Sets:
             _fail(run, _INCOMPLETE.format(lost=whole - size, size=whole, left=size), self._now, self._session)
 
     def _add_waiting(self, queue: KeyQueue, run: DagRun, filling: Filling) -> bool:
-        """Return whether that was the last part."""
+        """Move one part of the queued deliveries into the run. Return whether that was the last part."""
         query = select(_queue.inbound_delivery_id, _event.received_at).where(
             _queue.key_queue_id == queue.id,
             _queue.dag_id == self._dag_id,
@@ -204,7 +221,11 @@ class Sets:
         return len(rows) < MOVED_PER_POLL
 
     def _take(self, queue: KeyQueue, run: DagRun, filling: Filling, received: dict[int, datetime]) -> None:
-        """Take deliveries out of the queue, whose events the run has if they still exist."""
+        """
+        Dequeue deliveries and count them into the set.
+
+        The run has consumed those of their events that exist.
+        """
         until = filling.counted_until and datetime.fromisoformat(filling.counted_until)
         filling.whole += sum(not until or at > until for at in received.values())
         queue.deliveries = max(0, queue.deliveries - len(received))
@@ -215,7 +236,11 @@ class Sets:
         self._writer.dequeue(received)
 
     def _add_earlier(self, queue: KeyQueue, run: DagRun, filling: Filling) -> bool:
-        """Add one event for each delivery of the earlier runs, which may themselves have been deleted."""
+        """
+        Add one part of the earlier runs' deliveries, one event each. Return whether that was the last part.
+
+        They are found by their outcomes, because the earlier runs may have been deleted.
+        """
         if not (heads := filling.earlier_heads):
             return True
         folded = select(_outcome.inbound_delivery_id).where(*self._is_folded_into(heads))

@@ -1,4 +1,4 @@
-"""The replay that ``explain`` suggests. The planner of replays is asked first, so the command does act."""
+"""The replay that ``explain`` suggests. It is planned first, so a command is given only if it would act."""
 
 from __future__ import annotations
 

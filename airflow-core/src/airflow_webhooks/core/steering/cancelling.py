@@ -83,9 +83,9 @@ class StoppedRun:
     tears_down: bool
     """It fails once its teardowns have finished."""
     through_parent: bool
-    """It goes only because a cancelled task waits for it."""
+    """The run is cancelled only because a cancelled task waits for it."""
     requeued: int
-    """How many deliveries about other keys share it. They are queued for a new run."""
+    """How many deliveries about other keys share the run. They are queued for a new run."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class ManualCancel:
     """What a cancel reaches, as of when it is made. A scheduler then stops the runs."""
 
     key: str
-    """As it is on record, without what was read from a payload."""
+    """The key as it is on record, without any part that was read from a payload."""
     runs: list[StoppedRun]
     deliveries: list[DroppedDelivery]
     waiting_parents: list[WaitingParent]
@@ -107,7 +107,9 @@ class ManualCancel:
     warnings: list[str]
     at: datetime
     confirmation: str
-    """A cancel that carries it does nothing if it would reach other runs or deliveries than these."""
+    """
+    If this is passed to the real cancel, that does nothing unless it reaches just these runs and deliveries.
+    """
     message: str
     inbound_delivery_id: int | None = None
     """Of the cancel's own record, which ``explain`` takes. None in a dry run."""
@@ -159,7 +161,8 @@ class _Cancel:
         self._waiting: set[DroppedDelivery] = set()
         in_conf = list(self._keys_in_confs())
         on_record = [*typed.on_record([webhook], session=session), *self._custom_keys()]
-        # A conf says only how the key is spelled. A record also says what it is the same as.
+        # Prefer keys from records: a conf has only the spelling, and a record also knows the key's stable
+        # form.
         known = on_record + [key for _, key in in_conf if not any(k.is_same(key) for k in on_record)]
         self._keys = typed.choose(known)
         stakes = {(dag_id, key) for key in self._keys for dag_id, its in in_conf if key.is_same(its)}
@@ -174,7 +177,10 @@ class _Cancel:
         ]
 
     def _keys_in_confs(self) -> Iterator[tuple[str, Key]]:
-        """Yield the runs' Dags and the keys, as they spell them, at any ``correlation_key_conf``."""
+        """
+        Yield the Dag and the key, as spelled there, for each active run with a key at a
+        ``correlation_key_conf``.
+        """
         of_dag = [_condition.dag_id == self._only_dag] if self._only_dag else []
         declared = conf_keys(_condition.webhook == self._webhook, *of_dag, session=self._session)
         runs = select(*RUN_COLUMNS).where(DagRun.dag_id.in_(declared), is_active, has_conf)
@@ -210,7 +216,7 @@ class _Cancel:
             if has_key(one.origins)
         }
         self._waiting |= found
-        # In the order in which a delivery moves, so one that gets its run meanwhile is seen at least once.
+        # Read runs after queues, so that a delivery which gets its run meanwhile is seen at least once.
         near = RUNS_NEAR.where(is_active, *([DagRun.dag_id == self._only_dag] if self._only_dag else []))
         runs = session.execute(select(*RUN_COLUMNS).where(DagRun.id.in_(near.correlate(None))), digests).all()
         about = about_runs(runs, session=session)
@@ -304,7 +310,8 @@ class _Cancel:
         entry = audit_row("webhook_manual_cancel", self._webhook, details, self._person.name)
         dag_ids = sorted({dag_id for dag_id, _ in entries})
         insert_together([in_dag(entry, dag_id) for dag_id in dag_ids], session=session)
-        # ``PerKey`` drops its own as it reads the request. A run that comes all the same starts no task.
+        # ``PerKey`` drops its own waiting deliveries as it reads the request. If a delivery gets a run before
+        # it is dropped, the request cancels that run before any task starts.
         with_keys = read_policies(dag_per_key.c.dag_id.in_(dag_ids), session=session)
         for dag_id in sorted({one.dag_id for one in self._waiting} - with_keys.keys()):
             ids = (one.inbound_delivery_id for one in self._waiting if one.dag_id == dag_id)

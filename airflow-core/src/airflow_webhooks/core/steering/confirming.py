@@ -1,7 +1,8 @@
 """
-A dry run gives a confirmation. A replay or a cancel that carries it does only what the dry run showed.
+A dry run returns a confirmation. A replay or a cancel that is given it does only what the dry run showed.
 
-Nothing is stored. A confirmation is a digest of what was shown, and is compared with that of a new dry run.
+Nothing is stored. A confirmation is a digest of what was shown, and is compared with the digest of a new dry
+run.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ class ChangedError(SteeringError):
 
 
 def confirmation_of(replayed: Sequence[Replayed]) -> str:
-    """Each replay records new events. So a confirmation that has been used never holds again."""
+    """Return a dry run's confirmation. It works only once, as it covers event ids that the replay changes."""
     acting = [one for one in replayed if one.result.acts]
     # What a delivery waits for changes by the second, and is no reason to ask again.
     shown = [
@@ -41,7 +42,11 @@ def confirmation_of(replayed: Sequence[Replayed]) -> str:
 
 
 def require_confirmed(confirmation: str | None, replayed: Sequence[Replayed]) -> None:
-    """Take a new dry run. Without a confirmation, a replay acts on things as they are."""
+    """
+    Raise ``ChangedError`` unless ``replayed``, a new dry run, fits the confirmation.
+
+    None always passes.
+    """
     if (
         confirmation is None
         or confirmation.rpartition("-")[2] == confirmation_of(replayed).rpartition("-")[2]

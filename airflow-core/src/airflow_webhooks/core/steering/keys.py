@@ -45,7 +45,9 @@ class TypedKey:
         return [Key(("",) * len(parts), parts, ()).digest for parts in self._readings]
 
     def under(self, names: KeyNames) -> Iterator[Key]:
-        """Read it as the values of a ``key=``, if it has as many, or without names as a correlation key."""
+        """
+        Read the text as the values of a ``key=`` with these names, or without names as a correlation key.
+        """
         return filter(
             None, (Key.written(value, names) for value in (self._readings if names else [self.text]))
         )
@@ -59,7 +61,11 @@ class TypedKey:
         return "*" in self.text or "?" in self.text
 
     def fits(self, key: Key) -> bool:
-        """Read each part as a ``Glob``. Only a replay does: a cancel names its key."""
+        """
+        Match a key, reading each typed part as a ``Glob``.
+
+        Only replays allow that: a cancel must name its key.
+        """
         readings = (parts for parts in self._readings if len(parts) == len(key.parts) and all(parts))
         try:
             return self.is_glob and any(
@@ -83,7 +89,7 @@ class TypedKey:
         return near
 
     def on_record(self, webhooks: Collection[str], *, session: Session) -> list[Key]:
-        """Return the correlation keys that it may mean."""
+        """Return the correlation keys on record that the text may mean."""
 
         def may_be(table: Any) -> ColumnElement[bool]:
             either = (table.key_digest == key_digest(self.text)) | (table.stable_digest == digest(self.text))

@@ -1,8 +1,9 @@
 """
 Finding what has cancelled a delivery since it came, before a replay starts a Dag for it.
 
-Requests do not tell it all: the Dag may have been absent, or its condition misspelled, when the close came.
-So the deliveries on record are also held against the Dag's conditions as they are now.
+Stored requests are not enough. When a pull request was closed, the Dag may have been absent or its condition
+misspelled, so it got no request. So the deliveries on record are also matched against the Dag's conditions as
+they are now.
 """
 
 from __future__ import annotations
@@ -54,15 +55,15 @@ if TYPE_CHECKING:
     from airflow_webhooks.shared.conditions import SerializedWebhookMatch
 
 _record, _request, _condition = inbound_delivery.c, webhook_cancel_request.c, dag_cancel_condition.c
-# A list, as the index by time starts with the outcome.
+# This lists the outcomes rather than excluding one, so that the index on outcome and time can be used.
 is_sent = _record.outcome.in_([outcome for outcome in Outcome if outcome is not Outcome.MANUAL_CANCEL])
 _PAGE = 100
 _UNKNOWN_KEY = ""
-"""Stands for the digest of a key that only a payload which is not stored could tell."""
+"""Stands for the digest of a key that cannot be read, because the delivery's payload is not stored."""
 
 
 def may_hold(pattern: Pattern, facts: Facts, *, for_start: bool = False) -> bool:
-    """Tell whether a pattern matches, or only a payload that is not stored could tell."""
+    """Tell whether a pattern matches, or might if the payload were stored."""
     return all(miss.gap is Gap.PAYLOAD_NOT_STORED for miss in pattern.misses(facts, for_start=for_start))
 
 
@@ -76,11 +77,11 @@ class Since:
 
     cancelled_by: int | None = None
     in_doubt_for: int | None = None
-    """It may cancel the run, which only its payload could tell."""
+    """A delivery that may cancel the run. Only its payload could tell, and that is not stored."""
     cancelled_elsewhere_by: int | None = None
     """A person's cancel that named no Dag, and found nothing to stop in this one."""
     cancelling_tasks: set[int] = field(default_factory=set)
-    """They match tasks' own conditions."""
+    """Deliveries that match the ``cancel_on`` of single tasks."""
 
 
 class _RecordsByKey:
@@ -102,14 +103,18 @@ class _RecordsByKey:
 
 
 class LaterCancels:
-    """For one Dag, over any number of transactions."""
+    """
+    Finds the cancels that came after deliveries, for one Dag.
+
+    It is kept across a replay's transactions.
+    """
 
     def __init__(self, dag_id: str, first_received_at: datetime) -> None:
         self._dag_id = dag_id
-        # A newer delivery can have overtaken the first of those to replay.
+        # A newer delivery can have been received before the first of the deliveries to replay.
         self._earliest = first_received_at - timedelta(seconds=get_settings().delivery_retention)
         self.conditions: dict[SerializedWebhookMatch, set[str]] = {}
-        """With their tasks."""
+        """The Dag's conditions, each with the ids of the tasks that have it."""
         # No index finds records by a ``key=``, so those that match such a condition are read once and filed.
         self._filed = _RecordsByKey()
 
@@ -145,7 +150,8 @@ class LaterCancels:
                     return Since(record.id)
                 since.cancelling_tasks.add(record.id)
                 break
-        # A person's, and those of conditions and records that are gone. They would cancel the run.
+        # Stored requests would cancel the run too. They cover cancels by hand, and conditions and records
+        # that are gone.
         for request in self._requests(keys.origins, session):
             if WHOLE_DAG in reached_targets(request, run):
                 return Since(request.position.inbound_delivery_id)
@@ -155,7 +161,9 @@ class LaterCancels:
     def _cancels(
         self, condition: SerializedWebhookMatch, later: Description, about: Description, origin: Origin
     ) -> tuple[list[Cancel], bool]:
-        """Return what a later delivery cancels under a condition, or may for all that is stored of it."""
+        """
+        Return what a later delivery cancels under a condition, and False if a missing payload leaves a doubt.
+        """
         names = condition.key or ()
         # A subject's deliveries also cancel under the keys that it has had before.
         is_same_subject = about.subject and later.subject and about.subject.id == later.subject.id
@@ -224,7 +232,11 @@ class LaterCancels:
 
 
 def _placed(request: Request, later: Description, origin: Origin) -> Request:
-    """Without a time, a cancel would have been placed after the delivery's event, had there been one."""
+    """
+    Place a cancel that has no time after the delivery to replay, if the cancel was recorded later.
+
+    It would have been placed there when it came, if the delivery had had an event under that ``key=`` then.
+    """
     own, place = origin.position, request.position
     if not request.key.names or sender_time(later, place.received_at):
         return request
@@ -253,7 +265,11 @@ def _may_match(condition: SerializedWebhookMatch) -> ColumnElement[bool]:
 
 
 def _pages(ids: Any, column: Any, session: Session) -> Iterator[Sequence[int]]:
-    """Read ids from the newest back. The newest mostly settles it, so the first page has only that."""
+    """
+    Yield pages of ids, newest first.
+
+    The newest usually settles the question, so the first page has just one.
+    """
     query, size = ids.order_by(column.desc()), 1
     page = session.scalars(query.limit(size)).all()
     while page:

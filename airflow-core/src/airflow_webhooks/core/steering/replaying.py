@@ -77,9 +77,13 @@ from airflow_webhooks.core.steering.step import (
 log = structlog.get_logger(__name__)
 
 BATCH = 25
-"""Deliveries in one transaction. A redelivery of one of them waits for it."""
+"""Deliveries in one transaction. A redelivery of any of them waits for that transaction."""
 FORESEEN_TOGETHER = 5000
-"""Deliveries fare by each other, such as a set by its marker. A dry run holds so many in memory for that."""
+"""
+How many deliveries a dry run holds in memory to judge together, as one's fate can depend on another's.
+
+For example, a set gets its run only if its marker is replayed too.
+"""
 
 _record = inbound_delivery.c
 _T = TypeVar("_T")
@@ -114,7 +118,7 @@ class Batch:
     replayed: list[Replayed]
     examined: int
     last_id: int
-    """As a ``Selection``'s ``after``, it goes on from here."""
+    """Pass this as a ``Selection``'s ``after`` to go on from here."""
 
 
 class Replay:
@@ -133,7 +137,11 @@ class Replay:
         self._without_writing(self._select)
 
     def _without_writing(self, work: Callable[[Session], _T]) -> _T:
-        """The endpoint's planner passes over a paused Dag. So a dry run unpauses it, and rolls that back."""
+        """
+        Run ``work`` and roll back.
+
+        With ``unpause`` the Dag is unpaused first, or the planner would skip it.
+        """
 
         def unpaused(session: Session) -> _T:
             self._unpause(session)
@@ -203,7 +211,7 @@ class Replay:
         return self._joined(self.batches(dry_run=True, limit=limit))
 
     def carry_out(self, foreseen: Batch, *, confirmation: str | None = None) -> Batch:
-        """Take a dry run that has just been made, and replay its deliveries. Raises ``ChangedError``."""
+        """Replay the deliveries of a dry run that has just been made. Raises ``ChangedError``."""
         require_confirmed(confirmation, foreseen.replayed)
         shown = None if confirmation is None else by_result(foreseen.replayed)
         done = self._joined(self.batches(limit=foreseen.examined, shown=shown))
@@ -243,7 +251,8 @@ class Replay:
 
         def work(session: Session) -> tuple[Stepped, list[int]]:
             after_commit.clear()
-            if not dry_run:  # With the first batch, so that no scheduler acts between the two.
+            # Unpause in the first batch's transaction, so that no scheduler acts between the two.
+            if not dry_run:
                 self._unpause(session)
             self._check_dag(session)
             query = STORED.where(*self._where, _record.id > after).order_by(_record.id).limit(size)
@@ -288,7 +297,7 @@ def by_result(foreseen: Iterable[Replayed]) -> Shown:
 
 
 def as_foreseen(done: Iterable[Replayed], foreseen: Shown) -> list[Replayed]:
-    """What comes of a replay is up to a scheduler, so the dry run just before it is what tells."""
+    """Swap each result for the dry run's, which also predicts what a scheduler will do with the delivery."""
     return [foreseen.get((one.inbound_delivery_id, one.result), one) for one in done]
 
 
@@ -302,7 +311,12 @@ def _started_run(dag_id: str, run_id: str, session: Session) -> ColumnElement[bo
 
 
 def _missed_by(dag_id: str, where: Sequence[Any], session: Session) -> ColumnElement[bool]:
-    """Other paused Dags' deliveries must not use up a request's limit. A skipped route names no Dag."""
+    """
+    Return the filter for the records that this Dag missed while it was paused.
+
+    What only other Dags missed must not use up a request's limit. A skipped route names no Dag, so it counts
+    for all.
+    """
     ids = []
     for row in session.execute(
         select(_record.id, _record.actions).where(*where, _record.missed_paused_dag == true())
@@ -413,7 +427,7 @@ _DUPLICATE = (
 
 
 def _readable(replayed: list[Replayed], person: Person) -> list[Replayed]:
-    """A cancel can go on to children in Dags that the person may not read."""
+    """Remove the runs that the person may not read. A cancel can go on to children in other Dags."""
 
     def readable(runs: Iterable[RunKey]) -> tuple[RunKey, ...]:
         return tuple(run for run in runs if person.may(Right.READ, run[0]))

@@ -45,7 +45,7 @@ _status, _entry = webhook_status.c, webhook_status_entry.c
 
 
 def rerun(status_id: str) -> None:
-    """Raises ``NotRecordedError``, and then the press is still due."""
+    """Act on a press of *Re-run*. If this raises ``NotRecordedError``, the press stays due."""
     after_commit: AfterCommit = []
     its = update(webhook_status).where(_status.id == status_id)
     claim = its.where(_status.rerun_due.is_not(None)).values(rerun_due=None, rerun_result=Rerun.FAILED.value)
@@ -77,7 +77,7 @@ def _rerun(status_id: str, after_commit: AfterCommit, session: Session) -> Rerun
     if state.phase.is_open:
         return Rerun.UNDER_WAY
     of_entry = select(DagRun).filter_by(dag_id=entry.dag_id, run_id=entry.run_id)
-    # The run that a commit was folded into is another commit's.
+    # A folded entry's run belongs to a newer commit, so it must not be cleared.
     run = session.scalar(of_entry) if entry.run_id and state is not State.FOLDED else None
     result = _clear(run, session) if run else _start(entry, after_commit, session)
     press = session.execute(STORED.where(inbound_delivery.c.id == entry.rerun_by)).first()
@@ -132,7 +132,12 @@ def _start(entry: Any, after_commit: AfterCommit, session: Session) -> Rerun:
 
 
 def _is_key_busy(entry: Any, planned: Planned, record: Record, new: Actions, session: Session) -> bool:
-    """Placed last, an old commit would replace a newer commit's run, or take the run that one waits for."""
+    """
+    Tell whether another delivery about the key waits or has a run that a rerun would disturb.
+
+    A rerun is placed last in the order, so an old commit would replace a newer commit's run, or take the run
+    that the newer commit waits for.
+    """
     dag_id, delivery = entry.dag_id, planned.delivery
     # Unlike the outlook, the entries know of the deliveries that ``PerKey`` has yet to file.
     waits = _entry.is_watched.is_not(None), _entry.state == State.WAITING.value, _entry.dag_id == dag_id

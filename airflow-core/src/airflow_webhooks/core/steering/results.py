@@ -96,7 +96,11 @@ class HandedTo(NamedTuple):
 
 @dataclass(frozen=True)
 class Replayed:
-    """A delivery that both starts and cancels has one of these for each."""
+    """
+    What a replay does with one delivery in one Dag.
+
+    A delivery that both starts and cancels has two of these.
+    """
 
     inbound_delivery_id: int
     delivery_id: str | None

@@ -123,7 +123,7 @@ class _Start:
 class Stepped:
     replayed: list[Replayed] = field(default_factory=list)
     coming: list[Coming] = field(default_factory=list)
-    """With ``requests``, what a dry run would have written. ``with_outlooks`` takes them."""
+    """This and ``requests`` are what a dry run would have written. ``with_outlooks`` takes both."""
     requests: list[Request] = field(default_factory=list)
 
     def add(self, more: Stepped) -> None:
@@ -199,7 +199,11 @@ class Step:
         self._webhooks, self._again, self._session = webhooks, again, session
 
     def may_concern(self, row: Any) -> bool:
-        """Most of a webhook's deliveries are about other things, and cost no statement."""
+        """
+        Tell whether a record may concern the Dag.
+
+        Most do not, and are ruled out here without a statement.
+        """
         about, webhook = description_of(row), self._webhooks.get(row.webhook)
         if not self._later.listener.hears(row.webhook, about, from_column(row.heard_by)):
             return False
@@ -211,7 +215,11 @@ class Step:
         return any(c.webhook == webhook and may_hold(c.pattern, about.facts) for c in self._later.conditions)
 
     def replay(self, ids: list[int], after_commit: AfterCommit | None, shown: Shown | None = None) -> Stepped:
-        """Without ``after_commit``, it is a dry run. With ``shown``, it does nothing that is not in there."""
+        """
+        Replay these records.
+
+        Without ``after_commit`` this is a dry run. ``shown`` limits it to what one showed.
+        """
         session, writes, done = self._session, after_commit is not None, Stepped()
         if writes:  # This write is what keeps two replays apart on SQLite.
             lock_stripes([own_stripe("", digest(self._dag_id))], session=session)
@@ -266,7 +274,9 @@ class Step:
         if record.actions.stands_for and not (
             self._may_cancel(row.webhook, about) or session.scalar(is_per_key)
         ):
-            return None  # The Dag does not go by the order, so the push's own record is enough.
+            # This is a stand-in, which matters only to Dags that go by the order. The push's own record is
+            # enough.
+            return None
         events = [event for event in plan.actions.asset_events if dag_id in event["dag_ids"]]
         routes = [route for route in plan.actions.asset_routes if dag_id in route["dag_ids"]]
         skipped = {entry["reason"] for entry in plan.actions.skipped_subscribers if entry["dag_id"] == dag_id}
@@ -283,7 +293,7 @@ class Step:
             return _Start(Result.NOT_PARTITIONED)
         only = {"dag_ids": [dag_id]}
         actions = Actions([event | only for event in events], asset_routes=[route | only for route in routes])
-        # A run without its key is one that no cancel could reach.
+        # No cancel could reach a run without its keys, so every key must be readable from what is stored.
         of_topics = [one.keys for one in plan.subscribers if one.dag_id == dag_id] + [()] * bool(routes)
         of_conditions = self._dag.keys_of_conditions.get((dag_id, row.webhook), ())
         needed = {
@@ -309,7 +319,9 @@ class Step:
         )
 
     def _history(self, record: Record) -> tuple[bool, bool]:
-        """Tell whether the Dag has had the delivery, and whether it is still at it."""
+        """
+        Tell whether the Dag has had the delivery, and whether that is still queued or has an active run.
+        """
         if not record.actions.asset_events and not record.actions.asset_routes:
             return False, False
         if self._dag_id in record.actions.dags_started and not self._again:
@@ -411,7 +423,11 @@ def _merged(old: Entries, new: Entries) -> Entries:
 
 
 def is_payload_lost(row: Any, webhook: Webhook) -> bool:
-    """Where a webhook stores none, its Dags do without."""
+    """
+    Tell whether a record lacks a payload that Dags may need.
+
+    Under ``store_payload="none"`` they expect none.
+    """
     return not row.payload_form and webhook.store_payload != "none"
 
 
