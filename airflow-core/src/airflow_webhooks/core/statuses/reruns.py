@@ -14,6 +14,7 @@ class Rerun(enum.StrEnum):
     KEY_BUSY = "rerun_key_busy"
     NOT_TAKEN = "rerun_not_taken"
     DELIVERY_GONE = "rerun_delivery_gone"
+    WEBHOOK_UNUSABLE = "rerun_no_webhook"
     FAILED = "rerun_failed"
 
     @property
@@ -34,5 +35,6 @@ _MEANINGS = {
     ),
     Rerun.NOT_TAKEN: "Nothing was done, as the Dag is paused or gone, or no longer takes the delivery.",
     Rerun.DELIVERY_GONE: "The check has no run, and its delivery is no longer stored. Push a new commit.",
+    Rerun.WEBHOOK_UNUSABLE: "The webhook's connection is gone or broken. Mend it, and press again.",
     Rerun.FAILED: "It failed. See the scheduler's log.",
 }

@@ -105,7 +105,9 @@ def _start(entry: Any, after_commit: AfterCommit, session: Session) -> Rerun:
         STORED.where(inbound_delivery.c.id == entry.inbound_delivery_id).with_for_update()
     ).first()
     webhook = row and Webhooks().get(row.webhook)
-    if not webhook or isinstance(webhook, WebhookError) or is_payload_lost(row, webhook):
+    if isinstance(webhook, WebhookError):
+        return Rerun.WEBHOOK_UNUSABLE
+    if not webhook or is_payload_lost(row, webhook):
         return Rerun.DELIVERY_GONE
     planned, only = plan_again(row, webhook, session), {"dag_ids": [entry.dag_id]}
     did = planned.plan.actions

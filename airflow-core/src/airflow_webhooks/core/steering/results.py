@@ -47,15 +47,15 @@ _MEANINGS = {
     Result.CANCEL_REQUESTED: "Matching a cancel_on, which holds for older runs and deliveries about its key",
     Result.RESUMED: "Handed to a task that waits",
     Result.ALREADY_STARTED: "Left out, as the Dag has had it. To run it once more, replay with 'again'",
-    Result.UNDER_WAY: "Left out, as it waits for its run, or that is still active",
+    Result.UNDER_WAY: "Left out, as it still waits for its run, or its run is still active",
     Result.CANCELLED: "Left out, as a later delivery or a person has cancelled it",
     Result.CANCELLED_ELSEWHERE: (
         "Left out, as a person has since cancelled the runs about its key in all Dags. To run it anyway, "
         "replay with 'again'"
     ),
     Result.MAYBE_CANCELLED: (
-        "Left out, as a later delivery may have cancelled it, whose payload is not stored whole. To run it "
-        "anyway, replay with 'again'"
+        "Left out, as a later delivery may have cancelled it, but too little of that delivery is stored to "
+        "tell. To run it anyway, replay with 'again'"
     ),
     Result.PAYLOAD_MISSING: "Left out, as the Dag needs more of the payload than is stored",
     Result.WEBHOOK_UNUSABLE: "Left out, as its webhook is gone or broken. See `airflow webhooks check`",
@@ -63,7 +63,7 @@ _MEANINGS = {
         "Left out, as Airflow would give its partition to the asset's other Dags too. Pause those meanwhile"
     ),
     Result.NOT_PARTITIONED: "Left out, as the Dag is partitioned and a topic's events have no partition key",
-    Result.OWN_STATUS: "Left out, as the Dag reports on commits, and a reported status has caused it",
+    Result.OWN_STATUS: "Left out, as it is the echo of a status that a Dag wrote, and this Dag writes statuses",
     Result.DAG_PAUSED: "Left out, as the Dag is paused. Unpause it, then replay for that Dag",
     Result.CHANGED: "Left out, as it has been replayed or has changed since the dry run",
 }
