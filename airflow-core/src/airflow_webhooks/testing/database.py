@@ -26,7 +26,7 @@ _SESSIONS = ("Session", "NonScopedSession", "AsyncSession")
 
 @contextlib.contextmanager
 def empty_database() -> Iterator[Path]:
-    """Have Airflow use it within the block. Gives a temporary folder."""
+    """Make Airflow use an empty database within the block. Yields a temporary folder."""
     folder, orm = _migrated()
     _copy(folder / "empty.db", folder / "airflow.db")
     with _using(orm):
@@ -38,7 +38,7 @@ def empty_database() -> Iterator[Path]:
 
 @functools.cache
 def _migrated() -> tuple[Path, dict[str, Any]]:
-    """Once for each process, as it takes seconds."""
+    """Create and migrate the database. This takes seconds, so each process does it once."""
     temporary = tempfile.TemporaryDirectory(prefix="airflow-webhooks-")
     atexit.register(temporary.cleanup)
     folder = Path(temporary.name)
@@ -74,7 +74,7 @@ def _using(orm: dict[str, Any]) -> Iterator[None]:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Through SQLite, so that open connections see the change."""
+    """Copy with SQLite's backup and not as a file, so that open connections see the change."""
     with (
         contextlib.closing(sqlite3.connect(source)) as old,
         contextlib.closing(sqlite3.connect(target)) as new,

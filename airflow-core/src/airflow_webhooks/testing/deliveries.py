@@ -22,7 +22,8 @@ from airflow_webhooks.core.sources.request import Request
 from airflow_webhooks.shared.matching import Attributes
 from airflow_webhooks.shared.naming import CALLBACKS, check_webhook_name, readable
 
-# Nothing is verified, but some sources read a signature's headers. This form suits the strictest of them.
+# No signature is verified here, but some sources read the signature's headers, so requests are still signed.
+# This form of secret suits the strictest source.
 STAND_IN_SECRET = "whsec_" + base64.b64encode(b"airflow_webhooks.testing").decode()
 
 Payload = dict[str, Any] | list[Any] | bytes | Path
@@ -30,22 +31,22 @@ Payload = dict[str, Any] | list[Any] | bytes | Path
 
 @dataclass(frozen=True)
 class SampleDelivery:
-    """What a source made of a payload. Make one with ``make_delivery``."""
+    """A delivery for a test, with the event, attributes and key read from it. See ``make_delivery``."""
 
     webhook: str
     event: str
     attributes: Attributes
     correlation_key: str | None
     topics: list[str] = field(repr=False)
-    """The names that it offers."""
+    """The topic names that the delivery offers."""
     extra: Mapping[str, Any] = field(repr=False)
-    """Of the webhook's connection."""
+    """The extras of the webhook's connection."""
     request: Request = field(repr=False)
     index: int = field(repr=False)
-    """Among the events of its request."""
+    """The delivery's position among the events of its request."""
 
     def receive(self) -> Delivery:
-        """Read it as the endpoint would, if it came now."""
+        """Read the delivery as the endpoint would if it came now."""
         return _read(_webhook(self.webhook, self.extra), self.request)[self.index]
 
 
@@ -79,15 +80,18 @@ def make_deliveries(
     extra: Mapping[str, Any] | None = None,
 ) -> list[SampleDelivery]:
     """
-    Make a delivery of each event in a payload. Raises ``ValueError`` for one that the endpoint would refuse.
+    Make a delivery of each event in a payload. Raises ``ValueError`` if the endpoint would refuse the
+    payload.
 
-    :param webhook: The name that the Dag uses.
+    :param webhook: The webhook's name, as the Dag uses it.
     :param payload: A dict or a list, the body as it is sent, or the file that holds the body. A payload as
         a task gets it will do too, and so will a file from ``airflow webhooks export``.
     :param event: The event, unless the payload names it.
-    :param delivery_id: The sender's id. Where that goes in a header, the default is a new one.
+    :param delivery_id: The sender's id for the delivery. For senders that put it in a header, the default is
+        a new id.
     :param headers: Further headers that the sender sends.
-    :param extra: The extras of the webhook's connection, such as ``source_type`` if it is not the name.
+    :param extra: The extras of the webhook's connection. Give ``source_type`` here if it differs from the
+        webhook's name.
     """
     body = _bytes_of(payload)
     exported = read_export(body)
@@ -123,8 +127,9 @@ def make_call(body: Payload | str | None = None, *, task: str | None = None) -> 
     """
     Make a call to a callback's URL, for the ``then`` of ``run_dag``.
 
-    :param body: Its JSON or its form's fields, its text, or a file from ``airflow webhooks export``.
-    :param task: Whose URL is called, such as ``render`` or ``render[2]``. Default: the first that waits.
+    :param body: The call's JSON, form fields or text, or a file from ``airflow webhooks export``.
+    :param task: The task whose URL is called, such as ``render`` or ``render[2]``. By default, the first task
+        that waits for a call.
     """
     if body is None or isinstance(body, str):
         return SampleCall(parse_call((body or "").encode(), "text/plain"), task)

@@ -50,7 +50,7 @@ _wait = inbound_wait.c
 
 @dataclass(frozen=True)
 class RunResult:
-    """How a run ended. Tasks go by their ids, and mapped ones with their index, as in ``load[2]``."""
+    """How a run ended. Tasks are named by their ids, and a mapped task has its index too: ``load[2]``."""
 
     state: str
     errors: dict[str, BaseException]
@@ -59,7 +59,7 @@ class RunResult:
     returned: dict[str, Any]
     """What the tasks returned, if anything."""
     unsent: list[Later]
-    """Those of ``then`` that were left when the run ended."""
+    """The deliveries and calls in ``then`` that had not been sent when the run ended."""
     status: ShownStatus | None = None
     """What ``webhook_status`` then shows on the run's commit."""
 
@@ -78,14 +78,14 @@ def run_dag(
     """
     Run the Dag's tasks in this process.
 
-    :param started_by: The run's delivery, or deliveries. Raises ``ValueError`` if they would not start it.
-        With none, the run was triggered by hand.
-    :param then: Deliveries and calls that come later, one whenever the run can only wait. After the last,
-        waits time out at once.
+    :param started_by: The delivery or deliveries that start the run. Raises ``ValueError`` if they would not
+        start it. Leave it out for a run that is triggered by hand.
+    :param then: Deliveries and calls that come later. The next is sent whenever the run can do nothing but
+        wait. After the last, waits time out at once.
     :param conf: The run's conf.
     :param logical_date: For a run that no delivery starts, so that templates such as ``ds`` have values.
-    :param parent: The Dag whose task has triggered the run. Then ``started_by`` started that one.
-    :param others: Dags that its tasks trigger. Their runs are created, and stay queued.
+    :param parent: A Dag whose task has triggered this run. ``started_by`` then starts the parent's run.
+    :param others: Dags that this Dag's tasks trigger. Their runs are created, and stay queued.
     :param test_arguments: For ``dag.test()``, such as ``mark_success_pattern``.
     """
     if refused := sorted(test_arguments.keys() & {"run_conf", "run_after", "use_executor"}):
@@ -142,8 +142,8 @@ def _call(call: SampleCall, run: DagRun) -> None:
     waiting = {names[wait.task_instance_id]: wait for wait in waits if wait.task_instance_id in names}
     if not (wait := waiting.get(call.task or next(iter(waiting), ""))):
         raise ValueError(
-            f"The next of then is a call to {call.task or 'a callback'}, and the tasks that wait for a call "
-            f"are: {', '.join(waiting) or 'none'}."
+            f"The next item in then= is a call to {call.task or 'a callback'}, but the tasks that wait for "
+            f"a call are: {', '.join(waiting) or 'none'}."
         )
     take_call(wait, call.payload, timezone.utcnow())
 
@@ -181,7 +181,7 @@ class _Driver:
     def _update_state(self, run: DagRun, *, session: Session) -> tuple[list[TaskInstance], Any]:
         while True:
             session.commit()
-            # Each task closes the session, and a cancel ends the run in another.
+            # Reload the run: each task closes this session, and a cancel ends the run in another session.
             session.expunge_all()
             session.add(run)
             session.refresh(run)

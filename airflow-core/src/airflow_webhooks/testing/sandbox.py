@@ -198,7 +198,7 @@ class Sandbox:
     ) -> DagRun:
         """Start one run for all deliveries so far, however long the Dag would have them wait."""
         events = sorted(self._events)
-        session.execute(delete(DagRun))  # Those that the first of them have got already.
+        session.execute(delete(DagRun))  # Drop the runs that the earlier deliveries have already started.
         run_type = DagRunType.ASSET_TRIGGERED if events else DagRunType.MANUAL
         stored = functools.partial(DBDagBag().get_latest_version_of_dag, session=session)
         dag = dag or stored(self.dag_id)
@@ -260,7 +260,7 @@ def argument_of(task: Any, name: str) -> Any:
 
 
 def task_instances(run: DagRun, *, session: Session) -> dict[str, TaskInstance]:
-    """By task id, with the map index of a mapped one, as in ``load[2]``. Of a loop, the last pass."""
+    """Return a run's task instances by name, such as ``load`` or ``load[2]``. A loop gives its last pass."""
     query = select(TaskInstance).filter_by(dag_id=run.dag_id, run_id=run.run_id).order_by(TaskInstance.id)
     return {name_of(ti, session=session): ti for ti in session.scalars(query).all()}
 

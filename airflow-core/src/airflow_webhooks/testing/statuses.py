@@ -1,4 +1,4 @@
-"""What a Dag's ``webhook_status`` shows on each commit at the end of a story. No host is called."""
+"""What a Dag's ``webhook_status`` shows on each commit after some deliveries. No code host is called."""
 
 from __future__ import annotations
 

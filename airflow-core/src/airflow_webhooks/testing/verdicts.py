@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """True if it happens. Its ``repr`` says why, so that a failed ``assert`` does."""
+    """An answer that is truthy if the start or cancel happens. Its ``repr`` makes a failed assert say why."""
 
     happens: bool
     reasons: list[str]
@@ -42,14 +42,15 @@ class CancelVerdict(Verdict):
 
     whole_run: bool
     task_states: dict[str, str]
-    """What the cancel makes of tasks that have not started."""
+    """The state that the cancel gives each task, if that task has not started yet."""
 
 
 def would_start(dag: DAG, delivery: SampleDelivery, *, after: Deliveries = None) -> Verdict:
     """
     Tell whether a delivery gets a run of the Dag, at once or when its turn comes.
 
-    :param after: Deliveries that came before it, such as the other half of ``a & b``. Their runs are active.
+    :param after: Deliveries that came earlier, such as the other half of ``a & b``. Any runs that they
+        started count as still active.
     """
     deliveries = [*as_list(after), *as_list([delivery])]
     with sandbox(dag, deliveries) as airflow:
@@ -69,7 +70,7 @@ def would_cancel(
 
     :param started_by: The run's delivery, or deliveries. Raises ``ValueError`` if they would not start it.
     :param conf: The run's conf. Without ``started_by``, the run was triggered by hand.
-    :param parent: The Dag whose task has triggered the run. Then ``started_by`` started that one.
+    :param parent: A Dag whose task has triggered this run. ``started_by`` then starts the parent's run.
     """
     starts = as_list(started_by)
     if not starts and conf is None:

@@ -7,12 +7,12 @@ ROUTE = "task-instances/{task_instance_id}/webhook-batch/{part}"
 Part = Literal["deliveries", "payloads", "events", "cancel"]
 
 MARK = "webhook_batch"
-"""In the ``extra`` of the placeholder, which is the one asset event that a batch's Dag code is sent."""
+"""Marks the placeholder, in its ``extra``. The placeholder is the only asset event that a batch is sent."""
 
 SEALED = "sealed"
-"""In the ``extra`` of an event that tells nothing of its delivery, because other teams can read it."""
+"""Marks an event whose ``extra`` leaves out the delivery, because other teams can read the event."""
 
 MOST_EVENTS = 100
-"""Under ``PerKey``, ``triggering_asset_events`` holds so many deliveries at most."""
+"""Under ``PerKey``, ``triggering_asset_events`` holds at most this many deliveries."""
 
 PAYLOADS_PER_PAGE = 200

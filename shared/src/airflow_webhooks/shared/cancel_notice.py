@@ -25,7 +25,7 @@ class CancelNotice:
     state: str
     message: str
     announce: bool
-    """Whether callbacks and listeners are still to be told. The scheduler told them of a cleared task."""
+    """Whether the task must call its callbacks and listeners. For a cleared task, the scheduler has."""
 
 
 def notice_in(answer: object) -> CancelNotice | None:

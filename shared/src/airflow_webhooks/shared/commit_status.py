@@ -22,7 +22,8 @@ CONN_ID_LENGTH = 250
 @dataclass(frozen=True)
 class CommitStatus:
     """
-    Shows on a delivery's commit how its run is going. Give it to a Dag as ``webhook_status``. Experimental.
+    Shows a run's progress as a status on its delivery's commit. Give it to a Dag as ``webhook_status``.
+    Experimental.
 
     :param conn_id: The connection to GitHub, GitLab or Gitea. Its password is the token, and its host the
         API's address. With the extras ``app_id`` and ``app_private_key``, check runs are written.

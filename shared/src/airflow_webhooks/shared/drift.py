@@ -1,4 +1,4 @@
-"""Noticing that Airflow has changed behind a seam that still fits."""
+"""Noticing that the Airflow code behind a seam has changed, even though the seam still attaches."""
 
 from __future__ import annotations
 

@@ -12,14 +12,14 @@ TEMPLATES = "webhook_delivery in templates"
 MESSAGES = "messages to the supervisor"
 
 DECLARED_IN_DAGS = (CANCEL_ON, TOPICS, WAITS, POLL_WINDOW)
-"""A Dag file that uses one of these is an import error while one of its seams does not fit."""
+"""A Dag file that uses one of these features fails to import if any seam of that feature does not fit."""
 
-# A task writes this XCom before it asks. A mapped task's window is not known until it runs, so the serialized
-# Dag could not tell the API server.
+# A task writes this XCom before it asks its question, to tell the API server its window. The serialized Dag
+# cannot do that, because a mapped task's window is not known until the task runs.
 POLL_WINDOW_XCOM_KEY = "response_poll_window_seconds"
 
 TASK_TAB = "plugin/webhooks-task_instance"
-"""Follows the address of a task instance's page."""
+"""Append this to the address of a task instance's page to get our tab."""
 
 FORM_NOTE = "While the task is running, [answer on its Webhooks tab]"
 """With a link, this is the last paragraph of the body of a polling task's question."""

@@ -27,7 +27,7 @@ RENDERED_LATER = ("{{ … }}",)
 
 
 class Role(enum.StrEnum):
-    """What a condition does to its gate. Of several that one delivery meets, the first here holds."""
+    """What a condition does to its gate. If a delivery meets several roles, the first listed here wins."""
 
     FAIL_ON = "fail_on"
     SKIP_ON = "skip_on"
@@ -38,7 +38,7 @@ class Role(enum.StrEnum):
 class ForEach:
     name: str
     values: tuple[str, ...]
-    """Empty if any will do."""
+    """The values that each need a delivery. Empty if any ``count`` different values will do."""
     count: int
 
     def to_json(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Gate:
     lookback: timedelta
     keep_approvals: bool = False
     about: tuple[str, ...] | None = None
-    """The parts of its key, if that is not the run's."""
+    """The parts of the gate's key, or None if the gate is about the run's key."""
 
     @classmethod
     def checked(
@@ -158,7 +158,7 @@ def _check_about(
             wanted = f"one for each of {', '.join(condition.key)}" if condition.key else "one correlation key"
             raise MatchError(f"about has {len(texts)} values, and {role} needs {wanted}.")
         if condition.key and max(map(len, texts)) > PART_LENGTH:
-            raise MatchError(f"A value of about is over {PART_LENGTH:,} characters, which no key= has.")
+            raise MatchError(f"A value of about is over {PART_LENGTH:,} characters, the limit for a key=.")
     return texts
 
 

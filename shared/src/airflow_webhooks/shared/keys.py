@@ -31,7 +31,7 @@ _digest = lru_cache(1024)(digest)  # A key's deliveries come, and are read, toge
 
 
 def key_digest(text: str) -> str:
-    """Digest a key for an index. It ignores letter case, so it finds candidates and decides nothing."""
+    """Digest a key for an index. The digest ignores letter case, so use it only to find candidates."""
     return _digest(text.lower())
 
 
@@ -47,7 +47,7 @@ class Key:
     stable: str | None = None
     """The whole key, spelled with the sender's id that survives a rename or a move, such as ``7#42``."""
     within: Key | None = None
-    """The repository or bucket. Two keys that both name one are the same only within it."""
+    """The key's repository or bucket. Keys in different repositories or buckets are never the same."""
 
     @classmethod
     def of(cls, facts: Facts, names: KeyNames, *, within: bool = False) -> Key | None:
@@ -107,7 +107,7 @@ class Key:
 
     @property
     def text(self) -> str:
-        """Leaves out what was read from the payload, which not everybody may see."""
+        """The key for display. Parts read from the payload become ``…``, as not everybody may see them."""
         if not self.names:
             return self.parts[0]
         return ", ".join("…" if is_path(n) else part for n, part in zip(self.names, self.parts, strict=True))
@@ -119,12 +119,12 @@ class Key:
 
     @property
     def caseless_prefix(self) -> int:
-        """Of a correlation key: the length of the repository's path, in which code hosts ignore case."""
+        """How many leading characters of a correlation key ignore case: those of the repository's path."""
         return 0 if self.names else self.caseless[0]
 
     @property
     def digest(self) -> str:
-        """Alike for all keys that can be the same by their spelling."""
+        """Equal for all keys whose spellings could mean the same, such as ``Org/Web#7`` and ``org/web#7``."""
         if not self.names:
             return key_digest(self.text)
         return digest("parts", [_short_hash(part.lower()) for part in self.parts])
@@ -135,7 +135,9 @@ class Key:
 
     @property
     def digests(self) -> list[str]:
-        """A key that is the same shares one of these. The stable one is first, as it is the better proof."""
+        """
+        Two keys that are the same share one of these. The stable digest is the better proof, so it is first.
+        """
         return [self.stable_digest, self.digest] if self.stable_digest else [self.digest]
 
     def is_same(self, other: Key) -> bool:

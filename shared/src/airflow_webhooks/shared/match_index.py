@@ -1,9 +1,11 @@
 """
 Finding the patterns that a delivery can match without reading the others.
 
-A pattern's *shape* is the attributes that it tests for equality. It is filed under one lookup key for each
-combination of its values. A delivery works out its own keys for each shape in use, and there are few shapes
-however many patterns there are. Keys ignore letter case: they find candidates, and the pattern decides.
+A pattern's *shape* is the names of the attributes that it tests for equality. The pattern is filed under one
+lookup key for each combination of its values: ``{"action": ["opened", "closed"]}`` has the shape
+``("action",)`` and two keys. A delivery works out its own keys for each shape in use, and there are few
+shapes however many patterns there are. Keys ignore letter case: they find candidates, and the pattern
+decides.
 
 A delivery with several values under each name of a shape has a key for every combination, which can be
 millions. So where it has too many, the patterns of that shape are read, and say which of those keys exist.
@@ -26,7 +28,7 @@ Shape = tuple[str, ...]
 
 MAX_KEYS_PER_PATTERN = 256
 MAX_KEYS_PER_SHAPE = 256
-"""Of one delivery. Past this, the patterns are read."""
+"""The most keys that one delivery works out for a shape. Past this, the patterns are read instead."""
 
 # No attribute has such a name, so no pattern has such a shape.
 _GATE, _ANY_EVENT = "#gate", ""

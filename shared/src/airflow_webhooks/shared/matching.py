@@ -32,7 +32,7 @@ Match = Mapping[str, MatchValue | Collection[MatchValue]]
 
 FILES = "files"
 ON_REQUEST = {"deleted": "a push that deletes its branch or tag", "is_folder": "a folder"}
-"""What each attribute marks that ``must_be_named`` returns."""
+"""The attributes that ``must_be_named`` can return, each with the kind of delivery that it marks."""
 _FOUND_SHOWN = 20
 PUSHES = ("push", "tag_push", "repo:push", "repo:refs_changed")
 _DIRECTORY_EVENTS = "Microsoft.Storage.Directory"
@@ -72,7 +72,7 @@ class Found:
         return dict.fromkeys(map(str.lower, self.values) if self.caseless else self.values)
 
     def meets(self, wanted: Wanted) -> bool:
-        """What is not known meets nothing, and neither does it meet a ``Not``."""
+        """Tell whether any value meets ``wanted``. If some values are unknown, a ``Not`` is never met."""
         match wanted:
             case str():
                 return self._has(wanted.lower() if self.caseless else wanted)
@@ -87,7 +87,7 @@ class Found:
     def _has(self, text: str) -> bool:
         if self.name != "head_sha":
             return text in self._compared
-        # One side at a time, or two whole hashes that only start alike would be equal.
+        # Shorten only one side at a time, or two whole hashes that merely start alike would be equal.
         short = any(spelled in self._compared for spelled in spellings(self.name, [text]))
         return short or text in spellings(self.name, self._compared)
 
@@ -101,7 +101,7 @@ class Facts:
     caseless: Collection[str] = ()
     partial: Collection[str] = ()
     attribute_names: Collection[str] | None = None
-    """All that the source can give, if that is known."""
+    """The names of all attributes that the source can give, if they are known."""
     read_payload: Callable[[], Any] = lambda: None
     """Gives the whole payload, or None if it is not at hand."""
     _found: dict[str, Found] = field(default_factory=dict, init=False, compare=False)
@@ -143,8 +143,9 @@ def must_be_named(facts: Facts) -> str | None:
     """
     Return the attribute that a topic's ``match`` has to name, if the delivery starts only Dags that ask.
 
-    A push that deletes its ref has no commit to build, and a folder has no data to load. Each comes under
-    the same event as the real thing. An event of its own, such as GitHub's ``delete``, needs no asking.
+    A push that deletes its ref has no commit to build, and a folder has no data to load. Yet each comes under
+    the same event as an ordinary push or file, so a Dag must ask, as with ``match={"deleted": True}``. A Dag
+    need not ask where the sender has a separate event, such as GitHub's ``delete``.
     """
     if facts.attributes.get("deleted") == "true" and facts.event in PUSHES:
         return "deleted"
@@ -215,7 +216,7 @@ class Pattern:
             return False
         if for_start and self._unnamed(facts):
             return False
-        # Paths sort first, and cost most.
+        # Go backwards, so that paths are tested last: they sort first, and cost the most.
         for name, wanted in reversed(self.match):  # noqa: SIM110 - A generator costs more than most tests do.
             if not _holds(wanted, facts[name], for_start):
                 return False
@@ -242,7 +243,8 @@ NO_MATCH = Pattern(None, ())
 
 
 def _holds(wanted: tuple[Wanted, ...], found: Found, for_start: bool) -> bool:
-    # A spare run is better than a missed one.
+    # If the list of files was cut short, the wanted file may be among the rest. Start the run, as a needless
+    # run is better than a missed run.
     may_be_among_the_rest = for_start and found.name == FILES and found.gap is Gap.CUT_SHORT
     if may_be_among_the_rest and not all(isinstance(value, Not) for value in wanted):
         return True

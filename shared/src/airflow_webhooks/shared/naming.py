@@ -17,9 +17,9 @@ CALLBACKS = "_callback"
 
 _WEBHOOK_NAME = re.compile(rf"[a-z0-9][a-z0-9_-]{{0,{WEBHOOK_NAME_LENGTH - 1}}}")
 _BLANKS = " \t\r\n"
-# Also a slash that would leave an empty segment.
+# Matches what is not printable ASCII, and any slash that would leave an empty segment.
 _NEEDS_ESCAPE = re.compile(r"[^ -~]|\A/|/(?=/|\Z)")
-# Only what we write ourselves, so that a label such as "100%" stays as it is.
+# Matches only the escapes that we write ourselves, so that a label such as "100%" stays as it is.
 _READS_AS_ESCAPE = re.compile("%(?=[0189A-F][0-9A-F]|2[5F]|7F)")
 _NORMALIZES_TO_ASCII = re.compile("[\u037e\u1fef\u212a]")
 
@@ -53,7 +53,7 @@ def spell(segment: str) -> str:
 
 
 def _spell_typed(segment: str) -> str:
-    """The same for what an author typed, who may have copied it from a name that is spelled already."""
+    """Spell an author's text. Escapes are kept, as the author may have copied them from a topic's name."""
     text = unicodedata.normalize("NFC", _NORMALIZES_TO_ASCII.sub(_escape, segment.strip(_BLANKS)))
     return _NEEDS_ESCAPE.sub(_escape, text)
 
@@ -80,7 +80,8 @@ def offered_topics(
     scopes: list[list[str]] = []
     for spelling in (path, path.lower()) if path and caseless_path else (path,):
         segments = _path_segments(spelling, spell)
-        # What is in a folder is under it too, so 'bucket/*' takes the files at the bucket's top.
+        # A folder's own contents count as under the folder, so 'bucket/*' takes the files at the bucket's
+        # top.
         depths = len(segments) + (path_is_folder and segments[-1:] != ["*"])
         scopes += [segments, *([*segments[:depth], "*"] for depth in reversed(range(depths)))]
     names = []

@@ -1,4 +1,4 @@
-"""Paths into a payload: the part of JSONPath (RFC 9535) whose cost no sender can choose."""
+"""Paths into a payload. Only a part of JSONPath (RFC 9535) is allowed, so no payload makes a path slow."""
 
 from __future__ import annotations
 

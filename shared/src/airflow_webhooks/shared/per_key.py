@@ -41,17 +41,19 @@ class PerKey:
     """
     How deliveries about one key become runs. Give it to a Dag as ``webhook_runs``. Experimental.
 
-    :param overlap: What a delivery does while a run about its key is active. ``"allow"`` starts beside it,
-        ``"queue"`` waits its turn, ``"latest"`` shares the next run with all that waited, ``"replace"`` does
-        so and cancels the active run, and ``"skip"`` starts nothing.
+    :param overlap: What a delivery does while a run about its key is active. With ``"allow"`` it starts
+        another run, and with ``"queue"`` it waits its turn. With ``"latest"`` all deliveries that waited
+        share the next run. ``"replace"`` is like ``"latest"``, and also cancels the active run. With
+        ``"skip"`` the delivery starts nothing.
     :param debounce: Start once the key has been quiet this long, with its waiting deliveries in one run.
-    :param max_delay: But no later than this after the first. By default ten times ``debounce``. With
-        ``until``, giving it also lets a run start without a marker.
-    :param max_deliveries: And as soon as there are this many. No run takes more. Under ``"latest"`` and
-        ``"replace"`` the oldest are superseded instead. It does not apply with ``until`` or ``&``.
+    :param max_delay: Start at the latest this long after the first waiting delivery. The default is ten times
+        ``debounce``. With ``until``, setting it also lets a run start without a marker.
+    :param max_deliveries: Start as soon as this many deliveries wait. No run takes more. Under ``"latest"``
+        and ``"replace"`` the oldest deliveries are superseded instead. It does not apply with ``until`` or
+        ``&``.
     :param min_interval: The least time between two starts about one key.
-    :param until: A ``match``. Deliveries wait until one about their key meets it, the marker. Then the marker
-        shares one run with all that are not newer.
+    :param until: A ``match``, such as ``{"object": Glob("**/_SUCCESS")}``. Deliveries wait until a delivery
+        about their key meets it. That delivery, the *marker*, shares one run with all that are not newer.
     :param group: Runs about one key go one at a time across all Dags with this group, in the order of their
         deliveries.
     """
@@ -202,7 +204,9 @@ class WebhookRuns:
 
     @property
     def takes_sets(self) -> bool:
-        """Whether a run takes all that waited for a marker or a partner, however many that is."""
+        """
+        Whether a run takes all deliveries, however many, that waited for a marker or the rest of an ``&``.
+        """
         return bool(self.per_key.marker) or self.schedule.joins
 
     def describe(self) -> str:

@@ -46,7 +46,7 @@ def check_text(text: str, where: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Glob:
-    """A whole value fits the pattern. ``*`` stops at ``/``, ``**`` does not, and ``?`` is one character."""
+    """Matches a whole value to a pattern. ``*`` stops at ``/``, ``**`` does not, ``?`` is one character."""
 
     pattern: str
 
@@ -69,7 +69,7 @@ class Glob:
 
 @functools.lru_cache(maxsize=4096)
 def _compiled(pattern: str) -> tuple[str, Any]:
-    """Also return the text before the first wildcard, which turns most values away far more cheaply."""
+    """Return the text before the first wildcard, which rules most values out cheaply, and the regex."""
     import re2  # Python's own engine backtracks, and a sender chooses the value.
 
     pieces = re.split(r"(\*\*|\*|\?)", pattern)
@@ -108,12 +108,12 @@ class Range:
 
 @dataclass(frozen=True)
 class Present:
-    """The name has a value, and that is not null."""
+    """Matches if the attribute or path has any value other than null."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Not:
-    """Holds where its argument does not, so also where the name has no value."""
+    """Matches where its argument does not. ``Not("main")`` also matches if the attribute has no value."""
 
     values: tuple[Wanted, ...]
 
@@ -173,7 +173,7 @@ def encode_value(value: Wanted) -> Any:
 
 
 def decode_value(data: Any) -> Any:
-    """What this does not know is left for ``normalize_values`` to refuse."""
+    """Undo ``encode_value``. An unknown form is returned as it is, for ``normalize_values`` to refuse."""
     match data:
         case list():
             return list(map(decode_value, data))

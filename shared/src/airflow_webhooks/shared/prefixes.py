@@ -1,4 +1,4 @@
-"""``Prefix``, a part of a key. It is stored as a name, such as ``object[:2]``, which no path can be."""
+"""``Prefix``, a part of a key. It is stored as a name such as ``object[:2]``, which is not a valid path."""
 
 from __future__ import annotations
 

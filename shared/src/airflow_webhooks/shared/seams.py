@@ -45,7 +45,11 @@ def is_switched_off() -> bool:
 
 
 class Seam:
-    """One change to one ``module:qualified.name`` in Airflow. With no ``install``, it only needs the name."""
+    """
+    One change to one ``module:qualified.name`` in Airflow.
+
+    A seam without ``install`` changes nothing, and only checks that the name exists.
+    """
 
     def __init__(
         self,
@@ -117,11 +121,14 @@ def wrap(
     """
     Declare that calls to ``target`` go to the decorated function, with the original as a first argument.
 
-    Its other parameters state the signature that it expects, ``self`` or ``cls`` included.
+    The function's other parameters must match the signature of ``target``, ``self`` or ``cls`` included. If
+    they do not, the seam fails to attach.
 
-    :param router: For a route's handler, the name of the router beside it, which already holds the original.
-        Where one router includes another, name both: only some versions of FastAPI copy the route.
-    :param returns: If the function builds or unpacks the tuple that the original returns, its length.
+    :param router: If ``target`` is a route's handler: the name of the router in its module, which already
+        holds the original. Where one router includes another, name both: only some versions of FastAPI copy
+        the route.
+    :param returns: The length of the tuple that ``target`` must return. Give it if the decorated function
+        builds or unpacks that tuple.
     :param stays_on: Attach in spite of the off switch. Only for what the switch itself needs.
     """
 

@@ -5,7 +5,8 @@ Under the Dag's ``webhook_topics`` key::
 
     [{"topic", "match", "key"}, ...]
 
-A topic is listed only if the Dag gives it a filter or a key somewhere, and then once for each way it has.
+A topic is listed only if the Dag gives it a filter or a key somewhere. It then has one entry for each
+different combination of filter and key in the Dag's schedule.
 """
 
 from __future__ import annotations

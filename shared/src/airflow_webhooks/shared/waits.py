@@ -26,7 +26,7 @@ ON_CANCEL_ROUTE = ROUTE + "/{wait_id}/on-cancel"
 REFUSED = "webhook_wait_refused"
 """The ``reason`` of an answer whose ``message`` says why a wait was not registered."""
 NO_KEY = "webhook_gate_has_no_key"
-"""The same, where no retry could help."""
+"""The ``reason`` in place of ``REFUSED`` when a gate has no key, so that no retry could help."""
 NOT_RUNNING = "the task is no longer running. It was cleared, marked or cancelled."
 
 RESUME_METHOD = "_resume_from_webhook_wait"
@@ -42,7 +42,7 @@ MASKED_TOKEN = "***"
 
 
 def callback_digest(token: str) -> str:
-    """The task makes up a callback's token, and the API server gets only this."""
+    """The task makes up a callback's token, and registers only this digest with the API server."""
     return digest("callback", token)
 
 

@@ -1,4 +1,4 @@
-"""What Dag authors import. Each name with "webhook" in it is also given to ``airflow.sdk``."""
+"""What Dag authors import. The names that contain "webhook" can also be imported from ``airflow.sdk``."""
 
 from __future__ import annotations
 
@@ -84,5 +84,6 @@ def _load(name: str) -> Any:
     return getattr(importlib.import_module(f"airflow_webhooks.{_MODULES[name]}"), name)
 
 
-if not TYPE_CHECKING:  # Or a misspelled import would pass.
+# Type checkers would accept any misspelled import from a module that has ``__getattr__``.
+if not TYPE_CHECKING:
     __getattr__ = _load

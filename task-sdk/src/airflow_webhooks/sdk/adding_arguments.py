@@ -1,7 +1,8 @@
 """
 Adding our arguments to Airflow's operator classes.
 
-This loads while Airflow is still importing those classes, so it imports the code that checks them late.
+This module loads while Airflow is still importing those classes. So the code that checks our arguments is
+imported only inside the functions that call it.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ def add_cancel_arguments(operator_class: Any) -> None:
     @functools.wraps(original)
     def init(self: Any, **kwargs: Any) -> None:
         given = {name: kwargs.pop(name) for name in _CANCEL_DEFAULTS if name in kwargs}
-        if POLL_WINDOW in kwargs:  # Airflow is about to refuse it, perhaps because its seam does not fit.
+        # Airflow is about to refuse this argument. If the cause is a seam that does not fit, say so instead.
+        if POLL_WINDOW in kwargs:
             require(POLL_WINDOW)
         original(self, **kwargs)
         if given or "cancel_on" in kwargs["default_args"]:
@@ -57,7 +59,9 @@ def _operator_partial(original: Callable[..., Any], operator_class: type, **kwar
 def add_mapped_cancel_arguments(mapped_class: Any) -> None:
     def partial_argument(name: str, default: object) -> property:
         def read(self: Any) -> Any:
-            if name in self.template_fields:  # The operator's own, which Airflow would serialize from here.
+            # The operator has its own field of this name. Airflow must not serialize that field from our
+            # property.
+            if name in self.template_fields:
                 raise AttributeError(name)
             return self.partial_kwargs.get(name, default)
 
@@ -85,9 +89,10 @@ def add_poll_window_argument(operator_class: Any) -> None:
 
 def _add_arguments(operator_class: Any, init: Callable[..., None], defaults: dict[str, Any]) -> None:
     with_defaults = type(operator_class)._apply_defaults(init)
-    # For partial(). In the signature, they would be filled from anybody's default_args.
+    # ``partial()`` accepts only the names in this set. We keep our arguments out of the signature, because
+    # Airflow would then fill them from ``default_args`` that were meant for other operators.
     with_defaults._BaseOperatorMeta__param_names.update(defaults)
     operator_class.__init__ = with_defaults
     for name, value in defaults.items():
-        # On the class, because every attribute of a new instance becomes a serialized field.
+        # The default goes on the class, because Airflow serializes every attribute of a new instance.
         setattr(operator_class, name, Default(operator_class, name, value))

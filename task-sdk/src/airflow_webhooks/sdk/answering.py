@@ -16,7 +16,7 @@ from airflow_webhooks.shared import batches
 
 def handle(supervisor: Any, message: Any, message_id: int, airflow_handles: Callable[[], None]) -> None:
     if isinstance(message, messages.Message | GetHITLDetailResponse):
-        # A task decodes only Airflow's types of answer. Of those, an XCom holds any JSON.
+        # A task can decode only Airflow's own types of answer. We use ``XComResult``, as it holds any JSON.
         supervisor.send_msg(XComResult(key=message.type, value=_answer(supervisor, message)), message_id)
     elif stopping.drops_outcome(supervisor, message):
         supervisor.send_msg(None, message_id)
@@ -41,7 +41,8 @@ def _fetch_page(
 ) -> dict[str, Any]:
     try:
         path = batches.ROUTE.format(task_instance_id=UUID(str(task_instance_id)), part=message.part)
-        # The API server would compress the page on its event loop. As text, it is parsed only by the task.
+        # Ask for no compression, which would block the API server's event loop. The page is passed on as
+        # text, so only the task parses it.
         answer = client.get(path, params=message.parameters, headers={"Accept-Encoding": "identity"})
     except Exception as error:  # The two Airflow lines use different HTTP libraries.
         return {"error": str(getattr(error, "detail", None) or repr(error))}

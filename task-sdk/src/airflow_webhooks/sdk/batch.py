@@ -27,7 +27,7 @@ class Batch:
         self._task_instance_id = task_instance_id
         self._compressed: dict[int, bytes] = {}
         self._unfetched: OrderedDict[int, None] = OrderedDict()  # A dict is slow to take from the front.
-        # Parsed, 10,000 payloads would take gigabytes. Only the last to be read stay so.
+        # 10,000 parsed payloads would take gigabytes, so only the most recently read are kept parsed.
         self.payload = functools.lru_cache(MOST_EVENTS)(self._read_payload)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -35,9 +35,9 @@ class Batch:
 
     @functools.cached_property
     def extras(self) -> list[dict[str, Any]]:
-        """The ``extra`` of each event, with its ``event_id``. A ``payload`` is there only if it is None."""
+        """The ``extra`` of each event, plus its ``event_id``. Payloads are left out, unless they are None."""
         extras = list(self._items("deliveries"))
-        # One event for each delivery: the last, as in ``delivery._in_order``.
+        # A delivery can have several events. Keep its last event, as ``delivery._in_order`` does.
         by_delivery = {extra["inbound_delivery_id"]: extra for extra in extras}
         wanted = (extra["event_id"] for extra in by_delivery.values() if "payload" not in extra)
         self._unfetched = OrderedDict.fromkeys(i for i in wanted if i not in self._compressed)
@@ -52,12 +52,15 @@ class Batch:
         return self._items("events")
 
     def payload_of_cancel(self, record_id: int) -> Any:
-        """A callback fetches this in the same way, also in a run that is no batch."""
+        """
+        Fetch the payload of the delivery that cancelled. Callbacks use this even if the run is no batch.
+        """
         return self._fetch("cancel", record_id=record_id)["payload"]
 
     def _read_payload(self, event_id: int) -> Any:
         if event_id not in self._compressed:
-            # A page is as large as all before it, so code that reads one payload fetches one.
+            # Fetch ahead as many payloads as we already have. So pages double in size, and code that reads
+            # only one payload fetches only one.
             ahead = itertools.islice(self._unfetched, min(len(self._compressed), PAYLOADS_PER_PAGE - 1))
             page = self._fetch("payloads", ids=list(dict.fromkeys([event_id, *ahead])))
             for fetched, compressed in page.items():
@@ -91,7 +94,8 @@ class Batch:
         return json.loads(answer["page"])
 
 
-# The last placeholder and its batch. A task has one, and the Dag processor's callbacks come one by one.
+# The latest placeholder and its batch. One entry is enough: a task has only one run, and the Dag processor
+# runs callbacks one at a time.
 _last: tuple[Any, Batch] | None = None
 
 
@@ -101,7 +105,8 @@ def batch_of(run: Any) -> Batch | None:
     events: Any = getattr(run, "consumed_asset_events", ())
     if batch := getattr(events, "batch", None):
         return batch
-    # Anyone can write an extra, and must not have a callback fetch another run's batch by it.
+    # Check the asset's name too. Anyone can write an event's extra, and a forged mark must not make a
+    # callback fetch another run's batch.
     if len(events) != 1 or not (mark := (events[0].extra or {}).get(MARK)) or events[0].asset.name != MARK:
         return None
     if not _last or _last[0] is not events[0]:

@@ -68,7 +68,11 @@ class _Events(Sequence[Any]):
         return "<The asset events of a batch. See get_webhook_deliveries().>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another interpreter gets plain events. If there are too many, it fails only if it reads them."""
+        """
+        Pickle as a plain list, for another interpreter such as a virtualenv's.
+
+        If there are too many events for that, the other interpreter fails only if it reads them.
+        """
         try:
             return list, (self.fetched,)
         except TooManyEventsError:

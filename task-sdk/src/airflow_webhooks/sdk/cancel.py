@@ -27,7 +27,7 @@ class WebhookCancel:
     delivery: WebhookDelivery | None
     """The delivery that cancelled, if there is one and its record is still kept."""
     person: str | None = None
-    """Who cancelled by hand, or else the person at the sender, such as whoever wrote ``/cancel``."""
+    """The user who cancelled by hand, or the person behind the delivery, such as who wrote ``/cancel``."""
 
 
 def get_webhook_cancel() -> WebhookCancel | None:
@@ -44,7 +44,7 @@ def get_webhook_cancel() -> WebhookCancel | None:
 
 
 def _delivery(details: dict[str, Any]) -> WebhookDelivery:
-    """A callback is not sent the payload, but a task instance in whose name to fetch it."""
+    """A callback is not sent the payload. It gets the id of a task instance, to fetch the payload with."""
     given, batch = details["delivery"], Batch(details.get("task_instance_id", ""))
     return build_delivery(
         given, functools.cache(lambda: batch.payload_of_cancel(given["inbound_delivery_id"]))
@@ -71,7 +71,7 @@ def _ask_supervisor() -> Any:
 
 @contextlib.contextmanager
 def in_callback_for(callback: Any) -> Iterator[None]:
-    """In the Dag processor, take the cancel out of the run's conf, in which the scheduler has sent it."""
+    """In the Dag processor, take out the cancel that the scheduler has put into the callback's run conf."""
     conf = getattr(getattr(callback.context_from_server, "dag_run", None), "conf", None) or {}
     _details_in_callbacks.append(conf.pop(DETAILS_KEY, None) if callback.msg == REASON else None)
     try:

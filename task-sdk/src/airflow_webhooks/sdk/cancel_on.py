@@ -1,8 +1,9 @@
 """
-Checking the ``cancel_on`` and ``cancel_state`` arguments, and gathering a Dag's.
+Checking the ``cancel_on`` and ``cancel_state`` arguments, and gathering all the conditions of a Dag.
 
-Operators and ``default_args`` may have had these names for other ends. So a ``cancel_on`` is ours if it holds
-a ``WebhookMatch``, or is passed where stock Airflow would refuse it; a ``cancel_state`` goes with it.
+An existing operator or ``default_args`` may already use these two names for something else. So we treat a
+``cancel_on`` as ours only if it holds a ``WebhookMatch``, or is passed where stock Airflow would refuse it. A
+``cancel_state`` is ours if the ``cancel_on`` beside it is.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 ARGUMENTS = ("cancel_on", "cancel_state")
 
 _COLLECTIONS = (list, tuple, set, frozenset)
-# Where a task keeps its conditions and state, in case it uses their attributes for something else.
+# The attribute in which a task keeps our conditions and state, since its operator may use the attributes
+# ``cancel_on`` and ``cancel_state`` for something else.
 _KEPT = "_webhook_cancel_arguments"
 
 
@@ -88,7 +90,7 @@ def _checked(
 
 
 def _inherited(operator_class: type, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what of ours a task takes from ``default_args``."""
+    """Return the ``cancel_on`` and ``cancel_state`` that a task takes from ``default_args``, if ours."""
     taken = {}
     if "cancel_on" not in given and holds_match(defaults.get("cancel_on")):
         taken["cancel_on"] = defaults["cancel_on"]
@@ -108,7 +110,8 @@ def take_arguments(task: Any, given: Mapping[str, Any], defaults: Mapping[str, A
     if _is_empty(arguments.get("cancel_on")) and arguments.get("cancel_state") is defaults.get(
         "cancel_state"
     ):
-        arguments.pop("cancel_state", None)  # A subclass has handed on what it inherited.
+        # A subclass has only passed on the ``cancel_state`` from ``default_args``, which is no mistake.
+        arguments.pop("cancel_state", None)
     conditions, state = _checked(task.task_id, *(arguments.get(name) for name in ARGUMENTS))
     if not conditions and "cancel_on" not in given:
         return
@@ -125,7 +128,7 @@ def inherit_when_mapped(
     given: Mapping[str, Any],
     defaults: Mapping[str, Any],
 ) -> None:
-    """Leave a mapped task what it was given, and of ``default_args`` only what is ours."""
+    """Keep our arguments in ``partial_kwargs`` only if the task was given them, or should inherit them."""
     for name in ARGUMENTS:
         if name not in given:
             partial_kwargs.pop(name, None)
@@ -142,7 +145,7 @@ def inherit_in_mapped_task(decorator: Any, task: Any) -> None:
 
 
 def for_operator(decorator: Any, arguments: Mapping[str, Any]) -> list[str]:
-    """Pick our names from what a ``@task`` function is given, unless they are meant for the function."""
+    """Return which of our arguments, among those given to a ``@task``, are not meant for its function."""
     if not (names := [name for name in ARGUMENTS if name in arguments]):
         return []
     from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGroupContext
@@ -210,7 +213,7 @@ def _arguments_of_mapped(task: Any, partial_kwargs: Mapping[str, Any]) -> tuple[
     defaults = {**task.dag.default_args, **getattr(task.task_group, "default_args", {})}
     if _is_empty(cancel_on) and state is defaults.get("cancel_state"):
         return None, None
-    # One that takes the name itself may also hand it on to BaseOperator.
+    # An operator with its own ``cancel_state`` parameter may still pass the value on to BaseOperator.
     may_be_ours = state is None or (holds_match(cancel_on) and _is_state(state))
     if not may_be_ours and is_operators_own(task.operator_class, "cancel_state"):
         state = None
@@ -230,7 +233,7 @@ def _of_dag(dag: DAG) -> object:
 
 
 def has_conditions(task: Any) -> bool:
-    """Tell whether a task or its Dag has any, or the Dag's runs replace each other."""
+    """Tell whether the task or its Dag has cancel conditions, or the Dag has ``overlap="replace"``."""
     return bool(_arguments_of(task)[0] or (task.has_dag() and (_of_dag(task.dag) or replaces_runs(task.dag))))
 
 
@@ -240,7 +243,11 @@ def has_task_conditions(dag: DAG) -> bool:
 
 
 def can_be_cancelled(task: Any) -> bool:
-    """Tell whether a condition can stop a task that is running. A Dag's spare its teardowns' setups."""
+    """
+    Tell whether a condition can stop this task while it runs.
+
+    A Dag's conditions spare a setup that has a teardown, so only the setup's own conditions can stop it.
+    """
     if task.is_teardown or not has_conditions(task):
         return False
     is_spared = task.is_setup and any(downstream.is_teardown for downstream in task.downstream_list)
@@ -248,7 +255,7 @@ def can_be_cancelled(task: Any) -> bool:
 
 
 def _tasks_to_read(dag: DAG) -> dict[str, Any]:
-    """Leave out, cheaply, the tasks that cannot have conditions: every Dag is gathered at every parse."""
+    """Return the tasks that might have conditions. This must be cheap, as it runs at every Dag's parse."""
     classes = set(map(type, dag.task_dict.values()))
     declaring = {kind for kind in classes if holds_match(_class_attribute(kind, "cancel_on"))}
     return {

@@ -14,7 +14,7 @@ class _Children:
     not_awaited: set[tuple[str, str]] = field(default_factory=set)
 
 
-# By task instance id: a supervisor takes no new attributes.
+# Keyed by task instance id, because we cannot add attributes to a supervisor.
 _children: dict[object, _Children] = {}
 
 
@@ -27,7 +27,8 @@ def note_message(supervisor: Any, message: Any) -> None:
     kind = getattr(message, "type", None)
     if kind == "TriggerDagRun":
         children = _children.setdefault(supervisor.id, _Children())
-        if children.awaits_next:  # Said before the run exists, so that no cancel can come between.
+        # Tell the server before the run exists, so that no cancel can arrive in between and miss the run.
+        if children.awaits_next:
             children.awaits_next = False
             _tell_server(supervisor, message.dag_id, message.run_id)
         else:

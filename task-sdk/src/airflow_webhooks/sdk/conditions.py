@@ -24,8 +24,10 @@ class WebhookMatch:
     :param events: The events to take, or None for any.
     :param match: Attributes or payload paths, each with what it must be: a value, a ``Glob``, ``Range``,
         ``Present`` or ``Not``, or a list of them.
-    :param key: What the delivery is about, in place of its correlation key: a name, or a list of names.
-    :param correlation_key_conf: For runs that no delivery started: the conf key that holds their subject.
+    :param key: Ties deliveries to runs by this attribute or payload path, such as ``"head_sha"``, in place of
+        the correlation key. Give a list for a key of several parts.
+    :param correlation_key_conf: For runs that no delivery started: the field of the run's conf that holds its
+        key. With ``"pr"``, a run with the conf ``{"pr": "my-org/web#7"}`` is about that pull request.
     """
 
     serialized: SerializedWebhookMatch

@@ -21,7 +21,7 @@ _READ_PAYLOAD = "_read_payload"
 
 @dataclass(frozen=True)
 class WebhookDelivery:
-    """What a sender sent, and what its source made of it."""
+    """One delivery: the payload that the sender posted, and the event, attributes and key read from it."""
 
     webhook: str
     source_type: str
@@ -34,7 +34,7 @@ class WebhookDelivery:
     """The id of its record in Airflow."""
     correlation_key: str | None
     payload: Any
-    """In a batch, it is fetched when it is first read."""
+    """In a run with a batch of deliveries, the payload is fetched when your code first reads it."""
     payload_truncated: bool
     """Whether the payload was too large, and ``payload`` holds its summary."""
 
@@ -49,7 +49,7 @@ class WebhookDelivery:
         return {name: getattr(self, name) for name in _FIELDS}
 
     def flag(self, name: str) -> bool:
-        """Return a yes-or-no attribute, such as ``merged``. One that the delivery lacks is false."""
+        """Return a yes-or-no attribute, such as ``merged``, or False if the delivery lacks the attribute."""
         values = self.values(name)
         if values not in ([], ["true"], ["false"]):
             raise ValueError(f"The attribute {name!r} is {self.attributes[name]!r}, not true or false.")
@@ -107,13 +107,13 @@ def _sent_extras(run: Any) -> list[Any]:
     extras = [
         event.extra
         for event in getattr(run, "consumed_asset_events", ())
-        # An event that a task recorded is no delivery, even if it copied one's extra.
+        # An event that a task recorded is not a delivery, even if the task copied a delivery's extra.
         if event.extra.get("from_webhook") and not event.source_task_id
     ]
     if any(extra.get(SEALED) for extra in extras):
         raise RuntimeError(
-            "Teams hear this run's webhook, so only the run's own tasks and callbacks are sent its delivery. "
-            "`airflow tasks render` cannot read it."
+            "This run's webhook belongs to a team or is shared with teams, so only the run's own tasks and "
+            "callbacks are sent its delivery. `airflow tasks render` cannot read it."
         )
     return [extra for extra in extras if extra.keys() >= _ALWAYS_THERE]
 
@@ -140,12 +140,17 @@ def build_delivery(given: dict[str, Any], read_payload: Callable[[], Any]) -> We
 
 
 def _in_order(extras: list[Any]) -> list[Any]:
-    """Senders' clocks are never compared, so each webhook's deliveries fill its places by receipt."""
+    """
+    Sort deliveries oldest first, with one extra for each.
+
+    The clocks of different senders are never compared. The time of receipt decides which positions in the
+    list go to which webhook, and each webhook's deliveries then fill its positions in the sender's order.
+    """
     by_id = {extra["inbound_delivery_id"]: extra for extra in extras}
     extras = [by_id[record_id] for record_id in sorted(by_id)]
     if not all("order" in extra for extra in extras):  # Recorded by the first release.
         return extras
-    # An order is the sender's time, a tiebreak, the receipt and, for a check, its mark.
+    # ``order`` holds the sender's time, a tiebreak, the time of receipt and, for a check, its ``check_mark``.
     by_time: dict[str, list[Any]] = {}
     for extra in sorted(extras, key=lambda extra: extra["order"][:2]):
         by_time.setdefault(extra["webhook"], []).append(extra)

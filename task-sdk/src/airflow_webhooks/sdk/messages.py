@@ -30,7 +30,7 @@ class WatchForWebhookCancel(Message):
 
 
 class CheckForWebhookCancel(Message):
-    """Has the supervisor ask the API server now, and leave the notice of a cancel before it answers."""
+    """Has the supervisor ask the API server for a cancel now, and send any notice before it answers."""
 
 
 class GetWebhookCancel(Message):
@@ -116,7 +116,8 @@ def decode(body: dict[str, Any]) -> Message:
 def send(message: Message) -> Any:
     """Return the supervisor's answer."""
     require(MESSAGES)
-    # A supervisor never answers what it cannot decode. A task that it has forked holds its decoder.
+    # A supervisor never answers a message that it cannot decode, so the task would hang. The task was forked
+    # from the supervisor, so we can look at the supervisor's decoder here.
     if not getattr(ActivitySubprocess.decoder, "decodes_webhook_messages", False):
         raise SeamError("The worker was started with another version of airflow-webhooks. Restart it.")
     comms: Any = task_runner.SUPERVISOR_COMMS

@@ -1,4 +1,4 @@
-"""Telling the arguments that we add to Airflow's operators from an operator's own of the same name."""
+"""Telling an argument that we add to Airflow's operators from an operator's own argument of that name."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Default:
-    """A class attribute that gives way to a mixin's, even to one that comes later among the bases."""
+    """A default on the class that yields to a mixin's attribute of the same name, even a later mixin's."""
 
     def __init__(self, owner: type, name: str, value: object) -> None:
         self._owner: Any = owner

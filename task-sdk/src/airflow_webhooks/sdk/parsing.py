@@ -24,7 +24,7 @@ def check_dag(dag: DAG) -> None:
 
 
 def _gather_webhook_status(dag: DAG) -> commit_status.CommitStatus | None:
-    """Return it as it stands after cluster policies."""
+    """Return the Dag's ``webhook_status`` as it stands after cluster policies."""
     given = vars(dag).get("webhook_status")
     return None if given is None else commit_status.as_commit_status(given, dag.dag_id)
 
@@ -37,5 +37,6 @@ def add_to_serialized(dag: DAG, serialized: dict[str, Any]) -> None:
         serialized[per_key.SERIALIZED_KEY] = runs.to_json()
     if status := _gather_webhook_status(dag):
         serialized[commit_status.SERIALIZED_KEY] = status.to_json(dag.dag_id)
-    if waits := sys.modules.get("airflow_webhooks.sdk.waits.operator"):  # Or no Dag here waits.
+    # If no Dag file has imported this module, no Dag has a waiting operator.
+    if waits := sys.modules.get("airflow_webhooks.sdk.waits.operator"):
         waits.add_to_serialized(dag, serialized)

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 CHECK_SECONDS = 1.0
 
-# Holds the window of a subclass that takes the argument itself, if it hands it on.
+# A subclass may have its own argument of this name. If it passes a window on to ``HITLOperator``, the window
+# is kept in this attribute.
 _HANDED_ON = "_response_poll_window_handed_on"
 
 _open: ContextVar[PollWindow | None] = ContextVar("poll_window", default=None)
@@ -59,7 +60,7 @@ def _is_operators_own(operator_class: type) -> bool:
 def _checked(
     operator_class: type, task_id: str, given: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> timedelta | None:
-    """Return a task's window. What ``default_args`` have under that name may be for another operator."""
+    """Return a task's window. A value in ``default_args`` may be meant for another kind of operator."""
     window = defaults.get(POLL_WINDOW)
     if not isinstance(window, timedelta) or _is_operators_own(operator_class):
         window = None
@@ -98,12 +99,13 @@ def before_question(body: str | None) -> str | None:
     """Note that the running task is about to write its question, and return the body to give the question."""
     if not (window := _open.get()) or not (address := window.announce()):
         return body
-    # Airflow's own page, where notifiers send people, shows the body but takes no answer yet.
+    # Notifiers send people to Airflow's own page, which shows the body but takes no answer while the task is
+    # running. So the body links to our form.
     return "\n\n".join(filter(None, (body, f"{FORM_NOTE}({address}).")))
 
 
 def _address_of_form(ti: Any) -> str:
-    """It is relative, as Airflow's pages have a <base> and a worker need not know ``base_url``."""
+    """Return a relative address: Airflow's pages have a <base>, and a worker may not know ``base_url``."""
     dag_id, run_id, task_id = (quote(name, safe="") for name in (ti.dag_id, ti.run_id, ti.task_id))
     mapped = f"/mapped/{ti.map_index}" if ti.map_index is not None and ti.map_index >= 0 else ""
     region_id = getattr(ti, "region_id", None)
@@ -112,7 +114,7 @@ def _address_of_form(ti: Any) -> str:
 
 
 class PollWindow:
-    """Wraps a task's whole ``execute``, so that this ends at the question just as when the task parks."""
+    """Wraps a task's whole ``execute``, so that ``execute`` ends at the question just as when it parks."""
 
     def __init__(self, task: BaseOperator, window: timedelta, execute: Callable[..., Any]) -> None:
         check_window(task.task_id, window, task.execution_timeout)  # A cluster policy can have set it.
@@ -153,7 +155,11 @@ class PollWindow:
         return _address_of_form(self._ti)
 
     def _poll(self, parking: TaskAwaitingInput) -> dict[str, Any] | None:
-        """Return the arguments to resume with, or None after leaving ``parking`` the rest of its timeout."""
+        """
+        Poll for an answer, and return the arguments to resume with.
+
+        If no answer comes, take the time spent off ``parking.timeout`` and return None.
+        """
         asked_at = time.monotonic()
         window = self._window if parking.timeout is None else min(self._window, parking.timeout)
         closes_at = asked_at + window.total_seconds()
@@ -169,15 +175,15 @@ class PollWindow:
                 self._task.log.info("Received a response inside the poll window")
                 return arguments
         if parking.timeout is not None:
-            # Even with nothing left it parks: only the scheduler applies defaults. And Airflow resumes a task
-            # whose answer has come since the last check.
+            # The task parks even with no time left, because only the scheduler applies the default answer. If
+            # an answer has come since the last check, Airflow resumes the task.
             spent = timedelta(seconds=time.monotonic() - asked_at)
             parking.timeout = max(parking.timeout - spent, timedelta(0))
         return None
 
 
 def announce_window(ti: Any, window: timedelta) -> None:
-    # Past any custom XCom backend, since the API server looks in its database.
+    # Bypass any custom XCom backend, since the API server looks for this XCom in its database.
     XCom._set_xcom_in_db(
         key=POLL_WINDOW_XCOM_KEY,
         value=window.total_seconds(),
@@ -203,6 +209,6 @@ def read_resume_arguments(ti: Any, kwargs: Mapping[str, Any]) -> dict[str, Any] 
         "responded_by_user": response.responded_by_user and response.responded_by_user.model_dump(),
         "timedout": False,
     }
-    # A parked task's arguments are stored and loaded, which settles their types.
+    # Airflow stores and reloads a parked task's arguments. Do the same, so that they get the same types.
     arguments: Any = deserialize(serialize({**kwargs, "event": event}))
     return arguments

@@ -24,14 +24,18 @@ if TYPE_CHECKING:
 # In the extra of the one event that crosses ``sudo``: says that the supervisor has the real events.
 _MARK = "airflow_webhooks.events_kept_by_supervisor"
 
-# By the supervisor's id(), since its slots leave no room.
+# Keyed by the supervisor's id(), because a supervisor has slots and takes no new attributes.
 _kept: dict[int, Any] = {}
 
 
 def parse_across_sudo(
     message: StartupDetails, parse: Callable[[], RuntimeTaskInstance]
 ) -> RuntimeTaskInstance:
-    """Runs on both sides. Only the parsed task tells whether there will be a second."""
+    """
+    Parse the task. This runs before ``sudo``, and again after it.
+
+    We learn whether the task will start again under ``sudo`` only once it is parsed.
+    """
     run = message.ti_context.dag_run
     if not any(
         event.extra.get("from_webhook") or _MARK in event.extra for event in run.consumed_asset_events
@@ -45,7 +49,7 @@ def parse_across_sudo(
     if getattr(ti.task, "run_as_user", None) or conf.get("core", "default_impersonation", fallback=None):
         require(RUN_AS_USER)
         send(KeepWebhookEvents(events=[e.model_dump(mode="json") for e in run.consumed_asset_events]))
-        # On copies: a task that already is that user goes on with what it has.
+        # Change only copies. If the process already runs as that user, it goes on with the real events.
         marked = run.model_copy(
             update={"consumed_asset_events": [first.model_copy(update={"extra": {_MARK: True}})]}
         )

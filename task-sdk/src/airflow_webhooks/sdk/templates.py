@@ -25,7 +25,7 @@ _reads: ContextVar[int] = ContextVar("reads", default=0)
 
 
 class TemplateContext(Context):
-    """Jinja asks this for the names that a template uses. A proxy in Airflow's context could not be None."""
+    """Supplies ``webhook_delivery`` when a template names it. A lazy proxy could never be None."""
 
     def resolve_or_missing(self, key: str) -> Any:
         found = super().resolve_or_missing(key)
@@ -43,8 +43,9 @@ def render_once(owner: Any, content: Any, render: Callable[[], Any], *, is_field
     """
     Render ``content`` for an operator or a notifier, unless it can hold a sender's text.
 
-    A notifier renders its fields in place at each call, and ``@task.bash`` renders what its function has made
-    of its rendered arguments.
+    Airflow renders some text twice, which would run a sender's text as a template. A notifier renders its
+    fields in place at each call, and ``@task.bash`` renders what its function has built from its rendered
+    arguments.
     """
     earlier = vars(owner).get(_RENDERED, ())
     if any(content is result for result in earlier):
@@ -61,7 +62,11 @@ def render_once(owner: Any, content: Any, render: Callable[[], Any], *, is_field
 
 
 def _refuse_markup(content: str, earlier: tuple[Any, ...], env: jinja2.Environment) -> None:
-    """The sender's text may have been cut or quoted since, so nothing tells it from the author's."""
+    """
+    Refuse to render if both ``content`` and the sender's text hold Jinja markup.
+
+    The task may have cut or quoted the sender's text, so we cannot tell whose markup is in ``content``.
+    """
     marks = (env.variable_start_string, env.block_start_string, env.comment_start_string)
     sent = " ".join(map(str, earlier))
     if any(mark in sent for mark in marks) and any(mark in content for mark in marks):

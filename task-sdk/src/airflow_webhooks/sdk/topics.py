@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _Extra(dict[str, Any]):
-    """The timetables of Airflow's core swap a topic for an asset of theirs, which keeps only its fields."""
+    """Carries a topic's filter in ``extra``, as core's timetables copy only an asset's standard fields."""
 
     filter: TopicFilter
 
@@ -34,10 +34,12 @@ class WebhookTopic(Asset):
         WebhookTopic(webhook="github", path="my-org/web", event="pull_request", action="labeled",
                      detail="deploy-preview")
 
-    ``path`` may end in ``*``. Leave out ``detail``, or ``action`` too, to take any.
+    ``path`` may end in ``*``, as in ``my-org/*``. Leave out ``detail`` to take any detail, and ``action`` too
+    to take any action.
 
     :param match: What a delivery must have to start this Dag, as in ``WebhookMatch``.
-    :param key: What the runs are about, for conditions with a ``key``: a name or a ``Prefix``, or a list.
+    :param key: What the runs are about, for conditions that have a ``key``: an attribute such as
+        ``"head_sha"``, a payload path, a ``Prefix``, or a list of them.
     """
 
     asset_type: ClassVar[str] = TOPIC_GROUP
@@ -78,7 +80,8 @@ class WebhookTopic(Asset):
             self.extra = extra = _Extra(self.extra)
             extra.filter = self.filter
 
-    # An asset's state is its own fields alone, so a copy would take every delivery.
+    # An asset's pickled state has only the asset's own fields. A copy without the filter would take every
+    # delivery.
     def __getstate__(self) -> Any:
         return super().__getstate__(), self.filter
 
@@ -88,7 +91,7 @@ class WebhookTopic(Asset):
 
 
 def gather_filters(dag: DAG) -> list[TopicFilter]:
-    """Return each way in which the Dag schedules on a topic that it filters, or gives a key."""
+    """Return every filter of each topic that the Dag schedules on with a ``match`` or a ``key``."""
     ways = set(_ways(getattr(dag.timetable, "asset_condition", None)))
     listed = {way.topic for way in ways if not way.is_plain}
     return sorted((way for way in ways if way.topic in listed), key=TopicFilter.to_text)
@@ -104,9 +107,9 @@ def _ways(condition: Any) -> list[TopicFilter]:
         for topic, count in Counter(way.topic for way in set(ways)).items():
             if count > 1:
                 raise ValueError(
-                    f"The schedule has {topic!r} with two different filters or keys, and & or a list. To "
-                    "Airflow that is one asset, so either would count for both. Join them with | alone, or "
-                    "use two topics."
+                    f"The schedule has {topic!r} with two different filters or keys, and uses & or a list. "
+                    "Airflow sees one asset, so a delivery that passes either filter would count for both. "
+                    "Join them with | alone, or use two topics."
                 )
     return ways
 

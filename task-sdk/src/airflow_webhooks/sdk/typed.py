@@ -1,8 +1,8 @@
 """
 Airflow's own ``DAG``, ``dag`` and ``BaseOperator``, as type checkers should see them with our seams attached.
 
-Airflow's signatures are closed, and Python's types cannot add a keyword to one. So its other arguments pass
-unchecked, which also keeps this true on both lines.
+Python's types cannot add a keyword to an existing signature. So only our arguments and ``schedule`` are
+spelled out, and Airflow's other arguments pass unchecked. That also keeps these types true on 3.3 and 3.4.
 """
 
 from __future__ import annotations

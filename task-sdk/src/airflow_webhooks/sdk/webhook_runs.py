@@ -30,7 +30,7 @@ def replaces_runs(dag: DAG) -> bool:
 
 
 def gather_webhook_runs(dag: DAG) -> WebhookRuns | None:
-    """Return it as it stands after cluster policies."""
+    """Return the Dag's ``webhook_runs`` as it stands after cluster policies."""
     if (given := vars(dag).get("webhook_runs")) is None:
         return None
     per_key = as_per_key(given, dag.dag_id)
@@ -46,8 +46,9 @@ def gather_webhook_runs(dag: DAG) -> WebhookRuns | None:
         cause = "its timetable says when runs start. Schedule it on the topics alone"
     elif per_key.marker and schedule.joins:
         raise ValueError(
-            f"Dag {dag.dag_id!r} has until in webhook_runs, and & or a list in its schedule. Each says when "
-            "a set is complete. Join the topics with |, or remove until."
+            f"Dag {dag.dag_id!r} has until in webhook_runs, and & or a list in its schedule. Only one of "
+            "the two can decide when a set of deliveries is complete. Join the topics with |, or remove "
+            "until."
         )
     else:
         return WebhookRuns(per_key, schedule)
@@ -59,6 +60,6 @@ def _part(condition: Any) -> Schedule | AssetId:
         return "name", condition.name
     if isinstance(condition, AssetUriRef):
         return "uri", condition.uri
-    # No delivery reaches a Dag through an alias, so one is never met.
+    # No delivery reaches a Dag through an asset alias, so an alias becomes a part that is never met.
     parts = tuple(map(_part, getattr(condition, "objects", ())))
     return Schedule(isinstance(condition, AssetAll) and bool(parts), parts)

@@ -38,7 +38,7 @@ def export(args: Namespace) -> None:
 
 
 def _the_one(found: list[ListedDelivery]) -> ListedDelivery:
-    # The second record of a push has that push's id.
+    # A push's stand-in has the same delivery id as the push. Prefer the original record.
     [record, *others] = [one for one in found if not one.actions.stands_for] or found
     if others:
         records = ", ".join(f"record:{one.id}" for one in (record, *others))

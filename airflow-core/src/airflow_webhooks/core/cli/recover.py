@@ -84,7 +84,10 @@ def _recover(recoverer: Recoverer, api: Api, since: datetime | None, args: Names
     oldest = earliest(api)
     say(f"{api.hook.url}, since {iso_time(max(since or oldest, oldest))}")
     if since and since < oldest:
-        say(f"Nothing older is asked for: see delivery_retention, and how long {api.hook.sender} lists.")
+        say(
+            "Nothing older can be recovered. The limits are [webhooks] delivery_retention, and how long "
+            f"{api.hook.sender} keeps its list of deliveries."
+        )
     lacking = [one for one in recoverer.look(since) if not since or one.sent_at >= since]
     wanted = [one for one in lacking if args.all or one.state != MissedState.REFUSED]
     if refused := len(lacking) - len(wanted):

@@ -122,7 +122,7 @@ def _replay_many(args: Namespace, dag_id: str, person: Person, session: Session)
             f"No delivery{about} is on record{span}. `airflow webhooks deliveries` lists those that are."
         )
     say(f"Deliveries on record{span}: {selected.total:,}")
-    if args.yes and not args.dry_run:  # Nobody reads a dry run, so a large replay does without.
+    if args.yes and not args.dry_run:  # With --yes nobody reads the dry run, so a large replay skips it.
         foreseen = selected.dry_run().replayed if selected.total <= FORESEEN_TOGETHER else []
     elif not (foreseen := _confirmed(selected, args, dag_id)):
         return
@@ -130,7 +130,9 @@ def _replay_many(args: Namespace, dag_id: str, person: Person, session: Session)
 
 
 def _confirmed(selected: Replay, args: Namespace, dag_id: str) -> list[Replayed]:
-    """Show dry runs until the person agrees to one that still holds. Return nothing if none is to be done."""
+    """
+    Show dry runs until the person confirms one that is still current. Return [] if there is nothing to do.
+    """
     tally = _run(selected, args, dry_run=True)
     while True:
         tally.print(f"A replay for {dag_id} would have these:")

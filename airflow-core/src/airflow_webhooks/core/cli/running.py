@@ -43,7 +43,8 @@ def audited(command: Callable[..., None]) -> Any:
 
     @functools.wraps(command)
     def run(args: Namespace) -> None:
-        # Airflow stores the command line, and many more may read that log than a connection's tokens.
+        # Airflow's audit log stores the command line. --extra can hold tokens, and many more people may read
+        # that log than may read a connection.
         if extra := getattr(args, "extra", None):
             sys.argv = [word.replace(extra, MASK) for word in sys.argv]
         logged(args)

@@ -60,7 +60,7 @@ def send_test(args: Namespace) -> None:
             )
         _record_unsent(webhook, request)
         return
-    # The request is signed without it, and a token there would be printed and logged.
+    # Drop any token from the URL. The request is signed without it, and it would be printed and logged.
     url = _TOKEN_IN_URL.sub("", webhook_url(webhook.name, args.url)).rstrip("?&")
     headers = [(os.fsencode(name), os.fsencode(value)) for name, value in request.headers.items()]
     sent_at = timezone.utcnow()

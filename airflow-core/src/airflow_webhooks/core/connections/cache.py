@@ -17,11 +17,11 @@ from airflow_webhooks.core.db.transactions import NotRecordedError, in_transacti
 BROKEN_CONNECTION_TTL = 1.0
 """Short, as deliveries are being refused and somebody is probably mending the connection."""
 STAND_IN_SECONDS = 3600
-"""How long an expired webhook stands in while its backend fails. Most code hosts never send again."""
+"""How long an expired webhook is still used while its secrets backend fails. Most code hosts never resend."""
 SLOW_BACKEND_SECONDS = 1.0
 FIRST_READ_SECONDS = 30.0
 REREAD_SECONDS = 3.0
-"""Anybody can fail a signature, and the body holds its room meanwhile."""
+"""How long a request with a bad signature waits for a reread. Anybody can send one, and it holds memory."""
 
 log = structlog.get_logger(__name__)
 
@@ -101,9 +101,11 @@ class CachedSwitches:
         self._reading: asyncio.Task[None] | None = None
 
     async def get(self) -> dict[str, bool]:
-        """While the database fails, those last read stand in. Without any, raises ``NotRecordedError``."""
+        """
+        If the database fails, return the switches as last read, or raise ``NotRecordedError`` if never read.
+        """
         now = time.monotonic()
-        # Steady traffic has them read ahead, and never waits.
+        # Refresh in the background halfway to expiry, so that steady traffic never waits for the read.
         if not self._reading and (self._held is None or now - self._answered_at >= SWITCH_SECONDS / 2):
             self._asked_at, self._reading = now, asyncio.create_task(self._look_up())
         if self._reading and (self._held is None or now - self._answered_at >= SWITCH_SECONDS):

@@ -23,7 +23,7 @@ class Export(msgspec.Struct, frozen=True):
     webhook: str
     received_at: datetime
     extra: dict[str, Any]
-    """Of the webhook's connection, as far as they decide what a delivery means. None is a secret."""
+    """The connection's extras that decide what a delivery means. They include no secret."""
     headers: dict[str, str]
     body: Any
 
@@ -40,7 +40,7 @@ def export_of(webhook: Webhook, about: Description, payload: Any, received_at: d
     for place, value in ((source.event_at, about.event), (source.delivery_id_at, about.delivery_id)):
         if value and isinstance(place, Header):
             headers[place.names[0]] = value
-    # A source marks the options that are secrets as it keeps them out of logs.
+    # A source marks its secret options with ``repr=False``, which also keeps them out of logs.
     shown = {name for name, field in source.options_model.model_fields.items() if field.repr}
     extra = source.options.model_dump(mode="json", include=shown, exclude_defaults=True)
     if webhook.asset_routes:

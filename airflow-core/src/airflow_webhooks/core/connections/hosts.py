@@ -94,7 +94,7 @@ class HostClient:
             response, body = self._send(method, url, token, json)
             if not (moved := response.next_request):
                 break
-            # A renamed repository answers so.
+            # GitHub redirects the requests for a repository that has been renamed.
             if (moved.url.scheme, moved.url.netloc) != (url.scheme, url.netloc):
                 raise SenderError(
                     f"{url.host} redirects to another host, which is not given the token. If it has moved, "
@@ -165,7 +165,7 @@ class HostClient:
         raise SenderError(
             f"{self._sender} answered {status}{said}. {hints.get(status, '')}".strip(),
             status=status,
-            pause=300 if status in hints else 0,  # Senders ban who keeps failing to log in.
+            pause=300 if status in hints else 0,  # Hosts ban clients that keep failing to log in.
         )
 
     def _rate_limited(self, seconds: float) -> RateLimitedError:
@@ -174,7 +174,7 @@ class HostClient:
 
 
 def app_token(app_id: str, private_key: object) -> Callable[[], str]:
-    """Return what makes the tokens by which a GitHub App proves who it is. Raises ``ValueError``."""
+    """Return a function that makes the JWTs with which a GitHub App authenticates. Raises ``ValueError``."""
     # The endpoint imports this module, and has no use for these.
     import jwt
     from cryptography.exceptions import UnsupportedAlgorithm

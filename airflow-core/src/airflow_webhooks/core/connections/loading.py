@@ -115,7 +115,8 @@ def read_webhook(name: str) -> Webhook:
 
 def find_connection(name: str) -> tuple[Connection, str | None]:
     """Return a webhook's connection, and the team that Airflow keeps it for."""
-    # No team can take over a name by adding a connection of its own, so one without a team comes first.
+    # Look for a connection without a team first, so that no team can take over a webhook's name by adding a
+    # connection of its own.
     if connection := find_any_connection(conn_id := connection_id(name)):
         return connection, None
     of_teams = _connections_of_teams(conn_id) if has_teams() else {}
@@ -196,7 +197,7 @@ def find_any_connection(
 
 
 def _takes_team(backend: Any) -> bool:
-    """A backend that was written before Airflow had teams has only connections without one."""
+    """Tell whether a backend takes ``team_name``. A backend from before Airflow had teams does not."""
     try:
         inspect.signature(backend.get_connection).bind(conn_id="", team_name="")
     except TypeError:
@@ -228,7 +229,7 @@ def _extra_of(connection: Connection) -> dict[str, Any] | None:
 def build_webhook(
     name: str, password: str | None, extra: Mapping[str, Any], team: str | None = None
 ) -> Webhook:
-    """Check a connection's password and extras, or raise a ``WebhookError``. ``team`` is Airflow's for it."""
+    """Check a connection's password and extras, or raise ``WebhookError``. ``team`` owns the connection."""
     where = f"In the connection {connection_id(name)}"
     # The connection form saves its empty fields too.
     given = {key: value for key, value in extra.items() if value not in (None, "", [], {})}
@@ -266,7 +267,7 @@ def _audience(team: str | None, team_name: object, teams: object, *, where: str)
     try:
         return Audience.parse(team or team_name, teams)
     except ValueError as error:
-        raise BadOptionError(f"{where}, mend who hears it: {error}") from None
+        raise BadOptionError(f"{where}, mend its team settings: {error}") from None
 
 
 def _validate(model: type[_O], given: Mapping[str, Any], where: str) -> _O:
@@ -281,7 +282,7 @@ def _validate(model: type[_O], given: Mapping[str, Any], where: str) -> _O:
 
 
 def _ignored_options(given: Mapping[str, Any], known: set[str], where: str) -> tuple[str, ...]:
-    """Let notes and other sources' options be, and refuse what looks like a slip of the pen."""
+    """Return the unknown extras, such as notes. Refuse any that looks like a misspelling of an option."""
     ignored = tuple(key for key in given if key not in known)
     for key in ignored:
         if key not in FORM_FIELDS and (meant := difflib.get_close_matches(key.lower(), known, 1, 0.85)):

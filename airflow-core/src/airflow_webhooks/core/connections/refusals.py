@@ -1,4 +1,4 @@
-"""The stored counts of the requests that webhooks have refused. They hold nothing that a request brought."""
+"""The stored counts of the requests that webhooks have refused. Nothing from a request itself is stored."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """
 How long each webhook has gone without a delivery.
 
-The time is copied from the records to ``webhook_silence``, as cleaning takes the last record of a sender
-just when its silence is longest.
+The time of the last delivery is copied to ``webhook_silence``. Otherwise cleaning would remove a sender's
+last record, and we would lose track of exactly the longest silences.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _SENT = [outcome for outcome in Outcome if outcome not in (Outcome.DUPLICATE, Ou
 
 
 def last_received_at(webhook: str, *where: ColumnElement[bool], session: Session) -> datetime | None:
-    """Of a sender's newest delivery. A cancel by hand has a record too, but says nothing of the sender."""
+    """Return when the sender's newest delivery came. Records of cancels by hand do not count."""
     newest = select(func.max(_record.received_at)).where(_record.webhook == webhook, *where)
     times = session.scalars(union_all(*(newest.where(_record.outcome == outcome) for outcome in _SENT)))
     return max(filter(None, times), default=None)

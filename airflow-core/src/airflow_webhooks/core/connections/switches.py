@@ -1,8 +1,9 @@
 """
 Which webhooks there are, and which of them take deliveries.
 
-A webhook is *known* once ``[webhooks] names`` lists it or it has a switch, and *served* unless that is off.
-A connection has no part in this: many more people can create one than should be able to open an endpoint.
+A webhook is *known* once ``[webhooks] names`` lists it or it has a switch. A known webhook is *served* unless
+its switch is off. Having a connection is not enough, because many more people can create a connection than
+should be able to open an endpoint.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 SWITCH_SECONDS = 2.0
-"""How long a process may go by switches that have changed."""
+"""How long a process may keep using its cached switches after they have changed."""
 
 _SWITCHES = select(webhook_switch).order_by(webhook_switch.c.webhook)
 
@@ -78,7 +79,7 @@ def any_known(*, session: Session) -> bool:
 
 
 def has_callbacks(*, session: Session) -> bool:
-    """Tell whether a task has lately waited for a callback, which takes no webhook."""
+    """Tell whether a task has lately waited for a callback. Callbacks work without any webhook."""
     any_one = select(inbound_wait.c.id).where(inbound_wait.c.callback_digest.is_not(None)).limit(1)
     return is_migrated(session=session) and session.scalar(any_one) is not None
 

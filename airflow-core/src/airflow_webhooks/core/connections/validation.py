@@ -23,7 +23,7 @@ from airflow_webhooks.shared.topics import TopicFilter
 
 class Mistake(NamedTuple):
     message: str
-    """With how to mend it."""
+    """What is wrong, and how to mend it."""
     is_certain: bool
 
 
@@ -72,7 +72,7 @@ def _manager_of(webhook: Webhook) -> str:
 
 
 def on_audience(webhook: Webhook | None, team: str | None, topics: Iterable[str] = ()) -> list[Mistake]:
-    """For a Dag of this team that names the webhook. ``topics`` are those of the webhook that start it."""
+    """Find where a team's Dag cannot hear the webhook. ``topics`` are the Dag's topics on this webhook."""
     if not webhook:
         return []
     if cause := _why_unheard(webhook, team):
@@ -84,7 +84,7 @@ def on_audience(webhook: Webhook | None, team: str | None, topics: Iterable[str]
 def on_condition(
     condition: SerializedWebhookMatch, webhook: Webhook | None, topics: Collection[TopicFilter] = ()
 ) -> list[Mistake]:
-    """``topics`` are all that start the condition's Dag, if that is known."""
+    """Find the mistakes in a ``cancel_on`` condition. ``topics`` are all of its Dag's topics, if known."""
     if not webhook and not is_known(condition.webhook):
         return [Mistake(f"cancel_on can never match: {not_served(condition.webhook)}", is_certain=True)]
     if not webhook:
@@ -103,7 +103,12 @@ def on_condition(
 
 
 def on_condition_of_child(condition: SerializedWebhookMatch, webhook: Webhook | None) -> list[Mistake]:
-    """For a Dag that no topic starts. A child's keys are read as it is triggered, from what was stored."""
+    """
+    Find the mistakes in a condition of a Dag that no topic starts, but that a task may trigger.
+
+    A child run's keys are read from the stored delivery, so a key with a payload path needs the whole
+    payload.
+    """
     paths = [name for name in condition.key or () if is_path(name)]
     if not paths or not webhook or webhook.store_payload == "full":
         return []
@@ -116,7 +121,7 @@ def on_condition_of_child(condition: SerializedWebhookMatch, webhook: Webhook | 
 
 
 def on_gate(gate: Gate, webhooks: Callable[[str], Webhook | None], owner: str) -> list[Mistake]:
-    """``owner`` names the gate at the start of a sentence."""
+    """Find the mistakes in a gate. ``owner`` is the gate's name, with which each message starts."""
     unusual = [
         f"{owner} may wait in vain: in {role}, {cause}"
         for role, condition in gate.conditions
@@ -160,7 +165,8 @@ def on_topic(way: TopicFilter, webhook: Webhook | None) -> list[Mistake]:
     if not webhook:
         return []
     topic = readable(way.topic)
-    # A repository or a label can be named like an event, and then it is not plain which one is meant.
+    # A repository or a label can be named like an event. If several segments are, the topic's event is
+    # unclear.
     events = set(way.topic.split("/")[1:]).intersection(webhook.source.known.events)
     unusual = [
         *doubtful_topic(way.topic, webhook),
@@ -191,8 +197,8 @@ def _never_compared(condition: SerializedWebhookMatch, topics: Collection[TopicF
     as_long = [way.key for way in topics if way.key and len(way.key) == len(condition.key)]
     if not goes_by_own and all(differ_in_kind(names, condition.key) for names in as_long):
         yield (
-            f"its key, {list(condition.key)}, is compared with no topic's. Give the topic a key with as many "
-            "parts, of the same kind."
+            f"its key, {list(condition.key)}, cannot be compared with the key of any of the Dag's topics. "
+            "Give the topic a key with as many parts, of the same kind."
         )
 
 
@@ -223,7 +229,7 @@ def _events_of(pattern: Pattern) -> tuple[str, ...]:
 
 
 def _never_keyed(pattern: Pattern, webhook: Webhook) -> Iterator[str]:
-    """A cancel reaches the runs about its delivery's key. So does a gate, but no other wait."""
+    """Report events without a correlation key. Cancels and gates need that key; other waits do not."""
     source, lack = webhook.source, "no correlation key, so no run is about them."
     if not source.can_have_key(None):
         yield f"deliveries to {webhook.name!r} have {lack} Set correlation_key_field in its connection."

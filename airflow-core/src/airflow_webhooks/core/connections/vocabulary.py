@@ -25,7 +25,7 @@ def doubtful_values(
     doubts = [
         f"{webhook.name!r} is not known to send the event {event!r}.{_hint(event, known.events)}"
         for event in named
-        # One that the source would spell otherwise can never match, which ``validation`` reports.
+        # An event that the source spells differently can never match. ``validation`` reports that.
         if known.events and event not in known.events and spell(event) == event
     ]
     for name, values in equalities.items():
@@ -52,7 +52,8 @@ def _values(known: Known, events: Collection[str], name: str) -> Values:
             return None
     else:
         sets = [known.values_of(event, name) for event in known.events] or [known.values.get(name)]
-        # One event whose users choose the words does not excuse a misspelling that is meant for the others.
+        # Some events allow any value, as ``repository_dispatch`` does for ``action``. Still check against the
+        # other events' values, since the author probably means one of those events.
         if not any(sets) and None in sets:
             return None
     return {value for values in sets for value in values or ()}

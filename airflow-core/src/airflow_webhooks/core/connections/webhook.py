@@ -32,10 +32,10 @@ from airflow_webhooks.shared.limits import (
 from airflow_webhooks.shared.matching import values_of
 
 MAX_VALUES = 100
-"""Of one attribute, and of a delivery's kinds."""
+"""The most values of one attribute, and the most kinds of one delivery."""
 MAX_FILES = 1000
 VALUES_LENGTH = MAX_VALUES * TEXT_LENGTH
-"""Of one attribute's values together, so that many files take no more room than any other list."""
+"""The total length of one attribute's values, so that many files take no more room than other lists."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,9 @@ class Webhook:
         if isinstance(self.source.delivery_id_at, Header):
             delivery_id = delivery_id or str(uuid.uuid4())
         elif delivery_id and not isinstance(self.source.delivery_id_at, Field):
-            raise MalformedError(f"The webhook {self.name!r} has no one field or header for a delivery id.")
+            raise MalformedError(
+                f"The webhook {self.name!r} has no single field or header for a delivery id."
+            )
         for place, value in ((self.source.event_at, event), (self.source.delivery_id_at, delivery_id)):
             if value and isinstance(place, Header):
                 sent[place.names[0]] = value
@@ -211,7 +213,7 @@ def _kept(values: list[str], most: int) -> list[str]:
 
 
 def _bounded_key(key: Key) -> Key:
-    # Without its stable form a key is still compared by name.
+    # A stable form that is too long is dropped. The key is then compared by its name alone.
     stable = safe_text(key.stable) if key.stable and len(key.stable) <= TEXT_LENGTH else None
     return replace(key, parts=(_within(TEXT_LENGTH, "correlation key", key.text),), stable=stable)
 
@@ -224,7 +226,8 @@ def _repeat_key(
     # The JSON rather than the body, as Gitea's signature holds for either encoding of it.
     content = hashlib.sha256(source.as_resent(document)).hexdigest()
     if has_time:
-        # Its time sets this body apart from every other event's, so a replay under a new id is a repeat.
+        # The event's time sets this body apart from any other event's, so the same body under a new id is a
+        # repeat.
         return digest("event", about.event, content)
     if (marks := source.repeat_marks(request)) is not None:
         return digest("event", about.event, content, *marks)

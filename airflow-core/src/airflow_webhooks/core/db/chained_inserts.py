@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from sqlalchemy import CTE, Connection, Insert, Table
 
 MOST_ROWS = 10
-"""Each number and mix of rows is another statement to compile and to plan."""
+"""The most rows to chain. Each number and mix of rows is another statement to compile and to plan."""
 
 Rows = list[tuple["Table", dict[str, Any]]]
 

@@ -1,8 +1,8 @@
 """
 What ``airflow db clean`` and ``airflow dags delete`` do to our tables, and which old rows are still needed.
 
-Records age, and Airflow archives and deletes those. The other rows only point at something, and go once
-that has gone, as they would under a foreign key.
+Deliveries, cancel requests and waits have an age, by which Airflow archives and deletes them. Our other rows
+only point at something, and are deleted once their target has gone, as under a foreign key.
 """
 
 from __future__ import annotations
@@ -107,7 +107,7 @@ def keeps_whole_table(table_name: str, dag_ids: list[str] | None) -> bool:
 
 
 def is_none_of(ids: Collection[int]) -> ColumnElement[bool]:
-    """For rows that are needed for a reason which SQL cannot tell."""
+    """Return a filter that keeps these rows, which are needed for a reason that SQL cannot work out."""
     # Written into the statement, as a driver takes only so many parameters.
     return _old("id").not_in(
         bindparam(None, sorted(ids), type_=BigInteger, expanding=True, literal_execute=True)
@@ -115,7 +115,7 @@ def is_none_of(ids: Collection[int]) -> ColumnElement[bool]:
 
 
 def is_not_received(webhook: str, events: Collection[str] | None, since: datetime) -> ColumnElement[bool]:
-    """For records that may be needed, whatever they are about. None stands for every event."""
+    """Return a filter that keeps a webhook's records of these events since a time. None means every event."""
     is_kept = (_old("webhook") == webhook) & (
         _old("received_at") >= literal(since, _delivery.received_at.type)
     )
@@ -123,13 +123,13 @@ def is_not_received(webhook: str, events: Collection[str] | None, since: datetim
 
 
 def filters_for(table_name: str, before: datetime, *, session: Session) -> list[ColumnElement[bool]]:
-    """Return what an old row must also meet to go: nothing that is under way may need it."""
+    """Return the filters that keep an old row while something that is under way still needs it."""
     if table_name == inbound_delivery.name:
         # A wait holds its delivery for its task to fetch as it resumes, or for the task's next try.
         is_held = _wait.inbound_delivery_id == _old("id")
         count = inbound_wait_count.c
         is_counted = count.inbound_delivery_id == _old("id")
-        # An event can have left its payload to the record.
+        # An asset event may have no payload of its own, and rely on the record's.
         is_its_event = _event.inbound_delivery_id == _old("id")
         return [
             ~exists().where(is_its_event, _consuming_run, _is_active),
@@ -139,7 +139,8 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
             ~exists().where(is_counted, _run.dag_id == count.dag_id, _run.run_id == count.run_id, _is_active),
         ]
     if table_name == inbound_wait.name:
-        # Only its wait tells a commit's status that a skipped task gave up, whenever the run is cleared.
+        # If the run is ever cleared, its commit status is derived again. Only the wait then shows that a
+        # skipped task had given up waiting.
         task, entry = TaskInstance.__table__.c, webhook_status_entry.c
         is_its_task = (task[name] == _old(name) for name in ("dag_id", "run_id", "task_id"))
         is_reported = (entry.dag_id == task.dag_id) & (entry.run_id == task.run_id)
@@ -170,7 +171,8 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
         # given up only if its record has aged and its Dag is not working through a backlog.
         is_waiting = _queue.asset_event_id == _old("id")
         return [
-            # A run is due at its last event's time. So it loses all its events at once, and never some.
+            # A run's ``run_after`` is the time of its last event. Testing that time makes a run lose all its
+            # events at once, and never only some.
             ~exists().where(
                 _event.asset_event_id == _old("id"), _consuming_run, _is_active | (_run.run_after >= before)
             ),
@@ -191,7 +193,7 @@ def _in_queues() -> list[ColumnElement[bool]]:
 
 
 def filters_for_payloads() -> list[ColumnElement[bool]]:
-    """Return what a row of ``inbound_event`` must meet for its event to lose the payload."""
+    """Return the filters that a row of ``inbound_event`` must meet before its event's payload is removed."""
     event_id = _old("asset_event_id")
     partitioned, pending = PartitionedAssetKeyLog.__table__.c, AssetPartitionDagRun.__table__.c
     is_needed = [
@@ -246,11 +248,12 @@ def orphans() -> list[tuple[Table, ColumnElement[bool]]]:
         (inbound_match_entry, ~is_of_wait & lacks_dag(inbound_match_entry)),
         (inbound_match_entry, is_of_wait & ~exists().where(_wait.id == inbound_match_entry.c.target_id)),
         (webhook_child_run, lacks_run(webhook_child_run)),
-        # A cancel of a later try still has to know that an earlier one waited for the run.
+        # When a later try is cancelled, we still have to know that an earlier try waited for the run.
         (webhook_awaited_run, ~exists().where(awaiting_task) & lacks_run(webhook_awaited_run)),
         (webhook_returned_event, lacks_run(webhook_returned_event)),
         (webhook_stopping_work, webhook_stopping_work.c.until < timezone.utcnow() - timedelta(days=1)),
-        # A clear, and max_consecutive_failed_dag_runs, have to know of any run what was cancelled in it.
+        # These rows stay as long as their run, as a clear and max_consecutive_failed_dag_runs have to know
+        # what was cancelled in it.
         (webhook_cancelled_run, lacks_request_and_run(webhook_cancelled_run)),
         (webhook_cancelled_task, lacks_request_and_run(webhook_cancelled_task)),
     ]
@@ -276,6 +279,6 @@ def _record_given_up(session: Session) -> None:
 def delete_rows_of_dag(dag_id: str, *, session: Session) -> int:
     if not is_migrated(session=session):
         return 0
-    # The Dag's commits have yet to be told that it is gone.
+    # Status entries stay, because the statuses on the Dag's commits still have to show that the Dag is gone.
     tables = [t for t in metadata.tables.values() if "dag_id" in t.c and t is not webhook_status_entry]
     return sum(session.connection().execute(delete(t).where(t.c.dag_id == dag_id)).rowcount for t in tables)

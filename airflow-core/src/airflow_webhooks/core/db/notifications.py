@@ -34,7 +34,9 @@ WORKERS = "airflow_webhooks_workers"
 DELIVERY = "delivery"
 """The payload that tells schedulers of a start or a resume."""
 BURST_SECONDS = 0.1
-"""A process's deliveries share one notification for this long. So a woken scheduler looks again after it."""
+"""
+A process sends one notification for all deliveries in this time, so a woken scheduler looks again later.
+"""
 
 PROBE_SECONDS = 3
 NOT_HEARD = (
@@ -44,7 +46,7 @@ NOT_HEARD = (
 
 _WAKE_SCHEDULERS = text(f"NOTIFY {SCHEDULERS}")
 _WAKE_WORKERS = text(f"SELECT pg_notify('{WORKERS}', :ids)")
-_IDS_PER_PAYLOAD = 200  # It holds 8,000 bytes.
+_IDS_PER_PAYLOAD = 200  # A notification's payload holds 8,000 bytes.
 _RECONNECT_SECONDS = 30
 
 _burst_began_at = -math.inf
@@ -64,7 +66,8 @@ def announce_delivery() -> None:
     """
     Wake schedulers for a start or a resume that has just been committed.
 
-    Transactions that notify commit one at a time, so deliveries would queue up for the disk.
+    This is a transaction of its own. PostgreSQL commits notifying transactions one at a time, so notifying
+    inside each delivery's transaction would make deliveries queue up for the disk.
     """
     global _burst_began_at
     now = time.monotonic()
@@ -89,7 +92,7 @@ def _send_alone(statement: str) -> None:
 
 
 def do_arrive() -> bool:
-    """Find out by trying. It takes ``PROBE_SECONDS`` if they do not."""
+    """Tell whether notifications arrive, by sending one. This takes ``PROBE_SECONDS`` if they do not."""
     with contextlib.closing(Listener(SCHEDULERS)) as listener:
         listener.wait(PROBE_SECONDS)
         return listener.is_listening
@@ -99,8 +102,8 @@ class Listener:
     """
     A connection of its own that listens on one channel.
 
-    It first has to hear a probe on a throwaway channel. A pooler would accept ``LISTEN``, and then pass the
-    notifications to other clients, whose drivers keep them for ever.
+    It listens there only after it has heard a probe on a throwaway channel. A pooler such as PgBouncer would
+    accept ``LISTEN``, and then pass the notifications to other clients, whose drivers keep them for ever.
     """
 
     def __init__(self, channel: str) -> None:

@@ -35,7 +35,7 @@ def stub_of(extra: dict[str, Any]) -> dict[str, Any]:
 
 
 def any_sealed(event_ids: Collection[int], *, session: Session) -> bool:
-    """Without ``multi_team`` there is nobody to hide them from, and this sends no statement."""
+    """Tell whether any of the events is sealed. Without ``multi_team``, answer no without a query."""
     if not has_teams():
         return False
     these = among(_sealed.asset_event_id, list(event_ids), session=session)

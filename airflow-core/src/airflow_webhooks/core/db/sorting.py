@@ -1,8 +1,8 @@
 """
 Reading rows that hold JSON or long text in order.
 
-MySQL 8 carries a sorted row's JSON through a buffer of 256 KiB, and fails the query past that. So there a
-subquery sorts just the rows' ids, and the rows themselves are put in that order here.
+MySQL 8 passes a sorted row's JSON through a buffer of 256 KiB, and fails the query if a row is larger. So on
+MySQL a subquery sorts just the rows' ids, and Python puts the whole rows in that order.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def execute_sorted(
     place = func.row_number().over(order_by=query._order_by_clauses).label("sorted_place")
     named_ids = (column.label(f"sorted_id_{number}") for number, column in enumerate(ids))
     narrow = query.with_only_columns(place, *named_ids, maintain_column_froms=True)
-    # By the place, so that a limit cuts rows that tie as they were numbered.
+    # Order by the row number, so that a LIMIT cuts tied rows in the same order as they were numbered.
     places = narrow.order_by(None).order_by(place).subquery()
     is_its_place = and_(*(column == its for column, its in zip(ids, list(places.c)[1:], strict=True)))
     wide = query.order_by(None).limit(None).add_columns(places.c.sorted_place).where(is_its_place)

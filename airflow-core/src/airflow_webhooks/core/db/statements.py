@@ -85,7 +85,7 @@ def insert_missing_from(table: Table, rows: Select[Any], *, session: Session) ->
 
 
 def insert_or_lock(table: Table, row: dict[str, Any] | list[dict[str, Any]], *, session: Session) -> None:
-    """Hold a row, or several in their order, until the transaction ends, whether or not they were there."""
+    """Lock one row, or several in the given order, until the transaction ends. Missing rows are inserted."""
     session.connection().execute(_statement(table, session.get_bind().dialect.name, locks=True), row)
 
 
@@ -106,14 +106,14 @@ def _array_of(column: Any) -> postgresql.ARRAY[Any]:
 
 
 def is_among(column: ColumnElement[Any], parameter: str, dialect: str) -> ColumnElement[bool]:
-    """For ``IN``, SQLAlchemy rewrites the statement at each use. PostgreSQL takes an array instead."""
+    """Make a reusable ``IN``. PostgreSQL gets an array, as SQLAlchemy would rewrite an ``IN`` at each use."""
     if dialect == "postgresql":
         return column == any_(bindparam(parameter, type_=_array_of(column)))
     return column.in_(bindparam(parameter, expanding=True))
 
 
 def among(column: Any, ids: list[Any], *, session: Session) -> ColumnElement[bool]:
-    """On PostgreSQL a parameter for each id costs more than the statement does, and 65,535 is the most."""
+    """Make an ``IN``. PostgreSQL gets one array, as a parameter for each id is slow and limited to 65,535."""
     if session.get_bind().dialect.name == "postgresql":
         return column == any_(literal(ids, _array_of(column)))
     return column.in_(ids)
@@ -156,7 +156,7 @@ def rewriting(
 
 def existed_at(moment: Any) -> ColumnElement[bool]:
     """
-    Tell whether the query's ``DagRun`` was there at a moment, if both times are known.
+    Tell whether the query's ``DagRun`` already existed at a moment. This also holds if either time is null.
 
     Our rows name a run by its id and outlive it, and a new run can have the id of a deleted one.
     """

@@ -1,7 +1,8 @@
 """
 Our tables in Airflow's metadata database.
 
-None has a foreign key: one to Airflow's tables would break ``airflow db reset``, and ours each age alone.
+None has a foreign key. A key to Airflow's tables would break ``airflow db reset``, and each of our own tables
+is cleaned independently of the others.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ def exact_string(length: int) -> TypeEngine[Any]:
 
 
 def _index_where_set(table: str, column: str, *others: str) -> Index:
-    """Leaves out the rows in which the first column is null, but for MySQL, which cannot."""
+    """Make an index without the rows whose first column is null. MySQL cannot do that, and indexes all."""
     is_set = text(f"{column} IS NOT NULL")
     return Index(f"idx_{table}_{column}", column, *others, postgresql_where=is_set, sqlite_where=is_set)
 
@@ -124,7 +125,7 @@ inbound_delivery = Table(
     Column("correlation_key", ExactText),
     Column("key_digest", Digest),
     Column("description", JSON, nullable=False),
-    Column("terms", ExactText),  # Only with a correlation key. See ``deliveries.terms``.
+    Column("terms", ExactText),  # Set only if there is a correlation key. See ``deliveries.terms``.
     Column("outcome", Word, nullable=False),
     Column("actions", JSON, nullable=False),
     Column("payload", JSON(none_as_null=True)),  # Of the first format. See ``deliveries.payloads``.
@@ -210,7 +211,7 @@ inbound_event = Table(
     Index(None, "inbound_delivery_id"),
     Column("stable_key", ExactText),
     Column("stable_digest", Digest),
-    Column("is_emptied", Boolean, nullable=False, server_default=false()),  # Of its payload.
+    Column("is_emptied", Boolean, nullable=False, server_default=false()),  # The event has no payload.
     Column("heard_by", ExactText),  # See ``db.teams``.
     Index(None, "is_emptied", "received_at"),
     Index("idx_inbound_event_order", "key_digest", "webhook", "happened_at"),
@@ -280,8 +281,8 @@ dag_per_key = Table(
     metadata,
     Column("dag_id", StringID(), primary_key=True),
     Column("webhook_runs", JSON, nullable=False),  # See ``shared.per_key``.
-    Column("due_at", UtcDateTime),  # The earliest of its keys'.
-    Column("turns", BigInteger, nullable=False),  # The last that was handed out.
+    Column("due_at", UtcDateTime),  # The earliest ``due_at`` of its keys.
+    Column("turns", BigInteger, nullable=False),  # The last turn number that was given to a key.
     Column("has_until", Boolean, nullable=False, server_default=false()),  # These two repeat the JSON.
     Column("group_name", exact_string(GROUP_LENGTH)),
     Index(None, "group_name"),
@@ -306,11 +307,12 @@ inbound_key_queue = Table(
     Column("since", UtcDateTime),
     Column("deliveries", Integer, nullable=False),
     Column("awaiting", Word),
-    # It is looked at again at this time, when this run ends, or when the Dag has a slot for this turn.
+    # The key is looked at again at ``due_at``, when ``behind_run`` ends, or when the Dag has a free slot for
+    # ``turn``.
     Column("due_at", UtcDateTime),
     Column("behind_run", Integer),
     Column("turn", BigInteger),
-    Column("behind_dag", StringID()),  # Of its group. That Dag's run or delivery goes first.
+    Column("behind_dag", StringID()),  # Another Dag of the group, whose run or delivery goes first.
     Column("lacking", JSON(none_as_null=True)),  # The names of the assets that an ``&`` still needs.
     Column("last_at", UtcDateTime),  # When its newest delivery was queued.
     Column("lost", Integer, nullable=False, server_default="0"),  # Deliveries of its next marker's set.
@@ -343,7 +345,7 @@ inbound_started_set = Table(
 class StartOutcome(enum.StrEnum):
     """Why ``PerKey`` gave a delivery no run of its own. These are ``explain``'s reasons too."""
 
-    FOLDED = "folded"  # It shares the run of a newer one.
+    FOLDED = "folded"  # The delivery shares the run of a newer delivery.
     SKIPPED = "skipped"
     SUPERSEDED = "superseded"
     CANCELLED = "dropped_by_cancel"
@@ -369,7 +371,7 @@ inbound_start_outcome = Table(
 class RequestState(enum.StrEnum):
     PENDING = "pending"
     APPLIED = "applied"
-    FAILED = "failed"  # Only in rows of the first format, which gave up on an error.
+    FAILED = "failed"  # Only in rows of the first format, where a request was given up after an error.
 
 
 class RunEffect(enum.StrEnum):
@@ -398,7 +400,8 @@ dag_cancel_condition = Table(
     Column("events", JSON(none_as_null=True)),
     Column("match", JSON, nullable=False),
     Column("correlation_key_conf", exact_string(CONF_KEY_LENGTH)),
-    # The Dag has lost the task, and the condition holds only for instances that are left.
+    # Set once the task has been removed from the Dag. The condition then holds only for its remaining
+    # instances.
     Column("task_gone_at", UtcDateTime),
     Column("key", JSON(none_as_null=True)),
     Column("names_digest", Digest),  # Of the key.
@@ -441,7 +444,8 @@ webhook_cancel_request = Table(
     Column("retain_until", UtcDateTime, nullable=False),
     Column("stable_key", ExactText),
     Column("stable_digest", Digest),
-    # For conditions with a ``key``. Then ``correlation_key`` is only what anybody may be shown of it.
+    # Set for conditions with a ``key``. ``correlation_key`` then holds only the part of the key that anybody
+    # may see.
     Column("custom_key", JSON(none_as_null=True)),
     # Tells a delivery's requests to one Dag apart.
     Column("names_digest", Digest, nullable=False, server_default=""),
@@ -466,11 +470,12 @@ webhook_cancelled_run = Table(
     Column("request_id", RowId, primary_key=True, autoincrement=False),
     Column("run_id", StringID(), primary_key=True),
     Column("dag_id", StringID(), nullable=False),
-    # Clearing a run queues it anew, so another time shows a clear. See ``runs.in_force``.
+    # Clearing a run queues it anew, so a different ``queued_at`` on the run shows a clear. See
+    # ``runs.in_force``.
     Column("run_queued_at", UtcDateTime),
     Column("effect", Word, nullable=False),
     Column("cancelled_at", UtcDateTime, nullable=False),
-    # It goes on only to its teardowns, so new runs about its key wait for it.
+    # The run continues only with its teardowns, and new runs about its key wait for those.
     Column("tears_down", Boolean),
     Column("lifted_at", UtcDateTime),  # When somebody's rerun of the cancelled work was noticed.
     Index(None, "dag_id", "run_id"),
@@ -536,12 +541,15 @@ webhook_child_run = Table(
     Column("parent_dag_id", StringID(), nullable=False),
     Column("parent_run_id", StringID(), nullable=False),
     Column("parent_task_id", StringID(), nullable=False),
-    Column("clear_number", Integer, nullable=False),  # The run's, as its parent left it.
+    # The run's ``clear_number`` right after the parent triggered or reset it.
+    Column("clear_number", Integer, nullable=False),
     # The rest is null unless it inherited deliveries. See ``runs.about.Inherited``.
-    Column("root_dag_id", StringID()),  # The Dag that they started, whose topics' keys hold for the child.
+    # The Dag that those deliveries started. The keys of its topics hold for the child too.
+    Column("root_dag_id", StringID()),
     Column("spared_until", UtcDateTime),
     Column("outlasting_ancestors", JSON(none_as_null=True)),  # Pairs of a Dag's id and a run's.
-    Column("linked_at", UtcDateTime),  # A run that was created later only has the id of a deleted one.
+    # A run created after this time is a different run, which reuses the id.
+    Column("linked_at", UtcDateTime),
     Index("idx_webhook_child_run_parent", "parent_dag_id", "parent_run_id"),
 )
 
@@ -589,7 +597,7 @@ inbound_wait = Table(
     Column("recheck_at", UtcDateTime),  # When the scheduler is to look for a delivery that was missed.
     Column("parked_at", UtcDateTime),
     Column("finished_at", UtcDateTime),
-    # A gate's conditions and anchors. Then ``events`` and ``match`` only repeat its first ``until``.
+    # A gate's conditions and anchors. For a gate, ``events`` and ``match`` only repeat its first ``until``.
     Column("gate", JSON(none_as_null=True)),
     Column("on_cancel", JSON(none_as_null=True)),  # From parking until the task's code goes on.
     Column("callback_digest", Digest),  # Of the token in a callback's URL.
@@ -669,9 +677,7 @@ webhook_status_entry = Table(
     Column("status_id", Digest, nullable=False),
     Column("dag_id", StringID(), nullable=False),
     Column("inbound_delivery_id", RowId, nullable=False),
-    Column(
-        "after_event", Integer, nullable=False
-    ),  # The delivery's events up to this are an earlier entry's.
+    Column("after_event", Integer, nullable=False),  # Events up to this id belong to an earlier entry.
     Column("conn_id", exact_string(CONN_ID_LENGTH), nullable=False),
     Column("target", JSON, nullable=False),  # See ``statuses.targets``.
     Column("key_digest", Digest),
@@ -758,7 +764,8 @@ webhook_recovery = Table(
     metadata,
     Column("hook", Digest, primary_key=True),
     Column("listed_at", UtcDateTime),
-    Column("resume_from", UtcDateTime),  # What was missed before is in ``webhook_missed_delivery``.
+    # Deliveries that were missed before this time are already in ``webhook_missed_delivery``.
+    Column("resume_from", UtcDateTime),
     Column("paused_until", UtcDateTime),
     Column("disabled_at", UtcDateTime),
     Column("error", ExactText),

@@ -41,7 +41,9 @@ def teams_of(dag_ids: Collection[str], *, session: Session) -> dict[str, str]:
 
 
 def team_of(dag_id: str, *, session: Session) -> Team:
-    """Airflow's own function caches its answer, and a Dag's move must count from the next delivery."""
+    """
+    Return a Dag's team, uncached. Airflow's function caches, and a move to another team must count at once.
+    """
     return teams_of([dag_id], session=session).get(dag_id)
 
 
@@ -53,7 +55,7 @@ def teams_of_all_dags(*, session: Session) -> dict[str, str]:
 
 
 def hears(team: Team, hearers: Hearers) -> bool:
-    """The rule. Once ``multi_team`` is switched off, every Dag hears what any team heard."""
+    """Tell whether a team hears a delivery. With ``multi_team`` off, every Dag hears what any team heard."""
     return team in hearers or not has_teams()
 
 
@@ -64,7 +66,7 @@ def outsiders(dag_ids: Collection[str], hearers: Hearers, *, session: Session) -
 
 
 def is_heard_by(heard_by: Any, *teams: Team) -> ColumnElement[bool]:
-    """The same rule for a column ``heard_by``. It holds if any of the teams heard the delivery."""
+    """``hears`` as a clause on a ``heard_by`` column. It holds if any of the teams heard the delivery."""
     if not has_teams():
         return true()
     stored = func.coalesce(heard_by, _listed(NO_TEAMS))

@@ -23,13 +23,16 @@ if TYPE_CHECKING:
 
 LOCK_WAIT_SECONDS = 2
 
-# By whether to wait at all. To PostgreSQL 0 means for ever, and MySQL 8 makes it 1 s.
+# Keyed by whether to wait for a lock at all. PostgreSQL takes a timeout of 0 to mean "for ever", and MySQL 8
+# turns 0 into 1 s.
 _CAP_POSTGRES = {
     True: text(f"SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s'"),
     False: text("SET LOCAL lock_timeout = '1ms'"),
 }
 LOCK_CAP: Any = literal_column(f"set_config('lock_timeout', '{LOCK_WAIT_SECONDS}s', true)")
-"""On PostgreSQL, a query with this column does what ``short_lock_waits`` takes a statement for."""
+"""
+On PostgreSQL, selecting this column caps lock waits as ``short_lock_waits`` does, but saves a statement.
+"""
 _CAP_MYSQL = {
     True: text(f"SET SESSION innodb_lock_wait_timeout = {LOCK_WAIT_SECONDS}"),
     False: text("SET SESSION innodb_lock_wait_timeout = 0"),
@@ -54,7 +57,9 @@ def takes_row_locks(session: Session) -> bool:
 
 
 def skipping_locked(query: Select[Any], *, session: Session) -> Select[Any]:
-    """Return a constant query with its lock. Making that anew costs more than running it."""
+    """
+    Add ``SKIP LOCKED`` to a constant query. The result is cached: building it costs more than running it.
+    """
     key = query, session.get_bind().dialect.name
     if key not in _locking:
         _locking[key] = with_row_locks(query, session, skip_locked=True)
@@ -63,7 +68,7 @@ def skipping_locked(query: Select[Any], *, session: Session) -> Select[Any]:
 
 @contextlib.contextmanager
 def short_lock_waits(session: Session, *, patient: bool = True) -> Iterator[None]:
-    """Past the cap a statement raises ``OperationalError``. Commit after this block, not in it."""
+    """Cap the block's waits for locks, past which it gets ``OperationalError``. Commit after the block."""
     connection = session.connection()
     if connection.dialect.name == "postgresql":
         connection.execute(_CAP_POSTGRES[patient])
@@ -128,7 +133,7 @@ def _cause(error: SQLAlchemyError) -> str:
 
 @contextlib.contextmanager
 def session_aside() -> Iterator[Session]:
-    """Give a new session, which for the block is also the one that ``create_session`` gives a listener."""
+    """Yield a new session. Within the block, listeners that call ``create_session`` get this session too."""
     scoped: Any = settings.Session
     airflows = scoped()
     scoped.registry.clear()
@@ -141,7 +146,9 @@ def session_aside() -> Iterator[Session]:
 
 @contextlib.contextmanager
 def step(session: Session, *, patient: bool = True) -> Iterator[AfterCommit]:
-    """Commit the block alone, and then make the calls that it has listed."""
+    """
+    Run the block as a transaction of its own, and then make the calls that it added to the yielded list.
+    """
     after_commit: AfterCommit = []
     try:
         with short_lock_waits(session, patient=patient):

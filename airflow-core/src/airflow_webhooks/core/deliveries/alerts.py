@@ -1,8 +1,9 @@
 """
 Telling an alert that fires again from a repeat of it. Nothing here writes.
 
-An alert whose source is silent for a while is resolved, and then fires on with its first start. So the
-same body is a repeat before the alert has ended, and news afterwards. Only the records can tell which.
+An alert whose data stops for a while is resolved, and can then fire again with its original start time. So
+the same body is a repeat before the alert has ended, and a new firing afterwards. Only the stored records can
+tell which it is.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.delivery import Delivery
 
 REPLICA_LAG = timedelta(minutes=1)
-"""For so long after an alert's end, a replica of the sender may still say that it fires."""
+"""For this long after an alert has ended, a replica of the sender may still say that it fires."""
 
 _row = inbound_delivery.c
 
@@ -72,7 +73,7 @@ def _in_light_of(delivery: Delivery, reports: list[_Report]) -> Delivery:
     newest = max(reports)
     alike = max((report for report in reports if report.event == about.event), default=None)
     if about.event == alertmanager.FIRING:
-        # Its own time is the first start, which would place it before the end.
+        # A firing alert carries its original start time, which would place it before the end that it follows.
         time = min(newest.occurred_at, delivery.received_at) + REPLICA_LAG
         is_newer = delivery.received_at > time
     else:

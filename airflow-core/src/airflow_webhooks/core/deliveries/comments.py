@@ -1,4 +1,6 @@
-"""A comment on a pull request names no commit, so it gets the one that the pull request had just before."""
+"""
+A comment on a pull request names no commit, so we add the pull request's head at the time of the comment.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def with_pull_request(delivery: Delivery, *, session: Session) -> Delivery:
-    """Return any other delivery as it is, and at no cost."""
+    """Add the pull request's commit and branches to a comment. Other deliveries pass without a query."""
     about = delivery.description
     if about.event not in COMMENT_EVENTS or "head_sha" in about.attributes or not about.correlation_key:
         return delivery

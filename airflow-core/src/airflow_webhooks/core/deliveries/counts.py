@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 HOUR = timedelta(hours=1)
 HOURS = 7 * 24
 _UNSETTLED = 2
-"""How many of the last hours are not stored, as waits still take their deliveries."""
+"""How many of the latest hours are not stored yet, because a wait can still change a delivery's outcome."""
 
 Counts = dict[str, dict[str, int]]
 """By webhook and outcome. In a stored row, a webhook's name is followed by its deliveries' ``heard_by``."""
@@ -82,7 +82,8 @@ def _count(hour: datetime, webhooks: Collection[str], session: Session) -> Count
     counts: dict[str, Counter[str]] = defaultdict(Counter)
 
     def read(query: Any) -> Iterator[tuple[str, str, int]]:
-        # No index has the hearers, so they are read only where there are teams. They are short to sort.
+        # No index has ``heard_by``, so it is read only if there are teams. Its values are short enough for
+        # MySQL to sort.
         if has_teams():
             query = query.add_columns(_row.heard_by).group_by(_row.heard_by)
             query = query.execution_options(**{MAY_SORT: True})

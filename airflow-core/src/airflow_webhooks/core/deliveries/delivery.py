@@ -41,9 +41,9 @@ class Delivery:
     store_payload: StorePayload = "full"
     asset_routes: tuple[AssetRoute, ...] = ()
     withheld_from: frozenset[str] = frozenset()
-    """In a replay, the Dags that it must not start."""
+    """In a replay, the Dags that this delivery must not start."""
     audience: Audience = Audience()  # noqa: RUF009
-    """Its webhook's."""
+    """The audience of the delivery's webhook."""
 
     @cached_property
     def hearers(self) -> Hearers:

@@ -65,7 +65,7 @@ _SHAPES = select(_shape.digest, _shape.names).where(_of_webhook)
 _MAX_ALTERNATIVES = 32
 _KEYS_AT_ONCE = 1000
 
-# The shapes that this process last saw, by webhook and digest. Each lookup holds them against the table.
+# The shapes that this process last saw, by webhook and digest. Each lookup checks them against the table.
 _last_shapes: dict[str, dict[str, Shape]] = defaultdict(dict)
 
 
@@ -93,7 +93,7 @@ def file_patterns(patterns: Iterable[tuple[Entry, str, Pattern]], *, session: Se
 
 
 def file_under_keys(entries: Iterable[tuple[Entry, Collection[str]]], *, session: Session) -> None:
-    """For a topic without a filter, and for a gate, whose shapes the caller adds."""
+    """File entries under given keys: for a topic without a filter, or a gate. The caller adds any shapes."""
     if rows := [entry._asdict() | {"lookup_key": key} for entry, keys in entries for key in keys]:
         session.execute(insert(inbound_match_entry), rows)
 
@@ -115,7 +115,7 @@ def filed_under_keys(kind: EntryKind, parameter: str = "keys", dialect: str = ""
 
 def is_among_few(column: Any, parameter: str, dialect: str) -> ColumnElement[bool]:
     """
-    As ``is_among``, for a statement that each delivery sends with a handful of texts.
+    Like ``is_among``, but for a statement that every delivery sends, with only a handful of strings.
 
     PostgreSQL keeps a prepared statement's plan only if that looks as cheap as one made for the values at
     hand, and it takes an unknown array to have ten items. With fewer items and a large table it would plan at
@@ -151,13 +151,13 @@ class Lookup(NamedTuple):
     """Where the entries are that a delivery can match."""
 
     topic_keys: list[str]
-    """All that a topic can be filed under."""
+    """All of the delivery's keys that a topic could be filed under."""
     condition_keys: list[str]
-    """Those that a condition is filed under."""
+    """The delivery's keys that some condition is filed under."""
     wait_keys: list[str]
-    """Those that a wait is filed under."""
+    """The delivery's keys that some wait is filed under."""
     gate_keys: list[str]
-    """Those to file the delivery itself under, for gates with a ``key=`` that are yet to come."""
+    """The keys to file the delivery itself under, so that later gates with a ``key=`` find it."""
     has_conditions_with_keys: bool
     """Whether any of the webhook's conditions has a ``key=``."""
 
@@ -206,10 +206,11 @@ def look_up_with_topics(
     connection: Connection,
 ) -> tuple[list[Lookup], list[Any]]:
     """
-    Also return the rows of ``topics``, a constant query that has ``dag_id`` and takes ``topic_keys``.
+    Like ``look_up_all``, and also return the rows of ``topics``: a constant query that selects ``dag_id`` and
+    takes the parameter ``topic_keys``.
 
-    One statement reads those and the shapes. With two, a filter could move to a new shape in between, unseen.
-    If it ``caps_locks``, it selects ``LOCK_CAP`` too.
+    One statement reads both those rows and the shapes. With two statements, a filter could move to a new
+    shape in between, and be missed. With ``caps_locks``, the statement selects ``LOCK_CAP`` too.
     """
     query = _survey_with(topics, connection.dialect.name, caps_locks)
     lookups, rows = _look_up(webhook, abouts, query, parameters, connection)
@@ -223,7 +224,7 @@ def _look_up(
     parameters: Mapping[str, object],
     connection: Connection,
 ) -> tuple[list[Lookup], list[Any]]:
-    """Try the keys of the shapes that were seen last time, and begin again if there are others now."""
+    """Look up the keys of the shapes that were seen last time, and start again if the shapes have changed."""
     shapes = _last_shapes[webhook]
     keys, has_read_patterns = _keys_of_all(webhook, shapes.values(), abouts, connection)
     every = list({key for its_keys in keys for part in its_keys for key in part})
@@ -309,7 +310,7 @@ def terms_of(about: Description) -> str:
 
 
 def may_match(pattern: Pattern) -> list[ColumnElement[bool]]:
-    """Return filters that every record with a correlation key meets if it matches."""
+    """Return SQL filters that narrow records down to those that may match. Only keyed records have terms."""
     tested = [*pattern.equalities.items(), ("event", pattern.events or ())]
     return [
         or_(*(inbound_delivery.c.terms.like(f"%{_term(name, value)}%") for value in spellings(name, values)))

@@ -1,8 +1,8 @@
 """
 The one order of deliveries about a key, by which a cancel tells older runs from newer ones.
 
-A delivery gets its place as it is recorded, and keeps it. So of any two deliveries
-exactly one can cancel the other's run. A sender's times are only ever compared with that sender's.
+A delivery gets its place as it is recorded, and keeps it. So of any two deliveries, exactly one can cancel
+the other's run. A sender's times are only ever compared with times from the same sender.
 """
 
 from __future__ import annotations
@@ -35,9 +35,9 @@ if TYPE_CHECKING:
 BEGINNING = datetime(1970, 1, 2, tzinfo=UTC)
 """Older than any sender's time, and still a time that MySQL stores."""
 LINKED_PUSHES = 100
-"""How many of a key's newest deliveries a push is held against."""
+"""How many of a key's newest deliveries a push is compared with."""
 SEQUENCED = 20
-"""How many of a key's newest deliveries a sequence number is held against."""
+"""How many of a key's newest deliveries a sequence number is compared with."""
 
 _STEP = timedelta(milliseconds=1)
 _CLOCK_ERROR = timedelta(days=1)
@@ -47,12 +47,16 @@ _NO_COMMITS = {None, *(digest("0" * length) for length in range(1, 65))}
 
 
 class Position(NamedTuple):
-    """The smaller is the older. Two checks' compare as ``shared.checks`` says, and all others as tuples."""
+    """
+    A place in the order; smaller is older. Two checks compare as in ``shared.checks``, others as tuples.
+    """
 
     happened_at: datetime
     """On the sender's clock."""
     tiebreak_at: datetime
-    """The receipt, or for a push that was overtaken, just before that of the next push."""
+    """
+    The time of receipt. A push that arrived after its successor gets a time just before the successor's.
+    """
     inbound_delivery_id: int
     received_at: datetime
     check_mark: str | None = None
@@ -112,11 +116,16 @@ class Push(NamedTuple):
 
 
 def sender_time(about: Description, received_at: datetime) -> datetime | None:
-    """Return a second after the event's time. One that is far off marks a saved sample, and is none."""
+    """
+    Return the event's time plus one second, or None if there is no usable time.
+
+    A time that is far from the receipt means that somebody has sent a saved sample, so it is ignored.
+    """
     tolerance = max(timedelta(seconds=get_settings().delivery_retention), _CLOCK_ERROR)
     if about.occurred_at is None or abs(about.occurred_at - received_at) > tolerance:
         return None
-    # Many senders give fractions in some events only, which would then seem newer than the second's others.
+    # Many senders give fractions of a second in some events only. Those events would seem newer than the
+    # others of the same second, so the fraction is dropped.
     time = about.occurred_at if about.has_exact_time else about.occurred_at.replace(microsecond=0)
     return time + timedelta(seconds=1)
 
@@ -126,7 +135,7 @@ def revision_digests(about: Description) -> tuple[str, str] | tuple[None, None]:
 
 
 def overtaken_by(revisions: tuple[str, str], known: Sequence[Push], *, since: datetime) -> Position | None:
-    """Return the place of the push that followed this one, if that came first."""
+    """Return the place of the push that follows this push, if that later push arrived first."""
     before, after = map(digest, revisions)
     child = max((push.position for push in known if push.before == after), default=None)
     if child is None:
@@ -142,11 +151,11 @@ def overtaken_by(revisions: tuple[str, str], known: Sequence[Push], *, since: da
 
 
 class Misplaced(NamedTuple):
-    """A line of pushes, of which the last does not have the newest place."""
+    """A line of pushes, such as a→b→c→d, whose last push does not have the newest place."""
 
     last: Push
     ahead: list[Push]
-    """Those of the line that have newer places, in that order."""
+    """The line's pushes that have newer places than ``last``, in the order of their places."""
 
 
 def misplaced_end(arrived: Push, known: Sequence[Push]) -> Misplaced | None:
@@ -161,7 +170,8 @@ def misplaced_end(arrived: Push, known: Sequence[Push]) -> Misplaced | None:
         line |= linked
         commits |= {commit for push in linked for commit in (push.before, push.after)} - _NO_COMMITS
     sent = [push for push in line if push.before]
-    # Every commit but the last is left as often as it is reached, forced pushes or not. A circle has no end.
+    # Every commit but the last is the ``before`` of as many pushes as it is the ``after`` of, even with
+    # forced pushes. A line that returns to its first commit has no end.
     ends = Counter(push.after for push in sent) - Counter(push.before for push in sent)
     if ends.total() != 1 or max(line).after in ends:
         return None
@@ -174,7 +184,7 @@ Place = tuple[datetime, datetime]
 
 
 def in_sequence(place: Place, sequence: int, known: Sequence[tuple[int, Place]]) -> Place:
-    """Move a place no further than to lie after the smaller sequence numbers, and before the greater."""
+    """Move a place just far enough to lie after the smaller sequence numbers and before the greater ones."""
     lower = max((other for number, other in known if number < sequence), default=None)
     upper = min((other for number, other in known if number > sequence), default=None)
     step = min(_STEP, (upper[1] - lower[1]) / 2) if lower and upper and lower[0] == upper[0] else _STEP
@@ -259,7 +269,8 @@ def find_position(
             about.revisions, known, since=BEGINNING if second else received_at - _OVERTAKING
         ):
             return child.happened_at, child.tiebreak_at - timedelta(microseconds=1)
-    # Without a time, it comes just after the newest that is known for its key, or was when it was missed.
+    # A delivery without a time is placed just after the newest known delivery about its key. A recovered
+    # delivery goes after the newest that was known when it was missed.
     newest = _NEWEST_AT_RECEIPT.params(received_at=received_at) if about.is_recovered else _NEWEST
     place = second or max(connection.scalars(newest, of_key), default=BEGINNING), received_at
     if second and about.is_recovered:
@@ -314,6 +325,11 @@ def position_under(
 
 
 def _before_untimed(second: datetime, since: Any, of_key: dict[str, Any], session: Session) -> datetime:
-    """Deliveries without a time that followed a missed one were placed without it. It must not pass them."""
+    """
+    Return a recovered delivery's time, moved back so that it stays before later deliveries with no time.
+
+    Those deliveries were placed while this one was missing, so they may have been given an earlier time than
+    its own.
+    """
     rows = session.connection().execute(since, of_key | {"second": second})
     return min((row.happened_at for row in rows if not row.description["occurred_at"]), default=second)

@@ -15,7 +15,7 @@ class Outcome(enum.StrEnum):
     DAG_PAUSED = "dag_paused"
     NO_SUBSCRIBERS = "no_subscribers"
     EXPIRED = "expired"
-    MANUAL_CANCEL = "manual_cancel"  # No sender's: the record stands for a person's cancel.
+    MANUAL_CANCEL = "manual_cancel"  # No sender sent this: the record stands for a person's cancel.
     DUPLICATE = "duplicate"  # Only ever an answer: the record keeps the first copy's outcome.
 
     @property
@@ -29,7 +29,7 @@ class Outcome(enum.StrEnum):
 
 
 IGNORED: Final = "ignored"
-"""The answer to a delivery that its source turns away. That has no record, and so no ``Outcome``."""
+"""The answer to a delivery that its source turns away. Such a delivery has no record, and no ``Outcome``."""
 
 Entries = list[dict[str, Any]]
 
@@ -51,7 +51,7 @@ class Actions:
     cancel_requests: Entries = field(default_factory=list)
     """``dag_id``, and for conditions with one, ``key``."""
     stands_for: int | None = None
-    """The record of a push that turned out to be the newest. This one gives it that place."""
+    """In a stand-in, the id of the push's original record. See ``deliveries.stand_ins``."""
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -66,7 +66,9 @@ class Actions:
 
     @property
     def dags_served(self) -> set[str]:
-        """The Dags in which the delivery started a run or went to a wait. A gate uses nothing up."""
+        """
+        The Dags in which the delivery started a run or went to a plain wait. Gates do not use a delivery up.
+        """
         return self.dags_started | {entry["dag_id"] for entry in self.plain_waits}
 
     @property

@@ -74,7 +74,8 @@ class Record:
         return cls(row.id, row.received_at, row.retain_until, *did, *place, from_column(row.heard_by))
 
     def position(self, about: Description) -> Position:
-        # The first format stored the place only with events and requests, and never after the receipt.
+        # Records of the first format have no place. Work it out as that format did for its events and
+        # requests, where a place was never later than the receipt.
         happened_at = self.happened_at or min(
             sender_time(about, self.received_at) or self.received_at, self.received_at
         )
@@ -101,7 +102,7 @@ def stripe_of(key: Key) -> int:
 
 
 def own_stripe(webhook: str, hex_digest: str) -> int:
-    """One of 4,096 for each webhook, so that a request with many events holds up no other sender."""
+    """Return one of the webhook's own 4,096 lock rows, so that a large request holds up no other sender."""
     return (int(digest(webhook)[:4], 16) + 16) << 12 | int(hex_digest[:3], 16)
 
 
@@ -257,7 +258,7 @@ def lock_record(record_id: int, *, session: Session) -> tuple[Record, Descriptio
 
 
 def with_payload(about: Description, record_id: int, *, session: Session) -> Description:
-    """Have a recorded delivery's payload read if a path asks for it, and it is stored whole."""
+    """Let a recorded description load its payload when a path needs it, if the whole payload is stored."""
     return replace(about, read_payload=lambda: read_payload(record_id, only_whole=True, session=session))
 
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 NO_NUMBER = -1
-"""The ``key_number`` of a key that ends in none."""
+"""The ``key_number`` of a key that does not end in a number."""
 NO_REPOSITORY = -1
 """The ``repository_hash`` of a delivery that names none. It is null only until a record is indexed."""
 
@@ -112,19 +112,19 @@ def _branch_hash(name: str) -> int:
 
 
 def _repository_hash(name: str) -> int:
-    """The upper half stands for the name without its owner, so one range of the index has every ``web``."""
+    """Hash the bare name into the upper bits, so that one index range finds ``web`` under every owner."""
     name = name.lower()
     return int(digest(name.rpartition("/")[2])[:7], 16) * _OWNERS + int(digest(name)[:8], 16)
 
 
 @dataclass(frozen=True)
 class Search:
-    """A record is found if it has one of the values, or meets one of the ways."""
+    """A record is found if it has any of the ``values``, or meets any test in ``ways``."""
 
     values: list[tuple[str, str | int]]
-    """Columns and their values, which any number of records can have. Each column's index has their order."""
+    """Pairs of a column and a value that many records can share. Each column's index lists them in order."""
     ways: list[ColumnElement[bool]]
-    """Tests that few records meet. Each has its index."""
+    """Tests that few records meet. An index serves each test."""
 
     @classmethod
     def parse(cls, typed: str, *, session: Session) -> Search:
@@ -187,7 +187,8 @@ def _of_id(typed: str) -> list[ColumnElement[bool]]:
     ways: list[ColumnElement[bool]] = [_row.delivery_id.in_({typed, typed.lower()})]
     start = typed.rstrip(".…")  # The feed cuts a long id short.
     for spelled in {start, start.lower()} if len(start) >= _SHORTEST_ID_START else ():
-        # LIKE uses the index only under some collations. Under each, the ids that start so follow the start.
+        # LIKE uses the index only under some collations. But under every collation, the ids with this prefix
+        # sort right after the prefix, so read those and test them.
         following = select(_row.id, _row.delivery_id).where(_row.delivery_id >= spelled)
         ids = following.order_by(_row.delivery_id).limit(_IDS_READ).subquery().c
         ways.append(_row.id.in_(select(ids.id).where(ids.delivery_id.startswith(spelled, autoescape=True))))

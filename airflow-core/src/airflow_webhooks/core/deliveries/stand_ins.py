@@ -1,8 +1,9 @@
 """
 Giving the newest place to a push that turns out to be the last of its line.
 
-No delivery ever changes its place, as runs may have been cancelled or passed over by it. So the push is
-recorded once more, as if the sender had sent it again after the others. That record is its *stand-in*.
+No delivery ever changes its place, because runs may already have been cancelled or passed over based on that
+place. So the push is recorded once more, as if the sender had sent it again after the others. The second
+record is its *stand-in*.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _record = inbound_delivery.c
 
 
 def read_stand_in(line: Misplaced, arrived: Delivery, *, session: Session) -> Delivery:
-    """Rebuild the last push from its record. ``arrived`` has its webhook's options."""
+    """Rebuild the last push from its record, with the webhook's options taken from ``arrived``."""
     record_id = line.last.position.inbound_delivery_id
     [(_, about)] = read_records(_record.id == record_id, session=session)
     form = session.scalar(select(_record.payload_form).where(_record.id == record_id))
@@ -50,7 +51,7 @@ def read_stand_in(line: Misplaced, arrived: Delivery, *, session: Session) -> De
 
 def dags_to_start_again(line: Misplaced, cancelled_anew: Collection[str], *, session: Session) -> set[str]:
     """
-    Return the Dags that the last push has started, and in which its place can have cost it its run.
+    Return the Dags that the last push started, and in which its wrong place may have cost it its run.
 
     Any other Dag runs every push whatever their order, and must not run one twice.
     """

@@ -1,8 +1,10 @@
 """
 Reading a delivery in the light of earlier ones about the same subject. Nothing here writes.
 
-A check lists a pull request only while that is open, and Gitea lists all labels where one was added. What
-comes of this is recorded as the delivery's description, so a repeat is read as its first copy was.
+Two cases need this. A check names its pull request only while the pull request is open, so an earlier
+delivery may have the better key. And Gitea lists all labels when one is added, so only an earlier delivery
+shows which label is new. The result is recorded as the delivery's description, so a repeat is read as its
+first copy was.
 """
 
 from __future__ import annotations
@@ -38,7 +40,12 @@ class Recalled:
     """By Dag id, the keys of the runs that the subject has started."""
 
     def former_keys(self, dag_id: str) -> list[Key]:
-        """A check can gain a pull request after it has started a run, and must still be able to end that."""
+        """
+        Return the other keys under which the subject has started runs of this Dag.
+
+        A check can gain a pull request, and so a new key, after it has started a run. It must still be able
+        to cancel that run.
+        """
         own = self.delivery.description.correlation_key
         former = {
             key.digest: key for key in self.started_under.get(dag_id, ()) if own and not own.is_same(key)
@@ -47,7 +54,7 @@ class Recalled:
 
 
 def recall(delivery: Delivery, is_earlier: ColumnElement[bool] | None, *, session: Session) -> Recalled:
-    """``is_earlier`` finds the record that the delivery may repeat."""
+    """Read a delivery with its subject's history. ``is_earlier`` selects the record that it may repeat."""
     about = delivery.description
     if not about.subject or not about.correlation_key:
         return Recalled(with_pull_request(delivery, session=session))
@@ -73,7 +80,9 @@ def recall(delivery: Delivery, is_earlier: ColumnElement[bool] | None, *, sessio
 
 
 def _was_overtaken_by_cancel(about: Description, history: _History) -> bool:
-    """Then its run has to be about the key that the cancel was requested for."""
+    """
+    Tell whether a newer delivery has already requested a cancel. If so, this one must take the same key.
+    """
     record, last = history[-1]
     return bool(record.actions.cancel_requests) and _is_newer(last, about)
 
@@ -92,7 +101,7 @@ def _with_new_labels(about: Description, history: list[Description]) -> Descript
     if all(earlier.occurred_at for earlier in history):
         history = sorted(history, key=lambda earlier: earlier.occurred_at or 0)
     before = [earlier for earlier in history if not _is_newer(earlier, about)]
-    # A delivery that overtook this one has offered its labels already.
+    # A newer delivery that arrived before this one has already offered its labels as added.
     after = [earlier for earlier in history if _is_newer(earlier, about)]
     known = {label for other in before[-1:] + after[:1] for label in values_of(other.attributes, "labels")}
     added = [label for label in values_of(about.attributes, "label") if label not in known]

@@ -60,7 +60,7 @@ _NULL = b"null"
 
 
 def find_run(task_instance_id: UUID, *, session: Session) -> Any:
-    """Return a row of ``RUNS``, or None. A try that has ended still reads its run in its callbacks."""
+    """Return a row of ``RUNS``, or None. An ended try also finds its run, which its callbacks need."""
     if run := run_of_task(task_instance_id, session=session):
         return run
     return session.execute(RUNS.where(earlier_try_in_run(task_instance_id))).first()
@@ -109,7 +109,7 @@ def deliveries_page(dag_run_id: int, after: int, *, only_newest: bool = False, s
 
 
 def _newest(dag_run_id: int, session: Session) -> list[int] | None:
-    """Return the last events by time. Among several webhooks or checks, the order depends on all of them."""
+    """Return the newest events by time. With several webhooks or checks, return None: all are needed."""
     kinds = events_of(
         dag_run_id, func.min(_event.webhook), func.max(_event.webhook), func.max(_event.check_mark)
     )
@@ -126,7 +126,7 @@ def _newest(dag_run_id: int, session: Session) -> list[int] | None:
 
 
 def payloads_page(dag_run_id: int, event_ids: list[int], *, session: Session) -> bytes:
-    """Give the payloads of the first of these events, by id. Each is JSON, compressed as a record has it."""
+    """Return payloads by event id, for as many of the events as fit a page. Each is zlib-compressed JSON."""
     of_run = select(_consumed.event_id).where(_consumed.dag_run_id == dag_run_id)
     own = set(session.scalars(of_run.where(among(_consumed.event_id, event_ids, session=session))))
     payloads: dict[int, bytes] = {}
@@ -138,7 +138,7 @@ def payloads_page(dag_run_id: int, event_ids: list[int], *, session: Session) ->
 
 
 def _payloads(origins: list[Any], session: Session) -> dict[int, bytes]:
-    """An event that holds a payload has the last word, as it may hold a summary or outlive the record."""
+    """Prefer the event's own payload to the record's: the event may hold a summary, or outlive the record."""
     extras = _extras([row.asset_event_id for row in origins if not row.is_emptied], session)
     found = {event_id: _compress(extra.get("payload")) for event_id, extra in extras.items()}
     if rest := {row.asset_event_id: row.inbound_delivery_id for row in origins if row.is_emptied}:
@@ -171,7 +171,7 @@ def _compress(document: Any) -> bytes:
 
 
 def events_page(run: Any, after: int, *, session: Session) -> bytes:
-    """List the events as Airflow would have sent them. Under ``PerKey`` the deliveries' have no payload."""
+    """List the events as Airflow would have sent them. Under ``PerKey``, leave out deliveries' payloads."""
     if run.is_per_key and not after:
         deliveries = events_of(run.id, _event.inbound_delivery_id).distinct().limit(MOST_EVENTS + 1)
         if len(session.scalars(deliveries).all()) > MOST_EVENTS:

@@ -1,8 +1,9 @@
 """
 What a task or a callback is sent of its run's asset events.
 
-Airflow loads and sends them all, each time. For a *batch* it loads none, and sends one placeholder. The Dag
-code then fetches what it reads: see ``pages``. Any other run's events are sent whole.
+Airflow loads and sends all of a run's events, for every task and callback. For a *batch* we have it load
+none, and send one placeholder. The Dag code then fetches what it reads: see ``pages``. Any other run's events
+are sent whole.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ _FEW_EVENTS = 10
 _EVENTS = "consumed_asset_events"
 
 _reasons_to_load: ContextVar[int] = ContextVar("reasons_to_load", default=1)
-"""Zero only in a scheduler's own thread, while it calls no listener."""
+"""At zero, a batch's events are not loaded. That holds only in a scheduler's thread, outside listeners."""
 _watching = threading.Lock()
 _watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -74,7 +75,12 @@ _is_batch = case(
 )
 
 RUNS = select(_run.c.id, _is_per_key.label("is_per_key"), _is_batch.label("is_batch")).select_from(_run)
-"""A batch has several deliveries under ``PerKey``, its own or its first parent's, or else many events."""
+"""
+Selects runs, with whether each is a batch.
+
+A run is a batch if it has several deliveries and its Dag (for a child run, the root Dag) has ``PerKey``. A
+run with any delivery and more than ``_FEW_EVENTS`` events is a batch too.
+"""
 
 _OF_TASK = RUNS.where(_ti.id == bindparam("id"), _run.c.dag_id == _ti.dag_id, _run.c.run_id == _ti.run_id)
 _BY_NAME = RUNS.where(_run.c.dag_id == bindparam("dag"), _run.c.run_id == bindparam("run"))
@@ -198,12 +204,14 @@ def unseal(dag_run_id: int, events: list[Any], *, session: Session) -> None:
 
 
 def add_payloads(dag_run_id: int, events: list[Any], *, session: Session) -> None:
-    """An event that only Dags with ``PerKey`` took has left its payload to the delivery's record."""
+    """
+    Add the payloads from the deliveries' records. An event that only ``PerKey`` Dags took has none itself.
+    """
     for one in events:
         record_id = one.extra.get("inbound_delivery_id")
         if "payload" in one.extra or not one.extra.get("from_webhook") or type(record_id) is not int:
             continue
-        # Anyone can write an extra, and must not get another run's payload by it.
+        # Anyone can write an event's extra, so check that this run has consumed the delivery that it names.
         is_own = exists().where(
             _event.inbound_delivery_id == record_id,
             _consumed.event_id == _event.asset_event_id,
@@ -216,7 +224,10 @@ def add_payloads(dag_run_id: int, events: list[Any], *, session: Session) -> Non
 @contextlib.contextmanager
 def leaving_batches_unloaded() -> Iterator[None]:
     """
-    A scheduler loads a run's events whenever one of its tasks ends, in case a callback is due.
+    Keep the scheduler from loading a batch's events. It would load them whenever one of the run's tasks ends,
+    in case a callback is due.
+
+    A listener has no way to fetch a batch, so the events are still loaded if a listener reads them.
 
     A listener can fetch nothing, so a batch's events are loaded if a listener reads them.
     """

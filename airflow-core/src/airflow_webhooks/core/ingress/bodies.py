@@ -17,7 +17,8 @@ SMALL_BODIES_TOTAL_BYTES = 32 * 1024 * 1024
 LARGE_BODIES_AT_ONCE = 4
 """How many bodies of the largest size fit. More smaller ones do."""
 ARRIVAL_SECONDS = 30
-# While others wait for its room, a body has to keep this pace, and may fall this far behind it.
+# While other requests wait for the memory that a body holds, the body must arrive at this pace, and may fall
+# only this far behind.
 BYTES_PER_SECOND = 1024 * 1024
 LAG_SECONDS = 2.0
 
@@ -25,7 +26,9 @@ WAIT_SECONDS = 8
 
 
 class Bodies:
-    """Large bodies have their own room, so that a flood of them keeps no ordinary delivery waiting."""
+    """
+    Large bodies have their own memory budget, so that a flood of them keeps no ordinary delivery waiting.
+    """
 
     def __init__(self, max_body_bytes: int) -> None:
         self._small = MemoryBudget(SMALL_BODIES_TOTAL_BYTES)
@@ -59,7 +62,8 @@ class _Upload:
         self._next_check = self._loop.call_at(self._behind_at, self._check_pace)
         try:
             async with self._deadline:
-                # A large body takes all its room at once: several with a part each could all be stuck.
+                # A large body reserves all its memory at once. If several each held a part, none might be
+                # able to finish.
                 if declared and declared > SMALL_BODY_BYTES:
                     await self._take(self._large, declared)
                 more = True

@@ -1,4 +1,4 @@
-"""``POST`` and ``PUT /webhooks/_callback?token=``. The token is all that tells a job from anybody else."""
+"""``POST`` and ``PUT /webhooks/_callback?token=``. The token is the caller's only authentication."""
 
 from __future__ import annotations
 

@@ -66,7 +66,7 @@ class Endpoint:
         name = _webhook_name(scope)
         if name is None:
             return await self._app(scope, receive, send)
-        # It can hold a secret, and whatever logs a request reads it from this very dict.
+        # Take the query out of the scope. It can hold a secret, and request logging reads it from this dict.
         query, scope["query_string"] = scope.get("query_string", b""), b""
         if name == HEALTH and scope["method"] in ("GET", "HEAD"):
             return await _send(send, Answer(200, {"status": "healthy"}), [])

@@ -62,7 +62,7 @@ class RefusalLog:
         self._count(Bucket(webhook, hour_of(now), refusal.cause), Tally(1, now))
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write())
-        # What quotes the request, or counts its bytes, does not make a cause a new one.
+        # A 400's message can quote the request, so only its first words decide whether the cause is new.
         wording = refusal.logged if refusal.status != 400 else " ".join(refusal.logged.split()[:4])
         if (key := (webhook, refusal.status, wording)) not in self._logged:
             self._logged[key] = True
@@ -74,7 +74,7 @@ class RefusalLog:
         self._unwritten[bucket] = Tally(so_far.requests + more.requests, max(so_far.last_at, more.last_at))
 
     async def _write(self) -> None:
-        """No request waits for this. What an outage has caused is written once it is over."""
+        """Write the counts in the background. Counts from a database outage are written once it is over."""
         while self._unwritten:
             await asyncio.sleep(WRITE_INTERVAL_SECONDS)
             tallies, self._unwritten = self._unwritten, {}

@@ -1,5 +1,5 @@
 """
-Doing before the API server listens what would otherwise stop its event loop while senders wait.
+Work done before the API server listens, because it would otherwise block the event loop while senders wait.
 
 Airflow builds every version of its Execution API on the first call, which takes seconds. And a full
 collection of garbage walks all that Airflow has imported and built, which stops every thread meanwhile.

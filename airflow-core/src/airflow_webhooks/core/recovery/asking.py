@@ -1,7 +1,8 @@
 """
 One recovery of one hook: list the sender's attempts, and ask again for what was missed, oldest first.
 
-The command does it once and waits where it must. The schedulers' job does a little at each interval.
+The command does all of it at once, and waits out rate limits. The schedulers' job does a little at each
+interval.
 """
 
 from __future__ import annotations
@@ -45,19 +46,20 @@ if TYPE_CHECKING:
 log = structlog.get_logger(__name__)
 
 FIRST_LOOKBACK = timedelta(hours=1)
-"""Of the job, for a hook that is new to it. Setting recovery up must not start the runs of last week."""
+"""How far back the job looks for a new hook. Setting recovery up must not start last week's runs."""
 OVERLAP = timedelta(minutes=5)
-"""A sender lists an attempt once it has ended, and sometimes later."""
+"""How far each listing overlaps the last, as a sender lists an attempt only some time after it has ended."""
 MAX_ATTEMPTS = 50_000
 MAX_STRIKES = 5
 ANSWER_SECONDS = 15.0
-"""How long to wait for GitHub's redelivery, which comes after its answer."""
+"""How long to wait for GitHub's redelivery, which arrives only after its API has answered."""
 TURN_SECONDS = 30.0
-"""How long the job asks of one hook before the others have their turn."""
+"""How long the job works on one hook before the other hooks have their turn."""
 RETRY_SECONDS = 30
 
 _LONGEST_SLEEP = 2.0
-_FORGET_AFTER = timedelta(days=15)  # Until then a sender can list a redelivery, which would seem a new miss.
+# Until then the sender can still list a redelivery, which we would take for a newly missed delivery.
+_FORGET_AFTER = timedelta(days=15)
 _LOOK_SECONDS = 0.2
 _LIST_SECONDS = 3.0
 
@@ -66,15 +68,20 @@ _missed = webhook_missed_delivery.c
 
 
 def earliest(api: Api) -> datetime:
-    """An older delivery may have had a record that is gone, and so may the cancel that followed it."""
+    """
+    Return the time of the oldest delivery that may be recovered.
+
+    An older delivery's record may have been cleaned away, and so may a cancel that followed the delivery.
+    """
     return timezone.utcnow() - min(api.keeps, timedelta(seconds=0.9 * get_settings().delivery_retention))
 
 
 class Recoverer:
     """
-    Its methods raise ``SenderError``.
+    Recovers one hook's deliveries. Its methods raise ``SenderError``.
 
-    :param pause: Is given the seconds to wait for the sender's limits, often 0. It may raise instead.
+    :param pause: Called with the seconds to wait for the sender's rate limit, often 0. It may raise instead
+        of waiting.
     """
 
     def __init__(self, api: Api, pause: Callable[[float], None], *, dry_run: bool = False) -> None:
@@ -90,7 +97,9 @@ class Recoverer:
         self.resume_from: datetime = (state and state.resume_from) or timezone.utcnow() - FIRST_LOOKBACK
 
     def look(self, since: datetime | None) -> list[Missed]:
-        """Return, oldest first, what has not arrived since then, and what is still missing from before."""
+        """
+        Return, oldest first, the deliveries missed since ``since``, and those still missing from before.
+        """
         began_at, oldest = timezone.utcnow(), earliest(self._api)
         start = max(since or oldest, oldest)
         self.is_disabled = self._call(self._api.is_disabled)
@@ -105,7 +114,7 @@ class Recoverer:
             forget = delete(webhook_missed_delivery).where(_missed.sent_at < began_at - _FORGET_AFTER)
             in_transaction(lambda session: session.execute(forget))
         values: dict[str, Any] = {"listed_at": began_at, "resume_from": self.resume_from}
-        if start <= max(self.resume_from, oldest):  # It has left no gap.
+        if start <= max(self.resume_from, oldest):  # This listing leaves no gap after the last.
             values["resume_from"] = max(self.resume_from, began_at - OVERLAP)
         self._write(**values, **({"disabled_at": began_at} if self.is_disabled else {}))
         return lacking
@@ -136,7 +145,7 @@ class Recoverer:
         return self._api.disables_after is not None and self._failures + 1 >= self._api.disables_after
 
     def ask(self, one: Missed) -> int | None:
-        """Have a delivery sent again, and return the answer that the sender is known to have got."""
+        """Have a delivery sent again, and return the status that our endpoint answered, if that is known."""
         self._keep_pace()
         was_up, is_under_way, status = self.seems_up, False, None
         try:
@@ -164,7 +173,9 @@ class Recoverer:
         return status
 
     def _keep_pace(self) -> None:
-        """By the rows, so that schedulers and the command keep it together."""
+        """
+        Wait out the sender's pace. It is read from the database, so schedulers and the command share it.
+        """
         count, seconds = self._api.pace
         asked = select(_missed.asked_at).where(_missed.hook == self._hook.id, _missed.asked_at.is_not(None))
         query = asked.order_by(_missed.asked_at.desc()).offset(count - 1).limit(1)
@@ -261,13 +272,13 @@ def _take_turn(hook: Hook, keep_lease: Callable[[], None]) -> float | None:
 
 
 def _ask_for_due(recoverer: Recoverer, missing: list[Missed], probe_seconds: float) -> float | None:
-    """While the endpoint seems down, one delivery tries it for all."""
+    """Ask for the deliveries that are due. While the endpoint seems down, ask for just one, as a probe."""
     ends_at, unasked = time.monotonic() + TURN_SECONDS, list(missing)
     if probe_seconds and missing and not recoverer.seems_up:
         too_recent = timezone.utcnow() - timedelta(seconds=probe_seconds)
         if any(one.asked_at and one.asked_at > too_recent for one in missing):
             return RETRY_SECONDS
-        # They take turns, or one that alone keeps failing would use up every try.
+        # Deliveries take turns as the probe. Otherwise a delivery that always fails would use up every try.
         probe = min(missing, key=lambda one: one.asks)
         unasked.sort(key=lambda one: one is not probe)
     while one := next((one for one in unasked if is_due(one, seems_up=recoverer.seems_up)), None):
@@ -285,7 +296,7 @@ def _ask_for_due(recoverer: Recoverer, missing: list[Missed], probe_seconds: flo
 
 
 def is_due(one: Missed, *, seems_up: bool) -> bool:
-    """An outage costs a delivery no strike, however long it lasts."""
+    """Tell whether to ask again now. Failures during an outage are no strikes, however long it lasts."""
     if one.asked_at is None or (seems_up and not one.strikes):
         return True
     seconds = 60 * 4 ** (one.strikes - 1) if seems_up else min(RETRY_SECONDS * 2 ** (one.asks - 1), 900)

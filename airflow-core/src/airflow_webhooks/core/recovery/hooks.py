@@ -42,7 +42,7 @@ class Hook:
     webhook: str
     sender: Sender
     url: str
-    """In the sender's API."""
+    """The hook's address in the sender's API."""
     token: Callable[[], str] = field(repr=False)
 
     @property

@@ -1,8 +1,9 @@
 """
 Which deliveries were missed, and when each would have arrived.
 
-A delivery is missed if no attempt was answered with a 2xx and it has no record. So one that was ignored, was
-a duplicate or has been cleaned away is not: the sender remembers its answer.
+A delivery is missed if no attempt was answered with a 2xx and it has no record. So a delivery that was
+ignored, was a duplicate or has been cleaned away does not count as missed: it has no record, but the sender
+remembers the 2xx.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.deliveries.delivery import Delivery
 
 REFUSED_FOR_GOOD = (400, 413, 415)
-"""The endpoint's answers that are about the delivery itself."""
+"""The endpoint's answers that blame the delivery itself, so that sending it again would not help."""
 
 _BATCH = 500
 _STEP = timedelta(microseconds=1)
@@ -90,7 +91,8 @@ def as_first_sent(webhook: Webhook, delivery: Delivery) -> Delivery:
     """
     At the endpoint: date a missed delivery back, so that it takes the place that it would have had.
 
-    Otherwise it would be the newer in every tie, and its cancel would reach runs that were triggered since.
+    Otherwise the delivery would count as the newer in every tie, and its cancel would reach runs that were
+    triggered after it was first sent.
     """
     if not has_hooks(webhook):
         return delivery
@@ -106,12 +108,12 @@ def find_missed(
     hook: Hook, attempts: Sequence[Attempt], *, since: datetime, oldest: datetime, session: Session
 ) -> tuple[list[Missed], list[Missed]]:
     """
-    Hold the sender's attempts, oldest first, against what is known. This writes nothing.
+    Compare the sender's attempts, oldest first, with our records. This writes nothing.
 
     Return what has not arrived and can still be asked for, oldest first, and the rows that have changed.
 
-    :param since: No delivery from before is newly found to be missed.
-    :param oldest: A delivery from before is given up.
+    :param since: A delivery from before this time is not newly marked as missed.
+    :param oldest: A missing delivery from before this time is given up.
     """
     of_webhook = select(webhook_missed_delivery).where(_missed.webhook == hook.webhook)
     rows = session.execute(
@@ -154,11 +156,13 @@ def receipt_times(attempts: Sequence[Attempt], on_time: dict[str, datetime]) -> 
     """
     Return when each attempt was or would have been received, in the order of the list.
 
-    The sender's times are rough. Its list is exact, so each lies between the deliveries that did arrive.
+    The sender's times are rough, but the order of its list is exact. So each missed delivery gets a time
+    between those of its neighbours that did arrive.
     """
     times: list[datetime] = []
     for attempt in attempts:
-        # The end of its second, so that a cancel does not miss a run that was triggered within it.
+        # Use the end of the attempt's second, so that a cancel does not miss a run triggered within that
+        # second.
         latest = attempt.sent_at + timedelta(seconds=0 if attempt.sent_at.microsecond else 1)
         earliest = times[-1] + _STEP if times else latest
         times.append(on_time.get(attempt.delivery_id) or max(earliest, latest))

@@ -52,11 +52,11 @@ class Api(ABC):
     keeps: ClassVar[timedelta]
     """The longest that the sender lists an attempt."""
     pace: ClassVar[tuple[int, float]]
-    """So many redeliveries in so many seconds."""
+    """The rate limit, as a number of redeliveries and a number of seconds."""
     probe_seconds: ClassVar[float] = 0
     """The least time between two redeliveries to an endpoint that seems down."""
     disables_after: ClassVar[int | None] = None
-    """So many answers in a row that are no 2xx make the sender disable the hook."""
+    """The sender disables the hook after this many answers in a row that are not 2xx."""
     needs: ClassVar[str]
 
     def __init__(self, hook: Hook) -> None:
@@ -127,12 +127,13 @@ class GitLabApi(Api):
     keeps = timedelta(days=7)
     pace = 5, 61.0
     disables_after = 4
-    probe_seconds = 900  # What happens while the hook is disabled is lost for good.
+    probe_seconds = 900  # Events that happen while the hook is disabled are lost for good.
     needs = (
         "The token needs the scope api, and the role Maintainer of a project or Owner of a group. GitLab "
         "must be 17.4 or later."
     )
-    # Enabling takes a test, and a test push would start Dags as a real one does. This event is about no key.
+    # GitLab enables a hook again after a successful test. A test push would start Dags as a real push does,
+    # so we test with an event that is about no key.
     _TEST, _TEST_EVENT = "resource_access_token_events", "access_token"
 
     def __init__(self, hook: Hook) -> None:
@@ -173,7 +174,8 @@ class GitLabApi(Api):
             {name.lower(): value for name, value in (entry.get(side) or {}).items()}
             for side in ("request_headers", "response_headers")
         )
-        # Older versions give no time. Then the endpoint's answer has one, or else the next attempt's stands.
+        # Older versions of GitLab give no time. Then use the Date header of our endpoint's answer, or else
+        # the time of the next newer attempt.
         if created_at := time_at(entry, "created_at"):
             self._oldest_at = created_at + self._client.clock_lag
         else:
@@ -208,6 +210,6 @@ def _event(*parts: str | None) -> str:
 
 
 def _status(given: object) -> int:
-    """After a time-out GitLab has words here."""
+    """Read an HTTP status. After a time-out, GitLab gives words in place of a number."""
     status = whole_number(str(given))
     return status if status and status < 1000 else NO_ANSWER

@@ -40,7 +40,7 @@ class HookRecovery:
     last_recovery_at: datetime | None
     """When the sender's list was last read."""
     last_error: str | None
-    """Of the last recovery, so it is gone once one has succeeded."""
+    """The error of the last recovery, or None if that recovery succeeded."""
     last_error_at: datetime | None
     last_disabled_at: datetime | None
     """When GitLab was last found to have disabled the hook."""
@@ -89,7 +89,7 @@ def _of_hook(hook: Hook, session: Session) -> HookRecovery:
 
 
 def last_recovered_at(name: str, *, session: Session) -> datetime | None:
-    """The record of a recovered delivery is dated back, so it does not say when the endpoint took it."""
+    """Return when a delivery was last recovered. Its record cannot tell, because that is dated back."""
     recovered = (_missed.webhook == name, _missed.state == MissedState.RECOVERED)
     return session.scalar(select(func.max(_missed.asked_at)).where(*recovered))
 

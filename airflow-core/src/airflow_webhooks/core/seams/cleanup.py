@@ -80,7 +80,9 @@ def export(original: Callable[..., None], *, target_table: str, file_path: str, 
 def tables(config_dict: dict[str, Any]) -> None:
     from airflow_webhooks.core.db.cleaning import AGING
 
-    require("db clean")  # Declared last: without those above, rows that are still needed would go.
+    # This seam is declared last, and must fail if any seam above has failed. Without those, ``db clean``
+    # would delete rows that are still needed.
+    require("db clean")
     cleanup = sys.modules[_CLEANUP]
     for arguments in AGING:
         config = config_dict[arguments["table_name"]] = cleanup._TableConfig(**arguments)

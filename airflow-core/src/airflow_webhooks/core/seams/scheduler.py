@@ -192,7 +192,7 @@ def stuck_task(original: Callable[..., None], self: Any, *, ti: Any, session: An
     reason="Keeps the delivery of a resumed try that was lost with its worker or scheduler, for its retry.",
 )
 def lost_try(original: Callable[..., None], self: Any) -> None:
-    # A worker that reports its try's end does not come this way.
+    # A worker that reports the end of its try does not reach this method, so the try was lost.
     if self.next_method == RESUME_METHOD:
         from airflow_webhooks.core.waits.registering import undo_resume
 

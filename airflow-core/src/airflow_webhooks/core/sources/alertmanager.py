@@ -14,8 +14,8 @@ SOURCE_TYPES = ("alertmanager", "grafana")
 FIRING = "firing"
 
 _EVENTS = (FIRING, "resolved")
-# The fingerprint is that of the labels, and the start tells most times that it fired apart.
-# For the rest, see ``deliveries.alerts``.
+# The fingerprint is a hash of the alert's labels, and ``startsAt`` usually tells one firing from the next.
+# ``deliveries.alerts`` handles the cases where it does not.
 _ID = Fields("fingerprint", "startsAt", "status", optional=("orgId",))
 _OF_GROUP = ("receiver", "groupKey", "externalURL", "truncatedAlerts", "orgId")
 
@@ -35,7 +35,7 @@ class Alertmanager(Source):
         events={event: {} for event in _EVENTS}, kinds=dict.fromkeys(_EVENTS, ()), path_lengths=range(1, 2)
     )
     summary_fields = ("status", "fingerprint", "startsAt", "endsAt", "labels", "annotations.summary")
-    rate_limit_status = 503  # It does not try again after a 429.
+    rate_limit_status = 503  # Alertmanager does not try again after a 429.
 
     def unpack(self, request: Request) -> list[Payload]:
         group = self.parse(request)

@@ -1,4 +1,4 @@
-"""What every source is. Other packages subclass ``Source`` and name it in an entry point."""
+"""The base class of sources. Another package can subclass ``Source`` and name it in an entry point."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Signature(Protocol):
 
 
 class Header:
-    """A header in which a sender states something. Further names are other spellings of it."""
+    """The header from which to read an event or an id. Further names are tried in turn."""
 
     def __init__(self, *names: str) -> None:
         self.names = names
@@ -41,7 +41,7 @@ class Header:
 
 
 class Field:
-    """A payload field in which a sender states something. Further paths are tried in turn."""
+    """The payload field from which to read an event or an id. Further paths are tried in turn."""
 
     def __init__(self, *paths: str) -> None:
         self.paths = paths
@@ -54,7 +54,7 @@ class Field:
 
 
 class Fields:
-    """An id that is made of several fields. Without all of ``paths`` there is none."""
+    """An id that is joined from several fields. If any of ``paths`` is missing, the delivery has no id."""
 
     def __init__(self, *paths: str, optional: tuple[str, ...] = ()) -> None:
         self.paths = paths
@@ -116,7 +116,7 @@ def from_json_text(option: object) -> object:
 
 
 def from_list_text(option: object) -> object:
-    """The same for a list of words, which may also be separated by commas."""
+    """Read an option that is a list of words, given as JSON or separated by commas or spaces."""
     if isinstance(option, str) and not option.lstrip().startswith("["):
         return option.replace(",", " ").split()
     return from_json_text(option)
@@ -127,7 +127,11 @@ class Source(ABC):
 
     signature: Signature
     signed_by: ClassVar[str | None] = None
-    """Who signs with a key of their own. Then the connection has no secret, and ``verify`` may fetch keys."""
+    """
+    The company that signs with its own private key, such as ``"Amazon"``, or None for a shared secret.
+
+    If this is set, the connection has no secret, and ``verify`` may fetch public keys.
+    """
     event_at: Header | Field | Constant
     delivery_id_at: Header | Field | Fields | None = None
     attribute_names: frozenset[str] = frozenset()
@@ -135,16 +139,16 @@ class Source(ABC):
     known = Known()
     """The events and values that the sender is known to use. A Dag that names another gets a warning."""
     secret_fields: tuple[str, ...] = ()
-    """Masked before the payload is described or stored."""
+    """Paths of the payload fields that are masked before the payload is described or stored."""
     summary_fields: tuple[str, ...] = ()
-    """The short form of a payload. With none, it is the top level without objects and lists."""
+    """Paths of the fields in a payload's summary. By default, the top-level fields that hold plain values."""
     takes_flat_forms = False
     consents_to_origins = False
-    """Whether to answer the ``OPTIONS`` request by which CloudEvents asks for leave to send."""
+    """Whether to answer the ``OPTIONS`` request with which a CloudEvents sender asks permission to send."""
     success_status = 202
     rate_limit_status = 429
     events_answered_empty: frozenset[str] = frozenset()
-    """Events whose answer the sender would show to a person."""
+    """Events that get an empty answer, because the sender would show the answer's body to a person."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -165,12 +169,12 @@ class Source(ABC):
         return body
 
     def unpack(self, request: Request) -> Payload | list[Payload] | Handshake:
-        """Return a verified request's payload, or a list with that of each of its events."""
+        """Return a verified request's payload, or a list of payloads if the request holds several events."""
         payload = self.parse(request)
         return self.handshake(payload) or payload
 
     def pack(self, payload: Payload) -> Payload | list[Payload]:
-        """Undo ``unpack``: return a body for one delivery's payload. Return a whole body as it is."""
+        """Undo ``unpack``: wrap one delivery's payload into a body. A whole body is returned unchanged."""
         return payload
 
     def unsigned_headers(self, about: Description) -> dict[str, str]:
@@ -200,7 +204,7 @@ class Source(ABC):
         return self.delivery_id_at.read(request, payload) if self.delivery_id_at else None
 
     def add_unsigned(self, about: Description, request: Request) -> Description:
-        """Add what only headers say. No signature may cover them, so it does not tell a repeat."""
+        """Add what only the headers say. They may be unsigned, so this plays no part in detecting repeats."""
         return about
 
     def spell_event(self, event: str) -> str:
@@ -212,18 +216,21 @@ class Source(ABC):
 
     def repeat_marks(self, request: Request) -> tuple[str, ...] | None:
         """
-        Return what copies of a delivery share besides its body, where it has no signed id and no event time.
+        Return the values, besides the body, that a repeat shares with the first copy of a delivery.
 
-        With None, that is its id.
+        They are used only if the delivery has no signed id and no event time. None means the delivery's id,
+        and an empty tuple means that the body alone decides.
         """
         return None
 
     def as_resent(self, document: bytes) -> bytes:
-        """Return a body as the sender would send it again, if it alters what it keeps. Repeats go by this."""
+        """
+        Return the body as the sender would resend it, for senders that alter it. Repeats are found by this.
+        """
         return document
 
     def can_have_key(self, event: str | None) -> bool:
-        """Tell whether a delivery of this event, or with None of any, can have a correlation key."""
+        """Tell whether a delivery of this event can have a correlation key. ``None`` asks about any event."""
         return True
 
     def summarize(self, payload: Payload) -> Payload:

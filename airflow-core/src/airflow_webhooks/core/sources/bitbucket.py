@@ -28,7 +28,7 @@ _SHAPES = {
     "repo:push": ("push",),
     "repo:commit_status": ("commit_status",),
 }
-# These events have bodies of one shape, so only the pull request's state can give a false header away.
+# These events have bodies of one shape, so only the pull request's state can expose a false event header.
 _STATES = {
     "pullrequest:created": "OPEN",
     "pullrequest:fulfilled": "MERGED",
@@ -198,7 +198,8 @@ def _push(listed: list[object]) -> tuple[str | None, Facts]:
     names = [name for change in changes if (name := text_at(change, "new.name", "old.name"))]
     only = names[0] if len(names) == 1 else None
     deleted = {text_at(change, "new.name") is None for change in changes}
-    # Tags that came with a branch count too, unless ``deleted`` would be untrue of them.
+    # A push of branches can also hold tags. Keep a tag only if a branch was likewise deleted, or likewise
+    # not.
     tags = [
         name
         for change in _changes_of("tag", listed)
@@ -209,7 +210,8 @@ def _push(listed: list[object]) -> tuple[str | None, Facts]:
         "branch": names if is_of_branches else None,
         "tag": tags,
         "head_sha": texts_at(changes, "*.new.target.hash"),
-        # Left out of a mixed push, or a match would take one branch's deletion for another's.
+        # Left out if the push deletes some refs and not others, or a match would take one branch's deletion
+        # for another branch's.
         "deleted": deleted.pop() if len(deleted) == 1 else None,
     }
 

@@ -81,7 +81,8 @@ class BitbucketServer(Source):
         changes = list_at(payload, "changes")
         if payload.get("eventKey") != _PUSH or len(changes) < 2:
             return payload
-        # Each ref has its own key. The commits are the whole push's.
+        # Make a delivery for each ref, as each has its own key. The list of commits belongs to the whole
+        # push, so it is left out.
         shared = {
             name: payload[name] for name in ("eventKey", "date", "actor", "repository") if name in payload
         }

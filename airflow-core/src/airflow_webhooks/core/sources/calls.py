@@ -36,7 +36,8 @@ def parse_call(body: bytes, content_type: str) -> Any:
     if isinstance(parsed, dict | list):
         return parsed
     if media_type.endswith(("/json", "+json")):
-        # An object or an array that was not read is broken or past a limit, and this raises the cause.
+        # If what starts like an object or an array was not parsed, it is broken or past a limit. Parsing it
+        # again raises the cause.
         return parse_events(body) if body.lstrip()[:1] in b"{[" else parsed
     if media_type == "application/x-www-form-urlencoded":
         with contextlib.suppress(MalformedError):

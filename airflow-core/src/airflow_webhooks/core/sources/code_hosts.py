@@ -41,7 +41,7 @@ _COMMITS_READ = 2048
 
 
 class HookOptions(Options):
-    """Only recovery reads and checks these, so that a mistake in them refuses no delivery."""
+    """The options for recovery. Only recovery checks them, so that a mistake in them refuses no delivery."""
 
     hook_url: Any = Field(None, repr=False)
     hook_token: Any = Field(None, repr=False)
@@ -87,7 +87,12 @@ def _key(held: Attributes, key_end: str | None) -> Key | None:
 
 
 def check_subject(event: str, check_id: str | None, held: Attributes) -> Subject | None:
-    """A check names the pull requests that are open as each delivery is sent, so its key needs steadying."""
+    """
+    Return the subject that ties one check's deliveries together, so that they can share a key.
+
+    Each delivery names the pull requests that are open as it is sent, and that list can change during a
+    check.
+    """
     if not check_id:
         return None
     return Subject(f"{event} {held.get('repository_id')} {check_id}", key_is_fallback="number" not in held)
@@ -146,14 +151,16 @@ def push_lacks_files(payload: Payload, most_commits: int, total: object = None) 
         or len(commits) > _COMMITS_READ
         # The ref was made at, or moved to, a commit that the host had already.
         or not commits
-        # What the dropped commits had changed is undone, and listed nowhere.
+        # A forced push undoes the changes of the commits that it drops, and those files are listed nowhere.
         or payload.get("forced") is True
         or any(all(value_at(commit, change) is None for change in _CHANGES) for commit in commits)
     )
 
 
 def command_in(comment: str | None) -> str | None:
-    """Give only a new comment: an old command must not act again when it is edited or deleted."""
+    """
+    Return the ``/command`` that starts a comment. Pass only new comments, so an edit does not act again.
+    """
     found = _COMMAND.match(comment or "")
     return found[1] if found else None
 
@@ -172,7 +179,11 @@ def body_shape(payload: Payload, shapes: Mapping[str, Collection[str]]) -> str |
 
 
 def contradiction(event: str, found: str) -> MalformedError:
-    """No signature covers these senders' event header, so whoever captured a delivery could change it."""
+    """
+    Make the error for an event header that does not fit the body.
+
+    These senders do not sign that header, so whoever captured a delivery could change it.
+    """
     return MalformedError(f"The event header says {event!r}, but the signed body is that of {found}.")
 
 

@@ -49,5 +49,5 @@ class Databricks(Source):
 
     def event(self, request: Request, payload: Payload) -> str:
         event = super().event(request, payload)
-        # Databricks calls both the same, and one task's success is not the job's.
+        # Databricks gives a task's events the job's names, but one task's success is not the job's.
         return event.replace("jobs.", "tasks.", 1) if text_at(payload, "task.task_key") else event

@@ -16,14 +16,14 @@ from airflow_webhooks.shared.naming import offered_topics
 
 @dataclass(frozen=True)
 class Subject:
-    """A thing whose deliveries are read in the light of its earlier ones. See ``deliveries.subjects``."""
+    """Something, such as one check, whose deliveries depend on earlier ones. See ``deliveries.subjects``."""
 
     id: str
-    """What all of them share, such as the id of a check."""
+    """What all of the subject's deliveries share, such as the id of a check."""
     key_is_fallback: bool = False
     """The payload names no pull request, so the key of an earlier delivery is the better one."""
     lists_labels: bool = False
-    """``label``, and the kinds that end in one, have all that there are now and not just those added."""
+    """The attribute ``label`` and the kinds list all current labels, and not just the added labels."""
 
 
 @dataclass(frozen=True)
@@ -36,31 +36,33 @@ class Description:
     path: str | None = None
     caseless_path: bool = False
     kinds: tuple[tuple[str, ...], ...] = ()
-    """Each prefix of each kind, such as event, action and label, ends a topic name."""
+    """The ends of the topic names. ``("pull_request", "labeled", "bug")`` offers its three prefixes."""
     delivery_id: str | None = None
     """The sender's id for the delivery."""
     correlation_key: Key | None = None
     occurred_at: datetime | None = None
     revisions: tuple[str, str] | None = None
-    """For a push, the commits before and after it. They order pushes that the time does not."""
+    """For a push, the commits before and after it. They order pushes that have the same time, or none."""
     subject: Subject | None = None
     ignored_because: str | None = None
-    """If set, the delivery is answered with this. It is not recorded, and does nothing."""
+    """If set, the sender gets this text as its answer. The delivery is not recorded, and does nothing."""
     partial_attributes: frozenset[str] = frozenset()
-    """The attributes that may have more values than are listed, even if none is."""
+    """The attributes whose list of values may be incomplete, even if that list is empty."""
     has_exact_time: bool = False
-    """All of the sender's times have fractions of a second, so these count in the order."""
+    """
+    Whether all of the sender's times have fractions of a second. Only then do fractions count in the order.
+    """
     path_is_folder: bool = False
-    """The delivery is about something in the path, so the whole path and a star is offered too."""
+    """The delivery is about something inside ``path``, so topics with ``<path>/*`` are offered too."""
     sequence: int | None = None
-    """Rises with each event about the key, and counts for more than the time does."""
+    """A number that rises with each event about the key. In the order, it counts before the time."""
     reports: tuple[Report, ...] | None = None
-    """How the things stand that gates ask about. With None, that is told from the attributes."""
+    """The state of checks, reviews and labels, for gates. With None, it is worked out from the attributes."""
     attribute_names: frozenset[str] | None = field(default=None, compare=False)
-    """All that the source can give. Like the next, it is added to what the source says, and not stored."""
+    """All attributes that the source can give. This and ``read_payload`` are added later, and not stored."""
     read_payload: Callable[[], Any] = field(default=lambda: None, compare=False, repr=False)
     is_recovered: bool = field(default=False, compare=False)
-    """It was missed, and counts as received when it would have arrived."""
+    """The delivery was missed and sent again. It counts as received when it should have arrived."""
 
     def topics(self, webhook: str) -> list[str]:
         return offered_topics(

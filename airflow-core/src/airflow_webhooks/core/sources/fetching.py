@@ -16,9 +16,9 @@ from airflow_webhooks.core.sources.request import FetchError
 TIMEOUT_SECONDS = 4.0
 MAX_BYTES = 64 * 1024
 FETCHES_PER_MINUTE = 20
-"""For each host. Anybody can ask for a key that we do not have."""
+"""The limit for each host. Without it, anybody could make us fetch by naming a key that we lack."""
 STAND_IN_SECONDS = 24 * 3600
-"""How long a document serves while it cannot be fetched again."""
+"""How long an expired document is still used while it cannot be fetched again."""
 RETRY_SECONDS = 10
 MAX_DOCUMENTS = 256
 
@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 
 
 def fetch(url: str) -> bytes:
-    """GET over TLS. The caller chooses the host. Errors name only that, as the rest can hold a token."""
+    """GET over TLS. The caller must vouch for the host. Errors name only the host: a URL can hold a token."""
     # httpx would log the URL. With just these handlers, urllib takes no other scheme and follows no redirect.
     opener = urllib.request.OpenerDirector()
     for handler in (urllib.request.ProxyHandler, urllib.request.HTTPSHandler, urllib.request.UnknownHandler):
@@ -49,7 +49,7 @@ def fetch(url: str) -> bytes:
 
 
 class KeyCache(Generic[_T]):
-    """Documents that hold public keys. ``read`` raises ``ValueError`` for one that does not."""
+    """Fetched documents of public keys, by URL. ``read`` raises ``ValueError`` if a document has no key."""
 
     def __init__(self, read: Callable[[bytes], _T]) -> None:
         self._read = read

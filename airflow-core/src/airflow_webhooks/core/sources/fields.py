@@ -30,7 +30,7 @@ _LEAST_MILLISECONDS = 1e11  # As seconds, this is the year 5138.
 
 
 def is_json_path(path: str) -> bool:
-    """A dotted path can start with a field such as ``$type``."""
+    """Tell a JSONPath from a dotted path. ``$`` alone will not do, as a field can be named ``$type``."""
     return path.startswith(("$.", "$["))
 
 
@@ -164,13 +164,17 @@ def fitted(text: str, length: int) -> str:
 
 
 def key_of_any_length(text: str | None) -> Key | None:
-    """For a name that the sender's users choose. To refuse it would lose the request's other events too."""
+    """
+    Make a key of a name that the sender's users choose, shortening the name if it is too long.
+
+    Refusing a long name would lose the request's other events too.
+    """
     return key_from(text and fitted(text, TEXT_LENGTH))
 
 
 def key_within(scope: str | None, text: str | None) -> Key | None:
     """
-    For a name that is unique only within a scope, such as a publisher or a workspace.
+    Make a key of a name that is unique only within a scope, such as a publisher or a workspace.
 
     The key still reads as the bare name. So a run's conf, or a record without the scope, matches by name.
     """

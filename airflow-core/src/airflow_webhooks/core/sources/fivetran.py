@@ -58,12 +58,14 @@ class Fivetran(Source):
             return False
 
     def signs_delivery_id(self, request: Request) -> bool:
-        return False  # The id is ours, and two events could share it. The body and its time tell a repeat.
+        # We make up the id, and two events could share it. So repeats are found by the body and its time.
+        return False
 
     def describe(self, event: str, payload: Payload) -> Description:
         facts = {name: text_at(payload, path) for name, path in _ATTRIBUTES.items()}
         status = text_at(payload, "data.status")
-        # Accounts differ in the word, and a Dag that tests for a failure must not miss one.
+        # Fivetran's word for a failure differs by account, and a Dag that tests for FAILURE must not miss
+        # any.
         statuses = [status, "FAILURE"] if status in ("FAILED", "FAILURE_WITH_TASK") else [status]
         return Description(
             event=event,

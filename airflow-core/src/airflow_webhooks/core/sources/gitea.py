@@ -131,7 +131,7 @@ class Gitea(Source):
         labels = [] if action == "label_cleared" else github.listed_labels(payload)
         # Gitea does not say which label changed, only which there are now.
         added = labels if action == "label_updated" else []
-        # Older versions do not say it, and go by the title.
+        # Older versions of Gitea send no ``draft``, and mark a draft in its title.
         if facts.get("draft") is None and (title := text_at(payload, "pull_request.title")):
             facts["draft"] = title[:5].upper().startswith(_DRAFT_MARKS)
         facts.pop("environment", None)
@@ -156,7 +156,8 @@ class Gitea(Source):
         elif event == "status":
             occurred_at = time_at(payload, "created_at")
         subject = None
-        # Only these count: another event can show a label before the one that announces it.
+        # Only label events are compared with each other. Another event can list a new label before the
+        # label's own event arrives, and the label would then not count as added.
         if key_end and action in ("label_updated", "label_cleared"):
             repository = text_at(held, "repository_id", "repository")
             subject = Subject(f"labels {repository}{key_end}", lists_labels=True)

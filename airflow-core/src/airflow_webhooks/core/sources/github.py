@@ -24,7 +24,7 @@ from airflow_webhooks.core.sources.host_reports import with_reports
 from airflow_webhooks.core.sources.payloads import Payload
 from airflow_webhooks.core.sources.signatures import BodySignature
 
-# The fields that give each event's body away. The first that fits counts.
+# The fields by which each event's body is recognised. The first entry that fits wins.
 _SHAPES = {
     "pull_request_review_comment": ("pull_request", "comment"),
     "pull_request_review_thread": ("pull_request", "thread"),
@@ -45,7 +45,8 @@ _SHAPES = {
     "ping": ("zen",),
 }
 _RUNS = ("check_run", "check_suite", "workflow_run", "workflow_job")
-# Deployments name their run, so ``_SHAPES`` would take them for one. A body that does not fit has no key.
+# A deployment's body names its workflow run, so ``_SHAPES`` would take it for a run's body. A delivery whose
+# body does not fit these shapes gets no key.
 _FURTHER_SHAPES = {
     "deployment_status": ("deployment_status",),
     "deployment_protection_rule": ("deployment_callback_url",),
@@ -61,7 +62,7 @@ _FURTHER_SHAPES = {
 _ALERTS = ("code_scanning_alert", "dependabot_alert", "secret_scanning_alert")
 _DEPLOYMENTS = ("deployment", "deployment_status", "deployment_protection_rule")
 _KEYED = {*_SHAPES, *_FURTHER_SHAPES, *_ALERTS} - {"alert", "ping", "repository_dispatch"}
-# The events that list pull requests, and the field that does.
+# The events that list pull requests, each with the payload field that holds the list.
 _CHECKS = {run: run for run in ("check_run", "check_suite", "workflow_run")}
 _CHECKS["deployment_review"] = "workflow_run"
 _MOST_COMMITS = 2048
@@ -156,7 +157,7 @@ class GitHub(Source):
 
 
 def _labels(payload: Payload, action: str | None, changed: str | None) -> list[str]:
-    """The list is read apart from the change, and can lag behind it."""
+    """Return the labels after the change. The payload's own list can lag behind the change."""
     listed = listed_labels(payload)
     if changed and action == "labeled":
         return [*listed, changed]
@@ -174,14 +175,14 @@ def _is_bot(payload: Payload) -> bool | None:
 
 
 def _association(payload: Payload) -> str | None:
-    """A commenter never gets the standing of whoever opened the pull request."""
+    """Use the comment's or review's own author, so that a commenter never gets the opener's association."""
     things = ("comment", "review", "thread", "pull_request", "issue", "discussion")
     written = next((payload[thing] for thing in things if payload.get(thing) is not None), None)
     return text_at(written, "author_association")
 
 
 def _review_state(payload: Payload, action: str | None) -> str | None:
-    """An edit of an old approval's text is no new approval."""
+    """Return None for an edited review, as editing an old approval's text is not a new approval."""
     state = text_at(payload, "review.state")
     if not state or action == "edited":
         return None
@@ -288,7 +289,8 @@ def _is_from_fork(payload: Payload, pull: object) -> bool | None:
 
 
 def _run(payload: Payload, run: object) -> tuple[str | None, Facts]:
-    # The list is empty for a fork's pull request, and in a fork it names pull requests of other repositories.
+    # ``pull_requests`` is empty for a pull request that comes from a fork. And for a run inside a fork, it
+    # names pull requests of other repositories, so we check each one's base repository.
     repository_id = value_at(payload, "repository.id")
     listed = list_at(run, "pull_requests") if repository_id is not None else []
     pulls = [pull for pull in listed if value_at(pull, "base.repo.id") == repository_id]

@@ -60,7 +60,7 @@ _ACTIONS = {
     "milestone": "create close closed reopen reopened delete",
     "wiki_page": "create update delete",
 }
-# Of groups and of the whole instance.
+# Events of groups and of the whole instance, which have no project to be their path.
 _PATHLESS = words(
     "access_token repository_update project_create project_destroy project_rename project_transfer "
     "project_update group_create group_destroy group_rename subgroup_create subgroup_destroy key_create "
@@ -104,7 +104,7 @@ class _SecretOrSigningToken:
     _signing = StandardSignature()
 
     def verify(self, request: Request, secret: str) -> None:
-        # A hook can have both tokens, and the connection either of them.
+        # A hook can have both a secret token and a signing token, and our connection can hold either.
         try:
             self._token.verify(request, secret)
         except NotVerifiedError:
@@ -198,7 +198,7 @@ class GitLab(Source):
 
 
 def _command(payload: Payload, action: str | None) -> str | None:
-    # A version that names no action sends no edits. A system note is GitLab's own.
+    # Versions of GitLab that name no action do not send edits. A system note is written by GitLab itself.
     is_new = action in (None, "create") and text_at(payload, "object_attributes.system") != "true"
     return code_hosts.command_in(text_at(payload, "object_attributes.note")) if is_new else None
 

@@ -1,8 +1,9 @@
 """
-Reading reports from the code hosts' deliveries. No two hosts mean different things by one event's name.
+Reading reports from the code hosts' deliveries. No two hosts use an event's name for different things, so the
+event alone picks the reader.
 
-A record from before reports were stored is read in the same way, with as much as its attributes say if its
-payload is not stored.
+A record from before reports were stored is read in the same way. If its payload was not stored either, the
+reports hold only what its attributes say.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ def check_mark_of(about: Description) -> str | None:
 
 
 def thing_of(about: Description) -> str | None:
-    """Name the delivery's pull request or issue, as reports do."""
+    """Return the id by which reports name the delivery's pull request or issue."""
     key = about.correlation_key
     return _short(key.stable or key.text.lower()) if key else None
 
@@ -108,14 +109,14 @@ class _Attempt(NamedTuple):
     place: tuple[str | None, ...] | None
     """Tells checks of one name and commit apart."""
     numbers: Rank = ()
-    """They rise with each attempt."""
+    """Numbers that rise with each attempt, such as the run's id and its attempt number."""
     created_at: datetime | None = None
     began_at: datetime | None = None
     ended_at: datetime | None = None
     name: str | None = None
-    """What the attribute ``workflow`` leaves out of its name."""
+    """The part of the check's name that the attribute ``workflow`` leaves out, such as a job's name."""
     has_own_place: bool = False
-    """Its place is a suite or a pipeline, so what supersedes it is another thing."""
+    """``place`` is one suite or pipeline, so a check that supersedes this one has a different ``place``."""
 
 
 def _github_check_run(payload: Payload) -> _Attempt:
@@ -179,7 +180,7 @@ def _bitbucket_status(payload: Payload) -> _Attempt:
 
 
 def _gitlab_pipeline(payload: Payload) -> _Attempt:
-    # A retry keeps the pipeline's id, and adds a job with a greater one.
+    # A retry keeps the pipeline's id, and adds a job with a higher id.
     pipeline, jobs = payload.get("object_attributes"), list_at(payload, "builds")
     source = text_at(pipeline, "source")
     is_child = source == "parent_pipeline"
@@ -227,9 +228,9 @@ def _check(about: Description, attempt: _Attempt) -> CheckReport:
     is_asked_again = action == "rerequested"
     is_under_way = is_asked_again or conclusion is None or conclusion in _PENDING
     time = max(_milliseconds(attempt.began_at), _milliseconds(attempt.ended_at))
-    if is_under_way:  # If it still shows an end, it has begun again since.
+    if is_under_way:  # A check that is under way but still shows an end time has begun again since that end.
         step = 3 if attempt.ended_at and _milliseconds(attempt.ended_at) == time else 0
-    else:  # Other actions can show the result too.
+    else:  # Actions other than "completed" can show the result too, and rank below it.
         step = 2 if action in (None, "completed") else 1
     commit = _commit(_attribute(about, "head_sha"))
     gives_way = attempt.has_own_place and conclusion in _STOPPED
@@ -245,7 +246,7 @@ def _check(about: Description, attempt: _Attempt) -> CheckReport:
 
 
 def _changed_at(about: Description, payload: object) -> Rank:
-    """Also where it is no event time, a pull request's last change says which of two payloads is later."""
+    """Rank a payload by its event time, or else by its pull request's last change."""
     paths = ("pull_request.updated_at", "object_attributes.updated_at", "changes_request.date")
     time = about.occurred_at or time_at(payload, *paths)
     return (_milliseconds(time),) if time else ()
@@ -259,7 +260,8 @@ def _head(about: Description, pull: str, rank: Rank) -> Iterator[CommitReport]:
 def _review(about: Description, pull: str, payload: object) -> Iterator[Report]:
     state, rank = _attribute(about, "review_state"), _changed_at(about, payload)
     if state == "dismissed" and text_at(payload, "object_attributes.system") == "true":
-        yield ReviewReport((pull,), withdraws=(pull,), rank=rank)  # GitLab's reset names whoever pushed.
+        # When a push resets all approvals, GitLab names the pusher and no reviewer.
+        yield ReviewReport((pull,), withdraws=(pull,), rank=rank)
         return
     # The sender of a dismissal is whoever dismissed the review.
     named = ("review.user.login", "participant.user.name", "approval.user.nickname")
@@ -268,7 +270,8 @@ def _review(about: Description, pull: str, payload: object) -> Iterator[Report]:
     withdraws = None
     if state != "dismissed":
         yield from _head(about, pull, rank)
-    if submitted_at := time_at(payload, "review.submitted_at"):  # A dismissal shows that of its review.
+    # A dismissal carries the time of the review that it dismisses.
+    if submitted_at := time_at(payload, "review.submitted_at"):
         rank = (_milliseconds(submitted_at), _number(payload, "review.id"), state == "dismissed")
     elif part := _BITBUCKET_REVIEWS.get(about.event):
         given_at = time_at(payload, f"{part}.date")

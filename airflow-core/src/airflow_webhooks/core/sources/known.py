@@ -6,22 +6,22 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 Values = Collection[str] | None
-"""None where the sender's users choose the words."""
+"""The known values, or None if the sender's users choose them, as with labels."""
 
 BOOLEANS = ("true", "false")
 
 
 @dataclass(frozen=True)
 class Known:
-    """Senders add to these sets, so they serve warnings and never turn a delivery away."""
+    """Senders add events and values over time, so these lists only cause warnings and refuse no delivery."""
 
     values: Mapping[str, Values] = field(default_factory=dict)
-    """By attribute."""
+    """The known values of each attribute."""
     events: Mapping[str, Mapping[str, Values]] = field(default_factory=dict)
-    """Every event, with the values that are its own. With none, events are not checked."""
+    """Every event, with the attribute values particular to it. If this is empty, events are not checked."""
     caseless: Collection[str] = ()
     kinds: Mapping[str, Values] = field(default_factory=dict)
-    """Every word that can follow the path in a topic, with those that can follow it."""
+    """Every word that can follow the path in a topic, each with the words that can come next."""
     path_lengths: range = range(1)
     """How many segments a whole path can have."""
     pathless: Collection[str] = ()

@@ -37,7 +37,8 @@ class _Signature(BodySignature):
         super().verify(request, secret)
         try:
             milliseconds = msgspec.json.decode(request.body, type=_Stamp).webhook_timestamp
-        except (ValueError, RecursionError):  # Signed, so it gets what any such body does.
+        except (ValueError, RecursionError):
+            # The body is signed, so parse it as usual, which mends it or says what is wrong.
             milliseconds = parse_json(request.document).get(_SENT_AT)
         if milliseconds is not None:
             require_fresh(str(milliseconds)[:-3], max_age=_RETRY_SECONDS)

@@ -31,7 +31,7 @@ def describe_object(
     is_directory: bool = False,
     **others: str | bool | None,
 ) -> Description:
-    """Describe an event, the first segment of ``kind``, of an object whose name is decoded."""
+    """Describe an event about an object. ``kind[0]`` is the event, and ``name`` is already URL-decoded."""
     is_folder = is_directory or ((name or "").endswith(_FOLDER_ENDS) and size in (None, "0"))
     return Description(
         event=kind[0],
@@ -58,7 +58,7 @@ def folder_of(name: str) -> str:
 
 
 def _path(bucket: str, name: str) -> str:
-    """A store allows deeper folders than a path does. A star stands for the rest."""
+    """Return the bucket and folders as a path. If that is too deep or too long, ``*`` stands for the rest."""
     segments = [bucket, *filter(None, name.split("/")[:-1])]
     if len(segments) <= PATH_SEGMENTS and len(path := "/".join(segments)) <= TEXT_LENGTH:
         return path

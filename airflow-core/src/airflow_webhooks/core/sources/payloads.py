@@ -21,11 +21,11 @@ Payload = dict[str, Any]
 
 MAX_DEPTH = 40
 KEPT_DEPTH = 28
-"""What is deeper becomes JSON text. MariaDB stores 31 levels, and an event or an XCom puts some around it."""
+"""Deeper levels become JSON text. MariaDB stores 31 levels, and an event or an XCom adds some of its own."""
 MAX_FORM_FIELDS = 1000
 MAX_EVENTS = 5000
 MAX_CONTAINERS = 1_000_000
-"""Objects and lists. Each takes some 70 bytes, and no other thread runs while the parser builds them."""
+"""The most objects and lists in a body. Each takes some 70 bytes, and parsing blocks all other threads."""
 
 # Airflow's serializer refuses the first two, and reads a dict with "__var" and "__type" as an object.
 _RESERVED_KEYS = frozenset({"__classname__", "__id__", "__var"})
@@ -95,7 +95,8 @@ def events_from(value: Any) -> list[Payload]:
 
 def parse_inner(message: bytes) -> Any:
     """Read what an envelope carries, to be a field of a payload."""
-    # As text it would be accepted, and then match no filter or condition on its fields.
+    # Refuse an oversized message here. ``json_or_text`` would accept it as text, and it would then silently
+    # match no filter or condition on its fields.
     _refuse_too_many_containers(b"[%s]" % message)
     return json_or_text(message)
 
@@ -103,7 +104,7 @@ def parse_inner(message: bytes) -> Any:
 def json_or_text(message: bytes) -> Any:
     """Return the message's JSON, or else its text, or else None."""
     with contextlib.suppress(MalformedError):
-        # In an array it is as deep as in a payload.
+        # Wrap the message in an array, so that it is nested as deep as it will be in the payload.
         if len(parsed := _parse(b"[%s]" % message.removeprefix(codecs.BOM_UTF8))) == 1:
             return parsed[0]
     try:

@@ -21,7 +21,7 @@ MESSAGE = "message"
 KEYS_URL = "https://www.googleapis.com/oauth2/v3/certs"
 KEYS_SECONDS = 3600
 NEW_KEY_SECONDS = 60
-"""How often a token with an unknown key has the keys fetched."""
+"""A token with an unknown key makes us fetch Google's keys again, at most this often."""
 
 _ISSUERS = ["https://accounts.google.com", "accounts.google.com"]
 # In the order in which they can happen to one generation of an object.
@@ -52,7 +52,9 @@ class PubSubOptions(Options):
 
 @dataclass(frozen=True)
 class _Token:
-    """Google signs for any of its customers, with any audience. The account is what tells the sender."""
+    """
+    Google signs tokens for any customer and audience, so only the service account identifies the sender.
+    """
 
     options: PubSubOptions
 
@@ -161,7 +163,9 @@ class PubSub(Source):
 
 
 def _sequence(event: str, generation: str | None) -> int | None:
-    """An overwrite also deletes the old generation, which must not cancel the new one's run."""
+    """
+    Order events by generation. An overwrite deletes the old one, which must not cancel the new one's run.
+    """
     if event not in _OF_STORAGE or not (generation and generation.isdecimal() and len(generation) <= 20):
         return None
     return int(generation) * len(_OF_STORAGE) + _OF_STORAGE.index(event)

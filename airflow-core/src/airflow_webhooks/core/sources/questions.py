@@ -1,7 +1,7 @@
 """
-What a gate's condition asks of a sender: which of its names say how a thing stands, and in which events.
+What a gate's condition asks about, in a sender's terms: which attributes and events give a result.
 
-The engine in ``waits`` names no attribute and no event, and asks here.
+The engine in ``waits`` knows no sender's attributes or events. It calls these functions instead.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def family_of(event: str) -> Collection[str]:
 
 
 def events_heard(pattern: Pattern) -> tuple[str, ...] | None:
-    """Return the events that can meet a condition, or withdraw a delivery that did. None is all."""
+    """Return the events that can meet a condition, or withdraw a delivery that met it. None means all."""
     if pattern.events is None:
         return None
     families = [frozenset(family_of(event)) for event in pattern.events]
@@ -96,14 +96,16 @@ def may_ask_of_check(pattern: Pattern, misses: Collection[Miss]) -> bool:
 
 
 def is_other_result(miss: Miss, event: str) -> bool:
-    """Tell whether a check that misses a condition here is still one that the condition asks about."""
+    """
+    Tell whether a check misses a condition only in its result, so the condition is still about that check.
+    """
     if miss.attribute == "event":
         return any(wanted in family_of(event) for wanted in miss.wanted)
     return _last_word(miss.attribute) in _CHECK_ANSWERS
 
 
 def is_other_answer(miss: Miss, facts: Facts) -> bool:
-    """The same for a delivery that comes with no report, where the names alone have to tell."""
+    """Like ``is_other_result``, for a delivery without a report. Only the attributes' names can tell."""
     return (
         miss.attribute not in _TELL_WHICH
         and facts[miss.attribute].is_present

@@ -12,7 +12,9 @@ from typing import Any
 import msgspec
 
 Rank = tuple[int, ...]
-"""The sender's own order among the reports of a thing. Where one lacks it, the deliveries' order holds."""
+"""
+The sender's own order among the reports of a thing. Reports without a rank go by their deliveries' order.
+"""
 
 Mark = tuple[str, str]
 """An attribute and its value, such as ``("action", "unlabeled")``."""
@@ -25,27 +27,30 @@ class _Report(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag
 class Stage(enum.StrEnum):
     UNDER_WAY = "under_way"
     FINAL = "final"
-    STOPPED = "stopped"  # Cancelled or timed out, and a later thing of its name may have superseded it.
+    # Cancelled or timed out, perhaps because a later check of the same name superseded it.
+    STOPPED = "stopped"
 
 
 class CheckReport(_Report, frozen=True, tag="check"):
     name: str
     """Shared by all checks that go by one name, such as the jobs ``test`` of two workflows."""
     thing: str | None = None
-    """Tells those checks apart, and is the same for a rerun. With None, any later report stands for it."""
+    """
+    Tells checks of one name apart, and stays the same for a rerun. With None, any later report replaces it.
+    """
     stage: Stage = Stage.FINAL
     commit: str | None = None
     created_at: int | None = None
-    """When what it is part of was set off, in milliseconds since 1970."""
+    """When the check's suite, run or pipeline was created, in milliseconds since 1970."""
     withdrawn_by: Mark | None = None
-    """The delivery still shows a result that no longer holds."""
+    """Set if the delivery still shows a result that no longer holds, as when a check is requested again."""
 
 
 class ReviewReport(_Report, frozen=True, tag="review"):
     thing: tuple[str, ...]
     """The pull request, the reviewer and, if the host withdraws them one by one, the kind of review."""
     withdraws: tuple[str, ...] | None = None
-    """It also ends the older reports whose things start with this."""
+    """This report also ends the older reports whose ``thing`` starts with these parts."""
     approves: str | None = None
     """For an approval, the commit that was reviewed."""
 
@@ -69,7 +74,7 @@ class CommitReport(_Report, frozen=True, tag="commit"):
     thing: str
     """The pull request."""
     commit: str
-    """The one at its head."""
+    """The commit at the pull request's head."""
 
 
 Report = CheckReport | ReviewReport | LabelReport | CommitReport

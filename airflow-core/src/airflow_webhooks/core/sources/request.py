@@ -1,4 +1,4 @@
-"""A request as a sender made it, and why one may not be taken."""
+"""A request as a sender made it, and the errors for which a request is refused."""
 
 from __future__ import annotations
 
@@ -32,7 +32,11 @@ class Request:
         self._query = query
 
     def parameters(self, *names: str) -> list[str]:
-        """Return the last value of each in the URL, with ``+`` read both ways, as people paste it."""
+        """
+        Return each named query parameter's last value twice: with ``+`` as itself, and as a space.
+
+        People paste secrets into URLs without encoding them.
+        """
         given = dict(pair.partition("=")[::2] for pair in self._query.decode(errors="replace").split("&"))
         return [read(given[name]) for name in names if name in given for read in (unquote, unquote_plus)]
 
@@ -48,7 +52,8 @@ class Request:
         """
         The JSON text: the body, or the ``payload`` field if the body is such a form.
 
-        No signature covers ``Content-Type`` and no JSON starts as that form does, so the body alone decides.
+        The body alone decides which it is, because no signature covers ``Content-Type``, and no JSON starts
+        with ``payload=``.
         """
         return b"".join(self.document_pieces())
 

@@ -1,4 +1,4 @@
-"""Amazon SNS. Amazon signs for any of its customers, so the topic is what tells the sender."""
+"""Amazon SNS. Amazon signs for any of its customers, so only the SNS topic identifies the sender."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from airflow_webhooks.core.sources.request import NotVerifiedError, Request
 
 NOTIFICATION = "notification"
 MAX_BYTES = 8 * 1024 * 1024
-"""The body is parsed before it is verified. This is a message of 1 MiB with every character escaped."""
+"""Caps what is parsed before it is verified. A message of 1 MiB fits with every character escaped."""
 CERTIFICATE_SECONDS = 24 * 3600
 
 _DOMAINS = {
@@ -34,7 +34,8 @@ _DOMAINS = {
     "aws-cn": "amazonaws.com.cn",
     "aws-eusc": "amazonaws.eu",
 }
-# The region is held to its form, as "s3-us-west-2" would make a host that anybody can own.
+# The region's form is checked strictly, because the region becomes part of a host name. A "region" such as
+# "s3-us-west-2" would give a host that anybody can own.
 _ARN = re.compile(
     rf"arn:(?P<partition>{'|'.join(_DOMAINS)}):sns:"
     r"(?P<region>(eusc-)?[a-z]{2}(-gov)?-[a-z]+-[0-9]{1,2}):[0-9]{12}:[A-Za-z0-9_-]{1,256}"
@@ -70,7 +71,7 @@ def origin_of(topic_arn: str) -> str:
 
 
 def certificate_url(topic_arn: str, offered: str) -> str:
-    """The request names the file, and the topic the host."""
+    """Check the request's certificate URL. The request may choose the file, but the topic fixes the host."""
     origin = origin_of(topic_arn)
     if not offered.startswith(origin) or not _CERTIFICATE.fullmatch(offered, len(origin)):
         raise NotVerifiedError(f"SigningCertURL is not that of a certificate at {origin}.")
@@ -78,7 +79,7 @@ def certificate_url(topic_arn: str, offered: str) -> str:
 
 
 def _public_key(pem: bytes) -> rsa.RSAPublicKey:
-    # TLS to Amazon's host is what vouches for it.
+    # The certificate's chain is not checked: we trust it because it came from Amazon's host over TLS.
     if not isinstance(key := x509.load_pem_x509_certificate(pem).public_key(), rsa.RSAPublicKey):
         raise ValueError
     return key
@@ -100,7 +101,8 @@ class _Signature:
         fields = {
             name: text for name in _SIGNED[envelope.Type] if (text := getattr(envelope, name)) is not None
         }
-        # Or one signature would fit several messages, with their text cut into fields at other places.
+        # Line breaks separate the signed fields. If a field could hold one, the same signature would fit
+        # other messages, with the text cut into fields at other places.
         if any("\n" in text for name, text in fields.items() if name != "Message"):
             raise NotVerifiedError("A field of the message holds a line break.")
         signed = "".join(f"{name}\n{text}\n" for name, text in fields.items()).encode()
@@ -212,7 +214,7 @@ def _is_of_s3(payload: Payload) -> bool:
 
 
 def _confirm(envelope: Payload) -> None:
-    """The verified topic gives the host, so ``SubscribeURL`` is not needed."""
+    """Confirm a subscription at the host of the verified topic, so that ``SubscribeURL`` is not needed."""
     query = {
         "Action": "ConfirmSubscription",
         "TopicArn": envelope["TopicArn"],

@@ -79,7 +79,8 @@ class Stripe(Source):
         if facts["object"] == "customer":
             facts["customer"] = facts["object_id"]
         held = attributes(**facts)
-        # Only a Connect endpoint gets events of both modes, so any other's test events are meant for it.
+        # Only a Connect endpoint gets both live and test events. Any other endpoint gets test events only if
+        # it was set up for them.
         is_stray = facts["livemode"] == "false" and facts["account"] and not self.options.accept_test_events
         return Description(
             event=event,

@@ -1,4 +1,4 @@
-"""A Dag file's way: importing our names, ``cancel_on`` on a Dag, and serializing it."""
+"""Seams that a Dag file passes through: importing our names, our arguments on a Dag, and serializing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from airflow_webhooks.shared.seams import extend, wrap, wrapped
     "airflow.sdk:__getattr__",
     feature="importing from airflow.sdk",
     reason="Gives airflow.sdk our public names, on first use.",
-    stays_on=True,  # So that importing one of them names the switch.
+    stays_on=True,  # Importing one of our names then fails with an error that names the off switch.
 )
 def lazy_names(original: Callable[[str], Any], name: str) -> Any:
     from airflow_webhooks import sdk
@@ -43,7 +43,8 @@ def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
     webhook_runs = kwargs.pop("webhook_runs", None)
     webhook_status = kwargs.pop("webhook_status", None)
     original(self, *args, **kwargs)
-    # Airflow took the file of its caller, which is this one. Ours is past the seam's stand-in.
+    # Airflow sets ``fileloc`` to its caller's file, which is now this module. The Dag's file is two frames
+    # up, past the seam's wrapper.
     if self.fileloc == _init.__code__.co_filename:
         self.fileloc = sys._getframe(2).f_code.co_filename
     if cancel_on is not None:

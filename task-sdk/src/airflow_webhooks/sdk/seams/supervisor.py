@@ -1,4 +1,4 @@
-"""Seams into the supervisor, the worker's process that watches a task's."""
+"""Seams into the supervisor, the process on a worker that watches over a task's process."""
 
 from __future__ import annotations
 
@@ -140,6 +140,7 @@ def in_process(original: Callable[..., Any], ti: Any, task: Any, *args: Any, **k
     if getattr(result.msg, "next_method", None) == RESUME_METHOD:
         from airflow.sdk import TaskInstanceState
 
-        # dag.test() writes this state over the server's, unless it is the one that it last wrote itself.
+        # dag.test() would write the parked state over the server's newer state. It writes nothing if the
+        # result has the state that dag.test() itself wrote last, which is queued.
         result.ti.state = TaskInstanceState.QUEUED
     return result

@@ -1,8 +1,11 @@
 """
-Stopping a cancelled task's work: ``supervisor`` runs in the worker, ``task_runner`` in the task's process.
-``dag_processor`` is for a task that has none.
+Stopping a cancelled task's work.
 
-The supervisor tells the task of a cancel back along the log's socket, before the signal. Nothing else travels
-that way, and the socket reaches a task behind ``sudo`` too. The socket for messages will not do: only the
-task starts a round trip, and a signal can land in the middle of one.
+``supervisor`` runs in the worker and ``task_runner`` in the task's process. ``dag_processor`` runs the
+callbacks of a cancelled task that had no process.
+
+Before it sends the signal, the supervisor tells the task of the cancel by writing to the task's log socket.
+Nothing else travels in that direction, and the socket also reaches a task behind ``sudo``. The socket for
+messages will not do: only the task can start a round trip on it, and a signal can land in the middle of a
+round trip.
 """

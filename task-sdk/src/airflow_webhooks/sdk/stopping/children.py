@@ -1,4 +1,4 @@
-"""The processes in which the standard provider runs a task's work, and which no ``on_kill`` looks after."""
+"""Stopping the child processes in which the standard provider runs work that no ``on_kill`` stops."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ def interruptible_script(task: Any, log_socket: socket.socket | None) -> Iterato
     with log_socket.dup() as inherited:  # The script sees the notice on it.
         inherited.set_inheritable(True)
         text = Path(__file__).with_name("in_script.py").read_text()
-        # After the function, so that its line numbers stay, and in a namespace of its own.
+        # The call goes after the user's function, so that the function keeps its line numbers. It runs in a
+        # namespace of its own.
         call = f"{text}\ninterrupt_on_cancel({inherited.fileno()})"
         own = task.get_python_source
         vars(task)["get_python_source"] = lambda: f"{own()}\nexec({call!r}, {{}})\n"
@@ -43,9 +44,9 @@ def interruptible_script(task: Any, log_socket: socket.socket | None) -> Iterato
 
 def let_child_finish(log: Any) -> None:
     """
-    If the interrupted code is reading such a process, stop that, and log its output until it has gone.
+    If the interrupted code is reading a child process, signal the child, and log its output until it exits.
 
-    Leaving sooner would close its pipe and delete its files, in the middle of its clean-up.
+    Raising any sooner would close the child's pipe and delete its files in the middle of its clean-up.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") in _READERS:
@@ -70,7 +71,8 @@ def _pass_on_output(child: subprocess.Popen[bytes], log: Any) -> None:
     descriptor, rest, has_gone = child.stdout.fileno(), b"", False
     with selectors.DefaultSelector() as selector:
         selector.register(descriptor, selectors.EVENT_READ)
-        while not has_gone:  # A process that it has started can keep the pipe open.
+        # Do not wait for the pipe to close: a process that the child started can keep it open.
+        while not has_gone:
             has_gone = child.poll() is not None
             if selector.select(_CHECK_SECONDS):
                 if not (data := os.read(descriptor, _PIPE_BYTES)):

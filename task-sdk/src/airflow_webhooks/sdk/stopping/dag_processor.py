@@ -16,7 +16,11 @@ from airflow_webhooks.shared.waits import ON_CANCEL_METHOD
 
 @contextlib.contextmanager
 def as_failure_with_reason(dagbag: Any, callback: Any) -> Iterator[Any]:
-    """The Dag processor knows only failure callbacks and gives them no reason, so stand in for those."""
+    """
+    Pass the task's due callbacks off as failure callbacks, and give them ``context["reason"]``.
+
+    The Dag processor cannot run a skipped callback or an ``on_cancel`` method, and gives no reason itself.
+    """
     if callback.msg != REASON:
         yield callback
         return

@@ -45,7 +45,8 @@ def interrupt_on_cancel(log_descriptor: int) -> None:
         ]
         if not senders:
             stop()
-        # Not before the supervisor has answered, or the next message would get this answer.
+        # A message to the supervisor is under way. Stop only after the answer has been read, or the next
+        # message would get this answer.
         sys.setprofile(lambda caller, event, _: caller is senders[-1] and event == "return" and stop())
 
     def stop() -> NoReturn:
@@ -62,7 +63,7 @@ def interrupt_on_cancel(log_descriptor: int) -> None:
         pool.shutdown = lambda *_, **__: shutdown(wait=False, **dropping)
 
     def leave(*error: Any) -> None:
-        """Python would wait for the threads."""
+        """Exit at once. In a normal exit, Python would wait for the task's threads."""
         try:
             traceback.print_exception(*error)
             sys.stdout.flush()

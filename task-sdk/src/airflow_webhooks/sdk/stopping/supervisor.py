@@ -1,4 +1,4 @@
-"""The worker's side of a cancel. It hears of one from its ``Watch``, or asks when something hints at one."""
+"""The worker's side of a cancel. The supervisor learns of a cancel from its ``Watch``, or by asking."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from airflow.sdk.execution_time.comms import (
 )
 from airflow.sdk.execution_time.supervisor import SERVER_TERMINATED, InProcessTestSupervisor
 
-# Every task's process needs these, and those that this one forks from now on inherit them.
+# Every task's process needs these modules. Imported here, they are inherited by the tasks forked from now on.
 from airflow_webhooks.sdk import delivery, parsing  # noqa: F401
 from airflow_webhooks.sdk.stopping.watch import Watch
 from airflow_webhooks.shared.cancel_notice import (
@@ -57,12 +57,12 @@ class _CancelStatus:
 
     notice: CancelNotice | None = None
     announced: str | None = None
-    """The state whose callback and listeners its own process has gone on to."""
+    """The state for which the task's own process runs the callback and the listeners."""
     is_exit_awaited: bool = False
-    """It was stopped without a cancel, and the server wants to hear when its process has gone."""
+    """The task was stopped without a cancel, and the server wants to hear when its process has gone."""
 
 
-# By task instance id: a supervisor takes no new attributes.
+# Keyed by task instance id, because we cannot add attributes to a supervisor.
 _statuses: dict[object, _CancelStatus] = {}
 _watches: dict[object, Watch] = {}
 
@@ -77,24 +77,25 @@ def stop_if_cancelled(supervisor: Any, signum: int) -> bool:
 
 def longest_wait(supervisor: Any, seconds: float) -> float:
     """
-    A process's sockets close just before it can be reaped, and Airflow would then sleep until its heartbeat.
+    Shorten the supervisor's wait once the task's sockets have closed.
 
-    The executor counts a task that has parked as running for that long.
+    The sockets close just before the process can be reaped, and Airflow would then sleep until its next
+    heartbeat. For all that time, the executor would count a parked task as running.
     """
     return seconds if supervisor._open_sockets else min(seconds, _REAP_SECONDS)
 
 
 def stop_if_told(supervisor: Any) -> None:
     """
-    Call this after each wait of the supervisor's.
+    Stop the task if the ``Watch`` has heard of its cancel. Call this after each wait of the supervisor.
 
-    That includes those in Airflow's ``kill``, in which the code of a task that was removed works on.
+    That includes the waits inside Airflow's ``kill``, during which the code of a removed task keeps running.
     """
     watch = _watches.get(supervisor.id)
     if not watch:
         return
     status = _statuses.get(supervisor.id)
-    # Past its outcome, a cancel may be meant for the task's next process.
+    # Once the task has reported an outcome, a cancel may be meant for the task's next process.
     has_outcome = supervisor._terminal_state not in (None, SERVER_TERMINATED)
     is_over = supervisor._exit_code is not None or has_outcome or (status and status.notice)
     if is_over or watch.answer:
@@ -161,10 +162,11 @@ def report_outcome(supervisor: Any, airflow_reports: Callable[[], None]) -> None
 
 
 def report_exit(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
-    """Once the process is gone, let the teardowns start."""
+    """Once the task's process is gone, tell the API server, so that teardowns can start."""
     _end_watch(supervisor)
     status = _statuses.get(supervisor.id)
-    announced = status and status.announced  # Whatever is learned from here on, the task will not hear of it.
+    # Read this now: the process is gone, so it cannot announce a cancel that we learn of from here on.
+    announced = status and status.announced
     try:
         if not (status and status.notice):
             outcome = supervisor._terminal_state
@@ -174,7 +176,8 @@ def report_exit(supervisor: Any, airflow_finishes: Callable[[], None]) -> None:
                 if not (_is_refusal(error) and check_for_cancel(supervisor)):
                     raise
             else:
-                # The server takes a report of the state that the cancel has set as a mere repeat.
+                # If the task reports the very state that a cancel has set, the server takes the report as a
+                # repeat and does not refuse it. So ask whether there was a cancel.
                 if outcome != SERVER_TERMINATED and (
                     status or supervisor._terminal_state == SERVER_TERMINATED
                 ):
@@ -251,7 +254,8 @@ def _end_processes(supervisor: Any, cleanup_seconds: float) -> bool:
         if time.monotonic() - listed_at >= _LIST_SECONDS:
             descendants |= _descendants(supervisor.pid)
             listed_at = time.monotonic()
-    # Those in a session of their own were left to on_kill, until now.
+    # Descendants outside the task's process group missed the first signal. Until now they were left to
+    # on_kill.
     _signal_all(signal.SIGTERM, descendants - signalled)
     while (
         left := [process for process in descendants if _is_alive(process)]

@@ -21,14 +21,15 @@ from airflow_webhooks.shared.cancel_notice import HOLD_SECONDS, WAIT_ROUTE, Canc
 
 log = structlog.get_logger(__name__)
 
-_FIRST_PAUSE_SECONDS = 0.05  # The task's own first messages go ahead, and a very short task holds nothing.
+# The pause lets the task's own first messages go first, and a very short task never opens the request.
+_FIRST_PAUSE_SECONDS = 0.05
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 8
 _WAS_HELD_SECONDS = 3
 _TIMEOUTS = {"connect": 2, "write": 5, "pool": 5, "read": HOLD_SECONDS + 15}
 
 
 class Watch:
-    """Asks in a thread, with a client like the supervisor's, and wakes its selector with the answer."""
+    """Waits for a cancel in a thread, with its own HTTP client, and then wakes the supervisor's selector."""
 
     def __init__(self, supervisor: Any) -> None:
         self.answer: CancelNotice | None = None
@@ -83,7 +84,8 @@ class Watch:
                 WAIT_ROUTE.format(task_instance_id=self._supervisor.id),
                 extensions={"timeout": _TIMEOUTS, "trace": self._trace},
             )
-            answer = client.send(http_request).json()  # ``get`` would retry, out of reach of ``close``.
+            # Not ``client.get``, whose retries ``close`` could not interrupt.
+            answer = client.send(http_request).json()
         return notice_in(answer)
 
     def _trace(self, event: str, details: dict[str, Any]) -> None:
@@ -94,7 +96,7 @@ class Watch:
                 self._use(None)
 
     def _use(self, connection: socket.socket | None) -> None:
-        """Hang up on the connection before this one, which ends a read that waits on it."""
+        """Note the current connection, and hang up the previous one, which ends any read that waits on it."""
         with self._lock:
             earlier, self._connection = self._connection, connection
             if earlier:

@@ -29,7 +29,7 @@ class DecoratedWaitOperator(DecoratedOperator, WaitForWebhookOperator):
         if self.webhook is None:
             self._take_gate_arguments(match)
             self._wait(self.match)
-        # A forgotten return must not come to mean any delivery at all.
+        # A function that forgets to return must not make the task take any delivery at all.
         if not isinstance(match, Mapping):
             raise WebhookWaitError(
                 f"The wait was refused: the function returned {match!r}. "

@@ -16,7 +16,7 @@ class WebhookWaitTimeoutError(WebhookWaitError):
 
 
 class WebhookWaitFailedError(WebhookWaitError, AirflowFailException):
-    """A gate met its ``fail_on``, or has no key to go by. The task is not retried."""
+    """A delivery met a gate's ``fail_on``, or the gate has no key to wait on. The task is not retried."""
 
     event: dict[str, Any] | None = None
     """What the task would have resumed with, if a delivery ended the gate."""

@@ -32,7 +32,7 @@ ARGUMENTS = tuple(GateArguments.__annotations__)
 
 
 def make_gate(given: Mapping[str, Any], **others: object) -> Gate | None:
-    """Return None for a wait by ``webhook``, ``events`` and ``match``, which are the ``others``."""
+    """Check a gate's arguments. Return None for a plain wait, whose arguments are in ``others``."""
     if unknown := sorted(set(given).difference(ARGUMENTS)):
         raise TypeError(f"A wait takes no argument {unknown[0]!r}.")
     if all(value is None for value in given.values()):

@@ -1,4 +1,4 @@
-"""The task that does nothing but wait for a delivery, and what it shares with the one that starts a job."""
+"""``WaitForWebhookOperator``, and the base class that it shares with ``@task.webhook_callback``."""
 
 from __future__ import annotations
 
@@ -83,15 +83,18 @@ class WaitForWebhookOperator(WaitingOperator):
     """
     Wait for a delivery without holding a worker, a pool slot or a trigger, and return it. Experimental.
 
-    Give it either ``until``, which makes it a gate on what the run is about, or ``webhook``.
+    Give either ``until`` or ``webhook``. With ``until`` the task is a gate: it counts only deliveries about
+    the run's key, such as the run's own pull request. With ``webhook`` it takes the first delivery that fits
+    ``events`` and ``match``.
 
-    :param until: A ``WebhookMatch`` or a list. A delivery about the run's key that meets one opens the gate.
+    :param until: A ``WebhookMatch`` or a list of them. A delivery that meets any of them opens the gate.
     :param fail_on: Conditions that fail the task instead, with no retry.
-    :param skip_on: Conditions that skip it.
-    :param for_each: One name with the values that each need a delivery, or with how many do. Templated.
-    :param lookback: Also count deliveries from this long before the run's own.
-    :param keep_approvals: Count approvals of any commit, and not only those of the run's own.
-    :param about: The key that the gate is about, in place of the run's. Templated.
+    :param skip_on: Conditions that skip the task instead.
+    :param for_each: Wait for several deliveries. ``{"workflow": ["lint", "test"]}`` needs a delivery for each
+        workflow, and ``{"sender": 2}`` needs two different senders. Templated.
+    :param lookback: Also count the run's own delivery, and the deliveries from this long before it.
+    :param keep_approvals: Count approvals of any commit, and not only approvals of the run's commit.
+    :param about: The key that the gate is about, in place of the run's key. Templated.
     :param webhook: The webhook's name, as in its URL.
     :param events: The events to take, or None for any.
     :param match: What the delivery must have, as in ``WebhookMatch``. Templated.
@@ -155,7 +158,12 @@ class WaitForWebhookOperator(WaitingOperator):
 
 
 def add_to_serialized(dag: Any, serialized: dict[str, Any]) -> None:
-    """The Dag processor warns of gates' mistakes, and has deliveries kept for them before any task runs."""
+    """
+    Serialize the Dag's waits and gates.
+
+    The Dag processor can then warn of mistakes in a gate, and have deliveries kept for the gate before any
+    task runs.
+    """
     for task_id, task in sorted(dag.task_dict.items()):
         if given := _declared_arguments(task):
             serialized.setdefault(waits.SERIALIZED_KEY, []).append({"task_id": task_id, **_to_show(given)})
@@ -166,7 +174,9 @@ def add_to_serialized(dag: Any, serialized: dict[str, Any]) -> None:
 
 
 def _declared_arguments(task: Any) -> dict[str, Any] | None:
-    """Return what is known of a task's wait before it runs. A mapped one may get more, or all of it."""
+    """
+    Return the arguments of a task's wait that are known at parse time. A mapped task may get more later.
+    """
     is_mapped = not isinstance(task, BaseOperator)
     kind = getattr(task, "operator_class", None) if is_mapped else type(task)
     if not isinstance(kind, type) or not issubclass(kind, WaitingOperator):
@@ -206,7 +216,7 @@ def _to_show(given: dict[str, Any]) -> dict[str, Any]:
         "for_each": by_name(given["for_each"], ", "),
         "timeout": timeout if isinstance(timeout, int | float) and abs(timeout) < 10**9 else None,
         "is_decorated": given["python_callable"] is not None,
-        # Left out where they do not apply, so that other Dags keep their versions.
+        # These two are left out where they do not apply, so that Dags without them keep their Dag versions.
         **({"about": text(given["about"], ", ")} if given["about"] is not None else {}),
         **({"is_callback": True} if given["is_callback"] else {}),
     }

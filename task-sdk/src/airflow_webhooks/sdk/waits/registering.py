@@ -105,12 +105,12 @@ class WebhookCallback(WebhookWait):
 
     @property
     def url(self) -> str:
-        """Whoever has it can resume the task, once."""
-        # Logs of proxies that are set up for the endpoint leave the query out.
+        """The URL for the outside job to call. Anyone who has the URL can resume the task, once."""
+        # The token goes in the query, because a proxy that is set up for the endpoint does not log queries.
         return f"{self._address}?token={self._token}"
 
     def _to_store(self, kwargs: dict[str, Any]) -> str:
-        # A service's description of its job often repeats the URL.
+        # Mask the token. ``kwargs`` often hold a service's description of its job, which repeats the URL.
         return super()._to_store(kwargs).replace(self._token, MASKED_TOKEN)
 
 
@@ -118,9 +118,10 @@ def register_webhook_callback(
     operator: BaseOperator, *, match: Match | None = None, timeout: timedelta | float | None = None
 ) -> WebhookCallback:
     """
-    Register a wait for a call to its own ``url``. Give that to the outside job, then ``park``.
+    Register a wait with a URL of its own. Give the result's ``url`` to the outside job, then call ``park``.
 
-    :param match: Paths into the call's body, with what they must hold. Other calls resume nothing.
+    :param match: Paths into the call's body, each with what it must hold, such as ``{"$.status": "done"}``. A
+        call that does not match leaves the task waiting.
     """
     from airflow.sdk.log import mask_secret
 
@@ -149,7 +150,11 @@ def register_webhook_wait(
     timeout: timedelta | float | None = None,
     **gate: Unpack[GateArguments],
 ) -> WebhookWait:
-    """Register a gate, or a wait for the first match from now on. Start the outside work, then ``park``."""
+    """
+    Register a gate, or a wait for the first matching delivery from now on, without parking yet.
+
+    Then start the outside work, and call ``park`` on the result. A delivery that comes in between is kept.
+    """
     return _register(operator, webhook, events, match, timeout, gate, takes_early=False)
 
 
@@ -196,7 +201,11 @@ def resume(
 
 
 def _end_unless_open(event: dict[str, Any]) -> None:
-    """Here, so that no operator's method can take a refusal for the gate's opening."""
+    """
+    Fail or skip the task if ``fail_on`` or ``skip_on`` ended its gate.
+
+    This happens before the operator's method is called, so that no method can mistake the event for success.
+    """
     role, values = event.pop("ended_by", Role.UNTIL), event.pop("values", ())
     if role == Role.UNTIL:
         return
@@ -216,7 +225,7 @@ def _fetch_event(operator: BaseOperator, parked: dict[str, Any]) -> dict[str, An
     if "refusal" in answer:
         raise WebhookWaitError(f"The wait's event could not be fetched: {answer['refusal']}")
     if "outage" in answer:
-        # Failing would use the delivery up. A task that parks for a wait that is over resumes at once.
+        # Failing would waste the delivery. Park again instead: the wait is over, so the task resumes at once.
         operator.log.warning("The wait's event could not be fetched. Parking again: %s", answer["outage"])
         raise TaskAwaitingInput(method_name=RESUME_METHOD, kwargs=parked)
     return answer["event"]
@@ -264,7 +273,7 @@ def _register(
     message: RegisterWebhookGate | RegisterWebhookWait
     with _refusing():
         alike = _in_every_registration(timeout)
-        # Or a template that gave None would leave the gate about its run's key.
+        # If a template gave None and we let it pass, the gate would silently be about the run's key.
         if gate_arguments.get("about", "") is None:
             raise MatchError("about came out as None. Give it a key, or leave it out.")
         if gate := make_gate(gate_arguments, webhook=webhook, events=events, match=match):
@@ -344,7 +353,7 @@ def _describe_gate(gate: Gate) -> str:
 
 
 def _spellings(name: str, values: tuple[Wanted, ...]) -> list[Wanted]:
-    """Allow for what templates make of values, and refuse what is sure to be a slip."""
+    """Add ``"true"`` for a rendered ``"True"``, and refuse empty values and unrendered templates."""
     texts = [value for value in values if isinstance(value, str)]
     for value in (*texts, *(glob.pattern for glob in values if isinstance(glob, Glob))):
         if not value:
