@@ -42,7 +42,7 @@ def _start_of_retention() -> datetime:
     return now - timedelta(seconds=min(get_settings().delivery_retention, now.timestamp() - 1))
 
 
-# The flag outlives a deleted file, and the error does not.
+# ``has_import_errors`` stays set after the file is deleted, so check that the import error still exists.
 _fails_to_import = _dag.has_import_errors & exists().where(
     _error.bundle_name == _dag.bundle_name, _error.filename == _dag.relative_fileloc
 )
@@ -74,7 +74,9 @@ def forget_gone_dags(*, session: Session) -> None:
 def _drop_deliveries(dag_id: str, session: Session) -> None:
     keys = inbound_key_queue.c
     if session.scalar(select(exists().where(keys.dag_id == dag_id, keys.filling.is_not(None)))):
-        return  # Without the rest of its set, a run would stay queued for good if the Dag came back.
+        # A run is still being given its set. Without the rest, it would stay queued for good if the Dag came
+        # back.
+        return
     waiting = session.scalars(select(_queue.inbound_delivery_id).filter_by(dag_id=dag_id).distinct())
     record_drops(dag_id, dict.fromkeys(waiting, Dropped(StartOutcome.TOPIC_GONE)), session=session)
     for table in (inbound_event_queue, inbound_key_queue, inbound_started_set):

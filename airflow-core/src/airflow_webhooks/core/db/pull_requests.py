@@ -1,8 +1,8 @@
 """
 The head of a pull request, as its own events have shown it.
 
-The records of those events are the memory, so a delivery writes nothing more. Only as cleaning removes the
-record of an open pull request is its head copied to ``inbound_pull_request``.
+The head is read from the stored records of those events, so a delivery needs no extra write. Only when
+cleaning removes the record of an open pull request is its head copied to ``inbound_pull_request``.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Head(NamedTuple):
     happened_at: datetime
     tiebreak_at: datetime
     known_since: datetime
-    """The event's time, or without one its receipt."""
+    """The event's time, or the time of its receipt if it has none."""
     attributes: dict[str, Any]
 
     @property
@@ -54,7 +54,8 @@ class Head(NamedTuple):
 
 def _head_in(row: Any) -> Head | None:
     held, time = row.description["attributes"], row.description["occurred_at"]
-    # An event without a time can be an old one that came late. Gitea gives a new commit no time at all.
+    # Skip an event without a time, which may be an old event that came late. The exception is a new commit,
+    # to which Gitea gives no time at all.
     if "head_sha" not in held or not (time or "synchronize" in values_of(held, "action")):
         return None
     return Head(
@@ -66,7 +67,7 @@ def _head_in(row: Any) -> Head | None:
 
 
 def head_before(second: datetime, webhook: str, key: Key, *, session: Session) -> Head | None:
-    """Return the head in the pull request's newest event of an earlier second."""
+    """Return the head shown by the pull request's newest event from before the given second."""
     of_key = _record.key_digest == key.digest
     if key.stable_digest:  # It finds the events from before the repository was renamed.
         of_key = (of_key & _record.stable_digest.is_(None)) | (_record.stable_digest == key.stable_digest)

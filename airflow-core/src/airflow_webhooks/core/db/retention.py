@@ -62,7 +62,7 @@ log = structlog.get_logger(__name__)
 
 
 class FindNeeded(Protocol):
-    """Returns what an old record must meet to go, besides ``cleaning``'s own filters."""
+    """Returns more filters that an old record must meet to be deleted, besides those of ``cleaning``."""
 
     def __call__(self, before: datetime, *, session: Session) -> list[ColumnElement[bool]]: ...
 
@@ -130,7 +130,8 @@ def _overdue(now: datetime, also_needed: FindNeeded, session: Session) -> list[_
 
 
 def _deleting(table: Table, referred_to_as: str) -> Callable[[list[int], Session], None]:
-    # Rows about an asset event go with that, and asking for it can take a scan of Airflow's table.
+    # Rows about an asset event are left to be deleted with that event, because checking for the event can
+    # take a scan of Airflow's table.
     dependents = [
         (dependent.c[referred_to_as], delete(dependent).where(is_orphan))
         for dependent, is_orphan in orphans()
@@ -161,7 +162,8 @@ def _cut_out_payload(extra: ColumnElement[Any]) -> ColumnElement[Any]:
     """
     PostgreSQL stores the JSON as it was written, and cutting that text takes half the time of parsing it.
 
-    An attribute can be named ``payload`` too. But no attribute is a number, and the record's id follows them.
+    An attribute can be named ``payload`` too. So the cut starts only after ``"inbound_delivery_id":
+    <number>``, which follows the attributes and cannot be mistaken for one, as attributes are never numbers.
     """
     # ``OFFSET 0`` has the text decompressed once, and not for each use.
     text = select(cast(extra, Text).label("text")).correlate(extra.table).offset(0).subquery().c.text
@@ -178,7 +180,7 @@ class Batch:
     kind: str
     removed: int
     kept: int
-    """These are as old, but something that is under way needs them."""
+    """How many rows were old enough, but are still needed by something that is under way."""
 
 
 def clean_in_batches(also_needed: FindNeeded, *, dry_run: bool = False) -> Iterator[Batch]:

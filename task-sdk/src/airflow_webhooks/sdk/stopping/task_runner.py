@@ -44,7 +44,8 @@ Outcome = tuple[Any, Any, BaseException | None]
 
 _RETRY_SECONDS = 0.01
 _PARKED = (TaskInstanceState.DEFERRED, TaskInstanceState.AWAITING_INPUT, TaskInstanceState.UP_FOR_RESCHEDULE)
-# Airflow can run their callbacks before it reports them, so no refusal would come in time.
+# For these states Airflow can run the callbacks before it reports the state, so the server's refusal would
+# come too late to tell us of a cancel.
 _REPORTED_LATE = (TaskInstanceState.FAILED, TaskInstanceState.SKIPPED, TaskInstanceState.UP_FOR_RETRY)
 _MAX_NOTICE_BYTES = 65536
 
@@ -59,9 +60,9 @@ class TaskCancelled(AirflowTaskTerminated):
 
 class CancelHandler:
     current: CancelHandler | None = None
-    """That of the task which this process is running."""
+    """The handler of the task that this process is running."""
     has_run = False
-    """Whether this is a task's process. Its callbacks come after ``run``."""
+    """Whether this process has run a task. Unlike ``current``, it stays set for the task's callbacks."""
 
     def __init__(self, ti: Any, log: Any) -> None:
         self._ti = ti
@@ -96,7 +97,8 @@ class CancelHandler:
         if not self._is_cancelled():
             return state, message, error
         assert self._notice
-        if state in _PARKED:  # It may have started a job that no trigger will now look after.
+        # The task may have started an outside job, which no trigger will now look after.
+        if state in _PARKED:
             self._call_on_kill()
         if state == TaskInstanceState.SUCCESS and getattr(self._ti, "_state_store_clear_owed", False):
             self._ti._state_store_clear_owed = False
@@ -135,7 +137,8 @@ class CancelHandler:
             return False
         # A parent cancels the run that it has triggered, or has cleared with ``reset_dag_run``.
         may_be_child = run is not None and (run.run_type == "operator_triggered" or bool(run.clear_number))
-        # A person cancels a whole run, through the ``correlation_key_conf`` of any task's condition.
+        # A cancel by hand stops a whole run, and can find that run through the ``correlation_key_conf`` of
+        # any task's condition. So the other tasks' conditions count too.
         return may_be_child or self._expects_cancels() or (task.has_dag() and has_task_conditions(task.dag))
 
     def _expects_cancels(self) -> bool:
@@ -143,7 +146,11 @@ class CancelHandler:
         return has_conditions(self._ti.task) or self._is_in_run_of_delivery()
 
     def _is_in_run_of_delivery(self) -> bool:
-        """A person or a parent can cancel it. Dags that have nothing to do with webhooks make no call."""
+        """
+        Tell whether the run comes from a delivery, in which case a person or a parent run can cancel it.
+
+        This keeps Dags that have nothing to do with webhooks from calling the API server.
+        """
         run = getattr(self._ti._ti_context_from_server, "dag_run", None)
         if not run or not run.consumed_asset_events:
             return False
@@ -197,11 +204,13 @@ class CancelHandler:
     def _on_sigterm(self, signum: int, frame: FrameType | None) -> None:
         if not self._is_cancelled():
             self._airflows_handler(signum, frame)
-        elif os.getpid() != self._pid:  # Airflow's handler would have a fork of the task work on.
+        elif os.getpid() != self._pid:
+            # This is a fork of the task. Airflow's handler would let it keep working.
             signal.signal(signum, signal.SIG_DFL)
             signal.raise_signal(signum)
         elif self._may_interrupt and _is_writing_output(frame):
-            # A task can write nearly all the time, so look again at every call. Or it may call nothing more.
+            # Stop as soon as the write is over. A task can write nearly all the time, so check again at every
+            # function call. The timer repeats the signal in case the task calls nothing more.
             sys.setprofile(self._stop_after_output)
             threading.Timer(_RETRY_SECONDS, signal.pthread_kill, [threading.get_ident(), signum]).start()
         else:
@@ -296,7 +305,7 @@ def _is_writing_output(frame: FrameType | None) -> bool:
 
 
 def _waits_for_shell(task: Any) -> bool:
-    """A Bash task ends with the shell that ``on_kill`` has signalled. Leaving sooner would break its trap."""
+    """Tell whether a Bash task's shell still runs. Raising before the shell exits would break its trap."""
     shell = getattr(vars(task).get("subprocess_hook"), "sub_process", None)
     return shell is not None and shell.returncode is None
 
@@ -308,7 +317,8 @@ def keep_log_socket() -> None:
     with contextlib.suppress(AttributeError, OSError, ValueError):
         log_file = structlog.get_config()["logger_factory"].io
         duplicate = socket.fromfd(log_file.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-        duplicate.setblocking(True)  # With a default timeout, a look would wait for it.
+        # If the process has a default socket timeout, each check for a notice would wait that long.
+        duplicate.setblocking(True)
         _log_socket = duplicate
 
 
@@ -316,7 +326,7 @@ def _read_notice(task_instance_id: object) -> CancelNotice | None:
     if _log_socket is None or task_instance_id in in_process_notices:
         return in_process_notices.get(task_instance_id)
     try:
-        # It stays there, for the task's forks to see too.
+        # Peek, so that the notice stays on the socket for the task's forks to see too.
         return CancelNotice(
             **json.loads(_log_socket.recv(_MAX_NOTICE_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT))
         )
@@ -350,6 +360,8 @@ def tracking_thread_pools() -> Iterator[None]:
 
 
 def abandon_thread_pools() -> None:
-    """Have the open blocks drop their queued work and not wait. The task's clean-up can open new ones."""
-    # They do it as they end: the interrupted code may hold a pool's lock now.
+    """
+    Make the open ``with`` blocks drop their queued work and not wait. Pools opened later are unaffected.
+    """
+    # Each block does so as it ends, because the interrupted code may hold a pool's lock right now.
     _open_pools.update(dict.fromkeys(list(_open_pools), True))

@@ -20,7 +20,7 @@ URL = "callback_url"
 
 
 class DecoratedCallbackOperator(DecoratedOperator, WaitingOperator):
-    """The function starts a job. The task returns the job's call, with the function's result as ``job``."""
+    """The function starts an outside job. The task returns the job's call, plus that result as ``job``."""
 
     custom_operator_name = "@task.webhook_callback"
     template_fields: Sequence[str] = (*DecoratedOperator.template_fields, "match")
