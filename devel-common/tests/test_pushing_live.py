@@ -41,7 +41,7 @@ def test_a_removed_task_that_works_on_is_interrupted(live):
         connection.execute(sa.text(removal))
     assert live.wait_for_mark("pushed 1", 2) == ["started", "on_kill"]
     send(live, "closed", 1)
-    assert live.wait_for_mark("pushed 1", 4, timeout=60) == ["started", "on_kill", "on_kill", "finally"]
+    assert live.wait_for_mark("pushed 1", 3, timeout=60) == ["started", "on_kill", "finally"]
     live.wait_for_log("pushed", run_id, "work", "Cancelled by webhook")
 
 

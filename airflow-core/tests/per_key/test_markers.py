@@ -17,7 +17,12 @@ from sqlalchemy import delete, select
 from airflow_webhooks.core import telemetry
 from airflow_webhooks.core.cancels import queued_runs
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
-from airflow_webhooks.core.db.tables import inbound_event_queue, inbound_key_queue, inbound_start_outcome
+from airflow_webhooks.core.db.tables import (
+    inbound_delivery,
+    inbound_event_queue,
+    inbound_key_queue,
+    inbound_start_outcome,
+)
 from airflow_webhooks.core.db.transactions import step
 from airflow_webhooks.core.diagnostics.check import check_installation
 from airflow_webhooks.core.diagnostics.explain import explain_stored
@@ -231,6 +236,75 @@ def test_a_large_set_goes_into_its_run_in_parts(
     scheduler.step(10)
     assert (stage.run_states(), loaded(stage)[-1]) == (states, names)
     assert meanwhile == "an edit" or len(loaded(stage)[0]) == 9  # What a clear would run.
+
+
+def test_a_set_with_losses_fails_though_its_run_was_deleted_while_being_filled(
+    sync_dags, write, poll, stage, scheduler, begin_filling, clock, session
+):
+    sync_dags(loader())
+    write("lost", 1)
+    poll()
+    clock.shift(3601)
+    poll()
+    for name in "abcdefgh":
+        write(name, 2)
+    poll()
+    write("_SUCCESS", 3)
+    begin_filling()
+    session.execute(delete(DagRun))
+    session.commit()
+    scheduler.step(10)
+    [run] = stage.runs()
+    assert "1 of the set's 10 deliveries are lost" in (run.note or "")
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["in time", "past retention"])
+def test_a_dag_that_was_gone_has_its_set_or_knows_of_the_loss(
+    is_late, sync_dags, write, poll, stage, clock, session
+):
+    sync_dags(loader())
+    write("a", 1)
+    poll()
+    write("b", 1)
+    dag = session.get(DagModel, "load")
+    dag.is_stale, dag.last_parsed_time = True, None
+    session.commit()
+    forget_gone_dags(session=session)
+    clock.shift(3601 if is_late else 1)
+    poll()
+    sync_dags(loader())
+    poll()
+    write("_SUCCESS", 2)
+    poll()
+    if is_late:
+        assert "2 of the set's 3 deliveries are lost" in (stage.runs()[0].note or "")
+    else:
+        assert (loaded(stage), stage.runs()[0].note) == ([["_SUCCESS", "a", "b"]], None)
+
+
+@pytest.mark.parametrize("is_cleaned", [False, True], ids=["whole", "a file was cleaned"])
+def test_a_forgotten_marker_that_is_replayed_gets_its_set_or_fails(
+    is_cleaned, sync_dags, write, poll, stage, clock, session
+):
+    sync_dags(loader())
+    first, _, marker = write("a", 1), write("b", 1), write("_SUCCESS", 2)
+    poll()
+    finish(stage)
+    clock.shift(3601)
+    poll()
+    assert stage.rows(inbound_key_queue) == []
+    if is_cleaned:
+        session.execute(delete(inbound_delivery).filter_by(id=first))
+    with beside(session):
+        list(
+            Replay("load", Selection(inbound_delivery_id=marker), again=True, person=Person("ada")).batches()
+        )
+    poll()
+    _, run = stage.runs()
+    if is_cleaned:
+        assert "1 of the set's 3 deliveries are lost" in (run.note or "")
+    else:
+        assert (loaded(stage)[1], run.note) == (["_SUCCESS", "a", "b"], None)
 
 
 def test_a_large_set_whose_events_were_deleted_fails(sync_dags, write, poll, stage, session, monkeypatch):

@@ -23,6 +23,7 @@ from airflow_webhooks.core.db.tables import (
     EntryKind,
     StartOutcome,
     dag_cancel_condition,
+    dag_per_key,
     inbound_event_queue,
     inbound_key_queue,
     inbound_match_entry,
@@ -73,6 +74,8 @@ def forget_gone_dags(*, session: Session) -> None:
 
 def _drop_deliveries(dag_id: str, session: Session) -> None:
     keys = inbound_key_queue.c
+    if session.scalar(select(dag_per_key.c.has_until).filter_by(dag_id=dag_id)):
+        return  # If the Dag came back, a marker's run would pass for the whole set.
     if session.scalar(select(exists().where(keys.dag_id == dag_id, keys.filling.is_not(None)))):
         # A run is still being given its set. Without the rest, it would stay queued for good if the Dag came
         # back.

@@ -203,6 +203,7 @@ class CancelHandler:
 
     def _on_sigterm(self, signum: int, frame: FrameType | None) -> None:
         if not self._is_cancelled():
+            self._owes_on_kill = False  # Airflow's handler calls it.
             self._airflows_handler(signum, frame)
         elif os.getpid() != self._pid:
             # This is a fork of the task. Airflow's handler would let it keep working.

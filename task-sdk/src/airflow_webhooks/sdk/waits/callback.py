@@ -62,7 +62,8 @@ class DecoratedCallbackOperator(DecoratedOperator, WaitingOperator):
 
     def finish(self, context: Context, event: dict[str, Any], job: Any) -> Any:
         if "error" in event:
-            self.stop(job)
+            with uninterrupted():  # The API server has given ``on_cancel`` up to this process.
+                self.stop(job)
         return self.execute_complete(context, event) | {"job": job}
 
     def stop(self, job: Any) -> None:
