@@ -34,7 +34,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.deliveries.order import BEGINNING
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
-from airflow_webhooks.core.per_key.rules import Decision, Sent
+from airflow_webhooks.core.per_key.rules import Decision, Sent, StartedSet, Waiting
 from airflow_webhooks.core.per_key.writing import KeyWriter, retention
 from airflow_webhooks.core.runs.work import FAR_AHEAD, is_being_filled
 from airflow_webhooks.shared.per_key import LARGEST_SET
@@ -160,6 +160,8 @@ class Sets:
         head = marker or decision.start[-1].sent
         earlier = [one for one in reading.state.sets if marker and (one.head == marker or not one.has_marker)]
         before = next((one for one in earlier if one.has_marker), None)
+        if marker and not before and (before := self._recall(decision.markers[marker])):
+            earlier.append(before)
         filling = Filling(
             dag_run_id=run.id,
             run_after=run.run_after.isoformat(),
@@ -178,6 +180,14 @@ class Sets:
         self._take(queue, run, filling, {one.id: one.position.received_at for one in decision.start})
         self._fill(queue, run, filling)
 
+    def _recall(self, marker: Waiting) -> StartedSet | None:
+        """Return the set of a marker that is replayed after its key has forgotten it."""
+        if marker.is_returned or marker.arrived_at < marker.position.received_at + retention():
+            return None
+        folded = select(func.count(), func.max(_outcome.decided_at)).where(*self._is_folded_into([marker.id]))
+        others, started_at = self._execute(folded).one()
+        return StartedSet(marker.sent, True, others + 1, started_at) if others else None
+
     def go_on(self, queue: KeyQueue, filling: Filling) -> None:
         if run := _run_of(self._dag_id, filling, self._session):
             # Forget any clear, as the run has not run yet. If it counted as a rerun, it would escape the
@@ -186,6 +196,21 @@ class Sets:
             self._fill(queue, run, filling)
         else:
             queue.filling = None  # The rest of the set goes on waiting.
+            if filling.has_marker:  # Its next run has to know how large the set is, to notice losses.
+                self._note_size(queue, filling, filling.whole + self._count_uncounted(queue, filling))
+
+    def _count_uncounted(self, queue: KeyQueue, filling: Filling) -> int:
+        """Count the set's waiting deliveries that are not in ``filling.whole`` yet."""
+        query = select(func.count(_queue.inbound_delivery_id.distinct())).where(
+            *self._waits_for(queue, filling), _event.received_at <= self._now
+        )
+        if filling.counted_until:
+            query = query.where(_event.received_at > datetime.fromisoformat(filling.counted_until))
+        return self._execute(query).scalar_one()
+
+    def _note_size(self, queue: KeyQueue, filling: Filling, size: int) -> None:
+        its = update(inbound_started_set).filter_by(key_queue_id=queue.id, head_id=filling.sent.id)
+        self._execute(its.values(size=size, started_at=self._now))
 
     def _fill(self, queue: KeyQueue, run: DagRun, filling: Filling) -> None:
         if not (self._add_waiting(queue, run, filling) and self._add_earlier(queue, run, filling)):
@@ -195,21 +220,23 @@ class Sets:
         size = filling.size
         whole = max(size, filling.whole) if filling.has_marker else size
         if self._reader.runs.per_key.marker:
-            its = update(inbound_started_set).filter_by(key_queue_id=queue.id, head_id=filling.sent.id)
-            self._execute(its.values(size=whole, started_at=self._now))
+            self._note_size(queue, filling, whole)
         if size > LARGEST_SET:
             _fail(run, _TOO_LARGE.format(size=size, most=LARGEST_SET), self._now, self._session)
         elif size < whole:
             _fail(run, _INCOMPLETE.format(lost=whole - size, size=whole, left=size), self._now, self._session)
 
-    def _add_waiting(self, queue: KeyQueue, run: DagRun, filling: Filling) -> bool:
-        """Move one part of the queued deliveries into the run. Return whether that was the last part."""
-        query = select(_queue.inbound_delivery_id, _event.received_at).where(
+    def _waits_for(self, queue: KeyQueue, filling: Filling) -> list[Any]:
+        return [
             _queue.key_queue_id == queue.id,
             _queue.dag_id == self._dag_id,
             _event.asset_event_id == _queue.asset_event_id,
             _is_not_after(filling.sent) if filling.has_marker else true(),
-        )
+        ]
+
+    def _add_waiting(self, queue: KeyQueue, run: DagRun, filling: Filling) -> bool:
+        """Move one part of the queued deliveries into the run. Return whether that was the last part."""
+        query = select(_queue.inbound_delivery_id, _event.received_at).where(*self._waits_for(queue, filling))
         # In the order of the key's index, so that the database reads one part and not all that is left.
         rows = self._execute(
             query.order_by(_queue.shelf, _queue.inbound_delivery_id).limit(MOVED_PER_POLL)
