@@ -197,5 +197,8 @@ def test_rerun_says_why_it_did_nothing_and_a_forks_press_is_not_ours(app, play, 
 
     assert press() == ["rerun_not_taken"]
     assert press(repository=github.push(repository="a-stranger/web")["repository"]) == []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("AIRFLOW_CONN_WEBHOOK_GITHUB")
+        assert press() == ["rerun_no_webhook"]
     session.execute(delete(inbound_delivery).filter_by(id=missed))
     assert press() == ["rerun_delivery_gone"]

@@ -166,6 +166,6 @@ def _check_lookback(given: object) -> timedelta:
     seconds = given.total_seconds() if isinstance(given, timedelta) else 0 if given is None else given
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise MatchError(f"lookback must be a timedelta or a number of seconds, not {given!r}.")
-    if not 0 <= seconds <= timedelta.max.days:
+    if not 0 <= seconds <= 10**9:  # The server compares it with the retention. This only stops an overflow.
         raise MatchError(f"lookback must be from zero up to [webhooks] delivery_retention, not {given}.")
     return timedelta(seconds=seconds)

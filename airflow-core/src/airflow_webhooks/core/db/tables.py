@@ -125,7 +125,7 @@ inbound_delivery = Table(
     Column("correlation_key", ExactText),
     Column("key_digest", Digest),
     Column("description", JSON, nullable=False),
-    Column("terms", ExactText),  # Set only if there is a correlation key. See ``deliveries.terms``.
+    Column("terms", ExactText),  # Set only if there is a correlation key. See ``deliveries.index``.
     Column("outcome", Word, nullable=False),
     Column("actions", JSON, nullable=False),
     Column("payload", JSON(none_as_null=True)),  # Of the first format. See ``deliveries.payloads``.
