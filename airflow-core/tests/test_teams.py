@@ -9,9 +9,11 @@ import time_machine
 from airflow._shared.timezones import timezone
 from airflow.models.asset import AssetEvent
 from airflow.models.dag import DagModel
+from airflow.models.dagwarning import DagWarning
 from airflow.sdk import Asset, PartitionedAssetTimetable
 from sqlalchemy import literal, select
 
+from airflow_webhooks.core.dag_processor import _recent_webhook
 from airflow_webhooks.core.db.retention import clean_in_batches
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_sealed_event
 from airflow_webhooks.core.db.teams import from_column, hears, is_heard_by, to_column
@@ -21,7 +23,7 @@ from airflow_webhooks.core.handover import pages
 from airflow_webhooks.core.sources.description import Description
 from airflow_webhooks.core.steering.cancelling import cancel_by_hand
 from airflow_webhooks.core.steering.person import Person
-from airflow_webhooks.core.steering.replaying import Replay, Selection
+from airflow_webhooks.core.steering.replaying import Replay, Selection, replay_for_all
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic, get_webhook_delivery
 from airflow_webhooks.sdk.delivery import in_callback_of
 from webhooks_devel.components import beside
@@ -259,3 +261,72 @@ def test_without_multi_team_no_statement_asks_about_teams(sync_dags, stage, sche
             stage.send(pull_request(action, 7), teams=SHARED)
     assert "dag_bundle_team" not in str(list(sql))
     assert (stage.rows(inbound_sealed_event), stage.rows(inbound_delivery)[0].heard_by) == ([], None)
+
+
+def test_a_child_of_the_same_team_inherits_after_both_have_moved(teams, stage, scheduler, trigger):
+    dags = preview(cancel_on=None), preview("child", schedule=None)
+    teams.serve()
+    teams.store(None, *dags)
+    teams.send("labeled", WEB)
+    scheduler.step()
+    teams.serve(team_name="red")
+    teams.store("red", *dags)
+    child = trigger(stage.runs()[0])
+    teams.send("closed", WEB)
+    scheduler.step(2)
+    assert (child.state, delivery_of(teams.as_sent(child)).path) == ("failed", WEB)
+
+
+def test_explain_tells_of_an_awaited_child_that_a_cancel_does_not_reach(
+    teams, stage, scheduler, trigger, session
+):
+    teams.serve(team_name="red")
+    teams.store("red", preview())
+    teams.store(None, preview("child", schedule=None, cancel_on=None))
+    teams.send("labeled", WEB)
+    scheduler.step()
+    [parent] = stage.runs()
+    child = trigger(parent, waits=True)
+    record_id = teams.send("closed", WEB).inbound_delivery_id
+    scheduler.step(2)
+    said = [f.reason for f in explain_stored(record_id, dag_id="preview", session=session) if f.run_id]
+    assert (child.state, said) == ("running", ["run_cancelled", "not_in_audience"])
+
+
+@pytest.mark.parametrize(("its_teams", "result"), [({"red"}, "queued"), (None, "cancelled_elsewhere")])
+def test_a_teams_cancel_by_hand_holds_back_no_replay_of_another_team(
+    teams, scheduler, session, its_teams, result
+):
+    teams.serve(teams=SHARED)
+    teams.store("red", preview("red"))
+    teams.send("labeled", WEB)
+    scheduler.step()
+    teams.store("red", preview("late_red"))
+    teams.store("blue", preview("late_blue"))
+    with beside(session):
+        cancel_by_hand("github", f"{WEB}#7", person=Person("ruby", teams=its_teams and frozenset(its_teams)))
+        replays = [Replay(dag_id, Selection(), person=Person("bo")) for dag_id in ("late_red", "late_blue")]
+        results = [one.result for replay in replays for batch in replay.batches() for one in batch.replayed]
+    assert results == ["cancelled_elsewhere", result]
+
+
+def test_per_key_is_warned_of_a_route_that_the_team_does_not_hear(teams, session, webhooks):
+    _recent_webhook.cache_clear()
+    teams.serve(team_name="red", asset_routes=[{"topic": "github/*/pull_request", "asset": "data"}])
+    for team in ("red", "blue"):
+        teams.store(team, preview(team, schedule=Asset("data"), cancel_on=None, webhook_runs=PerKey()))
+    _recent_webhook.cache_clear()
+    checked = webhooks("check", "--output", "json").json()
+    assert session.scalars(select(DagWarning.dag_id)).all() == ["blue"]
+    assert [one["dag_id"] for one in checked if "webhook_runs does nothing" in one["message"]] == ["blue"]
+
+
+def test_a_replay_does_not_blame_the_pause_of_a_dag_outside_the_audience(teams, session):
+    teams.serve(team_name="red", asset_routes=[{"topic": "github/*/pull_request", "asset": "data"}])
+    for team in ("red", "blue"):
+        teams.store(team, preview(team, schedule=Asset("data")))
+        session.get(DagModel, team).is_paused = True
+    record_id = teams.send("labeled", WEB).inbound_delivery_id
+    with beside(session):
+        _, replayed = replay_for_all(record_id, person=Person("ruby"), dry_run=True)
+    assert [(one.dag_id, one.result) for one in replayed] == [("red", "dag_paused")]

@@ -12,6 +12,7 @@ from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessE
 from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser
 from airflow.models.dagbundle import DagBundleModel
 from airflow.models.team import Team
+from airflow.sdk import Asset
 from fastapi.testclient import TestClient
 
 from airflow_webhooks.core.connections.refusals import Cause
@@ -208,3 +209,40 @@ def test_the_auth_manager_is_asked_in_batches_that_name_the_team(
     assert len(sql) == 1
     filters = [("filter_authorized_dag_ids", team) for team in sorted(SHARED)]
     assert sorted(asked) == [("batch_is_authorized_dag", None)] * 3 + filters
+
+
+@pytest.mark.parametrize(("team", "status", "state"), [(None, 200, "failed"), ("blue", 403, "running")])
+def test_a_cancel_by_hand_goes_on_to_a_child_that_airflow_lets_the_person_edit(
+    as_user, teams, send, scheduler, stage, sync_dags, trigger, team, status, state
+):
+    sync_dags(dags.preview("child", schedule=None, cancel_on=None), bundle=team or "dags-folder")
+    send("web")
+    scheduler.step(2)
+    [parent] = stage.runs("red")
+    child = trigger(parent, waits=True)
+    answer = as_user("red").post("/api/cancels", json={"webhook": "github", "key": "my-org/web#7"})
+    scheduler.step(2)
+    assert (answer.status_code, parent.state, child.state) == (status, state, state)
+    assert ("waits for a child run there" in answer.text) is bool(team)
+
+
+def test_a_dags_tab_has_only_its_teams_group_and_routes(as_user, teams, sync_dags, monkeypatch):
+    for name, team in (("github", "red"), ("own", "blue")):
+        routes = [{"topic": f"{name}/*/pull_request", "asset": "data"}]
+        extra = {"source_type": "github", "team_name": team, "asset_routes": routes}
+        fields = {"conn_type": "inbound_webhook", "password": "s", "extra": extra}
+        monkeypatch.setenv(f"AIRFLOW_CONN_WEBHOOK_{name.upper()}", json.dumps(fields))
+    for dag_id, bundle in (("first", "red"), ("second", "red"), ("teamless", "dags-folder")):
+        grouped = dags.preview(dag_id, schedule=Asset("data"), webhook_runs=PerKey(group="deploys"))
+        sync_dags(grouped, bundle=bundle)
+    per_key, topics = (
+        as_user("red").get(f"/api/{path}", params={"dag_id": "first"}).json()
+        for path in ("runs-per-key", "topics")
+    )
+    routed_from = [route["webhook"] for route in topics["schedule"]["routes"]]
+    assert (per_key["webhook_runs"]["group_dag_ids"], routed_from) == (["second"], ["github"])
+
+
+def test_other_teams_deliveries_do_not_crowd_a_key_out_of_the_cancel_dialog(as_user, sent, monkeypatch):
+    monkeypatch.setattr("airflow_webhooks.core.ui.steering._SEARCHED", 1)
+    assert "my-org/web#7" in as_user("red").get("/cancel", params={"webhook": "github", "key": "#7"}).text

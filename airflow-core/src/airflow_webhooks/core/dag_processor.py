@@ -169,7 +169,7 @@ def _vet(
     if runs := webhook_runs_of(dag):
         uris = {asset["name"]: asset["uri"] for asset in assets if asset.keys() >= {"name", "uri"}}
         webhooks = {name: _recent_webhook(name) for name in known_names(session=session)}
-        idle = why_idle(runs.schedule, uris, names, filters, webhooks)
+        idle = why_idle(runs.schedule, uris, names, filters, webhooks, team)
         ways = ways_of(runs, filters, webhooks)
         messages += on_until(runs.per_key.marker, ways, webhooks)
         if runs.per_key.group:

@@ -26,7 +26,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_child_run,
 )
-from airflow_webhooks.core.db.teams import has_teams, is_heard_by, team_of, teams_of
+from airflow_webhooks.core.db.teams import has_teams, is_heard_by, teams_of
 from airflow_webhooks.core.handover.sending import events_of
 from airflow_webhooks.core.runs.about import about_run, is_link_of_run
 
@@ -60,7 +60,7 @@ def link_child(task: TaskInstance, child: DagRun, *, session: Session) -> None:
         session.execute(delete(association_table).where(_consumed.dag_run_id == child.id))
         # There can be many thousands of events, so the database makes the rows.
         rows = events_of(parent.id, literal(child.id), _consumed.event_id)
-        if session.scalar(select(rows.exists())) and _hears_all(child.dag_id, rows, session):
+        if session.scalar(select(rows.exists())) and _may_inherit(child, parent, rows, session):
             link |= _inheritance(task, session)
             session.execute(insert(association_table).from_select(["dag_run_id", "event_id"], rows))
             add_keys(child.dag_id, parent, link["root_dag_id"], session=session)
@@ -82,11 +82,13 @@ def may_adopt(task: TaskInstance, run: DagRun, *, session: Session) -> bool:
     return teams.get(task.dag_id) in map(teams.get, owners)
 
 
-def _hears_all(dag_id: str, events: Any, session: Session) -> bool:
+def _may_inherit(child: DagRun, parent: DagRun, events: Any, session: Session) -> bool:
     """A child inherits all of its parent's deliveries or none, as no Dag may see only part of a batch."""
-    if not has_teams():
+    teams = teams_of([child.dag_id, parent.dag_id], session=session)
+    # The parent's team has the deliveries already, even if the parent took them before it joined that team.
+    if (team := teams.get(child.dag_id)) == teams.get(parent.dag_id):
         return True
-    unheard = events.where(~is_heard_by(inbound_event.c.heard_by, team_of(dag_id, session=session)))
+    unheard = events.where(~is_heard_by(inbound_event.c.heard_by, team))
     return not session.scalar(select(unheard.exists()))
 
 

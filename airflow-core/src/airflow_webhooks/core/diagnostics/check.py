@@ -223,10 +223,13 @@ def _on_runs_per_key(gone: set[str], session: Session) -> list[CheckResult]:
     for (dag_id, _), ways in read_filters(session=session).items():
         filters[dag_id] += ways
     waiting, given_up, results = count_waiting(session=session), count_given_up(session=session), []
+    teams = teams_of([dag_id for dag_id, _ in policies], session=session)
     for dag_id, runs in policies:
         ways, per_key = ways_of(runs, filters[dag_id], webhooks), runs.per_key
         warnings = [
-            *filter(None, [why_idle(runs.schedule, uris, topics, filters[dag_id], webhooks)]),
+            *filter(
+                None, [why_idle(runs.schedule, uris, topics, filters[dag_id], webhooks, teams.get(dag_id))]
+            ),
             *on_until(per_key.marker, ways, webhooks),
             *on_group(dag_id, runs, ways, webhooks, session=session),
         ]

@@ -11,6 +11,7 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
 from sqlalchemy import select, tuple_
 
+from airflow_webhooks.core.cancels.children import is_awaited
 from airflow_webhooks.core.cancels.matching import Spared
 from airflow_webhooks.core.cancels.requests import Request
 from airflow_webhooks.core.db.tables import (
@@ -22,6 +23,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_cancelled_run,
     webhook_child_run,
 )
+from airflow_webhooks.core.db.teams import NOT_IN_AUDIENCE, has_teams, outsiders
 from airflow_webhooks.core.diagnostics.cancels import predicted_effect, recorded_effect
 from airflow_webhooks.core.diagnostics.findings import ExplainContext, Finding, first_few
 from airflow_webhooks.core.diagnostics.starts import explain_holds
@@ -119,15 +121,35 @@ def _left_running(
         DagRun.id.not_in([request.child.dag_run_id for request in requests if request.child]),
         DagRun.queued_at < context.position.received_at,
     )
-    rows = context.session.execute(query) if parents else ()
-    left = [row for row in rows if tuple(row) not in reached and context.asks_about(row.dag_id)]
+    query = query.add_columns(_link.parent_dag_id, _link.parent_run_id, is_awaited.label("is_awaited"))
+    found = context.session.execute(query) if parents else ()
+    rows = [row for row in found if (row.dag_id, row.run_id) not in reached]
+    left = [row for row in rows if context.asks_about(row.dag_id)]
     message = (
         f"{context.tense('It would cancel', 'It cancelled')} the run that triggered this one, but no "
         "cancelled task was waiting for this one. To stop it too, set wait_for_completion, or give its Dag a "
         "cancel_on."
     )
 
-    def explain(row: Row[str, str]) -> list[Finding]:
+    def explain(row: Row[Any]) -> list[Finding]:
         return [Finding("cancel", False, str(Spared.NOT_AWAITED), message, row.dag_id, row.run_id)]
 
-    return first_few(left, explain, "cancel", "Child runs that go on")
+    return first_few(left, explain, "cancel", "Child runs that go on") + _outside_audience(context, rows)
+
+
+def _outside_audience(context: ExplainContext, children: list[Row[Any]]) -> list[Finding]:
+    """Name the parent's run, as the people of its team may not see the child."""
+    if context.hearers is None or not has_teams():
+        return []
+    awaited = [row for row in children if row.is_awaited and context.asks_about(row.parent_dag_id)]
+    outside = outsiders({row.dag_id for row in awaited}, context.hearers, session=context.session)
+    parents = sorted({(row.parent_dag_id, row.parent_run_id) for row in awaited if row.dag_id in outside})
+    message = (
+        f"A task of the run {context.tense('waits', 'was waiting')} for a child run whose Dag is not in the "
+        "delivery's audience, so that child goes on. Stop the child by hand."
+    )
+
+    def explain(parent: RunKey) -> list[Finding]:
+        return [Finding("cancel", False, NOT_IN_AUDIENCE, message, *parent)]
+
+    return first_few(parents, explain, "cancel", "Runs whose children go on")

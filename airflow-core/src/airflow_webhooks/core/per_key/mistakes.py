@@ -57,9 +57,11 @@ def why_idle(
     topics: Collection[str],
     filters: Collection[TopicFilter],
     webhooks: Mapping[str, Webhook | None],
+    team: str | None = None,
 ) -> str | None:
     """Return a warning if no deliveries can ever meet the schedule. ``uris`` has its assets' URIs by name."""
-    routed = {route.asset for webhook in webhooks.values() if webhook for route in webhook.asset_routes}
+    heard = (webhook for webhook in webhooks.values() if webhook and webhook.audience.includes(team))
+    routed = {route.asset for webhook in heard for route in webhook.asset_routes}
 
     def gets_deliveries(asset: AssetId) -> bool:
         name = asset[1]

@@ -219,6 +219,10 @@ def person_of(viewer: Viewer) -> Person:
     def may(right: Right, dag_id: str) -> bool:
         if right is Right.UNPAUSE:
             return viewer.sees(dag_id) and viewer.may(dag_id, None, "PUT")
+        if right is Right.EDIT_CHILD:
+            return viewer.may(dag_id) and all(
+                viewer.may(dag_id, DagAccessEntity.RUN, method) for method in ("GET", "PUT")
+            )
         method = _METHODS.get(right)
         return viewer.sees_runs(dag_id) and (not method or viewer.may(dag_id, DagAccessEntity.RUN, method))
 

@@ -121,9 +121,10 @@ class _ScheduleReader:
 
     @cached_property
     def _routes(self) -> list[tuple[str, Route]]:
+        team = self._viewer.team_of(self._dag_id)
         return [
             (route.asset, Route(webhook=name, topic=route.topic if name in self._viewer.webhooks else None))
             for name in self._known
-            if (webhook := readable_webhook(name))
+            if (webhook := readable_webhook(name)) and webhook.audience.includes(team)
             for route in webhook.asset_routes
         ]

@@ -19,10 +19,10 @@ class Listener:
     """Tells which stored deliveries one Dag would hear now."""
 
     def __init__(self, dag_id: str, *, session: Session) -> None:
-        self._team = team_of(dag_id, session=session)
+        self.team = team_of(dag_id, session=session)
         self._webhook = functools.cache(readable_webhook)
 
     def hears(self, name: str, about: Description, heard_by: Hearers) -> bool:
         """``heard_by`` is from the record, and counts if the webhook's connection cannot be read."""
         webhook = self._webhook(name) if has_teams() else None
-        return hears(self._team, webhook.audience.hearers(about) if webhook else heard_by)
+        return hears(self.team, webhook.audience.hearers(about) if webhook else heard_by)

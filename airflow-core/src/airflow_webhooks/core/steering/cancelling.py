@@ -225,7 +225,7 @@ class _Cancel:
     @functools.cached_property
     def _as_delivery(self) -> Delivery:
         keys = [cancel.key for cancel in self._cancels]
-        dags = "one" if self._only_dag else "all"
+        dags = "one" if self._only_dag else "team" if self._person.teams else "all"
         about = Description(
             event=Outcome.MANUAL_CANCEL.value,
             attributes={"person": self._person.name, "key": keys[0].text, "dags": dags},
@@ -247,9 +247,11 @@ class _Cancel:
             raise (NotFoundError if is_known else UnknownKeyError)(self._why_nothing())
         requests = self._requests(new_record(self._as_delivery, NEXT_ID, session=session))
         reached = predict_reach(requests, session=session)
-        dag_ids = {*(request.dag_id for request in requests), *(dag_id for dag_id, _ in reached.effects)}
         advice = "" if self._only_dag else "Name a Dag to cancel in that one alone."
-        self._person.require(Right.EDIT, dag_ids, advice)
+        self._person.require(Right.EDIT, [request.dag_id for request in requests], advice)
+        denied = [dag_id for dag_id, _ in reached.effects if not self._person.may(Right.EDIT_CHILD, dag_id)]
+        advice = "A task that would be cancelled waits for a child run there. Ask an administrator."
+        self._person.require(Right.EDIT, denied, advice)
         runs = [
             StoppedRun(
                 *run,

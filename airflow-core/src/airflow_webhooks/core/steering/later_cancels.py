@@ -37,6 +37,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     webhook_cancel_request,
 )
+from airflow_webhooks.core.db.teams import Team, hears
 from airflow_webhooks.core.deliveries.index import may_match
 from airflow_webhooks.core.deliveries.order import sender_time
 from airflow_webhooks.core.deliveries.outcomes import Outcome
@@ -155,7 +156,7 @@ class LaterCancels:
         for request in self._requests(keys.origins, session):
             if WHOLE_DAG in reached_targets(request, run):
                 return Since(request.position.inbound_delivery_id)
-        since.cancelled_elsewhere_by = _cancel_of_all_dags(run, session)
+        since.cancelled_elsewhere_by = _cancel_of_all_dags(run, self.listener.team, session)
         return since
 
     def _cancels(
@@ -245,13 +246,18 @@ def _placed(request: Request, later: Description, origin: Origin) -> Request:
     return replace(request, position=place)
 
 
-def _cancel_of_all_dags(run: About, session: Session) -> int | None:
+def _cancel_of_all_dags(run: About, team: Team, session: Session) -> int | None:
+    """A member of a team cancels in all the Dags of that team, and an administrator in those of any."""
     of_keys = has_digest_among(_request, [one for o in run.origins for one in o.key.digests], session=session)
     by_hand = select(webhook_cancel_request).where(of_keys, _request.kind == RequestKind.MANUAL)
     requests = map(Request.from_row, session.execute(by_hand))
     ids = {request.position.inbound_delivery_id for request in requests if reached_targets(request, run)}
     records = read_records(_record.id.in_(ids), session=session) if ids else ()
-    return next((record.id for record, about in records if about.attributes.get("dags") == "all"), None)
+    for record, about in records:
+        dags = about.attributes.get("dags")
+        if dags == "all" or (dags == "team" and hears(team, record.hearers)):
+            return record.id
+    return None
 
 
 def _may_match(condition: SerializedWebhookMatch) -> ColumnElement[bool]:

@@ -44,6 +44,8 @@ class Right(enum.StrEnum):
     READ = "read"
     TRIGGER = "trigger"
     EDIT = "edit"
+    EDIT_CHILD = "edit_child"
+    """As ``EDIT``, for a run that a cancelled task waits for. Its Dag need not be in the person's teams."""
     UNPAUSE = "unpause"
 
 

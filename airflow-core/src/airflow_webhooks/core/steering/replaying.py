@@ -29,6 +29,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_delivery,
     inbound_event,
 )
+from airflow_webhooks.core.db.teams import hears
 from airflow_webhooks.core.db.transactions import AfterCommit, in_transaction
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
@@ -412,7 +413,8 @@ def _passed_over(again: Planned, session: Session) -> list[Replayed]:
     did = again.plan.actions
     reasons = {entry["dag_id"]: entry["reason"] for entry in did.skipped_subscribers}
     for asset in read_routed_assets([again.delivery], session=session).values():
-        reasons |= {one.dag_id: one.blocker for one in asset.subscribers if one.blocker}
+        hearing = (one for one in asset.subscribers if hears(one.team, again.delivery.hearers))
+        reasons |= {one.dag_id: one.blocker for one in hearing if one.blocker}
     return [
         replayed_as(again.row, dag_id, _RESULT_OF_REASON[reason])
         for dag_id, reason in sorted(reasons.items())

@@ -117,7 +117,9 @@ def cancel(
 
 def _keys_found(webhook: str, typed: str, viewer: Viewer) -> list[str]:
     """Return the keys of the newest deliveries that the feed's search finds."""
-    page = list_deliveries(webhooks=[webhook], search=typed, limit=_SEARCHED, session=viewer.session)
+    page = list_deliveries(
+        webhooks=[webhook], search=typed, limit=_SEARCHED, teams=viewer.teams, session=viewer.session
+    )
     readable = viewer.deliveries([one.id for one in page.deliveries])
     return list(dict.fromkeys(one.correlation_key for one in readable if one.correlation_key))
 
