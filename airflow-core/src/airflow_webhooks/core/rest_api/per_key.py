@@ -19,6 +19,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_key_queue,
     inbound_start_outcome,
 )
+from airflow_webhooks.core.per_key.groups import others_in_group
 from airflow_webhooks.core.per_key.policies import policy_of
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader
 from airflow_webhooks.core.per_key.rules import Awaiting, decide
@@ -77,8 +78,7 @@ def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
     )
     run_ids = {row.id: row.run_id for row in viewer.session.execute(ahead)}
     hidden = {q.behind_dag for q in queues if q.behind_dag and not viewer.sees_runs(q.behind_dag)}
-    members = select(dag_per_key.c.dag_id).filter_by(group_name=runs.per_key.group)
-    group = set(viewer.session.scalars(members)) - {dag_id} if runs.per_key.group else ()
+    group = others_in_group(dag_id, runs.per_key.group, session=viewer.session)
     return RunsPerKey(
         webhook_runs=Policy(
             summary=runs.describe(), group_dag_ids=sorted(filter(viewer.may, group)), **runs.per_key.to_json()
