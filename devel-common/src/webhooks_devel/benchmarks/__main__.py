@@ -34,6 +34,7 @@ WITH_TARGETS = (
     "dags",
     "startup",
     "interfaces",
+    "features",
     "commands",
 )
 NAMES = (*WITH_TARGETS, "feed", "poll_window")
