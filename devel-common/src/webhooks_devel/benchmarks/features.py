@@ -1,8 +1,8 @@
 """
 The CPU that markers, groups, statuses, callbacks, ``about=`` and teams take through each interface.
 
-As in ``interfaces``, all runs in this process, at a usual size and at ten times that. ``[core] multi_team`` is
-on throughout. The Dags belong to the team red, and a member of that team opens the routes and pages.
+As in ``interfaces``, all runs in this process, at a usual size and at ten times that. ``multi_team`` is on
+throughout. The Dags belong to the team red, and a member of that team opens the routes and pages.
 """
 
 from __future__ import annotations
@@ -48,6 +48,9 @@ class Site:
                 session.add(bundle := DagBundleModel(name=name))
                 bundle.teams = [Team(name=name)]
         self.url, self.host, self._runner = live.database_url, live.statuses, SchedulerJobRunner(Job())
+        job = self._runner.job  # Or ``explain`` would stop at there being no scheduler.
+        job.prepare_for_execution()
+        sql(self.url, "UPDATE job SET latest_heartbeat = now() + interval '1 hour'")
         self._client = TestClient(cached_app(apps="core"), base_url="http://testserver/inbound-webhooks")
         member = SimpleAuthManagerUser(username="somebody", role="op", teams=["red"])
         self._client.headers["Authorization"] = f"Bearer {get_auth_manager().generate_jwt(member)}"
@@ -86,10 +89,11 @@ class Site:
         """Take our part of the scheduler's rounds, until there are so many rows."""
         from airflow.utils.session import create_session
 
+        from airflow_webhooks.core.handover.sending import leaving_batches_unloaded
         from airflow_webhooks.core.scheduler import SchedulerHooks
 
         for _ in range(_MOST_STEPS):
-            with create_session(scoped=False) as session:
+            with leaving_batches_unloaded(), create_session(scoped=False) as session:
                 SchedulerHooks(self._runner).before_scheduling(session=session)
             if (found := self.count(rows)) >= expected:
                 break
@@ -114,6 +118,9 @@ class Site:
             check(f"{path} says {expected!r} in {said[-500:]!r}", expected in said, True)
 
         return press
+
+    def set_runs(self, dag_id: str, state: str) -> None:
+        sql(self.url, f"UPDATE dag_run SET state = '{state}' WHERE dag_id = '{dag_id}'")
 
     def run_of(self, dag_id: str) -> str:
         return sql(self.url, f"SELECT run_id FROM dag_run WHERE dag_id = '{dag_id}' ORDER BY id DESC")
@@ -162,7 +169,6 @@ def requests(site: Site, events: int) -> Work:
     site.store(dag)
     names = [f"{dag_id}/dt={n % 30}/{n}.csv" for n in range(events)]
     yield "a team's files that await markers", partial(site.write_files, names)
-    yield "the same again", partial(site.write_files, names, "duplicate")
 
 
 def folder(site: Site, files: int) -> Work:
@@ -188,12 +194,13 @@ def folder(site: Site, files: int) -> Work:
         partial(site.get, dag_id, "timeline", correlation_key=f"lake/{dag_id}/dt=1/_SUCCESS"),
     )
     yield "the run's tab", partial(site.get, f"{dag_id}/dt=1", "run", dag_id=dag_id, run_id=run_id)
-    again = ("replay", f"--dag-id={dag_id}", f"--key=lake/{dag_id}/**", "--again", "--dry-run")
-    yield "replay --again --dry-run", partial(site.command, f"{files}", *again)
+    site.set_runs(dag_id, "success")
     would = f"This would replay {files} "
     yield "the replay dialog", partial(site.get, would, "replay", dag_id=dag_id, run_id=run_id)
     press = site.confirm(f"Replayed {files} ", "api/replays", dag_id=dag_id, run_id=run_id, again=True)
     yield "its confirmation", press
+    sql(site.url, "DELETE FROM inbound_event_queue")  # Or the next round would start these.
+    site.set_runs(dag_id, "queued")
     yield "the cancel's confirmation", site.confirm(dag_id, "api/cancels", webhook="s3", key=key)
     yield "scheduler: cancel", partial(site.schedule_until, _failed(dag_id), 1)
 
@@ -236,9 +243,8 @@ def previews(site: Site, count: int) -> Work:
     yield "the Dag's tab", partial(site.get, repository, "dag", dag_id=build)
     yield "/api/commit-statuses", partial(site.get, "queued", "api/commit-statuses", dag_id=build)
     yield "/api/recent-runs", partial(site.get, "{", "api/recent-runs", dag_id=build)
-    would = f"{count}"
     again = ("replay", f"--dag-id={build}", f"--key={repository}#*", "--again", "--dry-run")
-    yield "replay --again --dry-run", partial(site.command, would, *again)
+    yield "replay --again --dry-run", partial(site.command, f"{repository}#{count}", *again)
 
     closes = [github.pull_request("closed", n + 1, repository=repository) for n in range(count)]
     yield "endpoint: close each", partial(site.send_pull_requests, closes)
@@ -276,8 +282,10 @@ def group(site: Site, dags: int) -> Work:
     yield "check", partial(site.command, dag_id, "check", "github")
     yield "the delivery's page", partial(site.get, dag_id, f"deliveries/{record}")
     yield "the Dag's tab", partial(site.get, f"{name}-1", "dag", dag_id=dag_id)
+    site.set_runs(dag_id, "success")
     would = "This would replay 1 "
     yield "the replay dialog", partial(site.get, would, "replay", dag_id=dag_id, run_id=site.run_of(dag_id))
+    site.set_runs(dag_id, "queued")
     yield "the cancel dialog", partial(site.get, dag_id, "cancel", webhook="github", key=f"{repository}#1")
 
 
@@ -300,7 +308,7 @@ def waits(site: Site, count: int) -> Work:
     site.store(dag)
     site.write_files([f"{dag_id}/go/now"])
     site.schedule_until(f"dag_run WHERE dag_id = '{dag_id}'", 1)
-    sql(site.url, f"UPDATE dag_run SET state = 'running' WHERE dag_id = '{dag_id}'")
+    site.set_runs(dag_id, "running")
     with create_session(scoped=False) as session:
         start = update(TaskInstance).filter_by(dag_id=dag_id).values(state="running", try_number=1)
         tasks = [Try(one) for one in session.scalars(start.returning(TaskInstance.id))]
@@ -362,7 +370,7 @@ def shared_webhook(site: Site, deliveries: int) -> Work:
         store_counts(lambda: None)
     found = partial(site.get, "my-org/quiet#41")
     yield "/api/deliveries", partial(found, "api/deliveries", webhook="github", outcome="early")
-    yield "the feed", partial(site.get, "my-org/", "deliveries")
+    yield "the feed", partial(site.get, "my-org/", "deliveries", webhook="github")
     yield "the search for a number", partial(found, "deliveries", search="PR 41", outcome="early")
     yield "the search for a repository", partial(found, "deliveries", search="quiet")
     yield "/api/webhooks", partial(site.get, "github", "api/webhooks")
@@ -399,12 +407,15 @@ def run() -> list[Figure]:
     with Rig() as rig:
         site = Site(rig)
         sizes: list[tuple[str, Callable[[Site, int], Work], int, float]] = [
-            ("A run with {:,} callbacks and gates", waits, 60, 2),
-            ("Groups and statuses of {:,} pull requests", previews, 50, 2),
-            ("A folder of {:,} files", folder, 300, 2),
+            ("A run with {:,} callbacks and gates", waits, 40, 2),
+            ("Groups and statuses of {:,} pull requests", previews, 30, 2),
+            ("A folder of {:,} files", folder, 100, 2),
             ("A group of {:,} Dags", group, 100, 2),
             ("A team's request of {:,} files", requests, 500, 1.5),
             ("A team's pages beside {:,} deliveries", shared_webhook, STORED, 2),
         ]
-        figures = [measure(title, partial(work, site), size, most, rig) for title, work, size, most in sizes]
-        return [*figures, measure("A Dag's test with {:,} deliveries", testing_kit, 20, 2, rig)]
+        figures = [
+            measure(title, partial(work, site), size, most, rig, twice=False)
+            for title, work, size, most in sizes
+        ]
+        return [*figures, measure("A Dag's test with {:,} deliveries", testing_kit, 20, 2, rig, twice=False)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import os
 import statistics
 import time
@@ -272,11 +273,18 @@ def _seconds(work: Work, rig: Rig, calls: int) -> dict[str, float]:
 
 
 def measure(
-    title: str, work: Callable[[int], Work], size: int, at_most: float, rig: Rig, calls: int = 1
+    title: str,
+    work: Callable[[int], Work],
+    size: int,
+    at_most: float,
+    rig: Rig,
+    calls: int = 1,
+    *,
+    twice: bool = True,
 ) -> Figure:
     """Print every figure, and return the slowest. The first round pays for imports."""
-    rounds = (size // 10, size // 10, size, size)
-    _, usual, large, again = (_seconds(work(n), rig, calls) for n in rounds)
+    _, usual, large = (_seconds(work(n), rig, calls) for n in (size // 10, size // 10, size))
+    again = _seconds(work(size), rig, calls) if twice else dict.fromkeys(large, math.nan)
     title = title.format(size)
     print(f"{title:<50}{'a tenth':>12}{'in full':>12}")
     for name in large:

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 from airflow.configuration import conf
 from airflow.models.dag import DagModel
 from airflow.models.team import dag_bundle_team_association_table
-from sqlalchemy import ColumnElement, false, func, or_, select, true
+from sqlalchemy import ColumnElement, bindparam, false, func, or_, select, true
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -26,6 +26,13 @@ NO_TEAMS: Hearers = frozenset([None])
 NOT_IN_AUDIENCE = "not_in_audience"
 """The reason, in a record or an explanation, why a delivery did nothing in a Dag."""
 
+_owner = dag_bundle_team_association_table.c
+# Built once, as a replay or a request of many events asks for each delivery.
+_TEAMS_OF_ALL = select(DagModel.dag_id, _owner.team_name).where(
+    _owner.dag_bundle_name == DagModel.bundle_name
+)
+_TEAMS_OF = _TEAMS_OF_ALL.where(DagModel.dag_id.in_(bindparam("dag_ids", expanding=True)))
+
 
 @functools.cache
 def has_teams() -> bool:
@@ -36,8 +43,7 @@ def teams_of(dag_ids: Collection[str], *, session: Session) -> dict[str, str]:
     """Dags without a team are left out."""
     if not dag_ids or not has_teams():
         return {}
-    teams = DagModel.get_dag_id_to_team_name_mapping(list(dag_ids), session=session)
-    return {dag_id: team for dag_id, team in teams.items() if team}
+    return {row.dag_id: row.team_name for row in session.execute(_TEAMS_OF, {"dag_ids": list(dag_ids)})}
 
 
 def team_of(dag_id: str, *, session: Session) -> Team:
@@ -49,9 +55,7 @@ def team_of(dag_id: str, *, session: Session) -> Team:
 
 def teams_of_all_dags(*, session: Session) -> dict[str, str]:
     """Dags without a team are left out."""
-    owner = dag_bundle_team_association_table.c
-    query = select(DagModel.dag_id, owner.team_name).where(owner.dag_bundle_name == DagModel.bundle_name)
-    return {row.dag_id: row.team_name for row in session.execute(query)}
+    return {row.dag_id: row.team_name for row in session.execute(_TEAMS_OF_ALL)}
 
 
 def hears(team: Team, hearers: Hearers) -> bool:

@@ -8,22 +8,26 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from airflow.models.dag import DagModel
-from sqlalchemy import select, update
+from airflow.models.dagrun import DagRun
+from sqlalchemy import exists, select, update
 
-from airflow_webhooks.core.db.tables import dag_per_key, inbound_key_queue
+from airflow_webhooks.core.cancels.matching import RUNS_NEAR
+from airflow_webhooks.core.db.statements import among
+from airflow_webhooks.core.db.tables import NOT_FILED, dag_per_key, inbound_event_queue, inbound_key_queue
 from airflow_webhooks.core.db.teams import teams_of
 from airflow_webhooks.core.per_key.policies import read_policies
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Decision, Rival, decide, give_way
 from airflow_webhooks.core.per_key.writing import KeyWriter, retention
 from airflow_webhooks.core.runs.about import has_digest_among
+from airflow_webhooks.core.runs.work import runs_at_work
 from airflow_webhooks.core.starts.runs import can_get_runs
 from airflow_webhooks.shared.per_key import WebhookRuns
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-_policy, _keys = dag_per_key.c, inbound_key_queue.c
+_policy, _keys, _queue = dag_per_key.c, inbound_key_queue.c, inbound_event_queue.c
 
 
 def lock_group(name: str, *, session: Session) -> None:
@@ -72,9 +76,24 @@ class Group:
         ready = [(reading, decision) for reading, decision in decided if decision.start and reading.queue.key]
         if not ready or not self._readers:
             return
-        of_dags = [self._rivals(reader, [r for r, _ in ready], now) for reader in self._readers.values()]
+        own = [reading for reading, _ in ready]
+        of_dags = [self._rivals(reader, own, now) for reader in self._readers_near(own)]
         for reading, decision in ready:
             give_way(self._dag_id, decision, [rival for its in of_dags for rival in its[reading.queue.id]])
+
+    def _readers_near(self, own: Sequence[Reading]) -> list[KeyReader]:
+        """Keep the Dags that may have a run or a delivery about these keys, as a group can have hundreds."""
+        readers, session = self._readers, self._session
+        digests = [one for reading in own if reading.queue.key for one in reading.queue.key.digests]
+        at_work = [run.row for run in runs_at_work(DagRun.dag_id.in_(readers), session=session)]
+        # As in ``active_runs``, no index leads from a key to a conf, or cheaply to the run of a set.
+        near = {run.dag_id for run in at_work if run.conf or readers[run.dag_id].runs.takes_sets}
+        if dag_of := {run.id: run.dag_id for run in at_work if run.dag_id not in near}:
+            runs = RUNS_NEAR.where(among(DagRun.id, list(dag_of), session=session))
+            near.update(dag_of[run_id] for run_id in self._execute(runs, {"digests": digests}).scalars())
+        queues = select(_keys.dag_id).where(has_digest_among(_keys, digests, session=session))
+        near.update(self._execute(queues).scalars())
+        return [reader for dag_id, reader in readers.items() if dag_id in near]
 
     def _rivals(self, reader: KeyReader, own: Sequence[Reading], now: datetime) -> dict[str, list[Rival]]:
         queues = [reading.queue for reading in own]
@@ -98,12 +117,21 @@ class Group:
         Return whether any are left.
         """
         has_more = False
-        for dag_id in self._in_line:
+        for dag_id in self._with_new_deliveries():
             filed = KeyWriter(self._readers[dag_id]).file_new_deliveries(now)
             has_more |= bool(filed.up_to)
             if filed.deliveries:
                 self._execute(update(dag_per_key).filter_by(dag_id=dag_id).values(due_at=now))
         return has_more
+
+    def _with_new_deliveries(self) -> list[str]:
+        if not self._in_line:
+            return []
+        is_new = exists().where(
+            among(_queue.key_queue_id, [NOT_FILED], session=self._session), _queue.dag_id == _policy.dag_id
+        )
+        query = select(_policy.dag_id).where(_policy.dag_id.in_(self._in_line), is_new)
+        return sorted(self._execute(query).scalars())
 
     def wake_own_keys(self, now: datetime) -> None:
         """Look again at the keys that wait for a delivery of a Dag which is no longer in line."""

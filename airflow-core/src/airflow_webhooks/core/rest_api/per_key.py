@@ -79,6 +79,7 @@ def find_runs_per_key(dag_id: str, viewer: ViewerDep) -> RunsPerKey:
     run_ids = {row.id: row.run_id for row in viewer.session.execute(ahead)}
     hidden = {q.behind_dag for q in queues if q.behind_dag and not viewer.sees_runs(q.behind_dag)}
     group = others_in_group(dag_id, runs.per_key.group, session=viewer.session)
+    viewer.expect(group)
     return RunsPerKey(
         webhook_runs=Policy(
             summary=runs.describe(), group_dag_ids=sorted(filter(viewer.may, group)), **runs.per_key.to_json()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -13,7 +14,7 @@ from airflow.models.asset import AssetDagRunQueue, association_table
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.utils.state import State
-from sqlalchemy import delete, exists, func, select
+from sqlalchemy import bindparam, delete, exists, func, select
 
 from airflow_webhooks.core.cancels.parents import waiting_parents
 from airflow_webhooks.core.cancels.requests import (
@@ -80,6 +81,31 @@ STORED = select(
     *(_record.webhook, _record.source_type, _record.repeat_key, _record.payload_form),
     *(_record.event, _record.delivery_id, _record.correlation_key, _record.description),
 )
+_LOCKED = STORED.where(_record.id == bindparam("record_id")).with_for_update()
+
+
+@functools.cache
+def _histories() -> Any:
+    """Select, for some records, whether a Dag has had a run for each, and whether one is queued or active."""
+    dag_id: Any = bindparam("dag_id")
+    is_its, queue = _event.inbound_delivery_id == _record.id, inbound_event_queue.c
+    # With catchup, a Dag takes events that were recorded for others.
+    runs = exists().where(
+        is_its,
+        _consumed.event_id == _event.asset_event_id,
+        _consumed.dag_run_id == DagRun.id,
+        DagRun.dag_id == dag_id,
+        is_no_child,
+    )
+    is_under_way = runs.where(DagRun.state.in_(sorted(State.unfinished_dr_states))) | exists().where(
+        queue.dag_id == dag_id, queue.inbound_delivery_id == _record.id
+    )
+    if not AIRFLOW_3_3:
+        theirs = AssetDagRunQueue.__table__.c
+        is_under_way |= exists().where(
+            is_its, theirs.asset_event_id == _event.asset_event_id, theirs.target_dag_id == dag_id
+        )
+    return select(_record.id, runs, is_under_way).where(_record.id.in_(bindparam("ids", expanding=True)))
 
 
 class Webhooks:
@@ -197,6 +223,7 @@ class Step:
     ) -> None:
         self._dag, self._dag_id, self._later = dag, dag.dag_id, later
         self._webhooks, self._again, self._session = webhooks, again, session
+        self._histories: dict[int, tuple[bool, bool]] = {}
 
     def may_concern(self, row: Any) -> bool:
         """
@@ -239,8 +266,12 @@ class Step:
             done.replayed.append(replace(one, last_event=last_event))
             return result.acts
 
+        rows = {}
+        if not writes:  # A real replay reads each record and its history under that record's lock.
+            rows = {row.id: row for row in session.execute(STORED.where(_record.id.in_(ids)))}
+        self._histories = self._read_histories(ids) if self._again and not writes else {}
         for record_id in ids:
-            if not (row := self._read(record_id, lock=writes)):
+            if not (row := self._lock(record_id) if writes else rows.get(record_id)):
                 continue
             webhook = self._webhooks.get(row.webhook)
             if isinstance(webhook, WebhookError):
@@ -262,9 +293,8 @@ class Step:
             after_commit.insert(0, announce_delivery)
         return done
 
-    def _read(self, record_id: int, *, lock: bool) -> Any:
-        query = STORED.where(_record.id == record_id)
-        return self._session.execute(query.with_for_update() if lock else query).first()
+    def _lock(self, record_id: int) -> Any:
+        return self._session.execute(_LOCKED, {"record_id": record_id}).first()
 
     def plan_start(self, planned: Planned) -> _Start | None:
         """Return None if the Dag does not take the delivery."""
@@ -326,31 +356,18 @@ class Step:
             return False, False
         if self._dag_id in record.actions.dags_started and not self._again:
             return True, False
-        is_its = _event.inbound_delivery_id == record.id
-        # With catchup, a Dag takes events that were recorded for others.
-        runs = exists().where(
-            is_its,
-            _consumed.event_id == _event.asset_event_id,
-            _consumed.dag_run_id == DagRun.id,
-            DagRun.dag_id == self._dag_id,
-            is_no_child,
-        )
-        queue = inbound_event_queue.c
-        is_under_way = runs.where(DagRun.state.in_(sorted(State.unfinished_dr_states))) | exists().where(
-            queue.dag_id == self._dag_id, queue.inbound_delivery_id == record.id
-        )
-        if not AIRFLOW_3_3:
-            theirs = AssetDagRunQueue.__table__.c
-            is_under_way |= exists().where(
-                is_its, theirs.asset_event_id == _event.asset_event_id, theirs.target_dag_id == self._dag_id
-            )
-        has_run, under_way = self._session.execute(select(runs, is_under_way)).one()
+        has_run, under_way = self._histories.get(record.id) or self._read_histories([record.id])[record.id]
         return bool(has_run) or self._dag_id in record.actions.dags_started, bool(under_way)
+
+    def _read_histories(self, ids: list[int]) -> dict[int, tuple[bool, bool]]:
+        rows = self._session.execute(_histories(), {"dag_id": self._dag_id, "ids": ids})
+        # Cleaning can have taken a record that a dry run has read.
+        return dict.fromkeys(ids, (False, False)) | {row[0]: (row[1], row[2]) for row in rows}
 
     def request_cancels_of(self, record_ids: Collection[int]) -> None:
         """Have later deliveries make their requests now, before the run that they are to reach exists."""
         for record_id in sorted(record_ids):
-            row = self._read(record_id, lock=True)
+            row = self._lock(record_id)
             if row and isinstance(webhook := self._webhooks.get(row.webhook), Webhook):
                 self._request_cancels(plan_again(row, webhook, self._session))
 
