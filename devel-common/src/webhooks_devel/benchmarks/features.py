@@ -244,7 +244,9 @@ def previews(site: Site, count: int) -> Work:
     yield "/api/commit-statuses", partial(site.get, "queued", "api/commit-statuses", dag_id=build)
     yield "/api/recent-runs", partial(site.get, "{", "api/recent-runs", dag_id=build)
     again = ("replay", f"--dag-id={build}", f"--key={repository}#*", "--again", "--dry-run")
-    yield "replay --again --dry-run", partial(site.command, f"{repository}#{count}", *again)
+    site.set_runs(build, "success")
+    yield "replay --again --dry-run", partial(site.command, f"{count}  Queued for a run", *again)
+    site.set_runs(build, "queued")
 
     closes = [github.pull_request("closed", n + 1, repository=repository) for n in range(count)]
     yield "endpoint: close each", partial(site.send_pull_requests, closes)

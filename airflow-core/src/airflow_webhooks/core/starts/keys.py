@@ -118,10 +118,17 @@ def planned_keys(
     actions: Actions,
     subscribers: Collection[Subscriber],
     *,
+    of_conditions: dict[tuple[str, str], set[KeyNames]] | None = None,
     session: Session,
 ) -> DeliveryKeys:
-    """Return what a delivery would be about to a Dag, once the events that it plans are recorded."""
-    keys = EventKeys(webhook, about, record, keys_of_conditions([dag_id], session=session), session)
+    """
+    Return what a delivery would be about to a Dag, once the events that it plans are recorded.
+
+    :param of_conditions: The Dag's ``keys_of_conditions``, if the caller has read them.
+    """
+    if of_conditions is None:
+        of_conditions = keys_of_conditions([dag_id], session=session)
+    keys = EventKeys(webhook, about, record, of_conditions, session)
     of_topics = {one.asset_id: one.keys for one in subscribers if one.dag_id == dag_id}
     rows = {  # The asset stands in for its event, which has no id yet.
         asset_id: [

@@ -332,7 +332,8 @@ class Step:
         lacks_key = any(lacks_payload(about.facts, names) for names in needed)
         if not (events or routes) or lacks_key or is_payload_lost(row, webhook):
             return _Start(Result.PAYLOAD_MISSING)
-        keys = planned_keys(dag_id, row.webhook, about, record, actions, plan.subscribers, session=session)
+        which = dag_id, row.webhook, about, record, actions, plan.subscribers
+        keys = planned_keys(*which, of_conditions=self._dag.keys_of_conditions, session=session)
         since = self._later.judge(about, keys, session=session)
         if since.cancelled_by:
             return _Start(Result.CANCELLED, since.cancelled_by)
