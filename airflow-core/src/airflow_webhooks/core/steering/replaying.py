@@ -243,7 +243,8 @@ class Replay:
             held = Stepped()
 
     def _foreseen(self, held: Stepped) -> list[Replayed]:
-        foresee = functools.partial(with_outlooks, held.replayed, {self._dag_id: held.coming}, held.requests)
+        coming = {self._dag_id: held.coming}
+        foresee = functools.partial(with_outlooks, held.replayed, coming, held.requests, owed=held.owed)
         return _readable(self._without_writing(foresee), self._person)
 
     def _step(self, after: int, size: int, dry_run: bool, shown: Shown | None) -> tuple[Stepped, list[int]]:
@@ -389,7 +390,8 @@ def replay_for_all(
         requests = requests_for(
             planned.new_cancels, row.webhook, about, record.position(about), session=session
         )
-        replayed = _readable(with_outlooks(replayed, coming, requests, session), person)
+        later_requests = {(dag_id, row.id): step.requests_of(ids) for dag_id, step, ids in owed}
+        replayed = _readable(with_outlooks(replayed, coming, requests, session, later_requests), person)
         replayed += [
             one for one in withheld + _passed_over(again, session) if person.may(Right.READ, one.dag_id)
         ]
