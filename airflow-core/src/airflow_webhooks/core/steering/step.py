@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -145,17 +145,23 @@ class _Start:
     cancelling_tasks: Collection[int] = ()
 
 
+Owed = dict[tuple[str, int], list[Request]]
+"""By Dag and record, the requests for tasks that later deliveries make when that record is queued."""
+
+
 @dataclass
 class Stepped:
     replayed: list[Replayed] = field(default_factory=list)
     coming: list[Coming] = field(default_factory=list)
     """This and ``requests`` are what a dry run would have written. ``with_outlooks`` takes both."""
     requests: list[Request] = field(default_factory=list)
+    owed: Owed = field(default_factory=dict)
 
     def add(self, more: Stepped) -> None:
         self.replayed += more.replayed
         self.coming += more.coming
         self.requests += more.requests
+        self.owed |= more.owed
 
 
 Shown = Mapping[tuple[int, Result], Replayed]
@@ -270,6 +276,7 @@ class Step:
         if not writes:  # A real replay reads each record and its history under that record's lock.
             rows = {row.id: row for row in session.execute(STORED.where(_record.id.in_(ids)))}
         self._histories = self._read_histories(ids) if self._again and not writes else {}
+        cancelling_tasks: set[int] = set()
         for record_id in ids:
             if not (row := self._lock(record_id) if writes else rows.get(record_id)):
                 continue
@@ -284,11 +291,15 @@ class Step:
             if after_commit is None:
                 done.coming += [start.coming] if start and start.coming else []
                 done.requests += self.requests(planned)
+                if start and start.cancelling_tasks:
+                    done.owed[self._dag_id, row.id] = self.requests_of(start.cancelling_tasks)
                 continue
             record = self._request_cancels(planned) if cancels else planned.record
             if start and start.actions:
                 queue_again(self._dag_id, planned, record, start.actions, after_commit, session)
-                self.request_cancels_of(start.cancelling_tasks)
+                cancelling_tasks.update(start.cancelling_tasks)
+        # This comes last, so that a later delivery which is replayed too is reported with its own cancel.
+        self.request_cancels_of(cancelling_tasks)
         if after_commit is not None and any(one.result is Result.QUEUED for one in done.replayed):
             after_commit.insert(0, announce_delivery)
         return done
@@ -367,10 +378,19 @@ class Step:
 
     def request_cancels_of(self, record_ids: Collection[int]) -> None:
         """Have later deliveries make their requests now, before the run that they are to reach exists."""
+        for planned in self._plan_each(record_ids, lock=True):
+            self._request_cancels(planned)
+
+    def requests_of(self, record_ids: Collection[int]) -> list[Request]:
+        """Return the requests that ``request_cancels_of`` would make."""
+        return [one for planned in self._plan_each(record_ids, lock=False) for one in self.requests(planned)]
+
+    def _plan_each(self, record_ids: Collection[int], *, lock: bool) -> Iterator[Planned]:
         for record_id in sorted(record_ids):
-            row = self._lock(record_id)
+            unlocked = STORED.where(_record.id == record_id)
+            row = self._lock(record_id) if lock else self._session.execute(unlocked).first()
             if row and isinstance(webhook := self._webhooks.get(row.webhook), Webhook):
-                self._request_cancels(plan_again(row, webhook, self._session))
+                yield plan_again(row, webhook, self._session)
 
     def _cancels(self, planned: Planned) -> list[Cancel]:
         return [cancel for cancel in planned.plan.new_cancels if cancel.dag_id == self._dag_id]
@@ -394,7 +414,11 @@ class Step:
 
 
 def with_outlooks(
-    replayed: list[Replayed], coming: Mapping[str, list[Coming]], requests: list[Request], session: Session
+    replayed: list[Replayed],
+    coming: Mapping[str, list[Coming]],
+    requests: list[Request],
+    session: Session,
+    owed: Owed | None = None,
 ) -> list[Replayed]:
     """Add to a dry run what the scheduler would make of each Dag's deliveries, and of the requests."""
     expected: dict[tuple[str, int], Outlook] = {}
@@ -410,10 +434,14 @@ def with_outlooks(
         which = one.dag_id, one.inbound_delivery_id
         made = []
         if one.result is Result.CANCEL_REQUESTED:
-            made = made_by[which]
+            made = made_by.get(which, [])
         elif one.result is Result.QUEUED and (outlook := expected.get(which)):
             one = replace(one, outlook=outlook.reason, gets_run=outlook.gets_run)
             made = [outlook.replacement] if outlook.replacement else []
+        # These requests reach active runs too. A later delivery that is replayed as well lists its own.
+        for request in owed.get(which, ()) if owed and one.result is Result.QUEUED else ():
+            if (request.dag_id, request.position.inbound_delivery_id) not in made_by:
+                made = [*made, request]
         reach = predict_reach(made, session=session)
         return replace(
             one,
