@@ -17,9 +17,9 @@ from airflow.models.hitl import HITLDetail
 from playwright.sync_api import expect
 
 from airflow_webhooks.core.ui import answers
-from airflow_webhooks.sdk import PerKey
+from airflow_webhooks.sdk import PerKey, WebhookTopic
 from webhooks_devel.browser import CHROMIUM, chromium
-from webhooks_devel.dags import preview
+from webhooks_devel.dags import LABELED, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.processes import HOST
 
@@ -120,6 +120,45 @@ def test_a_cancel_asks_again_when_more_runs_have_started(visit, sync_dags, label
     assert stage.run_states() == ["failed"] * 3
     page.get_by_role("link", name="See what came of it").click()
     expect(page.locator("#effects")).to_contain_text("as admin asked")
+
+
+def test_a_cancel_is_made_once_and_a_refusal_is_told_once(visit, sync_dags, label, scheduler):
+    sync_dags(preview())
+    label()
+    first, second, third = (visit("cancel", webhook="github", key=KEY) for _ in range(3))
+    press(first, "Cancel these")
+    expect_done(first, f"Cancelled 1 run about '{KEY}'.")
+    press(second, "Cancel these")
+    expect(second.get_by_role("alert")).to_contain_text("has been cancelled since")
+    scheduler.step()
+    press(third, "Cancel these")
+    expect(third.get_by_role("alert")).to_have_text("Nothing was done.")
+    expect(third.get_by_text("is queued or running")).to_have_count(1)
+
+
+def test_a_cancels_key_takes_what_the_search_takes(visit, sync_dags, stage, scheduler):
+    sync_dags(preview())
+    payload = pull_request("labeled", 7)
+    stage.send(payload, delivery_id="8f1c22d0-77aa")
+    scheduler.step()
+    head = payload["pull_request"]["head"]
+    page = visit("cancel")
+    url = "https://github.com/my-org/web/pull/7/files"
+    for typed in ("PR 7", "web#7", KEY.upper(), url, "my-org/web", head["ref"], head["sha"][:7], "8f1c22d0…"):
+        page.get_by_label("Key").fill(typed)
+        press(page, "Dry run")
+        expect(page.get_by_role("status")).to_have_text(f"This would cancel 1 run about '{KEY}'.")
+
+
+def test_a_cancel_names_a_key_from_the_payload_as_text(visit, sync_dags, stage, scheduler):
+    title = """<img src="x"> & `a` record:1"""
+    sync_dags(preview(schedule=WebhookTopic(LABELED.name, key="$.pull_request.title")))
+    stage.send(pull_request("labeled", title=title))
+    scheduler.step()
+    page = visit("cancel", webhook="github", key=title)
+    expect(page.get_by_role("status")).to_have_text(f"This would cancel 1 run about '{title}'.")
+    press(page, "Cancel these")
+    expect_done(page, f"Cancelled 1 run about '{title}'.")
 
 
 def test_a_search_with_several_keys_and_a_run_by_hand(visit, sync_dags, label, stage, scheduler, trigger_run):

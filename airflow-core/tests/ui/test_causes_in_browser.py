@@ -16,7 +16,7 @@ from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
 from webhooks_devel import dags
 from webhooks_devel.browser import CHROMIUM, chromium
 from webhooks_devel.components import beside
-from webhooks_devel.github import comment, pull_request
+from webhooks_devel.github import comment, pull_request, push
 from webhooks_devel.waits import Try
 
 pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"), pytest.mark.ci_only]
@@ -142,6 +142,16 @@ def test_the_feed_tells_what_each_delivery_did_and_fits_a_small_window(show, sen
     expect(page.locator("tbody tr")).to_have_count(1)
 
 
+def test_the_search_finds_what_people_type(show, send):
+    pushed = push("fix/search", repository="my-org/api")
+    pushed["commits"].insert(0, pushed["commits"][0] | {"id": "abc1234" + "0" * 33})
+    of_push, of_label = send(pushed), send(labeled("go", 41))
+    wanted = {"PR 41": of_label, "web": of_label, "api": of_push, "fix/search": of_push, "abc1234": of_push}
+    for typed, path in wanted.items():
+        found = show(f"deliveries?search={typed}").locator("tbody .event a")
+        expect(found).to_have_attribute("href", re.compile(f"/{path}$"))
+
+
 def test_a_marker_and_a_group_show(show, send, sync_dags):
     sync_dags(dags.preview(webhook_runs=PerKey(until={"label": "done"}, group="loads")))
     part = send(labeled("part"))
@@ -210,6 +220,7 @@ def test_each_number_in_a_legend_is_what_its_link_lists(show, stage, sync_dags, 
     [
         ("deliveries?since=noon", "since: 'noon' will not do. Give a time such as 2026-03-01T09:30."),
         ("deliveries/8f1c", "Give the number of a record"),
+        ("replay?dag_id=%20", "Give a Dag's id."),
     ],
 )
 def test_a_mistake_in_an_address_is_told_in_plain_words(show, path, said):

@@ -128,6 +128,22 @@ def test_the_tabs_lead_those_who_may_to_a_replay_and_a_cancel(page, login, sync_
     assert buttons("/run", "integrator") == buttons("/dag", "integrator") == []
 
 
+@pytest.mark.parametrize(
+    ("user", "lacks"), [("integrator", ""), ("author", ", and read access to the connection webhook_github")]
+)
+def test_a_tab_says_once_why_it_has_no_buttons(user, lacks, page, sync_dags, send, stage):
+    def told(path):
+        return re.findall(r"You may not (.*?)\.", words(page(path, user, **of(run))))
+
+    sync_dags(dags.preview())
+    send("labeled")
+    [run] = stage.runs()
+    assert told("/dag") == [f"replay or cancel: that takes permission to trigger and edit runs{lacks}"]
+    assert told("/run") == [f"cancel: that takes permission to edit runs{lacks}"]
+    run.state = "failed"
+    assert told("/run") == [f"replay: that takes permission to trigger runs{lacks}"]
+
+
 def test_a_dags_tab_shows_how_its_schedule_is_joined_and_the_routes_to_it(page, sync_dags, monkeypatch):
     route = {"topic": "github/hush/web/push", "asset": "s3://site/"}
     connection = {"conn_type": "inbound_webhook", "password": "secret", "extra": {"asset_routes": [route]}}

@@ -110,11 +110,20 @@ def test_a_retry_is_no_attempt_of_the_run(show, sync_dags, send, stage, schedule
     assert attempts(show("timeline"), run) == ["no task failed", "queued"]
 
 
-def test_a_deleted_run_is_accounted_for(show, sync_dags, send, stage, session):
+def test_each_deleted_run_is_accounted_for(show, sync_dags, send, stage, session):
     sync_dags(dags.preview())
-    send("labeled")
-    session.delete(stage.runs()[0])
-    assert re.search("In preview: .*deleted", words(show("timeline"), "#story"))
+    for label in "abcdefg":
+        send("labeled", label=label)
+    for run in stage.runs():
+        session.delete(run)
+    assert words(show("timeline"), "#story").count("Started a run, since deleted, of preview") == 7
+
+
+def test_a_delivery_that_waits_for_its_run_says_so(show, sync_dags, stage):
+    sync_dags(dags.preview())
+    stage.send(github.pull_request("labeled"))
+    told = words(show("timeline"), "#story")
+    assert ("In preview:" in told, "deleted" in told) == (True, False)
 
 
 def test_a_key_is_due_when_explain_says_and_is_named_in_full(show, login, sync_dags, send):
@@ -199,6 +208,21 @@ def test_a_dags_tab_spells_things_as_its_file_does(show, sync_dags):
     expect(page.locator(".way")).to_have_count(3)
     assert "The timetable 0 2 * * *" in words(page, "#topics")
     assert "lookback 25 h 3,601 s" in words(page, "#declared")
+
+
+def test_a_gate_shows_what_it_is_about(show, sync_dags, send, stage, trigger_run, scheduler):
+    with DAG("gated") as dag:
+        WaitForWebhookOperator(task_id="gate", until=dags.CLOSED, about="my-org/web#{{ params.number }}")
+    sync_dags(dag)
+    assert "about my-org/web#{{ params.number }}" in words(show("dag", dag_id="gated"), "#declared")
+    run = trigger_run("gated")
+    scheduler.step()
+    Try(stage.task_instances(run, "gate")[0].id).start().register_gate(until=dags.CLOSED, about=KEY).park()
+    assert f"about {KEY}" in words(show("run", run), "#waits")
+    assert f"about {KEY}" in words(show("task", run, task_id="gate"), "#waits")
+    assert f"about {KEY}" in words(show("dag", dag_id="gated"), "#waits")
+    send("closed")
+    assert f"Resumed gate in the run {run.run_id}" in words(show("timeline"), "#story")
 
 
 def test_a_run_by_hand_has_the_key_in_its_conf(show, sync_dags, trigger_run, stage, scheduler):

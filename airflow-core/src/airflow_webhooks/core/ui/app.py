@@ -22,6 +22,7 @@ log = structlog.get_logger(__name__)
 
 _WANTED = {
     **dict.fromkeys(["since", "until"], "Give a time such as 2026-03-01T09:30"),
+    "dag_id": "Give a Dag's id",
     "tz": "Give a time zone such as Europe/Paris",
     "inbound_delivery_id": "Give the number of a record, or search the deliveries for a sender's id",
 }

@@ -14,6 +14,7 @@ from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.diagnostics.explain import explain_stored
 from airflow_webhooks.core.diagnostics.feed import RECORDED_OUTCOMES, Cursor
 from airflow_webhooks.core.diagnostics.findings import Finding
+from airflow_webhooks.core.diagnostics.starts import runs_since_deleted
 from airflow_webhooks.core.rest_api.access import Viewer
 from airflow_webhooks.core.rest_api.deliveries import (
     Delivery,
@@ -44,8 +45,10 @@ class Entry:
     reasons: list[tuple[str, str]] = field(default_factory=list)
     """The Dags in which ``PerKey`` has it wait or gave it no run, and why."""
     findings: list[Finding] = field(default_factory=list)
-    """Why any other Dag that took it has no run to show, as when the run has been deleted."""
+    """Why any other Dag that took it has no run to show."""
     statuses: list[ShownStatus] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
+    """The Dags in which it started a run that has been deleted since."""
 
     @property
     def events(self) -> list[tuple[str, int]]:
@@ -148,7 +151,10 @@ def _entries(
     }
     accounted |= {(record_id, dag_id) for record_id, its in reasons.items() for dag_id, _ in its}
     owed = [(d.inbound_delivery_id, dag_id) for d in deliveries for dag_id in sorted(d.actions.dags_started)]
-    findings = _explain((pair for pair in owed if pair not in accounted), viewer)
+    owed = [pair for pair in owed if pair not in accounted and viewer.sees_runs(pair[1])]
+    ids, dag_ids = {record_id for record_id, _ in owed}, {dag_id for _, dag_id in owed}
+    deleted = runs_since_deleted(ids, dag_ids, session=viewer.session).intersection(owed) if owed else set()
+    findings = _explain((pair for pair in owed if pair not in deleted), viewer)
     statuses, entries = statuses_of_deliveries(apart, viewer), []
     for is_apart, group in itertools.groupby(deliveries, lambda d: d.inbound_delivery_id in apart):
         if len(row := list(group)) >= _SHORTEST_FOLD and not is_apart:
@@ -158,8 +164,9 @@ def _entries(
             record_id = delivery.inbound_delivery_id
             own = [effect for effect in effects if effect.inbound_delivery_id == record_id]
             shown = [status for status in statuses if status.inbound_delivery_id == record_id]
+            gone = sorted(dag_id for its_id, dag_id in deleted if its_id == record_id)
             entries.append(
-                Entry([delivery], own, reasons.get(record_id, []), findings.get(record_id, []), shown)
+                Entry([delivery], own, reasons.get(record_id, []), findings.get(record_id, []), shown, gone)
             )
     return entries
 
@@ -167,8 +174,7 @@ def _entries(
 def _explain(without_run: Iterable[tuple[int, str]], viewer: Viewer) -> dict[int, list[Finding]]:
     """Take records and Dags, and ask ``explain`` about the first few."""
     found: dict[int, list[Finding]] = {}
-    readable = (pair for pair in without_run if viewer.sees_runs(pair[1]))
-    for record_id, dag_id in itertools.islice(readable, _EXPLAINED):
+    for record_id, dag_id in itertools.islice(without_run, _EXPLAINED):
         findings = explain_stored(record_id, dag_id=dag_id, reader=viewer, session=viewer.session)
         found.setdefault(record_id, []).extend(
             [f for f in findings if (f.kind, f.dag_id) == ("start", dag_id)][:1]

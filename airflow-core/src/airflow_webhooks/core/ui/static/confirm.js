@@ -31,7 +31,8 @@ addEventListener("click", async (event) => {
     // If that fails too, the old list stays. Its button is refused again.
     if (isRefused) await showNewDryRun(section).catch(() => {});
     const cause = error.status === undefined ? "Airflow's answer broke off." : error.message;
-    failure.textContent = isRefused ? cause : `${cause} ${MAYBE_DONE}`;
+    const isTold = document.querySelector("#dry-run.notice")?.textContent.includes(cause);
+    failure.textContent = isTold ? "Nothing was done." : isRefused ? cause : `${cause} ${MAYBE_DONE}`;
     failure.scrollIntoView({ block: "nearest" });
     button.disabled = false;
   }
