@@ -22,6 +22,7 @@ from webhooks_devel.browser import CHROMIUM, chromium
 from webhooks_devel.dags import LABELED, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.processes import HOST
+from webhooks_devel.waiting import TIMEOUT
 
 pytestmark = [
     pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"),
@@ -41,13 +42,17 @@ def site(login):
         await airflow_settings.async_engine.dispose()  # Its connections belong to this event loop.
 
     login("admin"), login("integrator")  # A test client cannot run once Playwright has the event loop.
-    with socket.create_server((HOST, 0)) as listener, chromium() as browser:
-        thread = threading.Thread(target=lambda: asyncio.run(serve()))
+    with socket.create_server((HOST, 0)) as listener:
+        thread = threading.Thread(target=lambda: asyncio.run(serve()), daemon=True)
         thread.start()
-        yield SimpleNamespace(url=f"http://{HOST}:{listener.getsockname()[1]}", context=browser.new_context())
-        browser.close()
-        server.should_exit = True
-        thread.join()
+        try:
+            with chromium() as browser, browser:
+                url = f"http://{HOST}:{listener.getsockname()[1]}"
+                yield SimpleNamespace(url=url, context=browser.new_context())
+        finally:
+            server.should_exit = True
+            thread.join(TIMEOUT)
+    assert not thread.is_alive(), "The server is still answering a request."
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ from airflow_webhooks.core.db.tables import (
     dag_per_key,
     inbound_delivery,
     inbound_event_key,
+    webhook_cancel_request,
 )
 from airflow_webhooks.core.db.teams import teams_of, to_column
 from airflow_webhooks.core.db.transactions import in_transaction
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 _custom, _condition = inbound_event_key.c, dag_cancel_condition.c
+_CANCELLED_SINCE = "This key has been cancelled since the dry run, so it was not cancelled again."
 _IN_PARTITIONS = select(PartitionedAssetKeyLog.target_dag_id, PartitionedAssetKeyLog.asset_event_id).where(
     PartitionedAssetKeyLog.asset_event_id == EVENTS_NEAR.c.asset_event_id,
     AssetPartitionDagRun.id == PartitionedAssetKeyLog.asset_partition_dag_run_id,
@@ -134,9 +136,10 @@ def cancel_by_hand(
         outlook = cancel.predict()
         if dry_run:
             return outlook
-        if confirmation not in (None, outlook.confirmation):
-            raise ChangedError(CHANGED, outlook)
-        message = _summary(outlook.key, outlook.runs, outlook.deliveries, "Cancelled", "dropped")
+        if confirmation is not None and confirmation != outlook.confirmation:
+            is_repeat = confirmation.partition("-")[0] == outlook.confirmation.partition("-")[0]
+            raise ChangedError(_CANCELLED_SINCE if is_repeat else CHANGED, outlook)
+        message = _summary(cancel.named_key, outlook.runs, outlook.deliveries, "Cancelled", "dropped")
         return replace(outlook, inbound_delivery_id=cancel.write(), message=message)
 
     return in_transaction(work)
@@ -284,8 +287,26 @@ class _Cancel:
             warnings.append("A run that you may not read waits for one of these, and is likely to fail.")
         key = self._cancels[0].key.text
         shown = digest(key, reached.cancelled_runs, *([*map(astuple, some)] for some in (dropped, parents)))
-        message = _summary(key, runs, dropped, "This would cancel", "drop")
+        shown += f"-{self._last_by_hand()}"  # A run stays on the list until a scheduler has stopped it.
+        message = _summary(self.named_key, runs, dropped, "This would cancel", "drop")
         return ManualCancel(key, runs, dropped, list(readable), warnings, timezone.utcnow(), shown, message)
+
+    @property
+    def named_key(self) -> str:
+        """The record leaves out what a key read from a payload, so such a key is named as it was typed."""
+        key = self._cancels[0].key
+        return key.text if key.text == key.in_full else self._typed.text
+
+    def _last_by_hand(self) -> int:
+        """Return the id of the newest request that a person made about the key in these Dags, or 0."""
+        request = webhook_cancel_request.c
+        ids = select(request.id).where(
+            request.key_digest.in_({cancel.key.digest for cancel in self._cancels}),
+            request.webhook == self._webhook,
+            request.dag_id.in_({cancel.dag_id for cancel in self._cancels}),
+            request.kind == RequestKind.MANUAL,
+        )
+        return max(self._session.scalars(ids), default=0)
 
     def _why_nothing(self) -> str:
         key, where = repr(self._typed.text), f" of {self._only_dag!r}" if self._only_dag else ""
