@@ -22,7 +22,7 @@ from webhooks_devel.browser import CHROMIUM, chromium
 from webhooks_devel.dags import LABELED, preview
 from webhooks_devel.github import pull_request
 from webhooks_devel.processes import HOST
-from webhooks_devel.waiting import TIMEOUT
+from webhooks_devel.waiting import TIMEOUT, wait_until
 
 pytestmark = [
     pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"),
@@ -31,6 +31,7 @@ pytestmark = [
 ]
 
 KEY = "my-org/web#7"
+BROWSE = "/plugin/webhook-deliveries"
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,9 @@ def site(login):
         try:
             with chromium() as browser, browser:
                 url = f"http://{HOST}:{listener.getsockname()[1]}"
-                yield SimpleNamespace(url=url, context=browser.new_context())
+                yield SimpleNamespace(
+                    url=url, context=browser.new_context(), requests=server.server_state.tasks
+                )
         finally:
             server.should_exit = True
             thread.join(TIMEOUT)
@@ -73,6 +76,8 @@ def visit(site, login, session, monkeypatch):
     yield visit
     for page in site.context.pages:
         page.close()
+    # A tab refreshes itself, and the reset of the database closes the session of any request under way.
+    wait_until("the server to answer its last request", lambda: not site.requests, interval=0.01)
     assert errors == []
 
 
@@ -100,6 +105,17 @@ def end_runs(stage, scheduler):
 
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
+
+
+def follow(tab, name):
+    """Click a tab's button. The dialog opens without Airflow's page around it, which is slow to load."""
+
+    def unframe(route):
+        route.fulfill(status=302, headers={"location": route.request.url.replace(BROWSE, "")})
+
+    tab.route(re.compile(BROWSE), unframe)
+    tab.get_by_role("link", name=name, exact=True).click()
+    return tab
 
 
 def expect_done(page, message):
@@ -164,6 +180,7 @@ def test_a_cancel_names_a_key_from_the_payload_as_text(visit, sync_dags, stage, 
     expect(page.get_by_role("status")).to_have_text(f"This would cancel 1 run about '{title}'.")
     press(page, "Cancel these")
     expect_done(page, f"Cancelled 1 run about '{title}'.")
+    expect(visit("run", dag_id="preview", run_id=stage.runs()[0].run_id).locator("h1")).to_contain_text(title)
 
 
 def test_a_search_with_several_keys_and_a_run_by_hand(visit, sync_dags, label, stage, scheduler, trigger_run):
@@ -233,7 +250,7 @@ def test_all_of_a_runs_deliveries_are_replayed(visit, sync_dags, label, stage, e
     sync_dags(preview(webhook_runs=PerKey(debounce=timedelta(hours=1), max_deliveries=2)))
     label(), label(minute=1)
     end_runs()
-    page = visit("replay", dag_id="preview", run_id=stage.runs()[0].run_id)
+    page = follow(visit("run", dag_id="preview", run_id=stage.runs()[0].run_id), "Replay…")
     press(page, "Replay")
     expect_done(page, "Replayed 2 deliveries for 'preview'.")
     end_runs()
@@ -246,7 +263,7 @@ def test_a_paused_dag_is_named_and_caught_up(visit, sync_dags, label, stage, sch
     expect(visit(f"deliveries/{label()}/replay").locator(".finding")).to_contain_text("the Dag is paused")
     refused = visit("replay", user="integrator", dag_id="preview")
     expect(refused.locator("#dry-run")).to_contain_text(re.compile(r"You may not do this\s+This takes perm"))
-    page = visit("replay", dag_id="preview")
+    page = follow(visit("dag", dag_id="preview"), "Catch up…")
     expect(page.locator(".finding")).to_contain_text(["my-org/web#8", KEY])
     assert session.get(DagModel, "preview").is_paused
     press(page, "Unpause and replay")
@@ -283,7 +300,7 @@ def test_an_ended_login_leads_from_airflows_frame_to_the_login(visit, site, sync
 
     sync_dags(preview())
     label()
-    page = visit("cancel", within="/plugin/webhook-deliveries", webhook="github", key=KEY)
+    page = visit("cancel", within=BROWSE, webhook="github", key=KEY)
     page.route("**/api/cancels", end_login)
     with page.expect_request(
         lambda request: request.is_navigation_request() and "/auth/login" in request.url

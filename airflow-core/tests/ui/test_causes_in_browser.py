@@ -106,6 +106,16 @@ def test_a_deliverys_page_leads_with_the_likeliest_cause(show, send, sync_dags, 
     )
 
 
+def test_a_paused_dag_that_is_newer_than_the_delivery_is_not_blamed(show, send, sync_dags):
+    sync_dags(dags.preview(schedule=WebhookTopic(f"{LABELED}/preview")))
+    mistyped = send(labeled("previw"))
+    sync_dags(dags.preview("a_paused", is_paused_upon_creation=True))
+    page = show(mistyped)
+    assert "preview This looks like a typo" in words(page, "#cause")
+    assert "a_paused" not in words(page, "#cause")
+    assert "When the delivery came, it did not yet" in page.content()
+
+
 def test_a_delivery_whose_run_was_deleted_says_that_it_started_one(show, send, sync_dags, session):
     sync_dags(dags.preview())
     path = send(labeled("go"))

@@ -19,7 +19,7 @@ from airflow_webhooks.core.connections.refusals import Cause
 from airflow_webhooks.core.db.tables import inbound_refusal
 from airflow_webhooks.core.deliveries.counts import counts_by_hour, store_counts
 from airflow_webhooks.core.rest_api.access import Viewer
-from airflow_webhooks.sdk import CommitStatus, PerKey
+from airflow_webhooks.sdk import CommitStatus, PerKey, WebhookTopic
 from webhooks_devel import dags, github
 from webhooks_devel.components import beside
 
@@ -246,3 +246,48 @@ def test_a_dags_tab_has_only_its_teams_group_and_routes(as_user, teams, sync_dag
 def test_other_teams_deliveries_do_not_crowd_a_key_out_of_the_cancel_dialog(as_user, sent, monkeypatch):
     monkeypatch.setattr("airflow_webhooks.core.ui.steering._SEARCHED", 1)
     assert "my-org/web#7" in as_user("red").get("/cancel", params={"webhook": "github", "key": "#7"}).text
+
+
+@pytest.mark.parametrize(("team", "is_sure"), [("red", True), ("blue", False)])
+def test_a_runs_tab_says_that_a_cancel_stops_both_only_within_a_team(
+    as_user, teams, send, scheduler, stage, sync_dags, trigger, team, is_sure
+):
+    sync_dags(dags.preview("child", schedule=None, cancel_on=None), bundle=team)
+    send("web")
+    scheduler.step(2)
+    [parent] = stage.runs("red")
+    runs = [{"dag_id": run.dag_id, "run_id": run.run_id} for run in (parent, trigger(parent, waits=True))]
+    stage.session.commit()
+    for run in runs:
+        told = as_user("red", "blue").get("/run", params=run).text
+        assert ("stops both" in told, "hears the cancelling delivery" in told) == (is_sure, not is_sure)
+
+
+@pytest.mark.parametrize("place", ["key=", "conf"])
+def test_another_teams_spelling_of_a_key_is_not_named(
+    as_user, teams, sync_dags, stage, scheduler, trigger_run, place
+):
+    topic = WebhookTopic("github/my-org/*/pull_request/labeled", key="label")
+    for team, repository, key in (("red", "web", "Ship"), ("blue", "hush", "SHIP")):
+        if place == "conf":
+            trigger_run(team, conf={"pr": key})
+        else:
+            sync_dags(dags.preview(team, schedule=topic, cancel_on=None), bundle=team)
+            stage.send(
+                github.pull_request("labeled", repository=f"my-org/{repository}", label=key), teams=SHARED
+            )
+    scheduler.step(2)
+    body = {"webhook": "github", "key": "ship", "dry_run": True}
+    red, both = (as_user(*its).post("/api/cancels", json=body) for its in (["red"], ["red", "blue"]))
+    assert ([run["dag_id"] for run in red.json()["runs"]], "SHIP" in red.text) == (["red"], False)
+    assert "differ only in letter case" in both.text
+
+
+def test_a_replay_by_key_goes_by_the_teams_own_spelling(as_user, teams, stage):
+    for branch, audience in (("Ship", SHARED), ("SHIP", {"blue": ["**"]})):
+        stage.send(github.push(branch, repository="my-org/web"), teams=audience)
+    [key] = (one["correlation_key"] for one in as_user("red").get("/api/deliveries").json()["deliveries"])
+    body = {"dag_id": "red", "key": key.lower(), "dry_run": True}
+    red, both = (as_user(*its).post("/api/replays", json=body) for its in (["red"], ["red", "blue"]))
+    assert (red.status_code, "SHIP" in red.text) == (200, False)
+    assert "differ only in letter case" in both.text

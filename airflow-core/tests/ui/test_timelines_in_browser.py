@@ -1,5 +1,7 @@
 """What timelines and tabs say in Chromium. The test process answers its requests, so nothing is served."""
 
+import contextlib
+import json
 import re
 from datetime import timedelta
 from urllib.parse import urlencode
@@ -12,9 +14,11 @@ from airflow.timetables.trigger import CronTriggerTimetable
 from playwright.sync_api import expect
 
 from airflow_webhooks.core.waits.callbacks import take_call
-from airflow_webhooks.sdk import PerKey, WaitForWebhookOperator, WebhookMatch, WebhookTopic
+from airflow_webhooks.sdk import CommitStatus, PerKey, WaitForWebhookOperator, WebhookMatch, WebhookTopic
 from webhooks_devel import dags, github
 from webhooks_devel.browser import CHROMIUM, chromium
+from webhooks_devel.reporting import SteppedReporter
+from webhooks_devel.status_hosts import GitHubStatuses
 from webhooks_devel.waits import Try
 
 pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"), pytest.mark.ci_only]
@@ -95,6 +99,31 @@ def test_each_attempt_of_a_run_is_drawn_as_it_was(show, sync_dags, send, stage, 
     page = show("timeline")
     assert attempts(page, run) == ["a task failed", "a task failed", "cancelled", "cancelled", "success"]
     expect(page.locator(".cleared")).to_have_count(4)
+
+
+def test_an_earlier_attempt_has_the_state_of_its_leaves(show, sync_dags, send, stage, scheduler):
+    sync_dags(dags.preview(default_args={"trigger_rule": "all_done"}))
+    send("labeled")
+    [run] = stage.runs()
+    for leaf in ("success", "failed"):
+        stage.put(run, {"deploy": "failed"})
+        scheduler.step()
+        stage.put(run, {"e2e": leaf})
+        scheduler.step(2)
+        assert run.state == leaf
+        stage.clear(run)
+        scheduler.step(2)
+    assert attempts(show("timeline"), run) == ["succeeded, though a task failed", "a task failed", "running"]
+
+
+def test_a_commits_status_shows_on_the_feed_and_the_timeline(show, sync_dags, send, session, monkeypatch):
+    with GitHubStatuses() as host, contextlib.closing((reporter := SteppedReporter(session)).real):
+        monkeypatch.setenv("AIRFLOW_CONN_HOST", json.dumps(host.connection))
+        sync_dags(dags.preview(webhook_status=CommitStatus("host", "ci/preview")))
+        send("labeled", sha="a" * 40)
+        reporter.step()
+    assert "Status running for preview" in words(show("deliveries"), ".did")
+    assert "ci/preview shows running" in words(show("timeline"), "#story")
 
 
 def test_a_retry_is_no_attempt_of_the_run(show, sync_dags, send, stage, scheduler):

@@ -35,10 +35,11 @@ from airflow_webhooks.core.db.tables import (
     dag_cancel_condition,
     dag_per_key,
     inbound_delivery,
+    inbound_event,
     inbound_event_key,
     webhook_cancel_request,
 )
-from airflow_webhooks.core.db.teams import teams_of, to_column
+from airflow_webhooks.core.db.teams import Hearers, is_heard_by, outsiders, teams_of, to_column
 from airflow_webhooks.core.db.transactions import in_transaction
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
@@ -163,10 +164,10 @@ class _Cancel:
         self._conf_keys: dict[tuple[str, tuple[str, ...]], set[str]] = defaultdict(set)
         self._waiting: set[DroppedDelivery] = set()
         in_conf = list(self._keys_in_confs())
-        on_record = [*typed.on_record([webhook], session=session), *self._custom_keys()]
-        # Prefer keys from records: a conf has only the spelling, and a record also knows the key's stable
-        # form.
-        known = on_record + [key for _, key in in_conf if not any(k.is_same(key) for k in on_record)]
+        known = self._known_keys(in_conf, None)
+        if person.teams:
+            # Another team's key counts only as it is typed, for a Dag that has moved with its runs.
+            known = [*filter(typed.spells, known), *self._known_keys(in_conf, person.teams)]
         self._keys = typed.choose(known)
         stakes = {(dag_id, key) for key in self._keys for dag_id, its in in_conf if key.is_same(its)}
         stakes |= {(dag_id, key) for key in self._keys for dag_id in self._dags_about(key)}
@@ -192,9 +193,23 @@ class _Cancel:
                 self._conf_keys[run.dag_id, one.names].add(one.name)
             yield from ((run.dag_id, key) for _, key in About.by_conf(run).keys_in_conf(declared[run.dag_id]))
 
-    def _custom_keys(self) -> Iterator[Key]:
+    def _known_keys(self, in_conf: list[tuple[str, Key]], teams: Hearers | None) -> list[Key]:
+        """Return the keys that the typed text may mean. With teams, those of their deliveries and runs."""
+        session = self._session
+        known = [*self._typed.on_record([self._webhook], teams, session=session), *self._custom_keys(teams)]
+        hidden = outsiders({dag_id for dag_id, _ in in_conf}, teams, session=session) if teams else set()
+        of_runs = (key for dag_id, key in in_conf if dag_id not in hidden)
+        # Prefer keys from records: a conf has only the spelling, and a record also knows the key's stable
+        # form.
+        return known + [key for key in of_runs if not any(k.is_same(key) for k in known)]
+
+    def _custom_keys(self, teams: Hearers | None) -> Iterator[Key]:
         of_key = _custom.key_digest.in_(self._typed.custom_digests), _custom.webhook == self._webhook
         query = select(_custom.custom_key).where(*of_key)
+        if teams:
+            event = inbound_event.c
+            is_heard = is_heard_by(event.heard_by, *teams)
+            query = query.where(event.asset_event_id == _custom.asset_event_id, is_heard)
         # A person means the key in every repository.
         return (replace(Key.from_json(key), within=None) for key in self._session.scalars(query))
 

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, func, select, true
 
 from airflow_webhooks.core.db.tables import inbound_delivery, inbound_event
+from airflow_webhooks.core.db.teams import Hearers, is_heard_by
 from airflow_webhooks.core.deliveries.outcomes import Outcome
 from airflow_webhooks.core.deliveries.records import read_records
 from airflow_webhooks.core.diagnostics.findings import listed
@@ -88,12 +89,13 @@ class TypedKey:
             raise SteeringError(f"The keys {keys} differ only in letter case. Give one as it is spelled.")
         return near
 
-    def on_record(self, webhooks: Collection[str], *, session: Session) -> list[Key]:
-        """Return the correlation keys on record that the text may mean."""
+    def on_record(self, webhooks: Collection[str], teams: Hearers | None, *, session: Session) -> list[Key]:
+        """Return the correlation keys on record that the text may mean. With teams, those that they heard."""
 
         def may_be(table: Any) -> ColumnElement[bool]:
             either = (table.key_digest == key_digest(self.text)) | (table.stable_digest == digest(self.text))
-            return either & table.webhook.in_(webhooks)
+            is_heard = is_heard_by(table.heard_by, *teams) if teams else true()
+            return either & table.webhook.in_(webhooks) & is_heard
 
         lasts = select(func.max(_record.id)).where(may_be(_record), _record.outcome != Outcome.MANUAL_CANCEL)
         ids = session.scalars(lasts.group_by(_record.correlation_key, _record.stable_digest)).all()

@@ -185,7 +185,8 @@ class Replay:
                 raise SteeringError(_CALL)
         dag = DagView(dag_id, self._names, session)
         if self._typed:
-            self._keys = self._typed.choose(self._typed.on_record(self._names, session=session))
+            on_record = self._typed.on_record(self._names, self._person.teams, session=session)
+            self._keys = self._typed.choose(on_record)
             digests = [one for key in self._keys for one in key.digests]
             where += (
                 []

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from airflow.models import DagRun
+from airflow.models.dagbag import DBDagBag
 from airflow.utils.state import DagRunState, State
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -53,7 +54,8 @@ def attempts_of(run: DagRun, *, session: Session) -> list[Span]:
     known = {at for at in (run.queued_at, *(c.run_queued_at for c in cancels)) if at and at > first}
     starts = [first, *_with_other_clears(known, tasks)]
     ends = [cancel.cancelled_at for cancel in cancels if cancel.effect in WHOLE_RUN]
-    earlier = [_attempt(start, until, ends, tasks) for start, until in itertools.pairwise(starts)]
+    leaves = _leaves_after_failures(run, tasks, session)
+    earlier = [_attempt(start, until, ends, tasks, leaves) for start, until in itertools.pairwise(starts)]
     return [*earlier, Span(starts[-1], run.end_date, run.state)]
 
 
@@ -85,7 +87,31 @@ def _with_other_clears(known: Collection[datetime], tasks: Sequence[_Task]) -> l
     return sorted(clears)
 
 
-def _attempt(start: datetime, until: datetime, cancels: list[datetime], tasks: Sequence[_Task]) -> Span:
+def _leaves_after_failures(run: DagRun, tasks: Sequence[_Task], session: Session) -> dict[str, set[str]]:
+    """
+    For each task that ever failed, return the leaves among that task and those downstream.
+
+    Airflow takes a run's state from its leaves. A task that the Dag no longer has counts as a leaf.
+    """
+    failed = {one.task_id for task in tasks for one in task.tries if one.state in State.failed_states}
+    found = {task_id: {task_id} for task_id in failed}
+    if failed and (dag := DBDagBag().get_dag_for_run(run, session=session)):
+        counted = {t.task_id: t for t in dag.tasks if not t.is_teardown or t.on_failure_fail_dagrun}
+        leaves = {
+            name for name, task in counted.items() if counted.keys().isdisjoint(task.downstream_task_ids)
+        }
+        for task_id in failed.intersection(dag.task_ids) if leaves else ():
+            found[task_id] = leaves & {task_id, *dag.get_task(task_id).get_flat_relative_ids(upstream=False)}
+    return found
+
+
+def _attempt(
+    start: datetime,
+    until: datetime,
+    cancels: list[datetime],
+    tasks: Sequence[_Task],
+    leaves: Mapping[str, set[str]],
+) -> Span:
     if cancelled_at := min((at for at in cancels if start <= at < until), default=None):
         return Span(start, cancelled_at, DagRunState.FAILED, "cancelled")
     lasts = []
@@ -98,6 +124,12 @@ def _attempt(start: datetime, until: datetime, cancels: list[datetime], tasks: S
     if any(one.state not in State.finished or not one.end_date or one.end_date > until for one in own):
         return Span(start, until, DagRunState.RUNNING, "cleared while it ran")
     end = max(one.end_date for one in own)
-    if any(one.state in State.failed_states for one in lasts):
+    failed = {one.task_id for one in lasts if one.state in State.failed_states}
+    tried = {one.task_id for one in own}
+    # Airflow does not always keep the try of a leaf that was upstream_failed, so a missing try counts as one.
+    if any(task_id in leaves[task_id] for task_id in failed) or any(
+        leaves[task_id] - tried for task_id in failed & tried
+    ):
         return Span(start, end, DagRunState.FAILED, "a task failed")
-    return Span(start, end, DagRunState.SUCCESS, "no task failed")
+    words = "succeeded, though a task failed" if failed else "no task failed"
+    return Span(start, end, DagRunState.SUCCESS, words)

@@ -26,6 +26,7 @@ from airflow_webhooks.core.db.tables import (
     webhook_status,
     webhook_status_entry,
 )
+from airflow_webhooks.core.db.teams import outsiders, team_of
 from airflow_webhooks.core.rest_api.access import Viewer
 from airflow_webhooks.core.runs.about import RUN_COLUMNS, About, about_run, conf_keys, is_link_of_run
 from airflow_webhooks.core.runs.work import is_active
@@ -163,18 +164,24 @@ def links_to_children(run: DagRun, viewer: Viewer, *where: Any) -> list[Any]:
     return list(execute_sorted(query.limit(CHILDREN_SHOWN + 1), DagRun.id, session=viewer.session))
 
 
-def stopped_with_parent(links: Collection[Any], viewer: Viewer) -> set[tuple[str, str]]:
-    """Of the children of one run, return those that a cancel of that run would now stop too."""
+def stopped_with_parent(links: Collection[Any], viewer: Viewer) -> dict[tuple[str, str], bool]:
+    """
+    Of the children of one run, return those that a cancel of that run would now stop too.
+
+    The value is false for a child in another team, which a delivery cancels only if that team hears it.
+    """
     session = viewer.session
     link = next((one for one in links if one.is_awaited and one.state in State.unfinished_dr_states), None)
     if not link or not link.has_parent:
-        return set()
+        return {}
     query = select(DagRun).filter_by(dag_id=link.parent_dag_id, run_id=link.parent_run_id)
     if not (parent := session.scalar(query.where(is_active))):
-        return set()
+        return {}
     parent.dag = DBDagBag().get_dag_for_run(parent, session=session)
     ruling = judge_run(
         parent, {WHOLE_DAG: Target(None)}, read_unfinished(parent, session=session), session=session
     )
-    children = awaited_children(ruling.changes, session=session)
-    return {(child.dag_id, child.run_id) for _, child in children if child.is_active}
+    children = [child for _, child in awaited_children(ruling.changes, session=session) if child.is_active]
+    own_team = frozenset([team_of(parent.dag_id, session=session)])
+    foreign = outsiders({child.dag_id for child in children}, own_team, session=session)
+    return {(child.dag_id, child.run_id): child.dag_id not in foreign for child in children}

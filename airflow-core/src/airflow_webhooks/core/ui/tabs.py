@@ -99,7 +99,7 @@ def run_tab(request: Request, dag_id: str, run_id: str, viewer: ViewerDep) -> Re
         subjects=subjects_of(run, viewer) if run else [],
         statuses=statuses_of_run(run, viewer) if run else [],
         parent=parent,
-        goes_with_parent=bool(parent) and (dag_id, run_id) in stopped_with_parent([parent], viewer),
+        goes_with_parent=stopped_with_parent([parent], viewer).get((dag_id, run_id)) if parent else None,
         children=children,
         stopped_too=stopped_with_parent(children, viewer),
         questions=open_questions(dag_id, viewer, TaskInstance.run_id == run_id),
