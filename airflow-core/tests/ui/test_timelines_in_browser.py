@@ -247,9 +247,9 @@ def test_a_gate_shows_what_it_is_about(show, sync_dags, send, stage, trigger_run
     run = trigger_run("gated")
     scheduler.step()
     Try(stage.task_instances(run, "gate")[0].id).start().register_gate(until=dags.CLOSED, about=KEY).park()
-    assert f"about {KEY}" in words(show("run", run), "#waits")
-    assert f"about {KEY}" in words(show("task", run, task_id="gate"), "#waits")
-    assert f"about {KEY}" in words(show("dag", dag_id="gated"), "#waits")
+    assert f"about {KEY!r}" in words(show("run", run), "#waits")
+    assert f"about {KEY!r}" in words(show("task", run, task_id="gate"), "#waits")
+    assert f"about {KEY!r}" in words(show("dag", dag_id="gated"), "#waits")
     send("closed")
     assert f"Resumed gate in the run {run.run_id}" in words(show("timeline"), "#story")
 
