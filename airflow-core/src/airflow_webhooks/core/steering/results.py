@@ -63,7 +63,7 @@ _MEANINGS = {
         "Left out, as Airflow would give its partition to the asset's other Dags too. Pause those meanwhile"
     ),
     Result.NOT_PARTITIONED: "Left out, as the Dag is partitioned and a topic's events have no partition key",
-    Result.OWN_STATUS: "Left out, as it is the echo of a status that a Dag wrote, and this Dag writes statuses",
+    Result.OWN_STATUS: "Left out, as it is the echo of a Dag's status, and this Dag writes statuses too",
     Result.DAG_PAUSED: "Left out, as the Dag is paused. Unpause it, then replay for that Dag",
     Result.CHANGED: "Left out, as it has been replayed or has changed since the dry run",
 }
