@@ -131,13 +131,13 @@ def _left_running(
         "cancel_on."
     )
 
-    def explain(row: Row[Any]) -> list[Finding]:
+    def explain(row: Row[Any, Any]) -> list[Finding]:
         return [Finding("cancel", False, str(Spared.NOT_AWAITED), message, row.dag_id, row.run_id)]
 
     return first_few(left, explain, "cancel", "Child runs that go on") + _outside_audience(context, rows)
 
 
-def _outside_audience(context: ExplainContext, children: list[Row[Any]]) -> list[Finding]:
+def _outside_audience(context: ExplainContext, children: list[Row[Any, Any]]) -> list[Finding]:
     """Name the parent's run, as the people of its team may not see the child."""
     if context.hearers is None or not has_teams():
         return []
