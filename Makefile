@@ -31,12 +31,13 @@ soak: venv
 	@$(VENV)/bin/python -m webhooks_devel.soak $(ARGS)
 
 # A plain run has three parts side by side, on the best database installed. The live part often waits.
+# It takes two cases of each database test. With DB or ARGS, as in CI, all of them run.
 test: venv
 ifeq ($(DB)$(ARGS),)
 	@$(VENV)/bin/pytest -m live >$(VENV)/live.log 2>&1 & live=$$!; \
-	$(VENV)/bin/pytest -m "not live and second_half" >$(VENV)/second.log 2>&1 & half=$$!; \
+	$(VENV)/bin/pytest --cases 2 -m "not live and second_half" >$(VENV)/second.log 2>&1 & half=$$!; \
 	trap 'kill $$live $$half' INT TERM; \
-	$(VENV)/bin/pytest -m "not live and not second_half"; first=$$?; \
+	$(VENV)/bin/pytest --cases 2 -m "not live and not second_half"; first=$$?; \
 	wait $$half; second=$$?; cat $(VENV)/second.log; \
 	wait $$live; third=$$?; cat $(VENV)/live.log; exit $$((first || second || third))
 else

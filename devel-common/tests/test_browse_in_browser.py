@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from webhooks_devel import github
 from webhooks_devel.browser import CHROMIUM
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"), pytest.mark.ci_only]
 
 FEED = "/plugin/webhook-deliveries/inbound-webhooks/deliveries"
 
@@ -25,7 +25,6 @@ def search(window, text):
     window.frame.get_by_label("Search").press("Enter")
 
 
-@pytest.mark.ci_only
 def test_search_paging_and_history_agree_with_the_address(live, open_window):
     for action in ("opened", "edited", "closed"):
         send(live, action, 8101)
@@ -138,7 +137,6 @@ def test_the_webhooks_have_charts_refusals_and_those_not_served(live, open_windo
         live.api.http.delete("/api/v2/connections/webhook_unserved").raise_for_status()
 
 
-@pytest.mark.ci_only
 def test_back_returns_to_the_row_and_an_ended_login_leads_to_the_login(live, open_window, request):
     for number in range(12):
         send(live, "edited", 8105, title=f"Title {number}")

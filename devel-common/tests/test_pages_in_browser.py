@@ -133,6 +133,7 @@ def test_pages_work_under_a_base_url_with_a_path(live, open_window, prefixed, ru
     assert live.wait_for_run("ui_approval", question.run_id)["state"] == "success"
 
 
+@pytest.mark.ci_only
 def test_a_polling_task_takes_several_options_and_typed_params(live, open_window, shots):
     window = open_window()
     frame = window.frame
@@ -160,6 +161,7 @@ def test_a_polling_task_takes_several_options_and_typed_params(live, open_window
     }
 
 
+@pytest.mark.ci_only
 def test_a_tasks_tab_follows_its_wait_until_a_delivery_resumes_it(live, open_window, shots):
     number = NUMBER + 1
     labeled = live.github.send(github.pull_request("labeled", number, label="release-on-merge")).json()
@@ -176,6 +178,7 @@ def test_a_tasks_tab_follows_its_wait_until_a_delivery_resumes_it(live, open_win
     window.photograph(shots, "timeline-of-wait")
 
 
+@pytest.mark.ci_only
 def test_airflows_refusal_of_an_answer_shows_in_the_form(live, open_window):
     window = open_window()
     question = ask(live, window, "ui_approval")
@@ -186,6 +189,7 @@ def test_airflows_refusal_of_an_answer_shows_in_the_form(live, open_window):
     expect(window.frame.get_by_role("alert")).to_contain_text("already")
 
 
+@pytest.mark.ci_only
 def test_a_viewer_without_the_connection_is_told_what_they_lack(open_window, run_id, shots):
     window = open_window(user="viewer")
     window.open_feed()

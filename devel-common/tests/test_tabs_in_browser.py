@@ -10,7 +10,7 @@ from webhooks_devel import github
 from webhooks_devel.browser import CHROMIUM
 from webhooks_devel.questions import Question
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"), pytest.mark.ci_only]
 
 REPOSITORY = "tabs/web"
 
@@ -24,7 +24,6 @@ def path_of(dag_id, run_id):
     return f"/dags/{dag_id}/runs/{quote(run_id, safe='')}"
 
 
-@pytest.mark.ci_only
 def test_a_run_from_its_gate_to_its_cancel_its_rerun_and_its_deletion(live, open_window, shots):
     send(live, "labeled", 1, label="go")
     # Not by its events, which Airflow 3.3 cannot list while the child is queued.
@@ -109,7 +108,6 @@ def test_airflows_page_leads_to_a_form_that_keeps_what_is_typed(live, open_windo
 
 
 @pytest.mark.airflow("3.4")
-@pytest.mark.ci_only
 def test_a_loops_tab_shows_the_pass_that_airflow_shows(live, open_window, shots):
     run_id = live.api.trigger("asking_loop")
     window = open_window()

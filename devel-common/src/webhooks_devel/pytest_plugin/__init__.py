@@ -32,6 +32,7 @@ _CONFIG: Config = {("webhooks", "names"): "github", ("database", "sql_alchemy_ma
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--db", choices=SERVERS, default=DEFAULT_SERVER, help="The database to test on.")
     parser.addoption("--again", action="store_true", help="Repeat only the database tests, on another --db.")
+    parser.addoption("--cases", type=int, help="Run only so many cases of each test that uses the database.")
     parser.addoption("--screenshots", action="store_true", help="Save the pages that the browser tests see.")
     parser.addoption("--no-skips", action="store_true", help="Fail if something needed is not installed.")
 

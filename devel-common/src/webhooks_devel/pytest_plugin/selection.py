@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Generator
 from pathlib import Path
 
@@ -54,8 +55,18 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if item.get_closest_marker("shared_payloads") and not SHARED_PAYLOADS.is_dir():
             item.add_marker(pytest.mark.skip(reason="../shared/payloads is not there"), append=False)
     yield
-    config.hook.pytest_deselected(items=[item for item in items if not _applies(item)])
-    items[:] = sorted(filter(_applies, items), key=_turn)
+    chosen = dict.fromkeys(_first_cases(list(filter(_applies, items)), config.option.cases))
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = sorted(chosen, key=_turn)
+
+
+def _first_cases(items: list[pytest.Item], most: int | None) -> Generator[pytest.Item]:
+    """Cases that use no database cost next to nothing, so all of them stay."""
+    seen: Counter[str] = Counter()
+    for item in items:
+        seen[test := item.nodeid.partition("[")[0]] += 1
+        if most is None or seen[test] <= most or "database_server" not in getattr(item, "fixturenames", ()):
+            yield item
 
 
 def _turn(item: pytest.Item) -> tuple[bool, bool]:
