@@ -66,6 +66,7 @@ def test_every_reason(module):
     }
     codes = {text for text in texts if re.fullmatch("[a-z]+(_[a-z]+)+", text)} - {
         "partition_key",
+        "is_awaited",
     }
     assert {*codes, *Spared, *BLOCKERS} - set(re.findall(r"`(\w+)`", section("Reasons"))) == set()
 
