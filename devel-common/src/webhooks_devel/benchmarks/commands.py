@@ -20,8 +20,10 @@ FEW_CLOSES, MANY_CLOSES = 1000, 10_000
 _OTHER, _LONG_AGO = "md5(n::text)", "now() - interval '30 days' + n * interval '1 second'"
 _RECORD = {"id": "n"} | dict.fromkeys(("delivery_id", "repeat_key", "key_digest", "stable_digest"), _OTHER)
 _AGED = dict.fromkeys(("received_at", "retain_until", "deadline", "finished_at"), _LONG_AGO)
+# Cleaning keeps the head of each open pull request. This leaves 10,000 of those.
+_EVENT = {"event": "CASE WHEN mod(n, 10) = 0 THEN event ELSE 'check_run' END"}
 _OLD = {
-    "inbound_delivery": ("id = 1", _RECORD | _AGED),
+    "inbound_delivery": ("id = 1", _RECORD | _AGED | _EVENT),
     "asset_event": ("id = 1", {"id": "n"}),
     "inbound_event": (
         "asset_event_id = 1",
