@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
 import time
 from collections import defaultdict
@@ -185,6 +186,8 @@ class SchedulerHooks:
                 log.error(NOT_MIGRATED)
             return
         work = self._find_work(session)
+        if self._serves_webhooks:
+            _freeze_heap()
         # Cancels come first: they free the slots that new runs may be waiting for.
         telemetry.gauge_pending_cancels(sum(work["cancel"].values()))
         self._has_cancel_backlog = False
@@ -370,6 +373,16 @@ class SchedulerHooks:
         if run.state != DagRunState.RUNNING and self._rounds.has_deliveries(run.dag_id):
             self._pace.hurry()  # Its slot is free.
         return decision.schedulable, decision.callback
+
+
+@functools.cache
+def _freeze_heap() -> None:
+    """
+    Have garbage collections pass over Airflow's modules from now on, as in Airflow's Dag processor.
+
+    A step that reads many deliveries sets off a full collection, and cancels would wait for it.
+    """
+    gc.freeze()
 
 
 def _declares_cancels(dag: Any) -> bool:
