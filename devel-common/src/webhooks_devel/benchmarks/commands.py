@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import time
 import tracemalloc
 
@@ -67,6 +68,7 @@ def _replay(url: str, closes: int) -> float:
     with connect(url) as database:
         copy_rows(database, "inbound_delivery", "id = 2", _RECORD | {"description": of_commit}, closes)
         database.exec_driver_sql("ANALYZE inbound_delivery")
+    gc.collect()  # The peak depends on when collections fall, so each replay starts just after one.
     tracemalloc.start()
     said = airflow("webhooks", "replay", "record:1", "--dag-id=late", "--dry-run")
     peak = tracemalloc.get_traced_memory()[1]
