@@ -7,6 +7,7 @@ from fastapi.testclient import TestClient
 
 from webhooks_devel import dags, github
 from webhooks_devel.auth import GRANTS
+from webhooks_devel.browser import chromium
 from webhooks_devel.environment import config_variables
 
 ROLES = {"admin": "admin", "viewer": "viewer", **dict.fromkeys(GRANTS, "viewer")}
@@ -82,3 +83,27 @@ def story(stage, sync_dags, scheduler, settings):
         run_id=stage.runs("preview")[0].run_id,
         hidden_run_id=stage.runs("hush_dag")[0].run_id,
     )
+
+
+@pytest.fixture(scope="module")
+def tab(login, request):
+    """A browser's page of the test module's ``VIEWPORT``, whose requests are answered in this process."""
+
+    def answer(route):
+        response = login("admin").get(route.request.url)
+        route.fulfill(status=response.status_code, headers=dict(response.headers), body=response.content)
+
+    with chromium() as browser:
+        page = browser.new_page(viewport=request.module.VIEWPORT, timezone_id="UTC")
+        page.route("**/*", answer)
+        yield page
+
+
+@pytest.fixture
+def send(stage, scheduler):
+    def send(action, **fields):
+        receipt = stage.send(github.pull_request(action, **fields))
+        scheduler.step()
+        return receipt
+
+    return send

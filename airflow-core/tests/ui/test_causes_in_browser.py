@@ -14,7 +14,7 @@ from airflow_webhooks.core.deliveries.counts import store_counts
 from airflow_webhooks.core.waits.callbacks import take_call
 from airflow_webhooks.sdk import PerKey, WebhookMatch, WebhookTopic
 from webhooks_devel import dags
-from webhooks_devel.browser import CHROMIUM, chromium
+from webhooks_devel.browser import CHROMIUM
 from webhooks_devel.components import beside
 from webhooks_devel.github import comment, pull_request, push
 from webhooks_devel.waits import Try
@@ -23,18 +23,7 @@ pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 
 LABELED = "github/my-org/web/pull_request/labeled"
 WIDTH = 1024 - 64  # Airflow's menu takes the rest.
-
-
-@pytest.fixture(scope="module")
-def tab(login):
-    def answer(route):
-        response = login("admin").get(route.request.url)
-        route.fulfill(status=response.status_code, headers=dict(response.headers), body=response.content)
-
-    with chromium() as browser:
-        page = browser.new_page(viewport={"width": WIDTH, "height": 768}, timezone_id="UTC")
-        page.route("**/*", answer)
-        yield page
+VIEWPORT = {"width": WIDTH, "height": 768}
 
 
 @pytest.fixture

@@ -37,16 +37,6 @@ def page(login, session, settings, monkeypatch):
     return page
 
 
-@pytest.fixture
-def send(stage, scheduler):
-    def send(action, **fields):
-        receipt = stage.send(github.pull_request(action, **fields))
-        scheduler.step()
-        return receipt
-
-    return send
-
-
 def words(markup):
     return " ".join(html.unescape(re.sub(r"<[^>]+>", "", markup.partition("<main")[2])).split())
 

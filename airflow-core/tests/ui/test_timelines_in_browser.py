@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 from airflow_webhooks.core.waits.callbacks import take_call
 from airflow_webhooks.sdk import CommitStatus, PerKey, WaitForWebhookOperator, WebhookMatch, WebhookTopic
 from webhooks_devel import dags, github
-from webhooks_devel.browser import CHROMIUM, chromium
+from webhooks_devel.browser import CHROMIUM
 from webhooks_devel.reporting import SteppedReporter
 from webhooks_devel.status_hosts import GitHubStatuses
 from webhooks_devel.waits import Try
@@ -25,18 +25,7 @@ pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 
 KEY = "my-org/web#1"
 HOUR = timedelta(hours=1)
-
-
-@pytest.fixture(scope="module")
-def tab(login):
-    def answer(route):
-        response = login("admin").get(route.request.url)
-        route.fulfill(status=response.status_code, headers=dict(response.headers), body=response.content)
-
-    with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1400, "height": 800}, timezone_id="UTC")
-        page.route("**/*", answer)
-        yield page
+VIEWPORT = {"width": 1400, "height": 800}
 
 
 @pytest.fixture
@@ -55,16 +44,6 @@ def show(tab, session, settings, monkeypatch, pytestconfig, tmp_path):
 
     yield show
     tab.goto("about:blank")  # Or it would go on refreshing.
-
-
-@pytest.fixture
-def send(stage, scheduler):
-    def send(action, **fields):
-        receipt = stage.send(github.pull_request(action, **fields))
-        scheduler.step()
-        return receipt
-
-    return send
 
 
 def words(page, selector="main"):
