@@ -10,6 +10,7 @@ import socket
 import threading
 from collections import defaultdict
 from datetime import timedelta
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -42,7 +43,8 @@ class Exporter:
         self._socket.sendto(b"end", self._socket.getsockname())
         datagrams = iter(lambda: self._socket.recv(4096).decode(), "end")
         for line in "\n".join(datagrams).splitlines():
-            tagged, value, kind = re.fullmatch(r"(.+):(.+)\|(\w+)", line).groups()
+            # Some of Airflow's own gauges are sampled, and have the rate as a last field.
+            tagged, value, kind = re.fullmatch(r"(.+):(.+?)\|(\w+)(?:\|@[\d.]+)?", line).groups()
             name, *tags = tagged.split(",")
             name, labels = re.sub(r"\W", "_", name), frozenset(tuple(tag.split("=")) for tag in tags)
             if kind == "g":
@@ -72,6 +74,8 @@ def exporter(conf_vars, monkeypatch):
         options = configured | {"statsd_on": "True", "statsd_host": host, "statsd_port": str(port)}
         conf_vars({("metrics", name): value for name, value in options.items()})
         backend = get_stats_factory()()
+        # Sampled metrics are always sent, so that no test depends on chance.
+        monkeypatch.setattr("statsd.client.base.random", SimpleNamespace(random=lambda: 0))
         monkeypatch.setattr(stats, "_get_backend", lambda: backend)
         yield Exporter(listening)
         backend.statsd.close()
