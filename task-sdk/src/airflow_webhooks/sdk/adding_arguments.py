@@ -16,6 +16,7 @@ from airflow_webhooks.shared.features import POLL_WINDOW
 from airflow_webhooks.shared.seams import require, wrapped
 
 _CANCEL_DEFAULTS = {"cancel_on": (), "cancel_state": None}
+_OUR_ARGUMENTS = frozenset({*_CANCEL_DEFAULTS, POLL_WINDOW})
 
 
 def add_cancel_arguments(operator_class: Any) -> None:
@@ -25,15 +26,17 @@ def add_cancel_arguments(operator_class: Any) -> None:
 
     @functools.wraps(original)
     def init(self: Any, **kwargs: Any) -> None:
+        if _OUR_ARGUMENTS.isdisjoint(kwargs) and "cancel_on" not in kwargs["default_args"]:
+            original(self, **kwargs)
+            return
+        from airflow_webhooks.sdk.cancel_on import take_arguments
+
         given = {name: kwargs.pop(name) for name in _CANCEL_DEFAULTS if name in kwargs}
         # Airflow is about to refuse this argument. If the cause is a seam that does not fit, say so instead.
         if POLL_WINDOW in kwargs:
             require(POLL_WINDOW)
         original(self, **kwargs)
-        if given or "cancel_on" in kwargs["default_args"]:
-            from airflow_webhooks.sdk.cancel_on import take_arguments
-
-            take_arguments(self, given, kwargs["default_args"])
+        take_arguments(self, given, kwargs["default_args"])
 
     _add_arguments(operator_class, init, _CANCEL_DEFAULTS)
     partial_descriptor.class_method = classmethod(partial)

@@ -239,7 +239,7 @@ def has_conditions(task: Any) -> bool:
 
 def has_task_conditions(dag: DAG) -> bool:
     """Tell whether any task of a Dag has conditions."""
-    return any(_arguments_of(task)[0] for task in _tasks_to_read(dag).values())
+    return any(_arguments_of(task)[0] for task in _tasks_to_read(dag))
 
 
 def can_be_cancelled(task: Any) -> bool:
@@ -254,29 +254,35 @@ def can_be_cancelled(task: Any) -> bool:
     return not is_spared or bool(_arguments_of(task)[0])
 
 
-def _tasks_to_read(dag: DAG) -> dict[str, Any]:
+def _tasks_to_read(dag: DAG) -> list[Any]:
     """Return the tasks that might have conditions. This must be cheap, as it runs at every Dag's parse."""
-    classes = set(map(type, dag.task_dict.values()))
-    declaring = {kind for kind in classes if holds_match(_class_attribute(kind, "cancel_on"))}
-    return {
-        task_id: task
-        for task_id, task in dag.task_dict.items()
-        if task.is_mapped or "cancel_on" in task.__dict__ or _KEPT in task.__dict__ or type(task) in declaring
+    tasks = dag.task_dict.values()
+    # One task of each class tells whether the whole class is mapped, or declares conditions.
+    examples = dict(zip(map(type, tasks), tasks, strict=True))
+    classes = {
+        kind
+        for kind, task in examples.items()
+        if task.is_mapped or holds_match(_class_attribute(kind, "cancel_on"))
     }
+    return [
+        task
+        for task in tasks
+        if "cancel_on" in (own := task.__dict__) or _KEPT in own or type(task) in classes
+    ]
 
 
 def gather(dag: DAG) -> CancelOn | None:
     """Return all of a Dag's conditions, as they stand after ``as_teardown()`` and cluster policies."""
     tasks: dict[str, tuple[Conditions, str]] = {}
-    for task_id, task in _tasks_to_read(dag).items():
-        conditions, state = _checked(task_id, *_arguments_of(task))
+    for task in _tasks_to_read(dag):
+        conditions, state = _checked(task.task_id, *_arguments_of(task))
         if conditions and task.is_teardown:
             raise ValueError(
-                f"The teardown {task_id!r} has cancel_on, but teardowns always run. Remove it, or pass "
+                f"The teardown {task.task_id!r} has cancel_on, but teardowns always run. Remove it, or pass "
                 "cancel_on=None to drop one that comes from default_args."
             )
         if conditions:
-            tasks[task_id] = (_serialized(conditions), state or "failed")
+            tasks[task.task_id] = (_serialized(conditions), state or "failed")
     own = as_conditions(_of_dag(dag), f"Dag {dag.dag_id!r}")
     if not own and not tasks:
         return None
@@ -300,9 +306,8 @@ def add_to_serialized(dag: DAG, serialized: dict[str, Any]) -> None:
                 del serialized["default_args"]["__var"][name]
                 if not serialized["default_args"]["__var"]:
                     del serialized["default_args"]
-    for encoded in serialized["tasks"]:
-        copies = encoded["__var"].get("partial_kwargs")
-        for name in copies.keys() & ARGUMENTS if copies else ():
-            task: Any = dag.task_dict[encoded["__var"]["task_id"]]
+    for encoded in [one["__var"] for one in serialized["tasks"] if "partial_kwargs" in one["__var"]]:
+        task: Any = dag.task_dict[encoded["task_id"]]
+        for name in encoded["partial_kwargs"].keys() & ARGUMENTS:
             if holds_match(task.partial_kwargs[name]) or not is_operators_own(task.operator_class, name):
-                del copies[name]
+                del encoded["partial_kwargs"][name]
