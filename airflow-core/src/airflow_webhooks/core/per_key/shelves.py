@@ -21,6 +21,7 @@ from airflow_webhooks.core.db.tables import NOT_SHELVED, inbound_event, inbound_
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Decision, markers_owed
 from airflow_webhooks.core.per_key.writing import KeyWriter
+from airflow_webhooks.core.starts.runs import UNINDEXED_EVENT_ID
 
 TAKEN_DOWN_AT_ONCE = 500
 
@@ -52,7 +53,7 @@ class Shelves:
             for event in reading.deliveries[delivery_id].events:
                 by_asset[event.asset_id].append(event)
         for asset_id, events in by_asset.items():
-            these = among(_queue.asset_event_id, [e.asset_event_id for e in events], session=self._session)
+            these = among(UNINDEXED_EVENT_ID, [e.asset_event_id for e in events], session=self._session)
             rows = self._writer.rows_of([event.inbound_delivery_id for event in events])
             self._execute(update(inbound_event_queue).where(*rows, these).values(shelf=asset_id))
         self.take_down(kept & shelved)

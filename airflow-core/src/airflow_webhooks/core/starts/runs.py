@@ -30,12 +30,14 @@ from sqlalchemy import (
     ColumnElement,
     Delete,
     Exists,
+    Integer,
     bindparam,
     delete,
     exists,
     func,
     insert,
     literal,
+    literal_column,
     or_,
     select,
 )
@@ -64,6 +66,8 @@ if TYPE_CHECKING:
 
 
 _queue, _dag = inbound_event_queue.c, DagModel.__table__.c
+UNINDEXED_EVENT_ID = _queue.asset_event_id + literal_column("0", Integer)
+"""Given lists of both deliveries and events, PostgreSQL would look up every pair of them in the index."""
 BLOCKERS = {
     "dag_has_import_errors": _dag.has_import_errors,  # First, as errors also make a Dag stale.
     "dag_stale": _dag.is_stale,
@@ -289,7 +293,7 @@ def _dequeueing(dialect: str) -> Delete:
     return delete(inbound_event_queue).where(
         _queue.dag_id == bindparam("dag"),
         is_among(_queue.inbound_delivery_id, "deliveries", dialect),
-        is_among(_queue.asset_event_id, "events", dialect),
+        is_among(UNINDEXED_EVENT_ID, "events", dialect),
     )
 
 
