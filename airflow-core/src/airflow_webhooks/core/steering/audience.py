@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from airflow_webhooks.core.sources.description import Description
 
 
-class Listener:
+class Hearing:
     """Tells which stored deliveries one Dag would hear now."""
 
     def __init__(self, dag_id: str, *, session: Session) -> None:

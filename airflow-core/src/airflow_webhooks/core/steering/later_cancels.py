@@ -45,7 +45,7 @@ from airflow_webhooks.core.deliveries.records import Record, read_records
 from airflow_webhooks.core.runs.about import About, DeliveryKeys, Origin, has_digest_among
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.core.statuses.echoes import is_echo_to
-from airflow_webhooks.core.steering.audience import Listener
+from airflow_webhooks.core.steering.audience import Hearing
 from airflow_webhooks.shared.keys import Key
 from airflow_webhooks.shared.matching import NO_MATCH, Facts, Gap, Pattern
 
@@ -121,7 +121,7 @@ class LaterCancels:
 
     def refresh(self, *, session: Session) -> None:
         """Call this at the start of each transaction."""
-        self.listener = Listener(self._dag_id, session=session)
+        self.hearing = Hearing(self._dag_id, session=session)
         conditions = defaultdict(set)
         in_force = _condition.dag_id == self._dag_id, _condition.task_gone_at.is_(None)
         for row in session.execute(select(dag_cancel_condition).where(*in_force)):
@@ -134,7 +134,7 @@ class LaterCancels:
         since, run = Since(), About([keys])
         for origin, (condition, task_ids) in itertools.product(keys.origins, self.conditions.items()):
             for record, later in self._candidates(condition, about, origin, session):
-                if not self.listener.hears(condition.webhook, later, record.hearers):
+                if not self.hearing.hears(condition.webhook, later, record.hearers):
                     continue
                 cancels, is_certain = self._cancels(condition, later, about, origin)
                 requests = requests_for(
@@ -156,7 +156,7 @@ class LaterCancels:
         for request in self._requests(keys.origins, session):
             if WHOLE_DAG in reached_targets(request, run):
                 return Since(request.position.inbound_delivery_id)
-        since.cancelled_elsewhere_by = _cancel_of_all_dags(run, self.listener.team, session)
+        since.cancelled_elsewhere_by = _cancel_of_all_dags(run, self.hearing.team, session)
         return since
 
     def _cancels(

@@ -66,14 +66,13 @@ from airflow_webhooks.core.starts.subscribers import (
 from airflow_webhooks.core.statuses.echoes import OWN_STATUS, PIPELINE_REPEATED
 from airflow_webhooks.core.statuses.entries import entry_rows
 from airflow_webhooks.core.steering.later_cancels import LaterCancels, lacks_payload, may_hold
+from airflow_webhooks.core.steering.results import Replayed, Result
 from airflow_webhooks.shared.digests import digest
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from airflow_webhooks.core.sources.description import Description
-
-from airflow_webhooks.core.steering.results import Replayed, Result
 
 _record, _event, _consumed = inbound_delivery.c, inbound_event.c, association_table.c
 STORED = select(
@@ -238,7 +237,7 @@ class Step:
         Most do not, and are ruled out here without a statement.
         """
         about, webhook = description_of(row), self._webhooks.get(row.webhook)
-        if not self._later.listener.hears(row.webhook, about, from_column(row.heard_by)):
+        if not self._later.hearing.hears(row.webhook, about, from_column(row.heard_by)):
             return False
         routed = {route.topic for route in webhook.asset_routes} if isinstance(webhook, Webhook) else set()
         is_offered = not (self._dag.topics | routed).isdisjoint(about.topics(row.webhook))
