@@ -54,10 +54,14 @@ def main() -> int:
         # A process can import Airflow for one database only.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
-                figures += process.submit(figures_of, name).result()
+                found = process.submit(figures_of, name).result()
             except Exception:  # The others' figures still count.
                 traceback.print_exc()
                 failed.append(name)
+                found = []
+        figures += found
+        if missed := [figure for figure in found if not figure.met]:  # The whole table is half an hour away.
+            print(table(missed))
         print(f"   took {time.monotonic() - began:.0f} s", flush=True)
     if figures:
         print(

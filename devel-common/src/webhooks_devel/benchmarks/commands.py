@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import time
 import tracemalloc
+from collections.abc import Iterator
 
 import sqlalchemy as sa
 
@@ -60,6 +62,19 @@ def _leave_one_of_each() -> None:
     )
 
 
+@contextlib.contextmanager
+def _collecting_often() -> Iterator[None]:
+    """Keep garbage out of a peak, which would otherwise vary by a third with when the collections fall."""
+    thresholds = gc.get_threshold()
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # Python spaces its full collections by how many objects the last one saw.
+    gc.set_threshold(100, 1, 1)
+    yield
+    gc.set_threshold(*thresholds)
+    gc.unfreeze()
+
+
 def _replay(url: str, closes: int) -> float:
     """Return the KiB that Python holds at the peak of a replay beside so many closes of other commits."""
     from webhooks_devel.commands import airflow
@@ -68,11 +83,11 @@ def _replay(url: str, closes: int) -> float:
     with connect(url) as database:
         copy_rows(database, "inbound_delivery", "id = 2", _RECORD | {"description": of_commit}, closes)
         database.exec_driver_sql("ANALYZE inbound_delivery")
-    gc.collect()  # The peak depends on when collections fall, so each replay starts just after one.
-    tracemalloc.start()
-    said = airflow("webhooks", "replay", "record:1", "--dag-id=late", "--dry-run")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with _collecting_often():
+        tracemalloc.start()
+        said = airflow("webhooks", "replay", "record:1", "--dag-id=late", "--dry-run")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
     check(f"The replay would start a run, in {said}", "queued" in said.out.lower(), True)
     sql(url, "DELETE FROM inbound_delivery WHERE id > 1000")
     return peak / 1024
