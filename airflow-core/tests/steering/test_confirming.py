@@ -5,7 +5,11 @@ from datetime import timedelta
 
 import pytest
 from airflow._shared.timezones import timezone
+from airflow.models.asset import association_table
+from sqlalchemy import select
 
+from airflow_webhooks.core.db.tables import inbound_event
+from airflow_webhooks.core.per_key import holds, writing
 from airflow_webhooks.core.steering import replaying
 from airflow_webhooks.core.steering.confirming import confirmation_of
 from airflow_webhooks.core.steering.person import Person
@@ -79,6 +83,59 @@ def test_a_set_is_foreseen_whole_across_batches(sync_dags, label, foresee, monke
         label(name, minute)
     sync_dags(preview(webhook_runs=PerKey(until={"label": "marker"})))
     assert [one.outlook for one in foresee()] == [None, None, "awaiting_marker"]
+
+
+@pytest.fixture
+def in_parts(sync_dags, label, monkeypatch):
+    """Returns a replay of three deliveries about one key, which commits each by itself, and their ids."""
+    monkeypatch.setattr(replaying, "BATCH", 1)
+    ids = [label(minute=minute) for minute in range(3)]
+    sync_dags(preview(webhook_runs=PerKey(overlap="latest", max_deliveries=1)))
+    return Replay("preview", Selection(), person=ADA), ids
+
+
+@pytest.mark.parametrize("filed_at_once", [1, 250])
+def test_a_replay_in_parts_starts_only_what_its_dry_run_showed(
+    filed_at_once, in_parts, scheduler, session, stage, monkeypatch
+):
+    monkeypatch.setattr(writing, "DELIVERIES_PER_POLL", filed_at_once)
+    replay, ids = in_parts
+    assert [one.inbound_delivery_id for one in replay.dry_run().replayed if one.gets_run] == ids[-1:]
+    for _ in replay.batches():
+        scheduler.step()
+        session.commit()
+    scheduler.step(2)
+    assert deliveries_with_runs(session) == ids[-1:]
+
+
+def test_a_replay_in_parts_holds_up_no_new_delivery(in_parts, label, scheduler, session):
+    parts = in_parts[0].batches()
+    next(parts)
+    newest = label(minute=9)
+    scheduler.step()
+    assert deliveries_with_runs(session) == [newest]
+    parts.close()
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_replay_that_breaks_off_strands_nothing(is_killed, in_parts, scheduler, session, monkeypatch):
+    replay, ids = in_parts
+    if is_killed:
+        monkeypatch.setattr(holds, "LEASE", timedelta())
+        monkeypatch.setattr(replaying, "release", lambda dag_id, session: None)
+    parts = replay.batches()
+    next(parts)
+    parts.close()
+    scheduler.step()
+    assert deliveries_with_runs(session) == ids[:1]
+
+
+def deliveries_with_runs(session):
+    event = inbound_event.c
+    taken = select(event.inbound_delivery_id).where(event.asset_event_id == association_table.c.event_id)
+    ids = sorted(session.scalars(taken))
+    session.commit()
+    return ids
 
 
 def test_a_delivery_that_is_yet_to_be_filed_counts(sync_dags, label, webhooks):

@@ -178,9 +178,9 @@ class _Step:
         """
         Return the keys that are next to get a slot.
 
-        There are none while an unfiled delivery might belong to one of the sets, or come first in the group.
+        There are none while a delivery is unfiled, as it might join a key's run, supersede it or come first.
         """
-        if most <= 0 or (self._has_unfiled and self._runs.takes_sets) or self._group_has_unfiled:
+        if most <= 0 or self._has_unfiled or self._group_has_unfiled:
             return []
         return self._reader.key_queues(_keys.turn > 0, order_by=_keys.turn, limit=most)
 

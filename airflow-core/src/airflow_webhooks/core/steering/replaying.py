@@ -7,6 +7,7 @@ written with the new events, so no Dag starts twice however replays race or brea
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +31,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event,
 )
 from airflow_webhooks.core.db.teams import hears
-from airflow_webhooks.core.db.transactions import AfterCommit, in_transaction
+from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import (
@@ -42,6 +43,7 @@ from airflow_webhooks.core.diagnostics.blockers import blockers, describe_blocke
 from airflow_webhooks.core.diagnostics.feed import recorded_webhooks
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.outlook import RunKey
+from airflow_webhooks.core.per_key.holds import hold, release
 from airflow_webhooks.core.runs.about import has_digest_among
 from airflow_webhooks.core.starts.routes import read_routed_assets
 from airflow_webhooks.core.starts.runs import is_no_child
@@ -50,16 +52,6 @@ from airflow_webhooks.core.steering.confirming import require_confirmed
 from airflow_webhooks.core.steering.keys import TypedKey
 from airflow_webhooks.core.steering.later_cancels import LaterCancels, is_sent
 from airflow_webhooks.core.steering.person import NotFoundError, Person, Right, SteeringError, in_dag
-from airflow_webhooks.core.telemetry import audit_row
-from airflow_webhooks.core.waits.verdicts import WaitDecision
-from airflow_webhooks.shared.keys import Key
-from airflow_webhooks.shared.naming import CALLBACKS
-from airflow_webhooks.shared.per_key import WebhookRuns
-
-if TYPE_CHECKING:
-    from sqlalchemy.orm import Session
-
-
 from airflow_webhooks.core.steering.results import WITHHELD, HandedTo, Replayed, Result
 from airflow_webhooks.core.steering.step import (
     STORED,
@@ -74,6 +66,14 @@ from airflow_webhooks.core.steering.step import (
     replayed_as,
     with_outlooks,
 )
+from airflow_webhooks.core.telemetry import audit_row
+from airflow_webhooks.core.waits.verdicts import WaitDecision
+from airflow_webhooks.shared.keys import Key
+from airflow_webhooks.shared.naming import CALLBACKS
+from airflow_webhooks.shared.per_key import WebhookRuns
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
 
 log = structlog.get_logger(__name__)
 
@@ -197,7 +197,8 @@ class Replay:
         total, first, last, first_received_at = session.execute(span.where(*where)).one()
         self.total: int = total
         """How many deliveries are to be examined. Those that come from now on need no replay."""
-        self._where = [*where, _record.id.between(first or 0, last or 0)]
+        self._last_id: int = last or 0
+        self._where = [*where, _record.id.between(first or 0, self._last_id)]
         self._later = LaterCancels(dag_id, first_received_at or timezone.utcnow())
         self._check_dag(session)
 
@@ -229,23 +230,40 @@ class Replay:
         self, *, dry_run: bool = False, limit: int | None = None, shown: Shown | None = None
     ) -> Iterator[Batch]:
         """Examine up to ``limit`` deliveries, in the order of their records. Each batch comes committed."""
-        after, left = 0, self.total if limit is None else min(limit, self.total)
-        held = Stepped()
-        if not left and not dry_run and self._is_to_unpause:
-            in_transaction(self._unpause)
-        while left > 0:
-            step, ids = self._step(after, min(BATCH, left), dry_run, shown)
-            after, left = max(ids, default=after), left - len(ids) if ids else 0
-            held.add(step)
-            if dry_run and left and len(held.replayed) < FORESEEN_TOGETHER:
-                yield Batch([], len(ids), after)
-                continue
-            yield Batch(self._foreseen(held) if dry_run else held.replayed, len(ids), after)
-            held = Stepped()
+        left = self.total if limit is None else min(limit, self.total)
+        return self._dry_batches(left) if dry_run else self._real_batches(left, shown)
 
-    def _foreseen(self, held: Stepped) -> list[Replayed]:
-        coming = {self._dag_id: held.coming}
-        foresee = functools.partial(with_outlooks, held.replayed, coming, held.requests, owed=held.owed)
+    def _dry_batches(self, left: int) -> Iterator[Batch]:
+        after, together = 0, Stepped()
+        while left > 0:
+            step, ids = self._step(after, min(BATCH, left), True, None)
+            after, left = max(ids, default=after), left - len(ids) if ids else 0
+            together.add(step)
+            if left and len(together.replayed) < FORESEEN_TOGETHER:
+                yield Batch([], len(ids), after)
+            else:
+                yield Batch(self._foreseen(together), len(ids), after)
+                together = Stepped()
+
+    def _real_batches(self, left: int, shown: Shown | None) -> Iterator[Batch]:
+        if not left and self._is_to_unpause:
+            in_transaction(self._unpause)
+        after, is_in_parts = 0, left > BATCH
+        try:
+            while left > 0:
+                if is_in_parts:  # In a transaction of its own, or a scheduler would wait for the batch.
+                    in_transaction(lambda session: hold(self._dag_id, self._last_id, session=session))
+                step, ids = self._step(after, min(BATCH, left), False, shown)
+                after, left = max(ids, default=after), left - len(ids) if ids else 0
+                yield Batch(step.replayed, len(ids), after)
+        finally:
+            if is_in_parts:
+                with contextlib.suppress(NotRecordedError):  # Then the hold runs out.
+                    in_transaction(lambda session: release(self._dag_id, session=session))
+
+    def _foreseen(self, steps: Stepped) -> list[Replayed]:
+        coming = {self._dag_id: steps.coming}
+        foresee = functools.partial(with_outlooks, steps.replayed, coming, steps.requests, owed=steps.owed)
         return _readable(self._without_writing(foresee), self._person)
 
     def _step(self, after: int, size: int, dry_run: bool, shown: Shown | None) -> tuple[Stepped, list[int]]:
