@@ -99,5 +99,4 @@ def _why_useless(replayed: Replayed) -> str:
     by = f" (record:{replayed.by_delivery})" if replayed.by_delivery else ""
     if replayed.result is Result.QUEUED:
         return "A replay would start no run, as the Dag's webhook_runs would drop the delivery."
-    why = replayed.result.meaning.removeprefix("Left out").partition(". ")[0]
-    return f"A replay would start no run{why}{by}."
+    return f"A replay would start no run, as {replayed.result.why_left_out}{by}."

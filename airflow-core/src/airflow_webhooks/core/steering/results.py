@@ -35,37 +35,47 @@ class Result(enum.StrEnum):
 
     @property
     def acts(self) -> bool:
-        return self in (Result.QUEUED, Result.CANCEL_REQUESTED, Result.RESUMED)
+        return self in _ACTS
+
+    @property
+    def why_left_out(self) -> str:
+        return _WHY_LEFT_OUT[self]
 
     @property
     def meaning(self) -> str:
-        return _MEANINGS[self]
+        if self.acts:
+            return _ACTS[self]
+        return ". ".join(filter(None, (f"Left out, as {self.why_left_out}", _REMEDIES.get(self))))
 
 
-_MEANINGS = {
+_ACTS = {
     Result.QUEUED: "Queued for a run, which the Dag's schedule, max_active_runs and webhook_runs govern",
     Result.CANCEL_REQUESTED: "Matching a cancel_on, which holds for older runs and deliveries about its key",
     Result.RESUMED: "Handed to a task that waits",
-    Result.ALREADY_STARTED: "Left out, as the Dag has had it. To run it once more, replay with 'again'",
-    Result.UNDER_WAY: "Left out, as it still waits for its run, or its run is still active",
-    Result.CANCELLED: "Left out, as a later delivery or a person has cancelled it",
-    Result.CANCELLED_ELSEWHERE: (
-        "Left out, as a person has since cancelled the runs about its key in all Dags. To run it anyway, "
-        "replay with 'again'"
-    ),
+}
+_WHY_LEFT_OUT = {
+    Result.ALREADY_STARTED: "the Dag has had it",
+    Result.UNDER_WAY: "it still waits for its run, or its run is still active",
+    Result.CANCELLED: "a later delivery or a person has cancelled it",
+    Result.CANCELLED_ELSEWHERE: "a person has since cancelled the runs about its key in all Dags",
     Result.MAYBE_CANCELLED: (
-        "Left out, as a later delivery may have cancelled it, but too little of that delivery is stored to "
-        "tell. To run it anyway, replay with 'again'"
+        "a later delivery may have cancelled it, but too little of that delivery is stored to tell"
     ),
-    Result.PAYLOAD_MISSING: "Left out, as the Dag needs more of the payload than is stored",
-    Result.WEBHOOK_UNUSABLE: "Left out, as its webhook is gone or broken. See `airflow webhooks check`",
-    Result.SHARED_PARTITION: (
-        "Left out, as Airflow would give its partition to the asset's other Dags too. Pause those meanwhile"
-    ),
-    Result.NOT_PARTITIONED: "Left out, as the Dag is partitioned and a topic's events have no partition key",
-    Result.OWN_STATUS: "Left out, as it is the echo of a Dag's status, and this Dag writes statuses too",
-    Result.DAG_PAUSED: "Left out, as the Dag is paused. Unpause it, then replay for that Dag",
-    Result.CHANGED: "Left out, as it has been replayed or has changed since the dry run",
+    Result.PAYLOAD_MISSING: "the Dag needs more of the payload than is stored",
+    Result.WEBHOOK_UNUSABLE: "its webhook is gone or broken",
+    Result.SHARED_PARTITION: "Airflow would give its partition to the asset's other Dags too",
+    Result.NOT_PARTITIONED: "the Dag is partitioned and a topic's events have no partition key",
+    Result.OWN_STATUS: "it is the echo of a Dag's status, and this Dag writes statuses too",
+    Result.DAG_PAUSED: "the Dag is paused",
+    Result.CHANGED: "it has been replayed or has changed since the dry run",
+}
+_REMEDIES = {
+    Result.ALREADY_STARTED: "To run it once more, replay with 'again'",
+    Result.CANCELLED_ELSEWHERE: "To run it anyway, replay with 'again'",
+    Result.MAYBE_CANCELLED: "To run it anyway, replay with 'again'",
+    Result.WEBHOOK_UNUSABLE: "See `airflow webhooks check`",
+    Result.SHARED_PARTITION: "Pause those meanwhile",
+    Result.DAG_PAUSED: "Unpause it, then replay for that Dag",
 }
 _DROPPED: dict[str | None, str] = {
     StartOutcome.SUPERSEDED: "a newer delivery about its key takes its place",
