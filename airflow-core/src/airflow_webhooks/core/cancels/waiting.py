@@ -6,15 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow.models.asset import AssetDagRunQueue
 from airflow.models.dag import DagModel
 from airflow.utils.sqlalchemy import with_row_locks
 from sqlalchemy import CompoundSelect, delete, exists, or_, select, union
 
 from airflow_webhooks.core.cancels.matching import reached_targets, ways_to_reach
 from airflow_webhooks.core.cancels.requests import Request, requests_to
-from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.drops import Dropped, record_drops
+from airflow_webhooks.core.db.queues import QUEUES
 from airflow_webhooks.core.db.statements import among
 from airflow_webhooks.core.db.tables import (
     WHOLE_DAG,
@@ -31,10 +30,6 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 _event, _queue = inbound_event.c, inbound_event_queue.c
-# Each queue with its column for the Dag. On 3.4, deliveries that are to share a run wait in Airflow's queue.
-_QUEUES: list[tuple[Any, Any]] = [(inbound_event_queue, _queue.dag_id)]
-if not AIRFLOW_3_3:
-    _QUEUES.append((AssetDagRunQueue.__table__, AssetDagRunQueue.__table__.c.target_dag_id))
 
 
 class RunCancels:
@@ -116,7 +111,7 @@ def waiting_near(
 ) -> dict[str, set[int]]:
     """Return, by Dag, the queued events that may be about these keys. None stands for every Dag."""
     queries = []
-    for queue, dag_column in _QUEUES:
+    for queue, dag_column in QUEUES:
         query = select(dag_column, _event.asset_event_id).where(
             _event.asset_event_id == EVENTS_NEAR.c.asset_event_id,
             queue.c.asset_event_id == _event.asset_event_id,
@@ -140,7 +135,7 @@ def drop_waiting(dag_id: str, cancelled_by: Mapping[int, int], *, session: Sessi
     session.execute(with_row_locks(select(DagModel.dag_id).filter_by(dag_id=dag_id), session))
     of_deliveries = among(_event.inbound_delivery_id, list(cancelled_by), session=session)
     dropped: set[int] = set()
-    for queue, dag_column in _QUEUES:
+    for queue, dag_column in QUEUES:
         these = (
             dag_column == dag_id,
             queue.c.asset_event_id.in_(select(_event.asset_event_id).where(of_deliveries)),

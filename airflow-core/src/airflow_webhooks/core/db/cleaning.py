@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
 from airflow.models.asset import (
-    AssetDagRunQueue,
     AssetEvent,
     AssetPartitionDagRun,
     PartitionedAssetKeyLog,
@@ -35,10 +34,10 @@ from sqlalchemy import (
     select,
 )
 
-from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.absent_dags import forget_gone_dags
 from airflow_webhooks.core.db.drops import Dropped, record_drops
 from airflow_webhooks.core.db.manager import is_migrated
+from airflow_webhooks.core.db.queues import QUEUES
 from airflow_webhooks.core.db.statuses import forgotten_statuses
 from airflow_webhooks.core.db.tables import (
     NOT_FILED,
@@ -188,8 +187,7 @@ def filters_for(table_name: str, before: datetime, *, session: Session) -> list[
 
 def _in_queues() -> list[ColumnElement[bool]]:
     """Join a row of ``inbound_event`` to each of the queues in which its event can wait for a run."""
-    queues = [inbound_event_queue] if AIRFLOW_3_3 else [inbound_event_queue, AssetDagRunQueue.__table__]
-    return [queue.c.asset_event_id == _event.asset_event_id for queue in queues]
+    return [queue.c.asset_event_id == _event.asset_event_id for queue, _ in QUEUES]
 
 
 def filters_for_payloads() -> list[ColumnElement[bool]]:
@@ -198,15 +196,13 @@ def filters_for_payloads() -> list[ColumnElement[bool]]:
     partitioned, pending = PartitionedAssetKeyLog.__table__.c, AssetPartitionDagRun.__table__.c
     is_needed = [
         exists().where(_consumed.event_id == event_id, _consumed.dag_run_id == _run.id, _is_active),
-        exists().where(_queue.asset_event_id == event_id),
+        *(exists().where(queue.c.asset_event_id == event_id) for queue, _ in QUEUES),
         exists().where(
             partitioned.asset_event_id == event_id,
             partitioned.asset_partition_dag_run_id == pending.id,
             pending.created_dag_run_id.is_(None),
         ),
     ]
-    if not AIRFLOW_3_3:
-        is_needed.append(exists().where(AssetDagRunQueue.__table__.c.asset_event_id == event_id))
     return [~clause for clause in is_needed]
 
 

@@ -21,7 +21,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event_key,
     webhook_cancel_request,
 )
-from airflow_webhooks.core.deliveries.versions import Numbered, renumber
+from airflow_webhooks.core.deliveries.versions import Numbered, Place, renumber
 from airflow_webhooks.core.settings import get_settings
 from airflow_webhooks.shared.checks import was_created_first, with_checks_by_creation
 from airflow_webhooks.shared.digests import digest
@@ -177,10 +177,6 @@ def misplaced_end(arrived: Push, known: Sequence[Push]) -> Misplaced | None:
         return None
     last = max(push for push in sent if push.after in ends)
     return Misplaced(last, sorted(push for push in line if push > last))
-
-
-Place = tuple[datetime, datetime]
-"""The ``happened_at`` and ``tiebreak_at`` of a position."""
 
 
 def in_sequence(place: Place, sequence: int, known: Sequence[tuple[int, Place]]) -> Place:

@@ -16,6 +16,7 @@ from airflow_webhooks.core.sources.object_stores import AFTER_ITS_VERSION
 from airflow_webhooks.shared.matching import Attributes
 
 Place = tuple[datetime, datetime]
+"""The ``happened_at`` and ``tiebreak_at`` of a position."""
 
 
 class Numbered(NamedTuple):

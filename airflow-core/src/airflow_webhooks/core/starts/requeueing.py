@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-from airflow.models.asset import AssetDagRunQueue, AssetEvent, DagScheduleAssetReference
+from airflow.models.asset import AssetEvent, DagScheduleAssetReference
 from sqlalchemy import Select, delete, exists, select
 
-from airflow_webhooks.core.compat import AIRFLOW_3_3
 from airflow_webhooks.core.db.drops import Dropped, record_drops
+from airflow_webhooks.core.db.queues import QUEUES
 from airflow_webhooks.core.db.statements import insert_row, insert_together
 from airflow_webhooks.core.db.tables import (
     StartOutcome,
@@ -32,11 +32,6 @@ if TYPE_CHECKING:
 _asset_event: Any = AssetEvent.__table__
 _event, _queue, _reference = inbound_event.c, inbound_event_queue.c, DagScheduleAssetReference.__table__.c
 
-# Each queue with its column for the Dag. On 3.4, deliveries that are to share a run wait in Airflow's queue.
-_QUEUES: list[tuple[Any, str]] = [(inbound_event_queue, "dag_id")]
-if not AIRFLOW_3_3:
-    _QUEUES.append((AssetDagRunQueue.__table__, "target_dag_id"))
-
 _first, _first_event = inbound_event.alias().c, _asset_event.alias().c
 is_second_event = exists().where(
     _event.asset_event_id == AssetEvent.id,
@@ -56,13 +51,13 @@ def requeueing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> It
         yield
         return
     # Read Airflow's queue first, as Airflow deletes its rows together with the Dag's reference to the asset.
-    rows = [row for queue in _QUEUES[1:] for row in session.execute(_queued(*queue, dag_ids))]
+    rows = [row for queue in QUEUES[1:] for row in session.execute(_queued(*queue, dag_ids))]
     yield
     session.flush()
     referenced = exists().where(
         _reference.dag_id == _queue.dag_id, _reference.asset_id == _asset_event.c.asset_id
     )
-    rows += session.execute(_queued(*_QUEUES[0], dag_ids).where(~referenced))
+    rows += session.execute(_queued(*QUEUES[0], dag_ids).where(~referenced))
     subscribed = {
         (subscriber.dag_id, asset_id)
         for asset_id in {row.asset_id for row in rows}
@@ -79,17 +74,17 @@ def requeueing(dags: Collection[LazyDeserializedDAG], *, session: Session) -> It
 
 def _record_if_gone(old: Row[Any], session: Session) -> None:
     is_its = _event.inbound_delivery_id == old.inbound_delivery_id
-    queued = (_queued(*queue, [old.dag_id]).where(is_its).limit(1) for queue in _QUEUES)
+    queued = (_queued(*queue, [old.dag_id]).where(is_its).limit(1) for queue in QUEUES)
     if not any(session.execute(query).first() for query in queued):
         record_drops(old.dag_id, {old.inbound_delivery_id: Dropped(StartOutcome.TOPIC_GONE)}, session=session)
 
 
-def _queued(queue: Any, dag_column: str, dag_ids: list[str]) -> Select[Any]:
+def _queued(queue: Any, dag_column: Any, dag_ids: list[str]) -> Select[Any]:
     return (
-        select(queue.c[dag_column].label("dag_id"), _asset_event.c.asset_id, inbound_event)
+        select(dag_column.label("dag_id"), _asset_event.c.asset_id, inbound_event)
         .join_from(queue, inbound_event, _event.asset_event_id == queue.c.asset_event_id)
         .join(_asset_event, _asset_event.c.id == _event.asset_event_id)
-        .where(queue.c[dag_column].in_(dag_ids))
+        .where(dag_column.in_(dag_ids))
     )
 
 
@@ -98,15 +93,13 @@ def _queue_anew(old: Row[Any], session: Session) -> None:
     for _, about in read_records(inbound_delivery.c.id == old.inbound_delivery_id, session=session):
         subscribers = subscribers_taking(old.webhook, about, session=session)
     wanted = {s.asset_id for s in subscribers if s.dag_id == old.dag_id and not s.partitioned}
-    for queue, dag_column in _QUEUES:
+    for queue, dag_column in QUEUES:
         wanted.difference_update(
             session.scalars(
                 select(_asset_event.c.asset_id)
                 .join_from(inbound_event, _asset_event, _asset_event.c.id == _event.asset_event_id)
                 .join(queue, queue.c.asset_event_id == _event.asset_event_id)
-                .where(
-                    _event.inbound_delivery_id == old.inbound_delivery_id, queue.c[dag_column] == old.dag_id
-                )
+                .where(_event.inbound_delivery_id == old.inbound_delivery_id, dag_column == old.dag_id)
             )
         )
     content = select(_asset_event.c.extra, _asset_event.c.timestamp)
