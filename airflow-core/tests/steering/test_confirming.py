@@ -108,13 +108,41 @@ def test_a_replay_in_parts_starts_only_what_its_dry_run_showed(
     assert deliveries_with_runs(session) == ids[-1:]
 
 
-def test_a_replay_in_parts_holds_up_no_new_delivery(in_parts, label, scheduler, session):
-    parts = in_parts[0].batches()
+def test_a_new_delivery_does_not_overtake_a_replay_in_parts(in_parts, sync_dags, label, scheduler, session):
+    replay, ids = in_parts
+    sync_dags(preview(webhook_runs=PerKey(overlap="queue")))
+    parts = replay.batches()
     next(parts)
-    newest = label(minute=9)
+    label(minute=9)
     scheduler.step()
-    assert deliveries_with_runs(session) == [newest]
-    parts.close()
+    assert deliveries_with_runs(session) == []
+    list(parts)
+    scheduler.step()
+    assert deliveries_with_runs(session) == ids[:1]
+
+
+def test_no_run_starts_until_the_last_of_two_replays_has_ended(in_parts, scheduler, session):
+    replay, ids = in_parts
+    first, second = replay.batches(), Replay("preview", Selection(), person=ADA).batches()
+    next(first)
+    next(second)
+    second.close()
+    scheduler.step()
+    assert deliveries_with_runs(session) == []
+    list(first)
+    scheduler.step()
+    assert deliveries_with_runs(session) == ids[-1:]
+
+
+def test_a_killed_replay_does_not_prolong_the_hold_of_a_later_one(in_parts, scheduler, session, monkeypatch):
+    replay, ids = in_parts
+    with monkeypatch.context() as patch:
+        patch.setattr(holds, "LEASE", timedelta())
+        holds.hold("preview", session=session)
+        session.commit()
+    list(replay.batches())
+    scheduler.step()
+    assert deliveries_with_runs(session) == ids[-1:]
 
 
 @pytest.mark.parametrize("is_killed", [False, True])

@@ -1,18 +1,17 @@
 """
-Keeping a replay's deliveries from the rules until the replay has queued them all.
+Keeping a Dag from starting runs while a replay is queueing its deliveries.
 
-A replay commits a few deliveries at a time. If the rules saw each part by itself, they would start runs for
-deliveries that a later part supersedes. Deliveries that come meanwhile have higher ids, and are not held. A
-hold runs out, so a replay that is killed strands nothing.
+A replay commits a few deliveries at a time. A run that started in between could be for a delivery that a
+later part supersedes, or could lack part of its set. A hold runs out, so a killed replay strands nothing.
 """
 
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from airflow._shared.timezones import timezone
-from sqlalchemy import select, update
+from sqlalchemy import case, update
 
 from airflow_webhooks.core.db.tables import dag_per_key
 
@@ -24,17 +23,23 @@ LEASE = timedelta(seconds=60)
 _policy = dag_per_key.c
 
 
-def hold(dag_id: str, up_to: int, *, session: Session) -> None:
-    """Leave the Dag's new deliveries up to this record unfiled, for ``LEASE`` from now."""
-    values = {"held_up_to": up_to, "held_until": timezone.utcnow() + LEASE}
-    session.connection().execute(update(dag_per_key).filter_by(dag_id=dag_id).values(values))
+def hold(dag_id: str, *, session: Session) -> None:
+    """Count one more replay of the Dag. If the last hold has run out, its replays are no longer counted."""
+    holders = case((_policy.held_until > timezone.utcnow(), _policy.holders + 1), else_=1)
+    session.connection().execute(update(dag_per_key).filter_by(dag_id=dag_id).values(holders=holders))
+    renew(dag_id, session=session)
+
+
+def renew(dag_id: str, *, session: Session) -> None:
+    until = timezone.utcnow() + LEASE
+    session.connection().execute(update(dag_per_key).filter_by(dag_id=dag_id).values(held_until=until))
 
 
 def release(dag_id: str, *, session: Session) -> None:
-    values = {"held_up_to": None, "held_until": None}
-    session.connection().execute(update(dag_per_key).filter_by(dag_id=dag_id).values(values))
+    held = update(dag_per_key).filter_by(dag_id=dag_id).where(_policy.holders > 0)
+    session.connection().execute(held.values(holders=_policy.holders - 1))
 
 
-def held_up_to(dag_id: str, *, session: Session) -> int | None:
-    in_force = _policy.dag_id == dag_id, _policy.held_until > timezone.utcnow()
-    return session.connection().scalar(select(_policy.held_up_to).where(*in_force))
+def is_held(policy: Any) -> bool:
+    """Tell this from a row of ``dag_per_key``."""
+    return bool(policy.holders and policy.held_until > timezone.utcnow())

@@ -31,6 +31,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_start_outcome,
 )
 from airflow_webhooks.core.per_key.groups import Group, lock_group
+from airflow_webhooks.core.per_key.holds import is_held
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Decision, Waiting, decide
 from airflow_webhooks.core.per_key.sets import Filling, Sets
@@ -81,7 +82,7 @@ def start_runs_per_key(
     step = _Step(queue, WebhookRuns.from_json(row.webhook_runs), row.turns, runner, session)
     step.file_new_deliveries()
     step.wake(cancelled)
-    step.act()
+    step.act(slots=0 if is_held(row) else queue.free_slots)
     return step.finish()
 
 
@@ -146,10 +147,9 @@ class _Step:
             if self._runs.takes_sets:
                 self._shelves.take_down([row.inbound_delivery_id for row in reached[:TAKEN_DOWN_AT_ONCE]])
 
-    def act(self) -> None:
+    def act(self, slots: int) -> None:
         """Work in rounds, in each of which a key gets at most one run. So keys take turns."""
         keys_left, runs_left = KEYS_PER_POLL, RUNS_PER_POLL
-        slots = self._run_queue.free_slots
         while keys_left > 0 and runs_left > 0 and self._read < READ_PER_POLL and not self._sets.is_spent:
             # Read no more keys than can start, or the rest would be read twice.
             most = min(keys_left, runs_left)

@@ -18,7 +18,6 @@ from airflow_webhooks.core.db.tables import (
     inbound_key_queue,
     inbound_started_set,
 )
-from airflow_webhooks.core.per_key.holds import held_up_to
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Queued
 from airflow_webhooks.core.per_key.rules import Awaiting
 from airflow_webhooks.core.settings import get_settings
@@ -54,8 +53,6 @@ class KeyWriter:
         is_new = among(_queue.key_queue_id, [NOT_FILED], session=self._session)
         place = _queue.key_queue_id, _queue.inbound_delivery_id
         new = select(*place).where(is_new).filter_by(dag_id=self._dag_id, shelf=NOT_SHELVED).distinct()
-        if held := held_up_to(self._dag_id, session=self._session):
-            new = new.where(_queue.inbound_delivery_id > held)
         if not (ids := self._execute(new.order_by(*place).limit(DELIVERIES_PER_POLL)).scalars(1).all()):
             return Filed(0)
         deliveries, useless = self._reader.deliveries(ids, to_file=True)

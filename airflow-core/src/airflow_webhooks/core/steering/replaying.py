@@ -43,7 +43,7 @@ from airflow_webhooks.core.diagnostics.blockers import blockers, describe_blocke
 from airflow_webhooks.core.diagnostics.feed import recorded_webhooks
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.outlook import RunKey
-from airflow_webhooks.core.per_key.holds import hold, release
+from airflow_webhooks.core.per_key.holds import hold, release, renew
 from airflow_webhooks.core.runs.about import has_digest_among
 from airflow_webhooks.core.starts.routes import read_routed_assets
 from airflow_webhooks.core.starts.runs import is_no_child
@@ -197,8 +197,7 @@ class Replay:
         total, first, last, first_received_at = session.execute(span.where(*where)).one()
         self.total: int = total
         """How many deliveries are to be examined. Those that come from now on need no replay."""
-        self._last_id: int = last or 0
-        self._where = [*where, _record.id.between(first or 0, self._last_id)]
+        self._where = [*where, _record.id.between(first or 0, last or 0)]
         self._later = LaterCancels(dag_id, first_received_at or timezone.utcnow())
         self._check_dag(session)
 
@@ -249,10 +248,12 @@ class Replay:
         if not left and self._is_to_unpause:
             in_transaction(self._unpause)
         after, is_in_parts = 0, left > BATCH
+        if is_in_parts:
+            in_transaction(lambda session: hold(self._dag_id, session=session))
         try:
             while left > 0:
                 if is_in_parts:  # In a transaction of its own, or a scheduler would wait for the batch.
-                    in_transaction(lambda session: hold(self._dag_id, self._last_id, session=session))
+                    in_transaction(lambda session: renew(self._dag_id, session=session))
                 step, ids = self._step(after, min(BATCH, left), False, shown)
                 after, left = max(ids, default=after), left - len(ids) if ids else 0
                 yield Batch(step.replayed, len(ids), after)

@@ -1,4 +1,4 @@
-"""Let a replay keep its deliveries from ``PerKey`` until it has queued them all."""
+"""Let a replay keep ``PerKey`` from starting runs until it has queued all its deliveries."""
 
 from __future__ import annotations
 
@@ -11,5 +11,5 @@ down_revision = "0022"
 
 
 def upgrade() -> None:
-    op.add_column("dag_per_key", sa.Column("held_up_to", sa.BigInteger))
+    op.add_column("dag_per_key", sa.Column("holders", sa.Integer, nullable=False, server_default="0"))
     op.add_column("dag_per_key", sa.Column("held_until", UtcDateTime))
