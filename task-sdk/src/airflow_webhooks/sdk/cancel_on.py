@@ -307,7 +307,7 @@ def add_to_serialized(dag: DAG, serialized: dict[str, Any]) -> None:
                 if not serialized["default_args"]["__var"]:
                     del serialized["default_args"]
     for encoded in [one["__var"] for one in serialized["tasks"] if "partial_kwargs" in one["__var"]]:
-        task: Any = dag.task_dict[encoded["task_id"]]
         for name in encoded["partial_kwargs"].keys() & ARGUMENTS:
+            task: Any = dag.task_dict[encoded["task_id"]]
             if holds_match(task.partial_kwargs[name]) or not is_operators_own(task.operator_class, name):
                 del encoded["partial_kwargs"][name]
