@@ -5,8 +5,8 @@
 images:
   airflow:
     repository: registry.example.com/airflow
-    tag: "3.3.0-1"
-airflowVersion: "3.3.0"
+    tag: "3.3.2-1"
+airflowVersion: "3.3.2"
 
 # With LocalExecutor, tasks would inherit the webhooks' secrets from the scheduler's environment.
 executor: CeleryExecutor

@@ -20,7 +20,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 50000, runAsGroup: 0}
       containers:
         - name: webhooks
-          image: registry.example.com/airflow:3.3.0-1
+          image: registry.example.com/airflow:3.3.2-1
           args: [airflow, api-server, --apps, webhooks, --port, "8080", --workers, "1"]
           ports:
             - {name: http, containerPort: 8080}

@@ -4,9 +4,11 @@ import json
 import re
 import shutil
 import subprocess
+import tomllib
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from webhooks_devel.environment import ROOT
 
@@ -51,6 +53,13 @@ def test_the_values_give_only_settings_that_exist():
     known = conf.configuration_description | get_provider_info()["config"]
     for section, options in VALUES["config"].items():
         assert options.keys() <= known[section]["options"].keys()
+
+
+def test_the_values_name_an_airflow_that_the_package_supports():
+    needs = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    [airflow] = [one for one in needs if one.name == "apache-airflow"]
+    assert VALUES["airflowVersion"] in airflow.specifier
+    assert VALUES["images"]["airflow"]["tag"].startswith(VALUES["airflowVersion"])
 
 
 def test_the_ingress_leads_only_from_the_endpoints_path_to_the_webhook_process():
