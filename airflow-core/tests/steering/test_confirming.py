@@ -2,6 +2,7 @@
 
 import io
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from airflow._shared.timezones import timezone
@@ -134,28 +135,31 @@ def test_no_run_starts_until_the_last_of_two_replays_has_ended(in_parts, schedul
     assert deliveries_with_runs(session) == ids[-1:]
 
 
-def test_a_killed_replay_does_not_prolong_the_hold_of_a_later_one(in_parts, scheduler, session, monkeypatch):
+def test_a_replay_that_breaks_off_strands_nothing(in_parts, scheduler, session):
     replay, ids = in_parts
-    with monkeypatch.context() as patch:
-        patch.setattr(holds, "LEASE", timedelta())
-        holds.hold("preview", session=session)
-        session.commit()
-    list(replay.batches())
-    scheduler.step()
-    assert deliveries_with_runs(session) == ids[-1:]
-
-
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_replay_that_breaks_off_strands_nothing(is_killed, in_parts, scheduler, session, monkeypatch):
-    replay, ids = in_parts
-    if is_killed:
-        monkeypatch.setattr(holds, "LEASE", timedelta())
-        monkeypatch.setattr(replaying, "release", lambda dag_id, session: None)
     parts = replay.batches()
     next(parts)
     parts.close()
     scheduler.step()
     assert deliveries_with_runs(session) == ids[:1]
+
+
+def test_only_a_replay_that_goes_on_keeps_its_hold(in_parts, scheduler, session, monkeypatch):
+    clock = SimpleNamespace(time=lambda: now)
+    monkeypatch.setattr(holds, "time", clock)
+    (replay, ids), now = in_parts, 1000
+    stuck, going = replay.batches(), Replay("preview", Selection(), person=ADA).batches()
+    next(stuck)
+    next(going)
+    now += holds.LEASE_SECONDS - 1
+    next(going)
+    now += 2
+    scheduler.step()
+    assert deliveries_with_runs(session) == []
+    list(going)
+    scheduler.step()
+    assert deliveries_with_runs(session) == ids[-1:]
+    stuck.close()
 
 
 def deliveries_with_runs(session):

@@ -285,8 +285,7 @@ dag_per_key = Table(
     Column("turns", BigInteger, nullable=False),  # The last turn number that was given to a key.
     Column("has_until", Boolean, nullable=False, server_default=false()),  # These two repeat the JSON.
     Column("group_name", exact_string(GROUP_LENGTH)),
-    Column("holders", Integer, nullable=False, server_default="0"),  # See ``per_key.holds``.
-    Column("held_until", UtcDateTime),
+    Column("holds", JSON(none_as_null=True)),  # See ``per_key.holds``.
     Index(None, "group_name"),
     Index(None, "due_at"),
 )

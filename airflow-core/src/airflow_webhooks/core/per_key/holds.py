@@ -1,45 +1,58 @@
 """
-Keeping a Dag from starting runs while a replay is queueing its deliveries.
+Keeping the scheduler away from a Dag's keys while a replay is queueing its deliveries.
 
 A replay commits a few deliveries at a time. A run that started in between could be for a delivery that a
-later part supersedes, or could lack part of its set. A hold runs out, so a killed replay strands nothing.
+later part supersedes, or could lack part of its set. Each replay has a lease of its own, which runs out, so a
+killed replay strands nothing.
 """
 
 from __future__ import annotations
 
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from airflow._shared.timezones import timezone
-from sqlalchemy import case, update
+from sqlalchemy import select, update
 
 from airflow_webhooks.core.db.tables import dag_per_key
+from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-LEASE = timedelta(seconds=60)
+LEASE_SECONDS = 60
 
 _policy = dag_per_key.c
 
 
-def hold(dag_id: str, *, session: Session) -> None:
-    """Count one more replay of the Dag. If the last hold has run out, its replays are no longer counted."""
-    holders = case((_policy.held_until > timezone.utcnow(), _policy.holders + 1), else_=1)
-    session.connection().execute(update(dag_per_key).filter_by(dag_id=dag_id).values(holders=holders))
-    renew(dag_id, session=session)
+def in_force(holds: Mapping[str, float] | None) -> dict[str, float]:
+    """Return the leases that have not run out. Each is a replay's token, and its end in Unix time."""
+    return {token: until for token, until in (holds or {}).items() if until > time.time()}
 
 
-def renew(dag_id: str, *, session: Session) -> None:
-    until = timezone.utcnow() + LEASE
-    session.connection().execute(update(dag_per_key).filter_by(dag_id=dag_id).values(held_until=until))
+@contextlib.contextmanager
+def holding(dag_id: str) -> Iterator[Callable[[], None]]:
+    """Yield a function that takes or renews the lease. Call it before each part of the work."""
+    token, renew_at = uuid.uuid4().hex, 0.0
+
+    def renew() -> None:
+        nonlocal renew_at
+        if (now := time.time()) >= renew_at:
+            in_transaction(lambda session: _set_lease(dag_id, token, now + LEASE_SECONDS, session))
+            renew_at = now + LEASE_SECONDS / 4
+
+    try:
+        yield renew
+    finally:
+        if renew_at:
+            with contextlib.suppress(NotRecordedError):  # Then the lease runs out.
+                in_transaction(lambda session: _set_lease(dag_id, token, 0, session))
 
 
-def release(dag_id: str, *, session: Session) -> None:
-    held = update(dag_per_key).filter_by(dag_id=dag_id).where(_policy.holders > 0)
-    session.connection().execute(held.values(holders=_policy.holders - 1))
-
-
-def is_held(policy: Any) -> bool:
-    """Tell this from a row of ``dag_per_key``."""
-    return bool(policy.holders and policy.held_until > timezone.utcnow())
+def _set_lease(dag_id: str, token: str, until: float, session: Session) -> None:
+    execute, row = session.connection().execute, update(dag_per_key).filter_by(dag_id=dag_id)
+    execute(row.values(turns=_policy.turns))  # This locks the row on every database.
+    holds = execute(select(_policy.holds).filter_by(dag_id=dag_id)).scalar() or {}
+    execute(row.values(holds=in_force(holds | {token: until}) or None))

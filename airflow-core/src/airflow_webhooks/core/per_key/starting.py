@@ -31,7 +31,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_start_outcome,
 )
 from airflow_webhooks.core.per_key.groups import Group, lock_group
-from airflow_webhooks.core.per_key.holds import is_held
+from airflow_webhooks.core.per_key.holds import in_force
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Decision, Waiting, decide
 from airflow_webhooks.core.per_key.sets import Filling, Sets
@@ -79,10 +79,12 @@ def start_runs_per_key(
         return None
     if row.group_name != group:
         return 0.0
+    if in_force(row.holds):
+        return None
     step = _Step(queue, WebhookRuns.from_json(row.webhook_runs), row.turns, runner, session)
     step.file_new_deliveries()
     step.wake(cancelled)
-    step.act(slots=0 if is_held(row) else queue.free_slots)
+    step.act()
     return step.finish()
 
 
@@ -147,9 +149,10 @@ class _Step:
             if self._runs.takes_sets:
                 self._shelves.take_down([row.inbound_delivery_id for row in reached[:TAKEN_DOWN_AT_ONCE]])
 
-    def act(self, slots: int) -> None:
+    def act(self) -> None:
         """Work in rounds, in each of which a key gets at most one run. So keys take turns."""
         keys_left, runs_left = KEYS_PER_POLL, RUNS_PER_POLL
+        slots = self._run_queue.free_slots
         while keys_left > 0 and runs_left > 0 and self._read < READ_PER_POLL and not self._sets.is_spent:
             # Read no more keys than can start, or the rest would be read twice.
             most = min(keys_left, runs_left)

@@ -7,7 +7,6 @@ written with the new events, so no Dag starts twice however replays race or brea
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +30,7 @@ from airflow_webhooks.core.db.tables import (
     inbound_event,
 )
 from airflow_webhooks.core.db.teams import hears
-from airflow_webhooks.core.db.transactions import AfterCommit, NotRecordedError, in_transaction
+from airflow_webhooks.core.db.transactions import AfterCommit, in_transaction
 from airflow_webhooks.core.deliveries.delivery import Delivery
 from airflow_webhooks.core.deliveries.outcomes import Actions, Outcome
 from airflow_webhooks.core.deliveries.records import (
@@ -43,7 +42,7 @@ from airflow_webhooks.core.diagnostics.blockers import blockers, describe_blocke
 from airflow_webhooks.core.diagnostics.feed import recorded_webhooks
 from airflow_webhooks.core.dispatch import process_delivery
 from airflow_webhooks.core.outlook import RunKey
-from airflow_webhooks.core.per_key.holds import hold, release, renew
+from airflow_webhooks.core.per_key.holds import holding
 from airflow_webhooks.core.runs.about import has_digest_among
 from airflow_webhooks.core.starts.routes import read_routed_assets
 from airflow_webhooks.core.starts.runs import is_no_child
@@ -248,19 +247,13 @@ class Replay:
         if not left and self._is_to_unpause:
             in_transaction(self._unpause)
         after, is_in_parts = 0, left > BATCH
-        if is_in_parts:
-            in_transaction(lambda session: hold(self._dag_id, session=session))
-        try:
+        with holding(self._dag_id) as hold:
             while left > 0:
-                if is_in_parts:  # In a transaction of its own, or a scheduler would wait for the batch.
-                    in_transaction(lambda session: renew(self._dag_id, session=session))
+                if is_in_parts:
+                    hold()
                 step, ids = self._step(after, min(BATCH, left), False, shown)
                 after, left = max(ids, default=after), left - len(ids) if ids else 0
                 yield Batch(step.replayed, len(ids), after)
-        finally:
-            if is_in_parts:
-                with contextlib.suppress(NotRecordedError):  # Then the hold runs out.
-                    in_transaction(lambda session: release(self._dag_id, session=session))
 
     def _foreseen(self, steps: Stepped) -> list[Replayed]:
         coming = {self._dag_id: steps.coming}

@@ -1,9 +1,8 @@
-"""Let a replay keep ``PerKey`` from starting runs until it has queued all its deliveries."""
+"""Let a replay keep the scheduler from a Dag's keys until it has queued all its deliveries."""
 
 from __future__ import annotations
 
 import sqlalchemy as sa
-from airflow.utils.sqlalchemy import UtcDateTime
 from alembic import op
 
 revision = "0023"
@@ -11,5 +10,4 @@ down_revision = "0022"
 
 
 def upgrade() -> None:
-    op.add_column("dag_per_key", sa.Column("holders", sa.Integer, nullable=False, server_default="0"))
-    op.add_column("dag_per_key", sa.Column("held_until", UtcDateTime))
+    op.add_column("dag_per_key", sa.Column("holds", sa.JSON(none_as_null=True)))
