@@ -251,11 +251,10 @@ def drop_useless(dag_id: str, events: Events, still_waiting: Collection[int], se
 
 def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
     link = association_table.c
+    # With a join, PostgreSQL may walk all of the Dag's runs for each event while its statistics are stale.
+    its_dag = select(DagRun.dag_id).where(DagRun.id == link.dag_run_id, is_its_run(link.event_id))
     return exists().where(
-        link.event_id == asset_event_id,
-        link.dag_run_id == DagRun.id,
-        DagRun.dag_id == dag_id,
-        is_its_run(link.event_id),  # Using the outer row only once lets PostgreSQL hash this subquery.
+        link.event_id == asset_event_id, its_dag.correlate_except(DagRun).scalar_subquery() == dag_id
     )
 
 
