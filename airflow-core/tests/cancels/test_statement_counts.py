@@ -20,7 +20,8 @@ def test_a_delivery_to_more_dags(sync_dags, stage, statements):
             assert stage.send(pull_request("closed", dags)).outcome == "cancel_requested"
         # The cap on early deliveries is counted at every so many records.
         return [
-            len(sql) - len(sql.matching("^SET |OFFSET|received_at DESC")) for sql in (starting, cancelling)
+            len(sql) - len(sql.matching("^SET |'jit'|OFFSET|received_at DESC"))
+            for sql in (starting, cancelling)
         ]
 
     assert count(12) == count(24)

@@ -3,9 +3,10 @@
 import pytest
 from airflow.models import Variable
 from sqlalchemy import event, func, insert, select, text
+from sqlalchemy.orm import Session
 
 from airflow_webhooks.core.db.pool import engine_for_deliveries
-from airflow_webhooks.core.db.transactions import in_transaction
+from airflow_webhooks.core.db.transactions import in_transaction, step
 from webhooks_devel.github import pull_request
 
 
@@ -46,3 +47,13 @@ def test_a_connection_that_comes_with_a_transaction_begun_is_committed(session, 
     finally:
         event.remove(database, "engine_connect", ping)
     assert session.scalar(select(Variable.key)) == "kept"
+
+
+@pytest.mark.postgres
+def test_the_jit_is_off_for_a_step_and_no_longer(database):
+    with database.connect() as connection, Session(connection) as session:
+        session.execute(text("SET jit = on"))
+        with step(session):
+            assert session.scalar(text("SHOW jit")) == "off"
+        assert session.scalar(text("SHOW jit")) == "on"
+        connection.invalidate()  # Or the pool would keep the setting.

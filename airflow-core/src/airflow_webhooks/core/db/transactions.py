@@ -26,8 +26,9 @@ LOCK_WAIT_SECONDS = 2
 # Keyed by whether to wait for a lock at all. PostgreSQL takes a timeout of 0 to mean "for ever", and MySQL 8
 # turns 0 into 1 s.
 _CAP_POSTGRES = {
-    True: text(f"SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s'"),
-    False: text("SET LOCAL lock_timeout = '1ms'"),
+    # The JIT is turned off too: on a wrong estimate, it compiles a query of 10 ms for half a second.
+    patient: text(f"SELECT set_config('lock_timeout', '{cap}', true), set_config('jit', 'off', true)")
+    for patient, cap in ((True, f"{LOCK_WAIT_SECONDS}s"), (False, "1ms"))
 }
 LOCK_CAP: Any = literal_column(f"set_config('lock_timeout', '{LOCK_WAIT_SECONDS}s', true)")
 """

@@ -251,8 +251,9 @@ def drop_useless(dag_id: str, events: Events, still_waiting: Collection[int], se
 
 def is_consumed(dag_id: str, asset_event_id: Any) -> Exists:
     link = association_table.c
-    # With a join, PostgreSQL may walk all of the Dag's runs for each event while its statistics are stale.
-    its_dag = select(DagRun.dag_id).where(DagRun.id == link.dag_run_id, is_its_run(link.event_id))
+    # A join would let PostgreSQL walk all of the Dag's runs for each event. Naming the event here too keeps
+    # it from reading all links at once.
+    its_dag = select(DagRun.dag_id).where(DagRun.id == link.dag_run_id, is_its_run(asset_event_id))
     return exists().where(
         link.event_id == asset_event_id, its_dag.correlate_except(DagRun).scalar_subquery() == dag_id
     )
