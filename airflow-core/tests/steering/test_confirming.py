@@ -9,7 +9,7 @@ from airflow._shared.timezones import timezone
 from airflow.models.asset import association_table
 from sqlalchemy import select
 
-from airflow_webhooks.core.db.tables import inbound_event
+from airflow_webhooks.core.db.tables import inbound_event, inbound_start_outcome
 from airflow_webhooks.core.per_key import holds, writing
 from airflow_webhooks.core.steering import replaying
 from airflow_webhooks.core.steering.confirming import confirmation_of
@@ -160,6 +160,23 @@ def test_only_a_replay_that_goes_on_keeps_its_hold(in_parts, scheduler, session,
     scheduler.step()
     assert deliveries_with_runs(session) == ids[-1:]
     stuck.close()
+
+
+def test_a_cancel_during_a_hold_drops_its_delivery_right_after(sync_dags, label, stage, scheduler, session):
+    sync_dags(preview(webhook_runs=PerKey(debounce=timedelta(hours=1))))
+    waiting = label()
+    scheduler.step()
+    with holds.holding("preview") as hold:
+        hold()
+        assert (
+            stage.send(pull_request("closed", 7, updated_at=timezone.utcnow())).outcome == "cancel_requested"
+        )
+        scheduler.step(2)
+        session.commit()
+    scheduler.step()
+    outcome = inbound_start_outcome.c
+    dropped = session.execute(select(outcome.inbound_delivery_id, outcome.outcome)).all()
+    assert dropped == [(waiting, "dropped_by_cancel")]
 
 
 def deliveries_with_runs(session):

@@ -79,9 +79,11 @@ def start_runs_per_key(
         return None
     if row.group_name != group:
         return 0.0
-    if in_force(row.holds):
-        return None
     step = _Step(queue, WebhookRuns.from_json(row.webhook_runs), row.turns, runner, session)
+    if in_force(row.holds):
+        step.wake(cancelled)  # These are told only once, and are acted on after the hold.
+        step.finish()
+        return None
     step.file_new_deliveries()
     step.wake(cancelled)
     step.act()
