@@ -89,8 +89,7 @@ def install(package, venv):
 
 
 def python_of(page):
-    [code] = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / page).read_text())
-    return code
+    return re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / page).read_text())
 
 
 @pytest.fixture
@@ -143,7 +142,9 @@ def test_an_author_tests_and_type_checks_dags_as_the_manual_says(tmp_path):
     dags.mkdir(parents=True), tests.mkdir()
     for example in (*EXAMPLE_DAGS.glob("*.py"), *EXAMPLE_DAGS.glob(f"{LINE}/*.py")):
         shutil.copy(example, dags)
-    (tests / "test_preview.py").write_text(python_of("how-to/test-a-dag.md"))
+    [how_to], [first_example, typed] = python_of("how-to/test-a-dag.md"), python_of("testing.md")
+    (tests / "test_preview.py").write_text(how_to)
+    (tests / "test_deploy.py").write_text(first_example)
     env = {name: value for name, value in os.environ.items() if "AIRFLOW" not in name}
     env["AIRFLOW_HOME"] = str(tmp_path / "home")
     python = venv / "bin" / "python"
@@ -152,7 +153,7 @@ def test_an_author_tests_and_type_checks_dags_as_the_manual_says(tmp_path):
     assert " passed" in run(python, "-m", "pytest", "-o", "pythonpath=dags", cwd=project, env=env)
     assert not (tmp_path / "home" / "airflow.db").exists()
 
-    (dags / "typed.py").write_text(python_of("testing.md"))
+    (dags / "typed.py").write_text(typed)
     (dags / "mistyped.py").write_text(MISTYPED)
     assert [file for file in dags.glob("*.py") if re.search("# *(type|pyright):", file.read_text())] == []
     command = ["npx", "--yes", PYRIGHT, "--outputjson", "--pythonpath", python]
