@@ -18,6 +18,7 @@ from sqlalchemy import select, update
 
 from airflow_webhooks.core.db.tables import dag_per_key
 from airflow_webhooks.core.db.transactions import NotRecordedError, in_transaction
+from airflow_webhooks.core.per_key.policies import lock_policy
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -52,7 +53,9 @@ def holding(dag_id: str) -> Iterator[Callable[[], None]]:
 
 
 def _set_lease(dag_id: str, token: str, until: float, session: Session) -> None:
-    execute, row = session.connection().execute, update(dag_per_key).filter_by(dag_id=dag_id)
-    execute(row.values(turns=_policy.turns))  # This locks the row on every database.
+    lock_policy(dag_id, session=session)
+    execute = session.connection().execute
     holds = execute(select(_policy.holds).filter_by(dag_id=dag_id)).scalar() or {}
-    execute(row.values(holds=in_force(holds | {token: until}) or None))
+    execute(
+        update(dag_per_key).filter_by(dag_id=dag_id).values(holds=in_force(holds | {token: until}) or None)
+    )

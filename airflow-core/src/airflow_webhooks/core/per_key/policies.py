@@ -47,6 +47,11 @@ def policy_of(dag_id: str, *, session: Session) -> WebhookRuns | None:
     return read_policies(_policy.dag_id == dag_id, session=session).get(dag_id)
 
 
+def lock_policy(dag_id: str, *, session: Session) -> None:
+    """Lock a Dag's row. A write does that on every database, also where Airflow takes no locks."""
+    session.connection().execute(update(dag_per_key).filter_by(dag_id=dag_id).values(turns=_policy.turns))
+
+
 def sync_policies(
     dags: Collection[LazyDeserializedDAG], with_new_topics: Collection[str], *, session: Session
 ) -> None:
@@ -66,7 +71,7 @@ def sync_policies(
         # Lock the Dag's row first, as a scheduler holds it while it works on the Dag's keys.
         same_sets = old and new and all(old.get(name) == new.get(name) for name in ("until", "schedule"))
         if old and (dag_id in with_new_topics or not same_sets):
-            session.execute(update(dag_per_key).filter_by(dag_id=dag_id).values(turns=_policy.turns))
+            lock_policy(dag_id, session=session)
             give_up_filling(dag_id, timezone.utcnow(), session=session)
         if not runs:
             for table in (dag_per_key, inbound_key_queue, inbound_started_set):

@@ -32,6 +32,7 @@ from airflow_webhooks.core.db.tables import (
 )
 from airflow_webhooks.core.per_key.groups import Group, lock_group
 from airflow_webhooks.core.per_key.holds import in_force
+from airflow_webhooks.core.per_key.policies import lock_policy
 from airflow_webhooks.core.per_key.reading import KeyQueue, KeyReader, Reading
 from airflow_webhooks.core.per_key.rules import Decision, Waiting, decide
 from airflow_webhooks.core.per_key.sets import Filling, Sets
@@ -73,8 +74,7 @@ def start_runs_per_key(
     execute, of_dag = session.connection().execute, _policy.dag_id == dag_id
     if group := execute(select(_policy.group_name).where(of_dag)).scalar():
         lock_group(group, session=session)
-    # This write locks the row on every database, also where Airflow takes no locks.
-    execute(update(dag_per_key).where(of_dag).values(turns=_policy.turns))
+    lock_policy(dag_id, session=session)
     if not (row := execute(select(dag_per_key).where(of_dag)).first()):
         return None
     if row.group_name != group:
