@@ -10,13 +10,15 @@ import sqlalchemy as sa
 
 from webhooks_devel import github
 from webhooks_devel.benchmarks import load
-from webhooks_devel.benchmarks.figures import Figure, check, cpu_meter, ratio
+from webhooks_devel.benchmarks.figures import Figure, check, cpu_meter
 from webhooks_devel.benchmarks.rig import Rig, connect, sql
 from webhooks_devel.live import LiveAirflow
 from webhooks_devel.waiting import wait_until
 
 DELIVERIES, KEYS, DEBOUNCE = 10_000, 100, timedelta(seconds=10)
-WAITING_KEYS, WINDOWS, WINDOW_SECONDS = 100_000, 5, 6
+WAITING_KEYS, START_SECONDS = 100_000, 12
+# A whole period of the background jobs. A shorter window catches a job on one side and misses it on another.
+WINDOW_SECONDS = 60
 
 _DAGS = f"""
 from datetime import timedelta
@@ -80,17 +82,14 @@ def _idle(rig: Rig, empty_url: str, waiting_url: str) -> Figure:
     sides = [rig.airflow(url) for url in urls]
     for side in sides:
         side.start("scheduler-1")
+    time.sleep(START_SECONDS)
+    meters = [cpu_meter(side.processes["scheduler-1"].pid) for side in sides]
     time.sleep(WINDOW_SECONDS)
-    windows = []
-    for _ in range(WINDOWS):
-        meters = [cpu_meter(side.processes["scheduler-1"].pid) for side in sides]
-        time.sleep(WINDOW_SECONDS)
-        windows.append([meter() for meter in meters])
-    empty, control, waiting = zip(*windows, strict=True)
+    empty, control, waiting = (meter() for meter in meters)
     check("Waiting keys", sql(waiting_url, "SELECT count(*) FROM inbound_key_queue"), WAITING_KEYS)
-    detail = f"{statistics.median(empty) / WINDOW_SECONDS * 1000:.0f} ms a second without them"
+    detail = f"{empty / WINDOW_SECONDS * 1000:.0f} ms a second without them"
     name = f"An idle scheduler's CPU with {WAITING_KEYS:,} waiting keys"
-    return Figure(name, ratio(waiting, empty), ratio(control, empty), 1.1, "{:.2f}x", detail)
+    return Figure(name, waiting / empty, control / empty, 1.1, "{:.2f}x", detail)
 
 
 def run() -> list[Figure]:
