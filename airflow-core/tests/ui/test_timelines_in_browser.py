@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from datetime import timedelta
+from importlib import resources
 from urllib.parse import urlencode
 
 import pytest
@@ -282,3 +283,15 @@ def test_a_timeline_has_markers_and_what_acted_under_another_key(show, sync_dags
         "callback.*Resumed e2e.*closed about my-org/web#7 Resumed deploy.*done.*as its marker.*part",
         words(show("timeline"), "#story"),
     )
+
+
+def test_airflow_may_write_to_its_storage_while_a_page_is_still_loading(show, tab):
+    def after_writing(route):
+        route.fulfill(body=f"{script}\ndispatchEvent(new StorageEvent('storage'));")
+
+    script = resources.files("airflow_webhooks.core.ui").joinpath("static/frame.js").read_text()
+    errors = []
+    tab.on("pageerror", lambda error: errors.append(error.message))
+    tab.route("**/frame.js*", after_writing, times=1)
+    expect(show("timeline").locator("#zone")).to_have_text("Times are in UTC")
+    assert errors == []

@@ -47,9 +47,11 @@ function followZone() {
   for (const label of document.querySelectorAll("[data-zone]")) label.textContent = timeZone;
 }
 
-addEventListener("storage", followZone);
-
-addEventListener("DOMContentLoaded", followZone);
+// Airflow can write to its storage at any time, even before this page has a body.
+addEventListener("DOMContentLoaded", () => {
+  followZone();
+  addEventListener("storage", followZone);
+});
 
 // Airflow's frame may not load a new top page, so its router is told the address.
 function openInAirflow(address) {
